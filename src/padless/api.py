@@ -1,0 +1,189 @@
+"""The stages wired together: one function for each command that needs a model."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from padless.config import defaults
+from padless.config.options import (
+    DataOptions,
+    EvalConfig,
+    GenerateConfig,
+    MachineOptions,
+    ModelOptions,
+    TrainConfig,
+    VerifyConfig,
+)
+from padless.encoding.encoder import Encoder
+from padless.encoding.tokenizer import Tokenizer, load_tokenizer
+from padless.errors import UserError
+from padless.evaluation.generation import complete
+from padless.evaluation.scores import Score, score
+from padless.files.paths import cache_folder
+from padless.loading.steps import Step
+from padless.models import devices
+from padless.models.export import plan_export, source_dtype
+from padless.models.layers import checkpoint_activations, compile_layers
+from padless.models.source import Source, load_model, open_source
+from padless.optim.optimizers import build_optimizer
+from padless.optim.schedules import rate
+from padless.planning.account import Account, Data, select
+from padless.planning.micro import Layout
+from padless.planning.plan import Plan
+from padless.preparing.prepare import open_data
+from padless.probing.probe import Probed, Verdict, probe
+from padless.training import folder, loop
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run that has passed every check. It trains as `events` is read, and saves its model at their end."""
+
+    config: TrainConfig  # With every default filled in.
+    tokenizer: Tokenizer
+    data: Data
+    held_out: Data | None
+    plan: Plan
+    steps: int
+    verdict: Verdict
+    events: Iterator[loop.Stepped | loop.Evaluated]
+
+
+def train(config: TrainConfig) -> Run | None:
+    """None if `config.out` already holds this very run, finished. Nothing is written there until `events` is read."""
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise UserError("padless trains in one process, and was started in several. Start it without torchrun.")
+    out = Path(config.out).expanduser()
+    folder.check_usable(out)
+    source, tokenizer = _open(config.model, config.data.chat_template)
+    max_length = defaults.max_length(config.plan.max_length, source.positions)
+    data, held_out = _training_data(config, tokenizer, max_length)
+    config, plan, steps = _planned(config, data, max_length)
+    config = replace(config, save_dtype=config.save_dtype or source_dtype(source))
+    identity = folder.identity(config, data.store, held_out.store if held_out else None)
+    if folder.is_finished(out, identity):
+        return None
+
+    model = load_model(source, devices.choose_device(config.machine.device), seed=config.seed, dropout=config.dropout)
+    if config.machine.activation_checkpointing:
+        checkpoint_activations(model)
+    export = plan_export(source, model, tokenizer, data.store.manifest.stop_ids, config.save_dtype)
+    probed = _probed(model, source, config.machine, max_length, checkpointing=config.machine.activation_checkpointing)
+    config = _on_machine(config, probed, data.account.tally.tokens_planned * steps // plan.epoch_steps)
+    if config.machine.compile:
+        compile_layers(model)
+
+    options = config.optimizer
+    events = loop.train(
+        probed.network,
+        build_optimizer(probed.network, options),
+        steps=steps,
+        load=lambda number: Step(data.store, plan.step(number - 1), probed.layout, model.device),
+        rate=partial(rate, options=options, steps=steps),
+        clip_norm=options.clip_norm,
+        seed=config.seed,
+        evaluate=partial(_score, probed, held_out) if held_out else None,
+        evaluate_every=config.eval.every,
+    )
+    summary = {
+        "steps": steps,
+        "probe": asdict(probed.verdict),
+        "data": asdict(data.account),
+        "held_out": asdict(held_out.account) if held_out else None,
+        "identity": identity,
+    }
+    recorded = folder.record(out, config, summary, events, partial(export.save, model))
+    return Run(config, tokenizer, data, held_out, plan, steps, probed.verdict, recorded)
+
+
+def evaluate(config: EvalConfig) -> tuple[Score, Account, Verdict]:
+    source, tokenizer = _open(config.model, config.data.chat_template)
+    max_length = defaults.max_length(config.max_length, source.positions)
+    data = select(open_data(config.data, tokenizer, config.task, cache_folder(config.machine.cache_dir)), max_length)
+    probed = _probed(
+        load_model(source, devices.choose_device(config.machine.device)), source, config.machine, max_length
+    )
+    return _score(probed, data), data.account, probed.verdict
+
+
+def verify(config: VerifyConfig) -> Verdict:
+    source = open_source(config.model)
+    max_length = defaults.max_length(config.max_length, source.positions)
+    model = load_model(source, devices.choose_device(config.machine.device))
+    return _probed(model, source, config.machine, max_length).verdict
+
+
+def generator(config: GenerateConfig) -> Callable[[str], str]:
+    """Load the model once, and return a function from a prompt to what the model writes after it."""
+    source, tokenizer = _open(config.model, None)
+    model = load_model(source, devices.choose_device(config.device)).eval()
+    encoder = Encoder(tokenizer, DataOptions(paths=("-",)))
+    chat = bool(tokenizer.stock.chat_template) if config.chat is None else config.chat
+    return lambda prompt: complete(model, tokenizer, encoder.prompt(prompt, chat=chat), config, source.positions)
+
+
+def _open(options: ModelOptions, chat_template: str | None) -> tuple[Source, Tokenizer]:
+    source = open_source(options)
+    name = options.tokenizer or options.name
+    tokenizer = load_tokenizer(name, chat_template=chat_template, trust_remote_code=options.trust_remote_code)
+    source.check_tokenizer(tokenizer)
+    return source, tokenizer
+
+
+def _training_data(config: TrainConfig, tokenizer: Tokenizer, max_length: int) -> tuple[Data, Data | None]:
+    cache, fraction = cache_folder(config.machine.cache_dir), config.eval.fraction
+    store = open_data(config.data, tokenizer, config.task, cache)
+    data = select(store, max_length, hold_out=fraction)
+    if config.eval.paths:
+        # Encoded as the training data was, which for a given store need not be as the flags say.
+        options = replace(config.data, paths=config.eval.paths, **store.manifest.key["options"])
+        return data, select(open_data(options, tokenizer, config.task, cache), max_length)
+    return data, select(store, max_length, hold_out=fraction, held=True) if fraction else None
+
+
+def _planned(config: TrainConfig, data: Data, max_length: int) -> tuple[TrainConfig, Plan, int]:
+    ledger, selection = data.account.ledger, data.selection
+    options = defaults.plan(
+        replace(config.plan, max_length=max_length),
+        chats=ledger.chats > ledger.documents,
+        tokens=selection.tally.tokens_planned,
+        longest=selection.longest,
+    )
+    assert options.step_tokens
+    plan = Plan(selection, options.step_tokens, config.seed)
+    steps = min(limit for limit in (options.steps, (options.epochs or 0) * plan.epoch_steps) if limit)
+    optimizer = defaults.optimizer(config.optimizer, from_scratch=config.model.from_scratch, steps=steps)
+    return replace(config, plan=options, optimizer=optimizer), plan, steps
+
+
+def _probed(
+    model: Any, source: Source, machine: MachineOptions, max_length: int, *, checkpointing: bool = False
+) -> Probed:
+    device = model.device
+    precision = devices.choose_precision(machine.precision, device)
+    micro_tokens = machine.micro_tokens or devices.choose_micro_tokens(model, precision, checkpointing=checkpointing)
+    layout = Layout(micro_tokens, barrier=source.rope_barrier, few_sizes=device.type == "mps")
+    return probe(model, source.options.name, precision, layout, max_length, require_packed=machine.require_packed)
+
+
+def _on_machine(config: TrainConfig, probed: Probed, tokens: int) -> TrainConfig:
+    device, chosen = probed.network.model.device, config.machine.compile
+    machine = replace(
+        config.machine,
+        device=device.type,
+        precision=probed.network.precision,
+        micro_tokens=probed.layout.micro_tokens,
+        compile=devices.compiling_pays(device, tokens) and not probed.layout.padded if chosen is None else chosen,
+    )
+    return replace(config, machine=machine)
+
+
+def _score(probed: Probed, data: Data) -> Score:
+    plan = Plan(data.selection, defaults.DOCUMENT_STEP_TOKENS, seed=0)
+    device = probed.network.model.device
+    return score(
+        probed.network, (Step(data.store, plan.step(n), probed.layout, device) for n in range(plan.epoch_steps))
+    )

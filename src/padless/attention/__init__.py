@@ -1,0 +1,1 @@
+"""Attention that stays inside each piece, and its hook into transformers."""

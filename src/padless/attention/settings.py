@@ -1,0 +1,19 @@
+"""What a layer asks of attention."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Settings:
+    scale: float
+    window: int | None = None  # A query sees this many tokens, itself included.
+    dropout: float = 0.0
+    softcap: float | None = None
+    sinks: Tensor | None = None  # [heads] A logit that joins each softmax and has no value.
+
+    @property
+    def needs_scores(self) -> bool:
+        """Whether the softmax must be explicit, because no fused kernel offers what is asked."""
+        return self.softcap is not None or self.sinks is not None

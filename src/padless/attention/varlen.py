@@ -1,0 +1,46 @@
+"""The CUDA back end: one FlashAttention call for the whole micro-batch."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from padless.attention.boundaries import Boundaries
+from padless.attention.settings import Settings
+
+_SHARES_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # Not in torch 2.11.
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _runs_on(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def serves(query: Tensor, value: Tensor, settings: Settings) -> bool:
+    size = query.shape[-1]
+    return (
+        _runs_on(query.device)
+        and query.dtype in (torch.bfloat16, torch.float16)
+        and size == value.shape[-1]
+        and size % 8 == 0
+        and size <= 256
+        and not settings.dropout
+        and not settings.needs_scores
+    )
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, settings: Settings) -> Tensor:
+    """All tensors are [tokens, heads, head size]."""
+    options: dict[str, Any] = {}
+    if (repeats := query.shape[1] // key.shape[1]) > 1:
+        if _SHARES_HEADS:
+            options["enable_gqa"] = True
+        else:
+            key, value = (x.unsqueeze(2).expand(-1, -1, repeats, -1).flatten(1, 2) for x in (key, value))
+    edges, longest = boundaries.cu_seqlens, boundaries.longest
+    window = (settings.window - 1 if settings.window else -1, 0)
+    return varlen_attn(
+        query, key, value, edges, edges, longest, longest, scale=settings.scale, window_size=window, **options
+    )  # type: ignore[return-value]

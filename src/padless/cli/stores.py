@@ -1,0 +1,46 @@
+"""`prepare` and `show`."""
+
+import json
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+
+from padless.config.options import PrepareConfig, ShowConfig
+from padless.encoding.tokenizer import load_tokenizer
+from padless.preparing.prepare import prepare
+from padless.reports import ledger
+from padless.reports.examples import marked
+from padless.reports.terminal import console, harmless, labelled
+from padless.store.manifest import TOKENIZER
+from padless.store.store import Store
+
+EXAMPLES_SHOWN = 10
+
+
+def run_prepare(config: PrepareConfig, *, as_json: bool = False) -> None:
+    template = config.data.chat_template
+    tokenizer = load_tokenizer(config.tokenizer, chat_template=template, trust_remote_code=config.trust_remote_code)
+    store = prepare(config.data, tokenizer, config.task, Path(config.out))
+    if as_json:
+        print(json.dumps(asdict(store.manifest.ledger)))
+    else:
+        rows = ledger.store_rows(store.manifest.ledger, config.out) + ledger.token_rows(store.manifest, tokenizer)
+        print(labelled([*rows, ("Store", config.out)]))
+
+
+def run_show(config: ShowConfig, *, as_json: bool = False) -> None:
+    store = Store(Path(config.store).expanduser())
+    if as_json:
+        for ids, trained in islice(store, config.limit):
+            print(json.dumps({"ids": ids.tolist(), "trained": trained.astype(int).tolist()}))
+        return
+    tokenizer, terminal = load_tokenizer(str(store.folder / TOKENIZER)).stock, console()
+    colour = terminal.color_system is not None and not terminal.no_color
+    limit = EXAMPLES_SHOWN if config.limit is None else config.limit
+    for example, (ids, trained) in enumerate(islice(store, limit)):
+        terminal.print(
+            harmless(f"{store.place(example)}: {len(ids):,} tokens, {trained.sum():,} trained"), style="bold"
+        )
+        terminal.print(marked(tokenizer, ids.tolist(), trained.tolist(), colour=colour), end="\n\n")
+    if (more := store.manifest.ledger.records_kept - limit) > 0:
+        terminal.print(f"{more:,} more; raise --limit to see them.")

@@ -1,0 +1,1 @@
+"""One typed, frozen tree of options for YAML, flags and Python."""

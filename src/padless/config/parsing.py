@@ -1,0 +1,81 @@
+"""A YAML file and flags to a config."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import yaml
+from pydantic import TypeAdapter, ValidationError
+
+from padless.config.options import CONFIG_FORMAT
+from padless.config.tree import Leaf, Section, leaves
+from padless.errors import UserError, first_line, suggestion
+from padless.files.paths import read_text
+
+Config = TypeVar("Config", bound=Section)
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text for the option's own type to read, so that `out: 007` or `out: no` stays as typed."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for place, (key, _) in enumerate(node.value):
+            if key.value in keys[:place]:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def parse(kind: type[Config], flags: Mapping[tuple[str, ...], Any], file: Path | None = None) -> Config:
+    """Build a config from a file's values and, over them, those of flags (keyed by their path in the tree)."""
+    known = {leaf.path: leaf for leaf in leaves(kind)}
+    saved = _read(file, known) if file else {}
+    if ("model", "name") in flags:
+        saved = {path: value for path, value in saved.items() if path[0] != "model"}
+    values = saved | dict(flags)
+    tree: dict[str, Any] = {path[0]: {} for path in known if len(path) > 1}
+    for path, value in values.items():
+        (tree[path[0]] if len(path) > 1 else tree)[path[-1]] = value
+    try:
+        return TypeAdapter(kind).validate_python(tree)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        leaf = next(leaf for path, leaf in known.items() if error["loc"][: len(path)] == path)
+        if error["type"] == "missing":
+            raise UserError(f"{leaf.flag} is missing. Give {leaf.about.help}.") from None
+        place = leaf.flag if leaf.path in flags else f"{file}: {'.'.join(leaf.path)}"
+        raise UserError(f"{place} is {error['input']!r}. {error['msg']}.") from None
+
+
+def _read(file: Path, known: Mapping[tuple[str, ...], Leaf]) -> dict[tuple[str, ...], Any]:
+    try:
+        document = yaml.load(read_text(file), _TextLoader)
+    except yaml.YAMLError as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or first_line(error)
+        raise UserError(f"{file}:{mark.line + 1 if mark else 1}: {problem}. Fix the YAML.") from None
+    if not isinstance(document, dict):
+        raise UserError(f"{file}: this is not a run's YAML, with lines such as `out: run`. Data goes after --data.")
+    if (version := document.pop("format", str(CONFIG_FORMAT))) != str(CONFIG_FORMAT):
+        raise UserError(f"{file}: has format {version}, and this padless reads {CONFIG_FORMAT}. Upgrade padless.")
+
+    values: dict[tuple[str, ...], Any] = {}
+    for key, value in document.items():
+        section = [path for path in known if path[0] == key]
+        if isinstance(value, dict) and section and len(section[0]) > 1:
+            values |= {(key, str(name)): inner for name, inner in value.items()}
+        else:  # `model: NAME` and `data: PATH` set their section's first option.
+            values[section[0] if section else (str(key),)] = value
+    for path, value in values.items():
+        if path not in known:
+            word = path[-1].lower().replace("-", "_")
+            same = [other for other, leaf in known.items() if word in (other[-1], leaf.flag[2:].replace("-", "_"))]
+            hint = suggestion(".".join(same[0] if same else path), (".".join(other) for other in known))
+            raise UserError(f"{file}: {'.'.join(path)} is not an option.{hint} (a.b is written as b, indented under a)")
+        if path[-1] == "paths" and isinstance(value, str):
+            values[path] = [value]
+    return {path: value for path, value in values.items() if value is not None}

@@ -1,0 +1,64 @@
+"""How an option is declared, and how a tree of them is walked."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from dataclasses import MISSING, dataclass
+from typing import Any, ClassVar
+
+from padless.errors import UserError
+
+
+@dataclass(frozen=True)
+class About:
+    help: str
+    flag: str | None = None  # Where it is not the field's own name.
+    free: bool = False  # A free option may change while the run stays the same run; any other defines the run.
+    least: float | None = None
+    below: float = math.inf
+
+
+def option(help: str, default: Any = MISSING, **about: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"about": About(help, **about)})
+
+
+@dataclass(frozen=True)
+class Leaf:
+    path: tuple[str, ...]
+    type: Any
+    default: Any
+    about: About
+
+    @property
+    def flag(self) -> str:
+        return self.about.flag or "--" + self.path[-1].replace("_", "-")
+
+    def value(self, config: "Section") -> Any:
+        found: Any = config
+        for name in self.path:
+            found = getattr(found, name)
+        return found
+
+
+class Section:
+    """The base of every frozen dataclass of options. It checks their ranges, however the section was built."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    __pydantic_config__: ClassVar[dict[str, Any]] = {"extra": "forbid"}
+
+    def __post_init__(self) -> None:
+        for leaf in leaves(type(self)):
+            value, least, below = leaf.value(self), leaf.about.least, leaf.about.below
+            if value in ("", ()) or (isinstance(value, tuple) and "" in value):
+                raise UserError(f"{leaf.flag} is empty. Give it a value.")
+            if value is not None and least is not None and not least <= value < below:
+                limit = f" and below {below}" if below < math.inf else ""
+                raise UserError(f"{leaf.flag} is {value}. Give a number of at least {least}{limit}.")
+
+
+def leaves(section: type[Section], path: tuple[str, ...] = ()) -> Iterator[Leaf]:
+    for field in dataclasses.fields(section):
+        if isinstance(field.type, type) and issubclass(field.type, Section):
+            yield from leaves(field.type, (*path, field.name))
+        else:
+            yield Leaf((*path, field.name), field.type, field.default, field.metadata["about"])

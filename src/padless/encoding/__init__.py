@@ -1,0 +1,1 @@
+"""Records to examples: token ids, and which of them are targets."""

@@ -1,0 +1,1 @@
+"""Paths, model folders and atomic writes."""

@@ -1,0 +1,55 @@
+"""The small files of a model, from a folder or from the Hugging Face Hub."""
+
+from functools import cache
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from padless.errors import UserError, first_line
+
+TOKENIZER_FILES = (
+    "tokenizer*",
+    "vocab*",
+    "merges.txt",
+    "*.model",
+    "*.tiktoken",
+    "tekken.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "additional_chat_templates/*",
+    "tokenization_*.py",
+)
+# What a model needs beside its config, weights and tokenizer: an image processor's settings, or code of its own.
+COMPANION_FILES = ("*processor_config.json", "configuration_*.py", "modeling_*.py", "*processing_*.py")
+
+
+@cache
+def _download(name: str) -> Path:
+    patterns = ["config.json", "generation_config.json", *TOKENIZER_FILES, *COMPANION_FILES]
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{name}: no such folder, and no model of that name could be fetched from the Hugging Face Hub "
+            f"({first_line(error)}). Check the name; a gated model needs `hf auth login`."
+        ) from None
+
+
+def locate(name: str) -> Path:
+    """The folder that holds everything of a model but, perhaps, its weights. A file stands for its folder."""
+    path = Path(name).expanduser()
+    if path.exists():
+        return path if path.is_dir() else path.parent
+    return _download(name)
+
+
+def read_files(folder: Path, patterns: tuple[str, ...]) -> dict[str, bytes]:
+    found = (file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in found}
+
+
+def write_files(folder: Path, files: dict[str, bytes]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)

@@ -1,0 +1,1 @@
+"""Planned pieces to tensors."""

@@ -1,0 +1,49 @@
+"""The choices that depend on the machine."""
+
+from typing import Any
+
+import torch
+
+from padless.config.options import Precision
+from padless.errors import UserError
+
+# Small enough that a micro-batch's activations stay near the processor, large enough to fill its matrix products.
+CPU_MICRO_TOKENS = 1024
+GPU_MICRO_TOKENS = 32768
+COMPILE_FROM_TOKENS = 50_000_000
+
+
+def choose_device(given: str | None) -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if given and not present[given]:
+        raise UserError(
+            f"--device is {given}, but torch finds no such device. Leave the flag out to use what there is."
+        )
+    return torch.device(given or next(name for name, found in present.items() if found))
+
+
+def choose_precision(given: Precision | None, device: torch.device) -> Precision:
+    if given:
+        return given
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    # torch offers no test of whether an Apple GPU has bf16 in hardware, or emulates it.
+    return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def compiling_pays(device: torch.device, tokens: int) -> bool:
+    return device.type == "cuda" and tokens >= COMPILE_FROM_TOKENS
+
+
+def choose_micro_tokens(model: Any, precision: Precision, *, checkpointing: bool) -> int:
+    """On CUDA, what an estimate of the activations says will fit beside gradients and optimizer state."""
+    if (device := model.device).type != "cuda":
+        return CPU_MICRO_TOKENS
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    room = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - 4.5 * weights
+    # A matrix keeps its input, and what follows it keeps its output, about twice over with norms and gates.
+    widths = sum(sum(matrix.shape[-2:]) for matrix in model.parameters() if matrix.ndim > 1)
+    tables = {model.get_input_embeddings().weight, getattr(model.get_output_embeddings(), "weight", None)}
+    widths -= sum(sum(table.shape) for table in tables if table is not None)
+    token_bytes = 2 * widths * (2 if precision == "bf16" else 4) / (6 if checkpointing else 1)
+    return int(max(512, min(GPU_MICRO_TOKENS, 0.6 * room // token_bytes // 512 * 512)))

@@ -1,0 +1,86 @@
+"""The trained model as a stock folder that differs from its source in the weights and the stop tokens alone."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from padless.config.options import SaveDtype
+from padless.encoding.tokenizer import Tokenizer
+from padless.errors import UserError
+from padless.files import hub
+from padless.files.atomic import staged_folder
+from padless.models.source import Source
+
+_DTYPES: dict[SaveDtype, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Export:
+    """Everything but the weights, gathered before the first step so that nothing in it can fail after the last."""
+
+    dtype: SaveDtype
+    files: dict[str, bytes]
+
+    def save(self, model: Any, folder: Path) -> None:
+        """Leaves `model` in the saved precision."""
+        # transformers refuses to save some generation configs that it loads, so it is given a blank one.
+        model.generation_config = GenerationConfig()
+        with staged_folder(folder) as staging:
+            model.to(_DTYPES[self.dtype]).save_pretrained(staging)
+            hub.write_files(staging, self.files)
+
+
+def plan_export(
+    source: Source, model: Any, tokenizer: Tokenizer, stop_ids: list[int], dtype: SaveDtype | None
+) -> Export:
+    dtype = dtype or source_dtype(source)
+    config = {**source.config_json, "architectures": [type(model).__name__]}
+    config = _servable(config, str(_DTYPES[dtype]).removeprefix("torch."))
+    documents = {"config.json": config, "generation_config.json": _generation(source, stop_ids)}
+    files = hub.read_files(source.folder, hub.COMPANION_FILES) | tokenizer.files
+    return Export(
+        dtype, files | {name: (json.dumps(text, indent=2) + "\n").encode() for name, text in documents.items()}
+    )
+
+
+def source_dtype(source: Source) -> SaveDtype:
+    stated = None if source.options.from_scratch else source.config.dtype or source.config.get_text_config().dtype
+    return next((name for name, dtype in _DTYPES.items() if dtype == stated), "fp32")
+
+
+def _servable(config: dict[str, Any], dtype: str, *, top: bool = True) -> dict[str, Any]:
+    """The config in the saved precision, with the names that transformers 4 reads added where it has only 5's."""
+    config = {
+        key: _servable(value, dtype, top=False) if isinstance(value, dict) else value for key, value in config.items()
+    }
+    if top or {"dtype", "torch_dtype"} & config.keys():
+        config |= {"dtype": dtype, "torch_dtype": dtype}
+    rope = config.get("rope_parameters") or {}
+    older = {}
+    if "sliding_attention" in rope:
+        older["rope_local_base_freq"] = rope["sliding_attention"].get("rope_theta")
+    rope = rope.get("full_attention", rope)
+    older |= {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    if rope.get("rope_type", "default") != "default":
+        older["rope_scaling"] = {key: value for key, value in rope.items() if key not in older}
+    return config | {key: value for key, value in older.items() if value is not None and key not in config}
+
+
+def _generation(source: Source, stop_ids: list[int]) -> dict[str, Any]:
+    file = source.folder / "generation_config.json"
+    text = source.config.get_text_config()
+    settings = {key: getattr(text, key, None) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    if file.is_file():
+        try:
+            settings = json.loads(file.read_bytes())
+        except ValueError:
+            raise UserError(f"{file}: is not JSON. Mend or delete it.") from None
+    # A new model has learnt no other stop, and its config's may be an ordinary token of this tokenizer.
+    known = None if source.options.from_scratch else settings.get("eos_token_id")
+    stops = list(dict.fromkeys(stop_ids + ([known] if isinstance(known, int) else known or [])))
+    settings["eos_token_id"] = stops if len(stops) > 1 else stops[0]
+    return {key: value for key, value in settings.items() if value is not None and key != "_from_model_config"}

@@ -1,0 +1,23 @@
+"""The rate at each step."""
+
+import math
+
+from padless.config.options import OptimizerOptions
+
+COSINE_FLOOR = 0.1
+
+
+def rate(step: int, options: OptimizerOptions, steps: int) -> float:
+    """Steps count from 1, and none has rate 0, which would spend its data on nothing (as transformers' first does)."""
+    assert options.lr is not None
+    peak, top = options.lr, max(options.warmup_steps or 0, 1)  # `top` is the step that has the peak rate.
+    if step <= top:
+        return peak * step / top
+    match options.schedule:
+        case "cosine":
+            wave = (1 + math.cos(math.pi * (step - top) / (steps - top))) / 2
+            return peak * (COSINE_FLOOR + (1 - COSINE_FLOOR) * wave)
+        case "linear":
+            return peak * (steps + 1 - step) / (steps + 1 - top)
+        case "constant":
+            return peak

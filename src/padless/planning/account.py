@@ -1,0 +1,47 @@
+"""The ledger of a store and of the pieces made from it, as `train` and `eval` report it."""
+
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from padless.errors import UserError
+from padless.planning.pieces import Tally
+from padless.planning.selection import Selection
+from padless.store.manifest import Ledger
+from padless.store.store import Store
+
+PLACES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Account:
+    store: str
+    ledger: Ledger
+    tally: Tally
+    first_cut: list[str]  # File and line of the first few chats that were cut,
+    first_dropped: list[str]  # and dropped.
+
+
+@dataclass(frozen=True)
+class Data:
+    store: Store
+    selection: Selection
+    account: Account
+
+
+def select(store: Store, max_length: int, *, hold_out: float = 0, held: bool = False) -> Data:
+    selection = Selection(store, max_length, bos=store.manifest.start_id is not None, hold_out=hold_out, held=held)
+
+    def places(fate: str) -> list[str]:
+        blocks = (n for n, tally in enumerate(selection.tallies) if getattr(tally, f"chats_{fate}"))
+        examples = chain.from_iterable(getattr(selection.block(block), fate) for block in blocks)
+        return [store.place(int(example)) for example in islice(examples, PLACES_SHOWN)]
+
+    account = Account(str(store.folder), store.manifest.ledger, selection.tally, places("cut"), places("dropped"))
+    if not selection.tally.examples:
+        raise UserError(f"--eval-fraction {hold_out} holds out every example. Lower it, or give more data.")
+    if not selection.tally.targets:
+        raise UserError(
+            f"{account.first_dropped[0]}: no target is left, because in none of the {selection.tally.examples} "
+            f"{'held-out ' * held}chats does the first answer end within {max_length} tokens. Raise --max-length."
+        )
+    return Data(store, selection, account)

@@ -1,0 +1,38 @@
+"""A step's pieces to micro-batches. Nothing here changes a step's result."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from padless.planning.pieces import Pieces
+
+
+@dataclass(frozen=True)
+class Layout:
+    micro_tokens: int
+    padded: bool = False  # One row a piece, for a model that fails the probe.
+    barrier: int | None = None  # Pieces longer than this never share a micro-batch with the others.
+    few_sizes: bool = False  # Add a filler, for a device that compiles a kernel for each shape.
+
+
+def micro_batches(pieces: Pieces, layout: Layout) -> list[Pieces]:
+    """Longest first, so that like lengths lie together. A piece above `micro_tokens` goes alone."""
+    pieces = pieces[np.argsort(-pieces.sizes, kind="stable")]
+    ends = pieces.sizes.cumsum()
+    above = int((pieces.sizes > layout.barrier).sum()) if layout.barrier else 0
+    batches, start = [], 0
+    while start < len(pieces):
+        longest = int(pieces.sizes[start])
+        if layout.padded:
+            stop = start + layout.micro_tokens // longest
+        else:
+            stop = int(np.searchsorted(ends, ends[start] - longest + layout.micro_tokens, "right"))
+        stop = max(start + 1, min(stop, above) if start < above else stop)
+        batches.append(pieces[start:stop])
+        start = stop
+    return batches
+
+
+def filler_size(tokens: int) -> int:
+    """What rounds `tokens` up to one of eight sizes in each doubling."""
+    return -tokens % max(16, 1 << max(tokens.bit_length() - 4, 0))

@@ -1,0 +1,102 @@
+"""Examples to pieces: text is split, and a chat is cut after a whole answer or dropped."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from padless.store.index import Index, Integers
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Each piece is BOS if `prefixed`, then an example's stored tokens from `starts`, `sizes` ids in all."""
+
+    examples: Integers
+    starts: Integers
+    sizes: Integers
+    prefixed: NDArray[np.bool_]
+    targets: Integers
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, which: slice | NDArray[Any]) -> "Pieces":
+        return Pieces(*(getattr(self, field.name)[which] for field in fields(self)))
+
+    @staticmethod
+    def join(parts: Sequence["Pieces"]) -> "Pieces":
+        return Pieces(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(Pieces)))
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Tokens stored + added = planned + cut + dropped."""
+
+    examples: int = 0
+    pieces: int = 0
+    targets: int = 0
+    tokens_stored: int = 0
+    tokens_added: int = 0
+    tokens_planned: int = 0
+    tokens_cut: int = 0
+    tokens_dropped: int = 0
+    documents_split: int = 0
+    chats_cut: int = 0
+    chats_dropped: int = 0
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
+
+
+@dataclass(frozen=True)
+class Made:
+    pieces: Pieces
+    tally: Tally
+    cut: Integers  # The examples that lost their end.
+    dropped: Integers
+
+
+def places_in_runs(counts: Integers) -> Integers:
+    """[2, 3] gives [0, 1, 0, 1, 2]."""
+    return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+
+
+def make_pieces(index: Index, chosen: NDArray[np.bool_], max_length: int, *, bos: bool) -> Made:
+    documents, chats = (np.flatnonzero(chosen & kind) for kind in (index.splittable, ~index.splittable))
+
+    # A later piece repeats BOS and the last token before it, so that its first new token has something to follow.
+    repeated = 1 + bos
+    stride = max_length - repeated
+    counts = 1 + -(-np.maximum(index.lengths[documents] - max_length, 0) // stride)
+    owners, numbers = np.repeat(documents, counts), places_in_runs(counts)
+    later = numbers > 0
+    starts = np.where(later, max_length + (numbers - 1) * stride - 1, 0)
+    stored = np.minimum(index.lengths[owners], max_length + numbers * stride) - starts
+    split = Pieces(owners + index.first, starts, stored + (later & bos), later & bos, stored - 1)
+
+    fitting = np.concatenate([[0], np.cumsum(index.cuts <= max_length)])
+    turns = fitting[index.cut_offsets[chats + 1]] - fitting[index.cut_offsets[chats]]
+    kept, dropped = chats[turns > 0], chats[turns == 0]
+    last = index.cut_offsets[kept] + turns[turns > 0] - 1
+    overlong = index.lengths[kept] > max_length
+    sizes = np.where(overlong, index.cuts[last], index.lengths[kept])
+    whole = Pieces(kept + index.first, np.zeros_like(kept), sizes, np.zeros(len(kept), bool), index.cut_targets[last])
+
+    pieces = Pieces.join([split, whole])
+    tally = Tally(
+        examples=int(chosen.sum()),
+        pieces=len(pieces),
+        targets=int(pieces.targets.sum()),
+        tokens_stored=int(index.lengths[chosen].sum()),
+        tokens_added=int(later.sum()) * repeated,
+        tokens_planned=int(pieces.sizes.sum()),
+        tokens_cut=int((index.lengths[kept] - sizes).sum()),
+        tokens_dropped=int(index.lengths[dropped].sum()),
+        documents_split=int((counts > 1).sum()),
+        chats_cut=int(overlong.sum()),
+        chats_dropped=len(dropped),
+    )
+    return Made(pieces, tally, kept[overlong] + index.first, dropped + index.first)

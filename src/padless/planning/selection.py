@@ -1,0 +1,39 @@
+"""The pieces of a store, or of one side of its hold-out, a block at a time."""
+
+import math
+from typing import Protocol
+
+import numpy as np
+
+from padless.planning.draws import Purpose, order
+from padless.planning.pieces import Made, Tally, make_pieces
+from padless.store.index import Index
+
+
+class Indexed(Protocol):
+    blocks: int
+
+    def index(self, block: int) -> Index: ...
+
+
+class Selection:
+    """Only totals are kept, so memory does not grow with the number of examples."""
+
+    def __init__(self, source: Indexed, max_length: int, *, bos: bool, hold_out: float = 0, held: bool = False) -> None:
+        """Takes all but the share `hold_out` of the examples or, if `held`, that share alone."""
+        self._source, self._max_length, self._bos, self._hold_out, self._held = source, max_length, bos, hold_out, held
+        self.tallies: list[Tally] = []
+        self.longest = 0
+        for made in map(self.block, range(source.blocks)):
+            self.tallies.append(made.tally)
+            self.longest = max(self.longest, int(made.pieces.sizes.max(initial=0)))
+        self.tally = sum(self.tallies, Tally())
+
+    def block(self, number: int) -> Made:
+        index = self._source.index(number)
+        stop = index.first + len(index.lengths)
+        held = np.zeros(len(index.lengths), bool)
+        # Rounded, since 0.07 * 100 is a little over 7. The seed plays no part: runs that differ in it can be compared.
+        if count := math.ceil(round(self._hold_out * stop, 6)) - math.ceil(round(self._hold_out * index.first, 6)):
+            held[order(Purpose.HOLD_OUT, np.arange(index.first, stop))[:count]] = True
+        return make_pieces(index, held == self._held, self._max_length, bos=self._bos)

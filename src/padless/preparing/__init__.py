@@ -1,0 +1,1 @@
+"""Reading, encoding and storing as one cached job."""

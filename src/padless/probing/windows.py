@@ -1,0 +1,38 @@
+"""Attention windows, narrowed so that the probe's short pieces cross them.
+
+A model may state its window to the attention function, or only in the mask, which a packed batch does not have.
+Pieces that end inside the window cannot tell the two apart, and pieces that cross a real one are slow to probe.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+NARROW = 8
+
+
+def _is_window(name: str, value: Any, max_length: int) -> bool:
+    if type(value) is not int or value <= NARROW:
+        return False
+    # Llama 4 scales queries by their place in the whole batch, beyond `floor_scale`, however short the pieces are.
+    return name == "floor_scale" or (
+        value < max_length and (name.endswith(("window", "window_size")) or name == "attention_chunk_size")
+    )
+
+
+@contextmanager
+def narrowed_windows(model: Any, max_length: int) -> Iterator[None]:
+    """Layers copy their window from the config, so both are changed."""
+    found = [
+        (holder, name, value)
+        for holder in (model.config.get_text_config(), *model.modules())
+        for name, value in vars(holder).items()
+        if _is_window(name, value, max_length)
+    ]
+    try:
+        for holder, name, _ in found:
+            setattr(holder, name, NARROW)
+        yield
+    finally:
+        for holder, name, value in found:
+            setattr(holder, name, value)

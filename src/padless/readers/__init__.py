@@ -1,0 +1,1 @@
+"""Bytes to records, each with its file and line."""

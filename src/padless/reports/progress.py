@@ -1,0 +1,46 @@
+"""A run as it goes: a bar on a terminal, and a line now and then elsewhere."""
+
+import time
+from collections import deque
+from collections.abc import Iterable
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from padless.evaluation.scores import Score
+from padless.reports.terminal import count
+from padless.training.loop import Evaluated, Stepped
+
+SECONDS_BETWEEN_LINES = 10
+
+
+def describe_score(score: Score) -> str:
+    return f"loss {score.loss:.4f}, perplexity {score.perplexity:,.2f}, over {count(score.targets, 'target')}"
+
+
+def follow(events: Iterable[Stepped | Evaluated], steps: int, console: Console) -> list[Evaluated]:
+    recent: deque[Stepped] = deque(maxlen=20)
+    evaluations, printed = [], -float("inf")
+    columns = (BarColumn(bar_width=20), TextColumn("{task.description}"))
+    with Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=2) as bar:
+        task = bar.add_task(f"step 0/{steps}", total=steps)
+        for event in events:
+            if isinstance(event, Evaluated):
+                evaluations.append(event)
+                console.print(f"Held-out at step {event.step}: {describe_score(event.score)}")
+                continue
+            if event.skipped:
+                console.print(f"Step {event.step} made no update: its loss or gradient is not finite.")
+            if len(recent) == 1 and recent[0].step == 1:
+                recent.clear()  # The first step warms up, and would skew the rate.
+            recent.append(event)
+            seconds = sum(step.seconds for step in recent)
+            speed = sum(step.tokens for step in recent) / seconds
+            left = timedelta(seconds=round((steps - event.step) * seconds / len(recent)))
+            line = f"step {event.step}/{steps}  loss {event.loss:.4f}  {speed:,.0f} tokens/s  {left} left"
+            bar.update(task, completed=event.step, description=line)
+            if not console.is_terminal and (event.step == steps or time.monotonic() > printed + SECONDS_BETWEEN_LINES):
+                console.print(line)
+                printed = time.monotonic()
+    return evaluations

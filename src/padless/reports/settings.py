@@ -1,0 +1,39 @@
+"""What a run is about to do."""
+
+from padless.config.options import TrainConfig
+from padless.probing.probe import Verdict
+from padless.reports.ledger import Rows
+from padless.reports.terminal import count
+
+
+def probe_rows(name: str, verdict: Verdict) -> Rows:
+    errors = f"equal to each example alone (loss {verdict.loss_error:.0e}, gradient {verdict.gradient_error:.0e})"
+    if verdict.path == "packed":
+        rows = [("Probe", f"packed: {errors}")]
+    else:
+        rows = [("Probe", f"padded: {name} cannot be packed: {verdict.reason}. Padded, it is slower and {errors}")]
+    if not verdict.chunked_head:
+        rows.append(("", "its head is not a plain linear layer, so all of a micro-batch's logits exist at once"))
+    return rows
+
+
+def setting_rows(config: TrainConfig, steps: int, epoch_steps: int) -> Rows:
+    plan, optimizer, machine = config.plan, config.optimizer, config.machine
+    extras = ", activation checkpointing" * machine.activation_checkpointing + ", compiled" * bool(machine.compile)
+    return [
+        (
+            "Plan",
+            f"{count(steps, 'step')} of about {plan.step_tokens:,} tokens, epochs {steps / epoch_steps:.3g}, "
+            f"max length {plan.max_length:,}, seed {config.seed}",
+        ),
+        (
+            "Optimizer",
+            f"{optimizer.name}, rate {optimizer.lr:g}, {count(optimizer.warmup_steps or 0, 'warm-up step')}, "
+            f"{optimizer.schedule}, weight decay {optimizer.weight_decay:g}, clip norm {optimizer.clip_norm:g}",
+        ),
+        (
+            "Machine",
+            f"{machine.device}, {machine.precision}, micro-batches of {machine.micro_tokens:,} tokens{extras}; "
+            f"saving in {config.save_dtype}",
+        ),
+    ]

@@ -1,0 +1,24 @@
+"""Text for a terminal. Nothing from a user's files is ever read as markup or as an escape code."""
+
+import re
+
+from rich.console import Console
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def harmless(text: str) -> str:
+    """Control characters, but for tab and line feed, written out."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def labelled(rows: list[tuple[str, str]]) -> str:
+    return harmless("\n".join(f"{label:<10}{text}" for label, text in rows))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,20 @@
+"""What the planner needs to know of examples: sizes, never tokens."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Index:
+    """A block of consecutive examples."""
+
+    first: int  # The first one's number in the store.
+    lengths: Integers
+    splittable: NDArray[np.bool_]  # Documents, in which every token but the first is a target.
+    cut_offsets: Integers  # Example i owns cuts[cut_offsets[i] : cut_offsets[i + 1]].
+    cuts: Integers  # The lengths to which a chat may be cut, rising.
+    cut_targets: Integers  # The targets that it then holds.

@@ -1,0 +1,109 @@
+"""The vocabulary head and its cross-entropy, a chunk of targets at a time.
+
+Each chunk's gradient is computed while its logits exist, in the forward pass, so no logits are kept or recomputed.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+CHUNK_LOGITS = {"cpu": 2**24, "gpu": 2**26}  # Logits that exist at once,
+LEAST_CHUNK = 256  # unless that would be fewer targets than keep the matrix products efficient.
+
+
+@dataclass(frozen=True)
+class LogitRule:
+    """What a model does to its head's output x: scale * x, then cap * tanh(x / cap)."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def apply_(self, logits: Tensor) -> Tensor:
+        if self.cap is not None:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+
+def head_loss(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule, dtype: torch.dtype
+) -> Tensor:
+    """The summed cross-entropy of `targets` [N], given `hidden` [N, H] and `weight` [V, H]. Products run in `dtype`."""
+    return _Head.apply(hidden, weight, bias, targets, rule, dtype, torch.is_grad_enabled())
+
+
+class _Head(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        rule: LogitRule,
+        dtype: torch.dtype,
+        training: bool,
+    ) -> Tensor:
+        for_hidden, for_weight, for_bias = (training and needed for needed in ctx.needs_input_grad[:3])
+        count, vocabulary = len(targets), len(weight)
+        most = max(LEAST_CHUNK, CHUNK_LOGITS["cpu" if hidden.is_cpu else "gpu"] // vocabulary)
+        rows = -(-count // -(-count // most))
+        inputs, matrix = hidden.to(dtype), weight.to(dtype)
+        buffer = inputs.new_empty(rows, vocabulary)
+        losses = hidden.new_empty(count, dtype=torch.float32)
+        hidden_grad = torch.empty_like(inputs) if for_hidden else None
+        weight_grad = torch.empty_like(weight) if for_weight else None
+        bias_grad = weight.new_zeros(vocabulary) if for_bias else None
+
+        for start in range(0, count, rows):
+            chunk = slice(start, start + rows)
+            logits = torch.mm(inputs[chunk], matrix.T, out=buffer[: len(inputs[chunk])])
+            if bias is not None:
+                logits += bias
+            losses[chunk] = _cross_entropy_(logits, targets[chunk], rule, gradient=training)
+            if hidden_grad is not None:
+                torch.mm(logits, matrix, out=hidden_grad[chunk])
+            if weight_grad is not None:
+                _accumulate(weight_grad, logits.T, inputs[chunk], first=start == 0)
+            if bias_grad is not None:
+                bias_grad += logits.sum(0, dtype=torch.float32)
+
+        ctx.grads, ctx.scale = (hidden_grad, weight_grad, bias_grad), rule.scale
+        return losses.sum()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        # Scaled in place and let go of, so that autograd can keep the weight's buffer as `.grad` without a copy.
+        grads, factor = ctx.grads, upstream * ctx.scale
+        del ctx.grads
+        return (*(None if grad is None else grad.float().mul_(factor) for grad in grads), None, None, None, None)
+
+
+def _cross_entropy_(logits: Tensor, targets: Tensor, rule: LogitRule, *, gradient: bool) -> Tensor:
+    """Each row's loss. Overwrites `logits` with the loss's gradient by them, but for the factor `rule.scale`."""
+    targets = targets.unsqueeze(1)
+    rule.apply_(logits)
+    slope = (logits.float() / rule.cap).square_().neg_().add_(1) if rule.cap is not None and gradient else None
+    if logits.dtype == torch.float32:
+        log_probabilities = torch.log_softmax(logits, 1, out=logits)
+    else:
+        log_probabilities = torch.log_softmax(logits, 1, dtype=torch.float32)
+    picked = log_probabilities.gather(1, targets)
+    if gradient:
+        torch.exp(log_probabilities, out=logits)
+        logits.scatter_(1, targets, picked.expm1().to(logits.dtype))  # p - 1, taken before p is rounded.
+        if slope is not None:
+            logits.mul_(slope)
+    return -picked.squeeze(1)
+
+
+def _accumulate(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> None:
+    """Add a product to an fp32 `total`, whose content is ignored the `first` time."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right, beta=0 if first else 1)
+    elif first:
+        total.copy_(left @ right)
+    else:
+        total += left @ right

@@ -1,0 +1,56 @@
+"""Getting between a stock model's body and its head, for any architecture.
+
+The model's own `forward` always runs, with the head's swapped for the length of one call. That shows what enters the
+head, whatever precedes it, and what the model does to the head's output, whatever its config calls that.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from padless.tasks.head import LogitRule
+
+
+@contextmanager
+def _head_replaced(model: Any, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    head = model.get_output_embeddings()
+    head.forward = forward
+    try:
+        yield
+    finally:
+        del head.forward
+
+
+def head_input(model: Any, inputs: dict[str, Any]) -> Tensor:
+    """[rows, tokens, hidden], without computing a logit."""
+    seen, vocabulary = [], model.get_output_embeddings().out_features
+
+    def record(hidden: Tensor) -> Tensor:
+        seen.append(hidden)
+        return hidden.new_empty(len(hidden), 0, vocabulary)
+
+    with _head_replaced(model, record):
+        model(**inputs)
+    (hidden,) = seen
+    return hidden
+
+
+@torch.no_grad()
+def logit_rule(model: Any) -> LogitRule | None:
+    """Measure the model's scale and cap. None if its head is not a linear layer followed by those two alone."""
+    head = model.get_output_embeddings()
+    if type(head) is not nn.Linear:
+        return None
+    # Where a cap has no effect, where it is reached, and in between. Powers of two give the scale without rounding.
+    known = torch.linspace(-64, 64, head.out_features, device=model.device).repeat(1, 3, 1)
+    known[0, 0], known[0, 1] = 2.0**-20, 2.0**30
+    with _head_replaced(model, lambda _: known.clone()):
+        logits = model(input_ids=torch.zeros(1, 3, dtype=torch.long, device=model.device), use_cache=False).logits
+    if logits.shape != known.shape:
+        return None
+    scale, largest = logits[0, 0, 0].item() * 2**20, logits[0, 1, 0].item()
+    rule = LogitRule(scale, largest if largest < scale * 2**29 else None)
+    return rule if scale > 0 and torch.allclose(rule.apply_(known), logits, rtol=1e-5, atol=1e-5) else None

@@ -1,0 +1,1 @@
+"""The loop, and the folder that it fills."""
