@@ -29,8 +29,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, se
 
 def _group(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Tensor:
     width = q.shape[2]
-    if k.shape[1] != q.shape[1] and (q.device.type != "cpu" or settings.needs_scores):
-        # Given shared heads, SDPA on a GPU in fp32 falls back to holding all the scores.
+    if k.shape[1] != q.shape[1] and (not q.is_cpu or width > QUERY_BLOCK or settings.needs_scores):
+        # Given shared heads, SDPA in fp32 on a GPU holds all the scores, and on a CPU it uses one thread for each.
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     window = min(settings.window or width, width)
     if window == width and not settings.needs_scores:

@@ -16,7 +16,10 @@ def build_optimizer(network: nn.Module, options: OptimizerOptions) -> torch.opti
         owner = type(network.get_submodule(name.rpartition(".")[0])).__name__
         is_matrix = parameter.ndim > 1 and not name.endswith("bias") and not owner.endswith("Norm")
         (decayed if is_matrix else exempt).append(parameter)
-    groups: list[dict[str, Any]] = [{"params": decayed, "weight_decay": options.weight_decay}, {"params": exempt, "weight_decay": 0.0}]
+    groups: list[dict[str, Any]] = [
+        {"params": decayed, "weight_decay": options.weight_decay},
+        {"params": exempt, "weight_decay": 0.0},
+    ]
     if options.name == "momentum":
         # Not fused: that kernel fails when a weight gets its first gradient later than the others, as an expert may.
         return torch.optim.SGD(groups, momentum=0.9)

@@ -55,7 +55,7 @@ def probe(
     model.set_attn_implementation("eager")
     if reads_ahead(model, pieces[0]):
         raise not_causal(name, "its tokens see the tokens after them")
-    network = CausalNetwork(model, logit_rule(model), "fp32")
+    network = CausalNetwork(model, logit_rule(model), "fp32").eval()
     with narrowed_windows(model, max_length):
         reference = alone(model, pieces, "fp32")
         if not math.isfinite(reference.loss):

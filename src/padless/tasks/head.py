@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-CHUNK_LOGITS = {"cpu": 2**24, "gpu": 2**26}  # Logits that exist at once,
+CHUNK_LOGITS = {"cpu": 2**25, "gpu": 2**26}  # Logits that exist at once,
 LEAST_CHUNK = 256  # unless that would be fewer targets than keep the matrix products efficient.
 
 
@@ -50,7 +50,8 @@ class _Head(torch.autograd.Function):
         most = max(LEAST_CHUNK, CHUNK_LOGITS["cpu" if hidden.is_cpu else "gpu"] // vocabulary)
         rows = -(-count // -(-count // most))
         inputs, matrix = hidden.to(dtype), weight.to(dtype)
-        buffer = inputs.new_empty(rows, vocabulary)
+        buffer = inputs.new_empty(rows * vocabulary)
+        by_column = hidden.is_cpu and dtype == torch.float32  # MKL fills a tall matrix a fifth faster than a wide one.
         losses = hidden.new_empty(count, dtype=torch.float32)
         hidden_grad = torch.empty_like(inputs) if for_hidden else None
         weight_grad = torch.empty_like(weight) if for_weight else None
@@ -58,7 +59,9 @@ class _Head(torch.autograd.Function):
 
         for start in range(0, count, rows):
             chunk = slice(start, start + rows)
-            logits = torch.mm(inputs[chunk], matrix.T, out=buffer[: len(inputs[chunk])])
+            room = buffer[: len(inputs[chunk]) * vocabulary]
+            room = room.view(vocabulary, -1).T if by_column else room.view(-1, vocabulary)
+            logits = torch.mm(inputs[chunk], matrix.T, out=room)
             if bias is not None:
                 logits += bias
             losses[chunk] = _cross_entropy_(logits, targets[chunk], rule, gradient=training)
@@ -86,13 +89,16 @@ def _cross_entropy_(logits: Tensor, targets: Tensor, rule: LogitRule, *, gradien
     targets = targets.unsqueeze(1)
     rule.apply_(logits)
     slope = (logits.float() / rule.cap).square_().neg_().add_(1) if rule.cap is not None and gradient else None
-    if logits.dtype == torch.float32:
-        log_probabilities = torch.log_softmax(logits, 1, out=logits)
-    else:
+    if logits.is_contiguous():
         log_probabilities = torch.log_softmax(logits, 1, dtype=torch.float32)
-    picked = log_probabilities.gather(1, targets)
-    if gradient:
+        picked = log_probabilities.gather(1, targets)
         torch.exp(log_probabilities, out=logits)
+    else:  # Stored by column, which softmax's own kernels read slowly.
+        picked = logits.sub_(logits.amax(1, keepdim=True)).gather(1, targets)
+        totals = logits.exp_().sum(1, keepdim=True)
+        picked -= totals.log()
+        logits.mul_(totals.reciprocal())
+    if gradient:
         logits.scatter_(1, targets, picked.expm1().to(logits.dtype))  # p - 1, taken before p is rounded.
         if slope is not None:
             logits.mul_(slope)

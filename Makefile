@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo test test-slow lint bench gpu-check
+
+demo: .venv/.installed
+	$(BIN)/padless demo
+
+# Tiny models gain nothing from threads, so the cores go to whole tests instead.
+test: .venv/.installed-dev
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not slow and not gpu"
+
+test-slow: .venv/.installed-dev
+	$(BIN)/python -m pytest -q -m slow
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.installed-dev
+	$(BIN)/python -m benchmarks.race $(BENCH_FLAGS)
+
+# A GPU machine may have no network, so its own Python serves if that has what is needed.
+gpu-check:
+	@python=$(PYTHON); \
+	$$python -c "import accelerate, pyarrow, pytest, transformers" 2>/dev/null \
+		|| { $(MAKE) .venv/.installed-dev || exit; python=$(BIN)/python; }; \
+	export PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} HF_HUB_OFFLINE=1; \
+	$$python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device.')" \
+		&& $$python -m pytest -q tests/gpu && $$python -m benchmarks.race --device cuda $(BENCH_FLAGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) ".[dev,peers]"
+	touch $@ .venv/.installed

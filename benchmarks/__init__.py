@@ -1,0 +1,1 @@
+"""Measurements behind the docs. Run each from the repository root: `python -m benchmarks.race`."""

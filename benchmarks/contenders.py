@@ -1,0 +1,204 @@
+"""One training run by one contender. Each is called in a process of its own, and imports torch only there."""
+
+import json
+import os
+import resource
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from benchmarks.workloads import LR, Workload
+
+
+@dataclass(frozen=True)
+class Setting:
+    trainer: str  # padless, flattening, padding, sorted (padding, longest first inside a step) or trl.
+    precision: str = "fp32"
+    batch: int | None = None  # Examples in a forward pass, on average; for TRL, rows. None is the whole step.
+    huge_pages: bool = False  # For a peer: the allocator setting that padless makes for itself.
+    options: dict = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        batch = "" if self.trainer == "padless" else f"batch {self.batch or 'a whole step'}"
+        options = (f"{key}={value}" for key, value in self.options.items())
+        return ", ".join(filter(None, (self.precision, batch, "huge pages" * self.huge_pages, *options)))
+
+
+class Clock:
+    """Counts the tokens and seconds of the steps after the warm ones."""
+
+    def __init__(self, workload: Workload, device: str) -> None:
+        self.workload, self.device, self.steps, self.tokens = workload, device, 0, 0
+
+    def step_ended(self) -> None:
+        import torch
+
+        self.steps += 1
+        if self.device == "cuda" and self.steps in (self.workload.warm_steps, self.workload.steps):
+            torch.cuda.synchronize()
+            if self.steps == self.workload.warm_steps:
+                torch.cuda.reset_peak_memory_stats()
+        if self.steps == self.workload.warm_steps:
+            self.started, self.tokens = time.perf_counter(), 0
+        if self.steps <= self.workload.steps:
+            self.ended, self.timed_tokens = time.perf_counter(), self.tokens
+
+
+def run(workload: Workload, setting: Setting, folder: Path, device: str) -> dict:
+    os.environ["THP_MEM_ALLOC_ENABLE"] = str(int(setting.huge_pages or setting.trainer == "padless"))
+    examples, clock = json.loads((folder / "examples.json").read_text()), Clock(workload, device)
+    with tempfile.TemporaryDirectory() as out:
+        train = _padless if setting.trainer == "padless" else _peer
+        train(workload, setting, folder, examples["steps"], clock, out)
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        peak = torch.cuda.max_memory_allocated() if device == "cuda" else peak
+        model = AutoModelForCausalLM.from_pretrained(f"{out}/model").to(device).eval()
+    loss = targets = 0
+    with torch.no_grad():
+        for example in examples["held_out"]:
+            ids, labels = (torch.tensor([example[key]], device=device) for key in ("input_ids", "labels"))
+            count = int((labels != -100).sum())
+            loss, targets = loss + model(input_ids=ids, labels=labels).loss.item() * count, targets + count
+    return {
+        "speed": clock.timed_tokens / (clock.ended - clock.started),
+        "memory": peak,
+        "activations": peak - 16 * model.num_parameters(),  # Less fp32 weights, gradients and two moments.
+        "loss": loss / targets,
+    }
+
+
+def _padless(workload, setting, folder, steps, clock, out):
+    from padless import api
+    from padless.config import options
+
+    config = options.TrainConfig(
+        model=options.ModelOptions(name=str(folder / "model")),
+        data=options.DataOptions(paths=(str(folder / "store"),)),
+        out=out,
+        plan=options.PlanOptions(max_length=workload.max_length, step_tokens=workload.step_tokens, epochs=1),
+        optimizer=options.OptimizerOptions(lr=LR, schedule="constant", warmup_steps=0),
+        machine=options.TrainingMachineOptions(device=clock.device, precision=setting.precision, **setting.options),
+    )
+    for event in api.train(config).events:
+        clock.tokens += event.tokens
+        clock.step_ended()
+
+
+def _peer(workload, setting, folder, steps, clock, out):
+    import torch
+    import transformers
+
+    class Ticking(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            clock.step_ended()
+
+    # cuDNN's attention plans anew for every shape, which batches of varying length make very slow.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    options = dict(setting.options)
+    attention = options.pop("attention", "sdpa")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model", attn_implementation=attention)
+    options |= {
+        "output_dir": out,
+        "use_cpu": clock.device == "cpu",
+        "bf16": setting.precision == "bf16",
+        "learning_rate": LR,
+        "lr_scheduler_type": "constant",
+        "optim": "adamw_torch_fused",
+        "adam_beta2": 0.95,
+        "weight_decay": 0.01,
+        "num_train_epochs": 1,
+        "logging_strategy": "no",
+        "logging_nan_inf_filter": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    trainer = (_trl if setting.trainer == "trl" else _trainer)(workload, setting, folder, steps, model, options)
+    forward_and_backward = trainer.training_step
+
+    def counting(model, inputs, *others):
+        mask = inputs.get("attention_mask")
+        clock.tokens = clock.tokens + (inputs["input_ids"].numel() if mask is None else mask.sum())
+        return forward_and_backward(model, inputs, *others)
+
+    trainer.training_step = counting
+    trainer.add_callback(Ticking)
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train()
+    clock.timed_tokens = int(clock.timed_tokens)
+    model.save_pretrained(f"{out}/model")
+
+
+def _trainer(workload, setting, folder, steps, model, options):
+    """An item of the data set is a whole forward pass, so that each step holds exactly the examples of padless's."""
+    import numpy as np
+    import torch
+    import transformers
+
+    passes = round(sum(map(len, steps)) / len(steps) / setting.batch) if setting.batch else 1
+    passes = max(1, min(passes, *map(len, steps)))
+    items = []
+    for number, step in enumerate(steps):
+        # padless sorts a step by length; a peer gets that only where the setting says so.
+        order = (
+            np.arange(len(step))
+            if setting.trainer == "sorted"
+            else np.random.default_rng(number).permutation(len(step))
+        )
+        items += [[step[place] for place in part] for part in np.array_split(order, passes)]
+    if setting.trainer == "flattening":
+        collator = transformers.DataCollatorWithFlattening()
+    else:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "model", pad_token="<|endoftext|>")
+        collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+
+    class InOrder(transformers.Trainer):
+        def _get_train_sampler(self, *_):
+            return torch.utils.data.SequentialSampler(items)
+
+    arguments = transformers.TrainingArguments(
+        per_device_train_batch_size=1, gradient_accumulation_steps=passes, remove_unused_columns=False, **options
+    )
+    return InOrder(model, arguments, lambda batch: collator(batch[0]), items)
+
+
+def _trl(workload, setting, folder, steps, model, options):
+    """It packs rows itself, so its steps hold as many tokens as ours but other examples."""
+    import datasets
+    import transformers
+    import trl
+
+    datasets.disable_progress_bars()
+    arguments = trl.SFTConfig(
+        packing=True,
+        activation_checkpointing=False,
+        max_length=workload.max_length,
+        per_device_train_batch_size=setting.batch,
+        gradient_accumulation_steps=workload.step_tokens // workload.max_length // setting.batch,
+        **options,
+    )
+    examples = datasets.Dataset.from_list([{"input_ids": example["input_ids"]} for step in steps for example in step])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "model")
+    return trl.SFTTrainer(model, arguments, train_dataset=examples, processing_class=tokenizer)
+
+
+def matrix_rate(precision: str, device: str) -> float:
+    """FLOP/s of `torch.mm` on large squares: the best of several short spells."""
+    import torch
+
+    size, repeats = (8192, 20) if device == "cuda" else (2048, 3)
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    left, right, product = (torch.randn(size, size, device=device, dtype=dtype) for _ in range(3))
+    spells = []
+    for _ in range(6):
+        started = time.perf_counter()
+        for _ in range(repeats):
+            torch.mm(left, right, out=product)
+        product[0, 0].item()
+        spells.append(time.perf_counter() - started)
+    return 2 * size**3 * repeats / min(spells)

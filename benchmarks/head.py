@@ -1,0 +1,47 @@
+"""The head alone at a large vocabulary: time and memory of one loss and its gradients."""
+
+import os
+import resource
+import sys
+import time
+
+VOCABULARY, HIDDEN, TARGETS = 256_000, 576, 2048
+HEADS = ("padless", "torch linear_cross_entropy, chunked", "stock logits")
+
+
+def run(head: str, precision: str, device: str) -> dict | None:
+    """None if this torch lacks the head."""
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
+    import torch
+    import torch.nn.functional as F
+
+    from padless.tasks.head import LogitRule, head_loss
+
+    if head == HEADS[1] and not hasattr(torch.nn, "LinearCrossEntropyOptions"):
+        return None
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    torch.manual_seed(0)
+    weight = torch.empty(VOCABULARY, HIDDEN, device=device).normal_(std=0.02).requires_grad_()
+    hidden = torch.randn(TARGETS, HIDDEN, device=device, requires_grad=True)
+    targets = torch.randint(VOCABULARY, (TARGETS,), device=device)
+
+    def peak():
+        if device == "cuda":
+            return torch.cuda.max_memory_allocated()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def loss():
+        if head == "padless":
+            return head_loss(hidden, weight, None, targets, LogitRule(), dtype)
+        if head == "stock logits":
+            return F.cross_entropy((hidden.to(dtype) @ weight.to(dtype).T).float(), targets, reduction="sum")
+        options = torch.nn.LinearCrossEntropyOptions()
+        return F.linear_cross_entropy(hidden.to(dtype), weight.to(dtype), targets, reduction="sum", options=options)
+
+    before = peak()
+    for _ in range(3 if device == "cuda" else 1):
+        weight.grad, started = None, time.perf_counter()
+        total = loss()
+        total.backward()
+        mean = total.item() / TARGETS
+    return {"seconds": time.perf_counter() - started, "memory": peak() - before, "loss": mean}

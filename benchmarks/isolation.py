@@ -1,0 +1,109 @@
+"""Does isolation matter? Small Llamas trained with and without it, on the same tokens, targets and steps.
+
+Without isolation, a step's pieces are joined in their shuffled order into rows of at most the limit, with causal
+attention and positions running over the whole row. Every document keeps its BOS and its end token either way.
+"""
+
+import argparse
+import random
+import statistics
+import tempfile
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from benchmarks import data
+from padless.config.options import DataOptions, OptimizerOptions
+from padless.encoding.tokenizer import load_tokenizer
+from padless.evaluation.scores import score
+from padless.loading.batch import collate
+from padless.loading.steps import Step
+from padless.models.devices import choose_device, choose_precision
+from padless.optim.optimizers import build_optimizer
+from padless.optim.schedules import rate
+from padless.planning.account import select
+from padless.planning.micro import Layout
+from padless.planning.plan import Plan
+from padless.preparing.prepare import prepare
+from padless.probing.probe import probe
+from padless.training import loop
+
+BOS, END = "<|begin_of_text|>", "<|end_of_text|>"
+VOCABULARY, LIMIT, STEP_TOKENS, EPOCHS, HOLD_OUT, SEEDS = 8192, 2048, 16384, 3, 0.05, (0, 1, 2)
+SIZES = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "num_attention_heads": 4}
+
+
+@dataclass(frozen=True)
+class Joined(Step):
+    def __iter__(self):
+        rows, ids, trained = [0], [], []
+        for place in range(len(self.pieces)):
+            (piece,) = Step(self.store, self.pieces[place : place + 1], self.layout, torch.device("cpu"))
+            ids.append(piece.input_ids.numpy())
+            trained.append(np.roll(piece.labels.numpy() >= 0, 1))
+            if rows[-1] + len(ids[-1]) > LIMIT:
+                rows.append(0)
+            rows[-1] += len(ids[-1])
+        counts = {"loss": self.targets}
+        yield collate(np.concatenate(ids), np.concatenate(trained), np.array(rows), counts, self.layout, self.device)
+
+
+def store_of(records: list[dict], folder: Path):
+    trained = tokenizers.ByteLevelBPETokenizer()
+    texts = (record["text"] for record in records)
+    trained.train_from_iterator(texts, vocab_size=VOCABULARY, special_tokens=[BOS, END], show_progress=False)
+    backend = tokenizers.Tokenizer.from_str(trained.to_str())
+    backend.post_processor = tokenizers.processors.TemplateProcessing(f"{BOS} $A", special_tokens=[(BOS, 0)])
+    PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=BOS, eos_token=END).save_pretrained(folder)
+    options = DataOptions(paths=(data.write(folder / "data.jsonl", records),))
+    return prepare(options, load_tokenizer(str(folder)), "causal", folder / "store")
+
+
+def held_out_losses(store, kind: type[Step], seed: int) -> list[float]:
+    """Of each held-out piece alone, and of the same pieces joined into rows."""
+    device = choose_device(None)
+    torch.manual_seed(seed)
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, tie_word_embeddings=True, **SIZES)).to(device)
+    probed = probe(model, "Llama", choose_precision(None, device), Layout(2 * STEP_TOKENS), LIMIT, require_packed=True)
+    plan = Plan(select(store, LIMIT, hold_out=HOLD_OUT).selection, STEP_TOKENS, seed)
+    steps = EPOCHS * plan.epoch_steps
+    options = OptimizerOptions(lr=2e-3, warmup_steps=steps // 10, weight_decay=0.1)
+    events = loop.train(
+        probed.network,
+        build_optimizer(probed.network, options),
+        steps=steps,
+        load=lambda number: kind(store, plan.step(number - 1), probed.layout, device),
+        rate=partial(rate, options=options, steps=steps),
+        clip_norm=1.0,
+        seed=seed,
+    )
+    list(events)
+    held = Plan(select(store, LIMIT, hold_out=HOLD_OUT, held=True).selection, STEP_TOKENS, seed=0)
+    return [
+        score(probed.network, (way(store, held.step(n), probed.layout, device) for n in range(held.epoch_steps))).loss
+        for way in (Step, Joined)
+    ]
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    articles = data.read("text/enwiki.jsonl.gz")
+    random.Random(0).shuffle(articles)
+    print("| Data | Trained | Alone, by seed | Alone, mean | In rows, mean |\n|---|---|---|---|---|")
+    for name, records in (("Dolly", data.dolly(chats=False)), ("Wikipedia", articles)):
+        with tempfile.TemporaryDirectory() as folder:
+            store = store_of(records, Path(folder))
+            described = f"{name}, {store.manifest.ledger.tokens:,} tokens in {len(records):,} documents"
+            for way, kind in (("isolated", Step), ("in rows", Joined)):
+                alone, joined = zip(*(held_out_losses(store, kind, seed) for seed in SEEDS), strict=True)
+                means = " | ".join(f"{statistics.mean(losses):.3f}" for losses in (alone, joined))
+                print(f"| {described} | {way} | {', '.join(f'{loss:.3f}' for loss in alone)} | {means} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""The CUDA call, on a CPU: a stand-in for the kernel holds it to the limits that the real one has."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from padless.attention import varlen
+from padless.attention.boundaries import Boundaries
+from padless.attention.hook import isolated_attention
+from tests.support import packed_errors, tiny_model
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    calls = []
+
+    def kernel(query, key, value, query_edges, key_edges, longest, _, *, scale, window_size, enable_gqa=False):
+        assert query.dtype == key.dtype == value.dtype == torch.bfloat16
+        assert query_edges.dtype == key_edges.dtype == torch.int32
+        assert longest == query_edges.diff().max()
+        assert enable_gqa or key.shape == query.shape
+        calls.append(window_size)
+        (left, right), outputs = window_size, []
+        for start, end in pairwise(query_edges.tolist()):
+            back = torch.arange(end - start)[:, None] - torch.arange(end - start)
+            seen = ((back <= left) | (left < 0)) & ((-back <= right) | (right < 0))
+            q, k, v = (x[start:end].transpose(0, 1) for x in (query, key, value))
+            outputs.append(F.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True).transpose(0, 1))
+        return torch.cat(outputs)
+
+    monkeypatch.setattr(varlen, "varlen_attn", kernel)
+    monkeypatch.setattr(varlen, "_runs_on", lambda device: True)
+    return calls
+
+
+@pytest.mark.parametrize("shares_heads", [True, False])
+def test_a_window_of_four_reaches_three_back(kernel_calls, shares_heads, monkeypatch):
+    monkeypatch.setattr(varlen, "_SHARES_HEADS", shares_heads)
+    verdict, _, gradient_error = packed_errors(tiny_model("gemma3_text"), [9, 3], "bf16")
+    assert (verdict.path, set(kernel_calls)) == ("packed", {(3, 0), (-1, 0)})
+    assert gradient_error < 0.02  # A few roundings of 2^-8.
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "asked"),
+    [(torch.float32, 8, {}), (torch.bfloat16, 12, {}), (torch.bfloat16, 264, {})]
+    + [(torch.bfloat16, 8, asked) for asked in ({"dropout": 0.1}, {"softcap": 5.0}, {"s_aux": torch.zeros(2)})],
+)
+def test_what_the_kernel_cannot_do_goes_to_the_groups(kernel_calls, dtype, size, asked):
+    x = torch.randn(1, 2, 5, size, dtype=dtype)
+    boundaries = Boundaries(np.array([3, 2]), torch.tensor([0, 3, 5], dtype=torch.int32))
+    output, _ = isolated_attention(torch.nn.Identity(), x, x, x, boundaries=boundaries, **asked)
+    assert (output.shape, kernel_calls) == ((1, 5, 2, size), [])
+
+
+def test_a_window_of_zero_is_no_window(kernel_calls):
+    x = torch.randn(1, 2, 5, 8, dtype=torch.bfloat16)
+    boundaries = Boundaries(np.array([5]), torch.tensor([0, 5], dtype=torch.int32))
+    isolated_attention(torch.nn.Identity(), x, x, x, boundaries=boundaries, sliding_window=0)
+    assert kernel_calls == [(-1, 0)]
+
+
+def test_a_gpu_makes_a_few_calls_however_many_the_pieces():
+    lengths = np.arange(2000, 0, -1)
+    groups = Boundaries(lengths, torch.empty(0, device="meta")).groups
+    assert [width for _, width in groups.shapes] == [2000, 999, 499, 249, 124, 61]

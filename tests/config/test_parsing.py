@@ -1,0 +1,64 @@
+from pathlib import Path
+
+import pytest
+
+from padless.cli.flags import read_command
+from padless.config import defaults
+from padless.config.options import ModelOptions, PlanOptions
+from padless.errors import UserError
+
+YAML = "model:\n  name: a\n  from_scratch: true\ndata: b.jsonl\nout: 007\noptimizer:\n  lr: 2e-4\n"
+
+
+def read(text, *flags):
+    Path("run.yaml").write_text(text)
+    return read_command(["train", "run.yaml", *flags])[1]
+
+
+def test_yaml_values_are_read_as_their_options_type():
+    config = read("\ufeff" + YAML)
+    assert (config.out, config.optimizer.lr, config.data.paths) == ("007", 2e-4, ("b.jsonl",))
+    assert config.model == ModelOptions(name="a", from_scratch=True)
+
+
+def test_flags_override_the_yaml_and_model_replaces_its_section():
+    config = read(YAML, "--model", "c", "--lr", "0", "--data", "d", "e", "--data", "f")
+    assert (config.model, config.optimizer.lr, config.data.paths) == (ModelOptions(name="c"), 0, ("d", "e", "f"))
+
+
+@pytest.mark.parametrize(
+    ("more", "flags", "message"),
+    [
+        ("", ["--max-lenght", "5"], "Did you mean --max-length"),
+        ("", ["--max_length=5"], "Did you mean --max-length"),
+        ("", ["--steps", "many"], "--steps is 'many'"),
+        ("", ["--steps", "0"], "--steps is 0. Give a number of at least 1"),
+        ("", ["--lr", "nan"], "--lr is nan"),
+        ("", ["--schedule", "step"], "'cosine', 'linear' or 'constant'"),
+        ("", ["--out", ""], "--out is empty"),
+        ("", ["--eval-every", "5"], "nothing to score"),
+        ("  shedule: linear\n", [], "run.yaml: optimizer.shedule is not an option. Did you mean optimizer.schedule"),
+        ("epochs: 2\n", [], "Did you mean plan.epochs"),
+        ("seed: 1.5\n", [], "run.yaml: seed is '1.5'"),
+        ("out: again\n", [], "run.yaml:8: out is set twice"),
+        ("\tseed: 1\n", [], "run.yaml:8: "),
+        ("format: 2\n", [], "Upgrade padless"),
+    ],
+)
+def test_a_bad_option_is_named(more, flags, message):
+    with pytest.raises(UserError, match=message):
+        read(YAML + more, *flags)
+
+
+def test_a_missing_option_is_named():
+    with pytest.raises(UserError, match="--data is missing"):
+        read_command(["train", "--model", "a", "--out", "b"])
+
+
+@pytest.mark.parametrize(
+    ("chats", "tokens", "expected"),
+    [(False, 10**10, (4 * 2**20, 1)), (True, 10**10, (32768, 2)), (True, 10**6, (10_000, 2)), (False, 10**4, (900, 1))],
+)
+def test_the_default_step_shrinks_on_small_data_but_not_below_a_piece(chats, tokens, expected):
+    plan = defaults.plan(PlanOptions(), chats=chats, tokens=tokens, longest=900)
+    assert (plan.step_tokens, plan.epochs) == expected

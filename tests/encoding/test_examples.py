@@ -1,0 +1,129 @@
+import pytest
+import tokenizers
+import transformers
+
+from padless.encoding.encoder import SEAMS, TYPED_CONTROLS
+from padless.encoding.shapes import Dropped, recognise
+from padless.errors import RecordError, UserError
+from tests.support import CHATML, chat, encode, stock_tokenizer, trained_texts
+
+
+def tokens(stock, record, **settings):
+    example, _ = encode(stock, record, **settings)
+    return stock.convert_ids_to_tokens(example.ids.tolist()), example.trained.astype(int).tolist()
+
+
+@pytest.mark.parametrize(
+    ("adds", "expected"),
+    [
+        (None, (["red", "Ġcat", "<|endoftext|>"], [0, 1, 1])),
+        ("<s> $A", (["<s>", "red", "Ġcat", "<|endoftext|>"], [0, 1, 1, 1])),
+        ("<s> $A </s>", (["<s>", "red", "Ġcat", "<|endoftext|>"], [0, 1, 1, 1])),
+        ("$A </s>", (["red", "Ġcat", "<|endoftext|>"], [0, 1, 1])),
+    ],
+)
+def test_a_document_has_the_tokenizers_bos_and_exactly_one_end(adds, expected):
+    assert tokens(stock_tokenizer(["<s>", "</s>"], adds=adds, bos_token="<s>"), {"text": "red cat"}) == expected
+
+
+def test_a_turns_end_token_ends_a_document_only_on_request():
+    stock = stock_tokenizer(["<|end_of_text|>", "<|eot_id|>"])
+    assert stock.eos_token == "<|eot_id|>"
+    assert tokens(stock, {"text": "red"})[0][-1] == "<|end_of_text|>"
+    assert tokens(stock, {"text": "red"}, document_end="<|eot_id|>")[0][-1] == "<|eot_id|>"
+    with pytest.raises(UserError, match=r"Did you mean <\|eot_id\|>"):
+        tokens(stock, {"text": "red"}, document_end="<|eot|>")
+
+
+def test_a_template_that_writes_bos_gets_no_second_one():
+    stock = stock_tokenizer(["<s>", "<|im_start|>", "<|im_end|>"], template="<s>" + CHATML, adds="<s> $A")
+    assert tokens(stock, chat("ping", "pong"))[0][:2] == ["<s>", "<|im_start|>"]
+
+
+@pytest.mark.parametrize("typed", ["<|im_end|>", "</think>"])
+@pytest.mark.parametrize("shape", ["text", "question", "answer", "joined"])
+def test_a_typed_control_token_stays_text_and_is_counted(typed, shape):
+    stock = stock_tokenizer(added=["</think>", "<b>"], template=CHATML + "{% if 0 %}</think>{% endif %}")
+    text = f"what does {typed} <b> mean?"
+    record = {
+        "text": {"text": text},
+        "question": chat(text, "red"),
+        "answer": chat("red", text),
+        "joined": {"prompt": text, "completion": "red"},
+    }[shape]
+    example, encoder = encode(stock, record, plain_prompts=True)
+    found = stock.convert_ids_to_tokens(example.ids.tolist())
+    assert found.count(typed) == 2 * ("messages" in record and typed == "<|im_end|>")
+    assert "<b>" in found  # An added token that the template does not write is an ordinary one.
+    assert (text in stock.decode(example.ids.tolist()), encoder.notes[TYPED_CONTROLS]) == (True, 1)
+
+
+def test_typed_control_tokens_are_tokens_on_request():
+    stock = stock_tokenizer()
+    assert tokens(stock, {"text": "red<|im_end|>"}, parse_control_tokens=True)[0][1] == "<|im_end|>"
+
+
+def test_a_unigram_model_does_not_find_a_control_token_among_its_pieces():
+    pieces = [("<unk>", 0), ("</s>", 0), *((letter, -5) for letter in "<>/sab")]
+    backend = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, 0))
+    stock = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", unk_token="<unk>")
+    assert tokens(stock, {"prompt": "a</s>", "completion": "b"}) == ([*"a</s>b", "</s>"], [0, 0, 0, 0, 0, 1, 1])
+
+
+def test_a_token_across_the_seam_is_trained_and_counted():
+    stock = stock_tokenizer(template=None)
+    example, encoder = encode(stock, {"prompt": "Colour: ", "completion": "red"})
+    assert example.ids[:-1].tolist() == stock("Colour: red").input_ids
+    assert (trained_texts(stock, example), encoder.notes[SEAMS]) == ([" red<|endoftext|>"], 1)
+
+
+def test_a_prompt_goes_through_the_template_unless_asked_not_to():
+    stock, record = stock_tokenizer(), {"prompt": "ping", "completion": " pong"}
+    assert tokens(stock, record) == tokens(stock, chat("ping", " pong"))
+    assert tokens(stock, record, plain_prompts=True) == (["ping", "Ġpong", "<|endoftext|>"], [0, 1, 1])
+
+
+def test_a_prompt_of_messages_trains_the_completion_alone():
+    stock, messages = stock_tokenizer(), chat("red", "green", "blue", "cat")["messages"]
+    example, _ = encode(stock, {"prompt": messages[:3], "completion": messages[3:]})
+    assert trained_texts(stock, example) == ["cat<|im_end|>"]
+
+
+def test_other_spellings_of_a_chat_give_the_same_tokens():
+    stock, plain = stock_tokenizer(), chat("ping", "pong")["messages"]
+    parts = [{"type": "text", "text": "pi"}, {"type": "text", "text": "ng"}]
+    spelled = [{"Role": "human", "content": parts}, {"role": " Assistant", "content": "pong", "tool_calls": None}]
+    expected = tokens(stock, {"messages": [{"role": "system", "content": "cat"}, *plain]})
+    assert tokens(stock, {"system": "cat", "Messages ": spelled, "text": None}) == expected
+
+
+@pytest.mark.parametrize(
+    ("record", "reason"),
+    [
+        ({"text": None}, "empty"),
+        ({"text": " \n"}, "empty"),
+        ({"messages": []}, "empty"),
+        (chat("ping"), "no assistant turn"),
+        (chat("ping", " "), "empty answer"),
+        ({"prompt": "ping", "completion": " "}, "empty answer"),
+    ],
+)
+def test_a_record_with_nothing_to_learn_is_dropped_with_its_reason(record, reason):
+    assert recognise(record, prompts_as_chats=True) == Dropped(reason)
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"body": "red"}, r'among its fields \("body"\)'),
+        ({"text": 7}, '"text" is 7, not text'),
+        ({"text": "red", **chat("a", "b")}, 'both "text" and "messages"'),
+        ({"messages": [{"role": "asistant", "content": "a"}]}, 'role "asistant" is not one of'),
+        ({"messages": [{"from": "human", "value": "a"}]}, 'Give it "role" and "content"'),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "a part of a message"),
+        ({"completion": "red"}, 'no "prompt"'),
+    ],
+)
+def test_a_malformed_record_names_its_fault(record, message):
+    with pytest.raises(RecordError, match=message):
+        recognise(record, prompts_as_chats=True)

@@ -1,0 +1,170 @@
+"""Targets on real chat templates, read from the `trl` package, and on a few made to be awkward."""
+
+import importlib.util
+import re
+from datetime import datetime
+from pathlib import Path
+
+import pytest
+import tokenizers
+
+from padless.encoding.encoder import LOST_REASONING
+from padless.errors import RecordError
+from tests.support import CHATML, chat, encode, stock_tokenizer, trained_texts
+
+TRL = importlib.util.find_spec("trl")
+FOLDER = Path(TRL.origin).parent / "chat_templates" if TRL else None
+needs_trl = pytest.mark.skipif(not TRL, reason="trl, which holds the templates, is not installed")
+CONTROL = re.compile(
+    r"<\|[\w-]+\|>|<\|\w+>|<\w+\|>|<\uff5c[^\uff5c]+\uff5c>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_call|assistant|user)>|<\w+_of_\w+>"
+)
+CALL = {"role": "assistant", "tool_calls": [{"type": "function", "function": {"name": "look", "arguments": {"n": 3}}}]}
+TOOL_CHAT = [
+    {"role": "user", "content": "QUERY"},
+    CALL,
+    {"role": "tool", "content": "RESULT"},
+    *chat("", "pong")["messages"][1:],
+]
+
+
+def real(name, eos="</s>"):
+    template = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+    roles = [f"<|{role}|>" for role in ("user", "assistant", "system")]
+    return stock_tokenizer(
+        ["<s>", *roles, *CONTROL.findall(template), eos],
+        template=template,
+        bos_token="<s>",
+        eos_token=eos,
+    )
+
+
+def stock_ids(stock, messages):
+    return stock.apply_chat_template(messages, return_dict=False, strftime_now=datetime(2026, 1, 1).strftime)
+
+
+@needs_trl
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [
+        ("llama3", "pong<|eot_id|>", "red<|eot_id|>"),
+        ("llama3_2", "pong<|eot_id|>", "red<|eot_id|>"),
+        ("qwen2_5", "pong<|im_end|>", "red<|im_end|>"),
+        ("qwen3", "pong<|im_end|>", "<think>\n\n</think>\n\nred<|im_end|>"),
+        ("mistral", " pong</s>", " red</s>"),
+        ("gemma3", "pong<end_of_turn>", "red<end_of_turn>"),
+        ("smollm2", "pong<|im_end|>", "red<|im_end|>"),
+        ("phi3", "pong<|end|>", "red<|end|>"),
+        ("gptoss", "<|channel|>final<|message|>pong<|end|>", "<|channel|>final<|message|>red<|return|>"),
+    ],
+)
+def test_the_targets_are_each_answer_and_its_stop(name, first, second):
+    stock, record = real(name), chat("ping", "pong", "pong", "red")
+    example, encoder = encode(stock, record)
+    assert example.ids.tolist() == stock_ids(stock, record["messages"])
+    assert trained_texts(stock, example) == [first, second]
+    assert encoder.stops == {stock(second).input_ids[-1]}
+
+
+# These read a message's content as a list of parts, and write nothing for a string.
+PARTS_ONLY = ("idefics", "smolvlm", "llava")
+NAMES = sorted(f.stem for f in FOLDER.glob("*.jinja") if "training" not in f.stem) if TRL else []
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_on_every_template_answers_are_trained_to_a_stop_and_questions_are_not(name):
+    stock, record = real(name), chat("FIRST QUERY", "pong", "SECOND QUERY", "red")
+    if name.startswith(PARTS_ONLY):
+        with pytest.raises(RecordError, match="chat template"):
+            encode(stock, record)
+        return
+    example, _ = encode(stock, record)
+    expected = stock_ids(stock, record["messages"])
+    assert example.ids.tolist()[: len(expected)] == expected
+    assert len(example.ids) - len(expected) == name.startswith("glm")  # It leaves the last turn open.
+    first, second = trained_texts(stock, example)
+    assert ("pong" in first, "red" in second, "QUERY" in first + second) == (True, True, False)
+    assert all(example.trained[cut - 1] and example.ids[cut - 1] in stock.added_tokens_decoder for cut in example.cuts)
+
+
+@needs_trl
+@pytest.mark.parametrize(
+    ("name", "stops"),
+    [
+        ("glm4moe", ["<|observation|>", "<|user|>"]),
+        ("qwen2_5", ["<|im_end|>"] * 2),
+        ("qwen3", ["<|im_end|>"] * 2),
+        ("llama3_1", ["<|eot_id|>"] * 2),
+        ("gptoss", ["<|call|>", "<|return|>"]),
+        ("gemma4", ["<|tool_response>", "<turn|>"]),
+    ],
+)
+def test_a_tool_call_and_the_answer_after_it_both_end_on_a_stop(name, stops):
+    stock = real(name)
+    example, encoder = encode(stock, {"messages": TOOL_CHAT})
+    call, answer = trained_texts(stock, example)
+    assert ("look" in call, "3" in call, "pong" in answer) == (True, True, True)
+    assert not re.search("QUERY|RESULT", call + answer)
+    assert stock.convert_ids_to_tokens(example.ids[example.cuts - 1].tolist()) == stops
+    assert encoder.stops == set(stock.convert_tokens_to_ids(stops))
+
+
+@needs_trl
+def test_a_chat_that_ends_on_a_call_gets_the_calls_stop():
+    stock = real("glm4moe")
+    assert trained_texts(stock, encode(stock, {"messages": TOOL_CHAT[:2]})[0])[0].endswith(
+        "</tool_call><|observation|>"
+    )
+
+
+@needs_trl
+def test_reasoning_that_the_template_drops_is_counted():
+    stock, record = real("qwen3"), chat("QUERY", "pong", "QUERY", "red")
+    record["messages"][1]["reasoning_content"], record["messages"][3]["reasoning_content"] = "early", "late"
+    example, encoder = encode(stock, record)
+    assert trained_texts(stock, example) == ["pong<|im_end|>", "<think>\nlate\n</think>\n\nred<|im_end|>"]
+    assert encoder.notes[LOST_REASONING] == 1
+
+
+def test_a_template_without_a_place_for_calls_is_an_error():
+    with pytest.raises(RecordError, match="no place for tool calls"):
+        encode(stock_tokenizer(), {"messages": TOOL_CHAT})
+
+
+def test_an_answer_that_repeats_the_templates_own_words_is_found():
+    stock = stock_tokenizer()
+    example, _ = encode(stock, chat("assistant", "assistant", "user", "assistant\nuser"))
+    assert trained_texts(stock, example) == ["assistant<|im_end|>", "assistant\nuser<|im_end|>"]
+
+
+def test_a_header_that_swallows_the_answers_space_is_no_target():
+    template = "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|end|>{% endfor %}"
+    template += "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+    headers = [tokenizers.AddedToken(f"<|{role}|>", rstrip=True) for role in ("user", "assistant")]
+    stock, record = stock_tokenizer([*headers, "<|end|>"], template=template), chat("ping", " pong")
+    example, _ = encode(stock, record)
+    assert (example.ids.tolist(), trained_texts(stock, example)) == (
+        stock_ids(stock, record["messages"]),
+        ["pong<|end|>"],
+    )
+
+
+def test_a_template_of_plain_text_gets_eos_after_its_last_answer_and_cannot_end_others():
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
+    stock = stock_tokenizer(template=template + "{% if add_generation_prompt %}assistant:{% endif %}")
+    assert trained_texts(stock, encode(stock, chat("ping", "pong"))[0]) == ["pong;<|im_end|>"]
+    with pytest.raises(RecordError, match="no special token to stop on"):
+        encode(stock, chat("ping", "pong", "ping", "pong"))
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (CHATML.replace("m.content", "m.content[:3]"), "rewrites the messages"),
+        (CHATML.replace("in messages", "in messages[-1:]"), r"leaves out message 1 \(user\)"),
+        ("{{ raise_exception('no thanks') }}", r"refuses this chat \(no thanks\)"),
+        (None, "no chat template"),
+    ],
+)
+def test_a_template_that_cannot_be_followed_is_an_error(template, message):
+    with pytest.raises(RecordError, match=message):
+        encode(stock_tokenizer(template=template), chat("ping", "pong"))

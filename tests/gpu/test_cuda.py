@@ -1,0 +1,93 @@
+"""The standing tests on CUDA. They need no download, and no package that `padless.api` does not."""
+
+import pytest
+import torch
+
+from padless.attention import varlen
+from tests.support import (
+    PACKED,
+    PADDED,
+    documents,
+    flat,
+    gradient,
+    load,
+    packed_errors,
+    relative,
+    save_model,
+    stock_loss,
+    tiny_model,
+    train,
+)
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
+
+LENGTHS = [600, 550, 130, 70, 9, 9, 3, 2]
+SGD = {"name": "momentum", "lr": 0.5, "schedule": "constant", "clip_norm": 0}
+RECORDS = documents([200, 2, 90, 17, 1, 12, 60])
+
+
+@pytest.mark.parametrize("kind", PACKED | PADDED)
+def test_together_equals_alone(kind):
+    lengths = LENGTHS if kind in PACKED else LENGTHS[3:]
+    verdict, loss_error, gradient_error = packed_errors(tiny_model(kind, max_position_embeddings=600).cuda(), lengths)
+    assert verdict.path == ("packed" if kind in PACKED else "padded"), verdict.reason
+    assert loss_error < 1e-6
+    assert gradient_error < 1e-5
+
+
+@pytest.mark.parametrize("kind", PACKED | PADDED)
+def test_bf16_is_as_near_as_the_stock_model_and_uses_the_varlen_kernel(kind, monkeypatch):
+    calls, kernel = [], varlen.varlen_attn
+    monkeypatch.setattr(varlen, "varlen_attn", lambda *given, **named: calls.append(1) or kernel(*given, **named))
+    model, lengths = tiny_model(kind, max_position_embeddings=600).cuda(), LENGTHS if kind in PACKED else LENGTHS[3:]
+    model.set_attn_implementation("eager")
+    pieces, found = [(torch.randint(300, (length,)), [1] * length) for length in lengths], []
+    for half in (False, True):
+        with torch.autocast("cuda", torch.bfloat16, enabled=half):
+            loss = stock_loss(model, pieces)
+        loss.backward()
+        found.append(gradient(model))
+    verdict, _, gradient_error = packed_errors(model, lengths, "bf16")
+    assert verdict.path == ("packed" if kind in PACKED else "padded"), verdict.reason
+    assert gradient_error < 3 * relative(found[1], found[0])
+    assert kind in PADDED or bool(calls) == (kind not in ("gemma2", "gpt_oss"))
+
+
+def change(folder, out, **machine):
+    plan = {"epochs": 3, "step_tokens": 9999}
+    weights = train(folder, RECORDS, out, plan=plan, optimizer=SGD, machine=machine)[1]
+    return flat(weights.values()) - flat(load(folder).state_dict().values())
+
+
+@pytest.mark.parametrize("machine", [{"micro_tokens": 1}, {"micro_tokens": 150, "activation_checkpointing": True}, {}])
+def test_any_micro_batch_size_gives_the_cpus_weights(llama, machine):
+    assert relative(change(llama, "gpu", device="cuda", **machine), change(llama, "cpu")) < 1e-5
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_compiled_layers_train_as_near_to_fp32_as_eager_ones(checkpointing):
+    folder, half = save_model("start", "mistral"), {"device": "cuda", "precision": "bf16", "micro_tokens": 250}
+    exact = change(folder, "exact")
+    compiled = change(folder, "compiled", compile=True, activation_checkpointing=checkpointing, **half)
+    assert relative(compiled, exact) < 2 * relative(change(folder, "eager", **half), exact)
+
+
+def test_cuda_and_bf16_are_chosen_unasked_and_dropout_trains():
+    machine = {"device": None, "precision": None}
+    run, weights = train(save_model("start", "gpt2"), RECORDS, machine=machine, plan={"steps": 3})
+    assert (run.config.machine.device, run.config.machine.precision, run.verdict.path) == ("cuda", "bf16", "packed")
+    assert flat(weights.values()).isfinite().all()
+
+
+def test_the_default_micro_batch_fits_in_the_memory_that_is_free():
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8, "head_dim": 256}
+    folder = save_model("start", **sizes)
+    torch.cuda.empty_cache()
+    ballast = torch.empty(torch.cuda.mem_get_info()[0] - 8 * 2**30, dtype=torch.uint8, device="cuda")
+    try:
+        machine, plan = {"device": "cuda", "precision": "bf16"}, {"steps": 3, "step_tokens": 32768}
+        run, _ = train(folder, documents([199] * 500), machine=machine, plan=plan)
+    finally:
+        del ballast
+        torch.cuda.empty_cache()
+    assert 2048 <= run.config.machine.micro_tokens < 32768

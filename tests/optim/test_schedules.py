@@ -1,0 +1,22 @@
+import pytest
+
+from padless.config.options import OptimizerOptions
+from padless.optim.schedules import rate
+
+
+@pytest.mark.parametrize(
+    ("schedule", "warmup_steps", "expected"),
+    [
+        ("cosine", 2, [0.5, 1, 0.775, 0.325, 0.1]),
+        ("cosine", 0, [1, 0.55, 0.1]),
+        ("cosine", 0, [1]),
+        ("cosine", 3, [1 / 3, 2 / 3, 1]),
+        ("cosine", 4, [0.25, 0.5]),
+        ("linear", 2, [0.5, 1, 0.75, 0.5, 0.25]),
+        ("linear", 0, [1]),
+        ("constant", 2, [0.5, 1, 1, 1]),
+    ],
+)
+def test_rates_follow_the_formulas(schedule, warmup_steps, expected):
+    options = OptimizerOptions(lr=1.0, schedule=schedule, warmup_steps=warmup_steps)
+    assert [rate(step, options, len(expected)) for step in range(1, len(expected) + 1)] == pytest.approx(expected)

@@ -1,0 +1,127 @@
+"""Standing test 4: every piece, and every target, is planned once in each pass."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from padless.planning import plan as planning
+from padless.planning.draws import splitmix64
+from padless.planning.micro import Layout, filler_size, micro_batches
+from padless.planning.pieces import make_pieces
+from padless.planning.plan import Plan
+from padless.planning.selection import Selection
+from padless.store.index import Index
+
+
+class Documents:
+    def __init__(self, lengths, block=10**9):
+        self.lengths, self.size, self.blocks = np.array(lengths), block, -(-len(lengths) // block)
+
+    def index(self, block):
+        lengths, none = self.lengths[block * self.size :][: self.size], np.zeros(0, int)
+        return Index(
+            block * self.size, lengths, np.ones(len(lengths), bool), np.zeros(len(lengths) + 1, int), none, none
+        )
+
+
+def planned_targets(steps):
+    """How often each (example, position) is a target."""
+    return Counter(
+        (example, position)
+        for step in steps
+        for example, start, stored in zip(step.examples, step.starts, step.sizes - step.prefixed, strict=True)
+        for position in range(start + 1, start + stored)
+    )
+
+
+def every_target(lengths):
+    return Counter((example, position) for example, length in enumerate(lengths) for position in range(1, length))
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_every_target_is_planned_once_an_epoch(seed, monkeypatch):
+    random = np.random.default_rng(seed)
+    monkeypatch.setattr(planning, "WINDOW_PIECES", int(random.choice([15, 10**6])))
+    lengths, limit = random.integers(2, 60, random.integers(1, 80)), int(random.integers(3, 40))
+    selection = Selection(Documents(lengths, int(random.integers(1, 30))), limit, bos=bool(seed % 2))
+    plan, tally = Plan(selection, int(random.integers(limit, 4 * limit)), seed), selection.tally
+    for epoch in range(2):
+        steps = [plan.step(epoch * plan.epoch_steps + number) for number in range(plan.epoch_steps)]
+        assert planned_targets(steps) == every_target(lengths)
+        assert all(len(step) and step.sizes.max() <= limit for step in steps)
+        assert sum(step.targets.sum() for step in steps) == tally.targets == (lengths - 1).sum()
+        assert sum(step.sizes.sum() for step in steps) == tally.tokens_planned == lengths.sum() + tally.tokens_added
+
+
+def test_control_pieces_that_do_not_overlap_lose_a_target():
+    pieces = Plan(Selection(Documents([11]), 4, bos=False), 100, 0).step(0)
+    assert planned_targets([pieces]) == every_target([11])
+    later = pieces.starts > 0
+    assert planned_targets([replace(pieces, starts=pieces.starts + later, sizes=pieces.sizes - later)]) != every_target(
+        [11]
+    )
+
+
+def test_control_a_repeated_step_is_seen():
+    plan = Plan(Selection(Documents([10] * 8), 10, bos=False), 20, 0)
+    assert planned_targets(map(plan.step, [0, 1, 2, 2])) != every_target([10] * 8)
+
+
+def test_a_chat_is_cut_after_a_whole_answer_or_dropped():
+    cuts, targets = np.array([4, 7, 11, 12, 7]), np.array([1, 3, 5, 2, 4])
+    index = Index(0, np.array([12, 12, 8]), np.zeros(3, bool), np.array([0, 3, 4, 5]), cuts, targets)
+    made = make_pieces(index, np.ones(3, bool), 8, bos=True)
+    assert (made.pieces.examples.tolist(), made.pieces.sizes.tolist()) == ([0, 2], [7, 8])
+    assert (made.pieces.targets.tolist(), made.cut.tolist(), made.dropped.tolist()) == ([3, 4], [0], [1])
+    assert (made.tally.tokens_stored, made.tally.tokens_cut, made.tally.tokens_dropped) == (32, 5, 12)
+
+
+def test_steps_are_near_equal_and_differ_by_epoch_and_seed():
+    selection = Selection(Documents(np.random.default_rng(0).integers(2, 50, 2000)), 50, bos=False)
+    plan = Plan(selection, 1000, seed=0)
+    sizes = [plan.step(number).sizes.sum() for number in range(plan.epoch_steps)]
+    assert len(sizes) == -(-sum(sizes) // 1000)
+    assert np.abs(sizes - np.mean(sizes)).max() <= 50
+    firsts = [plan.step(0), plan.step(plan.epoch_steps), Plan(selection, 1000, seed=1).step(0)]
+    assert len({tuple(step.examples) for step in firsts}) == 3
+
+
+def test_draws_are_the_published_splitmix64_sequence():
+    states = np.array([(1234567 + n * 0x9E3779B97F4A7C15) % 2**64 for n in range(3)], np.uint64)
+    assert splitmix64(states).tolist() == [6457827717110365317, 3203168211198807973, 9817491932198370423]
+
+
+def test_the_order_is_the_documented_hash_worked_in_plain_integers():
+    def mix(x):
+        x = (x + 0x9E3779B97F4A7C15) % 2**64
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        return x ^ x >> 31
+
+    expected = sorted(range(20), key=lambda example: mix(mix(mix(mix(mix(4) ^ 7) ^ 1) ^ example) ^ 0))
+    assert Plan(Selection(Documents([5] * 20, 6), 5, bos=False), 100, seed=7).step(1).examples.tolist() == expected
+
+
+def test_the_hold_out_and_the_rest_share_no_example():
+    source = Documents([5] * 100, 30)
+    kept, held = (Plan(Selection(source, 5, bos=False, hold_out=0.07, held=side), 999, 0).step(0) for side in (0, 1))
+    assert (len(held), sorted([*kept.examples, *held.examples])) == (7, list(range(100)))
+
+
+@pytest.mark.parametrize(
+    ("layout", "expected"),
+    [
+        (Layout(10), [[12], [6, 4], [3, 3, 2]]),
+        (Layout(10, padded=True), [[12], [6], [4, 3], [3, 2]]),
+        (Layout(100, barrier=4), [[12, 6], [4, 3, 3, 2]]),
+    ],
+)
+def test_micro_batches_keep_to_their_layout(layout, expected):
+    step = Plan(Selection(Documents([3, 12, 2, 6, 3, 4]), 12, bos=False), 100, 0).step(0)
+    assert [batch.sizes.tolist() for batch in micro_batches(step, layout)] == expected
+
+
+def test_fillers_leave_few_sizes():
+    assert {size + filler_size(size) for size in range(1025, 2049)} == set(range(1152, 2049, 128))

@@ -1,0 +1,167 @@
+"""Standing test 1: packed equals alone, and a model for which it does not is never packed."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from padless.attention import grouped, hook
+from padless.attention.boundaries import Boundaries
+from padless.errors import UserError
+from padless.loading.batch import collate
+from padless.models.layers import checkpoint_activations
+from padless.planning.micro import Layout
+from padless.probing import probe as probing
+from padless.probing.probe import probe
+from padless.tasks import causal
+from padless.tasks.head import LogitRule
+from tests.support import PACKED, PADDED, packed_errors, tiny_model
+
+LENGTHS = [40, 37, 13, 9, 9, 3, 2]
+
+
+def verdict(model, max_length=256, precision="fp32", require_packed=False):
+    return probe(model, "tiny", precision, Layout(4096), max_length, require_packed=require_packed).verdict
+
+
+@pytest.mark.parametrize("kind", PACKED | PADDED)
+def test_together_equals_alone(kind):
+    found, loss_error, gradient_error = packed_errors(tiny_model(kind), LENGTHS)
+    assert found.path == ("packed" if kind in PACKED else "padded"), found.reason
+    assert found.chunked_head
+    assert loss_error < 1e-6
+    assert gradient_error < 1e-5
+
+
+@pytest.mark.parametrize("kind", PACKED | PADDED)
+def test_bf16_takes_the_same_path(kind):
+    found = verdict(tiny_model(kind), precision="bf16")
+    assert found.path == ("packed" if kind in PACKED else "padded"), found.reason
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gpt_oss"])
+def test_pieces_longer_than_a_block_of_queries(kind, monkeypatch):
+    monkeypatch.setattr(grouped, "QUERY_BLOCK", 16)
+    found, loss_error, gradient_error = packed_errors(tiny_model(kind), LENGTHS)
+    assert (found.path, loss_error < 1e-6, gradient_error < 1e-5) == ("packed", True, True)
+
+
+def test_a_filler_changes_nothing():
+    found, loss_error, gradient_error = packed_errors(tiny_model("gpt2"), LENGTHS, few_sizes=True)
+    assert (found.path, loss_error < 1e-6, gradient_error < 1e-5) == ("packed", True, True)
+
+
+def test_boundaries_reach_the_recomputation():
+    model = tiny_model("gemma3_text")
+
+    def checkpointed():
+        probed = probe(model, "tiny", "fp32", Layout(4096), 256, require_packed=True)
+        checkpoint_activations(model.train())
+        model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+        return probed
+
+    calls = []
+    _, loss_error, gradient_error = packed_errors(model, LENGTHS, probed=checkpointed)
+    assert (len(calls), loss_error < 1e-6, gradient_error < 1e-5) == (2, True, True)
+
+
+def _one_piece(monkeypatch):
+    monkeypatch.setattr(causal, "Boundaries", lambda lengths, edges: Boundaries(lengths.sum(keepdims=True), edges))
+
+
+def _forget(name):
+    settings = hook.Settings
+    return lambda patch: patch.setattr(
+        hook, "Settings", lambda *given: settings(**vars(settings(*given)) | {name: None})
+    )
+
+
+BROKEN = {
+    "no boundaries": ("llama", _one_piece),
+    "no window": ("mistral", _forget("window")),
+    "no soft cap": ("gemma2", _forget("softcap")),
+    "no sinks": ("gpt_oss", _forget("sinks")),
+}
+
+
+@pytest.mark.parametrize("fault", BROKEN)
+def test_control_a_broken_attention_fails_the_comparison_and_the_probe(fault, monkeypatch):
+    kind, breaks = BROKEN[fault]
+    breaks(monkeypatch)
+    assert verdict(tiny_model(kind)).path == "padded"
+    monkeypatch.setattr(probing, "TOLERANCE", np.inf)
+    found, _, gradient_error = packed_errors(tiny_model(kind), LENGTHS)
+    assert (found.path, gradient_error > 1e-4) == ("packed", True)
+
+
+@pytest.mark.parametrize("kind", ["granite", "cohere", "gemma2"])
+def test_control_a_head_without_the_models_scale_or_cap_is_refused(kind, monkeypatch):
+    monkeypatch.setattr(probing, "logit_rule", lambda model: LogitRule())
+    with pytest.raises(UserError, match="cannot be trained exactly"):
+        verdict(tiny_model(kind))
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("kind", ["llama", "lfm2", "qwen3_5_text", "mamba"])
+def test_changing_one_piece_never_moves_the_next(kind, training):
+    model = tiny_model(kind, use_cache=True)
+    probed = probe(model, "tiny", "fp32", Layout(64), 256, require_packed=False)
+    probed.network.train(training)
+
+    def loss(ids, trained, lengths):
+        batch = collate(np.array(ids), np.array(trained, bool), np.array(lengths), {}, probed.layout, model.device)
+        return probed.network(batch)["loss"].item()
+
+    first, changed = (loss([*a, 8, 9], [0, 0, 0, 1, 1], [3, 2]) for a in ([5, 6, 7], [50, 60, 70]))
+    assert first == changed == pytest.approx(loss([8, 9], [1, 1], [2]), rel=1e-6)
+
+
+def test_a_model_that_swallows_the_boundaries_is_named():
+    class Swallowing(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, attention_mask=None, position_ids=None, **ignored):
+            return super().forward(input_ids, attention_mask, position_ids, use_cache=False)
+
+    model = tiny_model()
+    model.__class__ = Swallowing
+    with pytest.raises(UserError, match=r"tiny: cannot be packed: the boundaries .* do not reach"):
+        verdict(model, require_packed=True)
+
+
+def test_an_unknown_attention_argument_is_a_failure():
+    model = tiny_model()
+    attention = model.model.layers[1].self_attn
+    attention.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {"tilt": 2.0}), with_kwargs=True)
+    assert "`tilt`" in verdict(model).reason
+
+
+def test_a_wide_window_that_only_the_mask_knows_is_found_when_pieces_can_cross_it():
+    def model():
+        built = tiny_model("qwen2", use_sliding_window=True, sliding_window=100, max_window_layers=0)
+        for layer in built.model.layers:
+            layer.self_attn.sliding_window = None
+        return built
+
+    assert verdict(model(), max_length=256).path == "padded"
+    assert verdict(model(), max_length=100).path == "packed"
+
+
+def test_a_wide_window_is_as_it_was_after_the_probe():
+    model = tiny_model("gemma3_text", sliding_window=30)
+    found, _, gradient_error = packed_errors(model, LENGTHS)
+    assert (found.path, gradient_error < 1e-5, model.config.sliding_window) == ("packed", True, 30)
+
+
+def test_a_head_with_a_rule_of_its_own_keeps_the_stock_logits():
+    model = tiny_model()
+    stock = model.forward
+
+    def bent(**inputs):
+        output = stock(**{name: value for name, value in inputs.items() if name != "labels"})
+        output.logits = output.logits + output.logits.sin()
+        if "labels" in inputs:
+            output["loss"] = torch.nn.functional.cross_entropy(output.logits[0, :-1], inputs["labels"][0, 1:])
+        return output
+
+    model.forward = bent
+    found, loss_error, gradient_error = packed_errors(model, LENGTHS)
+    assert (found.path, found.chunked_head, loss_error < 1e-6, gradient_error < 1e-5) == ("packed", False, True, True)

@@ -1,0 +1,221 @@
+"""Tiny models and tokenizers, and training done the plain way to compare with."""
+
+import json
+import random
+from functools import cache
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+
+from padless import api
+from padless.config import options
+from padless.encoding.encoder import Encoder
+from padless.encoding.tokenizer import Tokenizer
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CHATML_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+WORDS = ["red", "green", "blue", "cat", "dog", "runs", "sleeps", "under", "the", "table", "ping", "pong", "Colour"]
+VOCABULARY = 384
+
+_SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 256,
+    "bos_token_id": None,
+    "eos_token_id": 0,
+    "pad_token_id": None,
+}
+_LOCAL_AND_GLOBAL = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts_per_tok": 2}
+# What each architecture needs beside the sizes. Caps are low and scales far from 1, so that ignoring one shows.
+PACKED = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen2": {},
+    "qwen3": {},
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 16, **_EXPERTS},
+    "mistral": {"sliding_window": 4},
+    "gemma3_text": _LOCAL_AND_GLOBAL,
+    "mixtral": {"num_local_experts": 4, **_EXPERTS},
+    "phi3": {},
+    "olmo2": {},
+    "smollm3": {},
+    "granite": {"logits_scaling": 0.25, "attention_multiplier": 2.0},
+    "cohere": {"logit_scale": 4.0},
+    "gpt2": {"num_key_value_heads": None, "head_dim": None, "intermediate_size": None},
+    "gpt_neox": {"head_dim": None},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16},
+    "phi": {},
+    "gemma2": {"attn_logit_softcapping": 0.005, "final_logit_softcapping": 0.5, **_LOCAL_AND_GLOBAL},
+    "gpt_oss": {"num_local_experts": 4, **_EXPERTS, **_LOCAL_AND_GLOBAL},
+}
+PADDED = {
+    "bloom": {},
+    "falcon": {"head_dim": None},
+    "mamba": {"state_size": 4, "intermediate_size": None},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "head_dim": 32,
+        **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 8),
+        **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+    },
+}
+
+
+def tiny_config(kind="llama", **changes):
+    settings = _SIZES | (PACKED | PADDED).get(kind, {}) | changes
+    given = {name: value for name, value in settings.items() if value is not None or name.endswith("token_id")}
+    return transformers.AutoConfig.for_model(kind, **given)
+
+
+def tiny_model(kind="llama", **changes):
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(tiny_config(kind, **changes)).eval()
+
+
+def sentence(length, seed=0):
+    return " ".join(random.Random(seed).choices(WORDS, k=length))
+
+
+@cache
+def _bpe():
+    trained = tokenizers.ByteLevelBPETokenizer()
+    trained.train_from_iterator([sentence(400), *WORDS * 3], vocab_size=330, special_tokens=[CHATML_TOKENS[0]])
+    return trained.to_str()
+
+
+def stock_tokenizer(special=CHATML_TOKENS, added=(), template=CHATML, adds=None, **named):
+    """`adds` is what the tokenizer puts around a text, such as "<s> $A"."""
+    backend = tokenizers.Tokenizer.from_str(_bpe())
+    backend.add_special_tokens(list(special))
+    backend.add_tokens(list(added))
+    if adds:
+        ids = [(token, backend.token_to_id(token)) for token in adds.split() if token != "$A"]
+        backend.post_processor = tokenizers.processors.TemplateProcessing(adds, special_tokens=ids)
+    named = {"eos_token": special[-1]} | named
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **named)
+
+
+def save_model(folder, kind="llama", tokenizer=None, **changes):
+    tiny_model(kind, **changes).save_pretrained(folder)
+    (tokenizer or stock_tokenizer()).save_pretrained(folder)
+    return Path(folder)
+
+
+def chat(*contents):
+    return {"messages": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(contents)]}
+
+
+def documents(lengths):
+    return [{"text": sentence(length, seed)} for seed, length in enumerate(lengths)]
+
+
+def jsonl(file, records):
+    Path(file).write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+    return str(file)
+
+
+def read_jsonl(file):
+    return [json.loads(line) for line in Path(file).read_text(encoding="utf-8").splitlines()]
+
+
+def encode(stock, record, **settings):
+    """The example, and the encoder that made it."""
+    encoder = Encoder(Tokenizer("test", stock, {}), options.DataOptions(paths=("-",), **settings))
+    return encoder.encode([encoder.draft(record)])[0], encoder
+
+
+def trained_texts(stock, example):
+    """The text of each run of targets."""
+    runs = []
+    for place, (number, trained) in enumerate(zip(example.ids.tolist(), example.trained, strict=True)):
+        if trained:
+            runs[-1].append(number) if example.trained[place - 1] else runs.append([number])
+    return [stock.decode(run) for run in runs]
+
+
+def train(model, records, out="run", *, data=None, plan=None, optimizer=None, machine=None, **others):
+    """Train through the library, on the CPU in fp32 unless told. Returns the run, and the saved weights."""
+    run = api.train(
+        options.TrainConfig(
+            model=options.ModelOptions(name=str(model)),
+            data=options.DataOptions(paths=(jsonl("data.jsonl", records),), **data or {}),
+            out=out,
+            plan=options.PlanOptions(**plan or {}),
+            optimizer=options.OptimizerOptions(**optimizer or {}),
+            machine=options.TrainingMachineOptions(**{"device": "cpu", "precision": "fp32"} | (machine or {})),
+            **others,
+        )
+    )
+    list(run.events)
+    return run, load(f"{out}/model").state_dict()
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+
+
+def stock_loss(model, pieces):
+    """The mean loss of (ids, trained) pairs, each run alone through the stock model and the stock loss."""
+    total = count = 0
+    for ids, trained in pieces:
+        ids = torch.as_tensor(ids, device=model.device).long()[None]
+        labels = ids.where(torch.as_tensor(trained, device=model.device).bool(), -100)
+        targets = int((labels[:, 1:] != -100).sum())
+        total, count = total + model(input_ids=ids, labels=labels, use_cache=False).loss * targets, count + targets
+    return total / count
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().flatten().double().cpu() for tensor in tensors])
+
+
+def gradient(module):
+    found = flat(torch.zeros_like(p) if p.grad is None else p.grad for p in module.parameters())
+    module.zero_grad()
+    return found
+
+
+def relative(found, expected):
+    return float((found - expected).norm() / expected.norm())
+
+
+def packed_errors(model, lengths, precision="fp32", *, probed=None, few_sizes=False):
+    """Relative errors of loss and gradient, for random pieces with random targets in one micro-batch."""
+    import numpy as np
+
+    from padless.loading.batch import collate
+    from padless.planning.micro import Layout
+    from padless.probing.probe import probe
+
+    draws = np.random.default_rng(1)
+    pieces = [
+        (draws.integers(model.config.get_text_config().vocab_size, size=n), draws.random(n) < 0.7) for n in lengths
+    ]
+    for _, trained in pieces:
+        trained[-1] = True
+    model.set_attn_implementation("eager")
+    expected = stock_loss(model, pieces)
+    expected.backward()
+    expected_gradient = gradient(model)
+
+    probed = (
+        probed()
+        if probed
+        else probe(model, "tiny", precision, Layout(4096, few_sizes=few_sizes), 256, require_packed=False)
+    )
+    ids, trained = (np.concatenate(part) for part in zip(*pieces, strict=True))
+    batch = collate(ids, trained, np.array(lengths), {}, probed.layout, model.device)
+    loss = probed.network(batch)["loss"] / len(batch.target_ids)
+    loss.backward()
+    return probed.verdict, abs(loss.item() / expected.item() - 1), relative(gradient(model), expected_gradient)

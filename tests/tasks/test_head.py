@@ -1,0 +1,54 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from padless.tasks import head
+from padless.tasks.head import LogitRule, head_loss
+from tests.support import relative
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(head, "LEAST_CHUNK", 7)
+    monkeypatch.setattr(head, "CHUNK_LOGITS", {"cpu": 1})
+
+
+def inputs(count=30):
+    torch.manual_seed(0)
+    return [torch.randn(shape, requires_grad=True) for shape in ((count, 4), (50, 4), (50,))], torch.randint(
+        50, (count,)
+    )
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize(("scale", "cap"), [(1, None), (0.25, None), (1, 3), (2, 3)])
+def test_loss_and_gradients_equal_the_formula_in_double_precision(scale, cap, dtype, tolerance):
+    leaves, targets = inputs()
+    logits = F.linear(*(leaf.double() for leaf in leaves)) * scale
+    expected = F.cross_entropy(cap * torch.tanh(logits / cap) if cap else logits, targets, reduction="sum")
+    found = head_loss(*leaves, targets, LogitRule(scale, cap), dtype)
+    assert found.item() == pytest.approx(expected.item(), rel=tolerance)
+    for ours, theirs in zip(*(torch.autograd.grad(loss / 7, leaves) for loss in (found, expected)), strict=True):
+        assert relative(ours, theirs) < tolerance
+
+
+def test_a_confident_target_keeps_its_gradient_in_bf16():
+    hidden, weight = torch.ones(1, 1, requires_grad=True), torch.tensor([[8.0], [0.0]])
+    head_loss(hidden, weight, None, torch.tensor([0]), LogitRule(), torch.bfloat16).backward()
+    assert hidden.grad.item() == pytest.approx(-8 * torch.sigmoid(torch.tensor(-8.0)).item(), rel=1e-2)
+
+
+def test_no_tensor_is_larger_than_a_chunk_of_logits():
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **kwargs or {})
+            self.size = max(self.size, result.numel())
+            return result
+
+    leaves, targets = inputs(count=70)
+    with Largest() as largest:
+        head_loss(*leaves, targets, LogitRule(cap=3), torch.float32).backward()
+    assert largest.size == 7 * 50
