@@ -4,6 +4,7 @@ import importlib.util
 import re
 from datetime import datetime
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import tokenizers
@@ -39,7 +40,8 @@ def real(name, eos="</s>"):
 
 
 def stock_ids(stock, messages):
-    return stock.apply_chat_template(messages, return_dict=False, strftime_now=datetime(2026, 1, 1).strftime)
+    with mock.patch("transformers.utils.chat_template_utils.datetime", **{"now.return_value": datetime(2026, 1, 1)}):
+        return stock.apply_chat_template(messages, return_dict=False)
 
 
 @needs_trl
@@ -66,14 +68,14 @@ def test_the_targets_are_each_answer_and_its_stop(name, first, second):
 
 
 # These read a message's content as a list of parts, and write nothing for a string.
-PARTS_ONLY = ("idefics", "smolvlm", "llava")
+PARTS_ONLY = ("idefics2", "idefics3", "smolvlm", "llava_next")
 NAMES = sorted(f.stem for f in FOLDER.glob("*.jinja") if "training" not in f.stem) if TRL else []
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_on_every_template_answers_are_trained_to_a_stop_and_questions_are_not(name):
     stock, record = real(name), chat("FIRST QUERY", "pong", "SECOND QUERY", "red")
-    if name.startswith(PARTS_ONLY):
+    if name in PARTS_ONLY:
         with pytest.raises(RecordError, match="chat template"):
             encode(stock, record)
         return

@@ -90,6 +90,7 @@ def test_control_a_broken_attention_fails_the_comparison_and_the_probe(fault, mo
     breaks(monkeypatch)
     assert verdict(tiny_model(kind)).path == "padded"
     monkeypatch.setattr(probing, "TOLERANCE", np.inf)
+    monkeypatch.setattr(probing, "leaks", lambda *_: False)
     found, _, gradient_error = packed_errors(tiny_model(kind), LENGTHS)
     assert (found.path, gradient_error > 1e-4) == ("packed", True)
 
@@ -125,6 +126,12 @@ def test_a_model_that_swallows_the_boundaries_is_named():
     model.__class__ = Swallowing
     with pytest.raises(UserError, match=r"tiny: cannot be packed: the boundaries .* do not reach"):
         verdict(model, require_packed=True)
+
+
+def test_a_leak_far_below_the_tolerance_is_found():
+    model = tiny_model()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, given, output: output + 1e-9 * given[0].cumsum(1))
+    assert "would read the one before it" in verdict(model).reason
 
 
 def test_an_unknown_attention_argument_is_a_failure():

@@ -9,7 +9,7 @@ import os
 import re
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from padless.encoding.controls import SECRET
@@ -17,7 +17,7 @@ from padless.encoding.shapes import Chat, Message, is_trained
 from padless.errors import RecordError, first_line
 
 _MARK = re.compile(rf"{SECRET}(open|close|call)(\d+)x")
-_DATE = datetime(2026, 1, 1)  # Templates that print today's date would give other ids every day.
+_DATE = datetime(2026, 1, 1)
 _QUESTION, _ANSWER = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
 SAMPLE = Chat([_QUESTION, _ANSWER, _QUESTION, _ANSWER])
 _REMEDY = "Change the record, or give another --chat-template"
@@ -31,11 +31,18 @@ class Rendered:
 
 def render(stock: Any, chat: Chat, *, prompt: bool = False) -> str:
     try:
+        template = _dated(stock.get_chat_template(tools=chat.tools))
         return stock.apply_chat_template(
-            chat.messages, tools=chat.tools, tokenize=False, add_generation_prompt=prompt, strftime_now=_DATE.strftime
+            chat.messages, tools=chat.tools, chat_template=template, tokenize=False, add_generation_prompt=prompt
         )
     except Exception as error:  # A template is a program, and may fail in any way.
         raise RecordError(f"the chat template refuses this chat ({first_line(error)}). {_REMEDY}") from None
+
+
+@cache
+def _dated(template: str) -> str:
+    """A template that prints today's date would give other ids every day. transformers lets no function be passed."""
+    return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(_DATE.strftime(call[2])), template)
 
 
 class Turns:

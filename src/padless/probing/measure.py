@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from padless.config.options import Precision
-from padless.loading.batch import collate
+from padless.loading.batch import MicroBatch, collate
 from padless.planning.micro import Layout
 from padless.tasks.causal import CausalNetwork, autocast
 
@@ -51,9 +51,14 @@ def alone(model: Any, pieces: list[Tensor], precision: Precision) -> Measurement
 
 
 def together(network: CausalNetwork, pieces: list[Tensor], layout: Layout) -> Measurement:
+    return _measure(network, [network(_batch(network, pieces, layout, scored=slice(None)))["loss"]])
+
+
+def _batch(network: CausalNetwork, pieces: list[Tensor], layout: Layout, scored: slice) -> MicroBatch:
     ids, lengths = torch.cat(pieces).numpy(), np.array([len(piece) for piece in pieces])
-    batch = collate(ids, np.ones(len(ids), bool), lengths, {}, layout, network.model.device)
-    return _measure(network, [network(batch)["loss"]])
+    trained = np.zeros(len(ids), bool)
+    trained[scored] = True
+    return collate(ids, trained, lengths, {}, layout, network.model.device)
 
 
 def _measure(module: nn.Module, losses: Iterable[Tensor]) -> Measurement:
@@ -63,6 +68,15 @@ def _measure(module: nn.Module, losses: Iterable[Tensor]) -> Measurement:
         return Measurement(total.item(), [parameter.grad for parameter in module.parameters()])
     finally:
         module.zero_grad()
+
+
+def leaks(network: CausalNetwork, pieces: list[Tensor], layout: Layout) -> bool:
+    """Whether the second piece's loss depends at all on the first's tokens. A leak may start faint, and be learnt."""
+    embedded: list[Tensor] = []
+    first, table = len(pieces[0]), network.model.get_input_embeddings()
+    with table.register_forward_hook(lambda _module, _ids, output: embedded.append(output)):
+        loss = network(_batch(network, pieces, layout, scored=slice(first, first + len(pieces[1]))))["loss"]
+    return any(gradient.flatten(0, 1)[:first].any() for gradient in torch.autograd.grad(loss, embedded))
 
 
 @torch.no_grad()

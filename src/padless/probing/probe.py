@@ -12,7 +12,7 @@ from padless.config.options import Precision
 from padless.errors import UserError, first_line
 from padless.models.source import not_causal
 from padless.planning.micro import Layout
-from padless.probing.measure import Errors, Measurement, alone, reads_ahead, together
+from padless.probing.measure import Errors, Measurement, alone, leaks, reads_ahead, together
 from padless.probing.windows import narrowed_windows
 from padless.tasks.causal import CausalNetwork
 from padless.tasks.tapping import logit_rule
@@ -91,6 +91,8 @@ def _check(
 ) -> Errors:
     """First in fp32, where rounding cannot hide a leak; then the kernels of the run's own precision."""
     network.precision = "fp32"
+    if not layout.padded and leaks(network, pieces, layout):
+        raise _Mismatch("one example would read the one before it")
     errors = together(network, pieces, layout).against(reference)
     if not (errors.loss <= TOLERANCE and errors.gradient <= TOLERANCE):
         raise _Mismatch(
