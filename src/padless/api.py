@@ -26,7 +26,7 @@ from padless.files.paths import cache_folder
 from padless.loading.steps import Step
 from padless.models import devices
 from padless.models.export import plan_export, source_dtype
-from padless.models.layers import checkpoint_activations, compile_layers
+from padless.models.layers import checkpoint_activations
 from padless.models.source import Source, load_model, open_source
 from padless.optim.optimizers import build_optimizer
 from padless.optim.schedules import rate
@@ -71,10 +71,17 @@ def train(config: TrainConfig) -> Run | None:
     if config.machine.activation_checkpointing:
         checkpoint_activations(model)
     export = plan_export(source, model, tokenizer, data.store.manifest.stop_ids, config.save_dtype)
-    probed = _probed(model, source, config.machine, max_length, checkpointing=config.machine.activation_checkpointing)
-    config = _on_machine(config, probed, data.account.tally.tokens_planned * steps // plan.epoch_steps)
-    if config.machine.compile:
-        compile_layers(model)
+    machine, tokens = config.machine, data.account.tally.tokens_planned * steps // plan.epoch_steps
+    compile = devices.compiling_pays(model, tokens) if machine.compile is None else machine.compile
+    probed = _probed(
+        model, source, machine, max_length, checkpointing=machine.activation_checkpointing, compile=compile
+    )
+    chosen: dict[str, Any] = {
+        "precision": probed.network.precision,
+        "micro_tokens": probed.layout.micro_tokens,
+        "compile": probed.compiled,
+    }
+    config = replace(config, machine=replace(machine, device=model.device.type, **chosen))
 
     options = config.optimizer
     events = loop.train(
@@ -160,25 +167,28 @@ def _planned(config: TrainConfig, data: Data, max_length: int) -> tuple[TrainCon
 
 
 def _probed(
-    model: Any, source: Source, machine: MachineOptions, max_length: int, *, checkpointing: bool = False
+    model: Any,
+    source: Source,
+    machine: MachineOptions,
+    max_length: int,
+    *,
+    checkpointing: bool = False,
+    compile: bool = False,
 ) -> Probed:
     device = model.device
+    devices.tune_process(device)
     precision = devices.choose_precision(machine.precision, device)
     micro_tokens = machine.micro_tokens or devices.choose_micro_tokens(model, precision, checkpointing=checkpointing)
     layout = Layout(micro_tokens, barrier=source.rope_barrier, few_sizes=device.type == "mps")
-    return probe(model, source.options.name, precision, layout, max_length, require_packed=machine.require_packed)
-
-
-def _on_machine(config: TrainConfig, probed: Probed, tokens: int) -> TrainConfig:
-    device, chosen = probed.network.model.device, config.machine.compile
-    machine = replace(
-        config.machine,
-        device=device.type,
-        precision=probed.network.precision,
-        micro_tokens=probed.layout.micro_tokens,
-        compile=devices.compiling_pays(device, tokens) and not probed.layout.padded if chosen is None else chosen,
+    return probe(
+        model,
+        source.options.name,
+        precision,
+        layout,
+        max_length,
+        require_packed=machine.require_packed,
+        compile=compile,
     )
-    return replace(config, machine=machine)
 
 
 def _score(probed: Probed, data: Data) -> Score:

@@ -21,7 +21,7 @@ def kernel_calls(monkeypatch):
         assert query.dtype == key.dtype == value.dtype == torch.bfloat16
         assert query_edges.dtype == key_edges.dtype == torch.int32
         assert longest == query_edges.diff().max()
-        assert enable_gqa or key.shape == query.shape
+        assert enable_gqa or key.shape == query.shape or torch.__version__ < "2.12"
         calls.append(window_size)
         (left, right), outputs = window_size, []
         for start, end in pairwise(query_edges.tolist()):
@@ -36,9 +36,7 @@ def kernel_calls(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("shares_heads", [True, False])
-def test_a_window_of_four_reaches_three_back(kernel_calls, shares_heads, monkeypatch):
-    monkeypatch.setattr(varlen, "_SHARES_HEADS", shares_heads)
+def test_a_window_of_four_reaches_three_back(kernel_calls):
     verdict, _, gradient_error = packed_errors(tiny_model("gemma3_text"), [9, 3], "bf16")
     assert (verdict.path, set(kernel_calls)) == ("packed", {(3, 0), (-1, 0)})
     assert gradient_error < 0.02  # A few roundings of 2^-8.

@@ -1,5 +1,7 @@
 """The standing tests on CUDA. They need no download, and no package that `padless.api` does not."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -69,6 +71,7 @@ def test_compiled_layers_train_as_near_to_fp32_as_eager_ones(checkpointing):
     folder, half = save_model("start", "mistral"), {"device": "cuda", "precision": "bf16", "micro_tokens": 250}
     exact = change(folder, "exact")
     compiled = change(folder, "compiled", compile=True, activation_checkpointing=checkpointing, **half)
+    assert "compile: true" in Path("compiled/run.yaml").read_text()
     assert relative(compiled, exact) < 2 * relative(change(folder, "eager", **half), exact)
 
 

@@ -78,6 +78,14 @@ def test_activation_checkpointing_changes_nothing(llama):
 @pytest.mark.slow
 def test_compiling_changes_nothing(llama):
     assert error_of_momentum(llama, compile=True, micro_tokens=40) < 1e-5
+    assert "compile: true" in Path("run/run.yaml").read_text()
+
+
+@pytest.mark.parametrize("compiled", [lambda call: lambda *a, **k: call(*a, **k) + 0.1, lambda call: None.missing])
+def test_layers_that_fail_when_compiled_train_eagerly(llama, monkeypatch, compiled):
+    monkeypatch.setattr(torch, "compile", lambda call, **_: lambda *a, **k: compiled(call)(*a, **k))
+    assert error_of_momentum(llama, compile=True) < 1e-5
+    assert json.loads(Path("run/run.json").read_text())["probe"]["compile_failure"]
 
 
 def test_longrope_pieces_on_both_sides_of_the_threshold():

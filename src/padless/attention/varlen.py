@@ -10,7 +10,8 @@ from torch.nn.attention.varlen import varlen_attn
 from padless.attention.boundaries import Boundaries
 from padless.attention.settings import Settings
 
-_SHARES_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # Not in torch 2.11.
+# The kernel shares key heads among query heads in every version; after torch 2.11 it has to be asked to.
+_OPTIONS: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -33,14 +34,8 @@ def serves(query: Tensor, value: Tensor, settings: Settings) -> bool:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, settings: Settings) -> Tensor:
     """All tensors are [tokens, heads, head size]."""
-    options: dict[str, Any] = {}
-    if (repeats := query.shape[1] // key.shape[1]) > 1:
-        if _SHARES_HEADS:
-            options["enable_gqa"] = True
-        else:
-            key, value = (x.unsqueeze(2).expand(-1, -1, repeats, -1).flatten(1, 2) for x in (key, value))
     edges, longest = boundaries.cu_seqlens, boundaries.longest
     window = (settings.window - 1 if settings.window else -1, 0)
     return varlen_attn(
-        query, key, value, edges, edges, longest, longest, scale=settings.scale, window_size=window, **options
+        query, key, value, edges, edges, longest, longest, scale=settings.scale, window_size=window, **_OPTIONS
     )  # type: ignore[return-value]

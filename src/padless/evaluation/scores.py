@@ -18,6 +18,7 @@ class Score:
 
 
 @torch.no_grad()
+@torch.compiler.set_stance("force_eager")  # Layers compiled for training would be compiled again.
 def score(network: nn.Module, steps: Iterable[Step]) -> Score:
     was_training = network.training
     network.eval()

@@ -1,5 +1,7 @@
 """The choices that depend on the machine."""
 
+import ctypes
+import platform
 from typing import Any
 
 import torch
@@ -10,7 +12,9 @@ from padless.errors import UserError
 # Small enough that a micro-batch's activations stay near the processor, large enough to fill its matrix products.
 CPU_MICRO_TOKENS = 1024
 GPU_MICRO_TOKENS = 32768
-COMPILE_FROM_TOKENS = 50_000_000
+# Tokens x layers x width from which compiling earns back its start-up on an H100: 6M tokens of SmolLM2-135M.
+COMPILE_FROM = 1e11
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # malloc.h
 
 
 def choose_device(given: str | None) -> torch.device:
@@ -31,8 +35,26 @@ def choose_precision(given: Precision | None, device: torch.device) -> Precision
     return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
-def compiling_pays(device: torch.device, tokens: int) -> bool:
-    return device.type == "cuda" and tokens >= COMPILE_FROM_TOKENS
+def compiling_pays(model: Any, tokens: int) -> bool:
+    text = model.config.get_text_config()
+    size = getattr(text, "num_hidden_layers", 0) * getattr(text, "hidden_size", 0)
+    return model.device.type == "cuda" and tokens * size >= COMPILE_FROM
+
+
+def tune_process(device: torch.device) -> None:
+    """Settings of the whole process that suit tensors whose sizes differ in every micro-batch."""
+    if device.type == "cuda":
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for every shape.
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        # Reuse freed memory, which glibc would hand back for the kernel to zero and map again in the next pass.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    """`torch.manual_seed` would also record a stack trace for each kind of device that is not in use."""
+    (torch.default_generator if device.type == "cpu" else getattr(torch, device.type)).manual_seed(seed)
 
 
 def choose_micro_tokens(model: Any, precision: Precision, *, checkpointing: bool) -> int:

@@ -1,5 +1,6 @@
 """What is done to each layer of a stock model."""
 
+from collections.abc import Callable
 from typing import Any
 
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -15,8 +16,14 @@ def checkpoint_activations(model: Any) -> None:
     enable({"use_reentrant": False})
 
 
-def compile_layers(model: Any) -> None:
-    """Layers share their code, so this compiles one of each kind, once, for any number of tokens."""
-    for layer in model.modules():
-        if isinstance(layer, GradientCheckpointingLayer):
-            layer.compile(dynamic=True)
+def compile_layers(model: Any) -> Callable[[], None]:
+    """Layers share their code, so this compiles one of each kind, for any number of tokens. Returns its undoing."""
+    layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    for layer in layers:
+        layer.compile(dynamic=True)
+
+    def undo() -> None:
+        for layer in layers:
+            layer._compiled_call_impl = None
+
+    return undo

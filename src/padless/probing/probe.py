@@ -1,6 +1,8 @@
 """Find the fastest layout in which a model gives the loss and gradients of its pieces run alone."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -10,6 +12,7 @@ from torch import Tensor
 from padless.attention.hook import ISOLATED, Unsupported
 from padless.config.options import Precision
 from padless.errors import UserError, first_line
+from padless.models.layers import compile_layers
 from padless.models.source import not_causal
 from padless.planning.micro import Layout
 from padless.probing.measure import Errors, Measurement, alone, leaks, reads_ahead, together
@@ -30,6 +33,7 @@ class Verdict:
     gradient_error: float
     chunked_head: bool
     reason: str | None  # Why not packed.
+    compile_failure: str | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Probed:
     network: CausalNetwork
     layout: Layout
     verdict: Verdict
+    compiled: bool = False
 
 
 class _Mismatch(Exception):
@@ -44,9 +49,16 @@ class _Mismatch(Exception):
 
 
 def probe(
-    model: Any, name: str, precision: Precision, layout: Layout, max_length: int, *, require_packed: bool
+    model: Any,
+    name: str,
+    precision: Precision,
+    layout: Layout,
+    max_length: int,
+    *,
+    require_packed: bool = False,
+    compile: bool = False,
 ) -> Probed:
-    """Leaves `model` in evaluation mode, set to the attention that passed."""
+    """Leaves `model` set to the attention that passed, and compiled if that was asked for and passed too."""
     usual = model.eval().config.get_text_config()._attn_implementation
     vocabulary, generator = model.config.get_text_config().vocab_size, torch.Generator().manual_seed(0)
     longest = min(max_length, layout.barrier or max_length)
@@ -56,29 +68,31 @@ def probe(
     if reads_ahead(model, pieces[0]):
         raise not_causal(name, "its tokens see the tokens after them")
     network = CausalNetwork(model, logit_rule(model), "fp32").eval()
+    failures: list[str] = []
     with narrowed_windows(model, max_length):
         reference = alone(model, pieces, "fp32")
         if not math.isfinite(reference.loss):
             raise UserError(f"{name}: its loss is not finite before any training. Check its weights for NaN.")
-        stock = alone(model, pieces, precision).against(reference) if precision != "fp32" else None
-        reason = None
+        limit = TOLERANCE
+        if precision != "fp32":
+            # The stock loss's own error can be near zero by luck, so both errors are held to that of its gradient.
+            limit += HALF_PRECISION_SLACK * alone(model, pieces, precision).against(reference).gradient
         padded = replace(layout, padded=True)
         for attention, tried in dict.fromkeys([(ISOLATED, layout), (usual, padded), ("eager", padded)]):
             model.set_attn_implementation(attention)
-            try:
-                errors = _check(network, pieces, tried, reference, precision, stock)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # A model may reject the flat layout in any way.
-                own = isinstance(error, Unsupported | _Mismatch)
-                failure = str(error) if own else f"it raises {type(error).__name__}: {first_line(error)}"
-                reason = reason or failure
-                if require_packed:
-                    raise UserError(f"{name}: cannot be packed: {reason}. Leave out --require-packed to pad.") from None
-            else:
-                path: Literal["packed", "padded"] = "padded" if tried.padded else "packed"
-                return Probed(network, tried, Verdict(path, errors.loss, errors.gradient, bool(network.rule), reason))
-    raise UserError(f"{name}: cannot be trained exactly, even padded: {failure}. Choose another model or --precision.")
+            with _noting(failures):
+                errors = _check(network, pieces, tried, reference, precision, limit)
+                break
+            if require_packed:
+                raise UserError(f"{name}: cannot be packed: {failures[0]}. Leave out --require-packed to pad.")
+        else:
+            raise UserError(f"{name}: cannot be trained exactly, even padded: {failures[-1]}. Choose another model.")
+    del reference
+
+    failure = _compile(network, pieces, tried, limit) if compile else None
+    path: Literal["packed", "padded"] = "padded" if tried.padded else "packed"
+    verdict = Verdict(path, errors.loss, errors.gradient, bool(network.rule), next(iter(failures), None), failure)
+    return Probed(network, tried, verdict, compiled=compile and not failure)
 
 
 def _check(
@@ -87,23 +101,47 @@ def _check(
     layout: Layout,
     reference: Measurement,
     precision: Precision,
-    stock: Errors | None,
+    limit: float,
 ) -> Errors:
-    """First in fp32, where rounding cannot hide a leak; then the kernels of the run's own precision."""
+    """First in fp32, where rounding cannot hide a fault; then the kernels of the run's own precision."""
     network.precision = "fp32"
     if not layout.padded and leaks(network, pieces, layout):
         raise _Mismatch("one example would read the one before it")
-    errors = together(network, pieces, layout).against(reference)
-    if not (errors.loss <= TOLERANCE and errors.gradient <= TOLERANCE):
-        raise _Mismatch(
-            f"examples together differ from each alone (loss {errors.loss:.0e}, gradient {errors.gradient:.0e})"
-        )
+    errors = _within(TOLERANCE, together(network, pieces, layout).against(reference), "from each example alone")
     network.precision = precision
-    if stock is not None:
-        half = together(network, pieces, layout).against(reference)
-        # The stock loss's own error can be near zero by luck, so both are held to that of its gradient.
-        if not all(error <= HALF_PRECISION_SLACK * stock.gradient + TOLERANCE for error in (half.loss, half.gradient)):
-            raise _Mismatch(
-                f"in {precision} its gradient is off by {half.gradient:.0e}, and alone by {stock.gradient:.0e}"
-            )
+    if precision != "fp32":
+        _within(limit, together(network, pieces, layout).against(reference), f"too much in {precision}")
     return errors
+
+
+def _compile(network: CausalNetwork, pieces: list[Tensor], layout: Layout, limit: float) -> str | None:
+    """Compile the layers and hold them to the eager ones. On any failure, undo that and return its cause."""
+    eager = together(network, pieces, layout)
+    # Where training mode draws nothing, what is compiled here is the very code that trains.
+    network.train(together(network.train(), pieces, layout).loss == eager.loss)
+    undo = compile_layers(network.model)
+    failures: list[str] = []
+    with _noting(failures):
+        _within(limit, together(network, pieces, layout).against(eager), "from the eager one")
+        return None
+    undo()
+    return failures[0]
+
+
+def _within(limit: float, errors: Errors, how: str) -> Errors:
+    if not (errors.loss <= limit and errors.gradient <= limit):
+        raise _Mismatch(f"its result differs {how} (loss {errors.loss:.0e}, gradient {errors.gradient:.0e})")
+    return errors
+
+
+@contextmanager
+def _noting(failures: list[str]) -> Iterator[None]:
+    """A model, or a compiler, may reject what is tried in any way."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (Unsupported, _Mismatch) as error:
+        failures.append(str(error))
+    except Exception as error:
+        failures.append(f"it raises {type(error).__name__}: {first_line(error)}")

@@ -14,6 +14,8 @@ def probe_rows(name: str, verdict: Verdict) -> Rows:
         rows = [("Probe", f"padded: {name} cannot be packed: {verdict.reason}. Padded, it is slower and {errors}")]
     if not verdict.chunked_head:
         rows.append(("", "its head is not a plain linear layer, so all of a micro-batch's logits exist at once"))
+    if verdict.compile_failure:
+        rows.append(("", f"it trains without torch.compile, because compiled {verdict.compile_failure}"))
     return rows
 
 

@@ -23,10 +23,6 @@ class CausalNetwork(nn.Module):
     def __init__(self, model: Any, rule: LogitRule | None, precision: Precision) -> None:
         super().__init__()
         self.model, self.rule, self.precision = model, rule, precision
-        table, head = model.get_input_embeddings(), model.get_output_embeddings()
-        if model.device.type == "cpu" and isinstance(table, nn.Embedding) and rule and table.weight is head.weight:
-            # The few rows looked up are then added into the head's dense gradient, with no second table to fill.
-            table.sparse = True
 
     def forward(self, batch: MicroBatch) -> dict[str, Tensor]:
         with autocast(batch.input_ids.device, self.precision):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from padless.errors import UserError
 from padless.evaluation.scores import Score
 from padless.loading.steps import Step
+from padless.models.devices import seed_device
 from padless.planning.draws import Purpose, draw
 
 MOST_SKIPS_IN_A_ROW = 5
@@ -81,7 +82,7 @@ def _accumulate(network: nn.Module, step: Step, seed: int, number: int) -> Tenso
     """The step's loss, with its gradient left in the network: each sum is divided by the whole step's count."""
     shares = []
     for place, batch in enumerate(step):
-        torch.manual_seed(int(draw(Purpose.DROPOUT, seed, number, place)[0]))
+        seed_device(step.device, int(draw(Purpose.DROPOUT, seed, number, place)[0]))
         share = torch.stack([total / batch.counts[name] for name, total in network(batch).items()]).sum()
         share.backward()
         shares.append(share.detach())
