@@ -48,6 +48,8 @@ def test_a_bom_nulls_and_blank_lines_lose_nothing_uncounted(cli, prepare):
         (b'{"text": "cut of', "not JSON"),
         (b'{"text": "x\\ud83dy"}', "lone surrogate"),
         (b'{"text": "caf\xe9"}', "not UTF-8"),
+        (b"[", "opens a JSON array"),
+        (b'{"text": "a"}\r{"text": "b"}', "lone CR"),
         (b'["red"]', "not a JSON object"),
         (b'{"text": "a", "text": "b"}', "occurs twice"),
         (b"[" * 100_000, "cannot be read"),

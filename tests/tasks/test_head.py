@@ -11,7 +11,7 @@ from tests.support import relative
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(head, "LEAST_CHUNK", 7)
-    monkeypatch.setattr(head, "CHUNK_LOGITS", {"cpu": 1})
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
 
 
 def inputs(count=30):

@@ -31,6 +31,10 @@ class Record:
             raise RecordError(f"{half} is half of a character (a lone surrogate). Remove it") from None
         except json.JSONDecodeError as error:
             cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+            if error.doc.strip() == "[":
+                cause = "it opens a JSON array"
+            elif "\r" in error.doc.strip():
+                cause = "the lines end in a lone CR, not LF"
             raise RecordError(f"this line is not JSON ({cause}). Write one whole object on each line") from None
         except (RecursionError, ValueError) as error:
             raise RecordError(f"this line cannot be read ({first_line(error)}). Simplify it") from None

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-CHUNK_LOGITS = {"cpu": 2**25, "gpu": 2**26}  # Logits that exist at once,
+CHUNK_LOGITS = 2**26  # Logits that exist at once,
 LEAST_CHUNK = 256  # unless that would be fewer targets than keep the matrix products efficient.
 
 
@@ -47,7 +47,7 @@ class _Head(torch.autograd.Function):
     ) -> Tensor:
         for_hidden, for_weight, for_bias = (training and needed for needed in ctx.needs_input_grad[:3])
         count, vocabulary = len(targets), len(weight)
-        most = max(LEAST_CHUNK, CHUNK_LOGITS["cpu" if hidden.is_cpu else "gpu"] // vocabulary)
+        most = max(LEAST_CHUNK, CHUNK_LOGITS // vocabulary)
         rows = -(-count // -(-count // most))
         inputs, matrix = hidden.to(dtype), weight.to(dtype)
         buffer = inputs.new_empty(rows * vocabulary)
