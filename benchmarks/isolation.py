@@ -5,11 +5,12 @@ attention and positions running over the whole row. Every document keeps its BOS
 """
 
 import argparse
-import random
 import statistics
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,7 @@ from padless.planning.micro import Layout
 from padless.planning.plan import Plan
 from padless.preparing.prepare import prepare
 from padless.probing.probe import probe
+from padless.store.store import Store
 from padless.training import loop
 
 BOS, END = "<|begin_of_text|>", "<|end_of_text|>"
@@ -64,9 +66,9 @@ def store_of(records: list[dict], folder: Path):
     return prepare(options, load_tokenizer(str(folder)), "causal", folder / "store")
 
 
-def held_out_losses(store, kind: type[Step], seed: int) -> list[float]:
+def held_out_losses(folder: Path, kind: type[Step], seed: int) -> list[float]:
     """Of each held-out piece alone, and of the same pieces joined into rows."""
-    device = choose_device(None)
+    store, device = Store(folder), choose_device(None)
     torch.manual_seed(seed)
     model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, tie_word_embeddings=True, **SIZES)).to(device)
     probed = probe(model, "Llama", choose_precision(None, device), Layout(2 * STEP_TOKENS), LIMIT, require_packed=True)
@@ -91,18 +93,22 @@ def held_out_losses(store, kind: type[Step], seed: int) -> list[float]:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    articles = data.read("text/enwiki.jsonl.gz")
-    random.Random(0).shuffle(articles)
-    print("| Data | Trained | Alone, by seed | Alone, mean | In rows, mean |\n|---|---|---|---|---|")
-    for name, records in (("Dolly", data.dolly(chats=False)), ("Wikipedia", articles)):
-        with tempfile.TemporaryDirectory() as folder:
-            store = store_of(records, Path(folder))
-            described = f"{name}, {store.manifest.ledger.tokens:,} tokens in {len(records):,} documents"
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--processes", type=int, default=1, help="runs at a time; a GPU has room for all twelve")
+    processes = parser.parse_args().processes
+    sources = {"Dolly": data.dolly(chats=False), "Wikipedia": data.read("text/enwiki.jsonl.gz")}
+    runs = {}
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(processes, get_context("forkserver")) as pool:
+        for name, records in sources.items():
+            store = store_of(records, Path(folder, name))
+            print(f"{name}: {store.manifest.ledger.tokens:,} tokens in {len(records):,} documents")
             for way, kind in (("isolated", Step), ("in rows", Joined)):
-                alone, joined = zip(*(held_out_losses(store, kind, seed) for seed in SEEDS), strict=True)
-                means = " | ".join(f"{statistics.mean(losses):.3f}" for losses in (alone, joined))
-                print(f"| {described} | {way} | {', '.join(f'{loss:.3f}' for loss in alone)} | {means} |", flush=True)
+                runs[name, way] = [pool.submit(held_out_losses, store.folder, kind, seed) for seed in SEEDS]
+        print("\n| Data | Trained | Scored alone, by seed | Mean | Scored in rows, mean |\n|---|---|---|---|---|")
+        for (name, way), seeds in runs.items():
+            alone, joined = zip(*(seed.result() for seed in seeds), strict=True)
+            means = " | ".join(f"{statistics.mean(losses):.3f}" for losses in (alone, joined))
+            print(f"| {name} | {way} | {', '.join(f'{loss:.3f}' for loss in alone)} | {means} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -60,6 +60,7 @@ PACKED = {
 }
 PADDED = {
     "bloom": {},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 32, "num_layers": 2},
     "falcon": {"head_dim": None},
     "mamba": {"state_size": 4, "intermediate_size": None},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
@@ -131,7 +132,7 @@ def read_jsonl(file):
 
 def encode(stock, record, **settings):
     """The example, and the encoder that made it."""
-    encoder = Encoder(Tokenizer("test", stock, {}), options.DataOptions(paths=("-",), **settings))
+    encoder = Encoder(Tokenizer("test", stock, {}), **settings)
     return encoder.encode([encoder.draft(record)])[0], encoder
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from padless.config import defaults
 from padless.config.options import (
-    DataOptions,
     EvalConfig,
     GenerateConfig,
     MachineOptions,
@@ -27,7 +26,8 @@ from padless.loading.steps import Step
 from padless.models import devices
 from padless.models.export import plan_export, source_dtype
 from padless.models.layers import checkpoint_activations
-from padless.models.source import Source, load_model, open_source
+from padless.models.source import Source, open_source
+from padless.models.weights import load_model
 from padless.optim.optimizers import build_optimizer
 from padless.optim.schedules import rate
 from padless.planning.account import Account, Data, select
@@ -62,15 +62,16 @@ def train(config: TrainConfig) -> Run | None:
     max_length = defaults.max_length(config.plan.max_length, source.positions)
     data, held_out = _training_data(config, tokenizer, max_length)
     config, plan, steps = _planned(config, data, max_length)
-    config = replace(config, save_dtype=config.save_dtype or source_dtype(source))
-    identity = folder.identity(config, data.store, held_out.store if held_out else None)
+    save_dtype = config.save_dtype or source_dtype(source)
+    config = replace(config, save_dtype=save_dtype)
+    identity = folder.identity(config, source, data.store, held_out.store if held_out else None)
     if folder.is_finished(out, identity):
         return None
 
     model = load_model(source, devices.choose_device(config.machine.device), seed=config.seed, dropout=config.dropout)
     if config.machine.activation_checkpointing:
         checkpoint_activations(model)
-    export = plan_export(source, model, tokenizer, data.store.manifest.stop_ids, config.save_dtype)
+    export = plan_export(source, model, tokenizer, data.store.manifest.stop_ids, save_dtype)
     machine, tokens = config.machine, data.account.tally.tokens_planned * steps // plan.epoch_steps
     compile = devices.compiling_pays(model, tokens) if machine.compile is None else machine.compile
     probed = _probed(
@@ -127,14 +128,14 @@ def generator(config: GenerateConfig) -> Callable[[str], str]:
     """Load the model once, and return a function from a prompt to what the model writes after it."""
     source, tokenizer = _open(config.model, None)
     model = load_model(source, devices.choose_device(config.device)).eval()
-    encoder = Encoder(tokenizer, DataOptions(paths=("-",)))
+    encoder = Encoder(tokenizer)
     chat = bool(tokenizer.stock.chat_template) if config.chat is None else config.chat
     return lambda prompt: complete(model, tokenizer, encoder.prompt(prompt, chat=chat), config, source.positions)
 
 
 def _open(options: ModelOptions, chat_template: str | None) -> tuple[Source, Tokenizer]:
     source = open_source(options)
-    name = options.tokenizer or options.name
+    name = options.tokenizer or (str(source.folder) if source.is_local else options.name)
     tokenizer = load_tokenizer(name, chat_template=chat_template, trust_remote_code=options.trust_remote_code)
     source.check_tokenizer(tokenizer)
     return source, tokenizer
@@ -142,12 +143,13 @@ def _open(options: ModelOptions, chat_template: str | None) -> tuple[Source, Tok
 
 def _training_data(config: TrainConfig, tokenizer: Tokenizer, max_length: int) -> tuple[Data, Data | None]:
     cache, fraction = cache_folder(config.machine.cache_dir), config.eval.fraction
-    store = open_data(config.data, tokenizer, config.task, cache)
+    opened = partial(open_data, tokenizer=tokenizer, task=config.task, cache=cache, out=Path(config.out).expanduser())
+    store = opened(config.data)
     data = select(store, max_length, hold_out=fraction)
     if config.eval.paths:
         # Encoded as the training data was, which for a given store need not be as the flags say.
         options = replace(config.data, paths=config.eval.paths, **store.manifest.key["options"])
-        return data, select(open_data(options, tokenizer, config.task, cache), max_length)
+        return data, select(opened(options), max_length)
     return data, select(store, max_length, hold_out=fraction, held=True) if fraction else None
 
 

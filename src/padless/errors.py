@@ -1,6 +1,8 @@
 """The errors that a user can mend."""
 
 import difflib
+import logging
+import textwrap
 from collections.abc import Iterable
 
 
@@ -12,12 +14,17 @@ class RecordError(UserError):
     """A malformed record. Whoever knows its file and line adds them."""
 
 
+def warn(message: str) -> None:
+    """For what is allowed, but is more often a mistake. Unless logging is set up, it goes to standard error."""
+    logging.getLogger("padless").warning("Note: %s", message)
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known word, or nothing when none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
-def first_line(error: BaseException) -> str:
+def cause(error: BaseException) -> str:
     """A library's message, cut to fit inside one of ours."""
-    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+    return textwrap.shorten(str(error).strip() or type(error).__name__, 300).rstrip(".")

@@ -88,6 +88,42 @@ def test_a_finished_run_is_never_overwritten(cli, command):
     assert contents("run") == before
 
 
+def test_a_changed_starting_model_or_store_is_another_run(cli):
+    prepare = ["prepare", "--data", jsonl("a.jsonl", documents([5])), "--tokenizer", save_model("m"), "--out", "store"]
+    command = ["train", "--model", "m", "--data", "store", "--out", "run"]
+    cli(*prepare)
+    cli(*command)
+    cli(*prepare, "--document-end", "<|im_end|>")
+    assert "its data's preparation has changed" in cli.fails(*command)
+    Path("m/model.safetensors").write_bytes(Path("run/model/model.safetensors").read_bytes())
+    assert "its starting model has changed" in cli.fails(*command)
+
+
+def test_a_run_that_saved_no_model_gives_way_to_the_mended_one(cli, command):
+    assert "not finite in fp16" in cli.fails(*command, "--lr", 1e6, "--steps", 1, "--save-dtype", "fp16")
+    cli(*command)
+    assert Path("run/model").exists()
+
+
+def test_a_run_inside_its_datas_folder_is_not_data(cli, llama):
+    jsonl("a.jsonl", documents([5]))
+    cli(*(command := ["train", "--model", llama, "--data", ".", "--out", "run"]))
+    assert "already finished" in cli(*command)
+
+
+def test_settings_that_concern_inference_do_not_disturb_training(cli, command):
+    settings = {"output_attentions": True, "return_dict": False, "attn_implementation": "eager"}
+    assert "packed: equal" in cli(*command, *edited(**settings))
+    assert json.loads(Path("run/model/config.json").read_text()).items() >= settings.items()
+
+
+def test_unused_weights_and_a_foreign_tokenizer_are_pointed_out(cli, command, caplog):
+    stock_tokenizer(["<|im_end|>", "<|im_start|>"]).save_pretrained("other")
+    cli(*command, *edited(num_hidden_layers=1), "--tokenizer", "other")
+    assert "gives other ids to, 2 of" in caplog.text
+    assert "has no place for 9 of its weights" in caplog.text
+
+
 def test_an_out_that_holds_something_else_is_left_alone(cli, command):
     Path("run").mkdir()
     Path("run/thesis.txt").write_text("mine")
@@ -118,7 +154,25 @@ def save_classifier(folder):
     return folder
 
 
+def edited(**changes):
+    config = save_model("m") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    return ["--model", "m"]
+
+
+def chats_without_a_template():
+    jsonl("a.jsonl", [chat("ping", "pong")])
+    return ["--model", save_model("m", tokenizer=stock_tokenizer(template=None)), "--on-error", "skip"]
+
+
 BAD = {
+    "lack model.layers.2.": lambda: edited(num_hidden_layers=3),
+    "has shape [384, 32], and its config asks for [400, 32]": lambda: edited(vocab_size=400),
+    "does not run (KeyError: 'swiglu')": lambda: [*edited(hidden_act="swiglu"), "--from-scratch"],
+    "does not run (RuntimeError": lambda: [*edited(num_key_value_heads=3), "--from-scratch"],
+    "a.jsonl:1: the tokenizer has no chat template": chats_without_a_template,
+    "The chat template, line 1": lambda: Path("t").write_text("{% if %}") and ["--chat-template", "t"],
+    "a.jsonl: is a single file": lambda: ["--tokenizer", "a.jsonl"],
     "a.jsonl: no such file": lambda: ["--data", "nowhere/a.jsonl"],
     "Did you mean a.jsonl": lambda: ["--data", "a.jsnol"],
     "named twice": lambda: ["--data", "./a.jsonl"],

@@ -38,6 +38,8 @@ def test_flags_override_the_yaml_and_model_replaces_its_section():
         ("", ["--out", ""], "--out is empty"),
         ("", ["--eval-every", "5"], "nothing to score"),
         ("  shedule: linear\n", [], "run.yaml: optimizer.shedule is not an option. Did you mean optimizer.schedule"),
+        ("", ["--learning-rate", "1"], "Did you mean --lr"),
+        ("plan: 3\n", [], "plan is not an option"),
         ("epochs: 2\n", [], "Did you mean plan.epochs"),
         ("seed: 1.5\n", [], "run.yaml: seed is '1.5'"),
         ("out: again\n", [], "run.yaml:8: out is set twice"),
@@ -48,6 +50,11 @@ def test_flags_override_the_yaml_and_model_replaces_its_section():
 def test_a_bad_option_is_named(more, flags, message):
     with pytest.raises(UserError, match=message):
         read(YAML + more, *flags)
+
+
+def test_a_flag_for_held_out_data_replaces_the_files_other_kind():
+    held_out = read(YAML + "eval:\n  fraction: 0.1\nplan:\n", "--eval-data", "c").eval
+    assert (held_out.paths, held_out.fraction) == (("c",), 0)
 
 
 def test_a_missing_option_is_named():

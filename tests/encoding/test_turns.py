@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import tokenizers
 
-from padless.encoding.encoder import LOST_REASONING
+from padless.encoding.encoder import LOST_CONTENT, LOST_REASONING
 from padless.errors import RecordError
 from tests.support import CHATML, chat, encode, stock_tokenizer, trained_texts
 
@@ -127,6 +127,21 @@ def test_reasoning_that_the_template_drops_is_counted():
     assert encoder.notes[LOST_REASONING] == 1
 
 
+@needs_trl
+@pytest.mark.parametrize(("name", "shortened"), [("deepseek_r1_distill", 1), ("qwen3", 0)])
+def test_reasoning_written_inside_an_answer_is_kept_or_counted(name, shortened):
+    stock = real(name)
+    example, encoder = encode(stock, chat("ping", "<think>\nhmm</think>pong"), parse_control_tokens=True)
+    assert (encoder.notes[LOST_CONTENT], "hmm" in trained_texts(stock, example)[0]) == (shortened, not shortened)
+
+
+@needs_trl
+def test_the_older_function_call_is_a_tool_call():
+    call = {"role": "assistant", "content": None, "function_call": {"name": "look", "arguments": '{"n": 3}'}}
+    older, stock = [TOOL_CHAT[0], call, {"role": "function", "content": "RESULT"}, TOOL_CHAT[3]], real("qwen2_5")
+    assert encode(stock, {"messages": older})[0].ids.tolist() == stock_ids(stock, TOOL_CHAT)
+
+
 def test_a_template_without_a_place_for_calls_is_an_error():
     with pytest.raises(RecordError, match="no place for tool calls"):
         encode(stock_tokenizer(), {"messages": TOOL_CHAT})
@@ -164,7 +179,6 @@ def test_a_template_of_plain_text_gets_eos_after_its_last_answer_and_cannot_end_
         (CHATML.replace("m.content", "m.content[:3]"), "rewrites the messages"),
         (CHATML.replace("in messages", "in messages[-1:]"), r"leaves out message 1 \(user\)"),
         ("{{ raise_exception('no thanks') }}", r"refuses this chat \(no thanks\)"),
-        (None, "no chat template"),
     ],
 )
 def test_a_template_that_cannot_be_followed_is_an_error(template, message):

@@ -78,6 +78,16 @@ def test_folders_globs_and_brackets(prepare):
         Path("store").rename(f"store{count}{len(path)}")
 
 
+def test_a_linked_folder_is_read_and_a_broken_link_is_named(cli, prepare):
+    for folder in ("data", "elsewhere"):
+        Path(folder).mkdir()
+        jsonl(Path(folder, "a.jsonl"), documents([3]))
+    Path("data/more").symlink_to("../elsewhere")
+    assert prepare("data")["records_read"] == 2
+    Path("data/b.jsonl").symlink_to("gone")
+    assert "data/b.jsonl: is a pipe, a device or a broken link" in prepare("data", run=cli.fails)
+
+
 def test_ids_beyond_sixteen_bits_survive_gaps_in_the_vocabulary(cli, prepare):
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"</s>": 0, "?": 1, "far": 70_000}, unk_token="?"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained("wide")
@@ -130,9 +140,9 @@ def test_a_failed_rebuild_leaves_the_old_store_whole(cli, prepare):
 def test_an_out_that_holds_something_else_is_left_alone(cli, prepare):
     prepare(jsonl("a.jsonl", documents([3])))
     assert "a store of other files" in prepare(jsonl("b.jsonl", documents([4])), run=cli.fails)
-    Path("store/store.json").unlink()
+    Path("store/notes.txt").touch()
     assert "not a store" in prepare("a.jsonl", run=cli.fails)
-    assert Path("store/shard-00000.arrow").exists()
+    assert Path("store/notes.txt").exists()
 
 
 def test_a_damaged_or_newer_store_says_so(cli, prepare):

@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn
 import padless
 from padless.config import options
 from padless.config.parsing import parse
-from padless.config.tree import Leaf, Section, leaves
+from padless.config.tree import Leaf, Section, leaves, nearest
 from padless.errors import UserError, suggestion
 
 COMMANDS: dict[str, type[Section]] = {
@@ -53,7 +53,7 @@ def read_command(arguments: list[str]) -> tuple[str, Any, bool]:
     kind = COMMANDS[given.command]
     if unknown:
         word = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
-        hint = suggestion(word, [leaf.flag for leaf in leaves(kind)] + ["--json"] * (given.command in _WITH_JSON))
+        hint = f" Did you mean {near.flag}?" if (near := nearest(word, leaves(kind))) else ""
         raise UserError(f"{word} is not an option of {given.command}.{hint} See `padless {given.command} --help`.")
     flags = {leaf.path: value for leaf in leaves(kind) if (value := getattr(given, ".".join(leaf.path))) is not None}
     return given.command, parse(kind, flags, getattr(given, "file", None)), getattr(given, "json", False)

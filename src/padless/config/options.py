@@ -28,7 +28,9 @@ class ModelOptions(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions(Section):
-    paths: tuple[str, ...] = option("JSONL files (plain or .gz), folders or globs; or one store", flag="--data")
+    paths: tuple[str, ...] = option(
+        "JSONL files (plain or .gz), folders or globs; or one store", flag="--data", also=("dataset",)
+    )
     document_end: str | None = option("the token that ends a document (default: the end-of-text token)", None)
     chat_template: str | None = option("a Jinja file to use in place of the tokenizer's chat template", None)
     plain_prompts: bool = option("join prompt and completion as they are, without the chat template", False)
@@ -53,7 +55,9 @@ class HeldOutOptions(Section):
 @dataclass(frozen=True, kw_only=True)
 class PlanOptions(Section):
     max_length: int | None = option(_MAX_LENGTH, None, least=3)
-    step_tokens: int | None = option("tokens in a step (default: by the kind and size of the data)", None, least=1)
+    step_tokens: int | None = option(
+        "tokens in a step (default: by the kind and size of the data)", None, least=1, also=("batch-size",)
+    )
     epochs: int | None = option("passes over the data (default: 1 for documents, 2 for chats)", None, least=1)
     steps: int | None = option("steps to run; with --epochs, whichever ends first", None, least=1)
 
@@ -61,11 +65,15 @@ class PlanOptions(Section):
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions(Section):
     name: Literal["adamw", "momentum"] = option("momentum is plain SGD with 0.9", "adamw", flag="--optimizer")
-    lr: float | None = option("the peak rate (default: 2e-5; from scratch 5e-4)", None, least=0)
+    lr: float | None = option(
+        "the peak rate (default: 2e-5; from scratch 5e-4)", None, least=0, also=("learning-rate",)
+    )
     schedule: Schedule = option("the rate after warm-up: to a tenth, to zero, or level", "cosine")
     warmup_steps: int | None = option("steps over which the rate rises (default: 2% of the run)", None, least=0)
     weight_decay: float | None = option("not on norms or biases (default: 0.01; with momentum 0)", None, least=0)
-    clip_norm: float = option("limit on the gradient's norm; 0 turns clipping off", 1.0, least=0)
+    clip_norm: float = option(
+        "limit on the gradient's norm; 0 turns clipping off", 1.0, least=0, also=("max-grad-norm",)
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +97,7 @@ class TrainConfig(Section):
 
     model: ModelOptions
     data: DataOptions
-    out: str = option("a new folder for the model, its metrics and its config", free=True)
+    out: str = option("a new folder for the model, its metrics and its config", free=True, also=("output-dir",))
     task: Task = option(_TASK, "causal")
     seed: int = option("of the order of the data, new weights and dropout", 0, least=0, below=2**63)
     dropout: float | None = option("every dropout rate of the model (default: its own)", None, least=0, below=1)
@@ -144,7 +152,7 @@ class GenerateConfig(Section):
     prompt: str | None = option("(default: each line of standard input)", None)
     chat: bool | None = option("send the prompt as a user's turn (default: if there is a chat template)", None)
     max_new_tokens: int = option("most tokens to write", 256, least=1)
-    temperature: float = option("0 takes the likeliest token", 0.0, least=0)
+    temperature: float = option("of the sampling; 0 turns it off", 0.0, least=0)
     seed: int = option("of the sampling", 0, least=0, below=2**63)
     device: Literal["cpu", "cuda", "mps"] | None = option("(default: the fastest present)", None)
 

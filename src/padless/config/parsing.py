@@ -8,11 +8,19 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from padless.config.options import CONFIG_FORMAT
-from padless.config.tree import Leaf, Section, leaves
-from padless.errors import UserError, first_line, suggestion
+from padless.config.tree import Leaf, Section, leaves, nearest
+from padless.errors import UserError, cause
 from padless.files.paths import read_text
 
 Config = TypeVar("Config", bound=Section)
+
+_SHORTHANDS = {"model": ("model", "name"), "data": ("data", "paths"), "optimizer": ("optimizer", "name")}
+# What a flag clears from the file, beside its own value.
+_REPLACES = {
+    ("model", "name"): ("model",),
+    ("eval", "paths"): ("eval", "fraction"),
+    ("eval", "fraction"): ("eval", "paths"),
+}
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -35,8 +43,9 @@ def parse(kind: type[Config], flags: Mapping[tuple[str, ...], Any], file: Path |
     """Build a config from a file's values and, over them, those of flags (keyed by their path in the tree)."""
     known = {leaf.path: leaf for leaf in leaves(kind)}
     saved = _read(file, known) if file else {}
-    if ("model", "name") in flags:
-        saved = {path: value for path, value in saved.items() if path[0] != "model"}
+    for flag, replaced in _REPLACES.items():
+        if flag in flags:
+            saved = {path: value for path, value in saved.items() if path[: len(replaced)] != replaced}
     values = saved | dict(flags)
     tree: dict[str, Any] = {path[0]: {} for path in known if len(path) > 1}
     for path, value in values.items():
@@ -56,7 +65,7 @@ def _read(file: Path, known: Mapping[tuple[str, ...], Leaf]) -> dict[tuple[str, 
     try:
         document = yaml.load(read_text(file), _TextLoader)
     except yaml.YAMLError as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or first_line(error)
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or cause(error)
         raise UserError(f"{file}:{mark.line + 1 if mark else 1}: {problem}. Fix the YAML.") from None
     if not isinstance(document, dict):
         raise UserError(f"{file}: this is not a run's YAML, with lines such as `out: run`. Data goes after --data.")
@@ -65,16 +74,14 @@ def _read(file: Path, known: Mapping[tuple[str, ...], Leaf]) -> dict[tuple[str, 
 
     values: dict[tuple[str, ...], Any] = {}
     for key, value in document.items():
-        section = [path for path in known if path[0] == key]
-        if isinstance(value, dict) and section and len(section[0]) > 1:
-            values |= {(key, str(name)): inner for name, inner in value.items()}
-        else:  # `model: NAME` and `data: PATH` set their section's first option.
-            values[section[0] if section else (str(key),)] = value
+        if isinstance(value, dict) and (key,) not in known:
+            values |= {(str(key), str(name)): inner for name, inner in value.items()}
+        elif value is not None or not any(path[0] == key for path in known):  # An empty section says nothing.
+            values[_SHORTHANDS.get(key, (str(key),))] = value
     for path, value in values.items():
         if path not in known:
-            word = path[-1].lower().replace("-", "_")
-            same = [other for other, leaf in known.items() if word in (other[-1], leaf.flag[2:].replace("-", "_"))]
-            hint = suggestion(".".join(same[0] if same else path), (".".join(other) for other in known))
+            near = nearest(path[-1], known.values())
+            hint = f" Did you mean {'.'.join(near.path)}?" if near else ""
             raise UserError(f"{file}: {'.'.join(path)} is not an option.{hint} (a.b is written as b, indented under a)")
         if path[-1] == "paths" and isinstance(value, str):
             values[path] = [value]

@@ -1,8 +1,9 @@
 """How an option is declared, and how a tree of them is walked."""
 
 import dataclasses
+import difflib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import MISSING, dataclass
 from typing import Any, ClassVar
 
@@ -14,6 +15,7 @@ class About:
     help: str
     flag: str | None = None  # Where it is not the field's own name.
     free: bool = False  # A free option may change while the run stays the same run; any other defines the run.
+    also: tuple[str, ...] = ()  # What other trainers call it. Suggested from, never accepted.
     least: float | None = None
     below: float = math.inf
 
@@ -54,6 +56,17 @@ class Section:
             if value is not None and least is not None and not least <= value < below:
                 limit = f" and below {below}" if below < math.inf else ""
                 raise UserError(f"{leaf.flag} is {value}. Give a number of at least {least}{limit}.")
+
+
+def nearest(word: str, known: Iterable[Leaf]) -> Leaf | None:
+    """The option that a mistyped flag or key, or another trainer's name for it, most likely means."""
+    names = {
+        name.strip("-").replace("_", "-"): leaf
+        for leaf in known
+        for name in (leaf.path[-1], leaf.flag, *leaf.about.also)
+    }
+    found = difflib.get_close_matches(word.lower().strip("-").replace("_", "-"), names, n=1)
+    return names[found[0]] if found else None
 
 
 def leaves(section: type[Section], path: tuple[str, ...] = ()) -> Iterator[Leaf]:

@@ -11,17 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from padless.config.options import DataOptions
 from padless.encoding.controls import Controls
 from padless.encoding.shapes import Chat, Completion, Document, Dropped, recognise
 from padless.encoding.tokenizer import Tokenizer
 from padless.encoding.turns import SAMPLE, Turns, render
-from padless.errors import RecordError
+from padless.errors import RecordError, UserError
 
 TYPED_CONTROLS = "control tokens kept as text"
 SEAMS = "trained tokens that begin in the prompt"
 LOST_REASONING = "reasonings left out by the template"
-LOST_CONTENT = "texts beside tool calls left out by the template"
+LOST_CONTENT = "answers that the template shortens"
 
 
 class Kind(IntEnum):
@@ -47,17 +46,28 @@ class Draft:
     framed: bool = True  # Whether it takes a document's first and last tokens.
 
 
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, options: DataOptions) -> None:
-        self.start, self.end = tokenizer.document_start(), tokenizer.document_end(options.document_end)
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        *,
+        document_end: str | None = None,
+        plain_prompts: bool = False,
+        parse_control_tokens: bool = False,
+    ) -> None:
+        self.start, self.end = tokenizer.document_start(), tokenizer.document_end(document_end)
         self.notes: Counter[str] = Counter()
         self.stops: set[int] = set()
         self._stock = stock = tokenizer.stock
-        self._prompts_as_chats = bool(stock.chat_template) and not options.plain_prompts
+        self._prompts_as_chats = bool(stock.chat_template) and not plain_prompts
         template_text = str(stock.chat_template or "")
         with suppress(RecordError):  # The sample shows tokens that the template puts together from parts.
             template_text += render(stock, SAMPLE)
-        self._controls = Controls(stock, template_text, parse_typed=options.parse_control_tokens)
+        self._controls = Controls(stock, template_text, parse_typed=parse_control_tokens)
         self._turns = Turns(stock, self._controls.pattern)
 
     def draft(self, record: dict[str, Any]) -> Draft | Dropped:
@@ -76,16 +86,16 @@ class Encoder:
 
     def _hidden(self, chat: Chat) -> Chat:
         if not self._stock.chat_template:
-            raise RecordError("this is a chat, and the tokenizer has no chat template. Give one with --chat-template")
+            raise UserError("the tokenizer has no chat template. For chats, give --chat-template FILE.")
         return Chat(self._controls.hide(chat.messages), self._controls.hide(chat.tools))
 
     def _draft_chat(self, chat: Chat) -> Draft:
         rendered = self._turns.split(chat)
-        whole = "".join(rendered.parts)
+        whole = _squeezed("".join(rendered.parts))
         for message in chat.messages:
             reasoning = next(filter(None, map(message.get, ("reasoning_content", "thinking", "reasoning"))), "")
-            self.notes[LOST_REASONING] += str(reasoning).strip() not in whole
-            self.notes[LOST_CONTENT] += "tool_calls" in message and message["content"].strip() not in whole
+            self.notes[LOST_REASONING] += _squeezed(str(reasoning)) not in whole
+            self.notes[LOST_CONTENT] += message["role"] == "assistant" and _squeezed(message["content"]) not in whole
         parts, typed = zip(*map(self._controls.reveal, rendered.parts), strict=True)
         self.notes[TYPED_CONTROLS] += sum(typed)
         self.stops.update(self._controls.ids[stop] for stop in rendered.stops)
@@ -94,6 +104,8 @@ class Encoder:
 
     def prompt(self, text: str, *, chat: bool) -> list[int]:
         """The ids that an answer to `text`, or the rest of it, would have followed in training."""
+        if text != text.encode(errors="replace").decode():
+            raise UserError("The prompt is not UTF-8 text. Check the terminal's encoding.")
         opening = [] if chat or self.start is None else [self.start]
         if chat:
             question = self._hidden(Chat([{"role": "user", "content": text}]))

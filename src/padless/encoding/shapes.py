@@ -9,7 +9,7 @@ from padless.errors import RecordError
 Message = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_OTHER_ROLE_NAMES = {"human": "user", "gpt": "assistant"}
+_OTHER_ROLE_NAMES = {"human": "user", "gpt": "assistant", "function": "tool"}
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def _messages(found: Any) -> list[Message]:
 
 
 def _message(named: dict[str, Any]) -> Message:
-    if "role" not in named or not {"content", "tool_calls"} & named.keys():
+    if "role" not in named or not {"content", "tool_calls", "function_call"} & named.keys():
         raise RecordError(f'a message has the fields {json.dumps(list(named))}. Give it "role" and "content"')
     role = str(named["role"]).strip().lower()
     role = _OTHER_ROLE_NAMES.get(role, role)
@@ -107,7 +107,7 @@ def _message(named: dict[str, Any]) -> Message:
     if isinstance(content, list):
         parts = (part.get("text", part) if isinstance(part, dict) else part for part in content)
         content = "".join(_text(part, "a part of a message") for part in parts)
-    if calls := message.get("tool_calls"):
+    if calls := message.get("tool_calls") or message.pop("function_call", None):
         message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     return message | {"role": role, "content": _text(content, 'a message\'s "content"')}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from padless.errors import UserError, first_line, suggestion
+from padless.errors import UserError, cause, suggestion
 from padless.files import hub
 from padless.files.paths import read_text
 
@@ -53,12 +53,14 @@ def load_tokenizer(name: str, *, chat_template: str | None = None, trust_remote_
     folder = hub.locate(name)
     files = hub.read_files(folder, hub.TOKENIZER_FILES)
     remedy = "Give --tokenizer a model's name, or a folder with a tokenizer.json."
+    if (path := Path(name).expanduser()).is_file() and path.name != "tokenizer.json":
+        raise UserError(f"{name}: is a single file. {remedy}")
     if not files:
         raise UserError(f"{name}: holds no tokenizer. {remedy}")
     try:
         stock = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # tokenizers raises plain `Exception` on a damaged file.
-        raise UserError(f"{name}: the tokenizer does not load ({first_line(error)}). {remedy}") from None
+        raise UserError(f"{name}: the tokenizer does not load ({cause(error)}). {remedy}") from None
     if not hasattr(stock, "backend_tokenizer"):
         raise UserError(f"{name}: {type(stock).__name__} is not built on the tokenizers library. {remedy}")
     if chat_template is not None:

@@ -12,9 +12,11 @@ from datetime import datetime
 from functools import cache, cached_property
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
+
 from padless.encoding.controls import SECRET
 from padless.encoding.shapes import Chat, Message, is_trained
-from padless.errors import RecordError, first_line
+from padless.errors import RecordError, UserError, cause
 
 _MARK = re.compile(rf"{SECRET}(open|close|call)(\d+)x")
 _DATE = datetime(2026, 1, 1)
@@ -35,8 +37,10 @@ def render(stock: Any, chat: Chat, *, prompt: bool = False) -> str:
         return stock.apply_chat_template(
             chat.messages, tools=chat.tools, chat_template=template, tokenize=False, add_generation_prompt=prompt
         )
+    except TemplateSyntaxError as error:
+        raise UserError(f"The chat template, line {error.lineno}: {cause(error)}. Mend the template.") from None
     except Exception as error:  # A template is a program, and may fail in any way.
-        raise RecordError(f"the chat template refuses this chat ({first_line(error)}). {_REMEDY}") from None
+        raise RecordError(f"the chat template refuses this chat ({cause(error)}). {_REMEDY}") from None
 
 
 @cache

@@ -22,6 +22,9 @@ def complete(model: Any, tokenizer: Tokenizer, ids: list[int], config: GenerateC
     written = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=room, **sampling)[
         0
     ].tolist()
+    stops = model.generation_config.eos_token_id
+    if written[-1] in (stops if isinstance(stops, list) else [stops]):
+        written.pop()
     # Decoded with the prompt: alone, some tokenizers would drop the first word's space.
     whole, before = (tokenizer.stock.decode(part, skip_special_tokens=True) for part in (written, ids))
     return whole.removeprefix(before)

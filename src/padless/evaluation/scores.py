@@ -18,13 +18,13 @@ class Score:
 
 
 @torch.no_grad()
-@torch.compiler.set_stance("force_eager")  # Layers compiled for training would be compiled again.
 def score(network: nn.Module, steps: Iterable[Step]) -> Score:
     was_training = network.training
     network.eval()
     total, targets = 0.0, 0
     for step in steps:
-        total += math.fsum(torch.stack([network(batch)["loss"] for batch in step]).tolist())
+        with torch.compiler.set_stance("force_eager"):  # Layers compiled for training would be compiled again.
+            total += math.fsum(torch.stack([network(batch)["loss"] for batch in step]).tolist())
         targets += step.targets
     network.train(was_training)
     loss = total / targets

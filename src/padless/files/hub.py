@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from padless.errors import UserError, first_line
+from padless.errors import UserError, cause
 
 TOKENIZER_FILES = (
     "tokenizer*",
@@ -32,7 +32,7 @@ def _download(name: str) -> Path:
     except (OSError, ValueError) as error:
         raise UserError(
             f"{name}: no such folder, and no model of that name could be fetched from the Hugging Face Hub "
-            f"({first_line(error)}). Check the name; a gated model needs `hf auth login`."
+            f"({cause(error)}). Check the name; a gated model needs `hf auth login`."
         ) from None
 
 

@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from padless.errors import UserError, suggestion
@@ -21,19 +21,25 @@ def expand(paths: Sequence[str]) -> list[Path]:
 
 def _files(name: str) -> list[Path]:
     path = Path(name).expanduser()
-    if path.is_dir():
-        inside = (file.relative_to(path) for file in path.rglob("*"))
-        found = [path / file for file in inside if not any(part.startswith(".") for part in file.parts)]
-    elif path.exists():  # Before globbing: a real name may hold brackets.
-        found = [path]
-    else:
-        found = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
-    if files := sorted(file for file in found if file.is_file()):
+    # A real name may hold brackets, so it is tried before globbing.
+    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if files := list(dict.fromkeys(file for match in matches for file in _below(match))):
         return files
-    if path.exists():
-        raise UserError(f"{name}: is not a regular file, or a folder that holds one. Name a JSONL file.")
+    if matches:
+        raise UserError(f"{name}: holds no file. Name a JSONL file, or a folder of them.")
     siblings = (str(other) for other in path.parent.glob("*"))
     raise UserError(f"{name}: no such file or folder. Check the path.{suggestion(str(path), siblings)}")
+
+
+def _below(path: Path) -> Iterator[Path]:
+    if path.is_dir():
+        for entry in sorted(path.iterdir()):
+            if not entry.name.startswith("."):
+                yield from _below(entry)
+    elif path.is_file():
+        yield path
+    else:
+        raise UserError(f"{path}: is a pipe, a device or a broken link. Put a regular file in its place.")
 
 
 def is_vacant(folder: Path, but: tuple[str, ...] = ()) -> bool:

@@ -29,16 +29,16 @@ class Export:
         """Leaves `model` in the saved precision."""
         # transformers refuses to save some generation configs that it loads, so it is given a blank one.
         model.generation_config = GenerationConfig()
+        if not all(weight.isfinite().all() for weight in model.to(_DTYPES[self.dtype]).parameters()):
+            raise UserError(f"Some weights are not finite in {self.dtype}, so no model was saved. Lower --lr.")
         with staged_folder(folder) as staging:
-            model.to(_DTYPES[self.dtype]).save_pretrained(staging)
+            model.save_pretrained(staging)
             hub.write_files(staging, self.files)
 
 
-def plan_export(
-    source: Source, model: Any, tokenizer: Tokenizer, stop_ids: list[int], dtype: SaveDtype | None
-) -> Export:
-    dtype = dtype or source_dtype(source)
+def plan_export(source: Source, model: Any, tokenizer: Tokenizer, stop_ids: list[int], dtype: SaveDtype) -> Export:
     config = {**source.config_json, "architectures": [type(model).__name__]}
+    config.pop("quantization_config", None)
     config = _servable(config, str(_DTYPES[dtype]).removeprefix("torch."))
     documents = {"config.json": config, "generation_config.json": _generation(source, stop_ids)}
     files = hub.read_files(source.folder, hub.COMPANION_FILES) | tokenizer.files

@@ -1,22 +1,21 @@
 """A stock causal model, by name or folder."""
 
-import copy
+import hashlib
 import json
-import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from padless.config.options import ModelOptions
-from padless.encoding.tokenizer import Tokenizer
-from padless.errors import UserError, first_line
+from padless.encoding.tokenizer import Tokenizer, load_tokenizer
+from padless.errors import UserError, cause, warn
 from padless.files import hub
 
-_DROPOUT = re.compile(r"(dropout|dropout_rate|dropout_prob|dropout_p|pdrop)$")
+_SAMPLE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,23 @@ class Source:
         kinds = [rope, *(inner for inner in rope.values() if isinstance(inner, dict))]
         return next((k["original_max_position_embeddings"] for k in kinds if k.get("rope_type") == "longrope"), None)
 
+    @property
+    def is_local(self) -> bool:
+        return Path(self.options.name).expanduser().exists()
+
+    def digest(self) -> str:
+        """Of the config and the weights: their revision on the Hub, or a sample of each file, as all would be slow."""
+        found = hashlib.sha256(json.dumps(self.config_json, sort_keys=True).encode())
+        if not self.options.from_scratch and not self.is_local:
+            found.update(self.folder.name.encode())
+        elif not self.options.from_scratch:
+            for file in sorted([*self.folder.glob("*.safetensors"), *self.folder.glob("pytorch_model*.bin")]):
+                with file.open("rb") as stream:
+                    for eighth in range(8):
+                        stream.seek(file.stat().st_size * eighth // 8)
+                        found.update(stream.read(_SAMPLE_BYTES))
+        return found.hexdigest()
+
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
         rows = self.config.get_text_config().vocab_size
         if tokenizer.size > rows:
@@ -48,6 +64,11 @@ class Source:
                 f"{tokenizer.name}: the tokenizer has {tokenizer.size} ids, but the embedding of {self.options.name} "
                 f"has {rows} rows. Use the model's own tokenizer, or resize the embedding (from scratch: vocab_size)."
             )
+        if self.options.tokenizer and not self.options.from_scratch:
+            with suppress(UserError):  # The model may have no tokenizer of its own.
+                own, given = load_tokenizer(str(self.folder)).stock.get_vocab(), tokenizer.stock.get_vocab()
+                if moved := sum(given.get(token) != number for token, number in own.items()):
+                    warn(f"{tokenizer.name} lacks, or gives other ids to, {moved:,} of the model's own tokens.")
 
 
 def open_source(options: ModelOptions) -> Source:
@@ -60,10 +81,10 @@ def open_source(options: ModelOptions) -> Source:
         config = AutoConfig.from_pretrained(file, trust_remote_code=options.trust_remote_code)
     except Exception as error:  # Config classes validate with exceptions of their own.
         raise UserError(
-            f"{options.name}: the config does not load ({first_line(error)}). Mend it, upgrade transformers or, "
+            f"{options.name}: the config does not load ({cause(error)}). Mend it, upgrade transformers or, "
             "if the model comes with code that you trust, pass --trust-remote-code."
         ) from None
-    if config.is_encoder_decoder or _auto_class(config) is None:
+    if config.is_encoder_decoder or auto_class(config) is None:
         raise not_causal(options.name, f"it is a {config.model_type} model")
     return Source(options, folder, config, json.loads(file.read_bytes()))
 
@@ -75,36 +96,9 @@ def not_causal(name: str, evidence: str) -> UserError:
     )
 
 
-def _auto_class(config: Any) -> Any:
+def auto_class(config: Any) -> Any:
     # A multimodal model is loaded whole, so that it is saved whole. Text alone gives its other parts no gradient.
     if config.get_text_config() is not config and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return AutoModelForImageTextToText
     known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return AutoModelForCausalLM if known or "AutoModelForCausalLM" in getattr(config, "auto_map", {}) else None
-
-
-def load_model(source: Source, device: torch.device, *, seed: int = 0, dropout: float | None = None) -> Any:
-    """The stock model in fp32, whatever the source's precision."""
-    options, config = source.options, copy.deepcopy(source.config)
-    if dropout is not None:
-        for part in (config, config.get_text_config()):
-            for name, value in list(vars(part).items()):
-                if _DROPOUT.search(name) and isinstance(value, int | float):
-                    setattr(part, name, dropout)
-    auto = _auto_class(config)
-    settings = {"dtype": torch.float32, "trust_remote_code": options.trust_remote_code}
-    torch.manual_seed(seed)  # New weights are drawn on the CPU, so that they are the same for every device.
-    if options.from_scratch:
-        return auto.from_config(config, **settings).to(device)
-
-    where = source.folder if Path(options.name).expanduser().exists() else options.name
-    try:
-        model, report = auto.from_pretrained(where, config=config, output_loading_info=True, **settings)
-    except Exception as error:  # safetensors has its own.
-        raise UserError(
-            f"{options.name}: the weights do not load ({first_line(error)}). "
-            "Check the files or, to start from random weights, pass --from-scratch."
-        ) from None
-    if missing := sorted(report["missing_keys"]):
-        raise not_causal(options.name, f"its weights lack {missing[0]}, which {type(model).__name__} needs")
-    return model.to(device)

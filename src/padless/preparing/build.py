@@ -76,6 +76,8 @@ def _drafts(files: list[Path], encoder: Encoder, skip_errors: bool) -> Iterator[
                 if not skip_errors:
                     raise UserError(f"{file}:{record.line}: {error}, or pass --on-error skip.") from None
                 yield _Outcome(*place, Dropped("malformed"), str(error))
+            except UserError as error:
+                raise UserError(f"{file}:{record.line}: {error}") from None
 
 
 def _encoded(drafts: Iterable[_Outcome], encoder: Encoder) -> Iterator[_Outcome]:

@@ -15,7 +15,7 @@ from padless.files import hub
 from padless.files.atomic import locked, staged_folder
 from padless.files.paths import expand, is_vacant
 from padless.preparing.build import write_shards
-from padless.store.manifest import TOKENIZER, Manifest, is_store, read_manifest
+from padless.store.manifest import DROPPED, MANIFEST, TOKENIZER, Manifest, is_store, read_manifest
 from padless.store.store import Store
 
 ENCODING_RULES = 1  # Raise this with any change that gives a record other ids or targets: cached stores are rebuilt.
@@ -25,19 +25,21 @@ def prepare(options: DataOptions, tokenizer: Tokenizer, task: str, out: Path) ->
     """Make `out` the store of this data. An older store of the same paths is replaced; anything else is refused."""
     out = out.expanduser().resolve()
     files = _inputs(options, out)
-    if not is_vacant(out) and not (is_store(out) and read_manifest(out).sources == _sources(options)):
-        content = "a store of other files" if is_store(out) else "something that is not a store"
-        raise UserError(f"{out}: already holds {content}. Choose another --out, or delete it.")
+    stored = (MANIFEST, DROPPED, TOKENIZER, *(shard.name for shard in out.glob("shard-*.arrow")))
+    if not is_vacant(out, but=stored if is_store(out) else ()):
+        raise UserError(f"{out}: already holds something that is not a store. Choose another --out.")
+    if is_store(out) and read_manifest(out).sources != _sources(options):
+        raise UserError(f"{out}: already holds a store of other files. Choose another --out, or delete it.")
     return _build(out, _key(files, options, tokenizer, task), files, options, tokenizer)
 
 
-def open_data(options: DataOptions, tokenizer: Tokenizer, task: str, cache: Path) -> Store:
+def open_data(options: DataOptions, tokenizer: Tokenizer, task: str, cache: Path, out: Path | None = None) -> Store:
     """The store that `options.paths` names, or else the cached store of the files that it names."""
     if len(options.paths) == 1 and is_store(folder := Path(options.paths[0]).expanduser()):
         store = Store(folder)
         _check_fit(store, options, tokenizer)
         return store
-    files = _inputs(options, cache / "stores")
+    files = _inputs(options, cache / "stores", *[out] if out else [])
     key = _key(files, options, tokenizer, task)
     return _build(cache / "stores" / digest(key)[:24], key, files, options, tokenizer)
 
@@ -46,14 +48,14 @@ def digest(key: Any) -> str:
     return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
 
 
-def _inputs(options: DataOptions, own: Path) -> list[Path]:
-    """The files to read, less those in our `own` folder, which may lie inside a folder of data."""
+def _inputs(options: DataOptions, *own: Path) -> list[Path]:
+    """The files to read, less those in our `own` folders, which may lie inside a folder of data."""
     for path in options.paths:
         if is_store(Path(path).expanduser()):
             raise UserError(f"{path}: is a store already, which `train` and `eval` take alone. Name its files instead.")
-    files = [file for file in expand(options.paths) if not file.resolve().is_relative_to(own.resolve())]
+    files = [file for file in expand(options.paths) if not any(file.resolve().is_relative_to(f.resolve()) for f in own)]
     if not files:
-        raise UserError(f"{own}: padless writes here, and it holds the data. Keep the two apart.")
+        raise UserError(f"{options.paths[0]}: lies in a folder that padless writes. Keep the data apart from --out.")
     return files
 
 
@@ -80,7 +82,12 @@ def _key(files: list[Path], options: DataOptions, tokenizer: Tokenizer, task: st
 def _build(folder: Path, key: dict[str, Any], files: list[Path], options: DataOptions, tokenizer: Tokenizer) -> Store:
     with locked(folder.with_name(f".{folder.name}.lock"), wait=True):
         if not is_store(folder) or read_manifest(folder).key != key:
-            encoder = Encoder(tokenizer, options)
+            encoder = Encoder(
+                tokenizer,
+                document_end=options.document_end,
+                plain_prompts=options.plain_prompts,
+                parse_control_tokens=options.parse_control_tokens,
+            )
             with staged_folder(folder) as staging:
                 shard_examples, ledger = write_shards(
                     staging, files, encoder, vocabulary=tokenizer.size, skip_errors=options.on_error == "skip"

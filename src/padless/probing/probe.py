@@ -11,7 +11,7 @@ from torch import Tensor
 
 from padless.attention.hook import ISOLATED, Unsupported
 from padless.config.options import Precision
-from padless.errors import UserError, first_line
+from padless.errors import UserError, cause
 from padless.models.layers import compile_layers
 from padless.models.source import not_causal
 from padless.planning.micro import Layout
@@ -105,6 +105,8 @@ def _check(
 ) -> Errors:
     """First in fp32, where rounding cannot hide a fault; then the kernels of the run's own precision."""
     network.precision = "fp32"
+    if not layout.padded and network.model.config.get_text_config()._attn_implementation != ISOLATED:
+        raise _Mismatch("its attention cannot be replaced")
     if not layout.padded and leaks(network, pieces, layout):
         raise _Mismatch("one example would read the one before it")
     errors = _within(TOLERANCE, together(network, pieces, layout).against(reference), "from each example alone")
@@ -144,4 +146,4 @@ def _noting(failures: list[str]) -> Iterator[None]:
     except (Unsupported, _Mismatch) as error:
         failures.append(str(error))
     except Exception as error:
-        failures.append(f"it raises {type(error).__name__}: {first_line(error)}")
+        failures.append(f"it raises {type(error).__name__}: {cause(error)}")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from padless.errors import RecordError, UserError, first_line
+from padless.errors import RecordError, UserError, cause
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,14 @@ class Record:
             half = f"\\u{ord(error.object[error.start]):04x}"
             raise RecordError(f"{half} is half of a character (a lone surrogate). Remove it") from None
         except json.JSONDecodeError as error:
-            cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+            fault = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
             if error.doc.strip() == "[":
-                cause = "it opens a JSON array"
+                fault = "it opens a JSON array"
             elif "\r" in error.doc.strip():
-                cause = "the lines end in a lone CR, not LF"
-            raise RecordError(f"this line is not JSON ({cause}). Write one whole object on each line") from None
+                fault = "the lines end in a lone CR, not LF"
+            raise RecordError(f"this line is not JSON ({fault}). Write one whole object on each line") from None
         except (RecursionError, ValueError) as error:
-            raise RecordError(f"this line cannot be read ({first_line(error)}). Simplify it") from None
+            raise RecordError(f"this line cannot be read ({cause(error)}). Simplify it") from None
         if not isinstance(found, dict):
             raise RecordError('this line is not a JSON object. Write one on each line, such as {"text": "..."}')
         return found
@@ -60,6 +60,6 @@ def read(file: Path) -> Iterator[Record]:
                     yield Record(line, content)
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise UserError(
-            f"{file}:{line + 1}: this is not whole gzip data ({first_line(error)}). "
+            f"{file}:{line + 1}: this is not whole gzip data ({cause(error)}). "
             "Fetch the file again or, if it is plain text, take .gz off its name."
         ) from None

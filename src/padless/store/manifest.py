@@ -61,4 +61,6 @@ def read_manifest(folder: Path) -> Manifest:
             raise UserError(f"{folder}: has format {version}, and this padless reads {STORE_FORMAT}. Upgrade padless.")
         return Manifest(**content | {"ledger": Ledger(**content["ledger"])})
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise UserError(f"{folder / MANIFEST}: is damaged. Delete the store and prepare it again.") from None
+        raise UserError(
+            f"{folder / MANIFEST}: is damaged, or not padless's. Prepare the data into a new folder."
+        ) from None

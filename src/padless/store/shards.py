@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from padless.encoding.encoder import Example, Kind
-from padless.errors import UserError, first_line
+from padless.errors import UserError, cause
 from padless.store.index import Index, Integers
 
 
@@ -45,10 +45,8 @@ class Shard:
             with pa.memory_map(str(file)) as mapped:  # The arrays keep the map alive; the descriptor is closed.
                 self._columns = pa.ipc.open_file(mapped).get_batch(0)
         except (OSError, pa.ArrowInvalid) as error:
-            cause = first_line(error)
-            raise UserError(
-                f"{file}: is missing or damaged ({cause}). Delete the store and prepare it again."
-            ) from None
+            why = cause(error)
+            raise UserError(f"{file}: is missing or damaged ({why}). Delete the store and prepare it again.") from None
         self._offsets = self._columns["ids"].offsets.to_numpy()
         self._ids = self._columns["ids"].values.to_numpy()
         self._trained_bits = np.frombuffer(self._columns["trained"].values.buffers()[1], np.uint8)

@@ -14,6 +14,7 @@ from padless.errors import UserError
 from padless.files.atomic import locked, write_text
 from padless.files.paths import is_vacant
 from padless.files.strict_json import to_json
+from padless.models.source import Source
 from padless.store.store import Store
 from padless.training.loop import Evaluated, Stepped
 
@@ -36,20 +37,24 @@ def check_usable(folder: Path) -> dict[str, Any] | None:
     return summary
 
 
-def identity(config: TrainConfig, store: Store, held_out: Store | None) -> dict[str, Any]:
-    """All that defines a run: what its data was made from, and the resolved options that are not free."""
-    data = {part: store.manifest.key[part] for part in ("data", "vocabulary", "tokenizer", "chat template")}
+def identity(config: TrainConfig, source: Source, store: Store, held_out: Store | None) -> dict[str, Any]:
+    """All that defines a run: its inputs, and the resolved options that are not free."""
+    key = store.manifest.key
+    data = {part: key[part] for part in ("data", "vocabulary", "tokenizer", "chat template")}
+    data |= {"starting model": source.digest(), "data's preparation": key["options"]}
     data["held-out data"] = held_out.manifest.key["data"] if held_out else None
     options = {leaf.flag: leaf.value(config) for leaf in leaves(TrainConfig) if not leaf.about.free}
-    return json.loads(json.dumps({"data": data, "options": options}))
+    return json.loads(json.dumps({"inputs": data, "options": options}))
 
 
 def is_finished(folder: Path, ours: dict[str, Any]) -> bool:
-    """Whether `folder` holds the model of the run with this identity. Another run there is an error."""
-    if (summary := check_usable(folder)) is None:
-        return False
+    """Whether `folder` holds the model of the run with this identity. Another run's model there is an error."""
+    if (summary := check_usable(folder)) is None or not (folder / MODEL).exists():
+        return False  # A run that ended without a model left nothing to keep.
     theirs = summary["identity"]
-    changes = [f"its {part} has changed" for part, value in ours["data"].items() if theirs["data"].get(part) != value]
+    changes = [
+        f"its {part} has changed" for part, value in ours["inputs"].items() if theirs["inputs"].get(part) != value
+    ]
     changes += [
         f"{flag} was {json.dumps(theirs['options'].get(flag))} and is now {json.dumps(value)}"
         for flag, value in ours["options"].items()
@@ -59,7 +64,7 @@ def is_finished(folder: Path, ours: dict[str, Any]) -> bool:
         raise UserError(
             f"{folder}: already holds another run: {'; '.join(changes)}. Choose another --out, or delete it."
         )
-    return (folder / MODEL).exists()
+    return True
 
 
 def record(
