@@ -17,13 +17,13 @@ class Setting:
     trainer: str  # padless, flattening, padding, sorted (padding, longest first inside a step) or trl.
     precision: str = "fp32"
     batch: int | None = None  # Examples in a forward pass, on average; for TRL, rows. None is the whole step.
-    huge_pages: bool = False  # For a peer: the allocator setting that padless makes for itself.
+    allocator: bool = False  # For a peer: the allocator settings that padless makes for itself.
     options: dict = field(default_factory=dict)
 
     def __str__(self) -> str:
         batch = "" if self.trainer == "padless" else f"batch {self.batch or 'a whole step'}"
         options = (f"{key}={value}" for key, value in self.options.items())
-        return ", ".join(filter(None, (self.precision, batch, "huge pages" * self.huge_pages, *options)))
+        return ", ".join(filter(None, (self.precision, batch, *options)))
 
 
 class Clock:
@@ -47,7 +47,13 @@ class Clock:
 
 
 def run(workload: Workload, setting: Setting, folder: Path, device: str) -> dict:
-    os.environ["THP_MEM_ALLOC_ENABLE"] = str(int(setting.huge_pages or setting.trainer == "padless"))
+    os.environ["THP_MEM_ALLOC_ENABLE"] = str(int(setting.allocator or setting.trainer == "padless"))
+    if setting.allocator:
+        import torch
+
+        from padless.models.devices import tune_process
+
+        tune_process(torch.device(device))
     examples, clock = json.loads((folder / "examples.json").read_text()), Clock(workload, device)
     with tempfile.TemporaryDirectory() as out:
         train = _padless if setting.trainer == "padless" else _peer
@@ -188,17 +194,18 @@ def _trl(workload, setting, folder, steps, model, options):
 
 
 def matrix_rate(precision: str, device: str) -> float:
-    """FLOP/s of `torch.mm` on large squares: the best of several short spells."""
+    """FLOP/s of `torch.mm` on large squares, sustained for some seconds as training is."""
     import torch
 
-    size, repeats = (8192, 20) if device == "cuda" else (2048, 3)
+    size = 8192 if device == "cuda" else 2048
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    left, right, product = (torch.randn(size, size, device=device, dtype=dtype) for _ in range(3))
-    spells = []
-    for _ in range(6):
-        started = time.perf_counter()
-        for _ in range(repeats):
+    left, right = (torch.randn(size, size, device=device, dtype=dtype) for _ in range(2))
+    product = left @ right
+    product[0, 0].item()
+    started, count = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - started) < (1 if device == "cuda" else 5):
+        for _ in range(4):
             torch.mm(left, right, out=product)
         product[0, 0].item()
-        spells.append(time.perf_counter() - started)
-    return 2 * size**3 * repeats / min(spells)
+        count += 4
+    return 2 * size**3 * count / seconds

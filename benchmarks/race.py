@@ -20,7 +20,7 @@ from benchmarks.contenders import Setting
 from benchmarks.workloads import Workload
 
 FLAT, PADDED, TRL = "Trainer, flattening", "Trainer, plain padding", "TRL, packing"
-HUGE = " + huge pages"
+TUNED = FLAT + ", with our allocator settings"
 
 
 def cpu_races(native_bf16: bool) -> dict[str, tuple[Workload, dict[str, list[Setting]]]]:
@@ -29,18 +29,15 @@ def cpu_races(native_bf16: bool) -> dict[str, tuple[Workload, dict[str, list[Set
 
     ours = {"padless": [Setting("padless")]}
     trl = {TRL: [Setting("trl", batch=1)]}
-    text = {FLAT: flat(2, 4, 8), FLAT + HUGE: flat(2, 4, 8, huge_pages=True), PADDED: [Setting("padding", batch=4)]}
+    text = {FLAT: flat(1, 2, 4), TUNED: flat(2, 4, allocator=True), PADDED: [Setting("padding", batch=2)]}
     races = {
         "text": (Workload("text", steps=3), ours | text | trl),
-        "chat": (Workload("chat", steps=3, chats=True), ours | {FLAT: flat(4), FLAT + HUGE: flat(4, huge_pages=True)}),
         "long": (Workload("long", steps=2, max_length=8192, step_tokens=8192), ours | trl),
+        "chat": (Workload("chat", steps=3, chats=True), ours | {FLAT: flat(2, 4)}),
     }
     if native_bf16:
-        peers = {
-            FLAT: flat(4) + flat(4, 8, precision="bf16"),
-            FLAT + HUGE: flat(4, 8, precision="bf16", huge_pages=True),
-        }
-        races["bf16"] = (Workload("text", steps=4), {"padless": [Setting("padless", "bf16")]} | peers)
+        peers = {FLAT: flat(4) + flat(2, 4, 8, precision="bf16"), TUNED: flat(4, 8, precision="bf16", allocator=True)}
+        races["bf16"] = (Workload("text", steps=3), {"padless": [Setting("padless", "bf16")]} | peers)
     return races
 
 

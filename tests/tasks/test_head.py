@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from padless.tasks import head
 from padless.tasks.head import LogitRule, head_loss
@@ -45,7 +46,7 @@ def test_no_tensor_is_larger_than_a_chunk_of_logits():
 
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
             result = operation(*args, **kwargs or {})
-            self.size = max(self.size, result.numel())
+            self.size = max(self.size, *(tensor.numel() for tensor in tree_leaves(result)))
             return result
 
     leaves, targets = inputs(count=70)

@@ -52,6 +52,8 @@ class _Head(torch.autograd.Function):
         inputs, matrix = hidden.to(dtype), weight.to(dtype)
         buffer = inputs.new_empty(rows * vocabulary)
         by_column = hidden.is_cpu and dtype == torch.float32  # MKL fills a tall matrix a fifth faster than a wide one.
+        # Half-precision logits are widened for the softmax. On a CPU, that is done for as many as stay in its cache.
+        cached = 8 * torch.get_num_threads() if hidden.is_cpu and not by_column else rows
         losses = hidden.new_empty(count, dtype=torch.float32)
         hidden_grad = torch.empty_like(inputs) if for_hidden else None
         weight_grad = torch.empty_like(weight) if for_weight else None
@@ -64,7 +66,10 @@ class _Head(torch.autograd.Function):
             logits = torch.mm(inputs[chunk], matrix.T, out=room)
             if bias is not None:
                 logits += bias
-            losses[chunk] = _cross_entropy_(logits, targets[chunk], rule, gradient=training)
+            for part, wanted, loss in zip(
+                *(x.split(cached) for x in (logits, targets[chunk], losses[chunk])), strict=True
+            ):
+                loss.copy_(_cross_entropy_(part, wanted, rule, gradient=training))
             if hidden_grad is not None:
                 torch.mm(logits, matrix, out=hidden_grad[chunk])
             if weight_grad is not None:
