@@ -103,8 +103,9 @@ def _peer(workload, setting, folder, steps, clock, out):
         def on_step_end(self, *_, **__):
             clock.step_ended()
 
-    # cuDNN's attention plans anew for every shape, which batches of varying length make very slow.
+    # The two settings that padless makes for itself on CUDA.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    torch.autograd.set_multithreading_enabled(False)
     options = dict(setting.options)
     attention = options.pop("attention", "sdpa")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model", attn_implementation=attention)

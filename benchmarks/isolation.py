@@ -94,21 +94,18 @@ def held_out_losses(folder: Path, kind: type[Step], seed: int) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--processes", type=int, default=1, help="runs at a time; a GPU has room for all twelve")
+    parser.add_argument("--processes", type=int, default=1, help="runs at a time; a GPU has room for all six")
     processes = parser.parse_args().processes
-    sources = {"Dolly": data.dolly(chats=False), "Wikipedia": data.read("text/enwiki.jsonl.gz")}
-    runs = {}
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(processes, get_context("forkserver")) as pool:
-        for name, records in sources.items():
-            store = store_of(records, Path(folder, name))
-            print(f"{name}: {store.manifest.ledger.tokens:,} tokens in {len(records):,} documents")
-            for way, kind in (("isolated", Step), ("in rows", Joined)):
-                runs[name, way] = [pool.submit(held_out_losses, store.folder, kind, seed) for seed in SEEDS]
-        print("\n| Data | Trained | Scored alone, by seed | Mean | Scored in rows, mean |\n|---|---|---|---|---|")
-        for (name, way), seeds in runs.items():
+        store = store_of(data.dolly(chats=False), Path(folder))
+        ways = {"isolated": Step, "in rows": Joined}
+        runs = {way: [pool.submit(held_out_losses, store.folder, ways[way], seed) for seed in SEEDS] for way in ways}
+        print(f"{store.manifest.ledger.tokens:,} tokens in {store.manifest.ledger.documents:,} documents\n")
+        print("| Trained | Scored alone, by seed | Mean | Scored in rows, mean |\n|---|---|---|---|")
+        for way, seeds in runs.items():
             alone, joined = zip(*(seed.result() for seed in seeds), strict=True)
             means = " | ".join(f"{statistics.mean(losses):.3f}" for losses in (alone, joined))
-            print(f"| {name} | {way} | {', '.join(f'{loss:.3f}' for loss in alone)} | {means} |", flush=True)
+            print(f"| {way} | {', '.join(f'{loss:.3f}' for loss in alone)} | {means} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -43,18 +43,19 @@ def cpu_races(native_bf16: bool) -> dict[str, tuple[Workload, dict[str, list[Set
 
 def gpu_races() -> dict[str, tuple[Workload, dict[str, list[Setting]]]]:
     def race(name, batches, steps=50, **sizes):
-        peers = [Setting(trainer, "bf16", batch) for trainer, batch in batches]
-        workload = Workload(name, steps=steps, warm_steps=steps // 5, random_ids=True, **sizes)
-        return workload, {"padless": [Setting("padless", "bf16")], "Trainer, best": peers}
+        # padless compiles by itself only in runs longer than these, so both ways are shown.
+        field = {
+            "padless": [Setting("padless", "bf16", options={"compile": True})],
+            "padless, short runs": [Setting("padless", "bf16", options={"compile": False})],
+            FLAT: [Setting("flattening", "bf16", batch) for batch in batches],
+        }
+        return Workload(name, steps=steps, warm_steps=steps // 5, random_ids=True, **sizes), field
 
-    small = [("flattening", None), ("sorted", 11)]
     return {
-        "text": race("text", small),
-        "chat": race("chat", small, chats=True),
-        "long": race("long", [("flattening", None), ("flattening", 22)], max_length=8192, step_tokens=8192),
-        "large": race(
-            "large", [("flattening", 22), ("flattening", 44), ("sorted", 44)], 5, step_tokens=65536, layers=30
-        ),
+        "text": race("text", [None]),
+        "chat": race("chat", [None], chats=True),
+        "long": race("long", [None, 22], max_length=8192, step_tokens=8192),
+        "large": race("large", [22], 5, step_tokens=32768, layers=30),
     }
 
 
@@ -95,7 +96,7 @@ def race(workload: Workload, field: dict[str, list[Setting]], device: str, round
     for name, row in medians.items():
         speeds, setting = [run["speed"] for run in results[name]], chosen[name][0]
         lines.append(
-            f"| {name} | {f'{setting.trainer}, ' * (name == 'Trainer, best')}{setting} "
+            f"| {name} | {setting} "
             f"| {row['speed']:,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f}) "
             f"| {medians['padless']['speed'] / row['speed']:.2f}x | {row[memory] / 1e9:.2f} GB "
             f"| {row['speed'] * flops_a_token / median(rates):.0%} | {row['loss']:.4f} |"
@@ -133,7 +134,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", help="text, chat, long, head; bf16 on a CPU that has it; large on CUDA")
+    usual = ["text", "chat", "long", "bf16", "head"]
+    parser.add_argument("--only", nargs="+", choices=[*usual, "large"], default=usual, help="large needs CUDA")
     arguments = parser.parse_args()
     os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     if arguments.device == "cuda":  # Imported once, and CUDA left untouched, so that a fresh process costs seconds.
@@ -141,9 +143,9 @@ def main() -> None:
     description, native_bf16 = apart(hardware, arguments.device)
     print(description, flush=True)
     for name, (workload, field) in (gpu_races() if arguments.device == "cuda" else cpu_races(native_bf16)).items():
-        if name in (arguments.only or [name]):
+        if name in arguments.only:
             print(f"\n### {name}\n\n{race(workload, field, arguments.device, arguments.rounds)}", flush=True)
-    if "head" in (arguments.only or ["head"]):
+    if "head" in arguments.only:
         print(f"\n### head\n\n{heads(arguments.device)}")
 
 

@@ -181,7 +181,7 @@ def _probed(
     devices.tune_process(device)
     precision = devices.choose_precision(machine.precision, device)
     micro_tokens = machine.micro_tokens or devices.choose_micro_tokens(model, precision, checkpointing=checkpointing)
-    layout = Layout(micro_tokens, barrier=source.rope_barrier, few_sizes=device.type == "mps")
+    layout = Layout(micro_tokens, barrier=source.rope_barrier, few_sizes=device.type != "cpu")
     return probe(
         model,
         source.options.name,

@@ -65,7 +65,7 @@ def test_tuning_on_dolly_lowers_the_held_out_loss_and_the_model_stops(cli):
 
 def test_continuing_on_wikipedia_lowers_the_held_out_loss(cli):
     articles = [record for record in real(data.read, "text/enwiki.jsonl.gz") if 1000 < len(record["text"]) < 3000][:40]
-    flags = ["--eval-fraction", 0.25, "--max-length", 512, "--step-tokens", 1024, "--lr", 1e-4]
+    flags = ["--eval-fraction", 0.25, "--max-length", 512, "--step-tokens", 1024, "--lr", 1e-4, "--precision", "fp32"]
     cli("train", "--model", data.SMOL, "--data", data.write(Path("a.jsonl"), articles), "--out", "run", *flags)
     before, after = held_out_losses()
     print(f"Held-out loss: {before:.4f} before, {after:.4f} after")

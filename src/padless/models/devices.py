@@ -9,8 +9,8 @@ import torch
 from padless.config.options import Precision
 from padless.errors import UserError
 
-# Small enough that a micro-batch's activations stay near the processor, large enough to fill its matrix products.
-CPU_MICRO_TOKENS = 1024
+# More only costs memory. Products are faster in bf16, so what each pass spends on the weights counts for more.
+CPU_MICRO_TOKENS = {"fp32": 1024, "bf16": 2048}
 GPU_MICRO_TOKENS = 32768
 # Tokens x layers x width from which compiling earns back its start-up on an H100: 6M tokens of SmolLM2-135M.
 COMPILE_FROM = 1e11
@@ -45,6 +45,7 @@ def tune_process(device: torch.device) -> None:
     """Settings of the whole process that suit tensors whose sizes differ in every micro-batch."""
     if device.type == "cuda":
         torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for every shape.
+        torch.autograd.set_multithreading_enabled(False)  # With one device, a second thread only adds hand-overs.
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         # Reuse freed memory, which glibc would hand back for the kernel to zero and map again in the next pass.
         libc = ctypes.CDLL(None)
@@ -60,9 +61,10 @@ def seed_device(device: torch.device, seed: int) -> None:
 def choose_micro_tokens(model: Any, precision: Precision, *, checkpointing: bool) -> int:
     """On CUDA, what an estimate of the activations says will fit beside gradients and optimizer state."""
     if (device := model.device).type != "cuda":
-        return CPU_MICRO_TOKENS
+        return CPU_MICRO_TOKENS[precision]
     weights = sum(parameter.nbytes for parameter in model.parameters())
-    room = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - 4.5 * weights
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    room = free - 3.5 * weights  # Gradients, two moments and bf16 copies.
     # A matrix keeps its input, and what follows it keeps its output, about twice over with norms and gates.
     widths = sum(sum(matrix.shape[-2:]) for matrix in model.parameters() if matrix.ndim > 1)
     tables = {model.get_input_embeddings().weight, getattr(model.get_output_embeddings(), "weight", None)}

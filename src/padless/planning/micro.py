@@ -12,7 +12,7 @@ class Layout:
     micro_tokens: int
     padded: bool = False  # One row a piece, for a model that fails the probe.
     barrier: int | None = None  # Pieces longer than this never share a micro-batch with the others.
-    few_sizes: bool = False  # Add a filler, for a device that compiles a kernel for each shape.
+    few_sizes: bool = False  # Add a filler, for a device that chooses or compiles kernels anew for each shape.
 
 
 def micro_batches(pieces: Pieces, layout: Layout) -> list[Pieces]:
