@@ -132,7 +132,8 @@ def read_jsonl(file):
 
 def encode(stock, record, **settings):
     """The example, and the encoder that made it."""
-    encoder = Encoder(Tokenizer("test", stock, {}), **settings)
+    data = options.DataOptions(paths=("test",), **settings)
+    encoder = Encoder(Tokenizer("test", stock, {}).rules(data.document_end), data)
     return encoder.encode([encoder.draft(record)])[0], encoder
 
 

@@ -1,6 +1,5 @@
 """The stages wired together: one function for each command that needs a model."""
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any
 
 from padless.config import defaults
 from padless.config.options import (
+    DataOptions,
     EvalConfig,
     GenerateConfig,
     MachineOptions,
@@ -17,11 +17,12 @@ from padless.config.options import (
     VerifyConfig,
 )
 from padless.encoding.encoder import Encoder
-from padless.encoding.tokenizer import Tokenizer, load_tokenizer
+from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError
 from padless.evaluation.generation import complete
 from padless.evaluation.scores import Score, score
 from padless.files.paths import cache_folder
+from padless.files.ranks import world_size
 from padless.loading.steps import Step
 from padless.models import devices
 from padless.models.export import plan_export, source_dtype
@@ -30,10 +31,10 @@ from padless.models.source import Source, open_source
 from padless.models.weights import load_model
 from padless.optim.optimizers import build_optimizer
 from padless.optim.schedules import rate
-from padless.planning.account import Account, Data, select
+from padless.planning.account import Account, Data, overlap, select
 from padless.planning.micro import Layout
 from padless.planning.plan import Plan
-from padless.preparing.prepare import open_data
+from padless.preparing.prepare import alike, as_used, open_data, tokenizer_for
 from padless.probing.probe import Probed, Verdict, probe
 from padless.training import folder, loop
 
@@ -46,6 +47,7 @@ class Run:
     tokenizer: Tokenizer
     data: Data
     held_out: Data | None
+    also_in_training: int  # Of the held-out examples.
     plan: Plan
     steps: int
     verdict: Verdict
@@ -54,11 +56,11 @@ class Run:
 
 def train(config: TrainConfig) -> Run | None:
     """None if `config.out` already holds this very run, finished. Nothing is written there until `events` is read."""
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+    if world_size() > 1:
         raise UserError("padless trains in one process, and was started in several. Start it without torchrun.")
     out = Path(config.out).expanduser()
     folder.check_usable(out)
-    source, tokenizer = _open(config.model, config.data.chat_template)
+    source, tokenizer = _open(config.model, config.data)
     max_length = defaults.max_length(config.plan.max_length, source.positions)
     data, held_out = _training_data(config, tokenizer, max_length)
     config, plan, steps = _planned(config, data, max_length)
@@ -71,7 +73,8 @@ def train(config: TrainConfig) -> Run | None:
     model = load_model(source, devices.choose_device(config.machine.device), seed=config.seed, dropout=config.dropout)
     if config.machine.activation_checkpointing:
         checkpoint_activations(model)
-    export = plan_export(source, model, tokenizer, data.store.manifest.stop_ids, save_dtype)
+    used = as_used(tokenizer, data.store.ledger, data.store.manifest.key)
+    export = plan_export(source, model, used, data.store.manifest.stop_ids, save_dtype)
     machine, tokens = config.machine, data.account.tally.tokens_planned * steps // plan.epoch_steps
     compile = devices.compiling_pays(model, tokens) if machine.compile is None else machine.compile
     probed = _probed(
@@ -96,19 +99,20 @@ def train(config: TrainConfig) -> Run | None:
         evaluate=partial(_score, probed, held_out) if held_out else None,
         evaluate_every=config.eval.every,
     )
+    seen = overlap(held_out, data) if held_out else 0
     summary = {
         "steps": steps,
         "probe": asdict(probed.verdict),
         "data": asdict(data.account),
-        "held_out": asdict(held_out.account) if held_out else None,
+        "held_out": {**asdict(held_out.account), "also_in_training": seen} if held_out else None,
         "identity": identity,
     }
     recorded = folder.record(out, config, summary, events, partial(export.save, model))
-    return Run(config, tokenizer, data, held_out, plan, steps, probed.verdict, recorded)
+    return Run(config, tokenizer, data, held_out, seen, plan, steps, probed.verdict, recorded)
 
 
 def evaluate(config: EvalConfig) -> tuple[Score, Account, Verdict]:
-    source, tokenizer = _open(config.model, config.data.chat_template)
+    source, tokenizer = _open(config.model, config.data)
     max_length = defaults.max_length(config.max_length, source.positions)
     data = select(open_data(config.data, tokenizer, config.task, cache_folder(config.machine.cache_dir)), max_length)
     probed = _probed(
@@ -126,17 +130,18 @@ def verify(config: VerifyConfig) -> Verdict:
 
 def generator(config: GenerateConfig) -> Callable[[str], str]:
     """Load the model once, and return a function from a prompt to what the model writes after it."""
-    source, tokenizer = _open(config.model, None)
+    typed = DataOptions(paths=("-",))
+    source, tokenizer = _open(config.model, typed)
     model = load_model(source, devices.choose_device(config.device)).eval()
-    encoder = Encoder(tokenizer)
+    encoder = Encoder(tokenizer.rules(), typed)
     chat = bool(tokenizer.stock.chat_template) if config.chat is None else config.chat
     return lambda prompt: complete(model, tokenizer, encoder.prompt(prompt, chat=chat), config, source.positions)
 
 
-def _open(options: ModelOptions, chat_template: str | None) -> tuple[Source, Tokenizer]:
+def _open(options: ModelOptions, data: DataOptions) -> tuple[Source, Tokenizer]:
     source = open_source(options)
     name = options.tokenizer or (str(source.folder) if source.is_local else options.name)
-    tokenizer = load_tokenizer(name, chat_template=chat_template, trust_remote_code=options.trust_remote_code)
+    tokenizer = tokenizer_for(name, data, trust_remote_code=options.trust_remote_code)
     source.check_tokenizer(tokenizer)
     return source, tokenizer
 
@@ -147,9 +152,7 @@ def _training_data(config: TrainConfig, tokenizer: Tokenizer, max_length: int) -
     store = opened(config.data)
     data = select(store, max_length, hold_out=fraction)
     if config.eval.paths:
-        # Encoded as the training data was, which for a given store need not be as the flags say.
-        options = replace(config.data, paths=config.eval.paths, **store.manifest.key["options"])
-        return data, select(opened(options), max_length)
+        return data, select(opened(replace(alike(store, config.data), paths=config.eval.paths)), max_length)
     return data, select(store, max_length, hold_out=fraction, held=True) if fraction else None
 
 

@@ -19,6 +19,11 @@ def warn(message: str) -> None:
     logging.getLogger("padless").warning("Note: %s", message)
 
 
+def inform(message: str) -> None:
+    """How a long job is getting on. The command shows it; in Python, set the logger `padless` to INFO."""
+    logging.getLogger("padless").info(message)
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known word, or nothing when none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)

@@ -17,12 +17,14 @@ COMMANDS: dict[str, type[Section]] = {
     "train": options.TrainConfig,
     "prepare": options.PrepareConfig,
     "show": options.ShowConfig,
+    "tokenizer": options.TokenizerConfig,
     "eval": options.EvalConfig,
     "generate": options.GenerateConfig,
     "verify": options.VerifyConfig,
     "demo": options.DemoConfig,
 }
 _WITH_JSON = ("prepare", "show", "eval", "verify")
+_LISTED = {"template_args": "NAME=VALUE", "special_tokens": "TOKEN"}
 _PLACEHOLDERS = {int: "N", float: "X"}
 
 
@@ -40,6 +42,8 @@ def read_command(arguments: list[str]) -> tuple[str, Any, bool]:
         command = commands.add_parser(name, help=kind.__doc__, description=kind.__doc__, allow_abbrev=False)
         if name == "train":
             command.add_argument("file", nargs="?", type=Path, metavar="RUN.yaml", help="options; flags override it")
+        if name == "tokenizer":
+            command.add_argument("action", choices=["train"])
         if name in _WITH_JSON:
             command.add_argument("--json", action="store_true", help="print only JSON on standard output")
         sections = dict.fromkeys(leaf.path[0] for leaf in leaves(kind) if len(leaf.path) > 1)
@@ -71,7 +75,7 @@ def _add(parser: Any, leaf: Leaf) -> None:
     if kind is bool:
         settings["action"] = argparse.BooleanOptionalAction if optional else "store_true"
     elif typing.get_origin(kind) is tuple:
-        settings |= {"nargs": "+", "action": "extend", "metavar": "PATH"}
+        settings |= {"nargs": "+", "action": "extend", "metavar": _LISTED.get(leaf.path[-1], "PATH")}
     elif typing.get_origin(kind) is Literal:
         settings["metavar"] = "|".join(typing.get_args(kind))
     else:

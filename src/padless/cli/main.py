@@ -1,14 +1,21 @@
 """The `padless` command. torch is imported only by the commands that need it, after their flags are read."""
 
 import importlib
+import logging
 import os
 import sys
 
 from padless.cli.flags import read_command
 from padless.errors import UserError
+from padless.files.ranks import rank
 from padless.reports.terminal import harmless
 
-_MODULES = {"prepare": "stores", "show": "stores", "demo": "demo"}
+_MODULES = {"prepare": "stores", "show": "stores", "tokenizer": "stores", "demo": "demo"}
+
+
+class _Harmless(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return harmless(record.getMessage())
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -19,6 +26,8 @@ def main(arguments: list[str] | None = None) -> int:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         name, config, as_json = read_command(sys.argv[1:] if arguments is None else arguments)
+        if arguments is None:
+            _own_process(name, config)
         command = getattr(importlib.import_module(f"padless.cli.{_MODULES.get(name, 'models')}"), f"run_{name}")
         command(config, as_json=True) if as_json else command(config)
         sys.stdout.flush()
@@ -35,6 +44,18 @@ def main(arguments: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _own_process(name: str, config: object) -> None:
+    """What the command may do to its process, and a library may not."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Harmless())
+    logger = logging.getLogger("padless")
+    logger.addHandler(handler)
+    logger.setLevel(logging.ERROR if rank() else logging.INFO)
+    if _MODULES.get(name) == "stores" and not getattr(config, "trust_remote_code", False):
+        # transformers then takes torch for absent, and loads a tokenizer in a third of the time.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
 def _fail(message: str) -> int:

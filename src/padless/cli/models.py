@@ -41,6 +41,7 @@ def run_train(config: TrainConfig) -> list[Evaluated]:
         if held_out.store is not run.data.store:
             rows += ledger.store_rows(held_out.account.ledger, held_out.account.store, "Held-out")
         rows += ledger.piece_rows(held_out.account, "Held-out")
+        rows.append(("", f"{run.also_in_training:,} of these examples also occur in the training data"))
     rows += probe_rows(config.model.name, run.verdict) + setting_rows(run.config, run.steps, run.plan.epoch_steps)
     print(labelled(rows), flush=True)
     evaluations = follow(run.events, run.steps, console())

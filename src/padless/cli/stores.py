@@ -1,13 +1,15 @@
-"""`prepare` and `show`."""
+"""`prepare`, `show` and `tokenizer train`, none of which needs torch."""
 
 import json
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 
-from padless.config.options import PrepareConfig, ShowConfig
+from padless.config.options import PrepareConfig, ShowConfig, TokenizerConfig
 from padless.encoding.tokenizer import load_tokenizer
-from padless.preparing.prepare import prepare
+from padless.files.ranks import rank
+from padless.preparing.prepare import prepare, tokenizer_for
+from padless.preparing.vocabulary import train_tokenizer
 from padless.reports import ledger
 from padless.reports.examples import marked
 from padless.reports.terminal import console, harmless, labelled
@@ -18,14 +20,26 @@ EXAMPLES_SHOWN = 10
 
 
 def run_prepare(config: PrepareConfig, *, as_json: bool = False) -> None:
-    template = config.data.chat_template
-    tokenizer = load_tokenizer(config.tokenizer, chat_template=template, trust_remote_code=config.trust_remote_code)
+    tokenizer = tokenizer_for(config.tokenizer, config.data, trust_remote_code=config.trust_remote_code)
     store = prepare(config.data, tokenizer, config.task, Path(config.out))
+    if rank():
+        return
     if as_json:
         print(json.dumps(asdict(store.manifest.ledger)))
     else:
         rows = ledger.store_rows(store.manifest.ledger, config.out) + ledger.token_rows(store.manifest, tokenizer)
         print(labelled([*rows, ("Store", config.out)]))
+
+
+def run_tokenizer(config: TokenizerConfig) -> None:
+    size, counts = train_tokenizer(config)
+    fewer = f", as the text yields no more than these of the {config.vocab_size:,} asked" * (size < config.vocab_size)
+    records = f"{counts['read']:,} read = {counts['used']:,} used + {counts['read'] - counts['used']:,} with no text"
+    print(
+        labelled(
+            [("Records", records), ("Tokenizer", f"{config.kind}, {size:,} tokens{fewer}"), ("Folder", config.out)]
+        )
+    )
 
 
 def run_show(config: ShowConfig, *, as_json: bool = False) -> None:

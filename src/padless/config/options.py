@@ -12,7 +12,21 @@ Task = Literal["causal"]
 Precision = Literal["fp32", "bf16"]
 Schedule = Literal["cosine", "linear", "constant"]
 SaveDtype = Literal["fp32", "bf16", "fp16"]
+Format = Literal["jsonl", "json", "csv", "tsv", "text", "parquet", "arrow"]
+Shape = Literal[
+    "text",
+    "messages",
+    "sharegpt",
+    "input_ids",
+    "prompt/completion",
+    "prompt/response",
+    "input/output",
+    "question/answer",
+    "alpaca",
+    "dolly",
+]
 
+_TOKENIZER = "a name on the Hugging Face Hub, a folder, or a tokenizer.json, SentencePiece .model or vocab.txt"
 _TASK = "what the model learns"
 _REMOTE_CODE = "run the Python code that comes with the model or tokenizer"
 _MAX_LENGTH = "most ids in a piece; longer text is split, a longer chat cut (default: 8192, or the model's limit)"
@@ -21,21 +35,62 @@ _MAX_LENGTH = "most ids in a piece; longer text is split, a longer chat cut (def
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(Section):
     name: str = option("a name on the Hugging Face Hub, a folder, or a config.json", flag="--model")
-    tokenizer: str | None = option("a name or folder (default: the model's)", None)
+    tokenizer: str | None = option(_TOKENIZER + " (default: the model's)", None)
     from_scratch: bool = option("start from random weights, taking only the model's config", False)
     trust_remote_code: bool = option(_REMOTE_CODE, False, free=True)
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataOptions(Section):
+class ReadOptions(Section):
+    """From files to what each record says. No tokenizer plays a part."""
+
     paths: tuple[str, ...] = option(
-        "JSONL files (plain or .gz), folders or globs; or one store", flag="--data", also=("dataset",)
+        "files, folders, globs, URLs, or - for standard input; or one store", flag="--data", also=("dataset",)
     )
+    format: Format | None = option("of every file (default: by its name, then by its first bytes)", None)
+    encoding: str = option("of text that has no byte-order mark, such as cp1252", "utf-8")
+    text_unit: Literal["file", "line", "paragraph"] | None = option(
+        "what makes one document in plain text (default: file)", None, also=("sample-by", "line-by-line")
+    )
+    literal_quotes: bool = option('in CSV and TSV, " is text and never encloses a cell', False)
+    shape: Shape | None = option("which fields to train on, where a record has several shapes", None)
+    text_field: str | None = option("the field, or dotted path, that holds the text or the messages", None)
+    prompt_field: str | None = option("the field, or dotted path, that holds the prompt", None)
+    answer_field: str | None = option("the field, or dotted path, that holds the answer", None)
+    on_error: Literal["stop", "skip"] = option("what to do with a malformed record", "stop")
+    max_record_mb: int = option("refuse a larger record", 256, least=1, free=True)
+    max_depth: int = option("refuse a record whose JSON nests deeper", 100, least=1, below=301, free=True)
+    max_expansion: int = option("refuse a compressed file that grows more times over", 300, least=1, free=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if bool(self.prompt_field) != bool(self.answer_field):
+            raise UserError("--prompt-field and --answer-field go together. Give both.")
+        if sum(map(bool, (self.shape, self.text_field, self.prompt_field))) > 1:
+            raise UserError("--shape, --text-field and --prompt-field each say what to train on. Give one of them.")
+        try:
+            "a".encode(self.encoding)
+        except (LookupError, ValueError):
+            raise UserError(f"--encoding {self.encoding} is unknown. Give one such as cp1252 or utf-16-le.") from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(ReadOptions):
     document_end: str | None = option("the token that ends a document (default: the end-of-text token)", None)
-    chat_template: str | None = option("a Jinja file to use in place of the tokenizer's chat template", None)
+    chat_template: str | None = option("a Jinja file, or `plain`, in place of the tokenizer's chat template", None)
+    template_args: tuple[str, ...] | None = option(
+        "NAME=VALUE for the chat template, such as enable_thinking=false", None, also=("chat-template-kwargs",)
+    )
+    train_on: Literal["answers", "last", "all"] = option("of a chat: every answer, the last, or every token", "answers")
     plain_prompts: bool = option("join prompt and completion as they are, without the chat template", False)
     parse_control_tokens: bool = option("read control tokens typed in the data as tokens, not as text", False)
-    on_error: Literal["stop", "skip"] = option("what to do with a malformed record", "stop")
+    lower_case: bool = option("make a WordPiece tokenizer, such as a bare vocab.txt, lower-case its text", False)
+    min_characters: int = option("drop a record with fewer, less punctuation and repeated spaces", 0, least=0)
+    min_tokens: int = option("drop a record with fewer, special tokens included", 0, least=0)
+    deduplicate: bool = option("drop an example whose tokens and targets equal an earlier one's", False)
+    workers: int | None = option(
+        "processes that tokenize (default: one a core)", None, least=1, free=True, also=("num-proc",)
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,10 +168,22 @@ class PrepareConfig(Section):
     """Tokenize files into a store."""
 
     data: DataOptions
-    tokenizer: str = option("a name on the Hugging Face Hub, or a folder")
+    tokenizer: str = option(_TOKENIZER)
     out: str = option("the store's folder")
     task: Task = option(_TASK, "causal")
     trust_remote_code: bool = option(_REMOTE_CODE, False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerConfig(Section):
+    """Train a tokenizer on your files."""
+
+    data: ReadOptions
+    out: str = option("a new folder for the tokenizer")
+    kind: Literal["bpe", "wordpiece", "unigram"] = option("the algorithm", "bpe", also=("type", "model-type"))
+    vocab_size: int = option("most tokens, special ones included", 32000, least=1, below=2**31)
+    special_tokens: tuple[str, ...] | None = option("more of them, such as a chat template's", None)
+    lower_case: bool = option("lower-case all text", False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,7 @@
 """A YAML file and flags to a config."""
 
+import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -9,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from padless.config.options import CONFIG_FORMAT
 from padless.config.tree import Leaf, Section, leaves, nearest
-from padless.errors import UserError, cause
+from padless.errors import UserError, cause, suggestion
 from padless.files.paths import read_text
 
 Config = TypeVar("Config", bound=Section)
@@ -49,7 +51,7 @@ def parse(kind: type[Config], flags: Mapping[tuple[str, ...], Any], file: Path |
     values = saved | dict(flags)
     tree: dict[str, Any] = {path[0]: {} for path in known if len(path) > 1}
     for path, value in values.items():
-        (tree[path[0]] if len(path) > 1 else tree)[path[-1]] = value
+        (tree[path[0]] if len(path) > 1 else tree)[path[-1]] = _listed(value) if known[path].takes_many else value
     try:
         return TypeAdapter(kind).validate_python(tree)
     except ValidationError as errors:
@@ -59,6 +61,15 @@ def parse(kind: type[Config], flags: Mapping[tuple[str, ...], Any], file: Path |
             raise UserError(f"{leaf.flag} is missing. Give {leaf.about.help}.") from None
         place = leaf.flag if leaf.path in flags else f"{file}: {'.'.join(leaf.path)}"
         raise UserError(f"{place} is {error['input']!r}. {error['msg']}.") from None
+
+
+def from_keywords(kind: type[Config], keywords: Mapping[str, Any]) -> Config:
+    """Each keyword is a flag, written with underscores."""
+    known = {leaf.flag.removeprefix("--").replace("-", "_"): leaf for leaf in leaves(kind)}
+    if (name := next((name for name in keywords if name not in known), None)) is not None:
+        raise UserError(f"{name} is not an option.{suggestion(name, known)}")
+    values = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in keywords.items()}
+    return parse(kind, {known[name].path: value for name, value in values.items() if value is not None})
 
 
 def _read(file: Path, known: Mapping[tuple[str, ...], Leaf]) -> dict[tuple[str, ...], Any]:
@@ -78,11 +89,16 @@ def _read(file: Path, known: Mapping[tuple[str, ...], Leaf]) -> dict[tuple[str, 
             values |= {(str(key), str(name)): inner for name, inner in value.items()}
         elif value is not None or not any(path[0] == key for path in known):  # An empty section says nothing.
             values[_SHORTHANDS.get(key, (str(key),))] = value
-    for path, value in values.items():
+    for path in values:
         if path not in known:
             near = nearest(path[-1], known.values())
             hint = f" Did you mean {'.'.join(near.path)}?" if near else ""
             raise UserError(f"{file}: {'.'.join(path)} is not an option.{hint} (a.b is written as b, indented under a)")
-        if path[-1] == "paths" and isinstance(value, str):
-            values[path] = [value]
     return {path: value for path, value in values.items() if value is not None}
+
+
+def _listed(value: Any) -> Any:
+    """An option that takes several words also takes one alone, or a mapping for NAME=VALUE."""
+    if isinstance(value, Mapping):
+        return [f"{name}={item if isinstance(item, str) else json.dumps(item)}" for name, item in value.items()]
+    return [value] if isinstance(value, str) else value

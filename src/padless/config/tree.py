@@ -35,6 +35,10 @@ class Leaf:
     def flag(self) -> str:
         return self.about.flag or "--" + self.path[-1].replace("_", "-")
 
+    @property
+    def takes_many(self) -> bool:
+        return self.type in (tuple[str, ...], tuple[str, ...] | None)
+
     def value(self, config: "Section") -> Any:
         found: Any = config
         for name in self.path:

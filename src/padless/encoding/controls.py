@@ -15,15 +15,26 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from padless.encoding.tokenizing import Tokenize
+
 # Letters and digits alone, so that it passes through a template's filters unchanged. No id depends on it.
 SECRET = "x" + secrets.token_hex(8)
 _HIDDEN = re.compile(rf"{SECRET}t(\d+)x")
 
 
 class Controls:
-    def __init__(self, stock: Any, template_text: str, *, parse_typed: bool) -> None:
-        state = json.loads(stock.backend_tokenizer.to_str())
+    def __init__(self, backend: str, template_text: str, *, parse_typed: bool) -> None:
+        """`backend` is the content of a tokenizer.json."""
+        state = json.loads(backend)
         state |= {"post_processor": None, "padding": None, "truncation": None}
+        if state["model"].get("dropout"):  # BPE's, which would give other ids each time.
+            state["model"]["dropout"] = None
+        vocabulary = state["model"]["vocab"]
+        if isinstance(vocabulary, list):
+            vocabulary = {piece: number for number, (piece, _) in enumerate(vocabulary)}
+        vocabulary = vocabulary | {token["content"]: token["id"] for token in state["added_tokens"]}
+        self.size: int = max(vocabulary.values()) + 1
+        self.unknown: int | None = state["model"].get("unk_id", vocabulary.get(state["model"].get("unk_token")))
         # Some vocabularies add runs of white space as tokens; a template that writes those means no control by it.
         tokens = [
             token
@@ -37,20 +48,21 @@ class Controls:
         self._names = {number: name for name, number in self.ids.items()}
         self._parse_typed = parse_typed
 
-        self.backend: Any = tokenizers.Tokenizer.from_str(json.dumps(state))
-        self.backend.encode_special_tokens = not parse_typed
+        self._backend: Any = tokenizers.Tokenizer.from_str(json.dumps(state))
+        self._backend.encode_special_tokens = not parse_typed
+        self.tokenize = Tokenize(self._backend, state)
         matching = ("lstrip", "rstrip", "normalized")
         stand_ins = {_stand_in(token["id"]): token for token in tokens}
-        self.backend.add_tokens(
+        self._backend.add_tokens(
             [tokenizers.AddedToken(name, **{key: token[key] for key in matching}) for name, token in stand_ins.items()]
         )
-        own = self.backend.get_vocab()
-        real = stock.get_vocab() | {name: token["id"] for name, token in stand_ins.items()}
+        own = self._backend.get_vocab()
+        real = vocabulary | {name: token["id"] for name, token in stand_ins.items()}
         self._real = np.zeros(max(own.values()) + 1, np.uint32)
         self._real[list(own.values())] = [real[name] for name in own]
         self._slips = np.zeros(len(self._real), bool)
         if not parse_typed:
-            self._slips[[own[name] for name in self.ids if name != stock.unk_token]] = True
+            self._slips[[own[name] for name, number in self.ids.items() if number != self.unknown]] = True
 
     def hide(self, value: Any) -> Any:
         """Disguise the control tokens typed anywhere in a JSON value, so that a template takes them for text."""
@@ -73,18 +85,22 @@ class Controls:
     def count_typed(self, text: str) -> int:
         return 0 if self._parse_typed else len(self.pattern.findall(text))
 
-    def real_ids(self, encoded: list[int]) -> tuple[NDArray[np.uint32], NDArray[np.intp]]:
-        """The model's ids for the copy's, and the place in `encoded` from which each came."""
-        ids, origins = np.array(encoded, np.intp), np.arange(len(encoded))
-        if self._slips[ids].any():
-            # A unigram or word-level model finds `</s>` among its ordinary pieces. Spell it out instead.
-            spelled = [self._spell(number) if self._slips[number] else [number] for number in encoded]
-            ids, origins = np.concatenate(spelled), np.repeat(origins, [len(letters) for letters in spelled])
+    def real_ids(self, ids: NDArray[np.uint32]) -> tuple[NDArray[np.uint32], NDArray[np.intp] | slice]:
+        """The model's ids for the copy's, and the place in `ids` from which each came."""
+        if not (slips := self._slips[ids]).any():
+            return self._real[ids], slice(None)
+        # A unigram or word-level model finds `</s>` among its ordinary pieces. Spell it out instead.
+        spelled = [self._spell(number) for number in ids[slips].tolist()]
+        counts = np.ones(len(ids), np.intp)
+        counts[slips] = [len(letters) for letters in spelled]
+        origins = np.repeat(np.arange(len(ids)), counts)
+        ids = ids[origins]
+        ids[slips[origins]] = np.concatenate(spelled)
         return self._real[ids], origins
 
     def _spell(self, number: int) -> list[int]:
         return [
-            token.id for letter in self.backend.id_to_token(number) for token in self.backend.model.tokenize(letter)
+            token.id for letter in self._backend.id_to_token(number) for token in self._backend.model.tokenize(letter)
         ]
 
 

@@ -3,24 +3,31 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from padless.config.options import DataOptions
 from padless.encoding.controls import Controls
-from padless.encoding.shapes import Chat, Completion, Document, Dropped, recognise
-from padless.encoding.tokenizer import Tokenizer
-from padless.encoding.turns import SAMPLE, Turns, render
+from padless.encoding.messages import is_trained
+from padless.encoding.ready import ready_ids
+from padless.encoding.shapes import Chat, Document, Dropped, Ids, Shapes, has_characters, texts_of, well_formed
+from padless.encoding.template import Template
+from padless.encoding.tokenizer import Rules
+from padless.encoding.tokenizing import Tokens
+from padless.encoding.turns import SAMPLE, Turns
 from padless.errors import RecordError, UserError
 
 TYPED_CONTROLS = "control tokens kept as text"
 SEAMS = "trained tokens that begin in the prompt"
 LOST_REASONING = "reasonings left out by the template"
 LOST_CONTENT = "answers that the template shortens"
+PLAIN_CHATS = "chats in the plain format, as the tokenizer has no chat template"
 
 
 class Kind(IntEnum):
@@ -34,6 +41,7 @@ class Example:
     ids: NDArray[np.uint32]
     trained: NDArray[np.bool_]
     cuts: NDArray[np.int64]  # The length up to the end of each trained turn.
+    unknown: int = 0  # Tokens that stand for text which the vocabulary cannot spell.
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,8 @@ class Draft:
 
     kind: Kind
     text: str
-    spans: Sequence[tuple[int, int]] = ()  # The trained characters of a chat.
+    spans: Sequence[tuple[int, int]] = ()  # The trained characters of a chat,
+    ends: Sequence[int] = ()  # and where it may be cut.
     framed: bool = True  # Whether it takes a document's first and last tokens.
 
 
@@ -51,97 +60,155 @@ def _squeezed(text: str) -> str:
 
 
 class Encoder:
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        *,
-        document_end: str | None = None,
-        plain_prompts: bool = False,
-        parse_control_tokens: bool = False,
-    ) -> None:
-        self.start, self.end = tokenizer.document_start(), tokenizer.document_end(document_end)
+    """`notes` and `stops` grow as records are encoded; whoever reports them clears them."""
+
+    def __init__(self, rules: Rules, options: DataOptions) -> None:
+        self.shapes = Shapes(options)
         self.notes: Counter[str] = Counter()
         self.stops: set[int] = set()
-        self._stock = stock = tokenizer.stock
-        self._prompts_as_chats = bool(stock.chat_template) and not plain_prompts
-        template_text = str(stock.chat_template or "")
+        self._rules, self._options = rules, options
+        self._template = Template(rules.templates, rules.special_tokens, options.template_args)
+        self._template_text = self._template.text
         with suppress(RecordError):  # The sample shows tokens that the template puts together from parts.
-            template_text += render(stock, SAMPLE)
-        self._controls = Controls(stock, template_text, parse_typed=parse_control_tokens)
-        self._turns = Turns(stock, self._controls.pattern)
+            self._template_text += self._template.render(SAMPLE)
 
-    def draft(self, record: dict[str, Any]) -> Draft | Dropped:
-        match shape := recognise(record, prompts_as_chats=self._prompts_as_chats):
-            case Document(text):
-                draft = Draft(Kind.DOCUMENT, text)
-            case Completion(prompt, completion):
-                draft = Draft(Kind.CHAT, prompt + completion, [(len(prompt), len(prompt + completion))])
-            case Chat():
-                return self._draft_chat(self._hidden(shape))
+    def __getstate__(self) -> dict[str, Any]:
+        """Each process builds its own of the two below, around its own secret."""
+        return {name: value for name, value in vars(self).items() if name not in ("_controls", "_turns")}
+
+    @cached_property
+    def _controls(self) -> Controls:
+        return Controls(self._rules.backend, self._template_text, parse_typed=self._options.parse_control_tokens)
+
+    @cached_property
+    def _turns(self) -> Turns:
+        return Turns(self._template, self._controls.pattern)
+
+    def draft(self, record: dict[str, Any]) -> Draft | Example | Dropped:
+        content, least = self.shapes.recognise(record), self._options.min_characters
+        if least and (texts := texts_of(content)) and not has_characters(" ".join(texts), least):
+            return Dropped("too few characters")
+        match content:
             case Dropped():
-                return shape
-        self.notes[TYPED_CONTROLS] += self._controls.count_typed(draft.text)
-        self.stops.add(self.end)
+                return content
+            case Ids(fields):
+                return self._ready(*ready_ids(fields, self._controls.size))
+            case Document(text):
+                draft: Draft | Dropped = self._framed(Draft(Kind.DOCUMENT, text))
+            case Chat() if self._options.plain_prompts or (content.joinable and not self._rules.has_template):
+                draft = self._joined(content)
+            case Chat():
+                draft = self._templated(content)
+        if isinstance(draft, Draft):
+            well_formed(draft.text)
         return draft
 
-    def _hidden(self, chat: Chat) -> Chat:
-        if not self._stock.chat_template:
-            raise UserError("the tokenizer has no chat template. For chats, give --chat-template FILE.")
-        return Chat(self._controls.hide(chat.messages), self._controls.hide(chat.tools))
+    def _framed(self, draft: Draft) -> Draft:
+        self.notes[TYPED_CONTROLS] += self._controls.count_typed(draft.text)
+        self.stops.add(self._rules.end)
+        return draft
 
-    def _draft_chat(self, chat: Chat) -> Draft:
-        rendered = self._turns.split(chat)
-        whole = _squeezed("".join(rendered.parts))
+    def _joined(self, chat: Chat) -> Draft | Dropped:
+        if chat.prompt != 1 or len(chat.messages) != 2 or chat.tools or chat.messages[1].keys() != {"role", "content"}:
+            return self._templated(chat)  # Only a template can place a system prompt, tools or more turns.
+        prompt, answer = texts_of(chat)
+        prompt += "" if chat.joinable else "\n\n"
+        start, end = 0 if self._options.train_on == "all" else len(prompt), len(prompt + answer)
+        return self._framed(Draft(Kind.CHAT, prompt + answer, [(start, end)]))
+
+    def _templated(self, chat: Chat) -> Draft | Dropped:
+        everything = self._options.train_on == "all"
+        answers = [place for place, message in enumerate(chat.messages) if message["role"] == "assistant"]
+        first = {"all": 0, "answers": chat.prompt, "last": max([chat.prompt, *answers])}[self._options.train_on]
+        messages = [m | {"weight": 0} if n < first and n in answers else m for n, m in enumerate(chat.messages)]
+        if not everything and not any(map(is_trained, messages)):
+            return Dropped("no assistant turn")
+        chat = self._hidden(replace(chat, messages=messages))
+        rendered = self._turns.split(chat, everything=everything)
+
+        whole = _squeezed("".join(part.text for part in rendered.parts))
         for message in chat.messages:
-            reasoning = next(filter(None, map(message.get, ("reasoning_content", "thinking", "reasoning"))), "")
-            self.notes[LOST_REASONING] += _squeezed(str(reasoning)) not in whole
+            self.notes[LOST_REASONING] += _squeezed(message.get("reasoning_content", "")) not in whole
             self.notes[LOST_CONTENT] += message["role"] == "assistant" and _squeezed(message["content"]) not in whole
-        parts, typed = zip(*map(self._controls.reveal, rendered.parts), strict=True)
-        self.notes[TYPED_CONTROLS] += sum(typed)
+        texts, typed = zip(*(self._controls.reveal(part.text) for part in rendered.parts), strict=True)
+        self.notes.update({TYPED_CONTROLS: sum(typed), PLAIN_CHATS: int(not self._rules.has_template)})
         self.stops.update(self._controls.ids[stop] for stop in rendered.stops)
-        edges = list(accumulate(map(len, parts)))
-        return Draft(Kind.CHAT, "".join(parts), list(zip(edges[:-1:2], edges[1::2], strict=True)), framed=False)
+        placed = list(zip(rendered.parts, texts, accumulate(map(len, texts)), strict=True))
+        spans = [(end - len(text), end) for part, text, end in placed if part.trained and text]
+        ends = [end for part, _, end in placed if part.ends_answer] + [placed[-1][2]] * everything
+        return Draft(Kind.CHAT, "".join(texts), spans, ends, framed=False)
+
+    def _hidden(self, chat: Chat) -> Chat:
+        hide = self._controls.hide
+        return replace(chat, messages=hide(chat.messages), tools=hide(chat.tools), arguments=hide(chat.arguments))
 
     def prompt(self, text: str, *, chat: bool) -> list[int]:
         """The ids that an answer to `text`, or the rest of it, would have followed in training."""
         if text != text.encode(errors="replace").decode():
             raise UserError("The prompt is not UTF-8 text. Check the terminal's encoding.")
-        opening = [] if chat or self.start is None else [self.start]
+        opening = [] if chat or self._rules.start is None else [self._rules.start]
         if chat:
             question = self._hidden(Chat([{"role": "user", "content": text}]))
-            text, _ = self._controls.reveal(render(self._stock, question, prompt=True))
-        encoding = self._controls.backend.encode(text, add_special_tokens=False)
-        return opening + self._controls.real_ids(encoding.ids)[0].tolist()
+            text, _ = self._controls.reveal(self._template.render(question, prompt=True))
+        (tokens,) = self._controls.tokenize.tokens([text])
+        return opening + self._controls.real_ids(tokens[:, 0].astype(np.uint32))[0].tolist()
 
-    def encode(self, drafts: Sequence[Draft]) -> list[Example | Dropped]:
-        backend = self._controls.backend
-        tokenize = backend.encode_batch if any(draft.spans for draft in drafts) else backend.encode_batch_fast
-        encodings = tokenize([draft.text for draft in drafts], add_special_tokens=False)
-        return [self._example(draft, encoding) for draft, encoding in zip(drafts, encodings, strict=True)]
+    def encode(self, drafts: Sequence[Draft | Example | Dropped]) -> list[Example | Dropped]:
+        tokenize, waiting = self._controls.tokenize, [draft for draft in drafts if isinstance(draft, Draft)]
+        documents = iter(tokenize.ids([draft.text for draft in waiting if draft.kind == Kind.DOCUMENT]))
+        chats = iter(tokenize.tokens([draft.text for draft in waiting if draft.kind == Kind.CHAT]))
+        results: list[Example | Dropped] = []
+        for draft in drafts:
+            if isinstance(draft, Draft):
+                draft = (
+                    self._document(next(documents)) if draft.kind == Kind.DOCUMENT else self._chat(draft, next(chats))
+                )
+            if isinstance(draft, Example) and len(draft.ids) < self._options.min_tokens:
+                draft = Dropped("too few tokens")
+            results.append(draft)
+        return results
 
-    def _example(self, draft: Draft, encoding: Any) -> Example | Dropped:
-        ids, origins = self._controls.real_ids(encoding.ids)
+    def _document(self, ids: NDArray[np.uint32]) -> Example | Dropped:
+        ids, _ = self._controls.real_ids(ids)
+        return self._example(Kind.DOCUMENT, ids, np.ones(len(ids), bool), (), framed=True)
+
+    def _chat(self, draft: Draft, tokens: Tokens) -> Example | Dropped:
+        ids, origins = self._controls.real_ids(tokens[:, 0].astype(np.uint32))
+        starts, ends = tokens[origins, 1:].T
+        trained = np.zeros(len(ids), bool)
+        for start, end in draft.spans:
+            # A token that holds any character of the answer is trained, also when it begins in the prompt.
+            first, last = int(np.searchsorted(ends, start, "right")), int(np.searchsorted(starts, end))
+            if first < last and starts[first] < start and not trained[first]:
+                swallowed_space = self._controls.is_control(int(ids[first]))  # By a header that strips to its right.
+                first += swallowed_space
+                self.notes[SEAMS] += not swallowed_space
+            trained[first:last] = True
+        return self._example(
+            Kind.CHAT, ids, trained, np.unique(np.searchsorted(starts, draft.ends)), framed=draft.framed
+        )
+
+    def _ready(self, ids: NDArray[np.uint32], trained: NDArray[np.bool_]) -> Example | Dropped:
+        self.stops.add(self._rules.end)
+        if trained[1:].all():
+            return self._example(Kind.DOCUMENT, ids, trained, (), framed=False)
+        return self._example(
+            Kind.CHAT, ids, trained, 2 + np.flatnonzero(trained[1:] & ~np.append(trained[2:], False)), framed=False
+        )
+
+    def _example(
+        self, kind: Kind, ids: NDArray[np.uint32], trained: NDArray[np.bool_], cuts: Any, *, framed: bool
+    ) -> Example | Dropped:
         if not len(ids):
             return Dropped("empty")
-        trained = np.full(len(ids), draft.kind == Kind.DOCUMENT)
-        cuts = []
-        if draft.spans:
-            starts, ends = np.array(encoding.offsets)[origins].T
-            for start, end in draft.spans:
-                # A token that holds any character of the answer is trained, also when it begins in the prompt.
-                first, last = int(np.searchsorted(ends, start, "right")), int(np.searchsorted(starts, end))
-                if first < last and starts[first] < start:
-                    swallowed_space = self._controls.is_control(
-                        int(ids[first])
-                    )  # By a header that strips to its right.
-                    first += swallowed_space
-                    self.notes[SEAMS] += not swallowed_space
-                trained[first:last] = True
-                cuts.append(last)
-        if draft.framed:
-            opening = [] if self.start is None else [self.start]
-            ids = np.concatenate([opening, ids, [self.end]], dtype=np.uint32, casting="unsafe")
+        # In some vocabularies the unknown token is the end token, and never stands for text.
+        unknown = 0 if self._controls.unknown == self._rules.end else np.count_nonzero(ids == self._controls.unknown)
+        if framed:
+            opening = [] if self._rules.start is None else [self._rules.start]
+            ids = np.concatenate([opening, ids, [self._rules.end]], dtype=np.uint32, casting="unsafe")
             trained = np.concatenate([np.zeros(len(opening), bool), trained, [True]])
-            cuts = [len(ids)] * len(cuts)
+            cuts = [len(ids)] * (kind == Kind.CHAT)
         trained[0] = False
-        return Example(draft.kind, ids, trained, np.array(cuts, np.int64))
+        if not trained.any():
+            return Dropped("no target")
+        return Example(kind, ids, trained, np.array(cuts, np.int64), int(unknown))

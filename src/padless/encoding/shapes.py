@@ -1,15 +1,41 @@
-"""What a record holds: a document, a prompt with its completion, or a chat."""
+"""What a record holds: a document, a prompt with its answer, a chat, or ready ids."""
 
-import json
-from dataclasses import dataclass
+import re
+import string
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any
 
+from padless.config.options import ReadOptions
+from padless.encoding.messages import (
+    Message,
+    as_text,
+    decoded,
+    from_sharegpt,
+    read_messages,
+    read_tools,
+    shown,
+    tidied,
+)
 from padless.errors import RecordError
+from padless.readers.record import tidy, unknown_shape
 
-Message = dict[str, Any]
-
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_OTHER_ROLE_NAMES = {"human": "user", "gpt": "assistant", "function": "tool"}
+_CHAT_FIELDS = ("system", "tools", "chat_template_kwargs")
+_INSTRUCTION_FIELDS = ("input", "context", "history", *_CHAT_FIELDS)
+# For each shape: the fields that make it, the last of which holds what is trained, and those that it also reads.
+_SHAPES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "text": (("text",), ()),
+    "messages": (("messages",), _CHAT_FIELDS),
+    "sharegpt": (("conversations",), _CHAT_FIELDS),
+    "input_ids": (("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks", "seq_lengths")),
+    "prompt/completion": (("prompt", "completion"), _CHAT_FIELDS),
+    "prompt/response": (("prompt", "response"), _CHAT_FIELDS),
+    "input/output": (("input", "output"), _CHAT_FIELDS),
+    "question/answer": (("question", "answer"), _INSTRUCTION_FIELDS),
+    "alpaca": (("instruction", "output"), _INSTRUCTION_FIELDS),
+    "dolly": (("instruction", "response"), _INSTRUCTION_FIELDS),
+}
+_PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}]+")
 
 
 @dataclass(frozen=True)
@@ -18,124 +44,172 @@ class Document:
 
 
 @dataclass(frozen=True)
-class Completion:
-    prompt: str
-    completion: str
-
-
-@dataclass(frozen=True)
 class Chat:
     messages: list[Message]
     tools: list[Any] | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)  # For the template.
+    prompt: int = 0  # So many of the first messages are a prompt, whose answers are only context.
+    joinable: bool = False  # A prompt and its completion, which need no template: one is the other's continuation.
+
+
+@dataclass(frozen=True)
+class Ids:
+    fields: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Dropped:
-    """A well-formed record with nothing to learn from."""
+    """A record that makes no example."""
 
     reason: str
 
 
-def recognise(record: dict[str, Any], *, prompts_as_chats: bool) -> Document | Completion | Chat | Dropped:
-    named = _tidy(record)
-    shapes = [name for name in ("text", "messages", "completion") if name in named]
-    if not shapes:
-        found = ", ".join(json.dumps(name) for name in record) or "none"
-        raise RecordError(f'no "text", "messages", or "prompt" and "completion" among its fields ({found}). Rename one')
-    filled = [name for name in shapes if named[name] not in (None, "", [])]
-    if len(filled) > 1:
-        raise RecordError(f'has both "{filled[0]}" and "{filled[1]}", so it is unclear which to train on. Keep one')
-    if not filled:
-        return Dropped("empty")
-    if filled == ["text"]:
-        text = _text(named["text"], '"text"')
-        return Document(text) if text.strip() else Dropped("empty")
-    if filled == ["messages"]:
-        return _chat(_messages(named["messages"]), named)
-
-    prompt, completion = named.get("prompt"), named["completion"]
-    if prompt is None:
-        raise RecordError('has a "completion" but no "prompt". Add one')
-    if not prompts_as_chats and not isinstance(prompt, list) and not isinstance(completion, list):
-        if named.get("system") or named.get("tools"):
-            raise RecordError('has "system" or "tools", which only a chat template can place. Put them in the prompt')
-        prompt, completion = _text(prompt, '"prompt"'), _text(completion, '"completion"')
-        return Completion(prompt, completion) if completion.strip() else Dropped("empty answer")
-    asked = _messages(prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}])
-    answer = _messages(completion if isinstance(completion, list) else [{"role": "assistant", "content": completion}])
-    return _chat([{**message, "weight": 0} for message in asked] + answer, named)
+Content = Document | Chat | Ids | Dropped
 
 
-def is_trained(message: Message) -> bool:
-    return message["role"] == "assistant" and message.get("weight") != 0
+class Shapes:
+    """The counters grow as records are recognised; whoever reports them clears them."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        self._shapes = {name: fields for name, fields in _SHAPES.items() if options.shape in (None, name)}
+        self._paths = tuple(filter(None, (options.text_field, options.prompt_field, options.answer_field)))
+        if self._paths:
+            self._shapes = {"/".join(self._paths): (tuple(map(tidy, self._paths)), _CHAT_FIELDS)}
+        self.known = {name for shape in self._shapes.values() for names in shape for name in names}
+        self.known |= {tidy(path.partition(".")[0]) for path in self._paths}
+        self.found: Counter[str] = Counter()
+        self.unused: Counter[str] = Counter()
+
+    def recognise(self, record: dict[str, Any]) -> Content:
+        named = tidied({name: value for name, value in record.items() if tidy(name) in self.known})
+        named |= {tidy(path): _at(path, named, record) for path in self._paths}
+        shape = self._choose(named, record)
+        own, extras = self._shapes[shape]
+        used = {*own, *extras, *(name.partition(".")[0] for name in own)}
+        self.found[shape] += 1
+        self.unused.update(name for name in record if tidy(name) not in used)
+        named = {name: value for name, value in named.items() if name in used}
+
+        if _is_blank(trained := named[own[-1]]):
+            return Dropped("empty" if _is_blank(named[own[0]]) else "empty answer")
+        if len(own) == 2:
+            return _pair(named[own[0]], trained, named, own)
+        if own == ("input_ids",):
+            return Ids(named)
+        if shape in ("messages", "sharegpt") or (self._paths and isinstance(trained, list)):
+            return _chat(read_messages(trained), named, sharegpt=own == ("conversations",))
+        return Document(as_text(trained, f'"{own[0]}"'))
+
+    def _choose(self, named: dict[str, Any], record: dict[str, Any]) -> str:
+        present = {shape: own for shape, (own, _) in self._shapes.items() if named.keys() >= set(own)}
+        if len(present) == 1:
+            return next(iter(present))
+        if not present:
+            inner = next((k for k, v in record.items() if isinstance(v, list) and v and isinstance(v[0], dict)), None)
+            hint = f". If {shown(inner)} holds the records, save that list by itself" if inner else ""
+            raise RecordError(unknown_shape(list(record)) + hint)
+        # In a table of several shapes each row has all the columns, and most are empty.
+        filled = {
+            shape: (not _is_blank(named[own[-1]]), not _is_blank(named[own[0]])) for shape, own in present.items()
+        }
+        if filled.get("alpaca") == (True, True):
+            filled.pop("input/output", None)
+        answered = [shape for shape in filled if filled[shape][0]]
+        rivals = [shape for shape in answered if filled[shape][1]]
+        if len(rivals) > 1:
+            first, second = (" and ".join(map(shown, present[shape])) for shape in rivals[:2])
+            raise RecordError(
+                f"has both {first} and {second}, so it is unclear which to train on. "
+                f"Pass --shape {rivals[0]} or --shape {rivals[1]}"
+            )
+        return max(filled, key=filled.__getitem__)
 
 
-def _chat(messages: list[Message], named: dict[str, Any]) -> Chat | Dropped:
-    if system := named.get("system"):
-        opening = {"role": "system", "content": _text(system, '"system"')}
-        if messages[0]["role"] != "system":
-            messages = [opening, *messages]
-        elif messages[0]["content"] != system:
-            raise RecordError('has a "system" field and a different system message. Keep one')
-    if not any(map(is_trained, messages)):
-        return Dropped("no assistant turn")
-    if any(m["role"] == "assistant" and not m["content"].strip() and not m.get("tool_calls") for m in messages):
-        return Dropped("empty answer")
-    tools = _decoded(named.get("tools") or None, '"tools"')
-    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise RecordError('"tools" is not a list of objects. Fix it')
-    return Chat(messages, tools or None)
-
-
-def _messages(found: Any) -> list[Message]:
-    if not isinstance(found, list) or not all(isinstance(message, dict) for message in found):
-        raise RecordError('its messages are not a list of objects with "role" and "content". Fix it')
-    return [_message(_tidy(message)) for message in found]
-
-
-def _message(named: dict[str, Any]) -> Message:
-    if "role" not in named or not {"content", "tool_calls", "function_call"} & named.keys():
-        raise RecordError(f'a message has the fields {json.dumps(list(named))}. Give it "role" and "content"')
-    role = str(named["role"]).strip().lower()
-    role = _OTHER_ROLE_NAMES.get(role, role)
-    if role not in _ROLES:
-        raise RecordError(f"role {json.dumps(named['role'])} is not one of {', '.join(_ROLES)}. Fix it")
-    if named.get("weight") not in (None, 0, 1):
-        raise RecordError(f'a message has the "weight" {json.dumps(named["weight"])}. Give 0 or 1')
-    message = {name: value for name, value in named.items() if value not in (None, [])}
-    content = message.get("content", "")
-    if isinstance(content, list):
-        parts = (part.get("text", part) if isinstance(part, dict) else part for part in content)
-        content = "".join(_text(part, "a part of a message") for part in parts)
-    if calls := message.get("tool_calls") or message.pop("function_call", None):
-        message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    return message | {"role": role, "content": _text(content, 'a message\'s "content"')}
-
-
-def _call(call: Any) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise RecordError('a tool call has no "name". Fix it')
-    # Templates write arguments as JSON themselves, and would escape a string twice.
-    function = function | {"arguments": _decoded(function.get("arguments") or {}, 'a tool call\'s "arguments"')}
-    return call | {"function": function} if "function" in call else {"type": "function", "function": function}
-
-
-def _tidy(fields: dict[str, Any]) -> dict[str, Any]:
-    tidy = {name.strip().lower(): value for name, value in fields.items()}
-    if len(tidy) < len(fields):
-        raise RecordError(f"two of the fields {json.dumps(list(fields))} differ only in case or spaces. Keep one")
-    return tidy
-
-
-def _text(value: Any, what: str) -> str:
-    if not isinstance(value, str):
-        raise RecordError(f"{what} is {json.dumps(value)[:60]}, not text. Make it a string")
+def _at(path: str, named: dict[str, Any], record: dict[str, Any]) -> Any:
+    """The value at a dotted path. A field whose own name holds the dots comes first."""
+    if tidy(path) in named:
+        return named[tidy(path)]
+    value: Any = record
+    for place, step in enumerate(steps := path.split(".")):
+        if value is None or value == "":
+            return None
+        value = decoded(value, shown(".".join(steps[:place])))
+        fields = {str(n): item for n, item in enumerate(value)} if isinstance(value, list) else value
+        names = list(fields) if isinstance(fields, dict) else []
+        if (name := next((n for n in (step, *names) if n in names and tidy(n) == tidy(step)), None)) is None:
+            raise RecordError(
+                f"has no field {shown(path)}; {shown(step)} is not among {shown(names)}. Name one that is"
+            )
+        value = fields[name]
     return value
 
 
-def _decoded(value: Any, what: str) -> Any:
+def _is_blank(value: Any) -> bool:
+    return not value or value.isspace() if isinstance(value, str) else value is None or value == []
+
+
+def _pair(prompt: Any, answer: Any, named: dict[str, Any], own: tuple[str, ...]) -> Content:
+    is_instruction = own[0] in ("instruction", "question")
+    if isinstance(prompt, list):
+        asked = read_messages(prompt)
+    else:
+        parts = [(own[0], prompt), *((name, named.get(name)) for name in ("input", "context") if is_instruction)]
+        texts = [as_text(text, f'"{name}"') for name, text in parts if text is not None]
+        text = "\n\n".join(filter(str.strip, texts)) if is_instruction else "".join(texts)
+        asked = [{"role": "user", "content": text}]
+    if isinstance(answer, list):
+        answered = read_messages(answer)
+    else:
+        text = str(answer) if type(answer) is int else as_text(answer, f'"{own[1]}"')
+        answered = [{"role": "assistant", "content": text}]
+
+    history = decoded(named.get("history") or [], '"history"')
+    if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
+        raise RecordError('"history" is not a list of [question, answer] pairs. Fix it')
+    roles = ("user", "assistant")
+    earlier = read_messages([{"role": r, "content": c} for turn in history for r, c in zip(roles, turn, strict=True)])
+    joinable = not (is_instruction or isinstance(prompt, list) or isinstance(answer, list))
+    return _chat(earlier + asked + answered, named, prompt=0 if earlier else len(asked), joinable=joinable)
+
+
+def _chat(
+    messages: list[Message], named: dict[str, Any], *, prompt: int = 0, joinable: bool = False, sharegpt: bool = False
+) -> Content:
+    if not messages:
+        return Dropped("empty")
+    if not _is_blank(system := named.get("system")):
+        if messages[0]["role"] != "system":
+            messages, prompt = [{"role": "system", "content": as_text(system, '"system"')}, *messages], prompt + 1
+        elif messages[0]["content"] != system:
+            raise RecordError('has a "system" field and a different system message. Keep one')
+    if any(m["role"] == "assistant" and not m["content"].strip() and not m.get("tool_calls") for m in messages):
+        return Dropped("empty answer")
+    tools = read_tools(named.get("tools"))
+    arguments = decoded(named.get("chat_template_kwargs") or {}, '"chat_template_kwargs"')
+    if not isinstance(arguments, dict):
+        raise RecordError('"chat_template_kwargs" is not an object. Fix it')
+    tools = from_sharegpt(messages, tools) if sharegpt else tools
+    return Chat(messages, tools, arguments, prompt, joinable and len(messages) == 2 and not tools)
+
+
+def texts_of(content: Content) -> list[str]:
+    if isinstance(content, Chat):
+        return [message["content"] for message in content.messages]
+    return [content.text] if isinstance(content, Document) else []
+
+
+def well_formed(text: str) -> str:
     try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        raise RecordError(f"{what} is a string that does not hold JSON. Fix it") from None
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = f"\\u{ord(text[error.start]):04x}"
+        raise RecordError(f"{half} is half of a character (a lone surrogate). Remove it") from None
+    return text
+
+
+def has_characters(text: str, least: int) -> bool:
+    """As CoreNet measures: lower-cased, without ASCII punctuation, trimmed, and each run of white space as one."""
+    for end in (8 * least, len(text)):  # The beginning of a long text settles it.
+        if len(" ".join(_PUNCTUATION.sub("", text[:end].lower()).split())) >= least:
+            return True
+    return False

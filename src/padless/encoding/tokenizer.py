@@ -2,10 +2,14 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+import tempfile
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from padless.encoding import bare
+from padless.encoding.template import plain_template
 from padless.errors import UserError, cause, suggestion
 from padless.files import hub
 from padless.files.paths import read_text
@@ -14,59 +18,111 @@ _END_OF_TEXT = ("<|end_of_text|>", "<|endoftext|>")
 
 
 @dataclass(frozen=True)
+class Rules:
+    """All of a tokenizer that decides a record's ids, as plain data: a worker needs neither transformers nor a file."""
+
+    backend: str  # A tokenizer.json.
+    special_tokens: dict[str, Any]
+    templates: dict[str, str]  # The plain one, where the tokenizer has none.
+    has_template: bool
+    start: int | None
+    end: int
+
+
+@dataclass(frozen=True)
 class Tokenizer:
     name: str
     stock: Any  # What `AutoTokenizer` gives.
     files: dict[str, bytes]  # As the source has them: saving through transformers rewrites some, and drops others.
+    template: str | None = None  # In place of the stock one.
+
+    @cached_property
+    def vocabulary(self) -> dict[str, int]:
+        return self.stock.get_vocab()
 
     @property
     def size(self) -> int:
         """One more than the largest id. Ids may have gaps, so this can exceed the number of tokens."""
-        return max(self.stock.get_vocab().values()) + 1
+        return max(self.vocabulary.values()) + 1
 
-    def digests(self) -> dict[str, str]:
-        rules = [self.stock.backend_tokenizer.to_str(), self.stock.special_tokens_map]
-        parts = {"vocabulary": self.stock.get_vocab(), "tokenizer": rules, "chat template": self.stock.chat_template}
+    def rules(self, document_end: str | None = None) -> Rules:
+        own, start, end = self.template or self.stock.chat_template, self._start(), self._end(document_end)
+        template = own or self._plain(document_end)
+        templates = template if isinstance(template, dict) else {"default": template}
+        return Rules(
+            self.stock.backend_tokenizer.to_str(), self.stock.special_tokens_map, templates, bool(own), start, end
+        )
+
+    def digests(self, document_end: str | None = None) -> dict[str, str]:
+        rules = self.rules(document_end)
+        parts = {
+            "vocabulary": self.vocabulary,
+            "tokenizer": [rules.backend, rules.special_tokens, rules.has_template],
+            "chat template": rules.templates,
+        }
         return {
             name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for name, part in parts.items()
         }
 
-    def document_start(self) -> int | None:
+    def with_template(self, template: str | None = None, document_end: str | None = None) -> "Tokenizer":
+        """With this chat template, or with the plain one, in its files too."""
+        template = template or self._plain(document_end)
+        settings = json.loads(self.files.get("tokenizer_config.json", b"{}")) | {"chat_template": template}
+        files = {file: content for file, content in self.files.items() if "chat_template" not in file}
+        files["tokenizer_config.json"] = json.dumps(settings, indent=2).encode()
+        return replace(self, files=files | {"chat_template.jinja": template.encode()}, template=template)
+
+    def _plain(self, document_end: str | None) -> str:
+        name, start = self.stock.convert_ids_to_tokens, self._start()
+        return plain_template("" if start is None else name(start), name(self._end(document_end)))
+
+    def _start(self) -> int | None:
         """BOS, if `tokenizer(text)` adds one."""
         encoded = self.stock("a", return_special_tokens_mask=True)
         return encoded["input_ids"][0] if encoded["special_tokens_mask"][:1] == [1] else None
 
-    def document_end(self, chosen: str | None) -> int:
-        vocabulary = self.stock.get_vocab()
-        if chosen is not None and chosen not in vocabulary:
+    def _end(self, chosen: str | None) -> int:
+        if chosen is not None and chosen not in self.vocabulary:
             hint = suggestion(chosen, self.stock.get_added_vocab())
             raise UserError(f"--document-end {chosen} is not a token of {self.name}. Name one that is.{hint}")
-        for token in (chosen, *_END_OF_TEXT, self.stock.eos_token):
-            if token in vocabulary:
-                return vocabulary[token]
+        for token in (chosen, *_END_OF_TEXT, self.stock.eos_token, self.stock.sep_token):
+            if token in self.vocabulary:
+                return self.vocabulary[token]
         raise UserError(f"{self.name}: the tokenizer has no end-of-text token. Name one with --document-end.")
 
 
-def load_tokenizer(name: str, *, chat_template: str | None = None, trust_remote_code: bool = False) -> Tokenizer:
-    from transformers import AutoTokenizer  # Here, because it loads torch.
+def load_tokenizer(
+    name: str,
+    *,
+    chat_template: str | None = None,
+    document_end: str | None = None,
+    lower_case: bool = False,
+    trust_remote_code: bool = False,
+) -> Tokenizer:
+    from transformers import AutoTokenizer  # Here, because it takes seconds.
 
-    folder = hub.locate(name)
-    files = hub.read_files(folder, hub.TOKENIZER_FILES)
-    remedy = "Give --tokenizer a model's name, or a folder with a tokenizer.json."
-    if (path := Path(name).expanduser()).is_file() and path.name != "tokenizer.json":
-        raise UserError(f"{name}: is a single file. {remedy}")
-    if not files:
-        raise UserError(f"{name}: holds no tokenizer. {remedy}")
-    try:
-        stock = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except Exception as error:  # tokenizers raises plain `Exception` on a damaged file.
-        raise UserError(f"{name}: the tokenizer does not load ({cause(error)}). {remedy}") from None
-    if not hasattr(stock, "backend_tokenizer"):
-        raise UserError(f"{name}: {type(stock).__name__} is not built on the tokenizers library. {remedy}")
-    if chat_template is not None:
-        stock.chat_template = read_text(Path(chat_template).expanduser())
-        settings = json.loads(files.get("tokenizer_config.json", b"{}")) | {"chat_template": stock.chat_template}
-        files = {file: content for file, content in files.items() if "chat_template" not in file}
-        files["tokenizer_config.json"] = json.dumps(settings, indent=2).encode()
-        files["chat_template.jinja"] = stock.chat_template.encode()
-    return Tokenizer(name, stock, files)
+    remedy = "Give --tokenizer a model's name or folder, a tokenizer.json, a SentencePiece .model or a vocab.txt."
+    with tempfile.TemporaryDirectory() as scratch:
+        path, folder = Path(name).expanduser(), hub.locate(name)
+        try:
+            if path.is_file() and not (path.name == "tokenizer.json" and (folder / "tokenizer_config.json").exists()):
+                bare.from_file(path, lower_case=lower_case).save_pretrained(folder := Path(scratch))
+            if not hub.read_files(folder, hub.TOKENIZER_FILES):
+                raise UserError(f"{name}: holds no tokenizer. {remedy}")
+            stock = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            if not hasattr(stock, "backend_tokenizer"):
+                raise UserError(f"{name}: {type(stock).__name__} is not built on the tokenizers library. {remedy}")
+            if lower_case:
+                bare.lower_cased(stock, name).save_pretrained(folder := Path(scratch))
+        except UserError:
+            raise
+        except Exception as error:  # tokenizers raises plain `Exception` on a damaged file.
+            raise UserError(f"{name}: the tokenizer does not load ({cause(error)}). {remedy}") from None
+        tokenizer = Tokenizer(name, stock, hub.read_files(folder, hub.TOKENIZER_FILES))
+    if chat_template is None:
+        return tokenizer
+    if chat_template == "plain":
+        return tokenizer.with_template(None, document_end)
+    if not (text := read_text(Path(chat_template).expanduser())).strip():
+        raise UserError(f"{chat_template}: is empty. Give --chat-template a Jinja file, or the word plain.")
+    return tokenizer.with_template(text)

@@ -7,79 +7,76 @@ A turn starts where the generation prompt after the message before it ends, and 
 
 import os
 import re
-from dataclasses import dataclass
-from datetime import datetime
-from functools import cache, cached_property
-from typing import Any
-
-from jinja2 import TemplateSyntaxError
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from padless.encoding.controls import SECRET
-from padless.encoding.shapes import Chat, Message, is_trained
-from padless.errors import RecordError, UserError, cause
+from padless.encoding.messages import Message, is_trained
+from padless.encoding.shapes import Chat
+from padless.encoding.template import REMEDY, Template
+from padless.errors import RecordError
 
 _MARK = re.compile(rf"{SECRET}(open|close|call)(\d+)x")
-_DATE = datetime(2026, 1, 1)
 _QUESTION, _ANSWER = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
 SAMPLE = Chat([_QUESTION, _ANSWER, _QUESTION, _ANSWER])
-_REMEDY = "Change the record, or give another --chat-template"
+_NO_TOOLS = "Give --chat-template a file with one that has, such as Qwen2.5's or Llama 3.1's, or the word plain"
+
+
+@dataclass(frozen=True)
+class Part:
+    text: str
+    trained: bool
+    ends_answer: bool
 
 
 @dataclass(frozen=True)
 class Rendered:
-    parts: list[str]  # Untrained and trained text in turn, from untrained to untrained.
+    parts: list[Part]
     stops: set[str]  # The tokens on which generation should end.
 
 
-def render(stock: Any, chat: Chat, *, prompt: bool = False) -> str:
-    try:
-        template = _dated(stock.get_chat_template(tools=chat.tools))
-        return stock.apply_chat_template(
-            chat.messages, tools=chat.tools, chat_template=template, tokenize=False, add_generation_prompt=prompt
-        )
-    except TemplateSyntaxError as error:
-        raise UserError(f"The chat template, line {error.lineno}: {cause(error)}. Mend the template.") from None
-    except Exception as error:  # A template is a program, and may fail in any way.
-        raise RecordError(f"the chat template refuses this chat ({cause(error)}). {_REMEDY}") from None
-
-
-@cache
-def _dated(template: str) -> str:
-    """A template that prints today's date would give other ids every day. transformers lets no function be passed."""
-    return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(_DATE.strftime(call[2])), template)
-
-
 class Turns:
-    def __init__(self, stock: Any, controls: re.Pattern[str]) -> None:
-        self._stock, self._controls = stock, controls
+    def __init__(self, template: Template, controls: re.Pattern[str]) -> None:
+        self._template, self._render, self._controls = template, template.render, controls
 
-    def split(self, chat: Chat) -> Rendered:
+    def split(self, chat: Chat, *, everything: bool = False) -> Rendered:
+        """The answers are trained, or with `everything` all the text; a message of weight 0 never is."""
         marked = _marked(chat)
-        text = render(self._stock, marked)
-        plain = render(self._stock, chat)
+        text, plain = self._render(marked), self._render(chat)
         if _MARK.sub("", text) != plain:
-            raise RecordError(f"the chat template rewrites the messages, so the answers cannot be found. {_REMEDY}")
-        if chat.tools and plain == render(self._stock, Chat(chat.messages)):
-            raise RecordError(f"the chat template has no place for tools. {_REMEDY}")
+            raise RecordError(f"the chat template rewrites the messages, so the answers cannot be found. {REMEDY}")
+        if chat.tools and plain == self._render(replace(chat, tools=None)):
+            raise RecordError(f"the chat template has no place for tools. {_NO_TOOLS}")
 
         anchors = [_anchor(text, marked, place) for place in range(len(chat.messages))]
-        trained = [place for place, message in enumerate(chat.messages) if is_trained(message)]
-        edges, stops = [0], set()
-        for place in trained:
-            start = self._start(text, marked, place, anchors)
-            stop = self._stop(text, marked, place)
-            if stop is None and place == len(anchors) - 1:
-                text += self._missing_stop(chat)
-                stop = list(self._controls.finditer(text, start))[-1]
-            if stop is None:
-                raise RecordError(f"the chat template ends an answer with no special token to stop on. {_REMEDY}")
-            if start < edges[-1] or any(int(mark[2]) != place for mark in _MARK.finditer(text, start, stop.end())):
-                raise RecordError(f"the chat template puts another message inside an answer. {_REMEDY}")
-            edges += [start, stop.end()]
-            # An earlier answer may close with a token that also occurs inside answers (gpt-oss): no stop, that one.
-            if place == trained[-1] or chat.messages[place].get("tool_calls"):
-                stops.add(stop[0])
-        return Rendered([_MARK.sub("", text[a:b]) for a, b in zip(edges, [*edges[1:], len(text)], strict=True)], stops)
+        last = max((place for place, message in enumerate(chat.messages) if is_trained(message)), default=None)
+        spans, stops = [], set()
+        for place, message in enumerate(chat.messages):
+            if is_trained(message) or (everything and message["role"] == "assistant"):
+                start = self._start(text, marked, place, anchors)
+                stop = self._stop(text, marked, place)
+                if stop is None and place == len(anchors) - 1:
+                    text += self._missing_stop(chat)
+                    stop = list(self._controls.finditer(text, start))[-1]
+                if stop is None:
+                    raise RecordError(f"the chat template ends an answer with no special token to stop on. {REMEDY}")
+                if any(int(mark[2]) != place for mark in _MARK.finditer(text, start, stop.end())):
+                    raise RecordError(f"the chat template puts another message inside an answer. {REMEDY}")
+                spans.append((start, stop.end(), is_trained(message)))
+                # An earlier answer may close with a token that also occurs inside answers (gpt-oss): no stop, that one.
+                if place == last or message.get("tool_calls"):
+                    stops.add(stop[0])
+            elif everything and message.get("weight") == 0 and (opening := _mark("open", place)) in text:
+                spans.append((text.index(opening), text.index(_mark("close", place)), False))
+
+        parts, done = [], 0
+        for start, end, trained in sorted(spans):
+            if start < done:
+                raise RecordError(f"the chat template puts another message inside an answer. {REMEDY}")
+            parts += [Part(text[done:start], everything, False), Part(text[start:end], trained, trained)]
+            done = end
+        parts.append(Part(text[done:], everything, False))
+        return Rendered([replace(part, text=_MARK.sub("", part.text)) for part in parts], stops)
 
     def _start(self, text: str, marked: Chat, place: int, anchors: list[str | None]) -> int:
         before = anchors[place - 1] if place else None
@@ -105,21 +102,21 @@ class Turns:
     def _missing_stop(self, chat: Chat) -> str:
         """What would follow the last answer of a template that leaves turns open."""
         reply = {"role": "tool", "content": "R"} if chat.messages[-1].get("tool_calls") else _QUESTION
-        longer = _marked(Chat([*chat.messages, reply], chat.tools))
-        stop = self._stop(render(self._stock, longer), longer, len(chat.messages) - 1)
-        if stop is None and self._stock.eos_token is None:
-            raise RecordError(f"neither the chat template nor the tokenizer has a token to stop on. {_REMEDY}")
-        return stop[0] if stop else self._stock.eos_token
+        longer = _marked(replace(chat, messages=[*chat.messages, reply]))
+        stop = self._stop(self._render(longer), longer, len(chat.messages) - 1)
+        if stop is None and self._template.eos is None:
+            raise RecordError(f"neither the chat template nor the tokenizer has a token to stop on. {REMEDY}")
+        return stop[0] if stop else self._template.eos
 
     @cached_property
     def _closers(self) -> tuple[set[str], bool]:
         """The tokens that end a plain answer, and whether the template writes one after the last."""
-        text = render(self._stock, _marked(SAMPLE))
+        text = self._render(_marked(SAMPLE))
         inner, last = ([control[0] for control in self._controls_after(text, _mark("close", n))] for n in (1, 3))
         usual: set[str] = set()
         for following in (inner, last):
             if following and not usual.intersection(following):
-                usual.add(self._stock.eos_token if self._stock.eos_token in following else following[0])
+                usual.add(self._template.eos if self._template.eos in following else following[0])
         return usual, bool(last)
 
     def _controls_after(self, text: str, anchor: str) -> list[re.Match[str]]:
@@ -128,7 +125,7 @@ class Turns:
         return list(self._controls.finditer(text, start, limit)) if anchor in text else []
 
     def _up_to(self, marked: Chat, place: int, *, prompt: bool = False) -> str:
-        return render(self._stock, Chat(marked.messages[:place], marked.tools), prompt=prompt)
+        return self._render(replace(marked, messages=marked.messages[:place]), prompt=prompt)
 
     def _agreement(self, text: str, anchor: str, other: str) -> int:
         """The place in `text` up to which it goes on after `anchor` as `other` does, never inside a control token."""
@@ -144,7 +141,7 @@ def _mark(kind: str, place: int) -> str:
 
 
 def _marked(chat: Chat) -> Chat:
-    return Chat([_marked_message(message, place) for place, message in enumerate(chat.messages)], chat.tools)
+    return replace(chat, messages=[_marked_message(message, place) for place, message in enumerate(chat.messages)])
 
 
 def _marked_message(message: Message, place: int) -> Message:
@@ -153,7 +150,7 @@ def _marked_message(message: Message, place: int) -> Message:
     if content.strip() or message["role"] not in ("assistant", "system"):
         end = len(content.rstrip())
         start = end - len(content.strip())
-        opening = _mark("open", place) if message["role"] == "assistant" else ""
+        opening = _mark("open", place) if message["role"] == "assistant" or message.get("weight") == 0 else ""
         marked["content"] = content[:start] + opening + content[start:end] + _mark("close", place) + content[end:]
     if message.get("tool_calls"):
         *earlier, call = message["tool_calls"]
@@ -167,9 +164,9 @@ def _anchor(text: str, marked: Chat, place: int) -> str | None:
     message, close = marked.messages[place], _mark("close", place)
     if message.get("tool_calls"):
         if (call := _mark("call", place)) not in text:
-            raise RecordError(f"the chat template has no place for tool calls. {_REMEDY}")
+            raise RecordError(f"the chat template has no place for tool calls. {_NO_TOOLS}")
         after = _MARK.search(text, text.index(call) + len(call))
         return close if after and after[0] == _mark("open", place) else call
     if close in message["content"] and close not in text:
-        raise RecordError(f"the chat template leaves out message {place + 1} ({message['role']}). {_REMEDY}")
+        raise RecordError(f"the chat template leaves out message {place + 1} ({message['role']}). {REMEDY}")
     return close if close in text else None

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
@@ -32,10 +33,25 @@ def staged_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def write_text(file: Path, text: str) -> None:
+@contextmanager
+def staged_file(file: Path) -> Iterator[BinaryIO]:
     staging = file.with_name(f".{file.name}.partial")
-    staging.write_text(text, encoding="utf-8")
-    staging.replace(file)
+    try:
+        with staging.open("wb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        staging.replace(file)
+    except OSError as error:
+        error.filename = error.filename or str(file)
+        raise
+    finally:
+        staging.unlink(missing_ok=True)
+
+
+def write_text(file: Path, text: str) -> None:
+    with staged_file(file) as stream:
+        stream.write(text.encode())
 
 
 @contextmanager

@@ -1,12 +1,16 @@
 """The ledger of a store and of the pieces made from it, as `train` and `eval` report it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
+
+import numpy as np
 
 from padless.errors import UserError
 from padless.planning.pieces import Tally
 from padless.planning.selection import Selection
 from padless.store.manifest import Ledger
+from padless.store.shards import Digests
 from padless.store.store import Store
 
 PLACES_SHOWN = 3
@@ -45,3 +49,18 @@ def select(store: Store, max_length: int, *, hold_out: float = 0, held: bool = F
             f"{'held-out ' * held}chats does the first answer end within {max_length} tokens. Raise --max-length."
         )
     return Data(store, selection, account)
+
+
+def overlap(held_out: Data, training: Data) -> int:
+    """How many held-out examples are, token for token, among the training examples."""
+
+    def digests(data: Data) -> Iterator[Digests]:
+        for block in range(data.store.blocks):
+            yield data.store.column("digest", block)[data.selection.chosen(data.store.index(block))]
+
+    wanted, counts = np.unique(np.concatenate([*digests(held_out)]), return_counts=True)
+    found = np.zeros(len(wanted), bool)
+    for block in digests(training):
+        places = np.searchsorted(wanted, block) % len(wanted)
+        found[places[wanted[places] == block]] = True
+    return int(counts[found].sum())

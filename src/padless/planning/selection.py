@@ -4,6 +4,7 @@ import math
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from padless.planning.draws import Purpose, order
 from padless.planning.pieces import Made, Tally, make_pieces
@@ -31,9 +32,12 @@ class Selection:
 
     def block(self, number: int) -> Made:
         index = self._source.index(number)
+        return make_pieces(index, self.chosen(index), self._max_length, bos=self._bos)
+
+    def chosen(self, index: Index) -> NDArray[np.bool_]:
         stop = index.first + len(index.lengths)
         held = np.zeros(len(index.lengths), bool)
         # Rounded, since 0.07 * 100 is a little over 7. The seed plays no part: runs that differ in it can be compared.
         if count := math.ceil(round(self._hold_out * stop, 6)) - math.ceil(round(self._hold_out * index.first, 6)):
             held[order(Purpose.HOLD_OUT, np.arange(index.first, stop))[:count]] = True
-        return make_pieces(index, held == self._held, self._max_length, bos=self._bos)
+        return held == self._held

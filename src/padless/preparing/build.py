@@ -1,100 +1,106 @@
-"""Read, encode and write: files to the shards of a store, with every record accounted for."""
+"""The shards that are missing. Any number of processes may run this at once: a lock on each shard deals the work."""
 
-import json
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from itertools import count
 
-from padless.encoding.encoder import Draft, Encoder, Example, Kind
-from padless.encoding.shapes import Dropped
-from padless.errors import RecordError, UserError
-from padless.readers import jsonl
-from padless.store.manifest import DROPPED, Ledger, shard_name
-from padless.store.shards import write_shard
+from filelock import FileLock, Timeout
 
-SHARD_BYTES = 64 * 2**20
-BATCH_BYTES = 2**20  # Of input in one call of the tokenizer, which spreads it over the cores.
+from padless.config.options import DataOptions
+from padless.errors import inform
+from padless.files.ranks import rank, world_size
+from padless.preparing import groups as grouping
+from padless.preparing.batches import Batch, BatchEncoder, Counts, Encoded, drained
+from padless.preparing.groups import Group, ShardFiles
+from padless.preparing.workers import encoded
+from padless.readers.read import Reader
+
+BATCH_BYTES = 2**19
+_RECORD_BYTES = 64  # What any record costs, so that a shard of tiny ones is bounded too.
+_SECONDS_BETWEEN_LINES = 10
 
 
 @dataclass(frozen=True)
-class _Outcome:
-    file: int
-    line: int
-    size: int
-    result: Draft | Example | Dropped
-    detail: str | None = None
+class _Tag:
+    shard: ShardFiles
+    lock: FileLock
+    counts: Counts  # The reader's.
+    ends_shard: bool
+    ends_group: bool
 
 
-def write_shards(
-    folder: Path, files: list[Path], encoder: Encoder, *, vocabulary: int, skip_errors: bool
-) -> tuple[list[int], Ledger]:
-    """Returns the number of examples in each shard, and the ledger."""
-    shard_examples: list[int] = []
-    dropped: Counter[str] = Counter()
-    kinds: Counter[Kind] = Counter()
-    read = tokens = targets = 0
-    first_drop = ""
-    with (folder / DROPPED).open("w", encoding="utf-8") as log:
-        for outcomes in _runs(_encoded(_drafts(files, encoder, skip_errors), encoder), SHARD_BYTES):
-            read += len(outcomes)
-            examples, places = [], []
-            for outcome in outcomes:
-                if isinstance(result := outcome.result, Example):
-                    examples.append(result)
-                    places.append((outcome.file, outcome.line))
-                elif isinstance(result, Dropped):
-                    dropped[result.reason] += 1
-                    entry = {"file": str(files[outcome.file]), "line": outcome.line, "reason": result.reason}
-                    log.write(json.dumps(entry | ({"detail": outcome.detail} if outcome.detail else {})) + "\n")
-                    first_drop = first_drop or f"{entry['file']}:{outcome.line}: {outcome.detail or result.reason}"
-            if examples:
-                write_shard(folder / shard_name(len(shard_examples)), examples, places, vocabulary)
-                shard_examples.append(len(examples))
-                kinds.update(example.kind for example in examples)
-                tokens += sum(len(example.ids) for example in examples)
-                targets += sum(int(example.trained.sum()) for example in examples)
-    if not read:
-        raise UserError(f"{', '.join(map(str, files[:3]))}: is empty. Give a file with a JSON object on each line.")
-    if not targets:
-        reasons = ", ".join(f"{count} {reason}" for reason, count in dropped.items())
-        raise UserError(
-            f"{first_drop}. No record has a target to train on ({reasons}). Give texts, or chats with answers."
-        )
-    notes = dict(+encoder.notes)
-    ledger = Ledger(read, kinds.total(), dict(dropped), kinds[Kind.DOCUMENT], kinds[Kind.CHAT], tokens, targets, notes)
-    return shard_examples, ledger
+def build_shards(groups: Sequence[Group], encode: BatchEncoder, options: DataOptions) -> None:
+    ours, ranks = rank(), world_size()
+    # Its own groups first, and then the others', from the end at which they will arrive last.
+    order = [*groups[ours::ranks], *(group for n, group in reversed([*enumerate(groups)]) if n % ranks != ours)]
+    while order := [group for group in order if not group.finished()]:
+        reader = Reader(options, encode.encoder.shapes.known)
+        busy: list[FileLock] = []
+        parts: list[Encoded] = []
+        with ExitStack() as locks:
+            batches = _claimed(order, reader, locks, busy)
+            for tag, part in locks.enter_context(closing(encoded(encode, batches, options.workers))):
+                parts.append(replace(part, counts=tag.counts + part.counts))
+                if tag.ends_shard:
+                    tag.shard.write(parts, last=tag.ends_group)
+                    tag.lock.release()
+                    parts = []
+        # Only now, with no lock held. One whose holder has died is free, and the next round does that shard.
+        for lock in busy:
+            with lock.acquire(blocking=True):
+                pass
 
 
-def _drafts(files: list[Path], encoder: Encoder, skip_errors: bool) -> Iterator[_Outcome]:
-    for number, file in enumerate(files):
-        for record in jsonl.read(file):
-            place = (number, record.line, len(record.content))
-            try:
-                yield _Outcome(*place, encoder.draft(record.fields()))
-            except RecordError as error:
-                if not skip_errors:
-                    raise UserError(f"{file}:{record.line}: {error}, or pass --on-error skip.") from None
-                yield _Outcome(*place, Dropped("malformed"), str(error))
-            except UserError as error:
-                raise UserError(f"{file}:{record.line}: {error}") from None
+def _claimed(
+    groups: Sequence[Group], reader: Reader, locks: ExitStack, busy: list[FileLock]
+) -> Iterator[tuple[_Tag, Batch]]:
+    """The batches of each shard that nobody has made or is making. The records of the others are passed over."""
+    records = size = 0
+    began = told = time.monotonic()
+    for group in (group for group in groups if not group.finished()):
+        batches = _batches(group, reader)
+        for shard in map(group.shard, count()):
+            lock, total, ends_shard = _claim(shard, locks, busy), 0, False
+            while not ends_shard:
+                batch, counts, ends_group = next(batches)
+                total += batch.size
+                ends_shard = ends_group or total >= grouping.SHARD_BYTES
+                if lock:
+                    records, size = records + len(batch.records), size + batch.size
+                    yield _Tag(shard, lock, counts, ends_shard, ends_group), batch
+                if (now := time.monotonic()) > told + _SECONDS_BETWEEN_LINES:
+                    at, told = next(iter(batch.names.values()), ""), now
+                    inform(f"Preparing {at}: {records:,} records so far, {size / 1e6 / (now - began):.1f} MB/s")
+            if ends_group:
+                break
 
 
-def _encoded(drafts: Iterable[_Outcome], encoder: Encoder) -> Iterator[_Outcome]:
-    for batch in _runs(drafts, BATCH_BYTES):
-        examples = iter(encoder.encode([item.result for item in batch if isinstance(item.result, Draft)]))
-        for item in batch:
-            yield _Outcome(item.file, item.line, item.size, next(examples)) if isinstance(item.result, Draft) else item
+def _claim(shard: ShardFiles, locks: ExitStack, busy: list[FileLock]) -> FileLock | None:
+    if shard.summary():
+        return None
+    lock = FileLock(shard.lock, blocking=False)
+    try:
+        locks.enter_context(lock)
+    except Timeout:
+        busy.append(lock)
+        return None
+    if shard.summary():
+        lock.release()
+        return None
+    return lock
 
 
-def _runs(outcomes: Iterable[_Outcome], limit: int) -> Iterator[list[_Outcome]]:
-    """Consecutive records, about `limit` bytes of input at a time."""
-    run, size = [], 0
-    for outcome in outcomes:
-        run.append(outcome)
-        size += outcome.size
-        if size >= limit:
-            yield run
-            run, size = [], 0
-    if run:
-        yield run
+def _batches(group: Group, reader: Reader) -> Iterator[tuple[Batch, Counts, bool]]:
+    """Each with what the reader counted on the way, and whether it is the last."""
+    batch = Batch()
+    for number, file in enumerate(group.inputs):
+        for record in reader.records(file):
+            batch.records.append((number, record))
+            batch.names[number] = file.name
+            batch.size += record.size + _RECORD_BYTES
+            if batch.size >= BATCH_BYTES:
+                yield batch, drained(formats=reader.formats, notes=reader.notes), False
+                batch = Batch()
+    yield batch, drained(formats=reader.formats, notes=reader.notes), True

@@ -1,125 +1,174 @@
-"""Files to a store, built only when no store has the same key."""
+"""Files to a store. Only the shards that no earlier run has finished are made."""
 
-import hashlib
-import json
-from dataclasses import asdict
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from padless.config.options import DataOptions
+from padless.config.options import DataOptions, ReadOptions
 from padless.config.tree import leaves
-from padless.encoding.encoder import Encoder
-from padless.encoding.tokenizer import Tokenizer
+from padless.encoding.encoder import PLAIN_CHATS
+from padless.encoding.tokenizer import Tokenizer, load_tokenizer
 from padless.errors import UserError
 from padless.files import hub
-from padless.files.atomic import locked, staged_folder
-from padless.files.paths import expand, is_vacant
-from padless.preparing.build import write_shards
-from padless.store.manifest import DROPPED, MANIFEST, TOKENIZER, Manifest, is_store, read_manifest
+from padless.files.atomic import locked
+from padless.files.inputs import MARKER, Input, expand, place_of
+from padless.files.paths import is_vacant
+from padless.files.ranks import world_size
+from padless.preparing.batches import BatchEncoder
+from padless.preparing.build import build_shards
+from padless.preparing.groups import SHARD_FILE, Group, digest, make_groups
+from padless.preparing.summing import checked, sum_up
+from padless.store.manifest import MANIFEST, SHARDS, TOKENIZER, Ledger, Manifest, is_store, read_manifest
 from padless.store.store import Store
 
-ENCODING_RULES = 1  # Raise this with any change that gives a record other ids or targets: cached stores are rebuilt.
+ENCODING_RULES = 2  # Raise this with any change that gives a record other ids or targets: cached stores are rebuilt.
+_AFTER_SHARDS = ("on_error", "deduplicate")  # Options that change a store, and none of its shards.
+_READING = {leaf.path[0] for leaf in leaves(ReadOptions)}
 
 
-def prepare(options: DataOptions, tokenizer: Tokenizer, task: str, out: Path) -> Store:
+def tokenizer_for(name: str, options: DataOptions, *, trust_remote_code: bool) -> Tokenizer:
+    return load_tokenizer(
+        name,
+        chat_template=options.chat_template,
+        document_end=options.document_end,
+        lower_case=options.lower_case,
+        trust_remote_code=trust_remote_code,
+    )
+
+
+def prepare(options: DataOptions, tokenizer: Tokenizer, task: str, out: Path, given: Sequence[Input] = ()) -> Store:
     """Make `out` the store of this data. An older store of the same paths is replaced; anything else is refused."""
     out = out.expanduser().resolve()
-    files = _inputs(options, out)
-    stored = (MANIFEST, DROPPED, TOKENIZER, *(shard.name for shard in out.glob("shard-*.arrow")))
-    if not is_vacant(out, but=stored if is_store(out) else ()):
+    inputs = given or _inputs(options, out)
+    if not is_vacant(out) and not (out / MARKER).exists():
         raise UserError(f"{out}: already holds something that is not a store. Choose another --out.")
-    if is_store(out) and read_manifest(out).sources != _sources(options):
+    if is_store(out) and read_manifest(out).sources != list(map(place_of, options.paths)):
         raise UserError(f"{out}: already holds a store of other files. Choose another --out, or delete it.")
-    return _build(out, _key(files, options, tokenizer, task), files, options, tokenizer)
+    key, groups = _planned(inputs, options, tokenizer, task, out / SHARDS)
+    is_new = not out.exists()
+    try:
+        store = _build(out, key, groups, options, tokenizer)
+    except UserError:
+        # What is finished is kept for the next run. Other ranks may still be at work.
+        if is_new and world_size() == 1 and not any((out / SHARDS).glob("*.arrow")):
+            shutil.rmtree(out, ignore_errors=True)
+        raise
+    _remove_unused(out, groups)
+    return store
 
 
 def open_data(options: DataOptions, tokenizer: Tokenizer, task: str, cache: Path, out: Path | None = None) -> Store:
     """The store that `options.paths` names, or else the cached store of the files that it names."""
-    if len(options.paths) == 1 and is_store(folder := Path(options.paths[0]).expanduser()):
+    folder = Path(options.paths[0]).expanduser()
+    if len(options.paths) == 1 and (is_store(folder) or (folder / MARKER).exists()):
         store = Store(folder)
         _check_fit(store, options, tokenizer)
         return store
-    files = _inputs(options, cache / "stores", *[out] if out else [])
-    key = _key(files, options, tokenizer, task)
-    return _build(cache / "stores" / digest(key)[:24], key, files, options, tokenizer)
+    inputs = _inputs(options, cache / "stores", cache / SHARDS, *[out] if out else [])
+    key, groups = _planned(inputs, options, tokenizer, task, cache / SHARDS)
+    return _build(cache / "stores" / digest(key)[:24], key, groups, options, tokenizer)
 
 
-def digest(key: Any) -> str:
-    return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+def alike(store: Store, options: DataOptions) -> DataOptions:
+    """For other files, to be encoded as the store was, which need not be as the flags say."""
+    stored = store.manifest.key["options"]
+    settings: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
+    return replace(options, **{name: value for name, value in settings.items() if name not in _READING})
 
 
-def _inputs(options: DataOptions, *own: Path) -> list[Path]:
-    """The files to read, less those in our `own` folders, which may lie inside a folder of data."""
+def as_used(tokenizer: Tokenizer, ledger: Ledger, key: dict[str, Any]) -> Tokenizer:
+    """With the plain format as its chat template, if chats were written in that."""
+    return (
+        tokenizer.with_template(None, key["options"].get("document_end")) if PLAIN_CHATS in ledger.notes else tokenizer
+    )
+
+
+def _inputs(options: DataOptions, *own: Path) -> list[Input]:
     for path in options.paths:
         if is_store(Path(path).expanduser()):
             raise UserError(f"{path}: is a store already, which `train` and `eval` take alone. Name its files instead.")
-    files = [file for file in expand(options.paths) if not any(file.resolve().is_relative_to(f.resolve()) for f in own)]
-    if not files:
-        raise UserError(f"{options.paths[0]}: lies in a folder that padless writes. Keep the data apart from --out.")
-    return files
+    return expand(options.paths, own)
 
 
-def _sources(options: DataOptions) -> list[str]:
-    return [str(Path(path).expanduser().absolute()) for path in options.paths]
-
-
-def _key(files: list[Path], options: DataOptions, tokenizer: Tokenizer, task: str) -> dict[str, Any]:
-    contents = []
-    for file in files:
-        with file.open("rb") as stream:
-            contents.append(hashlib.file_digest(stream, "sha256").hexdigest())
-    settings = {name: value for name, value in asdict(options).items() if name not in ("paths", "chat_template")}
+def _settings(options: DataOptions) -> dict[str, Any]:
+    """Only those not at their defaults, so that a new option leaves older keys as they are."""
+    chosen = ((leaf.path[0], leaf.value(options), leaf) for leaf in leaves(DataOptions) if not leaf.about.free)
     return {
-        "rules": ENCODING_RULES,
-        "task": task,
-        "data": digest(contents),
-        "file names": digest([str(file.absolute()) for file in files]),
-        "options": settings,
-        **tokenizer.digests(),
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value, leaf in chosen
+        if value != leaf.default and name not in ("paths", "chat_template")
     }
 
 
-def _build(folder: Path, key: dict[str, Any], files: list[Path], options: DataOptions, tokenizer: Tokenizer) -> Store:
-    with locked(folder.with_name(f".{folder.name}.lock"), wait=True):
+def _planned(
+    inputs: Sequence[Input], options: DataOptions, tokenizer: Tokenizer, task: str, shards: Path
+) -> tuple[dict[str, Any], list[Group]]:
+    if world_size() > 1 and (unstamped := next((file for file in inputs if file.stamp is None), None)):
+        raise UserError(
+            f"{unstamped.name}: cannot be shared by several ranks, as nothing tells that each would read the same. "
+            "Save it as a file, or prepare it in one process."
+        )
+    settings = _settings(options)
+    key = {"rules": ENCODING_RULES, "task": task, **tokenizer.digests(options.document_end)}
+    groups = make_groups(inputs, [key, {k: v for k, v in settings.items() if k not in _AFTER_SHARDS}], shards)
+    return key | {"options": settings, "files": digest([group.name for group in groups])}, groups
+
+
+def _build(folder: Path, key: dict[str, Any], groups: list[Group], options: DataOptions, tokenizer: Tokenizer) -> Store:
+    """The manifest is what makes a store. An older one stands until every new shard is whole."""
+    rules = tokenizer.rules(options.document_end)
+    encode = BatchEncoder(rules, options, tokenizer.size)
+    if not (folder / MARKER).exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / MARKER).touch()
+    groups[0].folder.mkdir(exist_ok=True)
+    build_shards(groups, encode, options)
+    with locked(folder / ".lock", wait=True):
         if not is_store(folder) or read_manifest(folder).key != key:
-            encoder = Encoder(
-                tokenizer,
-                document_end=options.document_end,
-                plain_prompts=options.plain_prompts,
-                parse_control_tokens=options.parse_control_tokens,
-            )
-            with staged_folder(folder) as staging:
-                shard_examples, ledger = write_shards(
-                    staging, files, encoder, vocabulary=tokenizer.size, skip_errors=options.on_error == "skip"
-                )
-                hub.write_files(staging / TOKENIZER, tokenizer.files)
-                Manifest(
-                    task=key["task"],
-                    key=key,
-                    sources=_sources(options),
-                    files=[str(file.absolute()) for file in files],
-                    shard_examples=shard_examples,
-                    start_id=encoder.start,
-                    end_id=encoder.end,
-                    stop_ids=sorted(encoder.stops),
-                    ledger=ledger,
-                ).write(staging)
-    return Store(folder)
+            shards = checked(groups, options)
+            (folder / MANIFEST).unlink(missing_ok=True)
+            total = sum_up(shards, folder, deduplicate=options.deduplicate)
+            shutil.rmtree(folder / TOKENIZER, ignore_errors=True)
+            hub.write_files(folder / TOKENIZER, as_used(tokenizer, total.ledger, key).files)
+            Manifest(
+                task=key["task"],
+                key=key,
+                digest=total.digest,
+                sources=list(map(place_of, options.paths)),
+                start_id=rules.start,
+                end_id=rules.end,
+                stop_ids=total.stop_ids or [rules.end],
+                ledger=total.ledger,
+                shards=total.shards,
+                files=[file.place for group in groups for file in group.inputs],
+            ).write(folder)
+        return Store(folder)
+
+
+def _remove_unused(out: Path, groups: Sequence[Group]) -> None:
+    """The shards of earlier data and options, and all locks."""
+    names = {group.name for group in groups}
+    for file in (out / SHARDS).glob("*"):
+        if (ours := SHARD_FILE.fullmatch(file.name)) and (ours[1] not in names or file.suffix in (".lock", ".partial")):
+            file.unlink(missing_ok=True)
 
 
 def _check_fit(store: Store, options: DataOptions, tokenizer: Tokenizer) -> None:
-    key, ours = store.manifest.key, tokenizer.digests()
+    key = store.manifest.key
+    ours = tokenizer.digests(key["options"].get("document_end"))
     if key["vocabulary"] != ours["vocabulary"]:
         raise UserError(
             f"{store.folder}: was prepared with a tokenizer whose vocabulary differs from that of {tokenizer.name}. "
             "Prepare it again with this one."
         )
-    if store.manifest.ledger.chats and key["chat template"] != ours["chat template"]:
+    if store.ledger.chats and key["chat template"] != ours["chat template"]:
         raise UserError(
             f"{store.folder}: was prepared with another chat template than that of {tokenizer.name}. Prepare it again, "
             f"or train and save with its own: --tokenizer {store.folder / TOKENIZER}"
         )
-    for leaf in leaves(DataOptions):
-        given, stored = leaf.value(options), key["options"].get(leaf.path[-1], leaf.value(options))
-        if leaf.path != ("on_error",) and given not in (leaf.default, stored):
-            raise UserError(f"{store.folder}: was prepared without this {leaf.flag}. Prepare it again with the flag.")
+    for name, value in _settings(options).items():
+        if name not in _READING and value != key["options"].get(name):
+            flag = "--" + name.replace("_", "-")
+            raise UserError(f"{store.folder}: was prepared without this {flag}. Prepare it again with the flag.")

@@ -1,14 +1,26 @@
 """What became of the records and tokens."""
 
+import json
 from pathlib import Path
 
-from padless.encoding.encoder import TYPED_CONTROLS
+from padless.encoding.encoder import PLAIN_CHATS, TYPED_CONTROLS
+from padless.encoding.template import PLAIN_FORMAT
 from padless.encoding.tokenizer import Tokenizer
 from padless.planning.account import Account
+from padless.readers.read import JSON_AS_TEXT
+from padless.readers.text import LOOKS_LIKE
 from padless.reports.terminal import count
 from padless.store.manifest import DROPPED, Ledger, Manifest
 
 Rows = list[tuple[str, str]]
+
+
+_HINTS = {
+    TYPED_CONTROLS: "--parse-control-tokens reads them as tokens",
+    PLAIN_CHATS: f"{PLAIN_FORMAT}; it is saved with the model, and --chat-template gives another",
+    JSON_AS_TEXT: "--format json reads them as records",
+    **{note: f"each was read as one document; see --text-unit {unit}" for unit, note in LOOKS_LIKE.items()},
+}
 
 
 def store_rows(ledger: Ledger, folder: str, label: str = "Records") -> Rows:
@@ -17,13 +29,21 @@ def store_rows(ledger: Ledger, folder: str, label: str = "Records") -> Rows:
     if dropped:
         reasons = ", ".join(f"{number:,} {reason}" for reason, number in ledger.records_dropped.items())
         records += f" ({reasons}; listed in {Path(folder, DROPPED)})"
+    shapes = ", ".join(f"{number:,} of the shape {shape}" for shape, number in ledger.shapes.items())
+    if ledger.formats:
+        shapes += "; from " + ", ".join(count(number, f"{kind} file") for kind, number in ledger.formats.items())
+    if ledger.unused_fields:
+        shapes += "; fields not used: " + ", ".join(
+            json.dumps(n[:40], ensure_ascii=False) for n in ledger.unused_fields
+        )
     kinds = ((ledger.documents, "document"), (ledger.chats, "chat"))
     examples = " and ".join(count(number, noun) for number, noun in kinds if number)
-    rows = [(label, records), ("", f"{examples}, {count(ledger.tokens, 'token')}, {count(ledger.targets, 'target')}")]
-    for note, number in ledger.notes.items():
-        hint = " (--parse-control-tokens reads them as tokens)" if note == TYPED_CONTROLS else ""
-        rows.append(("Note", f"{note}: {number:,}{hint}"))
-    return rows
+    unknown = f"{ledger.unknown_tokens:,} unknown" + f", {ledger.unknown_share:.2%}" * bool(ledger.unknown_tokens)
+    tokens = f"{examples}, {count(ledger.tokens, 'token')} ({unknown}), {count(ledger.targets, 'target')}"
+    notes = [
+        f"{note}: {number:,}" + f" ({_HINTS.get(note)})" * (note in _HINTS) for note, number in ledger.notes.items()
+    ]
+    return [(label, records), ("", shapes), ("", tokens), *(("Note", note) for note in notes)]
 
 
 def piece_rows(account: Account, label: str) -> Rows:

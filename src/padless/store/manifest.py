@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from padless.errors import UserError
+from padless.files.atomic import write_text
 
 STORE_FORMAT = 1
 MANIFEST = "store.json"
 DROPPED = "dropped.jsonl"
+DUPLICATES = "duplicates.bin"  # A byte for each row of the shards: 1 where an earlier row is the same example.
 TOKENIZER = "tokenizer"
+SHARDS = "shards"
 
 
 @dataclass(frozen=True)
@@ -24,42 +27,57 @@ class Ledger:
     chats: int
     tokens: int
     targets: int
+    unknown_tokens: int
+    unknown_share: float
+    formats: dict[str, int]  # Files.
+    shapes: dict[str, int]  # Records.
+    unused_fields: list[str]
     notes: dict[str, int]
+
+
+@dataclass(frozen=True)
+class ShardEntry:
+    file: str  # From the store's folder. The stores in a cache share their shards.
+    size: int
+    rows: int
+    examples: int  # The rows that are no duplicates.
+    first_input: int  # Its `file` column counts from this one of the manifest's `files`.
 
 
 @dataclass(frozen=True)
 class Manifest:
     task: str
     key: dict[str, Any]  # All that decides the store's content, part by part, so that a change can be named.
+    digest: str  # Of the examples alone, in order: the same for the same data in any files, anywhere.
     sources: list[str]  # The paths as given, made absolute.
-    files: list[str]
-    shard_examples: list[int]
     start_id: int | None
     end_id: int
     stop_ids: list[int]
     ledger: Ledger
+    shards: list[ShardEntry]
+    files: list[str]
 
     def write(self, folder: Path) -> None:
-        content = {"format": STORE_FORMAT, **asdict(self)}
-        (folder / MANIFEST).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+        write_text(folder / MANIFEST, json.dumps({"format": STORE_FORMAT, **asdict(self)}, indent=2) + "\n")
 
 
 def is_store(path: Path) -> bool:
     return (path / MANIFEST).is_file()
 
 
-def shard_name(number: int) -> str:
-    return f"shard-{number:05d}.arrow"
-
-
 def read_manifest(folder: Path) -> Manifest:
     if not is_store(folder):
+        if (folder / SHARDS).is_dir():
+            raise UserError(
+                f"{folder}: is not a whole store. Run its `padless prepare` again, which goes on from here."
+            )
         raise UserError(f"{folder}: is not a store (it has no {MANIFEST}). Make one with `padless prepare`.")
     try:
         content = json.loads((folder / MANIFEST).read_bytes())
         if (version := content.pop("format")) != STORE_FORMAT:
             raise UserError(f"{folder}: has format {version}, and this padless reads {STORE_FORMAT}. Upgrade padless.")
-        return Manifest(**content | {"ledger": Ledger(**content["ledger"])})
+        shards = [ShardEntry(**entry) for entry in content["shards"]]
+        return Manifest(**content | {"ledger": Ledger(**content["ledger"]), "shards": shards})
     except (ValueError, KeyError, TypeError, AttributeError):
         raise UserError(
             f"{folder / MANIFEST}: is damaged, or not padless's. Prepare the data into a new folder."

@@ -1,5 +1,6 @@
 """A shard: one immutable Arrow file of examples, read through a memory map."""
 
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,63 +9,106 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from padless.encoding.encoder import Example, Kind
+from padless.encoding.encoder import Example
 from padless.errors import UserError, cause
-from padless.store.index import Index, Integers
+from padless.files.atomic import staged_file
+from padless.store.index import Integers
+
+Digests = NDArray[np.bytes_]
+_DIGEST_BYTES = 16
 
 
-def write_shard(file: Path, examples: Sequence[Example], places: Sequence[tuple[int, int]], vocabulary: int) -> None:
-    """`places` holds each example's file number and line."""
+def to_rows(examples: Sequence[Example], places: Sequence[tuple[int, int]], vocabulary: int) -> Any:
+    """Part of a shard. `places` holds each example's file number and line."""
     files, lines = zip(*places, strict=True)
     columns = {
         "ids": _ragged([example.ids for example in examples], np.uint16 if vocabulary <= 2**16 else np.uint32),
         "trained": _ragged([example.trained for example in examples], np.bool_),
         "cuts": _ragged([example.cuts for example in examples], np.int64),
         "cut_targets": _ragged([_cut_targets(example) for example in examples], np.int64),
-        "kind": pa.array([int(example.kind) for example in examples], pa.uint8()),
-        "file": pa.array(files, pa.uint32()),
-        "line": pa.array(lines, pa.int64()),
+        "kind": _flat([example.kind for example in examples], np.uint8),
+        "targets": _flat([np.count_nonzero(example.trained) for example in examples], np.int64),
+        "unknown": _flat([example.unknown for example in examples], np.int64),
+        "digest": _wrapped(pa.binary(_DIGEST_BYTES), len(examples), b"".join(map(_digest, examples))),
+        "file": _flat(files, np.uint32),
+        "line": _flat(lines, np.int64),
     }
-    batch = pa.record_batch(columns)
-    with file.open("wb") as stream, pa.ipc.new_file(stream, batch.schema) as writer:
+    return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
+
+
+def write_shard(file: Path, parts: Sequence[Any]) -> None:
+    batch = pa.concat_batches(parts)
+    with staged_file(file) as stream, pa.ipc.new_file(stream, batch.schema) as writer:
         writer.write_batch(batch)
+
+
+def _digest(example: Example) -> bytes:
+    found = hashlib.blake2b(np.packbits(example.trained).tobytes(), digest_size=_DIGEST_BYTES)
+    found.update(example.ids.astype("<u4", copy=False).data)
+    return found.digest()
 
 
 def _cut_targets(example: Example) -> Integers:
     return example.trained.cumsum()[example.cuts - 1] if len(example.cuts) else example.cuts
 
 
+# Arrow's own conversions to and from NumPy import pandas where it is installed: 0.3 s and 40 MB in every process.
+def _wrapped(kind: Any, length: int, data: Any) -> Any:
+    return pa.Array.from_buffers(kind, length, [None, pa.py_buffer(data)])
+
+
+def _flat(values: Any, dtype: type) -> Any:
+    values = np.asarray(values, dtype)
+    data = np.packbits(values, bitorder="little") if dtype is np.bool_ else values
+    return _wrapped(pa.from_numpy_dtype(dtype), len(values), data)
+
+
 def _ragged(rows: Sequence[NDArray[Any]], dtype: type) -> Any:
     offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
-    return pa.LargeListArray.from_arrays(offsets, np.concatenate(rows, dtype=dtype, casting="unsafe"))
+    values: NDArray[Any] = np.concatenate(rows, dtype=dtype, casting="unsafe")
+    return pa.LargeListArray.from_arrays(_flat(offsets, np.int64), _flat(values, dtype))
+
+
+def _view(array: Any, dtype: Any = np.int64) -> NDArray[Any]:
+    return np.frombuffer(array.buffers()[1] or b"", dtype, len(array))
 
 
 class Shard:
-    def __init__(self, file: Path) -> None:
+    """Its examples are numbered from 0, passing over the rows that `duplicates` marks."""
+
+    def __init__(self, file: Path, duplicates: NDArray[np.bool_] | None = None) -> None:
         try:
             with pa.memory_map(str(file)) as mapped:  # The arrays keep the map alive; the descriptor is closed.
-                self._columns = pa.ipc.open_file(mapped).get_batch(0)
+                columns = pa.ipc.open_file(mapped).get_batch(0)
         except (OSError, pa.ArrowInvalid) as error:
-            why = cause(error)
-            raise UserError(f"{file}: is missing or damaged ({why}). Delete the store and prepare it again.") from None
-        self._offsets = self._columns["ids"].offsets.to_numpy()
-        self._ids = self._columns["ids"].values.to_numpy()
-        self._trained_bits = np.frombuffer(self._columns["trained"].values.buffers()[1], np.uint8)
+            raise UserError(f"{file}: is missing or damaged ({cause(error)}). Prepare the store again.") from None
+        ids = columns["ids"].values
+        self._offsets, self._ids = _view(columns["ids"].offsets), _view(ids, f"<u{ids.type.byte_width}")
+        self._trained_bits = np.frombuffer(columns["trained"].values.buffers()[1], np.uint8)
+        self._cut_offsets = _view(columns["cuts"].offsets)
+        self._cuts, self._cut_targets = _view(columns["cuts"].values), _view(columns["cut_targets"].values)
+        types = {"kind": np.uint8, "digest": f"S{_DIGEST_BYTES}", "file": np.uint32}
+        names = (*types, "targets", "unknown", "line")
+        self._columns = {name: _view(columns[name], types.get(name, np.int64)) for name in names}
+        self._rows = None if duplicates is None else np.flatnonzero(~duplicates)
 
-    def index(self, first: int) -> Index:
-        return Index(
-            first=first,
-            lengths=np.diff(self._offsets),
-            splittable=self._columns["kind"].to_numpy() == Kind.DOCUMENT,
-            cut_offsets=self._columns["cuts"].offsets.to_numpy(),
-            cuts=self._columns["cuts"].values.to_numpy(),
-            cut_targets=self._columns["cut_targets"].values.to_numpy(),
-        )
+    def _at(self, examples: Any) -> Any:
+        return examples if self._rows is None else self._rows[examples]
+
+    def column(self, name: str, examples: Any = slice(None)) -> NDArray[Any]:
+        """A value for each example: one of the stored columns that are no lists, or `length`."""
+        rows = self._at(examples)
+        return self._offsets[1:][rows] - self._offsets[:-1][rows] if name == "length" else self._columns[name][rows]
+
+    def cuts(self, examples: slice) -> tuple[Integers, Integers, Integers]:
+        """The number of cuts of each example, and then all of theirs: the lengths, and the targets."""
+        rows = self._at(examples)
+        firsts = self._cut_offsets[:-1][rows]
+        counts = self._cut_offsets[1:][rows] - firsts
+        places = np.arange(counts.sum()) + np.repeat(firsts - (counts.cumsum() - counts), counts)
+        return counts, self._cuts[places], self._cut_targets[places]
 
     def tokens(self, examples: Integers, positions: Integers) -> tuple[NDArray[Any], NDArray[Any]]:
         """The id and the trained flag at each pair of example and position."""
-        at = self._offsets[examples] + positions
+        at = self._offsets[self._at(examples)] + positions
         return self._ids[at], self._trained_bits[at >> 3] >> (at & 7) & 1
-
-    def place(self, example: int) -> tuple[int, int]:
-        return self._columns["file"][example].as_py(), self._columns["line"][example].as_py()

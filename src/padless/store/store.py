@@ -3,32 +3,78 @@
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from padless.encoding.encoder import Kind
+from padless.errors import UserError
 from padless.store.index import Index, Integers
-from padless.store.manifest import read_manifest, shard_name
+from padless.store.manifest import DUPLICATES, Ledger, ShardEntry, read_manifest
 from padless.store.shards import Shard
 
 OPEN_SHARDS = 4096  # Each is one memory map; Linux allows a process 65,530.
+# The planner sees blocks and never shards, so a run does not depend on how its records were spread over files.
+BLOCK_EXAMPLES = 2**14
+
+
+def open_shard(folder: Path, entry: ShardEntry, first_row: int) -> Shard:
+    if entry.examples == entry.rows:
+        return Shard(folder / entry.file)
+    duplicates = np.fromfile(folder / DUPLICATES, bool, entry.rows, offset=first_row)
+    if entry.rows - duplicates.sum() != entry.examples:
+        raise UserError(f"{folder / DUPLICATES}: is damaged. Delete the store and prepare it again.")
+    return Shard(folder / entry.file, duplicates)
 
 
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = read_manifest(folder)
-        self.blocks = len(self.manifest.shard_examples)
-        self._firsts = np.cumsum([0, *self.manifest.shard_examples], dtype=np.int64)
-        self._shard = lru_cache(OPEN_SHARDS)(lambda number: Shard(folder / shard_name(number)))
+        shards = self.manifest.shards
+        self._firsts = np.cumsum([0, *(entry.examples for entry in shards)], dtype=np.int64)
+        first_rows = np.cumsum([0, *(entry.rows for entry in shards)]).tolist()
+        self._shard = lru_cache(OPEN_SHARDS)(lambda number: open_shard(folder, shards[number], first_rows[number]))
+        self.blocks = -(-len(self) // BLOCK_EXAMPLES)
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.manifest.ledger
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def _holder(self, examples: Any) -> Any:
+        return np.searchsorted(self._firsts, examples, "right") - 1
+
+    def _slices(self, block: int) -> list[tuple[Shard, slice]]:
+        start, stop = block * BLOCK_EXAMPLES, min(len(self), (block + 1) * BLOCK_EXAMPLES)
+        numbers = range(self._holder(start), self._holder(stop - 1) + 1)
+        return [(self._shard(n), slice(max(0, start - self._firsts[n]), stop - self._firsts[n])) for n in numbers]
+
+    def column(self, name: str, block: int) -> NDArray[Any]:
+        return np.concatenate([shard.column(name, examples) for shard, examples in self._slices(block)])
 
     def index(self, block: int) -> Index:
-        return self._shard(block).index(int(self._firsts[block]))
+        parts = [shard.cuts(examples) for shard, examples in self._slices(block)]
+        counts, cuts, cut_targets = map(np.concatenate, zip(*parts, strict=True))
+        return Index(
+            first=block * BLOCK_EXAMPLES,
+            lengths=self.column("length", block),
+            splittable=self.column("kind", block) == Kind.DOCUMENT,
+            cut_offsets=np.concatenate([[0], counts.cumsum()]),
+            cuts=cuts,
+            cut_targets=cut_targets,
+        )
 
     def tokens(self, examples: Integers, positions: Integers) -> tuple[Integers, NDArray[np.bool_]]:
         """The id and the trained flag at each pair of example and position."""
         ids, trained = np.empty(len(examples), np.int64), np.empty(len(examples), bool)
-        shards = np.searchsorted(self._firsts, examples, "right") - 1
+        shards = self._holder(examples)
         for shard in np.flatnonzero(np.bincount(shards)).tolist():
             inside = shards == shard
             local = examples[inside] - self._firsts[shard]
@@ -42,6 +88,6 @@ class Store:
                 yield self.tokens(np.full(length, example), np.arange(length))
 
     def place(self, example: int) -> str:
-        shard = int(np.searchsorted(self._firsts, example, "right")) - 1
-        file, line = self._shard(shard).place(example - int(self._firsts[shard]))
-        return f"{self.manifest.files[file]}:{line}"
+        number = int(self._holder(example))
+        file, line = (self._shard(number).column(name, example - self._firsts[number]) for name in ("file", "line"))
+        return f"{self.manifest.files[self.manifest.shards[number].first_input + int(file)]}:{line}"

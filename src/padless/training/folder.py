@@ -40,9 +40,9 @@ def check_usable(folder: Path) -> dict[str, Any] | None:
 def identity(config: TrainConfig, source: Source, store: Store, held_out: Store | None) -> dict[str, Any]:
     """All that defines a run: its inputs, and the resolved options that are not free."""
     key = store.manifest.key
-    data = {part: key[part] for part in ("data", "vocabulary", "tokenizer", "chat template")}
-    data |= {"starting model": source.digest(), "data's preparation": key["options"]}
-    data["held-out data"] = held_out.manifest.key["data"] if held_out else None
+    data = {part: key[part] for part in ("vocabulary", "tokenizer", "chat template")}
+    data |= {"data": store.manifest.digest, "starting model": source.digest(), "data's preparation": key["options"]}
+    data["held-out data"] = held_out.manifest.digest if held_out else None
     options = {leaf.flag: leaf.value(config) for leaf in leaves(TrainConfig) if not leaf.about.free}
     return json.loads(json.dumps({"inputs": data, "options": options}))
 

@@ -1,0 +1,16 @@
+"""This process's place among those that `torchrun` started."""
+
+import os
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", "0"))
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def local_world_size() -> int:
+    """The ranks on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))

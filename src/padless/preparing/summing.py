@@ -1,0 +1,126 @@
+"""Finished shards to what a store says of them: its ledger, its dropped records and its digest."""
+
+import hashlib
+import heapq
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from padless.config.options import DataOptions
+from padless.encoding.encoder import Kind
+from padless.errors import UserError
+from padless.files.atomic import staged_file
+from padless.preparing.batches import MALFORMED, UNUSED_FIELDS_SHOWN, Counts, malformed
+from padless.preparing.duplicates import mark_duplicates
+from padless.preparing.groups import Group, ShardFiles, Summary
+from padless.readers.text import LOOKS_LIKE
+from padless.store.manifest import DROPPED, DUPLICATES, Ledger, ShardEntry
+from padless.store.shards import Shard
+
+_HINTS_BELOW = 100  # Records. Among more, a file that is one document is what was meant.
+
+Finished = Sequence[tuple[Group, ShardFiles, Summary]]
+
+
+@dataclass(frozen=True)
+class Sum:
+    ledger: Ledger
+    digest: str
+    stop_ids: list[int]
+    shards: list[ShardEntry]
+
+
+def checked(groups: Sequence[Group], options: DataOptions) -> Finished:
+    """The groups' shards, if they make a store that the options allow."""
+    shards = []
+    for group in groups:
+        if (finished := group.finished()) is None:
+            raise UserError(f"{group.folder}: another padless has removed shards from here. Run one at a time.")
+        shards += [(group, *shard) for shard in finished]
+    for group, shard, summary in shards:
+        if options.on_error == "stop" and summary.counts["dropped", MALFORMED]:  # Made with --on-error skip.
+            entry = next(entry for entry in _dropped(shard, summary) if entry["reason"] == MALFORMED)
+            raise malformed(group.inputs[entry["file"]].name, entry)
+    if not any(summary.rows for _, _, summary in shards):
+        for group, shard, summary in shards:
+            for entry in _dropped(shard, summary):
+                reasons = ", ".join(f"{count} {reason}" for reason, count in _part(_counts(shards), "dropped").items())
+                raise UserError(
+                    f"{group.inputs[entry['file']].name}:{entry['line']}: {entry.get('detail', entry['reason'])}. "
+                    f"No record has a target to train on ({reasons}). Give texts or chats with answers, or filter less."
+                )
+        raise UserError(f"{groups[0].inputs[0].name}: is empty. Give a file that holds records.")
+    return shards
+
+
+def sum_up(shards: Finished, folder: Path, *, deduplicate: bool) -> Sum:
+    """Writes the list of dropped records, and the marks on duplicates, into `folder`."""
+    (folder / DUPLICATES).unlink(missing_ok=True)
+    if deduplicate:
+        digests = (Shard(shard.rows).column("digest") for _, shard, summary in shards if summary.rows)
+        mark_duplicates(digests, sum(summary.rows for _, _, summary in shards), folder / DUPLICATES)
+
+    counts, content, entries, first_row = _counts(shards), hashlib.sha256(), [], 0
+    totals: Counter[str] = Counter()
+    with staged_file(folder / DROPPED) as log:
+        for group, shard, summary in shards:
+            repeats: list[dict[str, Any]] = []
+            if summary.rows:
+                rows, kept = Shard(shard.rows), np.ones(summary.rows, bool)
+                if deduplicate:
+                    kept = ~np.fromfile(folder / DUPLICATES, bool, summary.rows, offset=first_row)
+                places = zip(*(rows.column(name, ~kept).tolist() for name in ("file", "line")), strict=True)
+                repeats = [{"file": file, "line": line, "reason": "duplicate"} for file, line in places]
+                counts["dropped", "duplicate"] += len(repeats)
+                content.update(rows.column("digest", kept).tobytes())
+                totals.update({name: int(rows.column(name, kept).sum()) for name in ("length", "targets", "unknown")})
+                totals["chats"] += int((rows.column("kind", kept) == Kind.CHAT).sum())
+                file = Path(os.path.relpath(shard.rows, folder)).as_posix()
+                entries.append(ShardEntry(file, summary.size, summary.rows, int(kept.sum()), group.first))
+                first_row += summary.rows
+            for entry in heapq.merge(_dropped(shard, summary), repeats, key=lambda e: (e["file"], e["line"])):
+                log.write(json.dumps(entry | {"file": group.inputs[entry["file"]].name}).encode() + b"\n")
+
+    examples, dropped = sum(entry.examples for entry in entries), _part(counts, "dropped")
+    needless = LOOKS_LIKE.values() if examples >= _HINTS_BELOW else ()
+    ledger = Ledger(
+        records_read=counts["records", "read"],
+        records_kept=examples,
+        records_dropped=dropped,
+        documents=examples - totals["chats"],
+        chats=totals["chats"],
+        tokens=totals["length"],
+        targets=totals["targets"],
+        unknown_tokens=totals["unknown"],
+        unknown_share=totals["unknown"] / totals["length"],
+        formats=_part(counts, "formats"),
+        shapes=_part(counts, "shapes"),
+        unused_fields=list(_part(counts, "unused"))[:UNUSED_FIELDS_SHOWN],
+        notes={note: count for note, count in _part(counts, "notes").items() if note not in needless},
+    )
+    return Sum(ledger, content.hexdigest(), sorted(_part(counts, "stops")), entries)
+
+
+def _counts(shards: Finished) -> Counts:
+    counts: Counts = Counter()
+    for _, _, summary in shards:
+        counts.update(summary.counts)
+    return counts
+
+
+def _part(counts: Counts, wanted: str) -> dict[Any, int]:
+    """The most frequent first."""
+    found = ((name, count) for (part, name), count in counts.items() if part == wanted and count)
+    return dict(sorted(found, key=lambda pair: (-pair[1], pair[0])))
+
+
+def _dropped(shard: ShardFiles, summary: Summary) -> Iterator[dict[str, Any]]:
+    if _part(summary.counts, "dropped"):
+        with shard.dropped.open("rb") as lines:
+            yield from map(json.loads, lines)

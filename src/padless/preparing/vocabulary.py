@@ -1,0 +1,79 @@
+"""A new tokenizer from the user's files."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+
+from padless.config.options import ReadOptions, TokenizerConfig
+from padless.encoding import bare
+from padless.encoding.shapes import Shapes, texts_of, well_formed
+from padless.encoding.tokenizing import parts
+from padless.errors import RecordError, UserError, cause
+from padless.files.atomic import staged_folder
+from padless.files.inputs import Input, expand
+from padless.files.paths import is_vacant
+from padless.preparing.batches import malformed
+from padless.readers.read import Reader
+
+_END = "<|endoftext|>"
+_BERT_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+
+
+def train_tokenizer(config: TokenizerConfig) -> tuple[int, Counter[str]]:
+    """Returns the size of the vocabulary, and the number of records `read` and `used`."""
+    out, counts = Path(config.out).expanduser().resolve(), Counter[str]()
+    if not is_vacant(out):
+        raise UserError(f"{config.out}: already holds something. Choose another --out.")
+    inputs, extra = expand(config.data.paths), list(config.special_tokens or ())
+    backend, trainer = _untrained(config, extra)
+    try:
+        backend.train_from_iterator(_texts(inputs, config.data, counts), trainer)
+    except UserError:
+        raise
+    except Exception as error:  # tokenizers raises plain `Exception`.
+        raise UserError(f"No tokenizer could be trained ({cause(error)}). Raise --vocab-size.") from None
+    if not counts["used"]:
+        raise UserError(f"{inputs[0].name}: holds no text to learn from. Give texts or chats.")
+    if (size := backend.get_vocab_size()) > config.vocab_size:
+        raise UserError(f"--vocab-size is {config.vocab_size}, but single characters alone need {size}. Give more.")
+    if config.kind == "wordpiece":
+        stock = bare.wordpiece(backend.get_vocab(), lower_case=config.lower_case)
+        stock.add_tokens(extra, special_tokens=True)
+    else:
+        stock = bare.from_backend(backend)
+    with staged_folder(out) as staging:
+        stock.save_pretrained(staging)
+    return size, counts
+
+
+def _untrained(config: TokenizerConfig, extra: list[str]) -> tuple[Any, Any]:
+    sizes: dict[str, Any] = {"vocab_size": config.vocab_size, "show_progress": False}
+    if config.kind == "wordpiece":
+        backend = bare.wordpiece({name: n for n, name in enumerate(_BERT_TOKENS)}, lower_case=config.lower_case)
+        return backend.backend_tokenizer, trainers.WordPieceTrainer(special_tokens=_BERT_TOKENS + extra, **sizes)
+    # Over bytes, so that any text can be spelled, and comes back as it was.
+    backend = Tokenizer(models.BPE() if config.kind == "bpe" else models.Unigram())
+    backend.normalizer = normalizers.Lowercase() if config.lower_case else None
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer if config.kind == "bpe" else trainers.UnigramTrainer
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    return backend, trainer(special_tokens=[_END, *extra], initial_alphabet=alphabet, **sizes)
+
+
+def _texts(inputs: list[Input], options: ReadOptions, counts: Counter[str]) -> Iterator[str]:
+    shapes = Shapes(options)
+    reader = Reader(options, shapes.known)
+    for file in inputs:
+        for record in reader.records(file):
+            counts["read"] += 1
+            try:
+                texts = [well_formed(text) for text in texts_of(shapes.recognise(record.fields(options.max_depth)))]
+            except RecordError as error:
+                if options.on_error == "stop":
+                    raise malformed(file.name, {**record.where(), "detail": error}) from None
+                continue
+            counts["used"] += bool(texts)
+            yield from (part for text in texts for part in parts(text))

@@ -1,0 +1,96 @@
+"""An input to its records, by the reader that its name or its first bytes call for."""
+
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack
+from itertools import chain
+from typing import Any
+
+from padless.config.options import ReadOptions
+from padless.errors import UserError, cause
+from padless.files.inputs import Input
+from padless.readers import columns, json_text, streams, tables, text
+from padless.readers.record import Record, Unreadable, check_size
+
+_SUFFIX = re.compile(r"\.(\w+?)(\.(gz|gzip|zst|zstd|bz2|xz))?$")
+_BY_SUFFIX = {
+    **dict.fromkeys(("json", "jsonl", "ndjson", "jsonlines"), "json"),
+    **dict.fromkeys(("txt", "text", "md"), "text"),
+    **dict.fromkeys(("arrow", "feather"), "arrow"),
+    **{name: name for name in ("csv", "tsv", "parquet")},
+}
+_BY_MAGIC = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
+_NOT_DATA = {
+    rb"PK\x03\x04": "is a ZIP archive, a workbook or a Word file. Unpack it, or save it as CSV or text.",
+    rb"(?s).{257}ustar(\x0000|  \x00)": "is a tar archive. Unpack it, and name its folder.",
+    rb"%PDF-\d": "is a PDF. Extract its text first.",
+    rb"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`.",
+}
+JSON_AS_TEXT = "text files that begin like JSON records"
+
+
+class Reader:
+    """`known` holds the fields to look for. The counters grow as files are read; whoever reports them clears them."""
+
+    def __init__(self, options: ReadOptions, known: Collection[str]) -> None:
+        self._options, self._known = options, known
+        self.formats: Counter[str] = Counter()
+        self.notes: Counter[str] = Counter()
+
+    def records(self, source: Input) -> Iterator[Record]:
+        line = 0
+        try:
+            with ExitStack() as stack:
+                for record in self._records(source, stack):
+                    line = record.line
+                    check_size(record.size, line, self._options)
+                    yield record
+        except Unreadable as error:
+            place = f":{error.line}:" if error.line else f": after line {line}," if line else ":"
+            raise UserError(f"{source.name}{place} {error}") from None
+
+    def _records(self, source: Input, stack: ExitStack) -> Iterator[Record]:
+        options = self._options
+        if source.open is None:
+            return columns.read_rows(source.rows, options, self._known)
+        try:
+            file = stack.enter_context(source.open())
+        except Exception as error:  # Each remote driver has exceptions of its own.
+            raise Unreadable(f"cannot be opened ({cause(error)}). Check the path and its permissions.") from None
+        head, chunks, compressed = streams.unpacked(file, options.max_expansion)
+        if why := next((why for pattern, why in _NOT_DATA.items() if re.match(pattern, head)), None):
+            raise Unreadable(why)
+        suffix = _SUFFIX.search(source.name.lower())
+        magic = next((name for magic, name in _BY_MAGIC.items() if head.startswith(magic)), None)
+        kind = magic or options.format or _BY_SUFFIX.get(suffix[1] if suffix else "")
+        if kind in ("parquet", "arrow"):
+            self.formats[kind] += 1
+            if compressed or not _rewound(file):
+                file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+                file.writelines(chunks)
+                file.seek(0)
+            return columns.read_columns(file, kind == "parquet", options, self._known)
+
+        texts = text.decoded(chunks, options)
+        start = "".join(streams.gather(texts, 64))
+        texts, like_json = chain([start], texts), bool(json_text.OPENS_RECORDS.match(start))
+        if kind is None and not like_json and start and source.stamp is None and not suffix:
+            raise Unreadable("has no name to tell its format, and is not JSON. Pass --format text, csv or tsv.")
+        kind = "json" if kind == "jsonl" or (kind is None and like_json) else kind or "text"
+        self.formats[kind] += 1
+        if kind == "json":
+            return json_text.read_json(texts, options)
+        if kind == "text":
+            self.notes[JSON_AS_TEXT] += like_json and not options.format
+            return text.documents(texts, options, self.notes)
+        return tables.read_table(text.lines(texts, options), options, self._known, self.notes)
+
+
+def _rewound(file: Any) -> bool:
+    try:
+        file.seek(0)
+    except (OSError, ValueError):  # A pipe, or an HTTP response.
+        return False
+    return True

@@ -1,0 +1,98 @@
+"""What every reader yields."""
+
+import json
+from collections import Counter
+from typing import Any, NamedTuple
+
+from padless.config.options import ReadOptions
+from padless.errors import RecordError, cause
+
+MB = 2**20
+
+
+class Unreadable(Exception):
+    """The file cannot be read past this point, so there is no record to skip. The reader's caller adds the name."""
+
+    def __init__(self, message: str, line: int | None = None) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+class Record(NamedTuple):
+    line: int  # Where it begins; in Parquet, Arrow and Python, its row, from 1.
+    size: int  # In characters or bytes.
+    content: str | dict[str, Any] | RecordError  # JSON stays text until a worker parses it.
+    item: int | None = None  # Its number in a JSON array, which may be all on one line.
+
+    def where(self) -> dict[str, int]:
+        return {"line": self.line} | ({"record": self.item} if self.item else {})
+
+    def fields(self, max_depth: int) -> dict[str, Any]:
+        if isinstance(self.content, RecordError):
+            raise self.content
+        found = parse_json(self.content, max_depth) if isinstance(self.content, str) else self.content
+        if not isinstance(found, dict):
+            raise RecordError('this record is not a JSON object. Write each as one, such as {"text": "..."}')
+        return found
+
+
+def check_size(size: int, line: int, options: ReadOptions) -> None:
+    if size > options.max_record_mb * MB:
+        raise Unreadable(
+            f"this record is larger than {options.max_record_mb} MB. Split it (in plain text: --text-unit line or "
+            "paragraph), or raise --max-record-mb.",
+            line,
+        )
+
+
+def too_deep(max_depth: int) -> RecordError:
+    return RecordError(f"this record nests more than {max_depth} levels deep. Flatten it, raise --max-depth")
+
+
+def parse_json(text: str, max_depth: int, what: str = "this line") -> Any:
+    try:
+        found = _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        fault = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+        if text[error.pos - 1 : error.pos] == "\r":
+            fault = "a lone CR ends no line in a file that has LFs"
+        raise RecordError(f"{what} is not JSON ({fault}). Write one whole JSON value there") from None
+    except RecursionError:
+        raise too_deep(max_depth) from None
+    except ValueError as error:
+        raise RecordError(f"{what} cannot be read ({cause(error)}). Simplify it") from None
+    if text.count("[") + text.count("{") > max_depth:
+        level = [found]
+        for _ in range(max_depth):
+            containers = (value.values() if isinstance(value, dict) else value for value in level)
+            level = [
+                v for values in containers if not isinstance(values, str) for v in values if type(v) in (dict, list)
+            ]
+            if not level:
+                return found
+        raise too_deep(max_depth)
+    return found
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        repeated = Counter(name for name, _ in pairs).most_common(1)[0][0]
+        raise RecordError(f"the field {json.dumps(repeated)} occurs twice in one object. Keep one")
+    return fields
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique)
+
+
+def tidy(name: Any) -> str:
+    """A field's name or a role, whatever its letter case and stray spaces."""
+    return str(name).strip().lower()
+
+
+def unknown_shape(names: list[str]) -> str:
+    found = ", ".join(json.dumps(name[:40], ensure_ascii=False) for name in names[:20]) or "none"
+    return (
+        f"no known shape among its fields ({found}). Pass --text-field NAME, or --prompt-field NAME and "
+        "--answer-field NAME"
+    )

@@ -1,0 +1,107 @@
+"""CSV and TSV. Every cell stays text."""
+
+import csv
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
+from typing import Any
+
+from padless.config.options import ReadOptions
+from padless.errors import RecordError
+from padless.readers.record import Record, Unreadable, check_size, tidy, unknown_shape
+
+TITLE_LINES = "lines above a header, left out"
+REPEATED_HEADERS = "repeated headers, left out"
+_HEADER_WITHIN = 30
+_DELIMITERS = ",;\t|"
+# Decoded text holds no lone surrogate. One stands for a CR, which `csv` would take for a line end; one parts no cells.
+_CR, _NO_DELIMITER = "\ud800", "\ud801"
+_QUOTES = 'Double each " inside a quoted cell, pass --literal-quotes if no cell is quoted'
+
+
+def read_table(
+    lines: Iterator[tuple[int, str]], options: ReadOptions, known: Collection[str], notes: Counter[str]
+) -> Iterator[Record]:
+    csv.field_size_limit(2**31 - 1)  # Our own limit is on the row.
+    texts = (line.removeprefix("\ufeff").replace("\r", _CR) for _, line in lines)
+    head = list(islice(texts, _HEADER_WITHIN))
+    if not any(map(str.strip, head)):
+        head += islice(filter(str.strip, texts), 1)
+        if not any(map(str.strip, head)):
+            return
+    place, delimiter, names = _header(head, known)
+    notes[TITLE_LINES] += sum(bool(line.strip(_DELIMITERS + " ")) for line in head[:place])
+
+    taken: list[str] = []  # The lines of the row that is being read,
+    first, size = place + 2, 0  # its first line, and its size.
+
+    def fed() -> Iterator[str]:
+        nonlocal size
+        for line in chain(head[place + 1 :], texts):
+            taken.append(line)
+            check_size(size := size + len(line) + 1, first, options)
+            yield line + "\n"
+
+    quoting: Any = csv.QUOTE_NONE if options.literal_quotes else csv.QUOTE_MINIMAL
+    rows = csv.reader(fed(), delimiter=delimiter, quoting=quoting, strict=True)
+    while True:
+        first, size = first + len(taken), 0
+        taken.clear()
+        try:
+            cells = next(rows, None)
+        except csv.Error:
+            if len(taken) > 1:
+                raise Unreadable(
+                    f"a quote opens here and is not closed as a cell should be. {_QUOTES}.", first
+                ) from None
+            yield Record(first, size, RecordError(f"a quote here does not enclose a whole cell. {_QUOTES}"))
+            continue
+        if cells is None:
+            return
+        if len(taken) > 1 and delimiter == "\t" and all(line.count("\t") == len(names) - 1 for line in taken):
+            raise Unreadable(
+                f"a quote joins {len(taken)} lines that could each be a row. If they are, pass --literal-quotes; "
+                "if not, save the file as CSV.",
+                first,
+            )
+        if len(names) > 1 and cells == names:
+            notes[REPEATED_HEADERS] += 1
+        elif len(taken) > 1 or taken[0].strip():
+            yield Record(first, size, _row(cells, names, len(taken)))
+
+
+def _row(cells: list[str], names: list[str], lines: int) -> dict[str, str] | RecordError:
+    needed = max(place for place, name in enumerate(names, 1) if name.strip())
+    if any(map(str.strip, cells)) and (len(cells) < needed or any(map(str.strip, cells[needed:]))):
+        span = f", over {lines} lines," * (lines > 1)
+        return RecordError(
+            f"this row{span} has {len(cells)} cells, and the header has {needed}. "
+            "Put quotes around each cell that holds the delimiter or a line end"
+        )
+    filled = chain(cells, [""] * needed)
+    return {name: cell.replace(_CR, "\r") for name, cell in zip(names, filled, strict=False) if name.strip()}
+
+
+def _header(head: list[str], known: Collection[str]) -> tuple[int, str, list[str]]:
+    """The header's place, its delimiter and its cells. It is the line that names the most fields that we look for."""
+    candidates = []
+    for delimiter in _DELIMITERS:
+        rows = [next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) for line in head]
+        full = [len(row) if sum(map(bool, row)) > 1 else 0 for row in rows]
+        for place, row in enumerate(rows):
+            named = len({tidy(cell) for cell in row}.intersection(known))
+            # Below a row of as many cells, one known word is more likely a value than a name.
+            is_value = len(row) in full[:place] or (len(row) == 1 and sum(map(bool, full[:place])) > 1)
+            if named > is_value:
+                candidates.append((not is_value, named, len(row) > 1, -place, len(row), delimiter))
+    if not candidates:
+        widest = ((next(csv.reader([line], delimiter=d)) for d in _DELIMITERS) for line in head[:5] if line.strip())
+        firsts = [max(rows, key=len) for rows in widest] or [[]]
+        names = next((row for row in firsts if sum(map(bool, row)) > 1), firsts[0])
+        hint = " A lone CR ends no line in a file that has LFs." * (_CR in head[0])
+        raise Unreadable(f"{unknown_shape(names)}; the file needs a header that names them.{hint}", 1)
+    *_, negated, width, delimiter = max(candidates)
+    names = next(csv.reader([head[-negated]], delimiter=delimiter, skipinitialspace=True))
+    if twice := [name for name, count in Counter(map(tidy, names)).items() if count > 1 and name in known]:
+        raise Unreadable(f'two columns are named "{twice[0]}". Rename one.', 1 - negated)
+    return -negated, delimiter if width > 1 else _NO_DELIMITER, names
