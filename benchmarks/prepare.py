@@ -34,7 +34,7 @@ def bare_loop(file: str, tokenizer: str, batch: str) -> int:
 
 def datasets_map(file: str, tokenizer: str, processes: str, cache: str) -> int:
     """With the backend's fastest call and 32-bit ids, and without importing transformers or torch."""
-    sys.modules["torch"] = None
+    os.environ["USE_TORCH"] = "0"
     import datasets
     import pyarrow.compute
     from tokenizers import Tokenizer
@@ -92,7 +92,8 @@ def row(name: str, setting: str, runs: list[dict], size: int, our_seconds: float
     speeds, seconds = [size / 1e6 / run["seconds"] for run in runs], median(run["seconds"] for run in runs)
     return (
         f"| {name} | {setting} | {median(speeds):.1f} ({min(speeds):.1f} to {max(speeds):.1f}) "
-        f"| {seconds / our_seconds:.2f}x | {median(run['memory'] for run in runs) / 1e9:.2f} GB | {runs[0]['tokens']:,} |"
+        f"| {seconds / our_seconds:.2f}x | {median(run['memory'] for run in runs) / 1e9:.2f} GB "
+        f"| {runs[0]['tokens']:,} |"
     )
 
 

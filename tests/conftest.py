@@ -38,3 +38,14 @@ def cli(capsys):
     run.fails = lambda *arguments: run(*arguments, status=2)
     run.json = lambda *arguments: json.loads(run(*arguments, "--json"))
     return run
+
+
+@pytest.fixture
+def prepare(cli, llama):
+    """`padless prepare` into `store`, giving the ledger; `prepare.fails` gives the message."""
+
+    def run(*data, tokenizer=llama, out="store", run=cli.json):
+        return run("prepare", "--tokenizer", tokenizer, "--out", out, "--data", *data)
+
+    run.fails = lambda *data, **others: run(*data, run=cli.fails, **others)
+    return run

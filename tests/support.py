@@ -2,6 +2,7 @@
 
 import json
 import random
+import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from padless import api
 from padless.config import options
 from padless.encoding.encoder import Encoder
 from padless.encoding.tokenizer import Tokenizer
+from padless.preparing import prepare as preparing
+from padless.store.store import Store
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -135,6 +138,28 @@ def encode(stock, record, **settings):
     data = options.DataOptions(paths=("test",), **settings)
     encoder = Encoder(Tokenizer("test", stock, {}).rules(data.document_end), data)
     return encoder.encode([encoder.draft(record)])[0], encoder
+
+
+def stored(*paths, stock=None, given=(), **settings):
+    """A new store of the files, made without loading a tokenizer from disk."""
+    tokenizer = Tokenizer("test", stock, {}) if stock else _usual_tokenizer()
+    data = options.DataOptions(paths=tuple(map(str, paths)), **settings)
+    return preparing.prepare(data, tokenizer, "causal", Path(tempfile.mkdtemp(prefix=".store", dir=".")), given)
+
+
+@cache
+def _usual_tokenizer():
+    return Tokenizer("test", stock_tokenizer(), {})
+
+
+def examples(store):
+    store = store if isinstance(store, Store) else Store(Path(store))
+    return [(ids.tolist(), trained.astype(int).tolist()) for ids, trained in store]
+
+
+def texts(store):
+    """The documents, less their end token. The tokenizer is over bytes, so this is exactly what was read."""
+    return [_usual_tokenizer().stock.decode(ids[:-1]) for ids, _ in examples(store)]
 
 
 def trained_texts(stock, example):

@@ -160,19 +160,13 @@ def edited(**changes):
     return ["--model", "m"]
 
 
-def chats_without_a_template():
-    jsonl("a.jsonl", [chat("ping", "pong")])
-    return ["--model", save_model("m", tokenizer=stock_tokenizer(template=None)), "--on-error", "skip"]
-
-
 BAD = {
     "lack model.layers.2.": lambda: edited(num_hidden_layers=3),
     "has shape [384, 32], and its config asks for [400, 32]": lambda: edited(vocab_size=400),
     "does not run (KeyError: 'swiglu')": lambda: [*edited(hidden_act="swiglu"), "--from-scratch"],
     "does not run (RuntimeError": lambda: [*edited(num_key_value_heads=3), "--from-scratch"],
-    "a.jsonl:1: the tokenizer has no chat template": chats_without_a_template,
     "The chat template, line 1": lambda: Path("t").write_text("{% if %}") and ["--chat-template", "t"],
-    "a.jsonl: is a single file": lambda: ["--tokenizer", "a.jsonl"],
+    "a.jsonl: the tokenizer does not load": lambda: ["--tokenizer", "a.jsonl"],
     "a.jsonl: no such file": lambda: ["--data", "nowhere/a.jsonl"],
     "Did you mean a.jsonl": lambda: ["--data", "a.jsnol"],
     "named twice": lambda: ["--data", "./a.jsonl"],
@@ -277,3 +271,46 @@ def test_llama_3s_tokens_at_a_limit_of_8192(cli):
     assert (line["targets"], line["loss"]) == (8305, pytest.approx(total / 8305, rel=1e-6))
     assert "begin with <|begin_of_text|> and end with <|end_of_text|>" in printed
     assert json.loads(Path("run/model/generation_config.json").read_text())["eos_token_id"] == [128001, 128009]
+
+
+def test_a_base_model_learns_chats_in_the_plain_format_and_is_saved_with_it(cli, command):
+    jsonl("a.jsonl", [chat("ping", "pong"), {"question": "red", "answer": "green cat"}])
+    base = save_model("m", tokenizer=stock_tokenizer(template=None))
+    assert "chats in the plain format" in cli(
+        *command, "--model", base, "--steps", 80, "--step-tokens", 99, "--lr", 0.01
+    )
+    saved = transformers.AutoTokenizer.from_pretrained("run/model")
+    rendered = saved.apply_chat_template(chat("ping", "pong")["messages"], tokenize=False)
+    assert rendered == "User:\nping\n\nAssistant:\npong<|endoftext|>\n\n"
+    assert cli("generate", "--model", "run/model", "--prompt", "red") == "green cat\n"
+
+
+@pytest.mark.parametrize(("flags", "expected"), [(["--eval-data", "b.csv"], 3), (["--eval-fraction", 0.5], 0)])
+def test_held_out_examples_that_are_also_trained_are_counted(cli, command, flags, expected):
+    trained = [record["text"] for record in documents([5, 9, 30])]
+    Path("b.csv").write_text("\n".join(["text", trained[0], "cat", trained[2], trained[0], trained[1] + " cat"]))
+    assert f"{expected} of these examples also occur in the training data" in cli(*command, *flags)
+    assert json.loads(Path("run/run.json").read_text())["held_out"]["also_in_training"] == expected
+
+
+def test_a_duplicate_across_the_hold_out_is_counted_or_dropped(cli, command):
+    jsonl("a.jsonl", documents([5]) * 8 + documents([6, 7]))
+    assert "\n          0 of these" not in cli(*command, "--eval-fraction", 0.3)
+    assert "\n          0 of these" in cli(*command, "--eval-fraction", 0.3, "--deduplicate", "--out", "again")
+
+
+def test_a_run_does_not_depend_on_how_its_records_are_spread_over_files(cli, command, llama, monkeypatch):
+    monkeypatch.setattr("padless.store.store.BLOCK_EXAMPLES", 7)
+    records, flags = documents(range(3, 33)), ["--eval-fraction", 0.2, "--step-tokens", 150]
+    jsonl("a.jsonl", records)
+    cli(*command, *flags)
+    monkeypatch.setattr("padless.preparing.groups.SHARD_BYTES", 1)
+    files = [jsonl(f"{start}.jsonl", records[start : start + 4] + records[:1]) for start in range(0, 30, 4)]
+    cli("train", "--model", llama, "--data", *files, "--deduplicate", "--out", "again", *flags, *FP32)
+    assert Path("again/model/model.safetensors").read_bytes() == Path("run/model/model.safetensors").read_bytes()
+
+
+def test_touching_the_data_leaves_a_run_the_same_run(cli, command):
+    cli(*command)
+    Path("a.jsonl").touch()
+    assert "already finished" in cli(*command)

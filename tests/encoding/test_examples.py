@@ -3,8 +3,7 @@ import tokenizers
 import transformers
 
 from padless.encoding.encoder import SEAMS, TYPED_CONTROLS
-from padless.encoding.shapes import Dropped, recognise
-from padless.errors import RecordError, UserError
+from padless.errors import UserError
 from tests.support import CHATML, chat, encode, stock_tokenizer, trained_texts
 
 
@@ -95,35 +94,3 @@ def test_other_spellings_of_a_chat_give_the_same_tokens():
     spelled = [{"Role": "human", "content": parts}, {"role": " Assistant", "content": "pong", "tool_calls": None}]
     expected = tokens(stock, {"messages": [{"role": "system", "content": "cat"}, *plain]})
     assert tokens(stock, {"system": "cat", "Messages ": spelled, "text": None}) == expected
-
-
-@pytest.mark.parametrize(
-    ("record", "reason"),
-    [
-        ({"text": None}, "empty"),
-        ({"text": " \n"}, "empty"),
-        ({"messages": []}, "empty"),
-        (chat("ping"), "no assistant turn"),
-        (chat("ping", " "), "empty answer"),
-        ({"prompt": "ping", "completion": " "}, "empty answer"),
-    ],
-)
-def test_a_record_with_nothing_to_learn_is_dropped_with_its_reason(record, reason):
-    assert recognise(record, prompts_as_chats=True) == Dropped(reason)
-
-
-@pytest.mark.parametrize(
-    ("record", "message"),
-    [
-        ({"body": "red"}, r'among its fields \("body"\)'),
-        ({"text": 7}, '"text" is 7, not text'),
-        ({"text": "red", **chat("a", "b")}, 'both "text" and "messages"'),
-        ({"messages": [{"role": "asistant", "content": "a"}]}, 'role "asistant" is not one of'),
-        ({"messages": [{"from": "human", "value": "a"}]}, 'Give it "role" and "content"'),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "a part of a message"),
-        ({"completion": "red"}, 'no "prompt"'),
-    ],
-)
-def test_a_malformed_record_names_its_fault(record, message):
-    with pytest.raises(RecordError, match=message):
-        recognise(record, prompts_as_chats=True)

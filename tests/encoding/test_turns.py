@@ -1,6 +1,7 @@
 """Targets on real chat templates, read from the `trl` package, and on a few made to be awkward."""
 
 import importlib.util
+import json
 import re
 from datetime import datetime
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 import tokenizers
 
 from padless.encoding.encoder import LOST_CONTENT, LOST_REASONING
-from padless.errors import RecordError
+from padless.errors import RecordError, UserError
 from tests.support import CHATML, chat, encode, stock_tokenizer, trained_texts
 
 TRL = importlib.util.find_spec("trl")
@@ -39,9 +40,9 @@ def real(name, eos="</s>"):
     )
 
 
-def stock_ids(stock, messages):
+def stock_ids(stock, messages, **others):
     with mock.patch("transformers.utils.chat_template_utils.datetime", **{"now.return_value": datetime(2026, 1, 1)}):
-        return stock.apply_chat_template(messages, return_dict=False)
+        return stock.apply_chat_template(messages, return_dict=False, **others)
 
 
 @needs_trl
@@ -184,3 +185,121 @@ def test_a_template_of_plain_text_gets_eos_after_its_last_answer_and_cannot_end_
 def test_a_template_that_cannot_be_followed_is_an_error(template, message):
     with pytest.raises(RecordError, match=message):
         encode(stock_tokenizer(template=template), chat("ping", "pong"))
+
+
+TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": {"type": "object"}}}]
+
+
+@needs_trl
+@pytest.mark.parametrize("name", ["llama3", "gemma3", "smollm2"])
+@pytest.mark.parametrize("record", [{"messages": TOOL_CHAT[:2]}, {**chat("ping", "pong"), "tools": TOOLS}])
+def test_a_real_template_with_no_place_for_tools_names_the_remedy(name, record):
+    with pytest.raises(RecordError, match=r"no place for tool.*--chat-template"):
+        encode(real(name), record)
+
+
+@needs_trl
+@pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "qwen3"])
+def test_arguments_and_tools_stored_as_json_strings_are_decoded(name):
+    call = {
+        "role": "assistant",
+        "tool_calls": [{"type": "function", "function": {"name": "look", "arguments": '{"n": 3}'}}],
+    }
+    stock, record = real(name), {"messages": [TOOL_CHAT[0], call, *TOOL_CHAT[2:]], "tools": json.dumps(TOOLS)}
+    assert encode(stock, record)[0].ids.tolist() == stock_ids(stock, TOOL_CHAT, tools=TOOLS)
+
+
+SHAREGPT = {
+    "conversations": [
+        {"from": "human", "value": "QUERY"},
+        {"from": "function_call", "value": '{"name": "look", "arguments": {"n": 3}}'},
+        {"from": "observation", "value": "RESULT"},
+        {"from": "gpt", "value": "pong"},
+    ],
+    "tools": json.dumps([TOOLS[0]["function"]]),
+}
+
+
+@needs_trl
+@pytest.mark.parametrize("name", ["llama3_1", "qwen2_5"])
+def test_sharegpt_function_calls_are_tool_calls(name):
+    stock = real(name)
+    assert encode(stock, SHAREGPT)[0].ids.tolist() == stock_ids(stock, TOOL_CHAT, tools=TOOLS)
+
+
+@needs_trl
+def test_sharegpt_function_calls_on_mistral():
+    stock = real("mistral_medium_3_5")
+    assert trained_texts(stock, encode(stock, SHAREGPT)[0]) == ['[TOOL_CALLS]look[ARGS]{"n": 3}</s>', "pong</s>"]
+
+
+def test_sharegpt_calls_and_results_are_tied_by_ids_of_nine_characters():
+    calls = "{{ m.tool_call_id }}{% for c in m.tool_calls %}{{ c.function.name }} {{ c.id }}{% endfor %}{{ m.content }}"
+    stock = stock_tokenizer(template=CHATML.replace("{{ m.content }}", calls))
+    text = stock.decode(encode(stock, SHAREGPT | {"tools": None})[0].ids.tolist())
+    assert re.search(r"look ([a-z0-9]{9})<.*\1RESULT", text, re.DOTALL)
+
+
+@needs_trl
+@pytest.mark.parametrize("way", ["flag", "field"])
+def test_a_template_takes_arguments(way):
+    stock, record = real("qwen3"), chat("ping", "pong")
+    if way == "flag":
+        example, _ = encode(stock, record, template_args=("enable_thinking=False",))
+    else:
+        example, _ = encode(stock, record | {"chat_template_kwargs": {"enable_thinking": False}})
+    assert example.ids.tolist() == stock_ids(stock, record["messages"], enable_thinking=False)
+    assert trained_texts(stock, example) == ["pong<|im_end|>"]  # The empty thought is now part of the prompt.
+    with pytest.raises(UserError, match="Did you mean enable_thinking"):
+        encode(stock, record, template_args=("enable_thinkng=false",))
+
+
+@needs_trl
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        {"reasoning": "late"},
+        {"thinking": "late"},
+        {"content": [{"type": "thinking", "thinking": "late"}, {"type": "text", "text": "red"}]},
+    ],
+)
+def test_reasoning_under_any_of_its_names(spelling):
+    stock, record = real("qwen3"), chat("QUERY", "red")
+    record["messages"][1] |= spelling
+    assert trained_texts(stock, encode(stock, record)[0]) == ["<think>\nlate\n</think>\n\nred<|im_end|>"]
+
+
+U, A, E = "<|im_start|>user\n", "<|im_start|>assistant\n", "<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("train_on", "weightless", "expected"),
+    [
+        ("answers", None, [f"green{E}", f"cat{E}"]),
+        ("answers", 1, [f"cat{E}"]),
+        ("answers", 3, [f"green{E}"]),
+        ("last", None, [f"cat{E}"]),
+        ("all", None, [f"user\nred{E}\n{A}green{E}\n{U}blue{E}\n{A}cat{E}\n"]),
+        ("all", 1, [f"user\nred{E}\n{A}", f"\n{U}blue{E}\n{A}cat{E}\n"]),
+        ("all", 2, [f"user\nred{E}\n{A}green{E}\n{U}", f"{E}\n{A}cat{E}\n"]),
+    ],
+)
+def test_which_turns_are_trained(train_on, weightless, expected):
+    stock, record = stock_tokenizer(), chat("red", "green", "blue", "cat")
+    ids = stock_ids(stock, record["messages"])
+    if weightless:
+        record["messages"][weightless]["weight"] = 0
+    example, _ = encode(stock, record, train_on=train_on)
+    assert (example.ids.tolist(), trained_texts(stock, example)) == (ids, expected)
+    assert example.trained[example.cuts[-1] :].sum() == 0
+
+
+def test_the_plain_format_has_bos_and_a_place_for_tools():
+    stock = stock_tokenizer(["<s>", "</s>"], template=None, adds="<s> $A", bos_token="<s>")
+    example, _ = encode(stock, {"system": "cat", "messages": TOOL_CHAT, "tools": TOOLS})
+    call = 'Call: {"name": "look", "arguments": {"n": 3}}<|endoftext|>'
+    assert stock.decode(example.ids.tolist()) == (
+        f"<s>Tools:\n{json.dumps(TOOLS)}\n\nSystem:\ncat\n\nUser:\nQUERY\n\nAssistant:\n{call}\n\n"
+        "Tool:\nRESULT\n\nAssistant:\npong<|endoftext|>\n\n"
+    )
+    assert trained_texts(stock, example) == [call, "pong<|endoftext|>"]

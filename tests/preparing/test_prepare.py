@@ -1,21 +1,15 @@
 import gzip
 import json
+import os
 from pathlib import Path
 
 import pytest
 import tokenizers
 import transformers
 
-from padless.preparing import build
+from padless.preparing import build, groups
 from padless.store.store import Store
 from tests.support import CHATML, chat, documents, jsonl, read_jsonl, stock_tokenizer
-
-
-@pytest.fixture
-def prepare(cli, llama):
-    return lambda *data, tokenizer=llama, run=cli.json: run(
-        "prepare", "--tokenizer", tokenizer, "--out", "store", "--data", *data
-    )
 
 
 def shown(cli):
@@ -23,14 +17,15 @@ def shown(cli):
 
 
 def test_show_gives_every_example_in_input_order_across_files_and_shards(cli, prepare, monkeypatch):
-    monkeypatch.setattr(build, "SHARD_BYTES", 200)
+    monkeypatch.setattr(groups, "SHARD_BYTES", 400)
+    monkeypatch.setattr(build, "BATCH_BYTES", 200)
     records, stock = documents(range(1, 31)), stock_tokenizer()
     Path("b.jsonl.gz").write_bytes(gzip.compress(Path(jsonl("plain", records[:20])).read_bytes()))
-    ledger = prepare("b.jsonl.gz", jsonl("a.jsonl", records[20:]))
+    ledger = prepare("b.jsonl.gz", jsonl("a.jsonl", records[20:]), "--workers", 1)
     expected = [[*stock(record["text"]).input_ids, 0] for record in records]
     assert shown(cli) == [{"ids": ids, "trained": [0] + [1] * (len(ids) - 1)} for ids in expected]
     assert (ledger["records_kept"], ledger["tokens"]) == (30, sum(map(len, expected)))
-    assert Store(Path("store")).blocks > 5
+    assert len(Store(Path("store")).manifest.shards) > 5
     assert Store(Path("store")).place(22).endswith("a.jsonl:3")
 
 
@@ -47,12 +42,10 @@ def test_a_bom_nulls_and_blank_lines_lose_nothing_uncounted(cli, prepare):
     [
         (b'{"text": "cut of', "not JSON"),
         (b'{"text": "x\\ud83dy"}', "lone surrogate"),
-        (b'{"text": "caf\xe9"}', "not UTF-8"),
-        (b"[", "opens a JSON array"),
         (b'{"text": "a"}\r{"text": "b"}', "lone CR"),
         (b'["red"]', "not a JSON object"),
         (b'{"text": "a", "text": "b"}', "occurs twice"),
-        (b"[" * 100_000, "cannot be read"),
+        (b"[" * 100_000, "--max-depth"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -102,10 +95,17 @@ def swap_two_ids(folder):
     Path(folder, "tokenizer.json").write_text(json.dumps(state))
 
 
+def edit_quietly(file, old, new):
+    status = Path(file).stat()
+    Path(file).write_bytes(Path(file).read_bytes().replace(old, new))
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
 CHANGES = {
     "vocabulary": lambda: swap_two_ids("own"),
     "chat template": lambda: Path("own/chat_template.jinja").write_text(CHATML.replace("\n", " ")),
     "data": lambda: jsonl("a.jsonl", [{"prompt": "pong", "completion": "ping"}]),
+    "data with its size and time kept": lambda: edit_quietly("a.jsonl", b"pong", b"ping"),
     "options": lambda: ["--plain-prompts"],
 }
 
@@ -140,16 +140,18 @@ def test_a_failed_rebuild_leaves_the_old_store_whole(cli, prepare):
 def test_an_out_that_holds_something_else_is_left_alone(cli, prepare):
     prepare(jsonl("a.jsonl", documents([3])))
     assert "a store of other files" in prepare(jsonl("b.jsonl", documents([4])), run=cli.fails)
-    Path("store/notes.txt").touch()
-    assert "not a store" in prepare("a.jsonl", run=cli.fails)
-    assert Path("store/notes.txt").exists()
+    Path("mine/tokenizer").mkdir(parents=True)
+    assert "not a store" in prepare.fails("a.jsonl", out="mine")
+    assert list(Path("mine").rglob("*")) == [Path("mine/tokenizer")]
 
 
 def test_a_damaged_or_newer_store_says_so(cli, prepare):
     prepare(jsonl("a.jsonl", documents([30])))
-    shard, manifest = Path("store/shard-00000.arrow"), Path("store/store.json")
+    shard, manifest = next(Path("store/shards").glob("*.arrow")), Path("store/store.json")
     shard.write_bytes(shard.read_bytes()[:-50])
-    assert "shard-00000.arrow: is missing or damaged" in cli.fails("show", "store", "--json")
+    assert f"{shard}: is missing or damaged" in cli.fails("show", "store", "--json")
+    prepare("a.jsonl")
+    assert len(shown(cli)) == 1
     manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 2'))
     assert "Upgrade padless" in cli.fails("show", "store")
 

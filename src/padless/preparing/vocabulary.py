@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from padless.config.options import ReadOptions, TokenizerConfig
 from padless.encoding import bare
 from padless.encoding.shapes import Shapes, texts_of, well_formed
-from padless.encoding.tokenizing import parts
+from padless.encoding.words import parts
 from padless.errors import RecordError, UserError, cause
 from padless.files.atomic import staged_folder
 from padless.files.inputs import Input, expand

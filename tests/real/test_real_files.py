@@ -1,0 +1,87 @@
+"""`prepare` on real files, with real tokenizers and templates."""
+
+import gzip
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+
+from benchmarks import data
+from padless.store.store import Store
+from tests.encoding.test_turns import real as with_template
+from tests.support import examples, read_jsonl, stored
+
+pytestmark = pytest.mark.slow
+
+FILES = {
+    "text/enwiki.jsonl.gz": ("text", 1321),
+    "text/zhwiki.jsonl.gz": ("text", 1104),
+    "text/wikitext2_test.txt.gz": ("text", 1),
+    "chat/dolly.jsonl.gz": ("dolly", 15004),
+    "chat/alpaca.json.gz": ("alpaca", 999),
+    "chat/mtbench101.jsonl.gz": ("messages", 1388),
+    "chat/glaive_sharegpt.json.gz": ("sharegpt", 300),
+    "chat/openai_tools.jsonl": ("messages", 86),
+}
+
+
+def real(name):
+    if not (data.FOLDER / name).is_file():
+        pytest.skip(f"{data.FOLDER / name} is missing: set {data.VARIABLE}")
+    return data.FOLDER / name
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_file_prepares_with_no_flag_and_its_ledger_adds_up(prepare, name):
+    ledger, (shape, records) = prepare(real(name), tokenizer=data.SMOL), FILES[name]
+    assert (ledger["shapes"], ledger["records_read"]) == ({shape: records}, records)
+    found = examples("store")
+    assert (len(found), sum(len(ids) for ids, _ in found)) == (ledger["records_kept"], ledger["tokens"])
+    assert len(found) + len(read_jsonl("store/dropped.jsonl")) == records
+
+
+@pytest.mark.parametrize("tokenizer", [data.SMOL, "google-bert/bert-base-uncased", "google-t5/t5-small"])
+def test_real_text_has_the_tokenizers_own_ids(prepare, tokenizer):
+    files = [real(f"text/{name}") for name in ("enwiki.jsonl.gz", "zhwiki.jsonl.gz", "wikitext2_test.txt.gz")]
+    texts = [record["text"] for file in files[:2] for record in data.read(file)]
+    texts.append(gzip.decompress(files[2].read_bytes()).decode().replace("\r\n", "\n"))
+    prepare(*files, "--parse-control-tokens", tokenizer=tokenizer)
+    expected = transformers.AutoTokenizer.from_pretrained(tokenizer)(texts).input_ids
+    for (ids, _), own in zip(Store(Path("store")), expected, strict=True):
+        assert ids.tolist() == own + [0] * (tokenizer == data.SMOL)
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3"])
+def test_real_tool_calls_have_the_templates_ids(template):
+    stock, file = with_template(template), real("chat/openai_tools.jsonl")
+    for record, (ids, _) in zip(read_jsonl(file), examples(stored(file, stock=stock)), strict=True):
+        for call in (call for message in record["messages"] for call in message.get("tool_calls", [])):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        messages = [{"content": ""} | message for message in record["messages"]]
+        assert ids == stock.apply_chat_template(messages, tools=record["tools"], return_dict=False)
+    assert len(stored(real("chat/glaive_sharegpt.json.gz"), stock=stock)) == 300
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("tokenizer", [data.SMOL, "google-t5/t5-small"])
+def test_one_document_of_50_mb_needs_under_2_gb(tokenizer):
+    text = "\n".join(record["text"] for record in data.read(real("text/enwiki.jsonl.gz")))
+    data.write(Path("one.jsonl"), [{"text": (text * 3)[: 50 * 10**6]}])
+    script = "from padless.cli.main import main; main(); print(open('/proc/self/status').read().split('VmHWM:')[1])"
+    command = [
+        sys.executable,
+        "-c",
+        script,
+        "prepare",
+        "--data",
+        "one.jsonl",
+        "--tokenizer",
+        tokenizer,
+        "--out",
+        "store",
+    ]
+    ledger, peak = subprocess.check_output([*command, "--json"], text=True).splitlines()[:2]
+    assert (json.loads(ledger)["tokens"] > 10**7, int(peak.split()[0]) * 1024 < 2 * 10**9) == (True, True)
