@@ -27,6 +27,7 @@ TYPED_CONTROLS = "control tokens kept as text"
 SEAMS = "trained tokens that begin in the prompt"
 LOST_REASONING = "reasonings left out by the template"
 LOST_CONTENT = "answers that the template shortens"
+EMPTY_QUESTIONS = "user turns with no text"
 PLAIN_CHATS = "chats in the plain format, as the tokenizer has no chat template"
 
 
@@ -130,6 +131,7 @@ class Encoder:
         for message in chat.messages:
             self.notes[LOST_REASONING] += _squeezed(message.get("reasoning_content", "")) not in whole
             self.notes[LOST_CONTENT] += message["role"] == "assistant" and _squeezed(message["content"]) not in whole
+            self.notes[EMPTY_QUESTIONS] += message["role"] == "user" and not message["content"].strip()
         texts, typed = zip(*(self._controls.reveal(part.text) for part in rendered.parts), strict=True)
         self.notes.update({TYPED_CONTROLS: sum(typed), PLAIN_CHATS: int(not self._rules.has_template)})
         self.stops.update(self._controls.ids[stop] for stop in rendered.stops)

@@ -43,7 +43,7 @@ def from_sharegpt(messages: list[Message], tools: list[dict[str, Any]] | None) -
     waiting: list[dict[str, Any]] = []
     for place, message in enumerate(messages):
         for number, call in enumerate(message.get("tool_calls", ())):
-            call.setdefault("id", f"c{place:05d}{number:03d}")  # Mistral's templates want nine characters.
+            call.setdefault("id", f"c{place:05d}{number:03d}")  # Mistral v0.3 demands nine characters.
         if message["role"] == "tool" and waiting:
             message.setdefault("tool_call_id", waiting.pop(0)["id"])
         waiting = list(message.get("tool_calls", waiting))

@@ -67,7 +67,7 @@ class Tokenize:
                 if reach < start + OVERLAP:  # The last seam did not hold. Doubling keeps the work linear.
                     (current,) = self._windows(text, [(begun, reach := 2 * (start + OVERLAP) - begun)])
                 shared = [tokens[(tokens[:, 2] > seam) & (tokens[:, 1] < stop)] for tokens in (current, following)]
-                if np.array_equal(*shared):
+                if np.array_equal(shared[0], shared[1]):
                     yield current[(current[:, 1] >= done) & (current[:, 1] < seam)]
                     current, begun, reach, done = following, start, end, seam
         if reach < len(text):

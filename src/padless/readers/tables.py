@@ -12,6 +12,7 @@ from padless.readers.record import Record, Unreadable, check_size, tidy, unknown
 
 TITLE_LINES = "lines above a header, left out"
 REPEATED_HEADERS = "repeated headers, left out"
+SPACED = "tables with a space after each delimiter, left out"
 _HEADER_WITHIN = 30
 _DELIMITERS = ",;\t|"
 # Decoded text holds no lone surrogate. One stands for a CR, which `csv` would take for a line end; one parts no cells.
@@ -29,7 +30,13 @@ def read_table(
         head += islice(filter(str.strip, texts), 1)
         if not any(map(str.strip, head)):
             return
+    if _CR in head[0].strip(_CR):
+        raise Unreadable("its rows end in a lone CR, which ends no line in a file that has LFs. Save it with LF.", 1)
     place, delimiter, names = _header(head, known)
+    # `a, b` as people type it. One cell with no space before it shows that the spaces belong to the text.
+    typed = [line for line in head[place:] if delimiter in line]
+    spaced = len(typed) > 1 and all(line.count(delimiter) == line.count(delimiter + " ") for line in typed)
+    notes[SPACED] += spaced
     notes[TITLE_LINES] += sum(bool(line.strip(_DELIMITERS + " ")) for line in head[:place])
 
     taken: list[str] = []  # The lines of the row that is being read,
@@ -43,7 +50,7 @@ def read_table(
             yield line + "\n"
 
     quoting: Any = csv.QUOTE_NONE if options.literal_quotes else csv.QUOTE_MINIMAL
-    rows = csv.reader(fed(), delimiter=delimiter, quoting=quoting, strict=True)
+    rows = csv.reader(fed(), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True)
     while True:
         first, size = first + len(taken), 0
         taken.clear()
@@ -98,8 +105,7 @@ def _header(head: list[str], known: Collection[str]) -> tuple[int, str, list[str
         widest = ((next(csv.reader([line], delimiter=d)) for d in _DELIMITERS) for line in head[:5] if line.strip())
         firsts = [max(rows, key=len) for rows in widest] or [[]]
         names = next((row for row in firsts if sum(map(bool, row)) > 1), firsts[0])
-        hint = " A lone CR ends no line in a file that has LFs." * (_CR in head[0])
-        raise Unreadable(f"{unknown_shape(names)}; the file needs a header that names them.{hint}", 1)
+        raise Unreadable(f"{unknown_shape(names)}; the file needs a header that names them.", 1)
     *_, negated, width, delimiter = max(candidates)
     names = next(csv.reader([head[-negated]], delimiter=delimiter, skipinitialspace=True))
     if twice := [name for name, count in Counter(map(tidy, names)).items() if count > 1 and name in known]:
