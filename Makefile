@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
+.NOTPARALLEL:
 .PHONY: demo test test-slow lint bench gpu-check
 
 demo: .venv/.installed
@@ -20,13 +21,15 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.installed-dev
-	$(BIN)/python -m benchmarks.race $(BENCH_FLAGS)
+bench: bench-race bench-prepare
+
+bench-%: .venv/.installed-dev
+	$(BIN)/python -m benchmarks.$* $(BENCH_FLAGS)
 
 # A GPU machine may have no network, so its own Python serves if that has what is needed.
 gpu-check:
 	@python=$(PYTHON); \
-	$$python -c "import accelerate, pyarrow, pytest, transformers" 2>/dev/null \
+	$$python -c "import accelerate, braceexpand, loky, pyarrow, pydantic, pytest, transformers, webencodings" 2>/dev/null \
 		|| { $(MAKE) .venv/.installed-dev || exit; python=$(BIN)/python; }; \
 	export PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} HF_HUB_OFFLINE=1; \
 	$$python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device.')" \
