@@ -49,3 +49,41 @@ def prepare(cli, llama):
 
     run.fails = lambda *data, **others: run(*data, run=cli.fails, **others)
     return run
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    """An S3 server on loopback, with the bucket `s3.url`. `s3.before(method, path)` may return a status to fail with."""
+    import logging
+    import secrets
+    import threading
+    from types import SimpleNamespace
+
+    import s3fs
+    from moto.server import DomainDispatcherApplication, create_backend_app
+    from werkzeug.serving import make_server
+    from werkzeug.wrappers import Response
+
+    moto, bucket = DomainDispatcherApplication(create_backend_app), f"bucket-{secrets.token_hex(4)}"
+    handle = SimpleNamespace(url=f"s3://{bucket}", before=lambda method, path: None)
+
+    def application(request, respond):
+        status = handle.before(request["REQUEST_METHOD"], request["PATH_INFO"])
+        return (Response(status=status) if status else moto)(request, respond)
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = make_server("127.0.0.1", 0, application, threaded=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    for name, value in {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.port}",
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }.items():
+        monkeypatch.setenv(name, value)
+    s3fs.S3FileSystem.clear_instance_cache()
+    handle.files = s3fs.S3FileSystem(use_listings_cache=False)
+    handle.files.mkdir(bucket)
+    yield handle
+    server.shutdown()

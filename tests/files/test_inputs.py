@@ -117,3 +117,18 @@ def test_a_missing_driver_names_its_install_command(monkeypatch, scheme, package
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(UserError, match=f"pip install {package}"):
         stored(f"{scheme}://bucket/a.jsonl")
+
+
+def test_a_folder_on_s3_is_read_again_only_when_it_changes(s3, prepare):
+    pyarrow.parquet.write_table(pa.table({"text": ["cat"]}), "b.parquet")
+    s3.files.put_file("b.parquet", f"{s3.url}/data/b.parquet")
+    s3.files.pipe(f"{s3.url}/data/a.jsonl.gz", gzip.compress(b'{"text": "red"}'))
+    prepare(f"{s3.url}/data")
+    asked = []
+    s3.before = lambda method, path: asked.append((method, path.rpartition("/")[2]))
+    prepare(f"{s3.url}/data")
+    assert (texts("store"), ("GET", "b.parquet") in asked) == (["red", "cat"], False)
+    s3.files.pipe(f"{s3.url}/data/a.jsonl.gz", gzip.compress(b'{"text": "dog"}'))
+    prepare(f"{s3.url}/data")
+    assert texts("store") == ["dog", "cat"]
+    assert "cannot be fetched (no such file)" in prepare.fails(f"{s3.url}/date", out="other")
