@@ -53,7 +53,7 @@ def prepare(cli, llama):
 
 @pytest.fixture
 def s3(monkeypatch):
-    """An S3 server on loopback, with the bucket `s3.url`. `s3.before(method, path)` may return a status to fail with."""
+    """An S3 server on loopback, with the bucket `s3.url`. `s3.before(method, path)` may return an error status."""
     import logging
     import secrets
     import threading
