@@ -88,6 +88,7 @@ def _padless(workload, setting, folder, steps, clock, out):
         out=out,
         plan=options.PlanOptions(max_length=workload.max_length, step_tokens=workload.step_tokens, epochs=1),
         optimizer=options.OptimizerOptions(lr=LR, schedule="constant", warmup_steps=0),
+        checkpoints=options.CheckpointOptions(keep_last=0),
         machine=options.TrainingMachineOptions(device=clock.device, precision=setting.precision, **setting.options),
     )
     for event in api.train(config).events:

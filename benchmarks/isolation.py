@@ -23,6 +23,7 @@ from padless.config.options import DataOptions, OptimizerOptions
 from padless.encoding.tokenizer import load_tokenizer
 from padless.evaluation.scores import score
 from padless.loading.batch import collate
+from padless.loading.feed import Feed
 from padless.loading.steps import Step
 from padless.models.devices import choose_device, choose_precision
 from padless.optim.optimizers import build_optimizer
@@ -34,6 +35,8 @@ from padless.preparing.prepare import prepare
 from padless.probing.probe import probe
 from padless.store.store import Store
 from padless.training import loop
+from padless.training.parallel import Parallel
+from padless.training.ranks import Ranks
 
 BOS, END = "<|begin_of_text|>", "<|end_of_text|>"
 VOCABULARY, LIMIT, STEP_TOKENS, EPOCHS, HOLD_OUT, SEEDS = 8192, 2048, 16384, 3, 0.05, (0, 1, 2)
@@ -42,6 +45,9 @@ SIZES = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "
 
 @dataclass(frozen=True)
 class Joined(Step):
+    def __len__(self):
+        return 1
+
     def __iter__(self):
         rows, ids, trained = [0], [], []
         for place in range(len(self.pieces)):
@@ -76,10 +82,11 @@ def held_out_losses(folder: Path, kind: type[Step], seed: int) -> list[float]:
     steps = EPOCHS * plan.epoch_steps
     options = OptimizerOptions(lr=2e-3, warmup_steps=steps // 10, weight_decay=0.1)
     events = loop.train(
-        probed.network,
+        Parallel(probed.network, Ranks()),
         build_optimizer(probed.network, options),
+        loop.Progress(),
+        Feed(kind(store, plan.step(number), probed.layout, device) for number in range(steps)),
         steps=steps,
-        load=lambda number: kind(store, plan.step(number - 1), probed.layout, device),
         rate=partial(rate, options=options, steps=steps),
         clip_norm=1.0,
         seed=seed,
@@ -87,7 +94,9 @@ def held_out_losses(folder: Path, kind: type[Step], seed: int) -> list[float]:
     list(events)
     held = Plan(select(store, LIMIT, hold_out=HOLD_OUT, held=True).selection, STEP_TOKENS, seed=0)
     return [
-        score(probed.network, (way(store, held.step(n), probed.layout, device) for n in range(held.epoch_steps))).loss
+        score(
+            probed.network, Feed(way(store, held.step(n), probed.layout, device) for n in range(held.epoch_steps))
+        ).loss
         for way in (Step, Joined)
     ]
 

@@ -30,6 +30,14 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
+def described(error: UserError | OSError) -> str:
+    if not isinstance(error, OSError):
+        return str(error)
+    return (
+        f"{error.filename or 'A file'}: {error.strerror or error}. Check the path, its permissions and the free space."
+    )
+
+
 def cause(error: BaseException) -> str:
     """A library's message, cut to fit inside one of ours."""
     return textwrap.shorten(str(error).strip() or type(error).__name__, 300).rstrip(".")

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -21,9 +20,8 @@ def prepare(data: PathLike | Iterable[Any], *, tokenizer: PathLike, out: PathLik
     from padless.config.options import PrepareConfig
     from padless.config.parsing import from_keywords
     from padless.files.inputs import from_python
-    from padless.preparing import prepare as preparing
+    from padless.preparing.prepare import prepare_as_told
 
     paths, given = from_python(data)
     config = from_keywords(PrepareConfig, {"data": paths, "tokenizer": tokenizer, "out": out, **options})
-    loaded = preparing.tokenizer_for(config.tokenizer, config.data, trust_remote_code=config.trust_remote_code)
-    return preparing.prepare(config.data, loaded, config.task, Path(config.out), given)
+    return prepare_as_told(config, given)[0]

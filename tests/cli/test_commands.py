@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from filelock import FileLock
 
+from padless.files.folders import open_folder
+from padless.files.lease import leased
 from tests.support import (
     chat,
     documents,
@@ -132,7 +133,7 @@ def test_an_out_that_holds_something_else_is_left_alone(cli, command):
 
 
 def test_two_runs_cannot_share_an_out(cli, command):
-    with FileLock("run/.lock"):
+    with leased(open_folder("run", Path())):
         assert "another padless is writing here" in cli.fails(*command)
 
 

@@ -184,9 +184,9 @@ def test_evaluation_is_the_mean_over_targets_without_dropout(llama):
 def poison(monkeypatch, passes):
     forward, calls = CausalNetwork.forward, []
 
-    def poisoned(self, batch):
-        calls.extend([1] * self.training)
-        return {"loss": forward(self, batch)["loss"] * (torch.inf if len(calls) in passes else 1)}
+    def poisoned(self, batch, *scale):
+        calls.extend(scale)  # Only the loop gives one.
+        return {"loss": forward(self, batch, *scale)["loss"] * (torch.inf if len(calls) in passes else 1)}
 
     monkeypatch.setattr(CausalNetwork, "forward", poisoned)
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from padless.loading.batch import on_device
 from padless.planning.pieces import places_in_runs
 from padless.store.index import Integers
 
@@ -50,4 +50,4 @@ class Boundaries:
         lengths = np.repeat(self.lengths, widths)
         gather = np.repeat(self.lengths.cumsum() - self.lengths, widths) + np.minimum(columns, lengths - 1)
         scatter = np.flatnonzero(columns < lengths)
-        return Groups(shapes, torch.from_numpy(gather).to(device), torch.from_numpy(scatter).to(device))
+        return Groups(shapes, on_device(gather, device), on_device(scatter, device))

@@ -39,6 +39,7 @@ def run_demo(config: options.DemoConfig) -> None:
                 eval=options.HeldOutOptions(fraction=0.05),
                 plan=options.PlanOptions(steps=config.steps, step_tokens=2048),
                 optimizer=options.OptimizerOptions(lr=3e-3, warmup_steps=config.steps // 10),
+                checkpoints=options.CheckpointOptions(keep_last=2 if config.out else 0),
                 machine=options.TrainingMachineOptions(cache_dir=str(folder / "cache")),
             )
         )

@@ -19,6 +19,7 @@ COMMANDS: dict[str, type[Section]] = {
     "show": options.ShowConfig,
     "tokenizer": options.TokenizerConfig,
     "eval": options.EvalConfig,
+    "export": options.ExportConfig,
     "generate": options.GenerateConfig,
     "verify": options.VerifyConfig,
     "demo": options.DemoConfig,

@@ -4,12 +4,14 @@ import importlib
 import logging
 import os
 import sys
+import time
 
 from padless.cli.flags import read_command
-from padless.errors import UserError
-from padless.files.ranks import rank
+from padless.errors import UserError, described
+from padless.files.ranks import local_rank, rank
 from padless.reports.terminal import harmless
 
+ECHO_SECONDS = 5  # A later rank waits with its error: if the first has it too, torchrun ends the others meanwhile.
 _MODULES = {"prepare": "stores", "show": "stores", "tokenizer": "stores", "demo": "demo"}
 
 
@@ -22,6 +24,7 @@ def main(arguments: list[str] | None = None) -> int:
     # Our own lines say what matters; the libraries' advice concerns uses that padless does not make of them.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
@@ -38,9 +41,7 @@ def main(arguments: list[str] | None = None) -> int:
     except OSError as error:
         if error.errno is None:
             raise
-        return _fail(
-            f"{error.filename or 'A file'}: {error.strerror}. Check the path, its permissions and the free space."
-        )
+        return _fail(described(error))
     except KeyboardInterrupt:
         return 130
     return 0
@@ -53,11 +54,15 @@ def _own_process(name: str, config: object) -> None:
     logger = logging.getLogger("padless")
     logger.addHandler(handler)
     logger.setLevel(logging.ERROR if rank() else logging.INFO)
+    if rank():
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if _MODULES.get(name) == "stores" and not getattr(config, "trust_remote_code", False):
         # transformers then takes torch for absent, and loads a tokenizer in a third of the time.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
 def _fail(message: str) -> int:
+    if local_rank():
+        time.sleep(ECHO_SECONDS)
     print(f"padless: {harmless(message)}", file=sys.stderr)
     return 2

@@ -1,5 +1,6 @@
 """`train`, `eval`, `verify` and `generate`."""
 
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,13 +10,16 @@ from pathlib import Path
 import torch
 
 from padless import api
-from padless.config.options import EvalConfig, GenerateConfig, TrainConfig, VerifyConfig
-from padless.errors import UserError
+from padless.config.options import EvalConfig, ExportConfig, GenerateConfig, TrainConfig, VerifyConfig
+from padless.errors import UserError, warn
+from padless.files.folders import open_folder
+from padless.files.ranks import world_size
 from padless.files.strict_json import to_json
+from padless.models.weights import is_out_of_memory
 from padless.reports import ledger
 from padless.reports.progress import describe_score, follow
-from padless.reports.settings import probe_rows, setting_rows
-from padless.reports.terminal import console, harmless, labelled
+from padless.reports.settings import probe_rows, setting_rows, start_rows
+from padless.reports.terminal import console, count, harmless, labelled
 from padless.training.folder import MODEL
 from padless.training.loop import Evaluated
 
@@ -24,13 +28,18 @@ from padless.training.loop import Evaluated
 def _memory_advice(remedy: str) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
         raise UserError(f"The device is out of memory. Lower --micro-tokens or --max-length{remedy}.") from None
 
 
-@_memory_advice(", or pass --activation-checkpointing")
+@_memory_advice(", or pass --activation-checkpointing or, on several GPUs, --shard")
 def run_train(config: TrainConfig) -> list[Evaluated]:
-    result = harmless(str(Path(config.out, MODEL)))
+    result = harmless(f"{open_folder(config.out, Path())}/{MODEL}")
+    if world_size() == 1 and config.machine.device in (None, "cuda") and (gpus := torch.cuda.device_count()) > 1:
+        command = ["torchrun", "--standalone", "--nproc-per-node", str(gpus), "-m", "padless", *sys.argv[1:]]
+        warn(f"{gpus - 1} of this machine's {gpus} GPUs will idle. The same run on all of them: {shlex.join(command)}")
     if (run := api.train(config)) is None:
         print(f"This run has already finished. Its model is in {result}")
         return []
@@ -43,10 +52,25 @@ def run_train(config: TrainConfig) -> list[Evaluated]:
         rows += ledger.piece_rows(held_out.account, "Held-out")
         rows.append(("", f"{run.also_in_training:,} of these examples also occur in the training data"))
     rows += probe_rows(config.model.name, run.verdict) + setting_rows(run.config, run.steps, run.plan.epoch_steps)
+    rows += start_rows(run.config, run.progress.step, run.ranks, run.shards)
     print(labelled(rows), flush=True)
-    evaluations = follow(run.events, run.steps, console())
-    print(f"The model is in {result}")
+    evaluations, stopped = follow(run.events, run.steps, console())
+    if run.progress.skipped:
+        print(f"{count(run.progress.skipped, 'step')} made no update, for an overflow or a loss that was not finite.")
+    if stopped is None:
+        print(f"The model is in {result}")
+        return evaluations
+    place = (
+        f"from the checkpoint of step {stopped.step}" if stopped.step else "from the start, as no checkpoint was saved"
+    )
+    print(f"Stopped by {stopped.cause}. The same command goes on {place}.", flush=True)
+    if stopped.cause == "SIGINT" and run.ranks == 1:
+        raise KeyboardInterrupt
     return evaluations
+
+
+def run_export(config: ExportConfig) -> None:
+    print(harmless(f"The model of step {api.export(config)} is in {open_folder(config.out, Path())}"))
 
 
 @_memory_advice("")

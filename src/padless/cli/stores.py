@@ -3,12 +3,12 @@
 import json
 from dataclasses import asdict
 from itertools import islice
-from pathlib import Path
 
 from padless.config.options import PrepareConfig, ShowConfig, TokenizerConfig
 from padless.encoding.tokenizer import load_tokenizer
-from padless.files.ranks import rank
-from padless.preparing.prepare import prepare, tokenizer_for
+from padless.files.folders import open_folder
+from padless.files.paths import cache_folder
+from padless.preparing.prepare import prepare_as_told
 from padless.preparing.vocabulary import train_tokenizer
 from padless.reports import ledger
 from padless.reports.examples import marked
@@ -20,10 +20,7 @@ EXAMPLES_SHOWN = 10
 
 
 def run_prepare(config: PrepareConfig, *, as_json: bool = False) -> None:
-    tokenizer = tokenizer_for(config.tokenizer, config.data, trust_remote_code=config.trust_remote_code)
-    store = prepare(config.data, tokenizer, config.task, Path(config.out))
-    if rank():
-        return
+    store, tokenizer = prepare_as_told(config)
     if as_json:
         print(json.dumps(asdict(store.manifest.ledger)))
     else:
@@ -43,7 +40,7 @@ def run_tokenizer(config: TokenizerConfig) -> None:
 
 
 def run_show(config: ShowConfig, *, as_json: bool = False) -> None:
-    store = Store(Path(config.store).expanduser())
+    store = Store(open_folder(config.store, cache_folder(config.cache_dir)).fetch())
     if as_json:
         for ids, trained in islice(store, config.limit):
             print(json.dumps({"ids": ids.tolist(), "trained": trained.astype(int).tolist()}))

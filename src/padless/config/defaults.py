@@ -33,8 +33,11 @@ def plan(given: PlanOptions, *, chats: bool, tokens: int, longest: int) -> PlanO
 
 
 def optimizer(given: OptimizerOptions, *, from_scratch: bool, steps: int) -> OptimizerOptions:
+    if given.decay_steps is not None and given.schedule != "wsd":
+        raise UserError("--decay-steps belongs to the warm-up-stable-decay schedule. Add --schedule wsd.")
     return replace(
         given,
+        decay_steps=round(0.1 * steps) if given.decay_steps is None and given.schedule == "wsd" else given.decay_steps,
         lr=(5e-4 if from_scratch else 2e-5) if given.lr is None else given.lr,
         warmup_steps=round(0.02 * steps) if given.warmup_steps is None else given.warmup_steps,
         weight_decay=(0.01 if given.name == "adamw" else 0.0) if given.weight_decay is None else given.weight_decay,

@@ -1,6 +1,7 @@
 """Every option of every command. None means that padless derives the value."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from typing import Literal
 
 from padless.config.tree import Section, option
@@ -9,9 +10,8 @@ from padless.errors import UserError
 CONFIG_FORMAT = 1
 
 Task = Literal["causal"]
-Precision = Literal["fp32", "bf16"]
-Schedule = Literal["cosine", "linear", "constant"]
-SaveDtype = Literal["fp32", "bf16", "fp16"]
+Precision = Literal["fp32", "bf16", "fp16"]
+Schedule = Literal["cosine", "linear", "constant", "wsd"]
 Format = Literal["jsonl", "json", "csv", "tsv", "text", "parquet", "arrow"]
 Shape = Literal[
     "text",
@@ -29,13 +29,17 @@ Shape = Literal[
 _TOKENIZER = "a name on the Hugging Face Hub, a folder, or a tokenizer.json, SentencePiece .model or vocab.txt"
 _TASK = "what the model learns"
 _REMOTE_CODE = "run the Python code that comes with the model or tokenizer"
+_CACHE = "where prepared data and fetched files are kept (default: ~/.cache/padless)"
 _MAX_LENGTH = "most ids in a piece; longer text is split, a longer chat cut (default: 8192, or the model's limit)"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(Section):
-    name: str = option("a name on the Hugging Face Hub, a folder, or a config.json", flag="--model")
-    tokenizer: str | None = option(_TOKENIZER + " (default: the model's)", None)
+    name: str = option(
+        "a name on the Hugging Face Hub, a folder, a URL or a config.json", flag="--model", names_input=True
+    )
+    revision: str | None = option("a branch, tag or commit on the Hub (default: main)", None, names_input=True)
+    tokenizer: str | None = option(_TOKENIZER + " (default: the model's)", None, names_input=True)
     from_scratch: bool = option("start from random weights, taking only the model's config", False)
     trust_remote_code: bool = option(_REMOTE_CODE, False, free=True)
 
@@ -45,7 +49,10 @@ class ReadOptions(Section):
     """From files to what each record says. No tokenizer plays a part."""
 
     paths: tuple[str, ...] = option(
-        "files, folders, globs, URLs, or - for standard input; or one store", flag="--data", also=("dataset",)
+        "files, folders, globs, URLs, or - for standard input; or one store",
+        flag="--data",
+        also=("dataset",),
+        names_input=True,
     )
     format: Format | None = option("of every file (default: by its name, then by its first bytes)", None)
     encoding: str = option("of text that has no byte-order mark, such as cp1252", "utf-8")
@@ -77,7 +84,9 @@ class ReadOptions(Section):
 @dataclass(frozen=True, kw_only=True)
 class DataOptions(ReadOptions):
     document_end: str | None = option("the token that ends a document (default: the end-of-text token)", None)
-    chat_template: str | None = option("a Jinja file, or `plain`, in place of the tokenizer's chat template", None)
+    chat_template: str | None = option(
+        "a Jinja file, or `plain`, in place of the tokenizer's chat template", None, names_input=True
+    )
     template_args: tuple[str, ...] | None = option(
         "NAME=VALUE for the chat template, such as enable_thinking=false", None, also=("chat-template-kwargs",)
     )
@@ -95,7 +104,9 @@ class DataOptions(ReadOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class HeldOutOptions(Section):
-    paths: tuple[str, ...] | None = option("data to score before and after training", None, flag="--eval-data")
+    paths: tuple[str, ...] | None = option(
+        "data to score before and after training", None, flag="--eval-data", names_input=True
+    )
     fraction: float = option("share of --data to hold out instead", 0.0, flag="--eval-fraction", least=0, below=1)
     every: int | None = option("also score every so many steps", None, flag="--eval-every", least=1, free=True)
 
@@ -123,12 +134,59 @@ class OptimizerOptions(Section):
     lr: float | None = option(
         "the peak rate (default: 2e-5; from scratch 5e-4)", None, least=0, also=("learning-rate",)
     )
-    schedule: Schedule = option("the rate after warm-up: to a tenth, to zero, or level", "cosine")
+    schedule: Schedule = option("after warm-up: to a tenth, to zero, level, or level and then to zero", "cosine")
     warmup_steps: int | None = option("steps over which the rate rises (default: 2% of the run)", None, least=0)
+    decay_steps: int | None = option(
+        "of wsd: the last steps, in which it falls (default: 10% of the run)", None, least=0
+    )
     weight_decay: float | None = option("not on norms or biases (default: 0.01; with momentum 0)", None, least=0)
     clip_norm: float = option(
         "limit on the gradient's norm; 0 turns clipping off", 1.0, least=0, also=("max-grad-norm",)
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossScaleOptions(Section):
+    initial: float | None = option(
+        "what the loss is multiplied by at first (default: 65536 in fp16, else none)",
+        None,
+        flag="--loss-scale",
+        least=1,
+        free=True,
+    )
+    fixed: bool = option("never change it", False, flag="--fixed-loss-scale", free=True)
+    factor: float = option(
+        "by which it falls after an overflow, and rises", 2.0, flag="--loss-scale-factor", least=1, free=True
+    )
+    window: int = option(
+        "steps without an overflow after which it rises", 1000, flag="--loss-scale-window", least=1, free=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointOptions(Section):
+    save_every: int | None = option("also save every so many steps", None, least=1, free=True, also=("save-steps",))
+    save_minutes: float = option("save when so long has passed since the last time", 30.0, least=0, free=True)
+    keep_last: int = option(
+        "checkpoints to keep beside the best; 0 saves none", 2, least=0, free=True, also=("save-total-limit",)
+    )
+    keep_every: int | None = option("save every so many steps, and keep those for good", None, least=1, free=True)
+    time_limit: str | None = option("save and exit after so long: 90s, 50m, 3.5h, 2d or 3:50:00", None, free=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.seconds or self.save_every or self.keep_every) and not self.keep_last:
+            raise UserError("--keep-last 0 turns checkpoints off, and other flags ask for them. Give 1 or more.")
+
+    @property
+    def seconds(self) -> float | None:
+        if self.time_limit is None:
+            return None
+        if found := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", self.time_limit):
+            return float(found[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[found[2]]
+        if found := re.fullmatch(r"(\d+):(\d\d):(\d\d)", self.time_limit):
+            return int(found[1]) * 3600 + int(found[2]) * 60 + int(found[3])
+        raise UserError(f"--time-limit is {self.time_limit!r}. Give one such as 90s, 50m, 3.5h, 2d or 3:50:00.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,13 +195,15 @@ class MachineOptions(Section):
     precision: Precision | None = option("of the arithmetic (default: bf16 where it is native)", None, free=True)
     micro_tokens: int | None = option("tokens in a forward pass; changes no result", None, least=1, free=True)
     require_packed: bool = option("stop if the model fails the probe, instead of padding", False, free=True)
-    cache_dir: str | None = option("where prepared data is kept (default: ~/.cache/padless)", None, free=True)
+    cache_dir: str | None = option(_CACHE, None, free=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingMachineOptions(MachineOptions):
     activation_checkpointing: bool = option("recompute each layer's activations to save memory", False, free=True)
     compile: bool | None = option("torch.compile the layers (default: in long runs on CUDA)", None, free=True)
+    shard: bool = option("spread weights and optimizer state over the ranks", False, free=True, also=("fsdp",))
+    shard_size: int | None = option("shard inside groups of so many ranks, each with a copy", None, least=1, free=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,15 +212,32 @@ class TrainConfig(Section):
 
     model: ModelOptions
     data: DataOptions
-    out: str = option("a new folder for the model, its metrics and its config", free=True, also=("output-dir",))
+    out: str = option("a folder or URL for the run; the same command resumes it", free=True, also=("output-dir",))
     task: Task = option(_TASK, "causal")
     seed: int = option("of the order of the data, new weights and dropout", 0, least=0, below=2**63)
     dropout: float | None = option("every dropout rate of the model (default: its own)", None, least=0, below=1)
-    save_dtype: SaveDtype | None = option("of the saved weights (default: the source's; from scratch fp32)", None)
+    save_dtype: Precision | None = option("of the saved weights (default: the source's; from scratch fp32)", None)
+    from_checkpoint: str | None = option("fork another run at this checkpoint of it, optimizer state included", None)
+    skip_steps: int = option("pass over the data of so many steps at the start", 0, least=0)
     eval: HeldOutOptions = HeldOutOptions()
     plan: PlanOptions = PlanOptions()
     optimizer: OptimizerOptions = OptimizerOptions()
+    loss_scale: LossScaleOptions = LossScaleOptions()
+    checkpoints: CheckpointOptions = CheckpointOptions()
     machine: TrainingMachineOptions = TrainingMachineOptions()
+    # The flags that were named, even at their defaults. For the others, a resumed run keeps its own values.
+    given: frozenset[str] = field(default=frozenset(), compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig(Section):
+    """Turn a checkpoint into a stock model."""
+
+    checkpoint: str = option("a folder or URL such as run/checkpoints/step-100", flag="CHECKPOINT")
+    out: str = option("a new folder or URL for the model")
+    save_dtype: Precision | None = option("of the saved weights (default: the run's)", None)
+    trust_remote_code: bool = option(_REMOTE_CODE, False)
+    cache_dir: str | None = option(_CACHE, None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,9 +246,10 @@ class PrepareConfig(Section):
 
     data: DataOptions
     tokenizer: str = option(_TOKENIZER)
-    out: str = option("the store's folder")
+    out: str = option("the store's folder or URL")
     task: Task = option(_TASK, "causal")
     trust_remote_code: bool = option(_REMOTE_CODE, False)
+    cache_dir: str | None = option(_CACHE, None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,7 +268,8 @@ class TokenizerConfig(Section):
 class ShowConfig(Section):
     """Print a store's examples, with the trained parts marked."""
 
-    store: str = option("a folder made by `padless prepare`", flag="STORE")
+    store: str = option("a folder or URL made by `padless prepare`", flag="STORE")
+    cache_dir: str | None = option(_CACHE, None)
     limit: int | None = option("how many examples (default: 10; with --json, all)", None, least=0)
 
 
@@ -222,6 +301,7 @@ class GenerateConfig(Section):
     temperature: float = option("of the sampling; 0 turns it off", 0.0, least=0)
     seed: int = option("of the sampling", 0, least=0, below=2**63)
     device: Literal["cpu", "cuda", "mps"] | None = option("(default: the fastest present)", None)
+    cache_dir: str | None = option(_CACHE, None)
 
 
 @dataclass(frozen=True, kw_only=True)

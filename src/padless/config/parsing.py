@@ -4,17 +4,15 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from padless.config.options import CONFIG_FORMAT
-from padless.config.tree import Leaf, Section, leaves, nearest
+from padless.config.tree import Config, Leaf, leaves, nearest
 from padless.errors import UserError, cause, suggestion
 from padless.files.paths import read_text
-
-Config = TypeVar("Config", bound=Section)
 
 _SHORTHANDS = {"model": ("model", "name"), "data": ("data", "paths"), "optimizer": ("optimizer", "name")}
 # What a flag clears from the file, beside its own value.
@@ -52,6 +50,8 @@ def parse(kind: type[Config], flags: Mapping[tuple[str, ...], Any], file: Path |
     tree: dict[str, Any] = {path[0]: {} for path in known if len(path) > 1}
     for path, value in values.items():
         (tree[path[0]] if len(path) > 1 else tree)[path[-1]] = _listed(value) if known[path].takes_many else value
+    if "given" in kind.__dataclass_fields__:
+        tree["given"] = {known[path].flag for path in values}
     try:
         return TypeAdapter(kind).validate_python(tree)
     except ValidationError as errors:

@@ -3,9 +3,9 @@
 import dataclasses
 import difflib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import MISSING, dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from padless.errors import UserError
 
@@ -15,6 +15,7 @@ class About:
     help: str
     flag: str | None = None  # Where it is not the field's own name.
     free: bool = False  # A free option may change while the run stays the same run; any other defines the run.
+    names_input: bool = False  # What the file or model holds defines the run, and not what it is called.
     also: tuple[str, ...] = ()  # What other trainers call it. Suggested from, never accepted.
     least: float | None = None
     below: float = math.inf
@@ -62,6 +63,9 @@ class Section:
                 raise UserError(f"{leaf.flag} is {value}. Give a number of at least {least}{limit}.")
 
 
+Config = TypeVar("Config", bound=Section)
+
+
 def nearest(word: str, known: Iterable[Leaf]) -> Leaf | None:
     """The option that a mistyped flag or key, or another trainer's name for it, most likely means."""
     names = {
@@ -77,5 +81,14 @@ def leaves(section: type[Section], path: tuple[str, ...] = ()) -> Iterator[Leaf]
     for field in dataclasses.fields(section):
         if isinstance(field.type, type) and issubclass(field.type, Section):
             yield from leaves(field.type, (*path, field.name))
-        else:
+        elif "about" in field.metadata:
             yield Leaf((*path, field.name), field.type, field.default, field.metadata["about"])
+
+
+def with_values(config: Config, values: Mapping[tuple[str, ...], Any]) -> Config:
+    """A copy with these values, which are keyed by their path in the tree."""
+    changes = {path[0]: value for path, value in values.items() if len(path) == 1}
+    for name in {path[0] for path in values if len(path) > 1}:
+        inner = {path[1:]: value for path, value in values.items() if path[0] == name}
+        changes[name] = with_values(getattr(config, name), inner)
+    return dataclasses.replace(config, **changes)

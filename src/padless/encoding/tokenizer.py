@@ -94,6 +94,7 @@ class Tokenizer:
 def load_tokenizer(
     name: str,
     *,
+    revision: str | None = None,
     chat_template: str | None = None,
     document_end: str | None = None,
     lower_case: bool = False,
@@ -103,7 +104,7 @@ def load_tokenizer(
 
     remedy = "Give --tokenizer a model's name or folder, a tokenizer.json, a SentencePiece .model or a vocab.txt."
     with tempfile.TemporaryDirectory() as scratch:
-        path, folder = Path(name).expanduser(), hub.locate(name)
+        path, folder = Path(name).expanduser(), hub.locate(name, revision)
         try:
             if path.is_file() and not (path.name == "tokenizer.json" and (folder / "tokenizer_config.json").exists()):
                 bare.from_file(path, lower_case=lower_case).save_pretrained(folder := Path(scratch))

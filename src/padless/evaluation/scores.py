@@ -1,13 +1,13 @@
 """A network's loss over held-out pieces."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from padless.loading.steps import Step
+from padless.loading.feed import Feed
 
 
 @dataclass(frozen=True)
@@ -18,13 +18,14 @@ class Score:
 
 
 @torch.no_grad()
-def score(network: nn.Module, steps: Iterable[Step]) -> Score:
+def score(network: nn.Module, feed: Feed, of_all_ranks: Callable[[Tensor], Tensor] = lambda sums: sums) -> Score:
     was_training = network.training
     network.eval()
     total, targets = 0.0, 0
-    for step in steps:
+    for step, batches in feed:
         with torch.compiler.set_stance("force_eager"):  # Layers compiled for training would be compiled again.
-            total += math.fsum(torch.stack([network(batch)["loss"] for batch in step]).tolist())
+            sums = torch.stack([network(batch)["loss"] for batch in batches])
+        total += math.fsum(of_all_ranks(sums).tolist())
         targets += step.targets
     network.train(was_training)
     loss = total / targets

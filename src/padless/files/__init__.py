@@ -1,1 +1,1 @@
-"""Paths, model folders and atomic writes."""
+"""Local and remote paths, model folders, atomic writes and locks."""

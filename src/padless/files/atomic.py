@@ -12,6 +12,12 @@ from filelock import FileLock, Timeout
 from padless.errors import UserError
 
 
+def sync_folder(folder: Path) -> None:
+    for file in filter(Path.is_file, folder.rglob("*")):
+        with file.open("rb+") as handle:
+            os.fsync(handle.fileno())
+
+
 @contextmanager
 def staged_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty folder that takes the place of `folder` once the block ends well. The caller holds a lock."""
@@ -21,10 +27,7 @@ def staged_folder(folder: Path) -> Iterator[Path]:
     staging.mkdir(parents=True)
     try:
         yield staging
-        for file in staging.rglob("*"):
-            if file.is_file():
-                with file.open("rb+") as handle:
-                    os.fsync(handle.fileno())
+        sync_folder(staging)
         if folder.exists():
             folder.rename(replaced)
         staging.rename(folder)
@@ -54,15 +57,19 @@ def write_text(file: Path, text: str) -> None:
         stream.write(text.encode())
 
 
+def taken(folder: str) -> UserError:
+    return UserError(f"{folder}: another padless is writing here. Wait, or choose another --out.")
+
+
 @contextmanager
-def locked(file: Path, *, wait: bool) -> Iterator[None]:
+def locked(file: Path, *, wait: bool, shown: str = "") -> Iterator[None]:
     """Hold a lock that dies with its process."""
     file.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(file, blocking=wait)
     try:
         lock.acquire()
     except Timeout:
-        raise UserError(f"{file.parent}: another padless is writing here. Wait, or choose another --out.") from None
+        raise taken(shown or str(file.parent)) from None
     try:
         yield
     finally:

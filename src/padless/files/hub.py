@@ -25,10 +25,10 @@ COMPANION_FILES = ("*processor_config.json", "configuration_*.py", "modeling_*.p
 
 
 @cache
-def _download(name: str) -> Path:
+def _download(name: str, revision: str | None) -> Path:
     patterns = ["config.json", "generation_config.json", *TOKENIZER_FILES, *COMPANION_FILES]
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except (OSError, ValueError) as error:
         raise UserError(
             f"{name}: no such folder, and no model of that name could be fetched from the Hugging Face Hub "
@@ -36,12 +36,12 @@ def _download(name: str) -> Path:
         ) from None
 
 
-def locate(name: str) -> Path:
+def locate(name: str, revision: str | None = None) -> Path:
     """The folder that holds everything of a model but, perhaps, its weights. A file stands for its folder."""
     path = Path(name).expanduser()
     if path.exists():
         return path if path.is_dir() else path.parent
-    return _download(name)
+    return _download(name, revision)
 
 
 def read_files(folder: Path, patterns: tuple[str, ...]) -> dict[str, bytes]:

@@ -15,7 +15,8 @@ from typing import Any
 
 from braceexpand import braceexpand
 
-from padless.errors import UserError, cause, suggestion, warn
+from padless.errors import UserError, suggestion, warn
+from padless.files.urls import is_url, place_of, reaching, stamp_of
 
 MARKER = ".padless"  # In a folder that padless wrote, which is never data.
 
@@ -24,8 +25,6 @@ _PAPERS = re.compile(
 )
 _OF_RECORDS = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|arrow)(\.\w+)?$", re.I)
 _HELD_OUT = re.compile(r"(?<![a-z])(test|valid|validation|val|dev|eval)(?![a-z])", re.I)
-_VERSION_KEYS = ("ETag", "Last-Modified", "md5Hash", "generation", "blob_id", "mtime", "LastModified", "created")
-_DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,16 +35,6 @@ class Input:
     stamp: str | None = None  # Changes whenever the content may have. None if nothing tells: such input is always read.
     open: Callable[[], Any] | None = None  # Gives a binary file,
     rows: Iterable[Any] = ()  # or else these are the records.
-
-
-def is_url(path: str) -> bool:
-    return re.match(r"[a-z][a-z0-9]+(://|::)", path) is not None
-
-
-def place_of(path: str) -> str:
-    if is_url(path):
-        return re.sub(r"(?<=://)[^/@]*:[^/@]*@|(?<=\w)\?[^/]*=.*", "", path)
-    return path if path == "-" else str(Path(path).expanduser().absolute())
 
 
 def from_python(data: Any) -> tuple[list[str], list[Input]]:
@@ -137,7 +126,7 @@ def _remote(url: str) -> dict[str, Input]:
     import fsspec
 
     shown, scheme = place_of(url), url.partition(":")[0]
-    try:
+    with reaching(url, "fetched"):
         if scheme in ("http", "https"):
             import aiohttp
 
@@ -160,18 +149,10 @@ def _remote(url: str) -> dict[str, Input]:
         if not found:
             system.info(path)  # Raises with the reason, which `exists` keeps to itself.
         return found
-    except ImportError as error:
-        remedy = f"Run: pip install {_DRIVERS[scheme]}" if scheme in _DRIVERS else cause(error)
-        raise UserError(f"{shown}: the driver for {scheme} is not installed. {remedy}") from None
-    except Exception as error:  # Each driver has exceptions of its own.
-        why = cause(error.__cause__ or error).replace(url, shown)
-        why = "no such file" if isinstance(error, FileNotFoundError) and not error.__cause__ else why
-        raise UserError(f"{shown}: cannot be fetched ({why}). Check the address and your credentials.") from None
 
 
 def _remote_file(name: str, info: dict[str, Any], opener: Callable[[], Any]) -> Input:
-    stamp = " ".join(str(info[key]) for key in _VERSION_KEYS if info.get(key))
-    return Input(name, name, info.get("size") or 0, stamp or None, opener)
+    return Input(name, name, info.get("size") or 0, stamp_of(info), opener)
 
 
 def _without_papers(files: list[Input]) -> list[Input]:

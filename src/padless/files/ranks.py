@@ -14,3 +14,7 @@ def world_size() -> int:
 def local_world_size() -> int:
     """The ranks on this machine."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", "0"))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,6 +36,18 @@ class MicroBatch:
         return torch.full_like(self.input_ids, NO_TARGET).index_copy(0, self.target_places, self.target_ids)
 
 
+def on_device(values: NDArray[Any], device: torch.device) -> Tensor:
+    """From pinned memory, a copy to a GPU does not wait for the work that is queued there."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def blank(lengths: Integers, layout: Layout, device: torch.device, *, trained: bool) -> MicroBatch:
+    """Pieces that stand in for data."""
+    size = int(lengths.sum())
+    return collate(np.zeros(size, np.int64), np.full(size, trained), lengths, {"loss": size}, layout, device)
+
+
 def collate(
     ids: Integers,
     trained: NDArray[np.bool_],
@@ -52,13 +65,13 @@ def collate(
     elif layout.few_sizes and (filler := filler_size(size)):
         lengths, size = np.append(lengths, filler), size + filler
 
-    def spread(values: Integers, blank: int) -> Integers:
-        laid_out = np.full(size, blank)
+    def spread(values: Integers, padding: int) -> Integers:
+        laid_out = np.full(size, padding)
         laid_out[places] = values
         return laid_out
 
     def tensor(values: Integers, dtype: type = np.int64) -> Tensor:
-        return torch.from_numpy(values.astype(dtype)).to(device, non_blocking=device.type == "cuda")
+        return on_device(values.astype(dtype), device)
 
     return MicroBatch(
         input_ids=tensor(spread(ids, 0)),

@@ -8,10 +8,9 @@ import torch
 
 from padless.config.options import Precision
 from padless.errors import UserError
+from padless.files.ranks import local_rank, local_world_size, world_size
 
-# More only costs memory. Products are faster in bf16, so what each pass spends on the weights counts for more.
-CPU_MICRO_TOKENS = {"fp32": 1024, "bf16": 2048}
-GPU_MICRO_TOKENS = 32768
+DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Tokens x layers x width from which compiling earns back its start-up on an H100: 6M tokens of SmolLM2-135M.
 COMPILE_FROM = 1e11
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # malloc.h
@@ -23,7 +22,13 @@ def choose_device(given: str | None) -> torch.device:
         raise UserError(
             f"--device is {given}, but torch finds no such device. Leave the flag out to use what there is."
         )
-    return torch.device(given or next(name for name, found in present.items() if found))
+    kind = given or next(name for name, found in present.items() if found)
+    if kind == "cuda" and local_world_size() > torch.cuda.device_count():
+        gpus = torch.cuda.device_count()
+        raise UserError(f"{local_world_size()} ranks share this machine's {gpus} GPUs. Give --nproc-per-node {gpus}.")
+    if kind == "mps" and world_size() > 1:
+        raise UserError("Several ranks cannot train on an Apple GPU. Start without torchrun, or pass --device cpu.")
+    return torch.device(f"cuda:{local_rank()}" if kind == "cuda" else kind)
 
 
 def choose_precision(given: Precision | None, device: torch.device) -> Precision:
@@ -35,10 +40,10 @@ def choose_precision(given: Precision | None, device: torch.device) -> Precision
     return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
-def compiling_pays(model: Any, tokens: int) -> bool:
+def compiling_pays(model: Any, device: torch.device, tokens: int) -> bool:
     text = model.config.get_text_config()
     size = getattr(text, "num_hidden_layers", 0) * getattr(text, "hidden_size", 0)
-    return model.device.type == "cuda" and tokens * size >= COMPILE_FROM
+    return device.type == "cuda" and tokens * size >= COMPILE_FROM
 
 
 def tune_process(device: torch.device) -> None:
@@ -56,18 +61,3 @@ def tune_process(device: torch.device) -> None:
 def seed_device(device: torch.device, seed: int) -> None:
     """`torch.manual_seed` would also record a stack trace for each kind of device that is not in use."""
     (torch.default_generator if device.type == "cpu" else getattr(torch, device.type)).manual_seed(seed)
-
-
-def choose_micro_tokens(model: Any, precision: Precision, *, checkpointing: bool) -> int:
-    """On CUDA, what an estimate of the activations says will fit beside gradients and optimizer state."""
-    if (device := model.device).type != "cuda":
-        return CPU_MICRO_TOKENS[precision]
-    weights = sum(parameter.nbytes for parameter in model.parameters())
-    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    room = free - 3.5 * weights  # Gradients, two moments and bf16 copies.
-    # A matrix keeps its input, and what follows it keeps its output, about twice over with norms and gates.
-    widths = sum(sum(matrix.shape[-2:]) for matrix in model.parameters() if matrix.ndim > 1)
-    tables = {model.get_input_embeddings().weight, getattr(model.get_output_embeddings(), "weight", None)}
-    widths -= sum(sum(table.shape) for table in tables if table is not None)
-    token_bytes = 2 * widths * (2 if precision == "bf16" else 4) / (6 if checkpointing else 1)
-    return int(max(512, min(GPU_MICRO_TOKENS, 0.6 * room // token_bytes // 512 * 512)))

@@ -5,51 +5,54 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import GenerationConfig
 
-from padless.config.options import SaveDtype
+from padless.config.options import Precision
 from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError
 from padless.files import hub
 from padless.files.atomic import staged_folder
+from padless.models.devices import DTYPES
 from padless.models.source import Source
-
-_DTYPES: dict[SaveDtype, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
 class Export:
     """Everything but the weights, gathered before the first step so that nothing in it can fail after the last."""
 
-    dtype: SaveDtype
+    dtype: Precision
     files: dict[str, bytes]
+
+    def in_precision(self, dtype: Precision) -> "Export":
+        config = _servable(json.loads(self.files["config.json"]), str(DTYPES[dtype]).removeprefix("torch."))
+        return Export(dtype, self.files | {"config.json": _encoded(config)})
 
     def save(self, model: Any, folder: Path) -> None:
         """Leaves `model` in the saved precision."""
         # transformers refuses to save some generation configs that it loads, so it is given a blank one.
         model.generation_config = GenerationConfig()
-        if not all(weight.isfinite().all() for weight in model.to(_DTYPES[self.dtype]).parameters()):
+        if not all(weight.isfinite().all() for weight in model.to(DTYPES[self.dtype]).parameters()):
             raise UserError(f"Some weights are not finite in {self.dtype}, so no model was saved. Lower --lr.")
         with staged_folder(folder) as staging:
             model.save_pretrained(staging)
             hub.write_files(staging, self.files)
 
 
-def plan_export(source: Source, model: Any, tokenizer: Tokenizer, stop_ids: list[int], dtype: SaveDtype) -> Export:
+def plan_export(source: Source, model: Any, tokenizer: Tokenizer, stop_ids: list[int], dtype: Precision) -> Export:
     config = {**source.config_json, "architectures": [type(model).__name__]}
     config.pop("quantization_config", None)
-    config = _servable(config, str(_DTYPES[dtype]).removeprefix("torch."))
     documents = {"config.json": config, "generation_config.json": _generation(source, stop_ids)}
     files = hub.read_files(source.folder, hub.COMPANION_FILES) | tokenizer.files
-    return Export(
-        dtype, files | {name: (json.dumps(text, indent=2) + "\n").encode() for name, text in documents.items()}
-    )
+    return Export(dtype, files | {name: _encoded(text) for name, text in documents.items()}).in_precision(dtype)
 
 
-def source_dtype(source: Source) -> SaveDtype:
+def _encoded(document: dict[str, Any]) -> bytes:
+    return (json.dumps(document, indent=2) + "\n").encode()
+
+
+def source_dtype(source: Source) -> Precision:
     stated = None if source.options.from_scratch else source.config.dtype or source.config.get_text_config().dtype
-    return next((name for name, dtype in _DTYPES.items() if dtype == stated), "fp32")
+    return next((name for name, dtype in DTYPES.items() if dtype == stated), "fp32")
 
 
 def _servable(config: dict[str, Any], dtype: str, *, top: bool = True) -> dict[str, Any]:

@@ -1,11 +1,47 @@
 """What is done to each layer of a stock model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
+from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from padless.errors import UserError
+
+
+def weight_count(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def layer_stack(model: Any) -> nn.ModuleList:
+    """The decoder's layers."""
+    stacks = (module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList))
+    return max(stacks, key=weight_count, default=nn.ModuleList())
+
+
+def attention_par(model: Any) -> float:
+    """The length at which a piece's causal attention takes as many products as its weights do."""
+    stack, table = layer_stack(model), model.get_input_embeddings().weight
+    return (weight_count(stack) + table.numel()) / (max(1, len(stack)) * table.shape[1])
+
+
+@contextmanager
+def first_layers(model: Any) -> Iterator[None]:
+    """Cut the model to as few layers as hold one of each kind, and two at least."""
+    stack = layer_stack(model)
+    types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    kinds = [
+        (*types[n : n + 1], *((name, weight.shape) for name, weight in layer.named_parameters()))
+        for n, layer in enumerate(stack)
+    ]
+    whole = stack._modules
+    stack._modules = dict(islice(whole.items(), max([1, *map(kinds.index, kinds)]) + 1))
+    try:
+        yield
+    finally:
+        stack._modules = whole
 
 
 def checkpoint_activations(model: Any) -> None:

@@ -44,6 +44,11 @@ class Source:
     def is_local(self) -> bool:
         return Path(self.options.name).expanduser().exists()
 
+    @property
+    def revision(self) -> str | None:
+        """The commit, of a model on the Hub."""
+        return None if self.is_local else self.folder.name
+
     def digest(self) -> str:
         """Of the config and the weights: their revision on the Hub, or a sample of each file, as all would be slow."""
         found = hashlib.sha256(json.dumps(self.config_json, sort_keys=True).encode())
@@ -72,10 +77,12 @@ class Source:
 
 
 def open_source(options: ModelOptions) -> Source:
-    folder, path = hub.locate(options.name), Path(options.name).expanduser()
+    folder, path = hub.locate(options.name, options.revision), Path(options.name).expanduser()
     file = path if path.is_file() else folder / "config.json"
     if not file.is_file():
         hint = f"Did you mean {path / 'model'}?" if (folder / "model").is_dir() else "Give --model a model's folder."
+        if (folder / "checkpoint.json").exists():
+            hint = "It is a checkpoint: make a model of it with `padless export`, or fork with --from-checkpoint."
         raise UserError(f"{options.name}: holds no config.json. {hint}")
     try:
         config = AutoConfig.from_pretrained(file, trust_remote_code=options.trust_remote_code)

@@ -2,9 +2,12 @@
 
 import copy
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from padless.errors import UserError, cause, warn
 from padless.models.source import Source, auto_class, not_causal
@@ -19,18 +22,53 @@ def load_model(source: Source, device: torch.device, *, seed: int = 0, dropout: 
     settings = {"dtype": torch.float32, "trust_remote_code": source.options.trust_remote_code}
     torch.manual_seed(seed)  # New weights are drawn on the CPU, so that they are the same for every device.
     pretrained = None if source.options.from_scratch else _pretrained(source, config, settings)
-    try:
+    with _blaming_the_config(source):
         model = (auto_class(config).from_config(config, **settings) if pretrained is None else pretrained).to(device)
         with torch.no_grad():
             model.eval()(input_ids=torch.zeros(1, 2, dtype=torch.long, device=device), use_cache=False)
-    except torch.OutOfMemoryError:
-        raise UserError(
-            f"{source.options.name}: its fp32 weights do not fit on {device}. Try a smaller model."
-        ) from None
+    return model
+
+
+def empty_model(source: Source, *, dropout: float | None = None) -> Any:
+    """With weights that take no memory. Its buffers are real, since no file holds them."""
+
+    def emptied(_module: nn.Module, _name: str, weight: nn.Parameter) -> Any:
+        return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+    config, trusted = _working_config(source, dropout), source.options.trust_remote_code
+    with _blaming_the_config(source), nn.modules.module.register_module_parameter_registration_hook(emptied):
+        return auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trusted)
+
+
+def allocate(model: nn.Module, device: torch.device) -> None:
+    """Give an empty model's weights memory, to be loaded into. Buffers keep their values."""
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    model.to_empty(device=device)
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        buffer.copy_(buffers[name])
+
+
+def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The weights and lasting buffers themselves, a tied one under its first name alone."""
+    lasting = model.state_dict().keys()
+    return {name: tensor for name, tensor in (*model.named_parameters(), *model.named_buffers()) if name in lasting}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only on a GPU has torch an exception for it."""
+    words = isinstance(error, RuntimeError) and re.search("can't allocate memory|out of memory", str(error))
+    return bool(words) or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+@contextmanager
+def _blaming_the_config(source: Source) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # Sizes that do not go together fail in any way.
+        if is_out_of_memory(error):
+            raise
         failure = f"{type(error).__name__}: {cause(error)}"
         raise UserError(f"{source.options.name}: the model does not run ({failure}). Check its config.") from None
-    return model
 
 
 def _working_config(source: Source, dropout: float | None) -> Any:
@@ -53,11 +91,14 @@ def _pretrained(source: Source, config: Any, settings: dict[str, Any]) -> Any:
         model, report = auto_class(config).from_pretrained(
             source.folder if source.is_local else name,
             config=config,
+            revision=source.revision,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # To be named below.
             **settings,
         )
     except Exception as error:  # safetensors has exceptions of its own.
+        if is_out_of_memory(error):
+            raise
         raise UserError(
             f"{name}: the weights do not load ({cause(error)}). "
             "Check the files or, to start from random weights, pass --from-scratch."

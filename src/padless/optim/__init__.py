@@ -1,1 +1,1 @@
-"""Optimizers and schedules."""
+"""Optimizers, schedules and the loss scale."""

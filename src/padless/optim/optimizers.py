@@ -7,9 +7,24 @@ from torch import nn
 
 from padless.config.options import OptimizerOptions
 
+STATES = {"adamw": 2, "momentum": 1}  # The numbers that an optimizer keeps for each weight.
+
 
 def build_optimizer(network: nn.Module, options: OptimizerOptions) -> torch.optim.Optimizer:
-    """The loop sets the rate. Norms and biases are not decayed; those of experts and heads are stacked, so are 2-D."""
+    """With its state in place, at zero, to be measured and loaded into. The loop sets the rate."""
+    optimizer = _optimizer(network, options)
+    for parameter in network.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()  # At rate 0.
+    optimizer.zero_grad()
+    for state in optimizer.state.values():
+        for tensor in state.values():
+            tensor.zero_()
+    return optimizer
+
+
+def _optimizer(network: nn.Module, options: OptimizerOptions) -> torch.optim.Optimizer:
+    """Norms and biases are not decayed; those of experts and heads are stacked, so are 2-D."""
     decayed: list[nn.Parameter] = []
     exempt: list[nn.Parameter] = []
     for name, parameter in network.named_parameters():
@@ -21,6 +36,5 @@ def build_optimizer(network: nn.Module, options: OptimizerOptions) -> torch.opti
         {"params": exempt, "weight_decay": 0.0},
     ]
     if options.name == "momentum":
-        # Not fused: that kernel fails when a weight gets its first gradient later than the others, as an expert may.
-        return torch.optim.SGD(groups, momentum=0.9)
-    return torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-8, fused=True)
+        return torch.optim.SGD(groups, lr=0.0, momentum=0.9)
+    return torch.optim.AdamW(groups, lr=0.0, betas=(0.9, 0.95), eps=1e-8, fused=True)

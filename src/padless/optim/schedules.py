@@ -21,3 +21,5 @@ def rate(step: int, options: OptimizerOptions, steps: int) -> float:
             return peak * (steps + 1 - step) / (steps + 1 - top)
         case "constant":
             return peak
+        case "wsd":
+            return peak * min(1, (steps + 1 - step) / (min(options.decay_steps or 0, steps - top) + 1))

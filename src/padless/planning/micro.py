@@ -1,8 +1,11 @@
-"""A step's pieces to micro-batches. Nothing here changes a step's result."""
+"""A step's pieces to ranks and micro-batches. Nothing here changes a step's result."""
 
+import heapq
+import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from padless.planning.pieces import Pieces
 
@@ -13,6 +16,29 @@ class Layout:
     padded: bool = False  # One row a piece, for a model that fails the probe.
     barrier: int | None = None  # Pieces longer than this never share a micro-batch with the others.
     few_sizes: bool = False  # Add a filler, for a device that chooses or compiles kernels anew for each shape.
+    attention_par: float = math.inf  # The length at which a piece's attention costs as much as all else.
+
+    def costs(self, pieces: Pieces) -> NDArray[np.float64]:
+        return pieces.sizes * (1 + pieces.sizes / self.attention_par)
+
+
+def deal(pieces: Pieces, layout: Layout, ranks: int) -> list[Pieces]:
+    """Each rank's share: the costliest piece that is left goes to the rank that has least."""
+    if ranks == 1:
+        return [pieces]
+    pieces = pieces[np.argsort(-pieces.sizes, kind="stable")]
+    loads, shares = [(0.0, rank) for rank in range(ranks)], [list[int]() for _ in range(ranks)]
+    for place, cost in enumerate(layout.costs(pieces).tolist()):
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + cost, rank))
+        shares[rank].append(place)
+    return [pieces[np.array(share, np.intp)] for share in shares]
+
+
+def imbalance(shares: list[Pieces], layout: Layout) -> float:
+    """The slowest rank's cost over the mean."""
+    costs = [layout.costs(share).sum() for share in shares]
+    return float(max(costs) / np.mean(costs))
 
 
 def micro_batches(pieces: Pieces, layout: Layout) -> list[Pieces]:

@@ -82,6 +82,7 @@ class Group:
     name: str
     first: int  # The first input's number among all.
     inputs: Sequence[Input]
+    stamps: str  # A digest of the inputs' places and versions.
 
     def shard(self, number: int) -> ShardFiles:
         return ShardFiles(self.folder / f"{self.name}-{number:05d}")
@@ -101,7 +102,7 @@ def make_groups(inputs: Sequence[Input], settings: Any, folder: Path) -> list[Gr
     groups, first = [], 0
     for run in _runs(inputs):
         stamps = [(file.place, file.size, file.stamp or secrets.token_hex()) for file in run]
-        groups.append(Group(folder, digest([settings, stamps])[:24], first, run))
+        groups.append(Group(folder, digest([settings, stamps])[:24], first, run, digest(stamps)))
         first += len(run)
     return groups
 

@@ -1,41 +1,75 @@
 """Files to a store. Only the shards that no earlier run has finished are made."""
 
+import json
 import shutil
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from padless.config.options import DataOptions, ReadOptions
+from padless.config.options import DataOptions, PrepareConfig, ReadOptions
 from padless.config.tree import leaves
 from padless.encoding.encoder import PLAIN_CHATS
 from padless.encoding.tokenizer import Tokenizer, load_tokenizer
-from padless.errors import UserError
+from padless.errors import UserError, warn
 from padless.files import hub
 from padless.files.atomic import locked
-from padless.files.inputs import MARKER, Input, expand, place_of
-from padless.files.paths import is_vacant
-from padless.files.ranks import world_size
+from padless.files.folders import fetched, open_folder
+from padless.files.inputs import MARKER, Input, expand
+from padless.files.paths import cache_folder, is_vacant
+from padless.files.ranks import rank, world_size
+from padless.files.urls import place_of
 from padless.preparing.batches import BatchEncoder
 from padless.preparing.build import build_shards
 from padless.preparing.groups import SHARD_FILE, Group, digest, make_groups
 from padless.preparing.summing import checked, sum_up
+from padless.store.copies import store_folder, upload
 from padless.store.manifest import MANIFEST, SHARDS, TOKENIZER, Ledger, Manifest, is_store, read_manifest
 from padless.store.store import Store
 
 ENCODING_RULES = 2  # Raise this with any change that gives a record other ids or targets: cached stores are rebuilt.
+STORES = "stores"  # In the cache.
 _AFTER_SHARDS = ("on_error", "deduplicate")  # Options that change a store, and none of its shards.
 _READING = {leaf.path[0] for leaf in leaves(ReadOptions)}
 
 
-def tokenizer_for(name: str, options: DataOptions, *, trust_remote_code: bool) -> Tokenizer:
+@dataclass(frozen=True)
+class Pinned:
+    """The store that a run began with."""
+
+    key: dict[str, Any]
+    sources: list[str]
+    open: Callable[[], Store | None]
+
+
+def tokenizer_for(
+    name: str, options: DataOptions, *, trust_remote_code: bool, revision: str | None = None
+) -> Tokenizer:
     return load_tokenizer(
         name,
+        revision=revision,
         chat_template=options.chat_template,
         document_end=options.document_end,
         lower_case=options.lower_case,
         trust_remote_code=trust_remote_code,
     )
+
+
+def prepare_as_told(config: PrepareConfig, given: Sequence[Input] = ()) -> tuple[Store, Tokenizer]:
+    """A store for a URL is made in this host's cache, and then uploaded."""
+    cache, options = cache_folder(config.cache_dir), config.data
+    tokenizer = tokenizer_for(fetched(config.tokenizer, cache), options, trust_remote_code=config.trust_remote_code)
+    out = open_folder(config.out, cache)
+    if not out.is_remote:
+        return prepare(options, tokenizer, config.task, out.local, given), tokenizer
+    if (names := out.names()) and MARKER not in names:
+        raise UserError(f"{out}: already holds something that is not a store. Choose another --out.")
+    if MANIFEST in names and json.loads(out.read(MANIFEST) or "")["sources"] != list(map(place_of, options.paths)):
+        raise UserError(f"{out}: already holds a store of other files. Choose another --out, or delete it.")
+    store = _cached(given or _inputs(options), options, tokenizer, config.task, cache)
+    if not rank():
+        upload(store, out)
+    return store, tokenizer
 
 
 def prepare(options: DataOptions, tokenizer: Tokenizer, task: str, out: Path, given: Sequence[Input] = ()) -> Store:
@@ -59,16 +93,41 @@ def prepare(options: DataOptions, tokenizer: Tokenizer, task: str, out: Path, gi
     return store
 
 
-def open_data(options: DataOptions, tokenizer: Tokenizer, task: str, cache: Path, out: Path | None = None) -> Store:
+def open_data(
+    options: DataOptions,
+    tokenizer: Tokenizer,
+    task: str,
+    cache: Path,
+    out: Path | None = None,
+    pinned: Pinned | None = None,
+) -> Store:
     """The store that `options.paths` names, or else the cached store of the files that it names."""
-    folder = Path(options.paths[0]).expanduser()
-    if len(options.paths) == 1 and (is_store(folder) or (folder / MARKER).exists()):
-        store = Store(folder)
-        _check_fit(store, options, tokenizer)
-        return store
-    inputs = _inputs(options, cache / "stores", cache / SHARDS, *[out] if out else [])
+    if len(options.paths) == 1 and (folder := store_folder(options.paths[0], cache)):
+        return _fitting(Store(folder), options, tokenizer)
+    try:
+        inputs = _inputs(options, *(cache / name for name in (STORES, SHARDS, "remote")), *[out] if out else [])
+    except UserError as error:
+        if not (pinned and pinned.sources == list(map(place_of, options.paths)) and (store := pinned.open())):
+            raise
+        warn(f"the run goes on with the store that it began with, since {str(error).partition('. ')[0]}.")
+        return _fitting(store, options, tokenizer)
+    return _cached(inputs, options, tokenizer, task, cache, pinned)
+
+
+def _cached(
+    inputs: Sequence[Input],
+    options: DataOptions,
+    tokenizer: Tokenizer,
+    task: str,
+    cache: Path,
+    pinned: Pinned | None = None,
+) -> Store:
     key, groups = _planned(inputs, options, tokenizer, task, cache / SHARDS)
-    return _build(cache / "stores" / digest(key)[:24], key, groups, options, tokenizer)
+    # A run keeps its store, even where a later padless would encode the same files otherwise.
+    parts = key.keys() - {"rules", "shards"}
+    if pinned and all(pinned.key.get(part) == key[part] for part in parts) and (store := pinned.open()):
+        return store
+    return _build(cache / STORES / digest(key)[:24], key, groups, options, tokenizer)
 
 
 def alike(store: Store, options: DataOptions) -> DataOptions:
@@ -113,7 +172,8 @@ def _planned(
     settings = _settings(options)
     key = {"rules": ENCODING_RULES, "task": task, **tokenizer.digests(options.document_end)}
     groups = make_groups(inputs, [key, {k: v for k, v in settings.items() if k not in _AFTER_SHARDS}], shards)
-    return key | {"options": settings, "files": digest([group.name for group in groups])}, groups
+    files, names = digest([group.stamps for group in groups]), digest([group.name for group in groups])
+    return key | {"options": settings, "files": files, "shards": names}, groups
 
 
 def _build(folder: Path, key: dict[str, Any], groups: list[Group], options: DataOptions, tokenizer: Tokenizer) -> Store:
@@ -155,7 +215,7 @@ def _remove_unused(out: Path, groups: Sequence[Group]) -> None:
             file.unlink(missing_ok=True)
 
 
-def _check_fit(store: Store, options: DataOptions, tokenizer: Tokenizer) -> None:
+def _fitting(store: Store, options: DataOptions, tokenizer: Tokenizer) -> Store:
     key = store.manifest.key
     ours = tokenizer.digests(key["options"].get("document_end"))
     if key["vocabulary"] != ours["vocabulary"]:
@@ -172,3 +232,4 @@ def _check_fit(store: Store, options: DataOptions, tokenizer: Tokenizer) -> None
         if name not in _READING and value != key["options"].get(name):
             flag = "--" + name.replace("_", "-")
             raise UserError(f"{store.folder}: was prepared without this {flag}. Prepare it again with the flag.")
+    return store

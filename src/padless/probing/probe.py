@@ -14,6 +14,7 @@ from padless.config.options import Precision
 from padless.errors import UserError, cause
 from padless.models.layers import compile_layers
 from padless.models.source import not_causal
+from padless.models.weights import is_out_of_memory
 from padless.planning.micro import Layout
 from padless.probing.measure import Errors, Measurement, alone, leaks, reads_ahead, together
 from padless.probing.windows import narrowed_windows
@@ -77,6 +78,8 @@ def probe(
         if precision != "fp32":
             # The stock loss's own error can be near zero by luck, so both errors are held to that of its gradient.
             limit += HALF_PRECISION_SLACK * alone(model, pieces, precision).against(reference).gradient
+            if not math.isfinite(limit):
+                raise UserError(f"{name}: overflows in {precision} before any training. Try --precision bf16 or fp32.")
         padded = replace(layout, padded=True)
         for attention, tried in dict.fromkeys([(ISOLATED, layout), (usual, padded), ("eager", padded)]):
             model.set_attn_implementation(attention)
@@ -141,9 +144,9 @@ def _noting(failures: list[str]) -> Iterator[None]:
     """A model, or a compiler, may reject what is tried in any way."""
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise
     except (Unsupported, _Mismatch) as error:
         failures.append(str(error))
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         failures.append(f"it raises {type(error).__name__}: {cause(error)}")

@@ -11,6 +11,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 from padless.evaluation.scores import Score
 from padless.reports.terminal import count
 from padless.training.loop import Evaluated, Stepped
+from padless.training.saving import Event
+from padless.training.watch import Stopped
 
 SECONDS_BETWEEN_LINES = 10
 
@@ -19,20 +21,24 @@ def describe_score(score: Score) -> str:
     return f"loss {score.loss:.4f}, perplexity {score.perplexity:,.2f}, over {count(score.targets, 'target')}"
 
 
-def follow(events: Iterable[Stepped | Evaluated], steps: int, console: Console) -> list[Evaluated]:
+def follow(events: Iterable[Event], steps: int, console: Console) -> tuple[list[Evaluated], Stopped | None]:
     recent: deque[Stepped] = deque(maxlen=20)
-    evaluations, printed = [], -float("inf")
+    evaluations, printed, first, stopped = [], -float("inf"), None, None
     columns = (BarColumn(bar_width=20), TextColumn("{task.description}"))
     with Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=2) as bar:
-        task = bar.add_task(f"step 0/{steps}", total=steps)
+        task = bar.add_task(f"{steps} steps", total=steps)
         for event in events:
+            if isinstance(event, Stopped):
+                stopped = event
+                continue
             if isinstance(event, Evaluated):
                 evaluations.append(event)
                 console.print(f"Held-out at step {event.step}: {describe_score(event.score)}")
                 continue
             if event.skipped:
-                console.print(f"Step {event.step} made no update: its loss or gradient is not finite.")
-            if len(recent) == 1 and recent[0].step == 1:
+                scale = f" at a loss scale of {event.loss_scale:,.0f}" * (event.loss_scale > 1)
+                console.print(f"Step {event.step} made no update: its loss or gradient is not finite{scale}.")
+            if event.step == (first := first or event.step) + 1:
                 recent.clear()  # The first step warms up, and would skew the rate.
             recent.append(event)
             seconds = sum(step.seconds for step in recent)
@@ -43,4 +49,4 @@ def follow(events: Iterable[Stepped | Evaluated], steps: int, console: Console) 
             if not console.is_terminal and (event.step == steps or time.monotonic() > printed + SECONDS_BETWEEN_LINES):
                 console.print(line)
                 printed = time.monotonic()
-    return evaluations
+    return evaluations, stopped

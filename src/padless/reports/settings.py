@@ -39,3 +39,16 @@ def setting_rows(config: TrainConfig, steps: int, epoch_steps: int) -> Rows:
             f"saving in {config.save_dtype}",
         ),
     ]
+
+
+def start_rows(config: TrainConfig, step: int, ranks: int, shards: int) -> Rows:
+    options = config.checkpoints
+    spread = "each with a copy of the model" if shards == 1 else f"with each copy of the model sharded over {shards}"
+    steps = f" and every {count(options.save_every, 'step')}" if options.save_every else ""
+    milestones = f", and one every {count(options.keep_every, 'step')}" if options.keep_every else ""
+    saving = f"every {options.save_minutes:g} minutes{steps}; keeping the last {options.keep_last}{milestones}"
+    return [
+        *[("", f"{ranks} ranks, {spread}")] * (ranks > 1),
+        ("Saving", saving if options.keep_last else "no checkpoints"),
+        *[("Resuming", f"from the checkpoint of step {step}")] * (step > 0),
+    ]

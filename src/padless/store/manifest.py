@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from padless.errors import UserError
-from padless.files.atomic import write_text
+from padless.files.atomic import staged_file
 
 STORE_FORMAT = 1
 MANIFEST = "store.json"
@@ -57,8 +57,12 @@ class Manifest:
     shards: list[ShardEntry]
     files: list[str]
 
+    def encoded(self) -> bytes:
+        return (json.dumps({"format": STORE_FORMAT, **asdict(self)}, indent=2) + "\n").encode()
+
     def write(self, folder: Path) -> None:
-        write_text(folder / MANIFEST, json.dumps({"format": STORE_FORMAT, **asdict(self)}, indent=2) + "\n")
+        with staged_file(folder / MANIFEST) as stream:
+            stream.write(self.encoded())
 
 
 def is_store(path: Path) -> bool:

@@ -35,7 +35,12 @@ class Store:
         shards = self.manifest.shards
         self._firsts = np.cumsum([0, *(entry.examples for entry in shards)], dtype=np.int64)
         first_rows = np.cumsum([0, *(entry.rows for entry in shards)]).tolist()
-        self._shard = lru_cache(OPEN_SHARDS)(lambda number: open_shard(folder, shards[number], first_rows[number]))
+
+        def opened(number: int) -> Shard:
+            return open_shard(folder, shards[number], first_rows[number])
+
+        # A pass over the index lets go of each shard, or all of the index would stay in this process's memory.
+        self._shard, self._passing = lru_cache(OPEN_SHARDS)(opened), lru_cache(2)(opened)
         self.blocks = -(-len(self) // BLOCK_EXAMPLES)
 
     @property
@@ -54,7 +59,7 @@ class Store:
     def _slices(self, block: int) -> list[tuple[Shard, slice]]:
         start, stop = block * BLOCK_EXAMPLES, min(len(self), (block + 1) * BLOCK_EXAMPLES)
         numbers = range(self._holder(start), self._holder(stop - 1) + 1)
-        return [(self._shard(n), slice(max(0, start - self._firsts[n]), stop - self._firsts[n])) for n in numbers]
+        return [(self._passing(n), slice(max(0, start - self._firsts[n]), stop - self._firsts[n])) for n in numbers]
 
     def column(self, name: str, block: int) -> NDArray[Any]:
         return np.concatenate([shard.column(name, examples) for shard, examples in self._slices(block)])

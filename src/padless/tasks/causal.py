@@ -9,12 +9,14 @@ from torch import Tensor, nn
 from padless.attention.boundaries import Boundaries
 from padless.config.options import Precision
 from padless.loading.batch import MicroBatch
+from padless.models.devices import DTYPES
 from padless.tasks.head import LogitRule, head_loss
 from padless.tasks.tapping import head_input
 
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16")
+    # No cache: it would keep a cast copy of every layer of a sharded model.
+    return torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32", cache_enabled=False)
 
 
 class CausalNetwork(nn.Module):
@@ -24,7 +26,8 @@ class CausalNetwork(nn.Module):
         super().__init__()
         self.model, self.rule, self.precision = model, rule, precision
 
-    def forward(self, batch: MicroBatch) -> dict[str, Tensor]:
+    def forward(self, batch: MicroBatch, loss_scale: float = 1.0) -> dict[str, Tensor]:
+        """The sums are not scaled; `loss_scale` only tells what their means will be multiplied by."""
         with autocast(batch.input_ids.device, self.precision):
             inputs = _inputs(batch)
             outputs = self.model(**inputs).logits if self.rule is None else head_input(self.model, inputs)
@@ -32,8 +35,8 @@ class CausalNetwork(nn.Module):
         if self.rule is None:
             return {"loss": F.cross_entropy(scored.float(), batch.target_ids, reduction="sum")}
         head = self.model.get_output_embeddings()
-        dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
-        return {"loss": head_loss(scored, head.weight, head.bias, batch.target_ids, self.rule, dtype)}
+        dtype, gain = DTYPES[self.precision], loss_scale / batch.counts.get("loss", 1)
+        return {"loss": head_loss(scored, head.weight, head.bias, batch.target_ids, self.rule, dtype, gain)}
 
 
 def _inputs(batch: MicroBatch) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 Each chunk's gradient is computed while its logits exist, in the forward pass, so no logits are kept or recomputed.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,10 +28,20 @@ class LogitRule:
 
 
 def head_loss(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule, dtype: torch.dtype
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    rule: LogitRule,
+    dtype: torch.dtype,
+    gain: float = 1.0,
 ) -> Tensor:
-    """The summed cross-entropy of `targets` [N], given `hidden` [N, H] and `weight` [V, H]. Products run in `dtype`."""
-    return _Head.apply(hidden, weight, bias, targets, rule, dtype, torch.is_grad_enabled())
+    """The summed cross-entropy of `targets` [N], given `hidden` [N, H] and `weight` [V, H]. Products run in `dtype`.
+
+    `gain` is about what the result will be multiplied by. fp16 needs it now, or the loss scale would come too late.
+    """
+    gain = gain if dtype == torch.float16 else 1.0
+    return _Head.apply(hidden, weight, bias, targets, rule, dtype, gain, torch.is_grad_enabled())
 
 
 class _Head(torch.autograd.Function):
@@ -43,12 +54,13 @@ class _Head(torch.autograd.Function):
         targets: Tensor,
         rule: LogitRule,
         dtype: torch.dtype,
+        gain: float,
         training: bool,
     ) -> Tensor:
         for_hidden, for_weight, for_bias = (training and needed for needed in ctx.needs_input_grad[:3])
         count, vocabulary = len(targets), len(weight)
         most = max(LEAST_CHUNK, CHUNK_LOGITS // vocabulary)
-        rows = -(-count // -(-count // most))
+        rows = -(-count // -(-count // most)) if count else 1
         inputs, matrix = hidden.to(dtype), weight.to(dtype)
         buffer = inputs.new_empty(rows * vocabulary)
         by_column = hidden.is_cpu and dtype == torch.float32  # MKL fills a tall matrix a fifth faster than a wide one.
@@ -56,7 +68,7 @@ class _Head(torch.autograd.Function):
         cached = 8 * torch.get_num_threads() if hidden.is_cpu and not by_column else rows
         losses = hidden.new_empty(count, dtype=torch.float32)
         hidden_grad = torch.empty_like(inputs) if for_hidden else None
-        weight_grad = torch.empty_like(weight) if for_weight else None
+        weight_grad = (torch.empty_like if count else torch.zeros_like)(weight) if for_weight else None
         bias_grad = weight.new_zeros(vocabulary) if for_bias else None
 
         for start in range(0, count, rows):
@@ -69,7 +81,7 @@ class _Head(torch.autograd.Function):
             for part, wanted, loss in zip(
                 *(x.split(cached) for x in (logits, targets[chunk], losses[chunk])), strict=True
             ):
-                loss.copy_(_cross_entropy_(part, wanted, rule, gradient=training))
+                loss.copy_(_cross_entropy_(part, wanted, rule, gain, gradient=training))
             if hidden_grad is not None:
                 torch.mm(logits, matrix, out=hidden_grad[chunk])
             if weight_grad is not None:
@@ -77,7 +89,7 @@ class _Head(torch.autograd.Function):
             if bias_grad is not None:
                 bias_grad += logits.sum(0, dtype=torch.float32)
 
-        ctx.grads, ctx.scale = (hidden_grad, weight_grad, bias_grad), rule.scale
+        ctx.grads, ctx.scale = (hidden_grad, weight_grad, bias_grad), rule.scale / gain
         return losses.sum()
 
     @staticmethod
@@ -86,25 +98,25 @@ class _Head(torch.autograd.Function):
         # Scaled in place and let go of, so that autograd can keep the weight's buffer as `.grad` without a copy.
         grads, factor = ctx.grads, upstream * ctx.scale
         del ctx.grads
-        return (*(None if grad is None else grad.float().mul_(factor) for grad in grads), None, None, None, None)
+        return (*(None if grad is None else grad.float().mul_(factor) for grad in grads), None, None, None, None, None)
 
 
-def _cross_entropy_(logits: Tensor, targets: Tensor, rule: LogitRule, *, gradient: bool) -> Tensor:
-    """Each row's loss. Overwrites `logits` with the loss's gradient by them, but for the factor `rule.scale`."""
+def _cross_entropy_(logits: Tensor, targets: Tensor, rule: LogitRule, gain: float, *, gradient: bool) -> Tensor:
+    """Each row's loss. Overwrites `logits` with `gain` times its gradient by them, but for the factor `rule.scale`."""
     targets = targets.unsqueeze(1)
     rule.apply_(logits)
     slope = (logits.float() / rule.cap).square_().neg_().add_(1) if rule.cap is not None and gradient else None
     if logits.is_contiguous():
         log_probabilities = torch.log_softmax(logits, 1, dtype=torch.float32)
         picked = log_probabilities.gather(1, targets)
-        torch.exp(log_probabilities, out=logits)
+        torch.exp(log_probabilities if gain == 1 else log_probabilities.add_(math.log(gain)), out=logits)
     else:  # Stored by column, which softmax's own kernels read slowly.
         picked = logits.sub_(logits.amax(1, keepdim=True)).gather(1, targets)
         totals = logits.exp_().sum(1, keepdim=True)
         picked -= totals.log()
         logits.mul_(totals.reciprocal())
     if gradient:
-        logits.scatter_(1, targets, picked.expm1().to(logits.dtype))  # p - 1, taken before p is rounded.
+        logits.scatter_(1, targets, picked.expm1().mul_(gain).to(logits.dtype))  # p - 1, taken before p is rounded.
         if slope is not None:
             logits.mul_(slope)
     return -picked.squeeze(1)

@@ -1,1 +1,1 @@
-"""The loop, and the folder that it fills."""
+"""The loop, its ranks and checkpoints, and the folder that it fills."""

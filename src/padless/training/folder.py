@@ -1,7 +1,10 @@
-"""A run's folder: its resolved config, its metrics, its summary and its model."""
+"""A run's folder: its resolved config, its metrics, its summary and its model. Rank 0 alone writes these."""
 
 import json
+import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,91 +12,121 @@ from typing import Any
 import yaml
 
 from padless.config.options import CONFIG_FORMAT, TrainConfig
-from padless.config.tree import leaves
 from padless.errors import UserError
-from padless.files.atomic import locked, write_text
-from padless.files.paths import is_vacant
+from padless.files.folders import Folder
+from padless.files.lease import is_lease_file, leased
+from padless.files.ranks import local_world_size
 from padless.files.strict_json import to_json
-from padless.models.source import Source
-from padless.store.store import Store
-from padless.training.loop import Evaluated, Stepped
+from padless.training.loop import Evaluated, Progress, Stepped
+from padless.training.ranks import Team
 
 RUN_FORMAT = 1
 CONFIG, SUMMARY, METRICS, MODEL = "run.yaml", "run.json", "metrics.jsonl", "model"
-_LOCK = ".lock"
+MODEL_MARK = "config.json"  # Uploaded last.
 
 
-def check_usable(folder: Path) -> dict[str, Any] | None:
-    """The summary of the run in `folder`, None if it is vacant, and an error if it holds anything else."""
-    if is_vacant(folder, but=(_LOCK, f".{SUMMARY}.partial")):
-        return None
+class RunFolder:
+    def __init__(self, folder: Folder, team: Team, check_lease: Callable[..., None], earlier: dict[str, Any]) -> None:
+        self.folder, self.earlier, self.hosts = folder, earlier, max(1, team.size // local_world_size())
+        self.metrics_bytes = 0
+        self._team, self._check_lease = team, check_lease
+        self._summary: dict[str, Any] = {}
+        self._progress, self._unwritten = Progress(), b""
+        self._writing, self._summarising = threading.Lock(), threading.Lock()  # Against the thread that saves.
+
+    def has_model(self) -> bool:
+        return self._team.first(lambda: MODEL_MARK in self.folder.names(MODEL))
+
+    def begin(self, config: TrainConfig, summary: dict[str, Any], progress: Progress, metrics_bytes: int) -> None:
+        """Make the folder that of a run at `progress`, whose metrics then had this size."""
+        self._check_lease()
+        self.folder.remove(MODEL, first=MODEL_MARK)  # Of the shorter run that this one extends.
+        self._summary, self._progress = summary, progress
+        self._write_summary()
+        tree = {"format": CONFIG_FORMAT, **{key: value for key, value in asdict(config).items() if key != "given"}}
+        text = yaml.safe_dump(json.loads(json.dumps(tree)), sort_keys=False, allow_unicode=True)
+        self.folder.write(CONFIG, text.encode())
+        file = self.folder.local / METRICS
+        if self.folder.is_remote:
+            file.write_bytes(self.folder.read(METRICS) or b"")
+        with file.open("ab+") as metrics:
+            start = metrics.seek(max(0, min(metrics.tell(), metrics_bytes) - 2**16))
+            self.metrics_bytes = start + metrics.read(metrics_bytes - start).rfind(b"\n") + 1  # Even if it was edited.
+            metrics.truncate(self.metrics_bytes)
+
+    def recording(self, events: Iterable[Stepped | Evaluated]) -> Iterator[Stepped | Evaluated]:
+        """Pass events on, writing each down. What a full disk refuses is written with the next."""
+        for event in events:
+            if not self._team.rank:
+                with suppress(OSError):
+                    self._check_lease(ask=not self.folder.is_remote)
+                    self._append(to_json(vars(event)) + "\n" if isinstance(event, Stepped) else "")
+                    if isinstance(event, Evaluated) and not self.folder.is_remote:
+                        self._write_summary()
+            yield event
+
+    def settle(self) -> None:
+        """Put the metrics and the summary beyond the reach of a crash."""
+        self._check_lease()
+        self._append("")
+        with (self.folder.local / METRICS).open("rb+") as metrics:
+            os.fsync(metrics.fileno())
+            if self.folder.is_remote:
+                self.folder.write(METRICS, metrics.read())
+        self._write_summary()
+
+    def finish(self, save: Callable[[Path], None]) -> None:
+        self.settle()
+        with self.folder.writing(MODEL, last=MODEL_MARK) as path:
+            save(path)
+
+    def _append(self, line: str) -> None:
+        with self._writing:
+            self._unwritten += line.encode()
+            self.metrics_bytes += len(line)
+            with (self.folder.local / METRICS).open("rb+") as metrics:
+                metrics.seek(self.metrics_bytes - len(self._unwritten))
+                metrics.write(self._unwritten)
+            self._unwritten = b""
+
+    def _write_summary(self) -> None:
+        results = {"skipped_steps": self._progress.skipped, "evaluations": list(self._progress.evaluations)}
+        content = (to_json({"padless_run": RUN_FORMAT, **self._summary, **results}, 2) + "\n").encode()
+        with self._summarising:
+            self.folder.write(SUMMARY, content)
+
+
+@contextmanager
+def claimed(folder: Folder, team: Team) -> Iterator[RunFolder]:
+    """The folder, held against other runs. It is vacant, or holds the run whose summary is `earlier`."""
+    checks: list[Callable[..., None]] = []
+    with ExitStack() as held:
+
+        def claim() -> dict[str, Any]:
+            _read_summary(folder)  # Before anything is written there.
+            checks.append(held.enter_context(leased(folder)))
+            return _read_summary(folder)
+
+        earlier = team.first(claim)
+        team.each(lambda: _check_shared(folder))
+        yield RunFolder(folder, team, checks[0] if checks else lambda: None, earlier)
+
+
+def _check_shared(folder: Folder) -> None:
+    if folder.is_remote:
+        folder.local.mkdir(parents=True, exist_ok=True)
+    elif not any(map(is_lease_file, folder.names())):
+        raise UserError(f"{folder}: is another folder on each machine. Give an --out that all share, or a URL.")
+
+
+def _read_summary(folder: Folder) -> dict[str, Any]:
+    if all(is_lease_file(name) or name == f".{SUMMARY}.partial" for name in folder.names()):
+        return {}
     try:
-        summary = json.loads((folder / SUMMARY).read_bytes())
+        summary = json.loads(folder.read(SUMMARY) or "")
         version = summary["padless_run"]
-    except (OSError, ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError):
         raise UserError(f"{folder}: already holds something that is not a padless run. Choose another --out.") from None
     if version != RUN_FORMAT:
         raise UserError(f"{folder}: has format {version}, and this padless reads {RUN_FORMAT}. Upgrade padless.")
     return summary
-
-
-def identity(config: TrainConfig, source: Source, store: Store, held_out: Store | None) -> dict[str, Any]:
-    """All that defines a run: its inputs, and the resolved options that are not free."""
-    key = store.manifest.key
-    data = {part: key[part] for part in ("vocabulary", "tokenizer", "chat template")}
-    data |= {"data": store.manifest.digest, "starting model": source.digest(), "data's preparation": key["options"]}
-    data["held-out data"] = held_out.manifest.digest if held_out else None
-    options = {leaf.flag: leaf.value(config) for leaf in leaves(TrainConfig) if not leaf.about.free}
-    return json.loads(json.dumps({"inputs": data, "options": options}))
-
-
-def is_finished(folder: Path, ours: dict[str, Any]) -> bool:
-    """Whether `folder` holds the model of the run with this identity. Another run's model there is an error."""
-    if (summary := check_usable(folder)) is None or not (folder / MODEL).exists():
-        return False  # A run that ended without a model left nothing to keep.
-    theirs = summary["identity"]
-    changes = [
-        f"its {part} has changed" for part, value in ours["inputs"].items() if theirs["inputs"].get(part) != value
-    ]
-    changes += [
-        f"{flag} was {json.dumps(theirs['options'].get(flag))} and is now {json.dumps(value)}"
-        for flag, value in ours["options"].items()
-        if theirs["options"].get(flag) != value
-    ]
-    if changes:
-        raise UserError(
-            f"{folder}: already holds another run: {'; '.join(changes)}. Choose another --out, or delete it."
-        )
-    return True
-
-
-def record(
-    folder: Path,
-    config: TrainConfig,
-    summary: dict[str, Any],
-    events: Iterable[Stepped | Evaluated],
-    save: Callable[[Path], None],
-) -> Iterator[Stepped | Evaluated]:
-    """Pass events on, writing each down, and save the model after the last."""
-    evaluations: list[dict[str, Any]] = []
-
-    def write_summary() -> None:
-        write_text(
-            folder / SUMMARY, to_json({"padless_run": RUN_FORMAT, **summary, "evaluations": evaluations}, 2) + "\n"
-        )
-
-    with locked(folder / _LOCK, wait=False):
-        if is_finished(folder, summary["identity"]):
-            raise UserError(f"{folder}: another padless has finished this run meanwhile. Use its {MODEL} folder.")
-        write_summary()
-        tree = {"format": CONFIG_FORMAT, **json.loads(json.dumps(asdict(config)))}
-        write_text(folder / CONFIG, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
-        with (folder / METRICS).open("w", encoding="utf-8", buffering=1) as metrics:
-            for event in events:
-                if isinstance(event, Stepped):
-                    metrics.write(to_json(vars(event)) + "\n")
-                else:
-                    evaluations.append({"step": event.step, **asdict(event.score)})
-                    write_summary()
-                yield event
-        save(folder / MODEL)

@@ -2,19 +2,35 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from padless.errors import UserError
 from padless.evaluation.scores import Score
+from padless.loading.batch import MicroBatch
+from padless.loading.feed import Feed
 from padless.loading.steps import Step
 from padless.models.devices import seed_device
+from padless.optim.scale import LossScale
 from padless.planning.draws import Purpose, draw
+from padless.training.parallel import Parallel, local
 
-MOST_SKIPS_IN_A_ROW = 5
+MOST_FAILURES_IN_A_ROW = 5
+
+
+@dataclass
+class Progress:
+    """What a run carries beside its tensors. Its draws and the place in the data follow from `step`."""
+
+    step: int = 0  # The last that finished.
+    scale: LossScale = field(default_factory=LossScale)
+    skipped: int = 0
+    failures: int = 0  # Skipped steps in a row that a lower loss scale would not have helped.
+    evaluations: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -26,6 +42,8 @@ class Stepped:
     lr: float
     grad_norm: float  # Before clipping.
     seconds: float
+    data_seconds: float  # Of those, spent waiting for data.
+    loss_scale: float
     skipped: bool  # The loss or the gradient was not finite, so no update was made.
 
 
@@ -36,54 +54,99 @@ class Evaluated:
 
 
 def train(
-    network: nn.Module,
+    parallel: Parallel,
     optimizer: torch.optim.Optimizer,
+    progress: Progress,
+    feed: Feed,
     *,
     steps: int,
-    load: Callable[[int], Step],
     rate: Callable[[int], float],
     clip_norm: float,
     seed: int,
     evaluate: Callable[[], Score] | None = None,
     evaluate_every: int | None = None,
 ) -> Iterator[Stepped | Evaluated]:
-    """Steps are numbered from 1."""
-    network.train()
-    parameters = list(network.parameters())
-    if evaluate:
-        yield Evaluated(0, evaluate())
-    skips = 0
-    for number in range(1, steps + 1):
-        started = time.perf_counter()
-        step = load(number)
-        total = _accumulate(network, step, seed, number)
-        total_norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-        loss, norm = torch.stack([total, total_norm]).tolist()  # The step's one wait for the device.
-        skips = 0 if math.isfinite(loss) and math.isfinite(norm) else skips + 1
-        if not skips:
-            if 0 < clip_norm < norm:
-                nn.utils.clip_grads_with_norm_(parameters, clip_norm, total_norm)
-            for group in optimizer.param_groups:
-                group["lr"] = rate(number)
-            optimizer.step()
-        optimizer.zero_grad()
-        seconds = time.perf_counter() - started
-        yield Stepped(number, loss, step.tokens, step.targets, rate(number), norm, seconds, skipped=bool(skips))
-        if skips == MOST_SKIPS_IN_A_ROW or (number == steps and skips >= min(steps, 2)):  # It will not recover.
-            raise UserError(
-                f"Step {number}: the loss or its gradient has not been finite for {skips} steps. "
-                "No model was saved. Lower --lr, or try --precision fp32."
-            )
-        if evaluate and (number == steps or (evaluate_every and number % evaluate_every == 0)):
-            yield Evaluated(number, evaluate())
+    """From after `progress.step` up to `steps`. Whenever it yields or `feed` raises, `progress` matches the weights."""
+
+    def evaluated() -> Iterator[Evaluated]:
+        number, done = progress.step, progress.evaluations
+        due = not done or number == steps or (evaluate_every and number % evaluate_every == 0)
+        if evaluate and due and not (done and done[-1]["step"] == number):
+            done.append({"step": number, **asdict(score := evaluate())})
+            yield Evaluated(number, score)
+
+    parallel.network.train()
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    yield from evaluated()
+    started, waited = time.perf_counter(), feed.waited
+    for number, (step, batches) in enumerate(feed, progress.step + 1):
+        scale = progress.scale
+        total = _accumulate(parallel, step, batches, scale.value, seed, number)
+        loss, norm = _measure(parallel, total, weights, scale.value)
+        if finite := math.isfinite(loss) and math.isfinite(norm):
+            factor = min(1, clip_norm / (norm + 1e-6) if clip_norm else 1) / scale.value
+            _update(optimizer, weights, factor, rate(number))
+        parallel.clear_gradients()
+        progress.step, progress.scale, progress.skipped = (
+            number,
+            scale.after(overflow=not finite),
+            progress.skipped + (not finite),
+        )
+        progress.failures = 0 if finite or (math.isfinite(loss) and scale.can_fall) else progress.failures + 1
+        seconds = (time.perf_counter() - started, feed.waited - waited)
+        yield Stepped(number, loss, step.tokens, step.targets, rate(number), norm, *seconds, scale.value, not finite)
+        _check_hope(progress, steps)
+        yield from evaluated()
+        started, waited = time.perf_counter(), feed.waited
 
 
-def _accumulate(network: nn.Module, step: Step, seed: int, number: int) -> Tensor:
-    """The step's loss, with its gradient left in the network: each sum is divided by the whole step's count."""
-    shares = []
-    for place, batch in enumerate(step):
-        seed_device(step.device, int(draw(Purpose.DROPOUT, seed, number, place)[0]))
-        share = torch.stack([total / batch.counts[name] for name, total in network(batch).items()]).sum()
-        share.backward()
+def _accumulate(
+    parallel: Parallel, step: Step, batches: Iterable[MicroBatch], scale: float, seed: int, number: int
+) -> Tensor:
+    """This rank's share of the step's loss, leaving the gradient: each sum is divided by the whole step's count."""
+    shares, ranks = [], parallel.ranks
+    for place, batch in enumerate(batches):
+        seed_device(step.device, int(draw(Purpose.DROPOUT, seed, number, ranks.rank, place)[0]))
+        with parallel.passing(last=place == len(step) - 1):
+            sums = parallel.network(batch, scale * ranks.size)
+            share = torch.stack([total / batch.counts[name] for name, total in sums.items()]).sum()
+            (share * (scale * ranks.size)).backward()  # The ranks' gradients are averaged.
         shares.append(share.detach())
     return torch.stack(shares).sum()
+
+
+@torch.no_grad()
+def _measure(parallel: Parallel, share: Tensor, weights: list[Tensor], scale: float) -> tuple[float, float]:
+    """The step's loss and its gradient's norm, the same on every rank, in the step's one wait for the device.
+
+    A weight that no rank has used loses its gradient of zeros, so that it is left alone as it is in one process.
+    """
+    zero = share.new_zeros(1)
+    norms = torch.stack(
+        torch._foreach_norm([zero if weight.grad is None else local(weight.grad) for weight in weights])
+    )
+    squares = (norms / scale).square() * (parallel.copy == 0)
+    loss, *found = parallel.ranks.summed(torch.cat([share[None], squares])).tolist()
+    for weight, square in zip(weights, found, strict=True):
+        if square == 0:
+            weight.grad = None
+    return loss, math.sqrt(sum(found))
+
+
+@torch.no_grad()
+def _update(optimizer: torch.optim.Optimizer, weights: list[Tensor], factor: float, rate: float) -> None:
+    if factor != 1 and (gradients := [local(weight.grad) for weight in weights if weight.grad is not None]):
+        torch._foreach_mul_(gradients, factor)
+    for group in optimizer.param_groups:
+        group["lr"] = rate
+    optimizer.step()
+
+
+def _check_hope(progress: Progress, steps: int) -> None:
+    ends_badly = progress.step == steps and (progress.failures >= 2 or progress.skipped == steps)
+    if progress.failures == MOST_FAILURES_IN_A_ROW or ends_badly:
+        raise UserError(
+            f"Step {progress.step}: the loss or its gradient has not been finite for {progress.failures or steps} "
+            "steps. No model was saved, and any checkpoints are intact. Lower --lr (in a fork, --from-checkpoint); "
+            "in fp16, lower --loss-scale or try --precision bf16 or fp32."
+        )

@@ -1,0 +1,101 @@
+"""From a model's name to a network that has passed the probe, on every rank."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from padless.config.options import DataOptions, MachineOptions, ModelOptions, TrainingMachineOptions
+from padless.encoding.tokenizer import Tokenizer
+from padless.files.folders import fetched
+from padless.models import devices
+from padless.models.layers import attention_par, checkpoint_activations, compile_layers, first_layers
+from padless.models.source import Source, open_source
+from padless.models.weights import empty_model, load_model
+from padless.planning.micro import Layout
+from padless.preparing.prepare import tokenizer_for
+from padless.probing.probe import Verdict, probe
+from padless.tasks.causal import CausalNetwork
+from padless.training import memory
+from padless.training.parallel import Parallel, replicated, sharded
+from padless.training.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Built:
+    model: Any
+    parallel: Parallel
+    layout: Layout
+    verdict: Verdict
+    compiled: bool
+
+
+def find_source(options: ModelOptions, cache: Path) -> Source:
+    tokenizer = options.tokenizer and fetched(options.tokenizer, cache)
+    return open_source(replace(options, name=fetched(options.name, cache), tokenizer=tokenizer))
+
+
+def find_tokenizer(source: Source, data: DataOptions) -> Tokenizer:
+    options = source.options
+    name = options.tokenizer or (str(source.folder) if source.is_local else options.name)
+    revision = None if options.tokenizer else source.revision
+    tokenizer = tokenizer_for(name, data, trust_remote_code=options.trust_remote_code, revision=revision)
+    source.check_tokenizer(tokenizer)
+    return tokenizer
+
+
+def build(
+    source: Source,
+    machine: MachineOptions,
+    device: torch.device,
+    ranks: Ranks,
+    max_length: int,
+    *,
+    shards: int = 1,
+    seed: int = 0,
+    dropout: float | None = None,
+) -> Built:
+    """Rank 0 probes for all. A model to be sharded is whole only on its host, and is probed in its first layers."""
+    devices.tune_process(device)
+    precision, training = (
+        devices.choose_precision(machine.precision, device),
+        isinstance(machine, TrainingMachineOptions),
+    )
+    recomputing, compile = (bool(getattr(machine, name, False)) for name in ("activation_checkpointing", "compile"))
+    models: list[Any] = []
+
+    def load() -> None:
+        if shards == 1 or not ranks.rank:
+            models.append(
+                load_model(source, device if shards == 1 else torch.device("cpu"), seed=seed, dropout=dropout)
+            )
+        if shards > 1:
+            models.append(empty_model(source, dropout=dropout))
+        for model in models if recomputing else ():
+            checkpoint_activations(model)
+
+    def choose() -> tuple[Any, ...]:
+        model, micro_tokens = models[0], machine.micro_tokens or memory.usual_micro_tokens(device, precision)
+        layout = Layout(micro_tokens, False, source.rope_barrier, device.type != "cpu", attention_par(model))
+        with first_layers(model) if shards > 1 else nullcontext():
+            name, required = source.options.name, machine.require_packed
+            found = probe(
+                model.to(device), name, precision, layout, max_length, require_packed=required, compile=compile
+            )
+            model.to("cpu" if shards > 1 else device)
+        attention = model.config.get_text_config()._attn_implementation
+        return attention, found.network.rule, found.layout, found.verdict, found.compiled
+
+    ranks.each(load)
+    attention, rule, layout, verdict, compiled = ranks.first(choose)
+    (model := models.pop()).set_attn_implementation(attention)
+    if compiled:
+        compile_layers(model)
+    network = CausalNetwork(model, rule, precision)
+    if shards > 1:
+        parallel = sharded(network, models.pop().state_dict() if models else {}, ranks, shards, device)
+    else:
+        parallel = replicated(network, ranks) if training else Parallel(network, ranks)
+    return Built(model, parallel, layout, verdict, compiled)

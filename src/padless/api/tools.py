@@ -1,0 +1,84 @@
+"""What is done with a model beside training it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from padless.api.networks import Built, build, find_source, find_tokenizer
+from padless.config import defaults
+from padless.config.options import DataOptions, EvalConfig, ExportConfig, GenerateConfig, ModelOptions, VerifyConfig
+from padless.encoding.encoder import Encoder
+from padless.errors import UserError
+from padless.evaluation.generation import complete
+from padless.evaluation.scores import Score, score
+from padless.files import hub
+from padless.files.folders import open_folder
+from padless.files.paths import cache_folder
+from padless.loading.feed import Feed
+from padless.loading.steps import Step
+from padless.models.devices import choose_device
+from padless.models.export import Export
+from padless.models.source import open_source
+from padless.models.weights import allocate, empty_model, load_model
+from padless.planning.account import Account, Data, select
+from padless.planning.plan import Plan
+from padless.preparing.prepare import open_data
+from padless.probing.probe import Verdict
+from padless.training import checkpoints
+from padless.training.folder import MODEL_MARK
+from padless.training.ranks import Ranks, joined
+
+
+def evaluate(config: EvalConfig) -> tuple[Score, Account, Verdict]:
+    machine, cache = config.machine, cache_folder(config.machine.cache_dir)
+    with joined(device := choose_device(machine.device)) as ranks:
+        source = find_source(config.model, cache)
+        max_length = defaults.max_length(config.max_length, source.positions)
+        data = select(open_data(config.data, find_tokenizer(source, config.data), config.task, cache), max_length)
+        built = build(source, machine, device, ranks, max_length)
+        if not machine.micro_tokens:  # Scoring keeps no activations, so it needs less than the probe's gradients took.
+            built = replace(built, layout=replace(built.layout, micro_tokens=min(built.layout.micro_tokens, 8192)))
+        return scored(built, data, device), data.account, built.verdict
+
+
+def scored(built: Built, data: Data, device: torch.device, before_pass: Callable[[], None] = lambda: None) -> Score:
+    plan, ranks = Plan(data.selection, defaults.DOCUMENT_STEP_TOKENS, seed=0), built.parallel.ranks
+    pieces = map(plan.step, range(plan.epoch_steps))
+    steps = (Step(data.store, step, built.layout, device, ranks.rank, ranks.size) for step in pieces)
+    return score(built.parallel.network, Feed(steps, before_pass), ranks.summed)
+
+
+def verify(config: VerifyConfig) -> Verdict:
+    source = find_source(config.model, cache_folder(config.machine.cache_dir))
+    max_length = defaults.max_length(config.max_length, source.positions)
+    return build(source, config.machine, choose_device(config.machine.device), Ranks(), max_length).verdict
+
+
+def generator(config: GenerateConfig) -> Callable[[str], str]:
+    """Load the model once, and return a function from a prompt to what the model writes after it."""
+    source, typed = find_source(config.model, cache_folder(config.cache_dir)), DataOptions(paths=("-",))
+    tokenizer = find_tokenizer(source, typed)
+    model = load_model(source, choose_device(config.device)).eval()
+    encoder = Encoder(tokenizer.rules(), typed)
+    chat = bool(tokenizer.stock.chat_template) if config.chat is None else config.chat
+    return lambda prompt: complete(model, tokenizer, encoder.prompt(prompt, chat=chat), config, source.positions)
+
+
+def export(config: ExportConfig) -> int:
+    """Returns the checkpoint's step."""
+    cache = cache_folder(config.cache_dir)
+    if (out := open_folder(config.out, cache)).names():
+        raise UserError(f"{out}: already holds something. Choose another --out.")
+    about, path = checkpoints.read(open_folder(config.checkpoint, cache), "", Ranks())
+    files = path / checkpoints.ABOUT_MODEL
+    model = empty_model(open_source(ModelOptions(name=str(files), trust_remote_code=config.trust_remote_code)))
+    allocate(model, torch.device("cpu"))
+    model.tie_weights()
+    checkpoints.load(path, checkpoints.state_of(model))
+    dtype = about.definition.options["--save-dtype"]
+    with out.writing("", last=MODEL_MARK) as target:
+        Export(dtype, hub.read_files(files, ("**/*",))).in_precision(config.save_dtype or dtype).save(
+            model, target.resolve()
+        )
+    return about.progress.step

@@ -1,0 +1,43 @@
+"""What holds for any fsspec URL."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from padless.errors import UserError, cause
+
+_VERSION_KEYS = ("ETag", "Last-Modified", "md5Hash", "generation", "blob_id", "mtime", "LastModified", "created")
+_DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
+
+
+def is_url(path: str) -> bool:
+    return re.match(r"[a-z][a-z0-9]+(://|::)", path) is not None
+
+
+def place_of(path: str) -> str:
+    """Absolute, and with no password or query."""
+    if is_url(path):
+        return re.sub(r"(?<=://)[^/@]*:[^/@]*@|(?<=\w)\?[^/]*=.*", "", path)
+    return path if path == "-" else str(Path(path).expanduser().absolute())
+
+
+def stamp_of(info: dict[str, Any]) -> str | None:
+    """What changes whenever the file's content may have. None if nothing tells."""
+    return " ".join(str(info[key]) for key in _VERSION_KEYS if info.get(key)) or None
+
+
+@contextmanager
+def reaching(url: str, verb: str) -> Iterator[None]:
+    """Turn any driver's failure into a message: the URL "cannot be" `verb`."""
+    shown, scheme = place_of(url), url.partition(":")[0]
+    try:
+        yield
+    except ImportError as error:
+        remedy = f"Run: pip install {_DRIVERS[scheme]}" if scheme in _DRIVERS else cause(error)
+        raise UserError(f"{shown}: the driver for {scheme} is not installed. {remedy}") from None
+    except Exception as error:  # Each driver has exceptions of its own.
+        why = cause(error.__cause__ or error).replace(url, shown)
+        why = "no such file" if isinstance(error, FileNotFoundError) and not error.__cause__ else why
+        raise UserError(f"{shown}: cannot be {verb} ({why}). Check the address and your credentials.") from None

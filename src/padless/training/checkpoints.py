@@ -1,0 +1,194 @@
+"""A checkpoint: tensors in safetensors files, all else in JSON, and a checksum of every file."""
+
+import hashlib
+import json
+import re
+import shutil
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+
+from padless.errors import UserError, cause, described
+from padless.files import hub
+from padless.files.atomic import sync_folder
+from padless.files.folders import Folder
+from padless.files.ranks import local_rank, local_world_size
+from padless.models.export import Export
+from padless.models.weights import stored_tensors
+from padless.optim.scale import LossScale
+from padless.training.definition import Definition
+from padless.training.loop import Progress
+from padless.training.parallel import local
+from padless.training.ranks import Team
+
+CHECKPOINT_FORMAT = 1
+CHECKPOINTS, MANIFEST, ABOUT_MODEL, WEIGHTS = "checkpoints", "checkpoint.json", "about", "model/"
+FILE_BYTES = 2**28  # The writer builds each file in memory.
+
+warnings.filterwarnings("ignore", "torch.distributed is .* a single process")
+
+
+class Damaged(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What its manifest says."""
+
+    definition: Definition
+    machine: dict[str, Any]  # What was chosen for the machine, and on which layout.
+    progress: Progress
+    metrics_bytes: int
+    checksums: dict[str, str]
+
+
+def name_of(step: int) -> str:
+    return f"{CHECKPOINTS}/step-{step}"
+
+
+def steps_in(folder: Folder) -> list[int]:
+    """Rising. In an object store a folder appears with its first file, so there only those with a manifest count."""
+    found = (re.fullmatch(r"step-([1-9]\d*)", name) for name in folder.names(CHECKPOINTS))
+    steps = sorted(int(match[1]) for match in found if match)
+    return [step for step in steps if not folder.is_remote or MANIFEST in folder.names(name_of(step))]
+
+
+def state_of(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> dict[str, Tensor]:
+    """The live tensors, under names that do not depend on the ranks."""
+    state = {}
+    for name, tensor in stored_tensors(model).items():
+        state[WEIGHTS + name] = tensor.detach()
+        for key, kept in (optimizer.state.get(tensor, {}) if optimizer else {}).items():
+            state[f"optimizer/{name}/{key}"] = kept
+    return state
+
+
+def write(folder: Folder, about: Checkpoint, export: Export, tensors: dict[str, Tensor], team: Team) -> None:
+    """Each rank gives some of the tensors. The checkpoint appears once all have written theirs."""
+    name = name_of(about.progress.step)
+    staging = folder.local / CHECKPOINTS / ".partial"
+    keeps_staging = not (local_rank() if folder.is_remote else team.rank)  # Only a local folder is shared by all hosts.
+
+    def begin() -> None:
+        if not all(local(tensor).isfinite().all() for tensor in tensors.values()):
+            raise UserError("some weights are not finite")
+        if keeps_staging:
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir(parents=True)
+        if not team.rank:
+            folder.remove(name, first=MANIFEST)
+            hub.write_files(staging / ABOUT_MODEL, export.files)
+
+    def finish() -> dict[str, str]:
+        ours = [*staging.glob(f"shard-{team.rank + 1:05d}-*")] + [
+            ABOUT_MODEL + "/" + file for file in export.files if not team.rank
+        ]
+        names = [Path(staging, file).relative_to(staging).as_posix() for file in ours]
+        for file in names:
+            folder.send(staging / file, f"{name}/{file}")
+        return {file: _checksum(staging / file) for file in names}
+
+    def commit(checksums: dict[str, str]) -> None:
+        content = asdict(replace(about, checksums=checksums))
+        manifest = json.dumps({"format": CHECKPOINT_FORMAT, **content, "checksum": _digest(content)}, indent=2).encode()
+        if folder.is_remote:
+            folder.write(f"{name}/{MANIFEST}", manifest)
+        else:
+            (staging / MANIFEST).write_bytes(manifest)
+            sync_folder(staging)
+            staging.rename(folder.local / name)
+
+    try:
+        team.each(begin)
+        _save(tensors, staging, team)
+        checksums = {file: checksum for part in team.each(finish) for file, checksum in part.items()}
+        team.first(lambda: commit(checksums))
+    finally:
+        if keeps_staging:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _save(tensors: dict[str, Tensor], staging: Path, team: Team) -> None:
+    ends = accumulate(local(tensor).nbytes for tensor in tensors.values())
+    files = {name: end // FILE_BYTES + 1 for name, end in zip(tensors, ends, strict=True)}
+    writer = dcp.HuggingFaceStorageWriter(str(staging), files, save_distributed=True)
+    try:
+        dcp.save(tensors, storage_writer=writer, process_group=team.group, no_dist=team.size == 1)
+    except dcp.CheckpointException as failure:  # Raised on every rank, and no `Exception`.
+        error, _ = next(iter(failure.failures.values()))
+        raise UserError(described(error) if isinstance(error, OSError) else cause(error)) from None
+
+
+def read(folder: Folder, name: str, team: Team) -> tuple[Checkpoint, Path]:
+    """A checkpoint whose every file is as it was written, and its path on this host. The ranks share the reading."""
+    shown = f"{folder}/{name}".rstrip("/")
+
+    def check() -> Any:
+        path = folder.fetch(name)
+        share = slice(local_rank(), None, local_world_size()) if folder.is_remote else slice(team.rank, None, team.size)
+        try:
+            about = _parse((path / MANIFEST).read_bytes(), shown)
+            files = {*about.checksums, *(file.name for file in path.glob("*.safetensors"))}
+            return about, path, _changed(path, sorted(files)[share], about.checksums)
+        except FileNotFoundError as error:
+            return None, path, [f"{Path(error.filename).name} is missing"]
+        except (ValueError, KeyError, TypeError, AttributeError):
+            return None, path, [f"{MANIFEST} has changed"]
+
+    found = team.each(check)
+    if faults := [fault for _, _, faults in found for fault in faults]:
+        raise Damaged(f"{shown}: is damaged, or no checkpoint: {faults[0]}.")
+    return found[team.rank][:2]
+
+
+def _parse(manifest: bytes, shown: str) -> Checkpoint:
+    content = json.loads(manifest)
+    version, checksum = content.pop("format"), content.pop("checksum")
+    if version > CHECKPOINT_FORMAT:
+        raise UserError(f"{shown}: has format {version}, and this padless reads {CHECKPOINT_FORMAT}. Upgrade padless.")
+    if checksum != _digest(content):
+        raise ValueError
+    progress = Progress(**content["progress"] | {"scale": LossScale(**content["progress"]["scale"])})
+    return Checkpoint(**content | {"definition": Definition(**content["definition"]), "progress": progress})
+
+
+def _changed(path: Path, files: Iterable[str], checksums: dict[str, str]) -> list[str]:
+    return [f"{file} has changed" for file in files if _checksum(path / file) != checksums.get(file)]
+
+
+def load(path: Path, tensors: dict[str, Tensor]) -> None:
+    """Into the live tensors. Each rank reads its own parts, however they were spread when saved."""
+    try:
+        dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(path)), no_dist=True)
+    except dcp.CheckpointException as failure:
+        error, _ = next(iter(failure.failures.values()))
+        raise UserError(
+            f"{path}: does not fit this model ({cause(error)}). Use the transformers that saved it."
+        ) from None
+
+
+def to_keep(
+    steps: Sequence[int], last: int, every: int | None, first_step: int, scores: Iterable[dict[str, Any]]
+) -> set[int]:
+    """The newest, the best, and the first at or after each milestone, which is a later one only if a save failed."""
+    pairs = zip([first_step, *steps], steps, strict=False)
+    milestones = {step for before, step in pairs if every and step // every > before // every}
+    scored = [(score["loss"], score["step"]) for score in scores if score["step"] in steps and score["loss"] >= 0]
+    return {*steps[-last:], *milestones, *(step for _, step in sorted(scored)[:1])}
+
+
+def _checksum(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _digest(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,110 @@
+"""What makes a run the run that it is, and how a later command relates to it."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from padless.config.options import ReadOptions, TrainConfig
+from padless.config.tree import Leaf, leaves, with_values
+from padless.errors import UserError
+from padless.models.source import Source
+from padless.store.store import Store
+
+_DEFINING = {leaf.flag: leaf for leaf in leaves(TrainConfig) if not leaf.about.free}
+# Free, and yet remembered: a rerun that leaves them out must not remove the checkpoints that they kept.
+_REMEMBERED = _DEFINING | {
+    leaf.flag: leaf for leaf in leaves(TrainConfig) if leaf.flag in ("--keep-last", "--keep-every")
+}
+_LENGTH, _FORKING = {"--steps", "--epochs"}, {"--from-checkpoint", "--skip-steps"}
+# Options that answer one question together. Naming one of them sets the earlier answer aside.
+_ALTERNATIVES = (
+    _LENGTH,
+    {"--eval-data", "--eval-fraction"},
+    {"--shape", "--text-field", "--prompt-field", "--answer-field"},
+)
+# Options that describe what another names, and so do not carry over to something else.
+_DESCRIBING = {"--model": {"--revision"}, "--data": {leaf.flag for leaf in leaves(ReadOptions)}}
+_OF_THE_WEIGHTS = ("starting model", "vocabulary", "--from-scratch", "--optimizer", "--task")
+_OF_THE_ORDER = ("data", "--seed", "--max-length", "--step-tokens", "--eval-fraction")
+
+
+@dataclass(frozen=True)
+class Definition:
+    options: dict[str, Any]  # By flag, resolved.
+    inputs: dict[str, Any]  # Digests.
+    steps: int
+    first_step: int  # A fork begins after this step; any other run after 0.
+    offset: int  # Step n trains on the plan's step n + offset.
+
+    def changes(self, options: dict[str, Any], inputs: dict[str, Any]) -> dict[str, str]:
+        """Each in words, by its input or flag. An option that is newer than the run was at its default."""
+        found = {part: f"its {part} has changed" for part, value in inputs.items() if self.inputs.get(part) != value}
+        for flag, leaf in _DEFINING.items():
+            if not leaf.about.names_input and (old := self.options.get(flag, leaf.default)) != options[flag]:
+                found[flag] = f"{flag} was {json.dumps(old)} and is now {json.dumps(options[flag])}"
+        return found
+
+
+def options_of(config: TrainConfig) -> dict[str, Any]:
+    return json.loads(json.dumps({flag: leaf.value(config) for flag, leaf in _REMEMBERED.items()}))
+
+
+def inputs_of(source: Source, store: Store, held_out: Store | None) -> dict[str, Any]:
+    return {
+        "starting model": source.digest(),
+        "vocabulary": store.manifest.key["vocabulary"],
+        "chat template": store.manifest.key["chat template"] if store.ledger.chats else None,
+        "data": store.manifest.digest,
+        "held-out data": held_out.manifest.digest if held_out else None,
+    }
+
+
+def inherit(config: TrainConfig, earlier: Definition, *, fork: bool) -> TrainConfig:
+    """What the command leaves unsaid is as the earlier run resolved it, whatever the defaults have become."""
+    ours = options_of(config)
+    said = config.given | {flag for flag, leaf in _REMEMBERED.items() if leaf.value(config) != leaf.default}
+    said = said.union(
+        *(group for group in _ALTERNATIVES if group & said),
+        *(group for flag, group in _DESCRIBING.items() if ours[flag] != earlier.options[flag]),
+        _FORKING if fork else (),
+    )
+    if ours["--schedule"] != earlier.options["--schedule"] and "--schedule" in said:
+        said |= {"--decay-steps"}
+    if not earlier.options["--keep-last"]:
+        said |= {"--keep-last"}
+    kept = {flag: value for flag, value in earlier.options.items() if flag not in said}
+    return with_values(
+        config, {_REMEMBERED[flag].path: _typed(_REMEMBERED[flag], value) for flag, value in kept.items()}
+    )
+
+
+def fork_offset(parent: Definition, step: int, name: str, changes: dict[str, str]) -> int:
+    """A fork goes on in its parent's order of the data or, where that has changed, from the start of the new one."""
+    if fatal := [changes[part] for part in _OF_THE_WEIGHTS if part in changes]:
+        raise UserError(f"{name}: its weights and optimizer state do not fit this run: {'; '.join(fatal)}. Undo that.")
+    return -step if any(part in changes for part in _OF_THE_ORDER) else parent.offset
+
+
+def check_same(out: str, earlier: Definition, ours: Definition, checkpoint: str | None, *, decayed: bool) -> None:
+    """Refuse all but the same run, or a longer one that has been the same so far. `decayed` says that it has not."""
+    changes = earlier.changes(ours.options, ours.inputs)
+    lengths = [changes.pop(flag) for flag in sorted(_LENGTH) if flag in changes]
+    if changes:
+        reason = "; ".join(changes.values())
+    elif ours.steps < earlier.steps:
+        reason = f"{'; '.join(lengths)}, which would shorten it"
+    elif ours.steps > earlier.steps and (decayed or not checkpoint):
+        reason = f"{'; '.join(lengths)}, but " + (
+            "its rate has begun to decay" if checkpoint else "it kept no checkpoint"
+        )
+    else:
+        return
+    forking = f" To go on from it with the change, give another --out and --from-checkpoint {checkpoint}"
+    raise UserError(
+        f"{out}: already holds another run: {reason}. Undo that to keep to it, or choose another --out."
+        + forking * bool(checkpoint)
+    )
+
+
+def _typed(leaf: Leaf, value: Any) -> Any:
+    return tuple(value) if leaf.takes_many and value is not None else value

@@ -1,0 +1,117 @@
+"""Whether a model fits its devices, and how many tokens a pass can hold."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from padless.config.options import Precision
+from padless.errors import UserError
+from padless.files.ranks import local_world_size
+from padless.loading.batch import blank
+from padless.models.layers import layer_stack, weight_count
+from padless.planning.micro import Layout
+from padless.training.parallel import Parallel
+
+# More only costs memory. Products are faster in bf16, so what each pass spends on the weights counts for more.
+CPU_MICRO_TOKENS = {"fp32": 1024, "bf16": 2048, "fp16": 1024}
+GPU_MICRO_TOKENS = 32768
+HEADROOM = 0.85  # Of a GPU's memory. The rest is lost between blocks of changing sizes.
+_FIRST_TRIAL = {"cuda": 256}
+
+
+def usual_micro_tokens(device: torch.device, precision: Precision) -> int:
+    return GPU_MICRO_TOKENS if device.type == "cuda" else CPU_MICRO_TOKENS[precision]
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this rank can still take."""
+    if device.type == "cuda":
+        return (
+            torch.cuda.mem_get_info(device)[0]
+            + torch.cuda.memory_reserved(device)
+            - torch.cuda.memory_allocated(device)
+        )
+    free = psutil.virtual_memory().available + psutil.swap_memory().free
+    with suppress(OSError, ValueError):  # A container's limit, which may be the word max.
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free // local_world_size()
+
+
+def check_fit(name: str, empty: Any, device: torch.device, states: int, shards: int, ranks: int) -> None:
+    """Before any weight is loaded. It counts only what is certain, so it refuses nothing that would fit."""
+    weights, stack = weight_count(empty), layer_stack(empty)
+    # While it computes, a rank holds one layer, and all that lies outside the layers, whole and with gradients.
+    whole = 8 * (weights - weight_count(stack) + max(map(weight_count, stack), default=0))
+    state, free = 4 * weights * (2 + states), free_bytes(device)
+    if (needed := state // shards + whole * (shards > 1)) > free:
+        enough = -(-state // max(1, free // 2 - whole))
+        sharding = f"shard it over about {enough} GPUs (torchrun and --shard{'-size' * (1 < shards < ranks)})"
+        remedies = [sharding] * (free // 2 > whole) + ["pass --optimizer momentum"] * (
+            4 * weights * 3 // shards < free < state // shards
+        )
+        raise UserError(
+            f"{name}: its {weights / 1e9:.2f} billion weights need {needed / 1e9:.1f} GB on each rank with their "
+            f"gradients and optimizer state, and {device} has {free / 1e9:.1f} GB free. "
+            f"To make it fit, {', or '.join([*remedies, 'choose a smaller --model'])}."
+        )
+
+
+def fit_micro_tokens(parallel: Parallel, layout: Layout, device: torch.device, longest: int) -> int:
+    """The most, up to `layout.micro_tokens`, that fit on every rank, with gradients and optimizer state in place.
+
+    Passes over the longest pieces are measured at doubling sizes, each of which the last two say will fit: running out
+    of memory on purpose would leave the other ranks of a sharded model waiting. A CPU's passes are slow, so there only
+    the first two sizes run.
+    """
+    on_gpu, size = device.type == "cuda", _FIRST_TRIAL.get(device.type, 16)
+    wanted = max(layout.micro_tokens, longest)
+
+    def peak(tokens: int) -> int:
+        whole, rest = divmod(tokens, longest)
+        return _peak(parallel, blank(np.array([longest] * whole + [rest] * (rest > 0)), layout, device, trained=True))
+
+    parallel.network.train()
+    peak(size)  # Makes the gradients, and whatever the libraries keep.
+    before = peak(size)
+    while True:
+        used = peak(size := 2 * size)
+        room = HEADROOM * (free_bytes(device) + torch.cuda.memory_allocated(device)) if on_gpu else free_bytes(device)
+        ours = size + int((room - used) * (size / 2) / max(1, used - before))
+        fits, before = min(parallel.ranks.each(lambda ours=ours: ours)), used  # type: ignore[misc]
+        if not on_gpu or 2 * size > min(fits, wanted):
+            break
+    chosen = min(layout.micro_tokens, _rounded_down(max(fits, 16)))
+    if on_gpu and max(chosen, longest) > size:
+        peak(max(chosen, longest))  # So that memory runs out now if it ever will.
+    elif not on_gpu and longest > fits:
+        raise UserError(
+            f"The longest piece has {longest:,} tokens, and the free memory holds about {max(fits, 0):,}. "
+            "Lower --max-length, or pass --activation-checkpointing."
+        )
+    parallel.clear_gradients()
+    return chosen
+
+
+def _rounded_down(tokens: int) -> int:
+    """To a size that needs no filler."""
+    return tokens - tokens % max(16, 1 << max(tokens.bit_length() - 4, 0))
+
+
+def _peak(parallel: Parallel, batch: Any) -> int:
+    """On a GPU, the allocator's peak in one pass. Elsewhere, the bytes that the pass keeps for its way back."""
+    device, kept = batch.input_ids.device, dict[int, int]()
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        total = torch.stack([*parallel.network(batch).values()]).sum()
+    total.backward()
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else sum(kept.values())

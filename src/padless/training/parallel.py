@@ -1,0 +1,92 @@
+"""A network on several ranks: a copy on each, or spread over them by FSDP2."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from padless.config.options import TrainingMachineOptions
+from padless.errors import UserError
+from padless.models.layers import layer_stack
+from padless.models.weights import allocate
+from padless.training.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Parallel:
+    """`network` is the only way in: called any other way, a model's gradients would silently stay on their rank."""
+
+    network: nn.Module
+    ranks: Ranks
+    shards: int = 1  # The ranks that hold one copy between them.
+
+    @property
+    def copy(self) -> int:
+        """Which copy this rank holds, or holds a part of."""
+        return self.ranks.rank // self.shards
+
+    @property
+    def copies(self) -> int:
+        return self.ranks.size // self.shards
+
+    def passing(self, *, last: bool) -> AbstractContextManager[None]:
+        """Copies reduce once, in a step's last pass. Shards do in every pass, or each would hold whole gradients."""
+        return (
+            self.network.no_sync() if isinstance(self.network, DistributedDataParallel) and not last else nullcontext()
+        )
+
+    def clear_gradients(self) -> None:
+        """Those of copies lie in the buffers that are reduced; dropped, they would exist twice in the next step."""
+        self.network.zero_grad(set_to_none=not isinstance(self.network, DistributedDataParallel))
+
+
+def shard_count(options: TrainingMachineOptions, ranks: int) -> int:
+    if options.shard_size and ranks % options.shard_size:
+        raise UserError(
+            f"--shard-size is {options.shard_size}, which does not divide the {ranks} ranks. Give one that does."
+        )
+    return options.shard_size or (ranks if options.shard else 1)
+
+
+def replicated(network: nn.Module, ranks: Ranks) -> Parallel:
+    if ranks.size == 1:
+        return Parallel(network, ranks)
+    # Looking for unused weights also keeps the buckets as they are, so a resumed run adds in the same order.
+    settings: dict[str, Any] = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
+    return Parallel(DistributedDataParallel(network, broadcast_buffers=False, **settings), ranks)
+
+
+def sharded(network: Any, weights: dict[str, Tensor], ranks: Ranks, shards: int, device: torch.device) -> Parallel:
+    """Spread an empty network, and fill it a tensor at a time from rank 0's `weights`, which lie on its host."""
+    if getattr(network.model.config.get_text_config(), "layerdrop", 0):
+        raise UserError(
+            "This model skips layers at random, for which shards would wait. Set layerdrop to 0 in its config."
+        )
+    mesh = init_device_mesh(device.type, (ranks.size // shards, shards), mesh_dim_names=("copies", "shards"))
+    for module in (*layer_stack(network.model), network):
+        fully_shard(module, mesh=mesh if shards < ranks.size else mesh["shards"])
+    if hasattr(network, "set_reduce_scatter_unused_params"):
+        network.set_reduce_scatter_unused_params(True)
+    elif any(isinstance(inner, nn.ModuleList) for layer in layer_stack(network.model) for inner in layer.modules()):
+        raise UserError("Sharding a model whose experts are separate modules needs torch 2.13. Upgrade torch.")
+    allocate(network, device)
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(network.model, dict(weights), options=options)
+    return Parallel(network, ranks, shards)
+
+
+def gathered(model: nn.Module) -> dict[str, Any]:
+    """A sharded model's weights, whole on rank 0's host."""
+    return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -1,0 +1,155 @@
+"""When checkpoints are saved, in the background, and which are kept."""
+
+import copy
+import shutil
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from padless.config.options import CheckpointOptions
+from padless.errors import UserError, described, warn
+from padless.models.devices import DTYPES
+from padless.models.export import Export
+from padless.training import checkpoints
+from padless.training.checkpoints import Checkpoint
+from padless.training.folder import RunFolder
+from padless.training.loop import Evaluated, Stepped
+from padless.training.parallel import Parallel
+from padless.training.watch import Stopped, Watch
+
+LONGEST_PAUSE = 600  # Seconds between the attempts at a save that keeps failing.
+
+Event = Stepped | Evaluated | Stopped
+
+
+class Saver:
+    """Every rank makes the same calls. Where a clock decides, it is rank 0's, through the watch."""
+
+    def __init__(
+        self,
+        run: RunFolder,
+        options: CheckpointOptions,
+        about: Checkpoint,
+        export: Export,
+        tensors: dict[str, Tensor],
+        parallel: Parallel,
+        watch: Watch,
+        saved: int,
+    ) -> None:
+        """`about.progress` and `tensors` are the live ones. `saved` is the step of the newest whole checkpoint."""
+        self._run, self._options, self._about, self._export = run, options, about, export
+        self._ranks, self._watch, self._saved = parallel.ranks, watch, saved
+        # The copies of the model share the writing, by size, so that each stages only a part on its host.
+        names = sorted(tensors, key=lambda name: -tensors[name].numel())[parallel.copy :: parallel.copies]
+        self._tensors = {name: tensors[name] for name in names}
+        self._begun = self._failures = 0
+        self._latest, self._due = saved, time.monotonic() + 60 * options.save_minutes
+        self._pending: Future[str | None] | None = None
+
+    def following(self, events: Iterable[Stepped | Evaluated]) -> Iterator[Event]:
+        """Pass the loop's events on, and save after its last step or when it is stopped."""
+        progress, stopped = self._about.progress, None
+        with ThreadPoolExecutor(1, "padless-save") as thread:
+            try:
+                for event in events:
+                    if self._is_due(event):
+                        self._collect()
+                        self._pending = thread.submit(self._write, *self._snapshot(copied=True))
+                    elif not self._ranks.rank and time.monotonic() > self._due:
+                        self._watch.saves_wanted = self._begun + 1
+                    if self._pending and self._pending.done():
+                        self._collect()
+                    yield event
+            except Stopped as stop:
+                stopped = stop
+        self._collect()
+        if self._saved != progress.step > self._about.definition.first_step and self._may_save():
+            failure = self._write(*self._snapshot(copied=False))
+            if failure and stopped:
+                raise UserError(
+                    f"Stopped by {stopped.cause}, but {failure} The same command goes on from step {self._saved}."
+                )
+            if failure:
+                warn(f"{failure} The run cannot be extended from its end.")
+        elif self._saved and not self._ranks.rank:
+            self._prune(self._saved, progress.evaluations)
+        if stopped:
+            yield Stopped(stopped.cause, self._saved)
+
+    def _may_save(self) -> bool:
+        """While steps fail, the weights may be at fault, and must not displace earlier ones."""
+        return bool(self._options.keep_last) and not self._about.progress.failures
+
+    def _is_due(self, event: Stepped | Evaluated) -> bool:
+        step, definition = event.step, self._about.definition
+        if not self._may_save() or step in (self._latest, definition.first_step, definition.steps):
+            return False
+        if isinstance(event, Evaluated):
+            earlier = (score["loss"] for score in self._about.progress.evaluations[1:-1])
+            return not any(loss <= event.score.loss for loss in earlier)
+        intervals = (self._options.save_every, self._options.keep_every)
+        return self._watch.saves_agreed > self._begun or any(every and step % every == 0 for every in intervals)
+
+    def _snapshot(self, *, copied: bool) -> tuple[Checkpoint, dict[str, Tensor]]:
+        progress = copy.deepcopy(self._about.progress)
+        self._begun, self._latest, self._due = self._begun + 1, progress.step, float("inf")
+        tensors = {name: tensor.to("cpu", copy=True) if copied else tensor for name, tensor in self._tensors.items()}
+        return replace(self._about, progress=progress, metrics_bytes=self._run.metrics_bytes), tensors
+
+    def _write(self, about: Checkpoint, tensors: dict[str, Tensor]) -> str | None:
+        """What went wrong, which is the same on every rank."""
+        step, team = about.progress.step, self._ranks.saving
+        try:
+            team.first(self._run.settle)
+            checkpoints.write(self._run.folder, about, self._export, tensors, team)
+        except (UserError, OSError) as error:
+            return f"the checkpoint of step {step} could not be saved ({described(error).rstrip('.')})."
+        self._saved = step
+        if not team.rank:
+            self._prune(step, about.progress.evaluations)
+        return None
+
+    def _collect(self) -> None:
+        """Wait for the save that is under way."""
+        if self._pending:
+            failure, self._pending = self._pending.result(), None
+            self._failures = self._failures + 1 if failure else 0
+            pause = (
+                min(LONGEST_PAUSE, 2 ** min(self._failures - 1, 16) - 1) if failure else 60 * self._options.save_minutes
+            )
+            self._due = time.monotonic() + pause
+            if failure:
+                warn(f"{failure} Training goes on, and will try again.")
+
+    def _prune(self, newest: int, scores: Sequence[dict[str, Any]]) -> None:
+        """A checkpoint beyond the newest was found damaged, and one without a manifest was never finished."""
+        folder, options, first_step = self._run.folder, self._options, self._about.definition.first_step
+        try:
+            steps = [step for step in checkpoints.steps_in(folder) if step <= newest]
+            kept = checkpoints.to_keep(steps, options.keep_last, options.keep_every, first_step, scores)
+            for name in folder.names(checkpoints.CHECKPOINTS):
+                number = name.removeprefix(".").removeprefix("step-").removesuffix(".removed")
+                if "step-" in name and number.isdecimal() and (int(number) not in kept or name.startswith(".")):
+                    folder.remove(f"{checkpoints.CHECKPOINTS}/{name}", first=checkpoints.MANIFEST)
+        except (UserError, OSError) as error:
+            warn(f"older checkpoints could not be removed ({described(error).rstrip('.')}).")
+
+
+def check_space(run: RunFolder, options: CheckpointOptions, weights: int, states: int, export: Export) -> None:
+    """Refuse a disk that cannot hold the least that the run will write."""
+    there = len(checkpoints.steps_in(run.folder))
+    model, one = weights * DTYPES[export.dtype].itemsize, 4 * weights * (1 + states) * bool(options.keep_last)
+    least, most = model + one, model + one * max(1, options.keep_last + 1 - there)
+    if run.folder.is_remote:  # Each is only staged on the disk.
+        least = most = max(model, one // run.hosts)
+    if (free := shutil.disk_usage(run.folder.local).free) < most:
+        sizes = f"{run.folder.local}: has {free / 1e9:.1f} GB free; a checkpoint takes {one / 1e9:.1f} GB"
+        sizes += f" and the model {model / 1e9:.1f}."
+        if free < least:
+            flag = "--cache-dir" if run.folder.is_remote else "--out"
+            raise UserError(f"{sizes} Make room, choose another {flag}, or pass --keep-last 0 to save no checkpoint.")
+        warn(f"{sizes} A new one is written before an old one goes, so saves may fail. Lower --keep-last.")
