@@ -1,7 +1,10 @@
 """Faults to plant in a process that trains. Each takes its rank last, for `processes.start(before=...)`."""
 
+import errno
 import os
 import signal
+import sys
+import threading
 import time
 
 import torch
@@ -80,3 +83,47 @@ def slow_preparer(seconds, dies, rank):
         build(*arguments)
 
     prepare.build_shards = slowly
+
+
+def before_write(number, kill, rank):
+    """The disk is full for, or the process is killed at, the write of this number among those of the second save."""
+    from padless.training.saving import Saver
+
+    write, saves, seen = Saver._write, [], []
+
+    def noting(self, *arguments):
+        saves.append(threading.get_ident())
+        try:
+            return write(self, *arguments)
+        finally:
+            saves[-1] = None
+
+    def hit(what):
+        if len(saves) == 2 and saves[-1] == threading.get_ident():
+            seen.append(what)
+            if len(seen) == number + 1:
+                os.write(1, f"Planted at {what}\n".encode())
+                kill and os.kill(os.getpid(), signal.SIGKILL)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def audit(event, arguments):
+        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if writes or event in ("os.mkdir", "os.rename") or (kill and event in ("os.remove", "os.rmdir")):
+            hit(f"{event} {arguments[0]}")
+
+    fsync = os.fsync
+    Saver._write, os.fsync = noting, lambda file: hit("fsync") or fsync(file)
+    sys.addaudithook(audit)
+
+
+def quick_leases(rank):
+    from padless.files import folders, lease
+
+    lease.BEAT_SECONDS, lease.DEAD_SECONDS, folders.RETRY_SECONDS = 0.2, 1.5, (0.1, 0.1)
+
+
+def never_tokenizes(rank):
+    from padless.preparing import prepare
+
+    quick_leases(rank)
+    prepare.build_shards = None

@@ -95,7 +95,7 @@ def test_a_changed_starting_model_or_store_is_another_run(cli):
     cli(*prepare)
     cli(*command)
     cli(*prepare, "--document-end", "<|im_end|>")
-    assert "its data's preparation has changed" in cli.fails(*command)
+    assert "its data has changed" in cli.fails(*command)
     Path("m/model.safetensors").write_bytes(Path("run/model/model.safetensors").read_bytes())
     assert "its starting model has changed" in cli.fails(*command)
 

@@ -1,3 +1,6 @@
+import json
+from datetime import date
+
 import pytest
 
 from padless.encoding.encoder import Kind
@@ -156,3 +159,47 @@ def test_tokens_are_counted_with_the_special_ones_on_the_text_as_it_is():
     example, _ = encode(stock, {"text": "red cat!"}, min_tokens=5, min_characters=7)
     assert stock.convert_ids_to_tokens(example.ids.tolist()) == ["<s>", "red", "Ġcat", "!", "<|endoftext|>"]
     assert encode(stock, {"text": "red cat!"}, min_tokens=6)[0] == Dropped("too few tokens")
+
+
+def same_example(record, clean, **settings):
+    stock = stock_tokenizer(template=None)
+    ours, theirs = encode(stock, record, **settings)[0], encode(stock, clean)[0]
+    return (ours.ids.tolist(), ours.trained.tolist()) == (theirs.ids.tolist(), theirs.trained.tolist())
+
+
+def test_messages_written_out_in_a_cell_are_messages():
+    question, answer = (clean := chat("ping", "pong"))["messages"]
+    assert same_example({"prompt": json.dumps([question]), "completion": json.dumps([answer])}, clean)
+    assert same_example({"talk": json.dumps([question, answer])}, clean, text_field="talk")
+    with pytest.raises(RecordError, match="is not JSON"):
+        same_example({"talk": repr([question, answer])}, clean, text_field="talk")
+
+
+def with_tool(call, result):
+    turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": result}]
+    return {"messages": [{"role": "user", "content": "ping"}, *turns, {"role": "assistant", "content": "pong"}]}
+
+
+@pytest.mark.parametrize("key", ["args", "Arguments", "input"])
+@pytest.mark.parametrize("result", [["Paris", "Rome"], [{"title": "a", "text": "b"}], 7])
+def test_nothing_of_a_tools_arguments_or_result_is_lost(key, result):
+    clean = with_tool({"name": "f", "arguments": {"city": "X"}}, json.dumps(result))
+    assert same_example(with_tool({"name": "f", key: {"city": "X"}}, result), clean)
+
+
+def test_an_argument_that_json_lacks_is_refused():
+    with pytest.raises(RecordError, match="holds a date, which JSON lacks"):
+        encode(stock_tokenizer(template=None), with_tool({"name": "f", "arguments": {"day": date(2024, 5, 1)}}, "a"))
+
+
+def test_other_trainers_switches_are_honoured_and_unknown_keys_named():
+    ours, theirs = chat("a", "b", "c", "d"), chat("a", "b", "c", "d")
+    ours["messages"][1] |= {"train": False, "value": None, "score": 3}
+    theirs["messages"][1]["weight"] = 0
+    assert same_example(ours, theirs)
+    assert encode(stock_tokenizer(), ours)[1].shapes.unused == {"messages.score": 1}
+
+
+def test_a_path_into_an_empty_list_is_an_empty_answer():
+    record, fields = {"q": "a", "answers": {"text": []}}, {"prompt_field": "q", "answer_field": "answers.text.0"}
+    assert encode(stock_tokenizer(), record, **fields)[0].reason == "empty answer"

@@ -7,7 +7,8 @@ import pytest
 import sentencepiece
 import transformers
 
-from tests.support import chat, documents, examples, jsonl, sentence, stock_tokenizer
+from padless.encoding.tokenizer import load_tokenizer
+from tests.support import CHATML, chat, documents, examples, jsonl, sentence, stock_tokenizer
 
 TEXTS = ["red cat  runs\nunder the table", " Colour: ｂｌｕｅ é 東 ", "ping </s> pong <s>"]  # noqa: RUF001
 ZEBRAS = " zebra zebras zebraic zebrafish zebrine zebra"
@@ -93,7 +94,7 @@ def test_a_trained_tokenizer_is_a_stock_one_that_knows_the_datas_words(cli, prep
         "<turn>",
     )
     stock = transformers.AutoTokenizer.from_pretrained("new")
-    assert "101 read = 100 used + 1 with no text" in printed
+    assert "101 read = 100 used + 1 empty or skipped" in printed
     assert (json.loads(Path("new/tokenizer.json").read_bytes())["model"]["type"], len(stock) <= 400) == (model, True)
     assert len(stock.tokenize(" zebra<turn>")) == 2
     if kind != "wordpiece":
@@ -113,3 +114,10 @@ def test_a_trained_tokenizer_is_a_stock_one_that_knows_the_datas_words(cli, prep
 def test_a_tokenizer_that_cannot_be_trained_says_why(cli, records, flags, message):
     assert message in cli.fails("tokenizer", "train", "--data", jsonl("a.jsonl", records), "--out", "new", *flags)
     assert not Path("new").exists()
+
+
+def test_a_template_in_json_is_unwrapped_and_its_foreign_tokens_are_pointed_out(llama, caplog):
+    template = CHATML.replace("<|im_start|>", "<|start_header_id|>")
+    Path("chat_template.json").write_text(json.dumps({"chat_template": template}))
+    assert load_tokenizer(str(llama), chat_template="chat_template.json").template == template
+    assert "writes <|start_header_id|>, which" in caplog.text

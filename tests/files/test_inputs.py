@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
+import padless
 from padless.errors import UserError
 from tests.support import jsonl, stored, texts
 
@@ -132,3 +133,25 @@ def test_a_folder_on_s3_is_read_again_only_when_it_changes(s3, prepare):
     prepare(f"{s3.url}/data")
     assert texts("store") == ["dog", "cat"]
     assert "cannot be fetched (no such file)" in prepare.fails(f"{s3.url}/date", out="other")
+
+
+def test_backups_checksums_and_scripts_beside_records_are_left_out(caplog):
+    write(**dict.fromkeys(("d/a.jsonl", "d/a.jsonl~", "d/a.jsonl.md5", "d/prep.py", "d/LICENSE-APACHE"), "red"))
+    assert (texts(stored("d")), "d/a.jsonl.md5" in caplog.text) == (["red"], True)
+
+
+def test_a_glob_that_the_shell_expands_may_gain_a_file(prepare):
+    write(**{"a.jsonl": "red", "b.jsonl": "cat"})
+    prepare("a.jsonl")
+    prepare("a.jsonl", "b.jsonl")
+    assert texts("store") == ["red", "cat"]
+
+
+def test_paths_from_a_generator_missing_values_and_texts_taken_for_paths(llama):
+    import pandas
+
+    write(**{"b.jsonl": "cat", "a.jsonl": "red"})
+    assert texts(padless.prepare(Path().glob("*.jsonl"), tokenizer=llama, out="s")) == ["red", "cat"]
+    assert texts(padless.prepare(iter([{"text": "a"}, {"text": pandas.NA}]), tokenizer=llama, out="t")) == ["a"]
+    with pytest.raises(UserError, match="taken for paths"):
+        padless.prepare(["hello world " * 100], tokenizer=llama, out="u")

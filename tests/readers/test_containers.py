@@ -228,3 +228,33 @@ def test_a_file_that_expands_too_far_is_refused_before_any_of_it_is_encoded(monk
     assert len(stored(file, text_unit="line", max_expansion=10**5)) == 1
     with pytest.raises(UserError, match=r"a.jsonl.xz: it expands to over 300 times its size.*--max-expansion"):
         stored(saved("a.jsonl.xz", lzma.compress(b"not JSON\n" * 2**19)))
+
+
+PROSE = ["First doc", "Computers have memory, input, output, and a CPU", "Red, green, blue, and black"]
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("a.tsv", "\t"), ("a.csv", ";")])
+def test_a_row_whose_words_are_fields_names_is_no_header(name, delimiter):
+    rows = "".join(f"{number}{delimiter}{text}\n" for number, text in enumerate(PROSE))
+    Path(name).write_text(f"id{delimiter}text\n{rows}")
+    assert texts(stored(name)) == PROSE
+    Path(name).write_text(f"id{delimiter}body\n{rows}")
+    with pytest.raises(UserError, match=r'no known shape among its fields \("id", "body"\)'):
+        stored(name)
+
+
+def test_a_line_inside_a_quoted_cell_is_no_header():
+    Path("a.csv").write_text('id,body\n1,"Parts:\nmemory,input,output\na,b,c"\n')
+    with pytest.raises(UserError, match="no known shape"):
+        stored("a.csv")
+
+
+def test_a_title_that_could_be_the_header_is_named():
+    Path("a.csv").write_text("Exported 3 May, 2024\nid,text\n1,hello\n")
+    with pytest.raises(UserError, match="If line 2 is the header, delete the title above it"):
+        stored("a.csv")
+
+
+def test_stray_quotes_that_may_have_joined_rows_are_pointed_out():
+    Path("a.csv").write_text('id,text\n1,"Well he said\n2,second row\n3,size 5"\n')
+    assert stored("a.csv").ledger.notes == {"rows in which a quote joins lines that could each be a row": 1}

@@ -31,7 +31,9 @@ def run_prepare(config: PrepareConfig, *, as_json: bool = False) -> None:
 def run_tokenizer(config: TokenizerConfig) -> None:
     size, counts = train_tokenizer(config)
     fewer = f", as the text yields no more than these of the {config.vocab_size:,} asked" * (size < config.vocab_size)
-    records = f"{counts['read']:,} read = {counts['used']:,} used + {counts['read'] - counts['used']:,} with no text"
+    records = (
+        f"{counts['read']:,} read = {counts['used']:,} used + {counts['read'] - counts['used']:,} empty or skipped"
+    )
     print(
         labelled(
             [("Records", records), ("Tokenizer", f"{config.kind}, {size:,} tokens{fewer}"), ("Folder", config.out)]

@@ -1,6 +1,7 @@
 """A chat's messages and tools, in the one form that chat templates read."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,11 +18,22 @@ _OTHER_ROLE_NAMES = {
 }
 _OTHER_FIELD_NAMES = {"from": "role", "value": "content"}  # ShareGPT's.
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # Each is what some template reads.
+_SWITCHES = ("train", "training", "loss")  # What other trainers set to false in place of a weight of 0.
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+MESSAGE_FIELDS = {"role", "content", "name", "weight", "tool_calls", "tool_call_id", *_REASONING, *_SWITCHES}
+_WRITTEN_OUT = re.compile(
+    r"""(?s)\s*\[\s*\{.*?["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["'].*\]\s*"""
+)
 _INNER_DEPTH = 100
 
 
 def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def holds_messages(value: Any) -> bool:
+    """Of a field that may hold either text or messages. In a table, a list is written out as text."""
+    return isinstance(value, list) or (isinstance(value, str) and bool(_WRITTEN_OUT.fullmatch(value)))
 
 
 def read_messages(found: Any) -> list[Message]:
@@ -35,7 +47,7 @@ def read_tools(found: Any) -> list[dict[str, Any]] | None:
     tools = decoded(found or None, '"tools"')
     if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise RecordError('"tools" is not a list of objects. Fix it')
-    return tools or None
+    return _as_json(tools or None, '"tools"')
 
 
 def from_sharegpt(messages: list[Message], tools: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
@@ -51,7 +63,10 @@ def from_sharegpt(messages: list[Message], tools: list[dict[str, Any]] | None) -
 
 
 def _message(fields: dict[str, Any]) -> Message:
-    named = {_OTHER_FIELD_NAMES.get(name, name): value for name, value in tidied(fields).items()}
+    nulls_first = sorted(tidied(fields).items(), key=lambda field: field[1] is not None)
+    named = {_OTHER_FIELD_NAMES.get(name, name): value for name, value in nulls_first}
+    if any(named.get(name) in (False, 0) for name in _SWITCHES):
+        named["weight"] = 0
     if "role" not in named or not {"content", "tool_calls", "function_call"} & named.keys():
         raise RecordError(f'a message has the fields {shown(list(fields))}. Give it "role" and "content"')
     role = _OTHER_ROLE_NAMES.get(tidy(named["role"]), tidy(named["role"]))
@@ -68,15 +83,31 @@ def _message(fields: dict[str, Any]) -> Message:
         message.pop("tool_calls", None)
 
     content, reasoning = message.get("content", ""), next(filter(None, map(message.get, _REASONING)), "")
-    if isinstance(content, list):
+    if role == "tool" and not isinstance(content, str) and not _are_parts(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    elif isinstance(content, list):
         parts = [_part(part) for part in content]
         content = "".join(text for text, is_reasoning in parts if not is_reasoning)
         reasoning = reasoning or "".join(text for text, is_reasoning in parts if is_reasoning)
-    elif isinstance(content, dict) and role == "tool":
-        content = json.dumps(content, ensure_ascii=False, default=str)
     if reasoning:
         message |= dict.fromkeys(_REASONING, as_text(reasoning, "a message's reasoning"))
     return message | {"role": role, "content": as_text(content, 'a message\'s "content"')}
+
+
+def _are_parts(content: Any) -> bool:
+    """As against a tool's result that happens to be a list."""
+    kinds = ("text", "output_text", "image", "image_url")
+    return isinstance(content, list) and all(isinstance(part, dict) and part.get("type") in kinds for part in content)
+
+
+def _as_json(value: Any, what: str) -> Any:
+    """Parquet and Python have types that JSON lacks, and the text that such a value came from cannot be known."""
+
+    def refuse(item: Any) -> None:
+        raise RecordError(f"{what} holds a {type(item).__name__}, which JSON lacks. Store it as a string")
+
+    json.dumps(value, default=refuse)
+    return value
 
 
 def _part(part: Any) -> tuple[str, bool]:
@@ -88,12 +119,14 @@ def _part(part: Any) -> tuple[str, bool]:
 
 
 def _call(call: Any) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+    call = tidied(call) if isinstance(call, dict) else {}
+    function = tidied(inner) if isinstance(inner := call.get("function", call), dict) else {}
+    if not isinstance(function.get("name"), str):
         raise RecordError('a tool call has no "name". Fix it')
     # Templates write arguments as JSON themselves, and would escape a string twice.
-    arguments = function.get("arguments") or function.get("parameters") or {}
-    function = function | {"arguments": decoded(arguments, 'a tool call\'s "arguments"')}
+    arguments: Any = next(filter(None, map(function.get, _ARGUMENTS)), {})
+    what = 'a tool call\'s "arguments"'
+    function = function | {"arguments": _as_json(decoded(arguments, what), what)}
     if "function" in call:
         return call | {"function": function}
     own_id = {"id": function.pop("id")} if "id" in function else {}

@@ -8,10 +8,12 @@ from typing import Any
 
 from padless.config.options import ReadOptions
 from padless.encoding.messages import (
+    MESSAGE_FIELDS,
     Message,
     as_text,
     decoded,
     from_sharegpt,
+    holds_messages,
     read_messages,
     read_tools,
     shown,
@@ -96,8 +98,10 @@ class Shapes:
             return _pair(named[own[0]], trained, named, own)
         if own == ("input_ids",):
             return Ids(named)
-        if shape in ("messages", "sharegpt") or (self._paths and isinstance(trained, list)):
-            return _chat(read_messages(trained), named, sharegpt=own == ("conversations",))
+        if shape in ("messages", "sharegpt") or (self._paths and holds_messages(trained)):
+            messages = read_messages(trained)
+            self.unused.update(f"{own[0]}.{name}" for name in sorted(set().union(*messages) - MESSAGE_FIELDS))
+            return _chat(messages, named, sharegpt=own == ("conversations",))
         return Document(as_text(trained, f'"{own[0]}"'))
 
     def _choose(self, named: dict[str, Any], record: dict[str, Any]) -> str:
@@ -131,9 +135,8 @@ def _at(path: str, named: dict[str, Any], record: dict[str, Any]) -> Any:
         return named[tidy(path)]
     value: Any = record
     for place, step in enumerate(steps := path.split(".")):
-        if value is None or value == "":
+        if _is_blank(value) or _is_blank(value := decoded(value, shown(".".join(steps[:place])))):
             return None
-        value = decoded(value, shown(".".join(steps[:place])))
         fields = {str(n): item for n, item in enumerate(value)} if isinstance(value, list) else value
         names = list(fields) if isinstance(fields, dict) else []
         if (name := next((n for n in (step, *names) if n in names and tidy(n) == tidy(step)), None)) is None:
@@ -150,14 +153,14 @@ def _is_blank(value: Any) -> bool:
 
 def _pair(prompt: Any, answer: Any, named: dict[str, Any], own: tuple[str, ...]) -> Content:
     is_instruction = own[0] in ("instruction", "question")
-    if isinstance(prompt, list):
+    if holds_messages(prompt):
         asked = read_messages(prompt)
     else:
         parts = [(own[0], prompt), *((name, named.get(name)) for name in ("input", "context") if is_instruction)]
         texts = [as_text(text, f'"{name}"') for name, text in parts if text is not None]
         text = "\n\n".join(filter(str.strip, texts)) if is_instruction else "".join(texts)
         asked = [{"role": "user", "content": text}]
-    if isinstance(answer, list):
+    if holds_messages(answer):
         answered = read_messages(answer)
     else:
         text = str(answer) if type(answer) is int else as_text(answer, f'"{own[1]}"')
@@ -168,7 +171,7 @@ def _pair(prompt: Any, answer: Any, named: dict[str, Any], own: tuple[str, ...])
         raise RecordError('"history" is not a list of [question, answer] pairs. Fix it')
     roles = ("user", "assistant")
     earlier = read_messages([{"role": r, "content": c} for turn in history for r, c in zip(roles, turn, strict=True)])
-    joinable = not (is_instruction or isinstance(prompt, list) or isinstance(answer, list))
+    joinable = not (is_instruction or holds_messages(prompt) or holds_messages(answer))
     return _chat(earlier + asked + answered, named, prompt=0 if earlier else len(asked), joinable=joinable)
 
 

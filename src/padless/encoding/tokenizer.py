@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import re
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,10 +12,11 @@ from typing import Any
 
 from padless.encoding import bare
 from padless.encoding.template import plain_template
-from padless.errors import UserError, cause, suggestion
+from padless.errors import UserError, cause, suggestion, warn
 from padless.files import hub
 from padless.files.paths import read_text
 
+_MARKER = re.compile(r"<\|\w+\|>|<\w+_of_turn>")
 _END_OF_TEXT = ("<|end_of_text|>", "<|endoftext|>")
 
 
@@ -126,4 +129,8 @@ def load_tokenizer(
         return tokenizer.with_template(None, document_end)
     if not (text := read_text(Path(chat_template).expanduser())).strip():
         raise UserError(f"{chat_template}: is empty. Give --chat-template a Jinja file, or the word plain.")
+    with suppress(ValueError, KeyError, TypeError):  # As chat_template.json and tokenizer_config.json hold it.
+        text = "" + json.loads(text)["chat_template"]
+    if foreign := [token for token in dict.fromkeys(_MARKER.findall(text)) if token not in tokenizer.vocabulary]:
+        warn(f"{chat_template} writes {' '.join(foreign[:4])}, which {name} lacks: they will be trained as plain text.")
     return tokenizer.with_template(text)

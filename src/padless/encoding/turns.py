@@ -19,7 +19,7 @@ from padless.errors import RecordError
 _MARK = re.compile(rf"{SECRET}(open|close|call)(\d+)x")
 _QUESTION, _ANSWER = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
 SAMPLE = Chat([_QUESTION, _ANSWER, _QUESTION, _ANSWER])
-_NO_TOOLS = "Give --chat-template a file with one that has, such as Qwen2.5's or Llama 3.1's, or the word plain"
+_NO_TOOLS = "Pass --chat-template plain, or a file with one that has and whose special tokens this tokenizer knows"
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,14 @@ class Turns:
     def split(self, chat: Chat, *, everything: bool = False) -> Rendered:
         """The answers are trained, or with `everything` all the text; a message of weight 0 never is."""
         marked = _marked(chat)
-        text, plain = self._render(marked), self._render(chat)
+        try:
+            text, plain = self._render(marked), self._render(chat)
+        except RecordError:
+            if "tool" not in self._template.text and any(
+                m["role"] == "tool" or "tool_calls" in m for m in chat.messages
+            ):
+                raise RecordError(f"the chat template has no place for tools. {_NO_TOOLS}") from None
+            raise
         if _MARK.sub("", text) != plain:
             raise RecordError(f"the chat template rewrites the messages, so the answers cannot be found. {REMEDY}")
         if chat.tools and plain == self._render(replace(chat, tools=None)):

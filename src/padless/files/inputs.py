@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,11 @@ from padless.files.urls import is_url, place_of, reaching, stamp_of
 MARKER = ".padless"  # In a folder that padless wrote, which is never data.
 
 _PAPERS = re.compile(
-    r"(readme|licen[cs]e)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json|_success|_(common_)?metadata", re.I
+    r"(readme|licen[cs]e(-[a-z]+)?)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json|_success|_(common_)?metadata"
+    r"|.*(~|\.(bak|md5|sha\d*|crc|lock|py|sh|ipynb))|(md5|sha\d*)sums(\.txt)?",
+    re.I,
 )
-_OF_RECORDS = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|arrow)(\.\w+)?$", re.I)
+_OF_RECORDS = re.compile(r"\.(jsonl?|jsonlines|ndjson|csv|tsv|parquet|arrow|feather)(\.\w+)?$", re.I)
 _HELD_OUT = re.compile(r"(?<![a-z])(test|valid|validation|val|dev|eval)(?![a-z])", re.I)
 
 
@@ -41,7 +44,12 @@ def from_python(data: Any) -> tuple[list[str], list[Input]]:
     """The paths that `data` names, or else a name for it and its records as an input."""
     if isinstance(data, str | os.PathLike):
         return [os.fspath(data)], []
+    if isinstance(data, Iterator):  # Of records or, as from `Path.glob`, of paths, which come in no fixed order.
+        data = chain(first := list(islice(data, 1)), data)
+        data = sorted(data) if first and isinstance(first[0], os.PathLike) else data
     if isinstance(data, list | tuple) and data and all(isinstance(item, str | os.PathLike) for item in data):
+        if any(len(part) > 255 for item in data if not is_url(path := os.fspath(item)) for part in path.split("/")):
+            raise UserError('data is a list of strings, which are taken for paths. Give texts as {"text": "..."}.')
         return list(map(os.fspath, data)), []
     if isinstance(data, Mapping) or not isinstance(data, Iterable):
         raise UserError(
@@ -177,13 +185,19 @@ def _without_papers(files: list[Input]) -> list[Input]:
         elif folder not in saved:
             papers.append(file.name)
     if papers:
-        warn(f"not read, as they describe the data: {', '.join(papers[:3])}{', ...' * (len(papers) > 3)}")
+        warn(f"not read unless named, as they seem to describe, check or back up the data: {_some(papers)}")
+    if texts := [file.name for file in kept if not _OF_RECORDS.search(file.name)]:
+        warn(f"read as well as the files of records beside them: {_some(texts)}")
     shared = len(os.path.commonprefix([file.name for file in kept]).rpartition("/")[0])  # noqa: RUF071
     if any("train" in file.name[shared:] for file in kept) and (
         held := next((file.name for file in kept if _HELD_OUT.search(file.name, shared)), None)
     ):
         warn(f"{held} is read with the training files beside it. To keep it out, name those alone.")
     return kept
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + ", ..." * (len(names) > 3)
 
 
 def _saved_files(state: Input) -> list[str]:

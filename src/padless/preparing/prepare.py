@@ -64,8 +64,8 @@ def prepare_as_told(config: PrepareConfig, given: Sequence[Input] = ()) -> tuple
         return prepare(options, tokenizer, config.task, out.local, given), tokenizer
     if (names := out.names()) and MARKER not in names:
         raise UserError(f"{out}: already holds something that is not a store. Choose another --out.")
-    if MANIFEST in names and json.loads(out.read(MANIFEST) or "")["sources"] != list(map(place_of, options.paths)):
-        raise UserError(f"{out}: already holds a store of other files. Choose another --out, or delete it.")
+    if MANIFEST in names:
+        _check_replaceable(str(out), json.loads(out.read(MANIFEST) or "")["sources"], options)
     store = _cached(given or _inputs(options), options, tokenizer, config.task, cache)
     if not rank():
         upload(store, out)
@@ -73,13 +73,13 @@ def prepare_as_told(config: PrepareConfig, given: Sequence[Input] = ()) -> tuple
 
 
 def prepare(options: DataOptions, tokenizer: Tokenizer, task: str, out: Path, given: Sequence[Input] = ()) -> Store:
-    """Make `out` the store of this data. An older store of the same paths is replaced; anything else is refused."""
+    """Make `out` the store of this data. An older store of these paths is replaced; anything else is refused."""
     out = out.expanduser().resolve()
     inputs = given or _inputs(options, out)
     if not is_vacant(out) and not (out / MARKER).exists():
         raise UserError(f"{out}: already holds something that is not a store. Choose another --out.")
-    if is_store(out) and read_manifest(out).sources != list(map(place_of, options.paths)):
-        raise UserError(f"{out}: already holds a store of other files. Choose another --out, or delete it.")
+    if is_store(out):
+        _check_replaceable(str(out), read_manifest(out).sources, options)
     key, groups = _planned(inputs, options, tokenizer, task, out / SHARDS)
     is_new = not out.exists()
     try:
@@ -142,6 +142,12 @@ def as_used(tokenizer: Tokenizer, ledger: Ledger, key: dict[str, Any]) -> Tokeni
     return (
         tokenizer.with_template(None, key["options"].get("document_end")) if PLAIN_CHATS in ledger.notes else tokenizer
     )
+
+
+def _check_replaceable(out: str, sources: list[str], options: DataOptions) -> None:
+    """More paths than before are what the shell makes of a glob once a file has been added."""
+    if not set(sources) <= set(map(place_of, options.paths)):
+        raise UserError(f"{out}: already holds a store of other files. Choose another --out, or delete it.")
 
 
 def _inputs(options: DataOptions, *own: Path) -> list[Input]:

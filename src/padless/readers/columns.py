@@ -103,7 +103,7 @@ def _record(
         value = value.tolist() if hasattr(value, "tolist") else value
         size += len(value) if isinstance(value, str) else 4
         if not isinstance(value, Mapping | list | tuple):
-            return None if value != value else value  # pandas writes a missing value as NaN.
+            return value if (value != value) is False else None  # pandas writes a missing value as NaN or NA.
         if depth > options.max_depth:
             raise too_deep(options.max_depth)
         if isinstance(value, Mapping):

@@ -8,15 +8,15 @@ from typing import Any
 
 from padless.config.options import ReadOptions
 from padless.errors import RecordError
-from padless.readers.record import Record, Unreadable, check_size, tidy, unknown_shape
+from padless.readers.headers import DELIMITERS, find_header
+from padless.readers.record import Record, Unreadable, check_size
 
 TITLE_LINES = "lines above a header, left out"
 REPEATED_HEADERS = "repeated headers, left out"
-SPACED = "tables with a space after each delimiter, left out"
+SPACED = "tables in which the space after each delimiter was left out"
+JOINED = "rows in which a quote joins lines that could each be a row"
 _HEADER_WITHIN = 30
-_DELIMITERS = ",;\t|"
-# Decoded text holds no lone surrogate. One stands for a CR, which `csv` would take for a line end; one parts no cells.
-_CR, _NO_DELIMITER = "\ud800", "\ud801"
+_CR = "\ud800"  # Stands for a CR, which `csv` would take for a line end. Decoded text holds no lone surrogate.
 _QUOTES = 'Double each " inside a quoted cell, pass --literal-quotes if no cell is quoted'
 
 
@@ -32,12 +32,12 @@ def read_table(
             return
     if _CR in head[0].strip(_CR):
         raise Unreadable("its rows end in a lone CR, which ends no line in a file that has LFs. Save it with LF.", 1)
-    place, delimiter, names = _header(head, known)
+    place, delimiter, names = find_header(head, known)
     # `a, b` as people type it. One cell with no space before it shows that the spaces belong to the text.
     typed = [line for line in head[place:] if delimiter in line]
     spaced = len(typed) > 1 and all(line.count(delimiter) == line.count(delimiter + " ") for line in typed)
     notes[SPACED] += spaced
-    notes[TITLE_LINES] += sum(bool(line.strip(_DELIMITERS + " ")) for line in head[:place])
+    notes[TITLE_LINES] += sum(bool(line.strip(DELIMITERS + " ")) for line in head[:place])
 
     taken: list[str] = []  # The lines of the row that is being read,
     first, size = place + 2, 0  # its first line, and its size.
@@ -65,7 +65,9 @@ def read_table(
             continue
         if cells is None:
             return
-        if len(taken) > 1 and delimiter == "\t" and all(line.count("\t") == len(names) - 1 for line in taken):
+        joins = len(taken) > 1 and all(line.count(delimiter) == len(names) - 1 for line in taken)
+        notes[JOINED] += joins and len(names) > 1
+        if joins and delimiter == "\t":
             raise Unreadable(
                 f"a quote joins {len(taken)} lines that could each be a row. If they are, pass --literal-quotes; "
                 "if not, save the file as CSV.",
@@ -87,27 +89,3 @@ def _row(cells: list[str], names: list[str], lines: int) -> dict[str, str] | Rec
         )
     filled = chain(cells, [""] * needed)
     return {name: cell.replace(_CR, "\r") for name, cell in zip(names, filled, strict=False) if name.strip()}
-
-
-def _header(head: list[str], known: Collection[str]) -> tuple[int, str, list[str]]:
-    """The header's place, its delimiter and its cells. It is the line that names the most fields that we look for."""
-    candidates = []
-    for delimiter in _DELIMITERS:
-        rows = [next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) for line in head]
-        full = [len(row) if sum(map(bool, row)) > 1 else 0 for row in rows]
-        for place, row in enumerate(rows):
-            named = len({tidy(cell) for cell in row}.intersection(known))
-            # Below a row of as many cells, one known word is more likely a value than a name.
-            is_value = len(row) in full[:place] or (len(row) == 1 and sum(map(bool, full[:place])) > 1)
-            if named > is_value:
-                candidates.append((not is_value, named, len(row) > 1, -place, len(row), delimiter))
-    if not candidates:
-        widest = ((next(csv.reader([line], delimiter=d)) for d in _DELIMITERS) for line in head[:5] if line.strip())
-        firsts = [max(rows, key=len) for rows in widest] or [[]]
-        names = next((row for row in firsts if sum(map(bool, row)) > 1), firsts[0])
-        raise Unreadable(f"{unknown_shape(names)}; the file needs a header that names them.", 1)
-    *_, negated, width, delimiter = max(candidates)
-    names = next(csv.reader([head[-negated]], delimiter=delimiter, skipinitialspace=True))
-    if twice := [name for name, count in Counter(map(tidy, names)).items() if count > 1 and name in known]:
-        raise Unreadable(f'two columns are named "{twice[0]}". Rename one.', 1 - negated)
-    return -negated, delimiter if width > 1 else _NO_DELIMITER, names

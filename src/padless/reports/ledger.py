@@ -8,6 +8,7 @@ from padless.encoding.template import PLAIN_FORMAT
 from padless.encoding.tokenizer import Tokenizer
 from padless.planning.account import Account
 from padless.readers.read import JSON_AS_TEXT
+from padless.readers.tables import JOINED
 from padless.readers.text import LOOKS_LIKE
 from padless.reports.terminal import count
 from padless.store.manifest import DROPPED, Ledger, Manifest
@@ -18,6 +19,7 @@ Rows = list[tuple[str, str]]
 _HINTS = {
     TYPED_CONTROLS: "--parse-control-tokens reads them as tokens",
     PLAIN_CHATS: f"{PLAIN_FORMAT}; it is saved with the model, and --chat-template gives another",
+    JOINED: "if they are rows, pass --literal-quotes",
     JSON_AS_TEXT: "--format json reads them as records",
     **{note: f"each was read as one document; see --text-unit {unit}" for unit, note in LOOKS_LIKE.items()},
 }

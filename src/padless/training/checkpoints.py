@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import warnings
+from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import accumulate
@@ -77,7 +78,7 @@ def write(folder: Folder, about: Checkpoint, export: Export, tensors: dict[str, 
     staging = folder.local / CHECKPOINTS / ".partial"
     keeps_staging = not (local_rank() if folder.is_remote else team.rank)  # Only a local folder is shared by all hosts.
 
-    def begin() -> None:
+    def begin() -> dict[str, int]:
         if not all(local(tensor).isfinite().all() for tensor in tensors.values()):
             raise UserError("some weights are not finite")
         if keeps_staging:
@@ -86,12 +87,12 @@ def write(folder: Folder, about: Checkpoint, export: Export, tensors: dict[str, 
         if not team.rank:
             folder.remove(name, first=MANIFEST)
             hub.write_files(staging / ABOUT_MODEL, export.files)
+        ends = accumulate(local(tensor).nbytes for tensor in tensors.values())
+        return {key: end // FILE_BYTES + 1 for key, end in zip(tensors, ends, strict=True)}
 
     def finish() -> dict[str, str]:
-        ours = [*staging.glob(f"shard-{team.rank + 1:05d}-*")] + [
-            ABOUT_MODEL + "/" + file for file in export.files if not team.rank
-        ]
-        names = [Path(staging, file).relative_to(staging).as_posix() for file in ours]
+        names = [file.name for file in staging.glob(f"shard-{team.rank + 1:05d}-*")]
+        names += [f"{ABOUT_MODEL}/{file}" for file in export.files if not team.rank]
         for file in names:
             folder.send(staging / file, f"{name}/{file}")
         return {file: _checksum(staging / file) for file in names}
@@ -107,18 +108,15 @@ def write(folder: Folder, about: Checkpoint, export: Export, tensors: dict[str, 
             staging.rename(folder.local / name)
 
     try:
-        team.each(begin)
-        _save(tensors, staging, team)
-        checksums = {file: checksum for part in team.each(finish) for file, checksum in part.items()}
+        _save(tensors, dict(ChainMap(*team.each(begin))), staging, team)
+        checksums = dict(ChainMap(*team.each(finish)))
         team.first(lambda: commit(checksums))
     finally:
         if keeps_staging:
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def _save(tensors: dict[str, Tensor], staging: Path, team: Team) -> None:
-    ends = accumulate(local(tensor).nbytes for tensor in tensors.values())
-    files = {name: end // FILE_BYTES + 1 for name, end in zip(tensors, ends, strict=True)}
+def _save(tensors: dict[str, Tensor], files: dict[str, int], staging: Path, team: Team) -> None:
     writer = dcp.HuggingFaceStorageWriter(str(staging), files, save_distributed=True)
     try:
         dcp.save(tensors, storage_writer=writer, process_group=team.group, no_dist=team.size == 1)

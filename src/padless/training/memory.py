@@ -79,7 +79,9 @@ def fit_micro_tokens(parallel: Parallel, layout: Layout, device: torch.device, l
     before = peak(size)
     while True:
         used = peak(size := 2 * size)
-        room = HEADROOM * (free_bytes(device) + torch.cuda.memory_allocated(device)) if on_gpu else free_bytes(device)
+        # Either measure counts the weights, which already have their memory.
+        held = torch.cuda.memory_allocated(device) if on_gpu else 2 * before - used
+        room = (free_bytes(device) + held) * (HEADROOM if on_gpu else 1)
         ours = size + int((room - used) * (size / 2) / max(1, used - before))
         fits, before = min(parallel.ranks.each(lambda ours=ours: ours)), used  # type: ignore[misc]
         if not on_gpu or 2 * size > min(fits, wanted):
