@@ -6,9 +6,12 @@ import os
 import random
 from pathlib import Path
 
+import numpy as np
+
 VARIABLE = "PADLESS_DATA"
 FOLDER = Path(os.environ.get(VARIABLE, "data")).absolute()
 SMOL, SMOL_INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL_VOCABULARY = 64
 
 
 def read(name: str) -> list[dict]:
@@ -32,3 +35,24 @@ def dolly(*, chats: bool) -> list[dict]:
 def write(file: Path, records: list[dict]) -> str:
     file.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
     return str(file)
+
+
+def lengths(name: str, count: int | None = None) -> np.ndarray:
+    """Of a histogram in lengths/: all its items, shuffled, or so many drawn from it."""
+    sizes, counts = np.loadtxt(FOLDER / "lengths" / f"{name}.csv", np.int64, delimiter=",", skiprows=1).T
+    draws = np.random.default_rng(0)
+    return draws.choice(sizes, count, p=counts / counts.sum()) if count else draws.permutation(sizes.repeat(counts))
+
+
+def store_of_lengths(sizes: np.ndarray, folder: Path):
+    """Documents of random ids, with their tokenizer in `folder`/tokenizer."""
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    import padless
+
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(SMALL_VOCABULARY)}, "1"))
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="0").save_pretrained(folder / "tokenizer")
+    draws = np.random.default_rng(0)
+    records = ({"input_ids": draws.integers(SMALL_VOCABULARY, size=max(2, size)).tolist()} for size in sizes)
+    return padless.prepare(records, tokenizer=folder / "tokenizer", out=folder / "store")

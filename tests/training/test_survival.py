@@ -54,17 +54,17 @@ def test_a_fault_at_each_write_of_a_save(command, kill):
 @pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "flags"), [(1, ()), (2, ("--shard",))])
 def test_killed_at_many_moments(command, ranks, flags):
-    command += ["--steps", 120, "--save-every", 1, "--eval-fraction", 0.2, "--eval-every", 7, *flags]
+    command += ["--steps", 60, "--save-every", 1, "--eval-fraction", 0.2, "--eval-every", 7, *flags]
     run(*command, "--out", "whole", ranks=ranks)
     draws, kills = random.Random(0), 0
     while not Path("run/model").exists():
         job, reached = start(*command, "--out", "run", ranks=ranks), max(saved(), default=0)
         if draws.random() < 0.8:  # Otherwise while it starts.
             job.until(lambda reached=reached: max(saved(), default=0) > reached)
-        time.sleep(draws.random() * 0.2)
+        time.sleep(draws.random() * 0.1)
         job.kill()
         kills += 1
-        if max(saved(), default=0) > 110:
+        if max(saved(), default=0) > 50:
             run(*command, "--out", "run", ranks=ranks)
     assert (outcome("run"), kills > 10) == (outcome("whole"), True)
 

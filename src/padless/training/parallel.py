@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -58,9 +60,12 @@ def shard_count(options: TrainingMachineOptions, ranks: int) -> int:
 def replicated(network: nn.Module, ranks: Ranks) -> Parallel:
     if ranks.size == 1:
         return Parallel(network, ranks)
-    # Looking for unused weights also keeps the buckets as they are, so a resumed run adds in the same order.
+    # A resumed run must round as the unbroken one does. Looking for unused weights keeps the buckets as they are after
+    # the first step, and the hook divides a new gradient as it does one that already lies in its bucket.
     settings: dict[str, Any] = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
-    return Parallel(DistributedDataParallel(network, broadcast_buffers=False, **settings), ranks)
+    wrapped = DistributedDataParallel(network, broadcast_buffers=False, **settings)
+    wrapped.register_comm_hook(dist.group.WORLD, allreduce_hook)
+    return Parallel(wrapped, ranks)
 
 
 def sharded(network: Any, weights: dict[str, Tensor], ranks: Ranks, shards: int, device: torch.device) -> Parallel:
