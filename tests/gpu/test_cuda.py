@@ -5,13 +5,17 @@ from pathlib import Path
 import pytest
 import torch
 
+from padless import api
 from padless.attention import varlen
+from padless.config import options
+from tests.processes import run
 from tests.support import (
     PACKED,
     PADDED,
     documents,
     flat,
     gradient,
+    jsonl,
     load,
     packed_errors,
     relative,
@@ -94,3 +98,42 @@ def test_the_default_micro_batch_fits_in_the_memory_that_is_free():
         del ballast
         torch.cuda.empty_cache()
     assert 2048 <= run.config.machine.micro_tokens < 32768
+
+
+def test_fp16_trains_near_fp32(llama):
+    assert relative(change(llama, "half", device="cuda", precision="fp16"), change(llama, "exact")) < 5e-3
+
+
+def test_a_run_begun_on_the_gpu_goes_on_there_and_on_the_cpu(llama):
+    for epochs, device in ((1, "cuda"), (2, "cuda"), (3, "cpu")):
+        plan = {"epochs": epochs, "step_tokens": 9999}
+        weights = train(llama, RECORDS, plan=plan, optimizer=SGD, machine={"device": device})[1]
+    assert relative(flat(weights.values()) - flat(load(llama).state_dict().values()), change(llama, "cpu")) < 1e-5
+
+
+def test_a_step_waits_for_the_device_once(llama):
+    config = options.TrainConfig(
+        model=options.ModelOptions(name=str(llama)),
+        data=options.DataOptions(paths=(jsonl("a.jsonl", RECORDS),)),
+        out="run",
+        plan=options.PlanOptions(epochs=3, step_tokens=9999),
+        machine=options.TrainingMachineOptions(device="cuda", micro_tokens=100),
+    )
+    next(events := api.train(config).events)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchronizing") as caught:
+            next(events)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="one GPU")
+@pytest.mark.parametrize("flags", [(), ("--shard",)])
+def test_two_gpus_give_the_cpus_weights(llama, flags):
+    expected = change(llama, "cpu")
+    command = ["train", "--model", llama, "--data", "data.jsonl", "--out", "run", "--epochs", 3, "--step-tokens", 9999]
+    command += ["--optimizer", "momentum", "--lr", 0.5, "--schedule", "constant", "--clip-norm", 0]
+    run(*command, "--precision", "fp32", "--save-every", 1, *flags, ranks=2)
+    assert relative(flat(load("run/model").state_dict().values()) - flat(load(llama).state_dict().values()), expected) < 1e-5

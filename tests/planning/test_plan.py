@@ -8,7 +8,7 @@ import pytest
 
 from padless.planning import plan as planning
 from padless.planning.draws import splitmix64
-from padless.planning.micro import Layout, filler_size, micro_batches
+from padless.planning.micro import Layout, deal, filler_size, micro_batches
 from padless.planning.pieces import make_pieces
 from padless.planning.plan import Plan
 from padless.planning.selection import Selection
@@ -125,3 +125,18 @@ def test_micro_batches_keep_to_their_layout(layout, expected):
 
 def test_fillers_leave_few_sizes():
     assert {size + filler_size(size) for size in range(1025, 2049)} == set(range(1152, 2049, 128))
+
+
+@pytest.mark.parametrize("ranks", [2, 7, 64])
+def test_a_step_is_dealt_whole_and_level_in_cost(ranks):
+    lengths = np.random.default_rng(0).lognormal(6, 1.2, 3000).astype(int) + 2
+    step = Plan(Selection(Documents(lengths), 8192, bos=False), 10**9, seed=0).step(0)
+    shares = deal(step, Layout(1, attention_par=4096), ranks)
+    costs = np.array([(share.sizes + share.sizes**2 / 4096).sum() for share in shares])
+    assert planned_targets(shares) == every_target(lengths)
+    assert costs.max() / costs.mean() < 1.02
+
+
+def test_offsets_beyond_32_bits():
+    plan = Plan(Selection(Documents([2**28] * 9), 2**28, bos=False), 2**28, seed=0)
+    assert (plan.epoch_steps, sum(int(plan.step(n).sizes.sum()) for n in range(9))) == (9, 9 * 2**28)
