@@ -21,7 +21,7 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: bench-race bench-prepare bench-scale
+bench: bench-race bench-prepare bench-scale bench-engine
 
 bench-%: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.$* $(BENCH_FLAGS)

@@ -32,7 +32,7 @@ def run(head: str, precision: str, device: str) -> dict | None:
 
     def loss():
         if head == "padless":
-            return head_loss(hidden, weight, None, targets, LogitRule(), dtype)
+            return head_loss(hidden, weight, None, targets, LogitRule(), dtype)[0]
         if head == "stock logits":
             return F.cross_entropy((hidden.to(dtype) @ weight.to(dtype).T).float(), targets, reduction="sum")
         options = torch.nn.LinearCrossEntropyOptions()

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from pathlib import Path
 
 import torch
 
@@ -37,11 +38,12 @@ def signal_in_step(step, number, only_rank, rank):
 
 
 def killed_in_step(step, rank):
-    """Late enough for the save of the step before to have finished."""
+    """Once the step before has been saved in `run`."""
 
     def die(now, _place, _loss):
         if now == step:
-            time.sleep(0.5)
+            while not Path(f"run/checkpoints/step-{step - 1}").exists():
+                time.sleep(0.01)
             os.kill(os.getpid(), signal.SIGKILL)
 
     _before_each_pass(die)

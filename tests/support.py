@@ -1,5 +1,6 @@
 """Tiny models and tokenizers, and training done the plain way to compare with."""
 
+import itertools
 import json
 import random
 import tempfile
@@ -246,3 +247,31 @@ def packed_errors(model, lengths, precision="fp32", *, probed=None, few_sizes=Fa
     loss = probed.network(batch)["loss"] / len(batch.target_ids)
     loss.backward()
     return probed.verdict, abs(loss.item() / expected.item() - 1), relative(gradient(model), expected_gradient)
+
+
+def counting():
+    """A tokenizer's folder in which the word `n` is the id n."""
+    if not Path(".counting").exists():
+        backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(9999)}, unk_token="9998"))
+        transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="9997").save_pretrained(".counting")
+    return Path(".counting")
+
+
+def numbered_records(lengths, first=0):
+    """Documents whose ids count up through all of them, and their targets."""
+    starts = list(itertools.accumulate(map(int, lengths), initial=first))
+    records = [{"input_ids": list(range(start, stop))} for start, stop in itertools.pairwise(starts)]
+    return records, [number for record in records for number in record["input_ids"][1:]]
+
+
+def numbered(lengths, first=0):
+    records, targets = numbered_records(lengths, first)
+    stock = transformers.AutoTokenizer.from_pretrained(counting())
+    return stored(jsonl(f"{first}.jsonl", records), stock=stock), targets
+
+
+def targets_of(batch):
+    """Of numbered documents, in which each target follows the id before it."""
+    scored = batch.labels != -100
+    assert torch.equal(batch.labels[scored], batch.input_ids[scored] + 1)
+    return batch.labels[scored].tolist()

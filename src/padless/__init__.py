@@ -1,12 +1,35 @@
 """Train transformers on your own files with no padding, no leakage and no lost token."""
 
+import importlib
 import os
+from typing import TYPE_CHECKING, Any
 
 from padless.errors import UserError
-from padless.public import prepare
+from padless.public import prepare, train
 
-__all__ = ["UserError", "__version__", "prepare"]
+if TYPE_CHECKING:
+    from padless.api.wrapping import attach, wrap
+    from padless.loading.loader import Loader, Source
+    from padless.loading.stream import Stream
+    from padless.planning.packing import pack
+
+__all__ = ["Loader", "Source", "Stream", "UserError", "__version__", "attach", "pack", "prepare", "train", "wrap"]
 __version__ = "0.1.0"
 
 # Huge pages for large CPU tensors, which otherwise fault in 4 KB at a time on every step. torch reads this as it loads.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+_HOMES = {
+    **dict.fromkeys(("attach", "wrap"), "api.wrapping"),
+    **dict.fromkeys(("Loader", "Source"), "loading.loader"),
+    "Stream": "loading.stream",
+    "pack": "planning.packing",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """On first use, so that importing padless loads neither NumPy nor torch."""
+        if name not in _HOMES:
+            raise AttributeError(f"module 'padless' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"padless.{_HOMES[name]}"), name)

@@ -3,7 +3,8 @@
 import difflib
 import logging
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
@@ -12,6 +13,19 @@ class UserError(Exception):
 
 class RecordError(UserError):
     """A malformed record. Whoever knows its file and line adds them."""
+
+
+class BadValue(UserError, ValueError):
+    """A bad argument to a function that needs no files."""
+
+
+@contextmanager
+def naming(entry: str) -> Iterator[None]:
+    """Say which entry of a list any error in the block concerns."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{entry}: {error}") from None
 
 
 def warn(message: str) -> None:

@@ -100,10 +100,15 @@ def test_a_changed_starting_model_or_store_is_another_run(cli):
     assert "its starting model has changed" in cli.fails(*command)
 
 
-def test_a_run_that_saved_no_model_gives_way_to_the_mended_one(cli, command):
-    assert "not finite in fp16" in cli.fails(*command, "--lr", 1e6, "--steps", 1, "--save-dtype", "fp16")
+def test_a_run_that_saved_nothing_gives_way_to_the_mended_one(cli, command):
+    cli.fails(*command, "--lr", 1e6, "--steps", 1, "--save-dtype", "fp16", "--keep-last", 0)
     cli(*command)
     assert Path("run/model").exists()
+
+
+def test_weights_too_large_for_the_saved_precision_can_be_saved_in_another(cli, command):
+    assert "not finite in fp16" in cli.fails(*command, "--lr", 1e6, "--steps", 1, "--save-dtype", "fp16")
+    assert "from the checkpoint of step 1" in cli(*command, "--save-dtype", "fp32")
 
 
 def test_a_run_inside_its_datas_folder_is_not_data(cli, llama):
@@ -170,6 +175,7 @@ BAD = {
     "a.jsonl: the tokenizer does not load": lambda: ["--tokenizer", "a.jsonl"],
     "a.jsonl: no such file": lambda: ["--data", "nowhere/a.jsonl"],
     "Did you mean a.jsonl": lambda: ["--data", "a.jsnol"],
+    "nothing to score": lambda: ["--eval-every", 2],
     "named twice": lambda: ["--data", "./a.jsonl"],
     "tokens see the tokens after them": lambda: ["--model", save_encoder("m")],
     "not a causal language model (it is a t5": lambda: ["--model", save_only_config("m", transformers.T5Config())],
@@ -291,7 +297,7 @@ def test_held_out_examples_that_are_also_trained_are_counted(cli, command, flags
     trained = [record["text"] for record in documents([5, 9, 30])]
     Path("b.csv").write_text("\n".join(["text", trained[0], "cat", trained[2], trained[0], trained[1] + " cat"]))
     assert f"{expected} of these examples also occur in the training data" in cli(*command, *flags)
-    assert json.loads(Path("run/run.json").read_text())["held_out"]["also_in_training"] == expected
+    assert json.loads(Path("run/run.json").read_text())["held_out"]["held-out"]["also_in_training"] == expected
 
 
 def test_a_duplicate_across_the_hold_out_is_counted_or_dropped(cli, command):

@@ -36,7 +36,6 @@ def test_flags_override_the_yaml_and_model_replaces_its_section():
         ("", ["--lr", "nan"], "--lr is nan"),
         ("", ["--schedule", "step"], "'cosine', 'linear', 'constant' or 'wsd'"),
         ("", ["--out", ""], "--out is empty"),
-        ("", ["--eval-every", "5"], "nothing to score"),
         ("  shedule: linear\n", [], "run.yaml: optimizer.shedule is not an option. Did you mean optimizer.schedule"),
         ("", ["--learning-rate", "1"], "Did you mean --lr"),
         ("plan: 3\n", [], "plan is not an option"),

@@ -136,4 +136,7 @@ def test_two_gpus_give_the_cpus_weights(llama, flags):
     command = ["train", "--model", llama, "--data", "data.jsonl", "--out", "run", "--epochs", 3, "--step-tokens", 9999]
     command += ["--optimizer", "momentum", "--lr", 0.5, "--schedule", "constant", "--clip-norm", 0]
     run(*command, "--precision", "fp32", "--save-every", 1, *flags, ranks=2)
-    assert relative(flat(load("run/model").state_dict().values()) - flat(load(llama).state_dict().values()), expected) < 1e-5
+    assert (
+        relative(flat(load("run/model").state_dict().values()) - flat(load(llama).state_dict().values()), expected)
+        < 1e-5
+    )

@@ -133,7 +133,9 @@ def test_a_step_is_dealt_whole_and_level_in_cost(ranks):
     step = Plan(Selection(Documents(lengths), 8192, bos=False), 10**9, seed=0).step(0)
     shares = deal(step, Layout(1, attention_par=4096), ranks)
     costs = np.array([(share.sizes + share.sizes**2 / 4096).sum() for share in shares])
-    assert planned_targets(shares) == every_target(lengths)
+    assert sorted(piece for share in shares for piece in zip(share.examples, share.starts, strict=True)) == sorted(
+        zip(step.examples, step.starts, strict=True)
+    )
     assert costs.max() / costs.mean() < 1.02
 
 

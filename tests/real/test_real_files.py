@@ -6,9 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import transformers
 
+import padless
 from benchmarks import data
 from padless.store.store import Store
 from tests.encoding.test_turns import real as with_template
@@ -85,3 +87,22 @@ def test_one_document_of_50_mb_needs_under_2_gb(tokenizer):
     ]
     ledger, peak = subprocess.check_output([*command, "--json"], text=True).splitlines()[:2]
     assert (json.loads(ledger)["tokens"] > 10**7, int(peak.split()[0]) * 1024 < 2 * 10**9) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "capacity", "most"), [("wikipedia_512", 512, 8_138_483), ("squad_1_1_384", 384, 40_631)]
+)
+def test_the_published_histograms_pack_tightly(name, capacity, most):
+    if not (data.FOLDER / "lengths").is_dir():
+        pytest.skip("no real data")
+    lengths = data.lengths(name)
+    loads = np.bincount(padless.pack(lengths, capacity), lengths)
+    assert (len(loads) <= most, loads.min() > 0, loads.max()) == (True, True, capacity)
+
+
+def test_a_real_megatron_data_set(tmp_path):
+    if not (prefix := data.FOLDER / "foreign/megatron_int32").with_suffix(".idx").exists():
+        pytest.skip("no real data")
+    store = padless.prepare(prefix, tokenizer="distilbert/distilgpt2", out="store")
+    assert (store.ledger.records_read, store.ledger.tokens) == (100, 5945)
+    assert np.array_equal(np.concatenate([ids for ids, _ in store]), np.fromfile(prefix.with_suffix(".bin"), "<i4"))

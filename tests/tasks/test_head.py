@@ -23,12 +23,14 @@ def inputs(count=30):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize("z_loss", [0, 0.1])
 @pytest.mark.parametrize(("scale", "cap"), [(1, None), (0.25, None), (1, 3), (2, 3)])
-def test_loss_and_gradients_equal_the_formula_in_double_precision(scale, cap, dtype, tolerance):
+def test_loss_and_gradients_equal_the_formula_in_double_precision(scale, cap, dtype, tolerance, z_loss):
     leaves, targets = inputs()
     logits = F.linear(*(leaf.double() for leaf in leaves)) * scale
-    expected = F.cross_entropy(cap * torch.tanh(logits / cap) if cap else logits, targets, reduction="sum")
-    found = head_loss(*leaves, targets, LogitRule(scale, cap), dtype)
+    logits = cap * torch.tanh(logits / cap) if cap else logits
+    expected = F.cross_entropy(logits, targets, reduction="sum") + z_loss * logits.logsumexp(1).square().sum()
+    found = head_loss(*leaves, targets, LogitRule(scale, cap), dtype, 1, z_loss)[0]
     assert found.item() == pytest.approx(expected.item(), rel=tolerance)
     for ours, theirs in zip(*(torch.autograd.grad(loss / 7, leaves) for loss in (found, expected)), strict=True):
         assert relative(ours, theirs) < tolerance
@@ -36,7 +38,7 @@ def test_loss_and_gradients_equal_the_formula_in_double_precision(scale, cap, dt
 
 def test_a_confident_target_keeps_its_gradient_in_bf16():
     hidden, weight = torch.ones(1, 1, requires_grad=True), torch.tensor([[8.0], [0.0]])
-    head_loss(hidden, weight, None, torch.tensor([0]), LogitRule(), torch.bfloat16).backward()
+    head_loss(hidden, weight, None, torch.tensor([0]), LogitRule(), torch.bfloat16)[0].backward()
     assert hidden.grad.item() == pytest.approx(-8 * torch.sigmoid(torch.tensor(-8.0)).item(), rel=1e-2)
 
 
@@ -51,5 +53,5 @@ def test_no_tensor_is_larger_than_a_chunk_of_logits():
 
     leaves, targets = inputs(count=70)
     with Largest() as largest:
-        head_loss(*leaves, targets, LogitRule(cap=3), torch.float32).backward()
+        head_loss(*leaves, targets, LogitRule(cap=3), torch.float32)[0].backward()
     assert largest.size == 7 * 50

@@ -33,7 +33,7 @@ def test_fp16_trains_near_fp32_whatever_the_scale(llama):
 
 def test_the_loss_scale_reaches_the_heads_smallest_gradients():
     hidden, weight = torch.ones(1, 1), torch.tensor([[20.0], [0.0]], requires_grad=True)
-    (head_loss(hidden, weight, None, torch.tensor([0]), LogitRule(), torch.float16, 2**15) * 2**15).backward()
+    (head_loss(hidden, weight, None, torch.tensor([0]), LogitRule(), torch.float16, 2**15)[0] * 2**15).backward()
     assert weight.grad[1].item() / 2**15 == pytest.approx(math.exp(-20), rel=1e-2)  # Below the least fp16.
 
 

@@ -117,8 +117,8 @@ def test_the_last_the_best_and_the_milestones_are_kept(cli, command):
 
 def test_a_resume_reads_no_earlier_token(cli, command, monkeypatch):
     broken_off(*command, after=2)
-    read, tokens = [], Store.tokens
-    monkeypatch.setattr(Store, "tokens", lambda self, *at: read.append(len(at[0])) or tokens(self, *at))
+    read, span = [], Store.span
+    monkeypatch.setattr(Store, "span", lambda self, *at: read.append(at[2]) or span(self, *at))
     cli(*command)
     assert sum(read) == column("tokens")[2]
 

@@ -33,6 +33,10 @@ SGD = {"name": "momentum", "lr": 0.5, "schedule": "constant", "warmup_steps": 0,
 THREE_STEPS = {"epochs": 3, "step_tokens": 10_000}
 
 
+def training(run):
+    return run.data.mixture.parts[0].data
+
+
 def plainly(folder, examples, make_optimizer, clip=None):
     """The change in the weights and the losses, after three steps on all the examples."""
     model, losses = load(folder).eval(), []
@@ -53,7 +57,7 @@ def momentum(model):
 
 def error_of_momentum(folder, records=RECORDS, **machine):
     run, weights = train(folder, records, plan=THREE_STEPS, optimizer=SGD, machine=machine, dropout=0.0)
-    before, expected, _ = plainly(folder, list(run.data.store), momentum)
+    before, expected, _ = plainly(folder, list(training(run).store), momentum)
     return relative(flat(weights.values()) - before, expected)
 
 
@@ -108,7 +112,7 @@ def test_adamw_with_clipping_and_no_decay_on_norms_or_biases():
     folder = save_model("start", mlp_bias=True)
     settings = {"lr": 0.01, "schedule": "constant", "weight_decay": 0.5, "clip_norm": 0.1}
     run, weights = train(folder, RECORDS, plan=THREE_STEPS, optimizer=settings, machine={"micro_tokens": 40})
-    before, expected, losses = plainly(folder, list(run.data.store), adamw, clip=0.1)
+    before, expected, losses = plainly(folder, list(training(run).store), adamw, clip=0.1)
     assert relative(flat(weights.values()) - before, expected) < 1e-4
     assert [line["loss"] for line in read_jsonl("run/metrics.jsonl")] == pytest.approx(losses, rel=1e-6)
 
@@ -137,14 +141,14 @@ def test_a_split_document_trains_each_token_once(bos):
     if bos:
         pieces[1:] = [([ids[0], *ids[start : start + 3]], [0, 0, 1, 1][: 12 - start]) for start in (3, 5, 7, 9)]
     (line,) = read_jsonl("run/metrics.jsonl")
-    assert (line["targets"], line["tokens"]) == (10, 11 + run.data.account.tally.tokens_added)
+    assert (line["targets"], line["tokens"]) == (10, 11 + training(run).account.tally.tokens_added)
     assert line["loss"] == pytest.approx(stock_loss(load(folder), pieces).item(), rel=1e-6)
 
 
 def test_a_chat_with_three_turn_ends_is_one_piece(llama):
     run, _ = train(llama, [chat("red", "green", "blue", "cat")], plan={"epochs": 1})
-    assert run.data.account.tally.pieces == 1
-    expected = stock_loss(load(llama), list(run.data.store)).item()
+    assert training(run).account.tally.pieces == 1
+    expected = stock_loss(load(llama), list(training(run).store)).item()
     assert read_jsonl("run/metrics.jsonl")[0]["loss"] == pytest.approx(expected, rel=1e-6)
 
 
@@ -177,7 +181,7 @@ def test_evaluation_is_the_mean_over_targets_without_dropout(llama):
     scores = json.loads(Path("run/run.json").read_text())["evaluations"]
     assert [score["step"] for score in scores] == [0, 2, 3]
     for score, folder in ((scores[0], llama), (scores[-1], "run/model")):
-        expected = stock_loss(load(folder), list(run.held_out.store))
+        expected = stock_loss(load(folder), list(run.data.held_out["held-out"].store))
         assert (score["loss"], score["perplexity"]) == pytest.approx((expected.item(), expected.exp().item()), rel=1e-5)
 
 
@@ -194,7 +198,7 @@ def poison(monkeypatch, passes):
 def test_a_loss_that_is_not_finite_makes_no_update(llama, monkeypatch):
     poison(monkeypatch, {2})
     run, weights = train(llama, RECORDS, plan=THREE_STEPS | {"epochs": 4}, optimizer=SGD)
-    before, expected, _ = plainly(llama, list(run.data.store), momentum)
+    before, expected, _ = plainly(llama, list(training(run).store), momentum)
     assert relative(flat(weights.values()) - before, expected) < 1e-5
     lines = read_jsonl("run/metrics.jsonl")
     assert [(line["skipped"], line["loss"] is None) for line in lines] == [(n == 1, n == 1) for n in range(4)]

@@ -12,7 +12,7 @@ from padless.encoding.tokenizer import Tokenizer
 from padless.files.folders import fetched
 from padless.models import devices
 from padless.models.layers import attention_par, checkpoint_activations, compile_layers, first_layers
-from padless.models.source import Source, open_source
+from padless.models.source import Source, open_source, rope_barrier
 from padless.models.weights import empty_model, load_model
 from padless.planning.micro import Layout
 from padless.preparing.prepare import tokenizer_for
@@ -56,6 +56,7 @@ def build(
     shards: int = 1,
     seed: int = 0,
     dropout: float | None = None,
+    z_loss: float = 0.0,
 ) -> Built:
     """Rank 0 probes for all. A model to be sharded is whole only on its host, and is probed in its first layers."""
     devices.tune_process(device)
@@ -78,7 +79,7 @@ def build(
 
     def choose() -> tuple[Any, ...]:
         model, micro_tokens = models[0], machine.micro_tokens or memory.usual_micro_tokens(device, precision)
-        layout = Layout(micro_tokens, False, source.rope_barrier, device.type != "cpu", attention_par(model))
+        layout = Layout(micro_tokens, False, rope_barrier(source.config), device.type != "cpu", attention_par(model))
         with first_layers(model) if shards > 1 else nullcontext():
             name, required = source.options.name, machine.require_packed
             found = probe(
@@ -93,7 +94,7 @@ def build(
     (model := models.pop()).set_attn_implementation(attention)
     if compiled:
         compile_layers(model)
-    network = CausalNetwork(model, rule, precision)
+    network = CausalNetwork(model, rule, precision, z_loss)
     if shards > 1:
         parallel = sharded(network, models.pop().state_dict() if models else {}, ranks, shards, device)
     else:

@@ -1,11 +1,11 @@
 """What a `train` command means, given what its --out already holds: a new run, a resumed one, or a fork."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from padless.api.networks import find_source, find_tokenizer
+from padless.api.supplies import Stored, Stores, Streamed, supply
 from padless.config import defaults
 from padless.config.options import TrainConfig
 from padless.encoding.tokenizer import Tokenizer
@@ -15,15 +15,9 @@ from padless.files.paths import cache_folder
 from padless.models.export import source_dtype
 from padless.models.source import Source
 from padless.optim.schedules import rate
-from padless.planning.account import Data, select
-from padless.planning.plan import Plan
-from padless.preparing.prepare import STORES, Pinned, alike, open_data
-from padless.store.copies import upload
-from padless.store.manifest import MANIFEST, is_store, read_manifest
-from padless.store.store import Store
 from padless.training import checkpoints
 from padless.training.checkpoints import Checkpoint
-from padless.training.definition import Definition, check_same, fork_offset, inherit, inputs_of, options_of
+from padless.training.definition import Definition, check_same, fork_offset, inherit, options_of
 from padless.training.folder import RunFolder
 from padless.training.ranks import Ranks
 
@@ -42,9 +36,8 @@ class Outline:
     config: TrainConfig  # With every default filled in, but for the machine's.
     source: Source
     tokenizer: Tokenizer
-    data: Data
-    held_out: Data | None
-    plan: Plan
+    data: Stored | Streamed
+    stores: Stores
     definition: Definition
     start: Start | None
 
@@ -65,11 +58,15 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
     source = find_source(config.model, cache)
     tokenizer = find_tokenizer(source, config.data)
     max_length = defaults.max_length(config.plan.max_length, source.positions)
-    data, held_out = _data(config, tokenizer, max_length, run, run.earlier["stores"] if earlier else {})
-    inputs = inputs_of(source, data.store, held_out.store if held_out else None)
+    stores = Stores(config, tokenizer, run.folder, run.earlier["stores"] if earlier else {})
+    data = supply(config, stores, max_length)
+    if config.eval.every and not data.held_out:
+        raise UserError("--eval-every has nothing to score. Add --eval-data or --eval-fraction.")
+    inputs = _inputs(source, tokenizer, data)
     if any(theirs != inputs for theirs in ranks.each(lambda: inputs)):
         raise UserError("The ranks read different data or models. Give every machine the same files, or URLs.")
-    config, plan = _planned(config, source, data, max_length)
+    model, save_dtype = replace(config.model, revision=source.revision), config.save_dtype or source_dtype(source)
+    config = replace(config, model=model, plan=data.options, save_dtype=save_dtype)
 
     first_step, offset = (earlier.first_step, earlier.offset) if earlier else (0, config.skip_steps)
     if start:
@@ -77,10 +74,7 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
         offset += fork_offset(
             parent, first_step, str(config.from_checkpoint), parent.changes(options_of(config), inputs)
         )
-    epochs = config.plan.epochs
-    steps = min(
-        limit for limit in (config.plan.steps, epochs and epochs * plan.epoch_steps - offset) if limit is not None
-    )
+    steps = _last_step(data, offset)
     if steps <= first_step and not earlier:
         raise UserError(
             f"No step is left after step {first_step}, where this run would begin. Raise --steps or --epochs."
@@ -96,68 +90,28 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
         if finished and steps == earlier.steps:
             return None
         start = _newest_whole(run.folder, saved, ranks)
-    return Outline(config, source, tokenizer, data, held_out, plan, definition, start)
+    return Outline(config, source, tokenizer, data, stores, definition, start)
 
 
-def pins(ours: Outline) -> dict[str, Any]:
-    """What lets a later command find the run's stores without reading the data."""
+def _inputs(source: Source, tokenizer: Tokenizer, data: Stored | Streamed) -> dict[str, Any]:
+    digests = tokenizer.digests(data.eval_options.document_end)
     return {
-        role: {"folder": str(store.folder.absolute()), "key": store.manifest.key, "sources": store.manifest.sources}
-        for role, store in _stores(ours).items()
+        "starting model": source.digest(),
+        "vocabulary": digests["vocabulary"],
+        "chat template": digests["chat template"] if any(ledger.chats for ledger in data.ledgers) else None,
+        "data": data.digest,
+        "held-out data": {name: held.store.manifest.digest for name, held in data.held_out.items()},
     }
 
 
-def upload_stores(ours: Outline, folder: Folder) -> None:
-    """Those that the run made for itself, so that a machine with an empty disk need not make them again."""
-    for role, store in _stores(ours).items():
-        if folder.is_remote and store.folder.is_relative_to(cache_folder(ours.config.machine.cache_dir) / STORES):
-            upload(store, folder, f"{STORES}/{role}/")
-
-
-def _stores(ours: Outline) -> dict[str, Store]:
-    held_out = {"held-out": ours.held_out.store} if ours.held_out and ours.config.eval.paths else {}
-    return {"training": ours.data.store, **held_out}
-
-
-def _data(
-    config: TrainConfig, tokenizer: Tokenizer, max_length: int, run: RunFolder, pinned: dict[str, Any]
-) -> tuple[Data, Data | None]:
-    cache, fraction = cache_folder(config.machine.cache_dir), config.eval.fraction
-
-    def pin(role: str) -> Pinned | None:
-        if (found := pinned.get(role)) is None:
-            return None
-        return Pinned(found["key"], found["sources"], partial(_reopen, Path(found["folder"]), run.folder, role))
-
-    store = open_data(config.data, tokenizer, config.task, cache, run.folder.local, pin("training"))
-    data = select(store, max_length, hold_out=fraction)
-    if config.eval.paths:
-        options = replace(alike(store, config.data), paths=config.eval.paths)
-        return data, select(
-            open_data(options, tokenizer, config.task, cache, run.folder.local, pin("held-out")), max_length
-        )
-    return data, select(store, max_length, hold_out=fraction, held=True) if fraction else None
-
-
-def _reopen(path: Path, folder: Folder, role: str) -> Store | None:
-    if is_store(path) and all((path / shard.file).is_file() for shard in read_manifest(path).shards):
-        return Store(path)
-    return Store(folder.fetch(f"{STORES}/{role}")) if MANIFEST in folder.names(f"{STORES}/{role}") else None
-
-
-def _planned(config: TrainConfig, source: Source, data: Data, max_length: int) -> tuple[TrainConfig, Plan]:
-    ledger, selection = data.account.ledger, data.selection
-    options = defaults.plan(
-        replace(config.plan, max_length=max_length),
-        chats=ledger.chats > ledger.documents,
-        tokens=selection.tally.tokens_planned,
-        longest=selection.longest,
-    )
-    assert options.step_tokens
-    model, save_dtype = replace(config.model, revision=source.revision), config.save_dtype or source_dtype(source)
-    return replace(config, model=model, plan=options, save_dtype=save_dtype), Plan(
-        selection, options.step_tokens, config.seed
-    )
+def _last_step(data: Stored | Streamed, offset: int) -> int:
+    """Whichever limit comes first."""
+    options, limits = data.options, [data.options.steps]
+    if options.tokens:
+        limits.append(-(-options.tokens // data.step_tokens))
+    if options.epochs and data.epoch_steps:
+        limits.append(options.epochs * data.epoch_steps - offset)
+    return min(limit for limit in limits if limit is not None)
 
 
 def _newest_whole(folder: Folder, saved: list[int], ranks: Ranks) -> Start:

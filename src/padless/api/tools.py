@@ -23,8 +23,11 @@ from padless.models.source import open_source
 from padless.models.weights import allocate, empty_model, load_model
 from padless.planning.account import Account, Data, select
 from padless.planning.plan import Plan
+from padless.planning.tables import write_parquet
 from padless.preparing.prepare import open_data
 from padless.probing.probe import Verdict
+from padless.store.copies import store_folder
+from padless.store.store import Store
 from padless.training import checkpoints
 from padless.training.folder import MODEL_MARK
 from padless.training.ranks import Ranks, joined
@@ -65,12 +68,21 @@ def generator(config: GenerateConfig) -> Callable[[str], str]:
     return lambda prompt: complete(model, tokenizer, encoder.prompt(prompt, chat=chat), config, source.positions)
 
 
-def export(config: ExportConfig) -> int:
-    """Returns the checkpoint's step."""
+def export(config: ExportConfig) -> int | tuple[int, Account]:
+    """Returns a checkpoint's step or, of a store, the rows written and what became of its tokens."""
     cache = cache_folder(config.cache_dir)
     if (out := open_folder(config.out, cache)).names():
         raise UserError(f"{out}: already holds something. Choose another --out.")
-    about, path = checkpoints.read(open_folder(config.checkpoint, cache), "", Ranks())
+    if store := store_folder(config.folder, cache):
+        if config.pack and not config.max_length:
+            raise UserError("--pack needs the length of a row. Add --max-length.")
+        data, file = select(Store(store), config.max_length or 2**31 - 1), out.local
+        file.parent.mkdir(parents=True, exist_ok=True)
+        rows = write_parquet(data, file, config.max_length if config.pack else None)
+        out.send(file, "")
+        out.forget("")
+        return rows, data.account
+    about, path = checkpoints.read(open_folder(config.folder, cache), "", Ranks())
     files = path / checkpoints.ABOUT_MODEL
     model = empty_model(open_source(ModelOptions(name=str(files), trust_remote_code=config.trust_remote_code)))
     allocate(model, torch.device("cpu"))

@@ -8,16 +8,15 @@ from typing import Any
 import torch
 
 from padless.api.networks import Built, build
-from padless.api.outlines import Outline, outline, pins, upload_stores
+from padless.api.outlines import Outline, outline
+from padless.api.supplies import HELD_OUT, Stored, Streamed, used_tokenizer
 from padless.api.tools import scored
 from padless.config.options import TrainConfig, TrainingMachineOptions
 from padless.encoding.tokenizer import Tokenizer
-from padless.errors import warn
+from padless.evaluation.scores import Score, pooled
 from padless.files.folders import open_folder
 from padless.files.paths import cache_folder
 from padless.files.ranks import local_rank
-from padless.loading.feed import Feed
-from padless.loading.steps import Step
 from padless.models import devices
 from padless.models.export import Export, plan_export
 from padless.models.layers import weight_count
@@ -25,10 +24,7 @@ from padless.models.weights import empty_model
 from padless.optim.optimizers import STATES, build_optimizer
 from padless.optim.scale import loss_scale
 from padless.optim.schedules import rate
-from padless.planning.account import Data, overlap
-from padless.planning.micro import deal, imbalance
-from padless.planning.plan import Plan
-from padless.preparing.prepare import as_used
+from padless.planning.account import Data
 from padless.probing.probe import Verdict
 from padless.training import checkpoints, loop, memory
 from padless.training.folder import RunFolder, claimed
@@ -37,8 +33,6 @@ from padless.training.ranks import Ranks, joined
 from padless.training.saving import Event, Saver, check_space
 from padless.training.watch import Stopped, Watch
 
-TOLERATED_IMBALANCE = 1.1
-
 
 @dataclass(frozen=True)
 class Run:
@@ -46,10 +40,8 @@ class Run:
 
     config: TrainConfig  # With every default filled in.
     tokenizer: Tokenizer
-    data: Data
-    held_out: Data | None
-    also_in_training: int  # Of the held-out examples.
-    plan: Plan
+    data: Stored | Streamed
+    also_in_training: dict[str, int | None]  # Of each held-out set's examples. A stream cannot tell.
     steps: int
     progress: loop.Progress  # As it goes.
     ranks: int
@@ -73,40 +65,37 @@ def _train(config: TrainConfig) -> Generator[Any]:
         watch = Watch(ranks, config.checkpoints.seconds)
         if (ours := outline(config, run, ranks)) is None:
             return
-        config, definition, start = ours.config, ours.definition, ours.start
+        config, data, definition, start = ours.config, ours.data, ours.definition, ours.start
         built, optimizer, export, machine = _ready(ours, run, ranks, device)
         tensors, progress = checkpoints.state_of(built.model, optimizer), _progress(ours, machine)
         if start:
             ranks.each(lambda: checkpoints.load(start.path, tensors))
             ranks.each(lambda: None if local_rank() else folder.forget(checkpoints.CHECKPOINTS))
-
-        def step(number: int) -> Step:
-            pieces = ours.plan.step(number - 1 + definition.offset)
-            return Step(ours.data.store, pieces, built.layout, device, ranks.rank, ranks.size)
-
-        _check_balance(step(progress.step + 1))
-        config, seen = replace(config, machine=machine), overlap(ours.held_out, ours.data) if ours.held_out else 0
+        numbers = range(progress.step + definition.offset, definition.steps + definition.offset)
+        feed = data.feed(numbers, progress, built.layout, device, ranks, watch)
+        config, seen = (
+            replace(config, machine=machine),
+            {n: data.also_trained(held) for n, held in data.held_out.items()},
+        )
         about = checkpoints.Checkpoint(definition, _chosen(machine, ranks, device), progress, 0, {})
-        yield Run(
-            config, ours.tokenizer, ours.data, ours.held_out, seen, ours.plan, definition.steps, progress,
-            ranks.size, built.parallel.shards, built.verdict, iter(()),
-        )  # fmt: skip
+        shape = (ranks.size, built.parallel.shards)
+        yield Run(config, ours.tokenizer, data, seen, definition.steps, progress, *shape, built.verdict, iter(()))
 
         resumed = start.about if start and start.is_own else None
         with watch.listening():
-            summary = _summary(ours, built.verdict, seen)
+            summary = partial(_summary, ours, built.verdict, seen)
             ranks.first(lambda: run.begin(config, summary, progress, resumed.metrics_bytes if resumed else 0))
-            ranks.first(lambda: upload_stores(ours, folder))
+            ranks.first(ours.stores.upload)
             events = loop.train(
                 built.parallel,
                 optimizer,
                 progress,
-                Feed(map(step, range(progress.step + 1, definition.steps + 1)), watch),
+                feed,
                 steps=definition.steps,
                 rate=partial(rate, options=config.optimizer, steps=definition.steps),
                 clip_norm=config.optimizer.clip_norm,
                 seed=config.seed,
-                evaluate=partial(scored, built, ours.held_out, device, watch) if ours.held_out else None,
+                evaluate=partial(_scores, built, data.held_out, device, watch) if data.held_out else None,
                 evaluate_every=config.eval.every,
             )
             saved, event = progress.step if resumed else 0, None
@@ -121,22 +110,27 @@ def _ready(
     ours: Outline, run: RunFolder, ranks: Ranks, device: torch.device
 ) -> tuple[Built, torch.optim.Optimizer, Export, TrainingMachineOptions]:
     """All that needs memory, and the choices made for this machine. What cannot fit is refused before it is loaded."""
-    config, source, store = ours.config, ours.source, ours.data.store
+    config, source, data = ours.config, ours.source, ours.data
     empty, states = empty_model(source), STATES[config.optimizer.name]
     machine, shards = _machine(ours, empty, ranks, device), shard_count(config.machine, ranks.size)
     assert config.save_dtype and config.plan.max_length
-    tokenizer = as_used(ours.tokenizer, store.ledger, store.manifest.key)
-    export = plan_export(source, empty, tokenizer, store.manifest.stop_ids, config.save_dtype)
+    export = plan_export(source, empty, used_tokenizer(data, ours.tokenizer), data.stop_ids, config.save_dtype)
     ranks.each(lambda: memory.check_fit(config.model.name, empty, device, states, shards, ranks.size))
     ranks.first(lambda: check_space(run, config.checkpoints, weight_count(empty), states, export))
 
     built = build(
-        source, machine, device, ranks, config.plan.max_length, shards=shards, seed=config.seed, dropout=config.dropout
+        source,
+        machine,
+        device,
+        ranks,
+        config.plan.max_length,
+        shards=shards,
+        seed=config.seed,
+        dropout=config.dropout,
+        z_loss=config.z_loss,
     )
     optimizer = build_optimizer(built.model, config.optimizer)
-    tokens = machine.micro_tokens or memory.fit_micro_tokens(
-        built.parallel, built.layout, device, ours.data.selection.longest
-    )
+    tokens = machine.micro_tokens or memory.fit_micro_tokens(built.parallel, built.layout, device, data.longest)
     built = replace(built, layout=replace(built.layout, micro_tokens=tokens))
     return built, optimizer, export, replace(machine, micro_tokens=tokens, compile=built.compiled)
 
@@ -147,7 +141,7 @@ def _machine(ours: Outline, empty: Any, ranks: Ranks, device: torch.device) -> T
     earlier, now = ours.start.about.machine if ours.start and ours.start.is_own else {}, _chosen(given, ranks, device)
     if earlier.get("layout") == now["layout"] and given.precision in (None, earlier["precision"]):
         given = replace(given, **{name: earlier[name] for name in now if now[name] is None})
-    tokens = (ours.config.plan.step_tokens or 0) * (ours.definition.steps - ours.definition.first_step) // ranks.size
+    tokens = ours.data.step_tokens * (ours.definition.steps - ours.definition.first_step) // ranks.size
     compile = devices.compiling_pays(empty, device, tokens) if given.compile is None else given.compile
     return replace(
         given, precision=ranks.first(lambda: devices.choose_precision(given.precision, device)), compile=compile
@@ -163,27 +157,28 @@ def _chosen(machine: TrainingMachineOptions, ranks: Ranks, device: torch.device)
 def _progress(ours: Outline, machine: TrainingMachineOptions) -> loop.Progress:
     progress = ours.start.about.progress if ours.start else loop.Progress()
     if ours.start and not ours.start.is_own:
-        progress = loop.Progress(progress.step, progress.scale)
+        goes_on = ours.definition.offset == ours.start.about.definition.offset
+        progress = loop.Progress(progress.step, progress.scale, stream=progress.stream if goes_on else None)
     assert machine.precision
     return replace(progress, scale=loss_scale(ours.config.loss_scale, machine.precision, progress.scale))
 
 
-def _check_balance(step: Step) -> None:
-    if (slowest := imbalance(deal(step.pieces, step.layout, step.ranks), step.layout)) > TOLERATED_IMBALANCE:
-        warn(
-            f"a step of {step.tokens:,} tokens in {len(step.pieces):,} pieces is too small for {step.ranks} ranks, "
-            f"which will idle {1 - 1 / slowest:.0%} of the time. Raise --step-tokens or lower --max-length."
-        )
+def _scores(built: Built, sets: dict[str, Data], device: torch.device, watch: Watch) -> Score:
+    scores = {name: scored(built, data, device, watch) for name, data in sets.items()}
+    return scores[HELD_OUT] if scores.keys() == {HELD_OUT} else pooled(scores)
 
 
-def _summary(ours: Outline, verdict: Verdict, seen: int) -> dict[str, Any]:
+def _summary(ours: Outline, verdict: Verdict, seen: dict[str, int | None]) -> dict[str, Any]:
+    held_out = {
+        name: {**asdict(data.account), "also_in_training": seen[name]} for name, data in ours.data.held_out.items()
+    }
     return {
         "steps": ours.definition.steps,
         "probe": asdict(verdict),
-        "data": asdict(ours.data.account),
-        "held_out": {**asdict(ours.held_out.account), "also_in_training": seen} if ours.held_out else None,
+        **ours.data.account(),
+        "held_out": held_out,
         "definition": asdict(ours.definition),
-        "stores": pins(ours),
+        "stores": ours.stores.pins(),
     }
 
 

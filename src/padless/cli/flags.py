@@ -22,10 +22,11 @@ COMMANDS: dict[str, type[Section]] = {
     "export": options.ExportConfig,
     "generate": options.GenerateConfig,
     "verify": options.VerifyConfig,
+    "import": options.ImportConfig,
     "demo": options.DemoConfig,
 }
 _WITH_JSON = ("prepare", "show", "eval", "verify")
-_LISTED = {"template_args": "NAME=VALUE", "special_tokens": "TOKEN"}
+_LISTED = {"template_args": "NAME=VALUE", "special_tokens": "TOKEN", "templates": "JSON", "demonstrations": "X"}
 _PLACEHOLDERS = {int: "N", float: "X"}
 
 
@@ -68,13 +69,13 @@ def _add(parser: Any, leaf: Leaf) -> None:
     """Values stay text here; the config's own types read them."""
     optional = typing.get_origin(leaf.type) in (typing.Union, types.UnionType)
     kind = typing.get_args(leaf.type)[0] if optional else leaf.type
-    shown = leaf.default not in (MISSING, None) and kind is not bool
+    shown = leaf.default not in (MISSING, None, ()) and kind is not bool
     settings: dict[str, Any] = {"help": leaf.about.help.replace("%", "%%") + f" (default: {leaf.default})" * shown}
     if not leaf.flag.startswith("--"):
         parser.add_argument(".".join(leaf.path), metavar=leaf.flag, **settings)
         return
     if kind is bool:
-        settings["action"] = argparse.BooleanOptionalAction if optional else "store_true"
+        settings["action"] = argparse.BooleanOptionalAction if optional or leaf.default else "store_true"
     elif typing.get_origin(kind) is tuple:
         settings |= {"nargs": "+", "action": "extend", "metavar": _LISTED.get(leaf.path[-1], "PATH")}
     elif typing.get_origin(kind) is Literal:

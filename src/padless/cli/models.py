@@ -10,12 +10,14 @@ from pathlib import Path
 import torch
 
 from padless import api
+from padless.api.supplies import HELD_OUT, Stored, Streamed
 from padless.config.options import EvalConfig, ExportConfig, GenerateConfig, TrainConfig, VerifyConfig
 from padless.errors import UserError, warn
 from padless.files.folders import open_folder
 from padless.files.ranks import world_size
 from padless.files.strict_json import to_json
 from padless.models.weights import is_out_of_memory
+from padless.planning.mixture import MixturePlan
 from padless.reports import ledger
 from padless.reports.progress import describe_score, follow
 from padless.reports.settings import probe_rows, setting_rows, start_rows
@@ -43,18 +45,14 @@ def run_train(config: TrainConfig) -> list[Evaluated]:
     if (run := api.train(config)) is None:
         print(f"This run has already finished. Its model is in {result}")
         return []
-    account, held_out = run.data.account, run.held_out
-    rows = ledger.store_rows(account.ledger, account.store) + ledger.token_rows(run.data.store.manifest, run.tokenizer)
-    rows += ledger.piece_rows(account, "Training")
-    if held_out:
-        if held_out.store is not run.data.store:
-            rows += ledger.store_rows(held_out.account.ledger, held_out.account.store, "Held-out")
-        rows += ledger.piece_rows(held_out.account, "Held-out")
-        rows.append(("", f"{run.also_in_training:,} of these examples also occur in the training data"))
-    rows += probe_rows(config.model.name, run.verdict) + setting_rows(run.config, run.steps, run.plan.epoch_steps)
+    rows = _data_rows(run) + probe_rows(config.model.name, run.verdict)
+    rows += setting_rows(run.config, run.steps, run.data.step_tokens, run.data.epoch_steps)
     rows += start_rows(run.config, run.progress.step, run.ranks, run.shards)
     print(labelled(rows), flush=True)
     evaluations, stopped = follow(run.events, run.steps, console())
+    if isinstance(run.data, Streamed):
+        account = run.data.stream.ledger
+        print(labelled(ledger.store_rows(account.ledger, "") + ledger.piece_rows(account, "Streamed")))
     if run.progress.skipped:
         print(f"{count(run.progress.skipped, 'step')} made no update, for an overflow or a loss that was not finite.")
     if stopped is None:
@@ -69,8 +67,35 @@ def run_train(config: TrainConfig) -> list[Evaluated]:
     return evaluations
 
 
+def _data_rows(run: api.Run) -> ledger.Rows:
+    rows: ledger.Rows = [("Stream", "its ledger is kept in run.json as it is read, and printed at the end")]
+    trained = []
+    if isinstance(data := run.data, Stored):
+        rows, trained = [], [part.data.store for part in data.mixture.parts]
+        passes = data.plan.passes(run.steps) if isinstance(data.plan, MixturePlan) else [None]
+        for part, store, times in zip(data.mixture.parts, trained, passes, strict=True):
+            if times is not None:
+                rows.append(("Source", f"{part.name}, logged as {part.label}: {times:.3g} passes in this run"))
+            rows += ledger.store_rows(store.ledger, str(store.folder)) + ledger.token_rows(
+                store.manifest, run.tokenizer
+            )
+            rows += ledger.piece_rows(part.data.account, "Training")
+    for name, held in data.held_out.items():
+        rows += [("Held-out", name)] * (name != HELD_OUT)
+        if not any(held.store is store for store in trained):
+            rows += ledger.store_rows(held.account.ledger, held.account.store, "Held-out")
+        rows += ledger.piece_rows(held.account, "Held-out")
+        if (seen := run.also_in_training[name]) is not None:
+            rows.append(("", f"{seen:,} of these examples also occur in the training data"))
+    return rows
+
+
 def run_export(config: ExportConfig) -> None:
-    print(harmless(f"The model of step {api.export(config)} is in {open_folder(config.out, Path())}"))
+    done, out = api.export(config), open_folder(config.out, Path())
+    if isinstance(done, int):
+        print(harmless(f"The model of step {done} is in {out}"))
+    else:
+        print(labelled([*ledger.piece_rows(done[1], "Exported"), ("Parquet", f"{count(done[0], 'row')} in {out}")]))
 
 
 @_memory_advice("")

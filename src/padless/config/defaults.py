@@ -9,26 +9,34 @@ from padless.errors import UserError
 MAX_LENGTH = 8192
 DOCUMENT_STEP_TOKENS, CHAT_STEP_TOKENS = 4 * 2**20, 32 * 2**10
 STEPS_ON_SMALL_DATA = 200
+ATTENTION_PAR = 20_000.0  # For dealing steps to ranks where the model is not known: that of about a billion weights.
 
 
 def max_length(given: int | None, positions: int | None) -> int:
     if given and positions and given > positions:
         raise UserError(f"--max-length is {given}, but the model has {positions} positions. Give {positions} or less.")
-    return given or min(MAX_LENGTH, positions or MAX_LENGTH)
+    return given if given is not None else min(MAX_LENGTH, positions or MAX_LENGTH)
 
 
-def plan(given: PlanOptions, *, chats: bool, tokens: int, longest: int) -> PlanOptions:
+def plan(given: PlanOptions, *, chats: bool, tokens: int | None, longest: int) -> PlanOptions:
+    """`tokens` is those of an epoch, which a stream or a mixture of shares alone does not have."""
+    if tokens is None and (given.epochs or not (given.steps or given.tokens)):
+        raise UserError(
+            "A stream, or a mixture in which every source has a share, has no epochs. Give --steps or --tokens or, "
+            "in a mixture, give one source repeats in place of its share."
+        )
     if given.step_tokens and given.step_tokens < longest:
         raise UserError(
             f"--step-tokens is {given.step_tokens}, but the longest piece has {longest} tokens. "
             f"Give at least {longest}, or lower --max-length."
         )
     usual_step_tokens, usual_epochs = (CHAT_STEP_TOKENS, 2) if chats else (DOCUMENT_STEP_TOKENS, 1)
-    fitted = math.ceil(tokens * (given.epochs or usual_epochs) / STEPS_ON_SMALL_DATA)
+    whole = given.tokens or (tokens * (given.epochs or usual_epochs) if tokens else None)
+    fitted = math.ceil(whole / STEPS_ON_SMALL_DATA) if whole else CHAT_STEP_TOKENS
     return replace(
         given,
         step_tokens=given.step_tokens or max(longest, min(usual_step_tokens, fitted)),
-        epochs=given.epochs or (None if given.steps else usual_epochs),
+        epochs=given.epochs or (None if given.steps or given.tokens else usual_epochs),
     )
 
 

@@ -1,5 +1,7 @@
 """Every option of every command. None means that padless derives the value."""
 
+import math
+import os
 import re
 from dataclasses import dataclass, field
 from typing import Literal
@@ -50,6 +52,7 @@ class ReadOptions(Section):
 
     paths: tuple[str, ...] = option(
         "files, folders, globs, URLs, or - for standard input; or one store",
+        (),
         flag="--data",
         also=("dataset",),
         names_input=True,
@@ -97,15 +100,64 @@ class DataOptions(ReadOptions):
     min_characters: int = option("drop a record with fewer, less punctuation and repeated spaces", 0, least=0)
     min_tokens: int = option("drop a record with fewer, special tokens included", 0, least=0)
     deduplicate: bool = option("drop an example whose tokens and targets equal an earlier one's", False)
+    max_tokens: int | None = option("read the data only as far as this many, such as 2B", None, least=1, counted=True)
+    templates: tuple[str, ...] | None = option(
+        'make a record by one of these, such as {"prompt": "Say {word}", "answer": "{word}"}', None
+    )
+    transform: str | None = option(
+        "run this Python file's transform(data, num_sample, rng) on each record", None, names_input=True
+    )
+    demonstrations: tuple[float, ...] | None = option("the weights of 0, 1, 2... other records put before each", None)
+    hold_out: float = option("share of the records to mark as held out, never a demonstration", 0.0, least=0, below=1)
+    draw_seed: int = option("of each record's template, demonstrations and holding out", 0, least=0)
     workers: int | None = option(
         "processes that tokenize (default: one a core)", None, least=1, free=True, also=("num-proc",)
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.templates or self.transform) and sum(
+            map(bool, (self.templates, self.transform, self.shape, self.text_field, self.prompt_field))
+        ) > 1:
+            raise UserError("--templates and --transform say what to train on by themselves. Give no other such flag.")
+        if (weights := self.demonstrations) and not (all(0 <= w < math.inf for w in weights) and any(weights)):
+            raise UserError(f"--demonstrations is {list(weights)}. Give weights of 0 or more, one at least above 0.")
+
+
+def check_weight(share: float | None, repeats: float | None) -> None:
+    if share is not None and repeats is not None:
+        raise UserError("has both a share and repeats. Give one of them.")
+    for name, weight in (("share", share), ("repeats", repeats)):
+        if weight is not None and not 0 < weight < math.inf:
+            raise UserError(f"{name} is {weight}. Give a number above 0, or leave the source out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions(DataOptions):
+    """An entry of a mixture."""
+
+    name: str = option("what the source is called")
+    label: str | None = option("under which its loss is logged (default: its name)", None)
+    share: float | None = option("of each step; if all sources have one, they may add up to anything", None)
+    repeats: float | None = option("passes over it in an epoch (default: 1, unless it has a share)", None)
+    eval_fraction: float | None = option("share of it to hold out (default: the run's)", None, least=0, below=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_weight(self.share, self.repeats)
+        if not self.paths:
+            raise UserError("has no `data`. Give it files, or a store.")
+        if not re.fullmatch(r"\w[\w .-]*", self.name):
+            raise UserError("A name is made of letters, digits, spaces, dots and hyphens. Change it.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class HeldOutOptions(Section):
     paths: tuple[str, ...] | None = option(
-        "data to score before and after training", None, flag="--eval-data", names_input=True
+        "data to score before and after training; NAME=PATH is a set of its own",
+        None,
+        flag="--eval-data",
+        names_input=True,
     )
     fraction: float = option("share of --data to hold out instead", 0.0, flag="--eval-fraction", least=0, below=1)
     every: int | None = option("also score every so many steps", None, flag="--eval-every", least=1, free=True)
@@ -114,18 +166,33 @@ class HeldOutOptions(Section):
         super().__post_init__()
         if self.paths and self.fraction:
             raise UserError("--eval-data and --eval-fraction both name the held-out data. Give one of them.")
-        if self.every and not (self.paths or self.fraction):
-            raise UserError("--eval-every has nothing to score. Add --eval-data or --eval-fraction.")
+
+    def sets(self, unnamed: str) -> dict[str, tuple[str, ...]]:
+        found: dict[str, tuple[str, ...]] = {}
+        for word in self.paths or ():
+            named = None if os.path.lexists(word) else re.fullmatch(r"(\w[\w .-]*)=(.+)", word)
+            name, path = named.groups() if named else (unnamed, word)
+            found[name] = (*found.get(name, ()), path)
+        return found
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlanOptions(Section):
     max_length: int | None = option(_MAX_LENGTH, None, least=3)
     step_tokens: int | None = option(
-        "tokens in a step (default: by the kind and size of the data)", None, least=1, also=("batch-size",)
+        "tokens in a step (default: by the kind and size of the data)",
+        None,
+        least=1,
+        counted=True,
+        also=("batch-size",),
     )
     epochs: int | None = option("passes over the data (default: 1 for documents, 2 for chats)", None, least=1)
     steps: int | None = option("steps to run; with --epochs, whichever ends first", None, least=1)
+    tokens: int | None = option("tokens to train on, such as 20B, in place of --steps", None, least=1, counted=True)
+    shares_of: Literal["tokens", "examples"] = option("what the sources' shares are shares of", "tokens")
+    shuffle: bool = option("the data; without, it is read in its own order", True)
+    stream: bool = option("tokenize on the fly, with no store; needs --steps or --tokens", False, also=("streaming",))
+    buffer_mb: float | None = option("of a stream: the input that a rank shuffles at once (default: 8)", None, least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -211,12 +278,18 @@ class TrainConfig(Section):
     """Train a model on your files."""
 
     model: ModelOptions
-    data: DataOptions
+    data: DataOptions = DataOptions()
     out: str = option("a folder or URL for the run; the same command resumes it", free=True, also=("output-dir",))
+    sources: tuple[SourceOptions, ...] | None = option(
+        "a YAML file with a mixture, in place of --data", None, names_input=True
+    )
     task: Task = option(_TASK, "causal")
+    z_loss: float = option("add this times the mean square of the logits' log-sum-exp to the loss", 0.0, least=0)
     seed: int = option("of the order of the data, new weights and dropout", 0, least=0, below=2**63)
     dropout: float | None = option("every dropout rate of the model (default: its own)", None, least=0, below=1)
-    save_dtype: Precision | None = option("of the saved weights (default: the source's; from scratch fp32)", None)
+    save_dtype: Precision | None = option(
+        "of the saved weights (default: the source's; from scratch fp32)", None, free=True
+    )
     from_checkpoint: str | None = option("fork another run at this checkpoint of it, optimizer state included", None)
     skip_steps: int = option("pass over the data of so many steps at the start", 0, least=0)
     eval: HeldOutOptions = HeldOutOptions()
@@ -228,13 +301,23 @@ class TrainConfig(Section):
     # The flags that were named, even at their defaults. For the others, a resumed run keeps its own values.
     given: frozenset[str] = field(default=frozenset(), compare=False)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if bool(self.sources) == bool(self.data.paths):
+            raise UserError("--data and --sources both name what to train on. Give one of them.")
+        names = [source.name for source in self.sources or ()]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise UserError(f"Source {twice}: is the name of two sources. Give each its own.")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExportConfig(Section):
-    """Turn a checkpoint into a stock model."""
+    """Turn a checkpoint into a stock model, or a store into Parquet."""
 
-    checkpoint: str = option("a folder or URL such as run/checkpoints/step-100", flag="CHECKPOINT")
-    out: str = option("a new folder or URL for the model")
+    folder: str = option("a checkpoint such as run/checkpoints/step-100, or a store", flag="FOLDER")
+    out: str = option("a new folder or URL for the model, or a new .parquet file")
+    max_length: int | None = option("of a store: split or cut longer examples (default: none)", None, least=3)
+    pack: bool = option("of a store: pack its pieces into rows of --max-length", False)
     save_dtype: Precision | None = option("of the saved weights (default: the run's)", None)
     trust_remote_code: bool = option(_REMOTE_CODE, False)
     cache_dir: str | None = option(_CACHE, None)
@@ -302,6 +385,15 @@ class GenerateConfig(Section):
     seed: int = option("of the sampling", 0, least=0, below=2**63)
     device: Literal["cpu", "cuda", "mps"] | None = option("(default: the fastest present)", None)
     cache_dir: str | None = option(_CACHE, None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportConfig(Section):
+    """Print another tool's configuration as YAML for `padless train`."""
+
+    tool: Literal["cpm"] = option("whose it is", flag="TOOL")
+    path: str = option("for cpm, a mixture file", flag="FILE")
+    run_transforms: bool = option("carry over the Python files that it names, which `train` will run", False)
 
 
 @dataclass(frozen=True, kw_only=True)

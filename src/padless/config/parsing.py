@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,14 +10,18 @@ from typing import Any, ClassVar
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from padless.config.options import CONFIG_FORMAT
+from padless.config.options import CONFIG_FORMAT, SourceOptions
 from padless.config.tree import Config, Leaf, leaves, nearest
-from padless.errors import UserError, cause, suggestion
+from padless.errors import UserError, cause, naming, suggestion
 from padless.files.paths import read_text
 
 _SHORTHANDS = {"model": ("model", "name"), "data": ("data", "paths"), "optimizer": ("optimizer", "name")}
+_DATA, _SOURCES = ("data", "paths"), ("sources",)
+_MULTIPLES = {"K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
 # What a flag clears from the file, beside its own value.
 _REPLACES = {
+    _DATA: _SOURCES,
+    _SOURCES: _DATA,
     ("model", "name"): ("model",),
     ("eval", "paths"): ("eval", "fraction"),
     ("eval", "fraction"): ("eval", "paths"),
@@ -47,9 +52,14 @@ def parse(kind: type[Config], flags: Mapping[tuple[str, ...], Any], file: Path |
         if flag in flags:
             saved = {path: value for path, value in saved.items() if path[: len(replaced)] != replaced}
     values = saved | dict(flags)
+    if values.get(_SOURCES):
+        shared = {known[path].keyword: value for path, value in values.items() if path[0] == "data"}
+        values[_SOURCES] = _sources(values[_SOURCES], shared)
+    elif _DATA in known and values.get(_DATA) in (None, [], ()):
+        raise UserError(f"--data is missing. Give {known[_DATA].about.help}.")
     tree: dict[str, Any] = {path[0]: {} for path in known if len(path) > 1}
     for path, value in values.items():
-        (tree[path[0]] if len(path) > 1 else tree)[path[-1]] = _listed(value) if known[path].takes_many else value
+        (tree[path[0]] if len(path) > 1 else tree)[path[-1]] = _prepared(known[path], value)
     if "given" in kind.__dataclass_fields__:
         tree["given"] = {known[path].flag for path in values}
     try:
@@ -63,21 +73,42 @@ def parse(kind: type[Config], flags: Mapping[tuple[str, ...], Any], file: Path |
         raise UserError(f"{place} is {error['input']!r}. {error['msg']}.") from None
 
 
-def from_keywords(kind: type[Config], keywords: Mapping[str, Any]) -> Config:
+def from_keywords(kind: type[Config], keywords: Mapping[str, Any], file: Path | None = None) -> Config:
     """Each keyword is a flag, written with underscores."""
-    known = {leaf.flag.removeprefix("--").replace("-", "_"): leaf for leaf in leaves(kind)}
+    known = {leaf.keyword: leaf for leaf in leaves(kind)}
     if (name := next((name for name in keywords if name not in known), None)) is not None:
-        raise UserError(f"{name} is not an option.{suggestion(name, known)}")
-    values = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in keywords.items()}
-    return parse(kind, {known[name].path: value for name, value in values.items() if value is not None})
+        raise UserError(f"{name} is not an option.{suggestion(str(name), known)}")
+    return parse(kind, {known[name].path: value for name, value in keywords.items() if value is not None}, file)
 
 
-def _read(file: Path, known: Mapping[tuple[str, ...], Leaf]) -> dict[tuple[str, ...], Any]:
+def _sources(entries: Any, shared: dict[str, Any]) -> tuple[SourceOptions, ...]:
+    """Each entry is a source's keywords, over those of the section `data`, or a YAML file that lists some."""
+    found: list[SourceOptions] = []
+    for entry in entries if isinstance(entries, list | tuple) else [entries]:
+        if isinstance(entry, str | os.PathLike):
+            listed = _document(file := Path(entry).expanduser())
+            listed = listed.get("sources") if isinstance(listed, dict) else listed
+            if not isinstance(listed, list) or not all(isinstance(inner, dict) for inner in listed):
+                raise UserError(f"{file}: holds no list of sources, with lines such as `- name: web`. Add one.")
+            found += _sources(listed, shared)
+            continue
+        if not isinstance(entry, Mapping):
+            raise UserError(f"Source {len(found) + 1} is {entry!r}. Give its name, its data and so on.")
+        with naming(f"Source {entry.get('name') or len(found) + 1}"):
+            found.append(from_keywords(SourceOptions, {**shared, "data": None, **entry}))
+    return tuple(found)
+
+
+def _document(file: Path) -> Any:
     try:
-        document = yaml.load(read_text(file), _TextLoader)
+        return yaml.load(read_text(file), _TextLoader)
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or cause(error)
         raise UserError(f"{file}:{mark.line + 1 if mark else 1}: {problem}. Fix the YAML.") from None
+
+
+def _read(file: Path, known: Mapping[tuple[str, ...], Leaf]) -> dict[tuple[str, ...], Any]:
+    document = _document(file)
     if not isinstance(document, dict):
         raise UserError(f"{file}: this is not a run's YAML, with lines such as `out: run`. Data goes after --data.")
     if (version := document.pop("format", str(CONFIG_FORMAT))) != str(CONFIG_FORMAT):
@@ -97,8 +128,31 @@ def _read(file: Path, known: Mapping[tuple[str, ...], Leaf]) -> dict[tuple[str, 
     return {path: value for path, value in values.items() if value is not None}
 
 
-def _listed(value: Any) -> Any:
-    """An option that takes several words also takes one alone, or a mapping for NAME=VALUE."""
-    if isinstance(value, Mapping):
-        return [f"{name}={item if isinstance(item, str) else json.dumps(item)}" for name, item in value.items()]
-    return [value] if isinstance(value, str) else value
+def _prepared(leaf: Leaf, value: Any) -> Any:
+    """An option that takes several words also takes one alone, a mapping for NAME=VALUE, or mappings for JSON."""
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if leaf.about.counted and (found := re.fullmatch(r"([\d_]+(?:\.\d+)?) ?([KMBGT])", str(value).upper())):
+        return round(float(found[1]) * _MULTIPLES[found[2]])
+    if not leaf.takes_many:
+        return value
+    if isinstance(value, Mapping) and leaf.keyword != "templates":
+        several = leaf.keyword == "eval_data"
+        pairs = (
+            (name, one)
+            for name, item in value.items()
+            for one in (item if several and isinstance(item, list) else [item])
+        )
+        return [
+            f"{name}={os.fspath(item) if isinstance(item, str | os.PathLike) else json.dumps(item)}"
+            for name, item in pairs
+        ]
+    items = value if isinstance(value, list | tuple) else [value]
+    return [
+        json.dumps(i, ensure_ascii=False)
+        if isinstance(i, Mapping)
+        else os.fspath(i)
+        if isinstance(i, os.PathLike)
+        else i
+        for i in items
+    ]

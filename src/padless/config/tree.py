@@ -16,6 +16,7 @@ class About:
     flag: str | None = None  # Where it is not the field's own name.
     free: bool = False  # A free option may change while the run stays the same run; any other defines the run.
     names_input: bool = False  # What the file or model holds defines the run, and not what it is called.
+    counted: bool = False  # It may be written as 500K, 20M, 1.5B or 2T.
     also: tuple[str, ...] = ()  # What other trainers call it. Suggested from, never accepted.
     least: float | None = None
     below: float = math.inf
@@ -38,7 +39,11 @@ class Leaf:
 
     @property
     def takes_many(self) -> bool:
-        return self.type in (tuple[str, ...], tuple[str, ...] | None)
+        return self.type in (tuple[str, ...], tuple[str, ...] | None, tuple[float, ...] | None)
+
+    @property
+    def keyword(self) -> str:
+        return self.flag.removeprefix("--").replace("-", "_")
 
     def value(self, config: "Section") -> Any:
         found: Any = config
@@ -56,7 +61,7 @@ class Section:
     def __post_init__(self) -> None:
         for leaf in leaves(type(self)):
             value, least, below = leaf.value(self), leaf.about.least, leaf.about.below
-            if value in ("", ()) or (isinstance(value, tuple) and "" in value):
+            if (value in ("", ()) and value != leaf.default) or (isinstance(value, tuple) and "" in value):
                 raise UserError(f"{leaf.flag} is empty. Give it a value.")
             if value is not None and least is not None and not least <= value < below:
                 limit = f" and below {below}" if below < math.inf else ""
@@ -83,6 +88,10 @@ def leaves(section: type[Section], path: tuple[str, ...] = ()) -> Iterator[Leaf]
             yield from leaves(field.type, (*path, field.name))
         elif "about" in field.metadata:
             yield Leaf((*path, field.name), field.type, field.default, field.metadata["about"])
+
+
+def as_keywords(section: Section) -> dict[str, Any]:
+    return {leaf.keyword: leaf.value(section) for leaf in leaves(type(section))}
 
 
 def with_values(config: Config, values: Mapping[tuple[str, ...], Any]) -> Config:

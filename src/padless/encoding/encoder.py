@@ -16,7 +16,7 @@ from padless.config.options import DataOptions
 from padless.encoding.controls import Controls
 from padless.encoding.messages import is_trained
 from padless.encoding.ready import ready_ids
-from padless.encoding.shapes import Chat, Document, Dropped, Ids, Shapes, has_characters, texts_of, well_formed
+from padless.encoding.shapes import Chat, Content, Document, Dropped, Ids, Shapes, has_characters, texts_of, well_formed
 from padless.encoding.template import Template
 from padless.encoding.tokenizer import Rules
 from padless.encoding.tokenizing import Tokens
@@ -86,7 +86,10 @@ class Encoder:
         return Turns(self._template, self._controls.pattern)
 
     def draft(self, record: dict[str, Any]) -> Draft | Example | Dropped:
-        content, least = self.shapes.recognise(record), self._options.min_characters
+        return self.draft_of(self.shapes.recognise(record))
+
+    def draft_of(self, content: Content) -> Draft | Example | Dropped:
+        least = self._options.min_characters
         if least and (texts := texts_of(content)) and not has_characters(" ".join(texts), least):
             return Dropped("too few characters")
         match content:

@@ -13,7 +13,11 @@ NO_LABEL = -100
 
 def ready_ids(fields: dict[str, Any], vocabulary: int) -> tuple[NDArray[np.uint32], NDArray[np.bool_]]:
     """The ids as they are, less any padding, and which of them are trained."""
-    columns = {name: _integers(value, name) for name, value in fields.items() if value not in (None, "")}
+    columns = {
+        name: _integers(value, name)
+        for name, value in fields.items()
+        if value is not None and not (isinstance(value, str) and not value)
+    }
     if len(columns.pop("seq_lengths", ())) > 1:
         raise RecordError('holds several examples ("seq_lengths"), which would read each other. Give them unpacked')
     ids = columns["input_ids"]
@@ -34,6 +38,8 @@ def ready_ids(fields: dict[str, Any], vocabulary: int) -> tuple[NDArray[np.uint3
 
 
 def _integers(value: Any, name: str) -> NDArray[np.int64]:
+    if isinstance(value, np.ndarray):  # From a binary file.
+        return value
     value = decoded(value, f'"{name}"')
     if not isinstance(value, list) or not set(map(type, value)) <= {int, bool} or max(map(abs, value), default=0) >> 63:
         raise RecordError(f'"{name}" is {shown(value)}, not a list of whole numbers. Fix it')

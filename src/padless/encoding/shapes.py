@@ -84,7 +84,7 @@ class Shapes:
 
     def recognise(self, record: dict[str, Any]) -> Content:
         named = tidied({name: value for name, value in record.items() if tidy(name) in self.known})
-        named |= {tidy(path): _at(path, named, record) for path in self._paths}
+        named |= {tidy(path): value_at(path, record) for path in self._paths}
         shape = self._choose(named, record)
         own, extras = self._shapes[shape]
         used = {*own, *extras, *(name.partition(".")[0] for name in own)}
@@ -129,10 +129,10 @@ class Shapes:
         return max(filled, key=filled.__getitem__)
 
 
-def _at(path: str, named: dict[str, Any], record: dict[str, Any]) -> Any:
+def value_at(path: str, record: dict[str, Any]) -> Any:
     """The value at a dotted path. A field whose own name holds the dots comes first."""
-    if tidy(path) in named:
-        return named[tidy(path)]
+    if whole := [value for name, value in record.items() if tidy(name) == tidy(path)]:
+        return whole[0]
     value: Any = record
     for place, step in enumerate(steps := path.split(".")):
         if _is_blank(value) or _is_blank(value := decoded(value, shown(".".join(steps[:place])))):
@@ -148,7 +148,11 @@ def _at(path: str, named: dict[str, Any], record: dict[str, Any]) -> Any:
 
 
 def _is_blank(value: Any) -> bool:
-    return not value or value.isspace() if isinstance(value, str) else value is None or value == []
+    return (
+        not value or value.isspace()
+        if isinstance(value, str)
+        else value is None or (isinstance(value, list) and not value)
+    )
 
 
 def _pair(prompt: Any, answer: Any, named: dict[str, Any], own: tuple[str, ...]) -> Content:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,17 @@ class Score:
     loss: float  # The mean over all targets, in nats.
     perplexity: float
     targets: int
+    sets: dict[str, "Score"] = field(default_factory=dict)  # Where it is pooled from named ones.
+
+
+def pooled(sets: dict[str, Score]) -> Score:
+    targets = sum(score.targets for score in sets.values())
+    return replace(_score(sum(score.loss * score.targets for score in sets.values()), targets), sets=sets)
+
+
+def _score(total: float, targets: int) -> Score:
+    loss = total / targets
+    return Score(loss, math.inf if loss > 700 else math.exp(loss), targets)
 
 
 @torch.no_grad()
@@ -28,5 +39,4 @@ def score(network: nn.Module, feed: Feed, of_all_ranks: Callable[[Tensor], Tenso
         total += math.fsum(of_all_ranks(sums).tolist())
         targets += step.targets
     network.train(was_training)
-    loss = total / targets
-    return Score(loss, math.inf if loss > 700 else math.exp(loss), targets)
+    return _score(total, targets)

@@ -8,7 +8,7 @@ import stat
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -26,7 +26,7 @@ _PAPERS = re.compile(
     r"|.*(~|\.(bak|md5|sha\d*|crc|lock|py|sh|ipynb))|(md5|sha\d*)sums(\.txt)?",
     re.I,
 )
-_OF_RECORDS = re.compile(r"\.(jsonl?|jsonlines|ndjson|csv|tsv|parquet|arrow|feather)(\.\w+)?$", re.I)
+_OF_RECORDS = re.compile(r"\.(jsonl?|jsonlines|ndjson|csv|tsv|parquet|arrow|feather|idx)(\.\w+)?$", re.I)
 _HELD_OUT = re.compile(r"(?<![a-z])(test|valid|validation|val|dev|eval)(?![a-z])", re.I)
 
 
@@ -38,6 +38,7 @@ class Input:
     stamp: str | None = None  # Changes whenever the content may have. None if nothing tells: such input is always read.
     open: Callable[[], Any] | None = None  # Gives a binary file,
     rows: Iterable[Any] = ()  # or else these are the records.
+    tokens: "Input | None" = None  # The .bin of a Megatron index. `size` is that of both.
 
 
 def from_python(data: Any) -> tuple[list[str], list[Input]]:
@@ -63,8 +64,12 @@ def expand(paths: Sequence[str], own: Collection[Path] = ()) -> list[Input]:
     """In the order given, and sorted inside each folder or glob. Our `own` folders may lie inside one of data."""
     skipped = {str(folder.resolve()) for folder in own}
     found: dict[str, Input] = {}
-    for path in (name for pattern in paths for name in _spelled_out(pattern)):
-        listed = _remote(path) if is_url(path) else _local(path, skipped)
+
+    def listing(path: str) -> dict[str, Input]:
+        return _remote(path) if is_url(path) else _local(path, skipped)
+
+    for path in _by_their_indexes([name for pattern in paths for name in _spelled_out(pattern)]):
+        listed = _paired(listing(path), listing)
         if not listed:
             raise UserError(f"{path}: holds no file of data. Name a file, or a folder of them.")
         kept = {id(file) for file in _without_papers(list(listed.values()))}
@@ -74,6 +79,37 @@ def expand(paths: Sequence[str], own: Collection[Path] = ()) -> list[Input]:
             if id(file) in kept:
                 found[identity] = file
     return list(found.values())
+
+
+def refuse_pickles(names: Iterable[str]) -> None:
+    if name := next((name for name in names if name == "meta.bin" or name.endswith("/meta.bin")), None):
+        raise UserError(
+            f"{name}: is part of CPM's binary store, whose pickles could run code. Give the JSONL it came from."
+        )
+
+
+def _by_their_indexes(paths: list[str]) -> Iterator[str]:
+    """A Megatron data set may be named by its .idx, its .bin, both, or what they have in common."""
+    for path in paths:
+        index = path.removesuffix(".bin") + ".idx"
+        is_part = path.endswith(".bin")
+        if not is_url(path):
+            there = Path(index).expanduser()
+            is_part = is_part or not Path(path).expanduser().exists()
+            is_part = is_part and (there.is_file() or bool(glob.glob(str(there), recursive=True)))  # noqa: PTH207
+        if not is_part or index not in paths:
+            yield index if is_part else path
+
+
+def _paired(listed: dict[str, Input], listing: Callable[[str], dict[str, Input]]) -> dict[str, Input]:
+    refuse_pickles(file.name for file in listed.values())
+    for identity, file in list(listed.items()):
+        if file.name.endswith(".idx"):
+            ((other, tokens),) = listing(file.name.removesuffix(".idx") + ".bin").items()
+            stamp = file.stamp and tokens.stamp and f"{file.stamp} {tokens.stamp}"
+            listed[identity] = replace(file, size=file.size + tokens.size, stamp=stamp, tokens=tokens)
+            listed.pop(other, None)
+    return listed
 
 
 def _spelled_out(pattern: str) -> Iterable[str]:

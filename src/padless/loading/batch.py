@@ -1,7 +1,7 @@
 """A micro-batch: the tensors of one forward pass."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,16 @@ from padless.store.index import Integers
 NO_TARGET = -100
 
 
+def _none() -> Tensor:
+    return torch.zeros(0, dtype=torch.long)
+
+
 @dataclass(frozen=True)
 class MicroBatch:
-    """Token tensors are flat, [T]. In the padded layout they hold `len(lengths)` rows of equal width, end to end."""
+    """Token tensors are flat, [T]. In the padded layout they hold `len(lengths)` rows of equal width, end to end.
+
+    In fixed rows they are [rows, length], and all places count through the rows, end to end.
+    """
 
     input_ids: Tensor
     position_ids: Tensor
@@ -26,20 +33,49 @@ class MicroBatch:
     cu_seqlens: Tensor  # int32, [pieces + 1]
     target_places: Tensor  # [targets] The tokens after which a target comes,
     target_ids: Tensor  # [targets] and that target.
-    lengths: Integers  # Of the pieces, and of the filler if there is one. On the host.
+    lengths: Integers  # Of the pieces, and of any filler. On the host.
     padded: bool
     counts: Mapping[str, int]  # What each loss is divided by: the whole step's count, not this micro-batch's.
+    # For each real piece:
+    example_ids: Tensor = field(default_factory=_none)  # Its example's index in the store,
+    offsets: Tensor = field(default_factory=_none)  # where its first stored token lies in that example,
+    label_ids: Tensor = field(default_factory=_none)  # and, in a mixture, its label's index in `label_names`.
+    label_names: Sequence[str] = ()
+    place: Callable[[int], str] = str  # From an example's index to its file and line.
 
     @property
     def labels(self) -> Tensor:
         """The targets, already shifted."""
-        return torch.full_like(self.input_ids, NO_TARGET).index_copy(0, self.target_places, self.target_ids)
+        blank = torch.full_like(self.input_ids, NO_TARGET)
+        return blank.view(-1).index_copy_(0, self.target_places, self.target_ids).view_as(blank)
+
+    @property
+    def max_seqlen(self) -> int:
+        return int(self.lengths.max())
+
+    @property
+    def piece_labels(self) -> list[str]:
+        return [self.label_names[number] for number in self.label_ids.tolist()]
+
+    @property
+    def places(self) -> list[str]:
+        """Each real piece's `file:line`."""
+        return list(map(self.place, self.example_ids.tolist()))
+
+    def to(self, device: torch.device | str) -> "MicroBatch":
+        values = {part.name: getattr(self, part.name) for part in fields(self)}
+        moved: dict[str, Any] = {
+            k: on_device(v, torch.device(device)) for k, v in values.items() if isinstance(v, Tensor)
+        }
+        return replace(self, **moved)
 
 
-def on_device(values: NDArray[Any], device: torch.device) -> Tensor:
+def on_device(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
     """From pinned memory, a copy to a GPU does not wait for the work that is queued there."""
-    tensor = torch.from_numpy(values)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def blank(lengths: Integers, layout: Layout, device: torch.device, *, trained: bool) -> MicroBatch:
@@ -55,31 +91,41 @@ def collate(
     counts: Mapping[str, int],
     layout: Layout,
     device: torch.device,
+    rows: Integers | None = None,
 ) -> MicroBatch:
-    """Lay out pieces that are given end to end. A piece's first token is never a target, whatever its flag."""
-    positions, segments = places_in_runs(lengths), np.repeat(np.arange(len(lengths)), lengths)
-    targets = np.flatnonzero(trained & (positions > 0))
-    places, size = np.arange(len(ids)), len(ids)
-    if layout.padded:
+    """Lay out pieces that are given end to end. A piece's first token is never a target, whatever its flag.
+
+    For a layout of fixed rows, `rows` holds each piece's, rising.
+    """
+    firsts, size, shape = lengths.cumsum() - lengths, len(ids), (-1,)
+    positions, segments = places_in_runs(lengths), np.arange(len(lengths), dtype=np.int32).repeat(lengths)
+    (trained := trained.copy())[firsts] = False
+    targets, starts, blank_segment = np.flatnonzero(trained), None, -1
+    if layout.rows and rows is not None:
+        shape, size = layout.rows, layout.rows[0] * layout.rows[1]  # type: ignore[assignment]
+        starts = rows * layout.rows[1] + firsts - firsts[np.searchsorted(rows, rows)]
+        lengths_with_gaps = np.diff(np.union1d([*starts, *starts + lengths], np.arange(0, size + 1, layout.rows[1])))
+        places, lengths = starts.repeat(lengths) + positions, lengths_with_gaps.astype(np.int64)
+    elif layout.padded:
         places, size = segments * lengths.max() + positions, len(lengths) * int(lengths.max())
     elif layout.few_sizes and (filler := filler_size(size)):
-        lengths, size = np.append(lengths, filler), size + filler
+        places, blank_segment, lengths, size = np.arange(size), len(lengths), np.append(lengths, filler), size + filler
+    else:
+        places = None
 
-    def spread(values: Integers, padding: int) -> Integers:
-        laid_out = np.full(size, padding)
-        laid_out[places] = values
-        return laid_out
-
-    def tensor(values: Integers, dtype: type = np.int64) -> Tensor:
-        return on_device(values.astype(dtype), device)
+    def spread(values: NDArray[Any], padding: int) -> Tensor:
+        if places is not None:
+            (laid_out := np.full(size, padding, values.dtype))[places] = values
+            values = laid_out
+        return on_device(values.reshape(shape), device)
 
     return MicroBatch(
-        input_ids=tensor(spread(ids, 0)),
-        position_ids=tensor(spread(positions, 0)),
-        segment_ids=tensor(spread(segments, -1 if layout.padded else len(lengths) - 1), np.int32),
-        cu_seqlens=tensor(np.append(0, lengths.cumsum()), np.int32),
-        target_places=tensor(places[targets - 1]),
-        target_ids=tensor(ids[targets]),
+        input_ids=spread(ids := ids.astype(np.int64, copy=False), 0),
+        position_ids=spread(positions, 0),
+        segment_ids=spread(segments, blank_segment),
+        cu_seqlens=on_device(np.append(0, lengths.cumsum()).astype(np.int32), device),
+        target_places=on_device(targets - 1 if places is None else places[targets - 1], device),
+        target_ids=on_device(ids[targets], device),
         lengths=lengths,
         padded=layout.padded,
         counts=counts,

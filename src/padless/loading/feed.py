@@ -4,7 +4,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from itertools import islice
+from typing import Any, TypeVar
 
 import torch
 
@@ -12,6 +13,8 @@ from padless.loading.batch import MicroBatch
 from padless.loading.steps import Step
 
 AHEAD = 8  # Steps and micro-batches.
+
+Item = TypeVar("Item")
 
 
 class Feed:
@@ -22,29 +25,29 @@ class Feed:
         self._steps, self._before_pass = steps, before_pass
 
     def __iter__(self) -> Iterator[tuple[Step, Iterator[MicroBatch]]]:
-        items = self._items()
-        with ThreadPoolExecutor(1, "padless-feed") as thread:
-            queue = deque(thread.submit(next, items, None) for _ in range(AHEAD))
+        for step in (items := self._ahead(self._items(), AHEAD)):
+            yield step, self._watched(islice(items, len(step)))
 
-            def take() -> Any:
-                began = time.perf_counter()
-                item = queue.popleft().result()
-                self.waited += time.perf_counter() - began
-                queue.append(thread.submit(next, items, None))
-                return item
-
-            def batches(count: int) -> Iterator[MicroBatch]:
-                for _ in range(count):
-                    self._before_pass()
-                    yield take()
-
-            while (step := take()) is not None:
-                yield step, batches(len(step))
-
-    def _items(self) -> Iterator[Step | MicroBatch]:
+    def _items(self) -> Iterator[Any]:
         for step in self._steps:
             if step.device.type == "cuda" and step.device.index is not None:
                 torch.cuda.set_device(step.device)  # A new thread would pin its memory through the first GPU.
             len(step)  # Deals it here, and not in the thread that trains.
             yield step
             yield from step
+
+    def _watched(self, batches: Iterable[MicroBatch]) -> Iterator[MicroBatch]:
+        for batch in batches:
+            self._before_pass()
+            yield batch
+
+    def _ahead(self, items: Iterator[Item], depth: int) -> Iterator[Item]:
+        with ThreadPoolExecutor(1, "padless-feed") as thread:
+            queue = deque(thread.submit(next, items, None) for _ in range(depth))
+            while True:
+                began, item = time.perf_counter(), queue.popleft().result()
+                self.waited += time.perf_counter() - began
+                if item is None:
+                    return
+                queue.append(thread.submit(next, items, None))
+                yield item

@@ -32,7 +32,9 @@ class Export:
         # transformers refuses to save some generation configs that it loads, so it is given a blank one.
         model.generation_config = GenerationConfig()
         if not all(weight.isfinite().all() for weight in model.to(DTYPES[self.dtype]).parameters()):
-            raise UserError(f"Some weights are not finite in {self.dtype}, so no model was saved. Lower --lr.")
+            raise UserError(
+                f"Some weights are not finite in {self.dtype}, so no model was saved. Try --save-dtype fp32."
+            )
         with staged_folder(folder) as staging:
             model.save_pretrained(staging)
             hub.write_files(staging, self.files)

@@ -34,13 +34,6 @@ class Source:
         return limit if limit and limit > 0 else None
 
     @property
-    def rope_barrier(self) -> int | None:
-        """LongRoPE switches its frequencies for a whole batch once any piece is longer than this."""
-        rope = getattr(self.config.get_text_config(), "rope_parameters", None) or {}
-        kinds = [rope, *(inner for inner in rope.values() if isinstance(inner, dict))]
-        return next((k["original_max_position_embeddings"] for k in kinds if k.get("rope_type") == "longrope"), None)
-
-    @property
     def is_local(self) -> bool:
         return Path(self.options.name).expanduser().exists()
 
@@ -94,6 +87,13 @@ def open_source(options: ModelOptions) -> Source:
     if config.is_encoder_decoder or auto_class(config) is None:
         raise not_causal(options.name, f"it is a {config.model_type} model")
     return Source(options, folder, config, json.loads(file.read_bytes()))
+
+
+def rope_barrier(config: Any) -> int | None:
+    """LongRoPE switches its frequencies for a whole batch once any piece is longer than this."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    kinds = [rope, *(inner for inner in rope.values() if isinstance(inner, dict))]
+    return next((k["original_max_position_embeddings"] for k in kinds if k.get("rope_type") == "longrope"), None)
 
 
 def not_causal(name: str, evidence: str) -> UserError:

@@ -1,6 +1,7 @@
 """The ledger of a store and of the pieces made from it, as `train` and `eval` report it."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
 
@@ -33,6 +34,14 @@ class Data:
 
 
 def select(store: Store, max_length: int, *, hold_out: float = 0, held: bool = False) -> Data:
+    if (
+        hold_out
+        and hold_out != store.hold_out
+        and (store.hold_out or "demonstrations" in store.manifest.key["options"])
+    ):
+        raise UserError(
+            f"{store.folder}: its hold-out was settled when it was made. Prepare it with --hold-out {hold_out}."
+        )
     selection = Selection(store, max_length, bos=store.manifest.start_id is not None, hold_out=hold_out, held=held)
 
     def places(fate: str) -> list[str]:
@@ -41,6 +50,8 @@ def select(store: Store, max_length: int, *, hold_out: float = 0, held: bool = F
         return [store.place(int(example)) for example in islice(examples, PLACES_SHOWN)]
 
     account = Account(str(store.folder), store.manifest.ledger, selection.tally, places("cut"), places("dropped"))
+    if not selection.tally.examples and held:
+        raise UserError(f"{store.folder}: none of its records was drawn to be held out. Hold out a larger share.")
     if not selection.tally.examples:
         raise UserError(f"--eval-fraction {hold_out} holds out every example. Lower it, or give more data.")
     if not selection.tally.targets:
@@ -51,7 +62,32 @@ def select(store: Store, max_length: int, *, hold_out: float = 0, held: bool = F
     return Data(store, selection, account)
 
 
-def overlap(held_out: Data, training: Data) -> int:
+def counted(counts: Mapping[str, int]) -> Account:
+    """A stream's, from its counts by `part/name`."""
+
+    def part(wanted: str) -> dict[str, int]:
+        return {name.partition("/")[2]: number for name, number in counts.items() if name.startswith(wanted + "/")}
+
+    tally, stored = Tally(**part("tally")), Counter(part("stored"))
+    ledger = Ledger(
+        records_read=counts.get("records/read", 0),
+        records_kept=tally.examples,
+        records_dropped=part("dropped"),
+        documents=tally.examples - stored["chats"],
+        chats=stored["chats"],
+        tokens=tally.tokens_stored,
+        targets=stored["targets"],
+        unknown_tokens=stored["unknown"],
+        unknown_share=stored["unknown"] / max(1, tally.tokens_stored),
+        formats={},
+        shapes=part("shapes"),
+        unused_fields=list(part("unused")),
+        notes={note: number for note, number in part("notes").items() if number},
+    )
+    return Account("", ledger, tally, [], [])
+
+
+def overlap(held_out: Data, training: Iterable[Data]) -> int:
     """How many held-out examples are, token for token, among the training examples."""
 
     def digests(data: Data) -> Iterator[Digests]:
@@ -60,7 +96,7 @@ def overlap(held_out: Data, training: Data) -> int:
 
     wanted, counts = np.unique(np.concatenate([*digests(held_out)]), return_counts=True)
     found = np.zeros(len(wanted), bool)
-    for block in digests(training):
+    for block in chain.from_iterable(map(digests, training)):
         places = np.searchsorted(wanted, block) % len(wanted)
         found[places[wanted[places] == block]] = True
     return int(counts[found].sum())

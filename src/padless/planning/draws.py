@@ -14,6 +14,8 @@ class Purpose(IntEnum):
     WINDOW_ORDER = 3
     PIECE_ORDER = 4
     DROPOUT = 5
+    ROW_ORDER = 6
+    FILE_ORDER = 7
 
 
 def splitmix64(state: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -2,11 +2,13 @@
 
 import heapq
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
+from padless.planning.packing import pack
 from padless.planning.pieces import Pieces
 
 
@@ -17,6 +19,8 @@ class Layout:
     barrier: int | None = None  # Pieces longer than this never share a micro-batch with the others.
     few_sizes: bool = False  # Add a filler, for a device that chooses or compiles kernels anew for each shape.
     attention_par: float = math.inf  # The length at which a piece's attention costs as much as all else.
+    in_order: bool = False  # Keep the pieces as they come, though like lengths together are faster.
+    rows: tuple[int, int] | None = None  # Each micro-batch is so many rows of this length.
 
     def costs(self, pieces: Pieces) -> NDArray[np.float64]:
         return pieces.sizes * (1 + pieces.sizes / self.attention_par)
@@ -26,13 +30,25 @@ def deal(pieces: Pieces, layout: Layout, ranks: int) -> list[Pieces]:
     """Each rank's share: the costliest piece that is left goes to the rank that has least."""
     if ranks == 1:
         return [pieces]
-    pieces = pieces[np.argsort(-pieces.sizes, kind="stable")]
+    costliest = np.argsort(-pieces.sizes, kind="stable")
     loads, shares = [(0.0, rank) for rank in range(ranks)], [list[int]() for _ in range(ranks)]
-    for place, cost in enumerate(layout.costs(pieces).tolist()):
+    for place, cost in zip(costliest.tolist(), layout.costs(pieces)[costliest].tolist(), strict=True):
         load, rank = loads[0]
         heapq.heapreplace(loads, (load + cost, rank))
         shares[rank].append(place)
-    return [pieces[np.array(share, np.intp)] for share in shares]
+    return [pieces[np.array(sorted(share), np.intp)] for share in shares]
+
+
+def passes(pieces: Pieces, layout: Layout, ranks: int) -> list[list[Pieces]]:
+    """Each rank's micro-batches. Those of fixed rows all cost the same, so they are dealt in turn."""
+    if layout.rows is None:
+        return [micro_batches(share, layout) for share in deal(pieces, layout, ranks)]
+    height, length = layout.rows
+    rows = pack(pieces.sizes, length) if pieces.rows is None else pieces.rows - pieces.rows[0]
+    pieces, rows = replace(pieces, rows=rows % height)[np.argsort(rows, kind="stable")], np.sort(rows)
+    edges = np.searchsorted(rows, np.arange(0, rows[-1] + height + 1, height))
+    batches = [pieces[start:stop] for start, stop in pairwise(edges)]
+    return [batches[rank::ranks] for rank in range(ranks)]
 
 
 def imbalance(shares: list[Pieces], layout: Layout) -> float:
@@ -43,7 +59,8 @@ def imbalance(shares: list[Pieces], layout: Layout) -> float:
 
 def micro_batches(pieces: Pieces, layout: Layout) -> list[Pieces]:
     """Longest first, so that like lengths lie together. A piece above `micro_tokens` goes alone."""
-    pieces = pieces[np.argsort(-pieces.sizes, kind="stable")]
+    if not layout.in_order:
+        pieces = pieces[np.argsort(-pieces.sizes, kind="stable")]
     ends = pieces.sizes.cumsum()
     above = int((pieces.sizes > layout.barrier).sum()) if layout.barrier else 0
     batches, start = [], 0

@@ -19,16 +19,23 @@ class Pieces:
     sizes: Integers
     prefixed: NDArray[np.bool_]
     targets: Integers
+    rows: Integers | None = None  # Rising, where they have been packed.
 
     def __len__(self) -> int:
         return len(self.examples)
 
     def __getitem__(self, which: slice | NDArray[Any]) -> "Pieces":
-        return Pieces(*(getattr(self, field.name)[which] for field in fields(self)))
+        return Pieces(*(column[which] for column in vars(self).values() if column is not None))
+
+    @staticmethod
+    def none() -> "Pieces":
+        empty = np.zeros(0, np.int64)
+        return Pieces(empty, empty, empty, empty > 0, empty, empty)
 
     @staticmethod
     def join(parts: Sequence["Pieces"]) -> "Pieces":
-        return Pieces(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(Pieces)))
+        """Without their rows."""
+        return Pieces(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(Pieces)[:-1]))
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,8 @@ class Selection:
         return make_pieces(index, self.chosen(index), self._max_length, bos=self._bos)
 
     def chosen(self, index: Index) -> NDArray[np.bool_]:
+        if index.held is not None:
+            return index.held == self._held
         stop = index.first + len(index.lengths)
         held = np.zeros(len(index.lengths), bool)
         # Rounded, since 0.07 * 100 is a little over 7. The seed plays no part: runs that differ in it can be compared.

@@ -1,12 +1,14 @@
 """A batch of records to rows of a shard: the work of one process, with every record accounted for."""
 
 from collections import Counter
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from padless.config.options import DataOptions
+from padless.encoding.drawn import FEWER, Draws, Rewriter, demonstrated
 from padless.encoding.encoder import Draft, Encoder, Example
-from padless.encoding.shapes import Dropped
+from padless.encoding.shapes import Chat, Content, Dropped
 from padless.encoding.tokenizer import Rules
 from padless.errors import RecordError, UserError
 from padless.readers.record import Record
@@ -14,6 +16,7 @@ from padless.store.shards import to_rows
 
 MALFORMED = "malformed"
 UNUSED_FIELDS_SHOWN = 20
+_RECORD_BYTES = 64  # What any record costs, so that a shard of tiny ones is bounded too.
 
 # By part and name: ("dropped", reason), ("formats", format), ("shapes", shape), ("unused", field), ("notes", note),
 # ("stops", token id), ("records", "read").
@@ -34,12 +37,18 @@ class Batch:
     names: dict[int, str] = field(default_factory=dict)  # Of those files.
     size: int = 0
 
+    def add(self, file: int, name: str, record: Record) -> None:
+        self.records.append((file, record))
+        self.names[file] = name
+        self.size += record.size + _RECORD_BYTES
+
 
 @dataclass(frozen=True)
 class Encoded:
     rows: Any | None
     dropped: list[dict[str, Any]]
     counts: Counts
+    kept: list[int]  # The place in the batch of each row's record.
 
 
 def malformed(name: str, entry: dict[str, Any]) -> UserError:
@@ -50,26 +59,61 @@ def malformed(name: str, entry: dict[str, Any]) -> UserError:
 class BatchEncoder:
     def __init__(self, rules: Rules, options: DataOptions, vocabulary: int) -> None:
         self.encoder, self._options, self._vocabulary = Encoder(rules, options), options, vocabulary
+        self._rewrite = Rewriter(options) if options.templates or options.transform else None
+        self.known: Collection[str] = self._rewrite.known if self._rewrite else self.encoder.shapes.known
 
     def __call__(self, batch: Batch) -> Encoded:
-        encoder, faults = self.encoder, {}
-        drafts: list[Draft | Example | Dropped] = []
-        for place, (file, record) in enumerate(batch.records):
-            try:
-                drafts.append(encoder.draft(record.fields(self._options.max_depth)))
-            except RecordError as error:
-                faults[place] = {"detail": str(error)}
-                if self._options.on_error == "stop":
-                    raise malformed(batch.names[file], record.where() | faults[place]) from None
-                drafts.append(Dropped(MALFORMED))
-            except UserError as error:
-                raise UserError(f"{batch.names[file]}:{record.line}: {error}") from None
+        options, encoder, faults = self._options, self.encoder, dict[int, dict[str, str]]()
+        draws: dict[int, Draws] = {}
 
-        examples, places, dropped = [], [], []
+        def each(stage: Callable[[int, Any], Any], items: list[Any]) -> list[Any]:
+            """A record that fails a stage is dropped, or stops everything."""
+            for place, (file, record) in enumerate(batch.records):
+                try:
+                    items[place] = items[place] if isinstance(items[place], Dropped) else stage(place, items[place])
+                except RecordError as error:
+                    faults[place], items[place] = {"detail": str(error)}, Dropped(MALFORMED)
+                    # Under a cap it may lie beyond the end. If not, it is reported when the shards are summed up.
+                    if options.on_error == "stop" and not options.max_tokens:
+                        raise malformed(batch.names[file], record.where() | faults[place]) from None
+                except UserError as error:
+                    raise UserError(f"{batch.names[file]}:{record.line}: {error}") from None
+            return items
+
+        def recognised(place: int, record: Record) -> Content:
+            fields = record.fields(options.max_depth)
+            if self._rewrite or options.demonstrations or options.hold_out:
+                draws[place] = Draws(options.draw_seed, record.item or record.line, fields)
+            return encoder.shapes.recognise(self._rewrite(fields, draws[place]) if self._rewrite else fields)
+
+        def with_demonstrations(place: int, content: Content) -> Draft | Example | Dropped:
+            if not isinstance(content, Chat):
+                raise UserError("--demonstrations needs prompts with answers, and this record has none. Leave it out.")
+            if isinstance(alone[place], Dropped):
+                return alone[place]
+            chat, is_whole = demonstrated(content, draws[place], pool, options.demonstrations or ())
+            encoder.notes[FEWER] += not is_whole
+            return encoder.draft_of(chat)
+
+        drafts: list[Any] = [record for _, record in batch.records]
+        if options.demonstrations:
+            # A record that is filtered out, or at fault, must be no other's demonstration.
+            alone = each(lambda _, content: encoder.draft_of(content), list(contents := each(recognised, drafts)))
+            encoder.notes.clear()
+            usable = (n for n, draft in enumerate(alone) if not isinstance(draft, Dropped))
+            pool = [contents[n] for n in usable if draws[n].uniform("hold-out") >= options.hold_out]
+            drafts = each(with_demonstrations, contents)
+        else:
+            drafts = each(lambda place, record: encoder.draft_of(recognised(place, record)), drafts)
+
+        examples, places, dropped, kept = [], [], [], []
         for place, ((file, record), result) in enumerate(zip(batch.records, encoder.encode(drafts), strict=True)):
             if isinstance(result, Example):
                 examples.append(result)
-                places.append((file, record.line))
+                places.append(
+                    (file, record.line, place in draws and draws[place].uniform("hold-out") < options.hold_out)
+                )
+                kept.append(place)
             else:
                 dropped.append({"file": file, **record.where(), "reason": result.reason, **faults.get(place, {})})
         unused = Counter(dict(encoder.shapes.unused.most_common(UNUSED_FIELDS_SHOWN)))
@@ -78,4 +122,4 @@ class BatchEncoder:
         encoder.stops.clear()
         counts = drained(dropped=reasons, shapes=encoder.shapes.found, unused=unused, notes=encoder.notes, stops=stops)
         counts["records", "read"] = len(batch.records)
-        return Encoded(to_rows(examples, places, self._vocabulary) if examples else None, dropped, counts)
+        return Encoded(to_rows(examples, places, self._vocabulary) if examples else None, dropped, counts, kept)

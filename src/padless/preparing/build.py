@@ -9,16 +9,17 @@ from itertools import count
 from filelock import FileLock, Timeout
 
 from padless.config.options import DataOptions
-from padless.errors import inform
+from padless.errors import UserError, inform
 from padless.files.ranks import rank, world_size
 from padless.preparing import groups as grouping
 from padless.preparing.batches import Batch, BatchEncoder, Counts, Encoded, drained
 from padless.preparing.groups import Group, ShardFiles
 from padless.preparing.workers import encoded
 from padless.readers.read import Reader
+from padless.store.shards import lengths_of
 
 BATCH_BYTES = 2**19
-_RECORD_BYTES = 64  # What any record costs, so that a shard of tiny ones is bounded too.
+CAPPED = "sources read only as far as --max-tokens"
 _SECONDS_BETWEEN_LINES = 10
 
 
@@ -32,11 +33,14 @@ class _Tag:
 
 
 def build_shards(groups: Sequence[Group], encode: BatchEncoder, options: DataOptions) -> None:
+    if options.max_tokens:
+        with FileLock(groups[0].shard(0).lock):
+            return None if groups[0].finished() else _build_capped(groups[0], encode, options, options.max_tokens)
     ours, ranks = rank(), world_size()
     # Its own groups first, and then the others', from the end at which they will arrive last.
     order = [*groups[ours::ranks], *(group for n, group in reversed([*enumerate(groups)]) if n % ranks != ours)]
     while order := [group for group in order if not group.finished()]:
-        reader = Reader(options, encode.encoder.shapes.known)
+        reader = Reader(options, encode.known)
         busy: list[FileLock] = []
         parts: list[Encoded] = []
         with ExitStack() as locks:
@@ -51,6 +55,26 @@ def build_shards(groups: Sequence[Group], encode: BatchEncoder, options: DataOpt
         for lock in busy:
             with lock.acquire(blocking=True):
                 pass
+
+
+def _build_capped(group: Group, encode: BatchEncoder, options: DataOptions, room: int) -> None:
+    """In order and in one process's care, since each shard's room follows from those before it."""
+    shards, parts, size = map(group.shard, count()), [], 0
+    batches = ((tag, tag[0]) for tag in _batches(group, Reader(options, encode.known)))
+    with closing(encoded(encode, batches, options.workers)) as results:
+        for (batch, counts, last), part in results:
+            while (ends := lengths_of(part.rows).cumsum()).max(initial=0) > room:
+                part = encode(replace(batch, records=batch.records[: part.kept[int((ends <= room).sum())]]))
+                counts["notes", CAPPED], last = 1, True
+            room, size = room - int(ends.max(initial=0)), size + batch.size
+            if last and room == options.max_tokens and counts["notes", CAPPED]:
+                raise UserError(f"--max-tokens is {room}, which is less than the first example. Raise it.")
+            parts.append(replace(part, counts=counts + part.counts))
+            if last or size >= grouping.SHARD_BYTES:
+                next(shards).write(parts, last=last)
+                parts, size = [], 0
+            if last:
+                return
 
 
 def _claimed(
@@ -97,9 +121,7 @@ def _batches(group: Group, reader: Reader) -> Iterator[tuple[Batch, Counts, bool
     batch = Batch()
     for number, file in enumerate(group.inputs):
         for record in reader.records(file):
-            batch.records.append((number, record))
-            batch.names[number] = file.name
-            batch.size += record.size + _RECORD_BYTES
+            batch.add(number, file.name, record)
             if batch.size >= BATCH_BYTES:
                 yield batch, drained(formats=reader.formats, notes=reader.notes), False
                 batch = Batch()

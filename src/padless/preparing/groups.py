@@ -98,9 +98,9 @@ class Group:
         return found
 
 
-def make_groups(inputs: Sequence[Input], settings: Any, folder: Path) -> list[Group]:
+def make_groups(inputs: Sequence[Input], settings: Any, folder: Path, *, as_one: bool = False) -> list[Group]:
     groups, first = [], 0
-    for run in _runs(inputs):
+    for run in [inputs] if as_one else _runs(inputs):
         stamps = [(file.place, file.size, file.stamp or secrets.token_hex()) for file in run]
         groups.append(Group(folder, digest([settings, stamps])[:24], first, run, digest(stamps)))
         first += len(run)

@@ -66,7 +66,7 @@ def prepare_as_told(config: PrepareConfig, given: Sequence[Input] = ()) -> tuple
         raise UserError(f"{out}: already holds something that is not a store. Choose another --out.")
     if MANIFEST in names:
         _check_replaceable(str(out), json.loads(out.read(MANIFEST) or "")["sources"], options)
-    store = _cached(given or _inputs(options), options, tokenizer, config.task, cache)
+    store = _cached(given or raw_inputs(options), options, tokenizer, config.task, cache)
     if not rank():
         upload(store, out)
     return store, tokenizer
@@ -75,7 +75,7 @@ def prepare_as_told(config: PrepareConfig, given: Sequence[Input] = ()) -> tuple
 def prepare(options: DataOptions, tokenizer: Tokenizer, task: str, out: Path, given: Sequence[Input] = ()) -> Store:
     """Make `out` the store of this data. An older store of these paths is replaced; anything else is refused."""
     out = out.expanduser().resolve()
-    inputs = given or _inputs(options, out)
+    inputs = given or raw_inputs(options, out)
     if not is_vacant(out) and not (out / MARKER).exists():
         raise UserError(f"{out}: already holds something that is not a store. Choose another --out.")
     if is_store(out):
@@ -105,7 +105,7 @@ def open_data(
     if len(options.paths) == 1 and (folder := store_folder(options.paths[0], cache)):
         return _fitting(Store(folder), options, tokenizer)
     try:
-        inputs = _inputs(options, *(cache / name for name in (STORES, SHARDS, "remote")), *[out] if out else [])
+        inputs = raw_inputs(options, *(cache / name for name in (STORES, SHARDS, "remote")), *[out] if out else [])
     except UserError as error:
         if not (pinned and pinned.sources == list(map(place_of, options.paths)) and (store := pinned.open())):
             raise
@@ -134,7 +134,7 @@ def alike(store: Store, options: DataOptions) -> DataOptions:
     """For other files, to be encoded as the store was, which need not be as the flags say."""
     stored = store.manifest.key["options"]
     settings: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
-    return replace(options, **{name: value for name, value in settings.items() if name not in _READING})
+    return replace(options, **{name: value for name, value in settings.items() if name not in {*_READING, "transform"}})
 
 
 def as_used(tokenizer: Tokenizer, ledger: Ledger, key: dict[str, Any]) -> Tokenizer:
@@ -150,18 +150,19 @@ def _check_replaceable(out: str, sources: list[str], options: DataOptions) -> No
         raise UserError(f"{out}: already holds a store of other files. Choose another --out, or delete it.")
 
 
-def _inputs(options: DataOptions, *own: Path) -> list[Input]:
+def raw_inputs(options: DataOptions, *own: Path) -> list[Input]:
     for path in options.paths:
         if is_store(Path(path).expanduser()):
             raise UserError(f"{path}: is a store already, which `train` and `eval` take alone. Name its files instead.")
     return expand(options.paths, own)
 
 
-def _settings(options: DataOptions) -> dict[str, Any]:
+def settings_of(options: DataOptions) -> dict[str, Any]:
     """Only those not at their defaults, so that a new option leaves older keys as they are."""
     chosen = ((leaf.path[0], leaf.value(options), leaf) for leaf in leaves(DataOptions) if not leaf.about.free)
+    code = options.transform and digest(Path(options.transform).expanduser().read_bytes().hex())
     return {
-        name: list(value) if isinstance(value, tuple) else value
+        name: code if name == "transform" else list(value) if isinstance(value, tuple) else value
         for name, value, leaf in chosen
         if value != leaf.default and name not in ("paths", "chat_template")
     }
@@ -175,9 +176,14 @@ def _planned(
             f"{unstamped.name}: cannot be shared by several ranks, as nothing tells that each would read the same. "
             "Save it as a file, or prepare it in one process."
         )
-    settings = _settings(options)
+    settings = settings_of(options)
     key = {"rules": ENCODING_RULES, "task": task, **tokenizer.digests(options.document_end)}
-    groups = make_groups(inputs, [key, {k: v for k, v in settings.items() if k not in _AFTER_SHARDS}], shards)
+    groups = make_groups(
+        inputs,
+        [key, {k: v for k, v in settings.items() if k not in _AFTER_SHARDS}],
+        shards,
+        as_one=bool(options.max_tokens),
+    )
     files, names = digest([group.stamps for group in groups]), digest([group.name for group in groups])
     return key | {"options": settings, "files": files, "shards": names}, groups
 
@@ -234,7 +240,7 @@ def _fitting(store: Store, options: DataOptions, tokenizer: Tokenizer) -> Store:
             f"{store.folder}: was prepared with another chat template than that of {tokenizer.name}. Prepare it again, "
             f"or train and save with its own: --tokenizer {store.folder / TOKENIZER}"
         )
-    for name, value in _settings(options).items():
+    for name, value in settings_of(options).items():
         if name not in _READING and value != key["options"].get(name):
             flag = "--" + name.replace("_", "-")
             raise UserError(f"{store.folder}: was prepared without this {flag}. Prepare it again with the flag.")

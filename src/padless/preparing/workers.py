@@ -80,7 +80,9 @@ def _in_processes(
 def _begin(encode: Callable[[Batch], Encoded], parent: int) -> None:
     global _encode
     _encode = encode
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):  # Sent to a whole job, these are for the parent to act on.
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
 
     def end_with_parent() -> None:
         while os.getppid() == parent:

@@ -29,7 +29,10 @@ def find_header(head: list[str], known: Collection[str]) -> tuple[int, str, list
 
     sure, doubtful = list[_Line](), list[_Line]()
     for place in sorted(set.intersection(*map(set, tables.values()))):  # Any other line lies inside a quoted cell.
-        lines = [_Line(place, d, rows[place], len({*map(tidy, rows[place])} & {*known})) for d, rows in tables.items()]
+        lines = [
+            _Line(place, d, rows[place], sum(name in known for name in {*map(tidy, rows[place])} if name))
+            for d, rows in tables.items()
+        ]
         if (line := max(lines, key=lambda line: (line.named, len(line.cells)))).named:
             rows_of = [d for d in DELIMITERS if is_row(place, d) and (d == line.delimiter or len(tables[d][place]) > 1)]
             # Below a row of as many cells, one known word is more likely a value than a name.

@@ -11,7 +11,7 @@ from typing import Any
 from padless.config.options import ReadOptions
 from padless.errors import UserError, cause
 from padless.files.inputs import Input
-from padless.readers import columns, json_text, streams, tables, text
+from padless.readers import columns, json_text, megatron, streams, tables, text
 from padless.readers.record import Record, Unreadable, check_size
 
 _SUFFIX = re.compile(r"\.(\w+?)(\.(gz|gzip|zst|zstd|bz2|xz))?$")
@@ -59,6 +59,10 @@ class Reader:
             file = stack.enter_context(source.open())
         except Exception as error:  # Each remote driver has exceptions of its own.
             raise Unreadable(f"cannot be opened ({cause(error)}). Check the path and its permissions.") from None
+        if source.tokens and source.tokens.open:
+            self.formats["Megatron"] += 1
+            tokens, size = stack.enter_context(source.tokens.open()), source.tokens.size
+            return megatron.read_megatron(file, source.size - size, tokens, size)
         head, chunks, compressed = streams.unpacked(file, options.max_expansion)
         if why := next((why for pattern, why in _NOT_DATA.items() if re.match(pattern, head)), None):
             raise Unreadable(why)

@@ -30,7 +30,7 @@ def store_rows(ledger: Ledger, folder: str, label: str = "Records") -> Rows:
     records = f"{ledger.records_read:,} read = {ledger.records_kept:,} kept + {dropped:,} dropped"
     if dropped:
         reasons = ", ".join(f"{number:,} {reason}" for reason, number in ledger.records_dropped.items())
-        records += f" ({reasons}; listed in {Path(folder, DROPPED)})"
+        records += f" ({reasons}; listed in {Path(folder, DROPPED) if folder else 'run.json'})"
     shapes = ", ".join(f"{number:,} of the shape {shape}" for shape, number in ledger.shapes.items())
     if ledger.formats:
         shapes += "; from " + ", ".join(count(number, f"{kind} file") for kind, number in ledger.formats.items())
@@ -69,7 +69,7 @@ def piece_rows(account: Account, label: str) -> Rows:
     ):
         if number:
             more = ", ..." if number > len(places) else ""
-            rows.append(("", f"{count(number, 'chat')} {fate}: {', '.join(places)}{more}"))
+            rows.append(("", f"{count(number, 'chat')} {fate}" + f": {', '.join(places)}{more}" * bool(places)))
     return rows
 
 

@@ -34,6 +34,8 @@ def follow(events: Iterable[Event], steps: int, console: Console) -> tuple[list[
             if isinstance(event, Evaluated):
                 evaluations.append(event)
                 console.print(f"Held-out at step {event.step}: {describe_score(event.score)}")
+                for name, score in event.score.sets.items():
+                    console.print(f"  {name}: {describe_score(score)}")
                 continue
             if event.skipped:
                 scale = f" at a loss scale of {event.loss_scale:,.0f}" * (event.loss_scale > 1)

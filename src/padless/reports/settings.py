@@ -19,13 +19,14 @@ def probe_rows(name: str, verdict: Verdict) -> Rows:
     return rows
 
 
-def setting_rows(config: TrainConfig, steps: int, epoch_steps: int) -> Rows:
+def setting_rows(config: TrainConfig, steps: int, step_tokens: int, epoch_steps: int | None) -> Rows:
     plan, optimizer, machine = config.plan, config.optimizer, config.machine
+    epochs = f"epochs {steps / epoch_steps:.3g}, " if epoch_steps else ""
     extras = ", activation checkpointing" * machine.activation_checkpointing + ", compiled" * bool(machine.compile)
     return [
         (
             "Plan",
-            f"{count(steps, 'step')} of about {plan.step_tokens:,} tokens, epochs {steps / epoch_steps:.3g}, "
+            f"{count(steps, 'step')} of about {step_tokens:,} tokens, {epochs}"
             f"max length {plan.max_length:,}, seed {config.seed}",
         ),
         (

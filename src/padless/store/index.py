@@ -18,3 +18,4 @@ class Index:
     cut_offsets: Integers  # Example i owns cuts[cut_offsets[i] : cut_offsets[i + 1]].
     cuts: Integers  # The lengths to which a chat may be cut, rising.
     cut_targets: Integers  # The targets that it then holds.
+    held: NDArray[np.bool_] | None = None  # Those that were marked as held out when the store was prepared.

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from padless.encoding.encoder import Example
+from padless.encoding.encoder import Example, Kind
 from padless.errors import UserError, cause
 from padless.files.atomic import staged_file
 from padless.store.index import Integers
@@ -18,9 +18,9 @@ Digests = NDArray[np.bytes_]
 _DIGEST_BYTES = 16
 
 
-def to_rows(examples: Sequence[Example], places: Sequence[tuple[int, int]], vocabulary: int) -> Any:
-    """Part of a shard. `places` holds each example's file number and line."""
-    files, lines = zip(*places, strict=True)
+def to_rows(examples: Sequence[Example], places: Sequence[tuple[int, int, bool]], vocabulary: int) -> Any:
+    """Part of a shard. `places` holds each example's file number, its line, and whether it is held out."""
+    files, lines, held = zip(*places, strict=True)
     columns = {
         "ids": _ragged([example.ids for example in examples], np.uint16 if vocabulary <= 2**16 else np.uint32),
         "trained": _ragged([example.trained for example in examples], np.bool_),
@@ -30,14 +30,23 @@ def to_rows(examples: Sequence[Example], places: Sequence[tuple[int, int]], voca
         "targets": _flat([np.count_nonzero(example.trained) for example in examples], np.int64),
         "unknown": _flat([example.unknown for example in examples], np.int64),
         "digest": _wrapped(pa.binary(_DIGEST_BYTES), len(examples), b"".join(map(_digest, examples))),
+        "held": _flat(held, np.uint8),
         "file": _flat(files, np.uint32),
         "line": _flat(lines, np.int64),
     }
     return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
 
 
+def joined_rows(parts: Sequence[Any]) -> Any:
+    return pa.concat_batches(parts)
+
+
+def lengths_of(rows: Any | None) -> Integers:
+    return np.zeros(0, np.int64) if rows is None else np.diff(_view(rows["ids"].offsets))
+
+
 def write_shard(file: Path, parts: Sequence[Any]) -> None:
-    batch = pa.concat_batches(parts)
+    batch = joined_rows(parts)
     with staged_file(file) as stream, pa.ipc.new_file(stream, batch.schema) as writer:
         writer.write_batch(batch)
 
@@ -73,21 +82,26 @@ def _view(array: Any, dtype: Any = np.int64) -> NDArray[Any]:
     return np.frombuffer(array.buffers()[1] or b"", dtype, len(array))
 
 
+def _mapped(file: Path) -> Any:
+    try:
+        with pa.memory_map(str(file)) as mapped:  # The arrays keep the map alive; the descriptor is closed.
+            return pa.ipc.open_file(mapped).get_batch(0)
+    except (OSError, pa.ArrowInvalid) as error:
+        raise UserError(f"{file}: is missing or damaged ({cause(error)}). Prepare the store again.") from None
+
+
 class Shard:
     """Its examples are numbered from 0, passing over the rows that `duplicates` marks."""
 
-    def __init__(self, file: Path, duplicates: NDArray[np.bool_] | None = None) -> None:
-        try:
-            with pa.memory_map(str(file)) as mapped:  # The arrays keep the map alive; the descriptor is closed.
-                columns = pa.ipc.open_file(mapped).get_batch(0)
-        except (OSError, pa.ArrowInvalid) as error:
-            raise UserError(f"{file}: is missing or damaged ({cause(error)}). Prepare the store again.") from None
+    def __init__(self, source: Path | Any, duplicates: NDArray[np.bool_] | None = None) -> None:
+        """`source` is its file, or its rows in memory."""
+        columns = _mapped(source) if isinstance(source, Path) else source
         ids = columns["ids"].values
         self._offsets, self._ids = _view(columns["ids"].offsets), _view(ids, f"<u{ids.type.byte_width}")
         self._trained_bits = np.frombuffer(columns["trained"].values.buffers()[1], np.uint8)
         self._cut_offsets = _view(columns["cuts"].offsets)
         self._cuts, self._cut_targets = _view(columns["cuts"].values), _view(columns["cut_targets"].values)
-        types = {"kind": np.uint8, "digest": f"S{_DIGEST_BYTES}", "file": np.uint32}
+        types = {"kind": np.uint8, "held": np.uint8, "digest": f"S{_DIGEST_BYTES}", "file": np.uint32}
         names = (*types, "targets", "unknown", "line")
         self._columns = {name: _view(columns[name], types.get(name, np.int64)) for name in names}
         self._rows = None if duplicates is None else np.flatnonzero(~duplicates)
@@ -108,7 +122,10 @@ class Shard:
         places = np.arange(counts.sum()) + np.repeat(firsts - (counts.cumsum() - counts), counts)
         return counts, self._cuts[places], self._cut_targets[places]
 
-    def tokens(self, examples: Integers, positions: Integers) -> tuple[NDArray[Any], NDArray[Any]]:
-        """The id and the trained flag at each pair of example and position."""
-        at = self._offsets[self._at(examples)] + positions
-        return self._ids[at], self._trained_bits[at >> 3] >> (at & 7) & 1
+    def span(self, example: int, start: int, size: int) -> tuple[NDArray[np.integer], NDArray[np.bool_] | None]:
+        """Some of an example's ids, and which are trained: None for a document, in which all but the first are."""
+        at = self._offsets.item(row := self._at(example)) + start
+        if self._columns["kind"].item(row) == Kind.DOCUMENT:
+            return self._ids[at : at + size], None
+        bits = np.unpackbits(self._trained_bits[at >> 3 : (at + size + 7) >> 3], bitorder="little")
+        return self._ids[at : at + size], bits[at & 7 :][:size].view(bool)

@@ -1,6 +1,7 @@
 """A prepared store, opened for reading."""
 
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -28,12 +29,23 @@ def open_shard(folder: Path, entry: ShardEntry, first_row: int) -> Shard:
     return Shard(folder / entry.file, duplicates)
 
 
+def index_of(slices: Sequence[tuple[Shard, slice]], first: int, *, marked: bool = False) -> Index:
+    def column(name: str) -> NDArray[Any]:
+        return np.concatenate([shard.column(name, examples) for shard, examples in slices])
+
+    counts, cuts, targets = map(np.concatenate, zip(*(shard.cuts(examples) for shard, examples in slices), strict=True))
+    offsets, held = np.concatenate([[0], counts.cumsum()]), column("held") > 0 if marked else None
+    return Index(first, column("length"), column("kind") == Kind.DOCUMENT, offsets, cuts, targets, held)
+
+
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = read_manifest(folder)
         shards = self.manifest.shards
         self._firsts = np.cumsum([0, *(entry.examples for entry in shards)], dtype=np.int64)
+        self._edges, self.start_id = self._firsts.tolist(), self.manifest.start_id
+        self.hold_out: float = self.manifest.key["options"].get("hold_out", 0)
         first_rows = np.cumsum([0, *(entry.rows for entry in shards)]).tolist()
 
         def opened(number: int) -> Shard:
@@ -50,6 +62,9 @@ class Store:
     def __len__(self) -> int:
         return int(self._firsts[-1])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.folder,)
+
     def __fspath__(self) -> str:
         return str(self.folder)
 
@@ -65,32 +80,19 @@ class Store:
         return np.concatenate([shard.column(name, examples) for shard, examples in self._slices(block)])
 
     def index(self, block: int) -> Index:
-        parts = [shard.cuts(examples) for shard, examples in self._slices(block)]
-        counts, cuts, cut_targets = map(np.concatenate, zip(*parts, strict=True))
-        return Index(
-            first=block * BLOCK_EXAMPLES,
-            lengths=self.column("length", block),
-            splittable=self.column("kind", block) == Kind.DOCUMENT,
-            cut_offsets=np.concatenate([[0], counts.cumsum()]),
-            cuts=cuts,
-            cut_targets=cut_targets,
-        )
+        return index_of(self._slices(block), block * BLOCK_EXAMPLES, marked=bool(self.hold_out))
 
-    def tokens(self, examples: Integers, positions: Integers) -> tuple[Integers, NDArray[np.bool_]]:
-        """The id and the trained flag at each pair of example and position."""
-        ids, trained = np.empty(len(examples), np.int64), np.empty(len(examples), bool)
-        shards = self._holder(examples)
-        for shard in np.flatnonzero(np.bincount(shards)).tolist():
-            inside = shards == shard
-            local = examples[inside] - self._firsts[shard]
-            ids[inside], trained[inside] = self._shard(shard).tokens(local, positions[inside])
-        return ids, trained
+    def span(self, example: int, start: int, size: int) -> tuple[NDArray[np.integer], NDArray[np.bool_] | None]:
+        """As `Shard.span`."""
+        number = bisect_right(self._edges, example) - 1
+        return self._shard(number).span(example - self._edges[number], start, size)
 
     def __iter__(self) -> Iterator[tuple[Integers, NDArray[np.bool_]]]:
         """Every example's ids and trained flags, in input order."""
         for index in map(self.index, range(self.blocks)):
-            for example, length in enumerate(index.lengths, index.first):
-                yield self.tokens(np.full(length, example), np.arange(length))
+            for example, length in enumerate(index.lengths.tolist(), index.first):
+                ids, trained = self.span(example, 0, length)
+                yield ids.astype(np.int64), np.arange(length) > 0 if trained is None else trained
 
     def place(self, example: int) -> str:
         number = int(self._holder(example))

@@ -22,21 +22,31 @@ def autocast(device: torch.device, precision: Precision) -> torch.autocast:
 class CausalNetwork(nn.Module):
     """A micro-batch to its named loss sums. Without a `rule`, the stock head computes every logit."""
 
-    def __init__(self, model: Any, rule: LogitRule | None, precision: Precision) -> None:
+    def __init__(self, model: Any, rule: LogitRule | None, precision: Precision, z_loss: float = 0.0) -> None:
         super().__init__()
-        self.model, self.rule, self.precision = model, rule, precision
+        self.model, self.rule, self.precision, self.z_loss = model, rule, precision, z_loss
 
     def forward(self, batch: MicroBatch, loss_scale: float = 1.0) -> dict[str, Tensor]:
-        """The sums are not scaled; `loss_scale` only tells what their means will be multiplied by."""
+        """Those named in `batch.counts` are trained on, and the others only logged.
+
+        The sums are not scaled; `loss_scale` only tells what their means will be multiplied by.
+        """
         with autocast(batch.input_ids.device, self.precision):
             inputs = _inputs(batch)
             outputs = self.model(**inputs).logits if self.rule is None else head_input(self.model, inputs)
-        scored = outputs.flatten(0, 1).index_select(0, batch.target_places)
+        scored, z_loss = outputs.flatten(0, 1).index_select(0, batch.target_places), self.z_loss * self.training
         if self.rule is None:
-            return {"loss": F.cross_entropy(scored.float(), batch.target_ids, reduction="sum")}
-        head = self.model.get_output_embeddings()
-        dtype, gain = DTYPES[self.precision], loss_scale / batch.counts.get("loss", 1)
-        return {"loss": head_loss(scored, head.weight, head.bias, batch.target_ids, self.rule, dtype, gain)}
+            each = F.cross_entropy(scored.float(), batch.target_ids, reduction="none")
+            total = each.sum() + z_loss * scored.float().logsumexp(1).square().sum() if z_loss else each.sum()
+        else:
+            head, gain = self.model.get_output_embeddings(), loss_scale / batch.counts.get("loss", 1)
+            dtype = DTYPES[self.precision]
+            total, each = head_loss(scored, head.weight, head.bias, batch.target_ids, self.rule, dtype, gain, z_loss)
+        sums = {"loss": total} | ({"z_loss": (total - each.sum()).detach()} if z_loss else {})
+        if batch.label_names:
+            labels = batch.label_ids[batch.segment_ids.flatten()[batch.target_places]]
+            sums["labels"] = each.new_zeros(len(batch.label_names)).index_add_(0, labels, each.detach())
+        return sums
 
 
 def _inputs(batch: MicroBatch) -> dict[str, Any]:
@@ -45,11 +55,11 @@ def _inputs(batch: MicroBatch) -> dict[str, Any]:
         mask = (batch.segment_ids >= 0).long()
         return {"input_ids": batch.input_ids.view(rows), "attention_mask": mask.view(rows), "use_cache": False}
     return {
-        "input_ids": batch.input_ids[None],
-        "position_ids": batch.position_ids[None],
+        "input_ids": batch.input_ids.view(1, -1),
+        "position_ids": batch.position_ids.view(1, -1),
         "use_cache": False,
         "boundaries": Boundaries(batch.lengths, batch.cu_seqlens),
         # For recurrent layers that take boundaries. The probe finds out whether they do.
-        "seq_idx": batch.segment_ids[None],
+        "seq_idx": batch.segment_ids.view(1, -1),
         "cu_seq_lens_q": batch.cu_seqlens,
     }

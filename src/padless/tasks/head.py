@@ -35,13 +35,15 @@ def head_loss(
     rule: LogitRule,
     dtype: torch.dtype,
     gain: float = 1.0,
-) -> Tensor:
+    z_loss: float = 0.0,
+) -> tuple[Tensor, Tensor]:
     """The summed cross-entropy of `targets` [N], given `hidden` [N, H] and `weight` [V, H]. Products run in `dtype`.
 
+    The sum includes `z_loss` times each squared log-sum-exp. Beside it comes each target's cross-entropy alone.
     `gain` is about what the result will be multiplied by. fp16 needs it now, or the loss scale would come too late.
     """
     gain = gain if dtype == torch.float16 else 1.0
-    return _Head.apply(hidden, weight, bias, targets, rule, dtype, gain, torch.is_grad_enabled())
+    return _Head.apply(hidden, weight, bias, targets, rule, dtype, gain, z_loss, torch.is_grad_enabled())
 
 
 class _Head(torch.autograd.Function):
@@ -55,8 +57,9 @@ class _Head(torch.autograd.Function):
         rule: LogitRule,
         dtype: torch.dtype,
         gain: float,
+        z_loss: float,
         training: bool,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         for_hidden, for_weight, for_bias = (training and needed for needed in ctx.needs_input_grad[:3])
         count, vocabulary = len(targets), len(weight)
         most = max(LEAST_CHUNK, CHUNK_LOGITS // vocabulary)
@@ -68,8 +71,11 @@ class _Head(torch.autograd.Function):
         cached = 8 * torch.get_num_threads() if hidden.is_cpu and not by_column else rows
         losses = hidden.new_empty(count, dtype=torch.float32)
         hidden_grad = torch.empty_like(inputs) if for_hidden else None
-        weight_grad = (torch.empty_like if count else torch.zeros_like)(weight) if for_weight else None
-        bias_grad = weight.new_zeros(vocabulary) if for_bias else None
+        weight_grad = (
+            (torch.empty_like if count else torch.zeros_like)(weight, dtype=torch.float32) if for_weight else None
+        )
+        bias_grad = losses.new_zeros(vocabulary) if for_bias else None
+        penalties: list[Tensor] = []
 
         for start in range(0, count, rows):
             chunk = slice(start, start + rows)
@@ -81,7 +87,7 @@ class _Head(torch.autograd.Function):
             for part, wanted, loss in zip(
                 *(x.split(cached) for x in (logits, targets[chunk], losses[chunk])), strict=True
             ):
-                loss.copy_(_cross_entropy_(part, wanted, rule, gain, gradient=training))
+                penalties += _cross_entropy_(part, wanted, loss, rule, gain, z_loss, gradient=training)
             if hidden_grad is not None:
                 torch.mm(logits, matrix, out=hidden_grad[chunk])
             if weight_grad is not None:
@@ -90,22 +96,29 @@ class _Head(torch.autograd.Function):
                 bias_grad += logits.sum(0, dtype=torch.float32)
 
         ctx.grads, ctx.scale = (hidden_grad, weight_grad, bias_grad), rule.scale / gain
-        return losses.sum()
+        ctx.mark_non_differentiable(losses)
+        return torch.cat([losses, *penalties]).sum(), losses
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         # Scaled in place and let go of, so that autograd can keep the weight's buffer as `.grad` without a copy.
         grads, factor = ctx.grads, upstream * ctx.scale
         del ctx.grads
-        return (*(None if grad is None else grad.float().mul_(factor) for grad in grads), None, None, None, None, None)
+        return (*(None if grad is None else grad.float().mul_(factor) for grad in grads), *[None] * 6)
 
 
-def _cross_entropy_(logits: Tensor, targets: Tensor, rule: LogitRule, gain: float, *, gradient: bool) -> Tensor:
-    """Each row's loss. Overwrites `logits` with `gain` times its gradient by them, but for the factor `rule.scale`."""
+def _cross_entropy_(
+    logits: Tensor, targets: Tensor, losses: Tensor, rule: LogitRule, gain: float, z_loss: float, *, gradient: bool
+) -> list[Tensor]:
+    """Write each row's loss to `losses`, and return its z-loss if there is one.
+
+    Overwrites `logits` with `gain` times the gradient by them, but for the factor `rule.scale`.
+    """
     targets = targets.unsqueeze(1)
     rule.apply_(logits)
     slope = (logits.float() / rule.cap).square_().neg_().add_(1) if rule.cap is not None and gradient else None
+    wanted = logits.gather(1, targets).float() if z_loss else None
     if logits.is_contiguous():
         log_probabilities = torch.log_softmax(logits, 1, dtype=torch.float32)
         picked = log_probabilities.gather(1, targets)
@@ -115,11 +128,17 @@ def _cross_entropy_(logits: Tensor, targets: Tensor, rule: LogitRule, gain: floa
         totals = logits.exp_().sum(1, keepdim=True)
         picked -= totals.log()
         logits.mul_(totals.reciprocal())
+    torch.neg(picked.squeeze(1), out=losses)
+    log_total = None if wanted is None else wanted - picked
     if gradient:
-        logits.scatter_(1, targets, picked.expm1().mul_(gain).to(logits.dtype))  # p - 1, taken before p is rounded.
+        at_target = picked.expm1()  # p - 1, taken before p is rounded.
+        if log_total is not None:
+            at_target += 2 * z_loss * log_total * picked.exp()
+            logits.mul_(1 + 2 * z_loss * log_total)
+        logits.scatter_(1, targets, at_target.mul_(gain).to(logits.dtype))
         if slope is not None:
             logits.mul_(slope)
-    return -picked.squeeze(1)
+    return [] if log_total is None else [z_loss * log_total.squeeze(1).square()]
 
 
 def _accumulate(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> None:

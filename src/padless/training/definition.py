@@ -5,17 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from padless.config.options import ReadOptions, TrainConfig
-from padless.config.tree import Leaf, leaves, with_values
+from padless.config.tree import Leaf, as_keywords, leaves, with_values
 from padless.errors import UserError
-from padless.models.source import Source
-from padless.store.store import Store
 
 _DEFINING = {leaf.flag: leaf for leaf in leaves(TrainConfig) if not leaf.about.free}
-# Free, and yet remembered: a rerun that leaves them out must not remove the checkpoints that they kept.
+# Free, and yet remembered: a rerun that leaves them out must save and keep what the run was told to.
 _REMEMBERED = _DEFINING | {
-    leaf.flag: leaf for leaf in leaves(TrainConfig) if leaf.flag in ("--keep-last", "--keep-every")
+    leaf.flag: leaf for leaf in leaves(TrainConfig) if leaf.flag in ("--keep-last", "--keep-every", "--save-dtype")
 }
-_LENGTH, _FORKING = {"--steps", "--epochs"}, {"--from-checkpoint", "--skip-steps"}
+_LENGTH, _FORKING = {"--steps", "--epochs", "--tokens"}, {"--from-checkpoint", "--skip-steps"}
 # Options that answer one question together. Naming one of them sets the earlier answer aside.
 _ALTERNATIVES = (
     _LENGTH,
@@ -25,7 +23,7 @@ _ALTERNATIVES = (
 # Options that describe what another names, and so do not carry over to something else.
 _DESCRIBING = {"--model": {"--revision"}, "--data": {leaf.flag for leaf in leaves(ReadOptions)}}
 _OF_THE_WEIGHTS = ("starting model", "vocabulary", "--from-scratch", "--optimizer", "--task")
-_OF_THE_ORDER = ("data", "--seed", "--max-length", "--step-tokens", "--eval-fraction")
+_OF_THE_ORDER = ("data", "--seed", "--max-length", "--step-tokens", "--shuffle", "--shares-of", "--buffer-mb")
 
 
 @dataclass(frozen=True)
@@ -46,23 +44,17 @@ class Definition:
 
 
 def options_of(config: TrainConfig) -> dict[str, Any]:
-    return json.loads(json.dumps({flag: leaf.value(config) for flag, leaf in _REMEMBERED.items()}))
-
-
-def inputs_of(source: Source, store: Store, held_out: Store | None) -> dict[str, Any]:
-    return {
-        "starting model": source.digest(),
-        "vocabulary": store.manifest.key["vocabulary"],
-        "chat template": store.manifest.key["chat template"] if store.ledger.chats else None,
-        "data": store.manifest.digest,
-        "held-out data": held_out.manifest.digest if held_out else None,
-    }
+    return json.loads(json.dumps({flag: leaf.value(config) for flag, leaf in _REMEMBERED.items()}, default=as_keywords))
 
 
 def inherit(config: TrainConfig, earlier: Definition, *, fork: bool) -> TrainConfig:
     """What the command leaves unsaid is as the earlier run resolved it, whatever the defaults have become."""
     ours = options_of(config)
-    said = config.given | {flag for flag, leaf in _REMEMBERED.items() if leaf.value(config) != leaf.default}
+    said = (
+        config.given
+        | {"--data", "--sources"}
+        | {flag for flag, leaf in _REMEMBERED.items() if leaf.value(config) != leaf.default}
+    )
     said = said.union(
         *(group for group in _ALTERNATIVES if group & said),
         *(group for flag, group in _DESCRIBING.items() if ours[flag] != earlier.options[flag]),

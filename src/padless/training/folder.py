@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from padless.config.options import CONFIG_FORMAT, TrainConfig
+from padless.config.tree import as_keywords
 from padless.errors import UserError
 from padless.files.folders import Folder
 from padless.files.lease import is_lease_file, leased
@@ -30,20 +31,23 @@ class RunFolder:
         self.folder, self.earlier, self.hosts = folder, earlier, max(1, team.size // local_world_size())
         self.metrics_bytes = 0
         self._team, self._check_lease = team, check_lease
-        self._summary: dict[str, Any] = {}
+        self._summary: Callable[[], dict[str, Any]] = dict
         self._progress, self._unwritten = Progress(), b""
         self._writing, self._summarising = threading.Lock(), threading.Lock()  # Against the thread that saves.
 
     def has_model(self) -> bool:
         return self._team.first(lambda: MODEL_MARK in self.folder.names(MODEL))
 
-    def begin(self, config: TrainConfig, summary: dict[str, Any], progress: Progress, metrics_bytes: int) -> None:
+    def begin(
+        self, config: TrainConfig, summary: Callable[[], dict[str, Any]], progress: Progress, metrics_bytes: int
+    ) -> None:
         """Make the folder that of a run at `progress`, whose metrics then had this size."""
         self._check_lease()
         self.folder.remove(MODEL, first=MODEL_MARK)  # Of the shorter run that this one extends.
         self._summary, self._progress = summary, progress
         self._write_summary()
         tree = {"format": CONFIG_FORMAT, **{key: value for key, value in asdict(config).items() if key != "given"}}
+        tree["sources"] = config.sources and list(map(as_keywords, config.sources))
         text = yaml.safe_dump(json.loads(json.dumps(tree)), sort_keys=False, allow_unicode=True)
         self.folder.write(CONFIG, text.encode())
         file = self.folder.local / METRICS
@@ -60,7 +64,7 @@ class RunFolder:
             if not self._team.rank:
                 with suppress(OSError):
                     self._check_lease(ask=not self.folder.is_remote)
-                    self._append(to_json(vars(event)) + "\n" if isinstance(event, Stepped) else "")
+                    self._append(_line(event) if isinstance(event, Stepped) else "")
                     if isinstance(event, Evaluated) and not self.folder.is_remote:
                         self._write_summary()
             yield event
@@ -91,7 +95,7 @@ class RunFolder:
 
     def _write_summary(self) -> None:
         results = {"skipped_steps": self._progress.skipped, "evaluations": list(self._progress.evaluations)}
-        content = (to_json({"padless_run": RUN_FORMAT, **self._summary, **results}, 2) + "\n").encode()
+        content = (to_json({"padless_run": RUN_FORMAT, **self._summary(), **results}, 2) + "\n").encode()
         with self._summarising:
             self.folder.write(SUMMARY, content)
 
@@ -110,6 +114,10 @@ def claimed(folder: Folder, team: Team) -> Iterator[RunFolder]:
         earlier = team.first(claim)
         team.each(lambda: _check_shared(folder))
         yield RunFolder(folder, team, checks[0] if checks else lambda: None, earlier)
+
+
+def _line(event: Stepped) -> str:
+    return to_json({name: value for name, value in vars(event).items() if name != "figures"} | event.figures) + "\n"
 
 
 def _check_shared(folder: Folder) -> None:

@@ -2,8 +2,10 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
+from itertools import islice
 from typing import Any
 
 import torch
@@ -31,6 +33,7 @@ class Progress:
     skipped: int = 0
     failures: int = 0  # Skipped steps in a row that a lower loss scale would not have helped.
     evaluations: list[dict[str, Any]] = field(default_factory=list)
+    stream: dict[str, Any] | None = None  # But for a stream's place, which is this.
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Stepped:
     data_seconds: float  # Of those, spent waiting for data.
     loss_scale: float
     skipped: bool  # The loss or the gradient was not finite, so no update was made.
+    figures: dict[str, Any]  # What else the network sums up, such as the loss by label.
 
 
 @dataclass(frozen=True)
@@ -81,20 +85,19 @@ def train(
     started, waited = time.perf_counter(), feed.waited
     for number, (step, batches) in enumerate(feed, progress.step + 1):
         scale = progress.scale
-        total = _accumulate(parallel, step, batches, scale.value, seed, number)
-        loss, norm = _measure(parallel, total, weights, scale.value)
+        sums, norm = _measure(
+            parallel, _accumulate(parallel, step, batches, scale.value, seed, number), weights, scale.value
+        )
+        (loss,) = sums.pop("loss")
         if finite := math.isfinite(loss) and math.isfinite(norm):
             factor = min(1, clip_norm / (norm + 1e-6) if clip_norm else 1) / scale.value
             _update(optimizer, weights, factor, rate(number))
         parallel.clear_gradients()
-        progress.step, progress.scale, progress.skipped = (
-            number,
-            scale.after(overflow=not finite),
-            progress.skipped + (not finite),
-        )
+        progress.step, progress.stream, progress.scale = number, step.state, scale.after(overflow=not finite)
+        progress.skipped += not finite
         progress.failures = 0 if finite or (math.isfinite(loss) and scale.can_fall) else progress.failures + 1
-        seconds = (time.perf_counter() - started, feed.waited - waited)
-        yield Stepped(number, loss, step.tokens, step.targets, rate(number), norm, *seconds, scale.value, not finite)
+        costs = (time.perf_counter() - started, feed.waited - waited, scale.value, not finite)
+        yield Stepped(number, loss, step.tokens, step.targets, rate(number), norm, *costs, step.figures(sums))
         _check_hope(progress, steps)
         yield from evaluated()
         started, waited = time.perf_counter(), feed.waited
@@ -102,35 +105,39 @@ def train(
 
 def _accumulate(
     parallel: Parallel, step: Step, batches: Iterable[MicroBatch], scale: float, seed: int, number: int
-) -> Tensor:
-    """This rank's share of the step's loss, leaving the gradient: each sum is divided by the whole step's count."""
-    shares, ranks = [], parallel.ranks
+) -> dict[str, Tensor]:
+    """This rank's share of the step's loss and its other sums, leaving the gradient in the network."""
+    found, ranks = defaultdict(list), parallel.ranks
     for place, batch in enumerate(batches):
         seed_device(step.device, int(draw(Purpose.DROPOUT, seed, number, ranks.rank, place)[0]))
         with parallel.passing(last=place == len(step) - 1):
             sums = parallel.network(batch, scale * ranks.size)
-            share = torch.stack([total / batch.counts[name] for name, total in sums.items()]).sum()
+            share = torch.stack([sums[name] / count for name, count in batch.counts.items()]).sum()
             (share * (scale * ranks.size)).backward()  # The ranks' gradients are averaged.
-        shares.append(share.detach())
-    return torch.stack(shares).sum()
+        for name, value in (sums | {"loss": share}).items():
+            found[name].append(value.detach().view(-1))
+    return {name: torch.stack(values).sum(0) for name, values in found.items()}
 
 
 @torch.no_grad()
-def _measure(parallel: Parallel, share: Tensor, weights: list[Tensor], scale: float) -> tuple[float, float]:
-    """The step's loss and its gradient's norm, the same on every rank, in the step's one wait for the device.
+def _measure(
+    parallel: Parallel, sums: dict[str, Tensor], weights: list[Tensor], scale: float
+) -> tuple[dict[str, list[float]], float]:
+    """The step's sums and its gradient's norm, the same on every rank, in the step's one wait for the device.
 
     A weight that no rank has used loses its gradient of zeros, so that it is left alone as it is in one process.
     """
-    zero = share.new_zeros(1)
+    zero = sums["loss"].new_zeros(1)
     norms = torch.stack(
         torch._foreach_norm([zero if weight.grad is None else local(weight.grad) for weight in weights])
     )
     squares = (norms / scale).square() * (parallel.copy == 0)
-    loss, *found = parallel.ranks.summed(torch.cat([share[None], squares])).tolist()
+    values = iter(parallel.ranks.summed(torch.cat([*sums.values(), squares])).tolist())
+    totals, found = {name: list(islice(values, len(ours))) for name, ours in sums.items()}, list(values)
     for weight, square in zip(weights, found, strict=True):
         if square == 0:
             weight.grad = None
-    return loss, math.sqrt(sum(found))
+    return totals, math.sqrt(sum(found))
 
 
 @torch.no_grad()

@@ -114,6 +114,6 @@ def _peak(parallel: Parallel, batch: Any) -> int:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        total = torch.stack([*parallel.network(batch).values()]).sum()
-    total.backward()
+        sums = parallel.network(batch)
+    torch.stack([sums[name] for name in batch.counts]).sum().backward()
     return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else sum(kept.values())

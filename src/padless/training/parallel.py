@@ -1,5 +1,6 @@
 """A network on several ranks: a copy on each, or spread over them by FSDP2."""
 
+import warnings
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -63,7 +64,8 @@ def replicated(network: nn.Module, ranks: Ranks) -> Parallel:
     # A resumed run must round as the unbroken one does. Looking for unused weights keeps the buckets as they are after
     # the first step, and the hook divides a new gradient as it does one that already lies in its bucket.
     settings: dict[str, Any] = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
-    wrapped = DistributedDataParallel(network, broadcast_buffers=False, **settings)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch 2.13 renames the argument.
+        wrapped = DistributedDataParallel(network, broadcast_buffers=False, **settings)
     wrapped.register_comm_hook(dist.group.WORLD, allreduce_hook)
     return Parallel(wrapped, ranks)
 

@@ -1,0 +1,212 @@
+"""A run's data: stores, mixed and planned, or a stream. The two kinds answer the same calls."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from padless.config import defaults
+from padless.config.options import DataOptions, PlanOptions, SourceOptions, TrainConfig
+from padless.config.tree import as_keywords
+from padless.encoding.encoder import PLAIN_CHATS
+from padless.encoding.tokenizer import Tokenizer
+from padless.errors import UserError, naming, warn
+from padless.files.folders import Folder
+from padless.files.paths import cache_folder
+from padless.loading.feed import Feed
+from padless.loading.steps import Step
+from padless.loading.stream import BUFFER_MB, Stream, StreamFeed
+from padless.planning.account import Data, overlap, select
+from padless.planning.micro import Layout, deal, imbalance
+from padless.planning.mixture import Mixture, MixturePlan, Part, epochs_by_label
+from padless.planning.plan import Plan
+from padless.preparing.prepare import STORES, Pinned, alike, open_data
+from padless.store.copies import upload
+from padless.store.manifest import MANIFEST, Ledger, is_store, read_manifest
+from padless.store.store import Store
+from padless.training.loop import Progress
+from padless.training.ranks import Ranks
+
+TOLERATED_IMBALANCE = 1.1
+HELD_OUT = "held-out"
+
+
+@dataclass
+class Stores:
+    """Opens a run's stores by their roles, going back to those that it began with."""
+
+    config: TrainConfig
+    tokenizer: Tokenizer
+    folder: Folder
+    pinned: dict[str, Any]
+    opened: dict[str, Store] = field(default_factory=dict)
+
+    def open(self, role: str, options: DataOptions) -> Store:
+        found, cache = self.pinned.get(role), cache_folder(self.config.machine.cache_dir)
+        pin = found and Pinned(found["key"], found["sources"], partial(self._reopen, Path(found["folder"]), role))
+        self.opened[role] = open_data(options, self.tokenizer, self.config.task, cache, self.folder.local, pin)
+        return self.opened[role]
+
+    def pins(self) -> dict[str, Any]:
+        """What lets a later command find them without reading the data."""
+        return {
+            role: {"folder": str(store.folder.absolute()), "key": store.manifest.key, "sources": store.manifest.sources}
+            for role, store in self.opened.items()
+        }
+
+    def upload(self) -> None:
+        """Those that the run made for itself, so that a machine with an empty disk need not make them again."""
+        for role, store in self.opened.items() if self.folder.is_remote else ():
+            if store.folder.is_relative_to(cache_folder(self.config.machine.cache_dir) / STORES):
+                upload(store, self.folder, f"{STORES}/{role}/")
+
+    def _reopen(self, path: Path, role: str) -> Store | None:
+        if is_store(path) and all((path / shard.file).is_file() for shard in read_manifest(path).shards):
+            return Store(path)
+        there = f"{STORES}/{role}"
+        return Store(self.folder.fetch(there)) if MANIFEST in self.folder.names(there) else None
+
+
+class Stored:
+    def __init__(self, config: TrainConfig, stores: Stores, max_length: int) -> None:
+        self.held_out: dict[str, Data] = {}
+        parts = []
+        for source in config.sources or [None]:
+            with naming(f"Source {source.name}") if source else nullcontext():
+                parts.append(self._part(config, source, stores, max_length))
+        self.mixture, unit = Mixture(parts), config.plan.shares_of
+        self.ledgers, self.longest = [part.data.store.ledger for part in parts], self.mixture.longest
+        self.stop_ids = list(dict.fromkeys(stop for part in parts for stop in part.data.store.manifest.stop_ids))
+        self.eval_options = config.data if config.sources else alike(parts[0].data.store, config.data)
+        self.digest = [
+            [part.data.store.manifest.digest, part.share, part.repeats, part.data.selection.tally.examples]
+            for part in parts
+        ]
+        self.options = _planned(config, max_length, self.ledgers, self.mixture.tokens(unit), self.longest)
+        self.plan: Plan | MixturePlan = self.mixture.plan(self.options.step_tokens or 0, _seed(config), unit)
+        self.epoch_steps, self.step_tokens = self.plan.epoch_steps, self.plan.step_tokens
+
+    def _part(self, config: TrainConfig, source: SourceOptions | None, stores: Stores, max_length: int) -> Part:
+        options: DataOptions = source or config.data
+        fraction = config.eval.fraction if source is None or source.eval_fraction is None else source.eval_fraction
+        if options.demonstrations and fraction:
+            options = replace(options, hold_out=fraction)
+        store = stores.open(f"training/{source.name}" if source else "training", options)
+        if fraction or store.hold_out:
+            self.held_out[source.name if source else HELD_OUT] = select(store, max_length, hold_out=fraction, held=True)
+        data = select(store, max_length, hold_out=fraction)
+        return (
+            Part(data, source.name, source.label or source.name, source.share, source.repeats) if source else Part(data)
+        )
+
+    def feed(
+        self, numbers: range, _: Progress, layout: Layout, device: torch.device, ranks: Ranks, watch: Callable[[], None]
+    ) -> Feed:
+        """Of the plan's steps with these numbers."""
+
+        def step(number: int) -> Step:
+            epochs = epochs_by_label(self.mixture, self.plan, number + 1) if self.mixture.labels else ()
+            return Step(self.mixture, self.plan.step(number), layout, device, ranks.rank, ranks.size, epochs)
+
+        first = step(numbers.start)
+        if (slowest := imbalance(deal(first.pieces, layout, ranks.size), layout)) > TOLERATED_IMBALANCE:
+            warn(
+                f"a step of {first.tokens:,} tokens in {len(first.pieces):,} pieces is too small for {ranks.size} "
+                f"ranks, which will idle {1 - 1 / slowest:.0%} of the time. Raise --step-tokens or lower --max-length."
+            )
+        return Feed(map(step, numbers), watch)
+
+    def also_trained(self, held_out: Data) -> int | None:
+        return overlap(held_out, [part.data for part in self.mixture.parts])
+
+    def account(self) -> dict[str, Any]:
+        accounts = {part.name: asdict(part.data.account) for part in self.mixture.parts}
+        return {"sources": accounts} if self.mixture.labels else {"data": accounts[""]}
+
+
+class Streamed:
+    def __init__(self, config: TrainConfig, stores: Stores, max_length: int) -> None:
+        for flag, given in (
+            ("--sources", config.sources),
+            ("--eval-fraction", config.eval.fraction),
+            ("--skip-steps", config.skip_steps),
+        ):
+            if given:
+                raise UserError(f"{flag} needs a store, and --stream makes none. Leave one of them out.")
+        settings = {name: value for name, value in as_keywords(config.data).items() if name != "chat_template"}
+        made = partial(Stream, settings.pop("data"), tokenizer=stores.tokenizer, max_length=max_length, **settings)
+        sample, self.stop_ids = made().sample()
+        if not sample.tally.targets:
+            raise UserError(
+                f"{config.data.paths[0]}: has no target to train on. `padless prepare` says what becomes of it."
+            )
+        self.held_out: dict[str, Data] = {}
+        self.ledgers, self.longest, self.eval_options = [sample.ledger], max_length, config.data
+        self.options = _planned(config, max_length, self.ledgers, None, max_length)
+        self.epoch_steps, self.step_tokens = None, self.options.step_tokens or 0
+        self.stream = made(
+            step_tokens=self.step_tokens,
+            seed=config.seed,
+            shuffle=config.plan.shuffle,
+            buffer_mb=config.plan.buffer_mb or BUFFER_MB,
+        )
+        self.digest = [self.stream.identity["data"], self.stream.identity["encoding"]]
+
+    def feed(
+        self,
+        numbers: range,
+        progress: Progress,
+        layout: Layout,
+        device: torch.device,
+        ranks: Ranks,
+        watch: Callable[[], None],
+    ) -> Feed:
+        if progress.stream and progress.stream["world_size"] != ranks.size:
+            raise UserError(
+                f"This stream was read by {progress.stream['world_size']} ranks, and only as many can go on with it. "
+                "Start it so, or fork it with --from-checkpoint and another --seed."
+            )
+        if progress.stream:
+            self.stream.load_state_dict(progress.stream)
+        self.stream.layout, self.stream.device = layout, device
+        return StreamFeed(self.stream, len(numbers), lambda ours: ranks.each(lambda: ours), watch)
+
+    def also_trained(self, held_out: Data) -> int | None:
+        return None
+
+    def account(self) -> dict[str, Any]:
+        return {"data": asdict(self.stream.ledger), "dropped": self.stream.dropped}
+
+
+def supply(config: TrainConfig, stores: Stores, max_length: int) -> Stored | Streamed:
+    """With the sets of --eval-data added to what it holds out."""
+    found = (Streamed if config.plan.stream else Stored)(config, stores, max_length)
+    for name, paths in config.eval.sets(HELD_OUT).items():
+        with naming(f"--eval-data {name}") if name != HELD_OUT else nullcontext():
+            if name in found.held_out:
+                raise UserError("is also the name of a source that holds some data out. Give it another.")
+            options = replace(found.eval_options, paths=paths, max_tokens=None, hold_out=0)
+            found.held_out[name] = select(stores.open(f"held-out/{name}", options), max_length)
+    return found
+
+
+def used_tokenizer(found: Stored | Streamed, tokenizer: Tokenizer) -> Tokenizer:
+    """With the plain format as its chat template, if chats were written in that."""
+    if any(PLAIN_CHATS in ledger.notes for ledger in found.ledgers):
+        return tokenizer.with_template(None, found.eval_options.document_end)
+    return tokenizer
+
+
+def _seed(config: TrainConfig) -> int | None:
+    return config.seed if config.plan.shuffle else None
+
+
+def _planned(
+    config: TrainConfig, max_length: int, ledgers: list[Ledger], tokens: int | None, longest: int
+) -> PlanOptions:
+    chats = sum(ledger.chats - ledger.documents for ledger in ledgers) > 0
+    return defaults.plan(replace(config.plan, max_length=max_length), chats=chats, tokens=tokens, longest=longest)

@@ -1,0 +1,185 @@
+"""The data path for a training loop of the user's own."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from padless.config import defaults
+from padless.config.options import PlanOptions, check_weight
+from padless.errors import UserError, naming
+from padless.files import ranks
+from padless.files.folders import open_folder
+from padless.files.paths import cache_folder
+from padless.loading.steps import Step
+from padless.planning.account import Account, select
+from padless.planning.micro import Layout
+from padless.planning.mixture import Mixture, Part
+from padless.planning.plan import RowPlan, Unit
+from padless.store.store import Store
+
+STATE_FORMAT = 1
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A store in a mixture. It takes a `share` of each step, or is read `repeats` times an epoch: by default once."""
+
+    store: PathLike
+    name: str | None = None  # By default, its folder's.
+    label: str | None = None  # By default, its name.
+    share: float | None = None
+    repeats: float | None = None
+
+
+class Loader:
+    """Each iteration yields what is left of the current epoch: steps, each an iterable of this rank's micro-batches.
+
+    The options are those of `padless train`. `rank` and `world_size` default to `torchrun`'s. `steps` is the length
+    of an iteration, which a mixture of shares alone needs. With `layout="rows"`, tensors are
+    [`micro_tokens // max_length`, `max_length`], and a short last step is filled or, with `drop_last`, dropped.
+    """
+
+    def __init__(
+        self,
+        store: PathLike | Sequence[Source],
+        *,
+        max_length: int | None = None,
+        step_tokens: int | None = None,
+        micro_tokens: int | None = None,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        shuffle: bool = True,
+        layout: Literal["flat", "rows"] = "flat",
+        drop_last: bool = False,
+        shares_of: Unit = "tokens",
+        steps: int | None = None,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self.rank, self.world_size = place_among_ranks(rank, world_size)
+        options = PlanOptions(max_length=defaults.max_length(max_length, None), step_tokens=step_tokens, steps=steps)
+        length, micro_tokens = options.max_length or 0, options.max_length if micro_tokens is None else micro_tokens
+        assert micro_tokens is not None
+        if layout not in ("flat", "rows") or shares_of not in ("tokens", "examples") or micro_tokens < 1 or seed < 0:
+            raise UserError('Give layout "flat" or "rows", shares_of "tokens" or "examples", and no negative number.')
+        self._mixture = mixture = Mixture(_parts(store, length))
+        ledgers = [part.data.store.ledger for part in mixture.parts]
+        chats = sum(ledger.chats - ledger.documents for ledger in ledgers) > 0
+        options = defaults.plan(options, chats=chats, tokens=mixture.tokens(shares_of), longest=mixture.longest)
+        assert options.step_tokens
+        drawn, rows = seed if shuffle else None, (micro_tokens // length, length) if layout == "rows" else None
+        if rows and min(micro_tokens, step_tokens or length) < length:
+            raise UserError(f"A row holds max_length, {length} tokens. Give no less for micro_tokens and step_tokens.")
+        if rows and not mixture.labels:
+            step_rows = step_tokens // length if step_tokens else rows[0] * self.world_size
+            self._plan: Any = RowPlan(mixture.parts[0].data.selection, length, step_rows, drawn, drop_last=drop_last)
+        elif drop_last:
+            raise UserError('drop_last is for layout="rows" on one store: no other layout has a short last step.')
+        else:
+            self._plan = mixture.plan(options.step_tokens, drawn, shares_of)
+        if self._plan.epoch_steps == 0:
+            raise UserError("The data does not fill one step, so drop_last would drop it all. Lower step_tokens.")
+        self._length: int = steps or self._plan.epoch_steps
+        self._layout = Layout(micro_tokens, attention_par=defaults.ATTENTION_PAR, in_order=not shuffle, rows=rows)
+        self._device, self._done = torch.device(device), 0
+        self._identity = {
+            "data": [part.data.store.manifest.digest for part in mixture.parts],
+            "weights": [[part.share, part.repeats, shares_of] for part in mixture.parts],
+            "max_length": length,
+            "step_tokens": self._plan.step_tokens,
+            "seed": drawn,
+            "layout": [layout, drop_last],
+        }
+
+    def __len__(self) -> int:
+        """The steps of an epoch, the same on every rank."""
+        return self._length
+
+    def __iter__(self) -> Iterator[Step]:
+        for number in range(self._done, (self.epoch + 1) * len(self)):
+            self._done = number + 1
+            yield self.step(number)
+
+    def step(self, number: int) -> Step:
+        """Any step, numbered from 0 through all epochs. The loader's place does not move."""
+        return Step(self._mixture, self._plan.step(number), self._layout, self._device, self.rank, self.world_size)
+
+    @property
+    def epoch(self) -> int:
+        """That of the next step."""
+        return self._done // len(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of another epoch. In the current one nothing moves, so a resumed loop may call it too."""
+        if epoch != self.epoch:
+            self._done = epoch * len(self)
+
+    @property
+    def ledger(self) -> dict[str, Account]:
+        """For each source, what `max_length` splits, cuts and drops."""
+        return {part.name: part.data.account for part in self._mixture.parts}
+
+    def dropped(self, epoch: int | None = None) -> dict[str, int]:
+        """The `pieces` and `tokens` that `drop_last` leaves out of an epoch, by default the current one."""
+        if not isinstance(self._plan, RowPlan):
+            return {"pieces": 0, "tokens": 0}
+        pieces = self._plan.dropped(self.epoch if epoch is None else epoch)
+        return {"pieces": len(pieces), "tokens": int(pieces.sizes.sum())}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain JSON, the same on every rank. A step once yielded counts as done."""
+        return {"format": STATE_FORMAT, "step": self._done, **self._identity}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """From any rank of any world size, with any `micro_tokens`."""
+        check_state(state, self.state_dict(), self._identity)
+        self._done = state["step"]
+
+
+def place_among_ranks(rank: int | None, size: int | None) -> tuple[int, int]:
+    is_set_up = torch.distributed.is_available() and torch.distributed.is_initialized()
+    usual = (
+        (torch.distributed.get_rank(), torch.distributed.get_world_size())
+        if is_set_up
+        else (ranks.rank(), ranks.world_size())
+    )
+    rank, size = usual[0] if rank is None else rank, usual[1] if size is None else size
+    if not 0 <= rank < size:
+        raise UserError(f"rank is {rank} and world_size {size}. Ranks are numbered from 0 to world_size - 1.")
+    return rank, size
+
+
+def check_state(state: Mapping[str, Any], ours: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
+    if not isinstance(state, Mapping) or not ours.keys() <= state.keys():
+        raise UserError("This is not what `state_dict` returned. Pass that, whole.")
+    if state["format"] != STATE_FORMAT:
+        raise UserError(f"The state has format {state['format']}, and this padless reads {STATE_FORMAT}. Upgrade it.")
+    for name, value in identity.items():
+        if state[name] != value:
+            change = "is from other data" if name == "data" else f"has {name} {state[name]}, and this has {value}"
+            raise UserError(f"The state {change}. Give the data and options with which it was saved.")
+
+
+def _parts(given: PathLike | Sequence[Source], max_length: int) -> list[Part]:
+    def opened(path: PathLike) -> Store:
+        return path if isinstance(path, Store) else Store(open_folder(os.fspath(path), cache_folder(None)).fetch())
+
+    if isinstance(given, str | os.PathLike):
+        return [Part(select(store := opened(given), max_length), store.folder.name)]
+    if not given or not all(isinstance(source, Source) for source in given):
+        raise UserError("Give Loader a store, as `padless.prepare` makes it, or a list of `padless.Source`.")
+    parts: list[Part] = []
+    for source in given:
+        name = source.name or os.path.basename(os.fspath(source.store).rstrip("/"))  # noqa: PTH119
+        with naming(f"Source {name}"):
+            check_weight(source.share, source.repeats)
+            if any(part.name == name for part in parts):
+                raise UserError("is the name of two sources. Give each its own.")
+            data = select(opened(source.store), max_length)
+        parts.append(Part(data, name, source.label or name, source.share, source.repeats))
+    return parts

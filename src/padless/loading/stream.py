@@ -1,0 +1,247 @@
+"""Steps straight from raw files, with no store."""
+
+import copy
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils.data import IterableDataset, get_worker_info
+
+from padless.config import defaults
+from padless.config.options import DataOptions, PlanOptions, PrepareConfig
+from padless.config.parsing import from_keywords
+from padless.encoding.tokenizer import Tokenizer
+from padless.errors import UserError
+from padless.files.folders import fetched
+from padless.files.inputs import Input, from_python
+from padless.files.paths import cache_folder
+from padless.loading.batch import MicroBatch, blank
+from padless.loading.feed import Feed
+from padless.loading.loader import STATE_FORMAT, PathLike, check_state, place_among_ranks
+from padless.loading.shares import Share, shares
+from padless.planning.account import Account, counted
+from padless.planning.draws import Purpose, order
+from padless.planning.micro import Layout
+from padless.preparing.batches import BatchEncoder
+from padless.preparing.chunks import Records, chunks, deal_files
+from padless.preparing.groups import digest
+from padless.preparing.prepare import raw_inputs, settings_of, tokenizer_for
+
+BUFFER_MB = 8.0
+DROPS_LISTED = 100
+
+
+@dataclass(frozen=True)
+class StreamStep:
+    """`tokens` and `targets` are the whole step's. Iterating gives this rank's micro-batches."""
+
+    batches: Sequence[MicroBatch]
+    tokens: int
+    targets: int
+    device: torch.device
+    state: dict[str, Any]
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[MicroBatch]:
+        return (replace(batch, counts={"loss": self.targets}).to(self.device) for batch in self.batches)
+
+    def figures(self, sums: Mapping[str, list[float]]) -> dict[str, Any]:
+        return {name: total / self.targets for name, (total,) in sums.items()}
+
+
+class Stream(IterableDataset[Any]):
+    """Each iteration yields what is left of the current pass over the data, as steps like a `Loader`'s.
+
+    `data` is paths, or a function from (reader, readers) to that reader's records. `options` are the flags of `padless
+    prepare`. To read in the workers of a `DataLoader`, iterate over `stream.steps(DataLoader(stream, batch_size=None,
+    num_workers=4))`.
+    """
+
+    def __init__(
+        self,
+        data: PathLike | Sequence[PathLike] | Records,
+        *,
+        tokenizer: PathLike | Tokenizer,
+        max_length: int | None = None,
+        step_tokens: int = defaults.CHAT_STEP_TOKENS,
+        micro_tokens: int | None = None,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        shuffle: bool = True,
+        buffer_mb: float = BUFFER_MB,
+        device: torch.device | str = "cpu",
+        **options: Any,
+    ) -> None:
+        paths, given = (["-"], []) if callable(data) else from_python(data)
+        if given:
+            raise UserError("A stream's records come from files, or from a function of (reader, readers). Give one.")
+        config = from_keywords(PrepareConfig, {"data": paths, "tokenizer": "-", "out": "-", "workers": 1, **options})
+        self._options, trusted = config.data, config.trust_remote_code
+        if not isinstance(tokenizer, Tokenizer):
+            name = fetched(os.fspath(tokenizer), cache_folder(config.cache_dir))
+            tokenizer = tokenizer_for(name, config.data, trust_remote_code=trusted)
+        _check_streamable(config.data)
+        self.rank, self.world_size = place_among_ranks(rank, world_size)
+        self._max_length = defaults.max_length(max_length, None)
+        PlanOptions(max_length=self._max_length, step_tokens=step_tokens)
+        self.layout, self.device = Layout(micro_tokens or self._max_length, in_order=not shuffle), torch.device(device)
+        self._source: Records | list[Input] = data if callable(data) else raw_inputs(config.data)
+        self._rules, self._seed = tokenizer.rules(config.data.document_end), seed if shuffle else None
+        self._encode = BatchEncoder(self._rules, config.data, tokenizer.size)
+        self._tokens, self._buffer_bytes = -(-step_tokens // self.world_size), max(1, int(buffer_mb * 2**20))
+        files = [] if callable(self._source) else self._source
+        if unstamped := next((file for file in files if file.stamp is None), None):
+            raise UserError(f"{unstamped.name}: cannot be read twice, as readers and resuming need. Save it as a file.")
+        self.identity = {
+            "data": _fingerprint(files),
+            "encoding": digest([tokenizer.digests(config.data.document_end), settings_of(config.data)]),
+            **{"max_length": self._max_length, "step_tokens": step_tokens, "buffer_mb": buffer_mb},
+            **{"seed": self._seed, "world_size": self.world_size},
+        }
+        self._state: dict[str, Any] = {"epoch": 0, "workers": None, "readers": {}, "counts": {}, "dropped": []}
+
+    def __iter__(self) -> Iterator[Any]:
+        if worker := get_worker_info():
+            return self.shares(worker.id, worker.num_workers)
+        return self.steps(self.shares())
+
+    def shares(self, worker: int = 0, workers: int = 1) -> Iterator[Share]:
+        """One reader's part of each step, up to the end of the pass."""
+        if self._state["readers"] and self._state["workers"] != workers:
+            raise UserError(
+                f"The state was saved with {self._state['workers']} readers a rank, and there are {workers}."
+            )
+        # A DataLoader asks its workers in turn from the first, so that one stands in for the reader whose turn it is.
+        ours, epoch = self._state["readers"].get(str(self.rank), {}), self._state["epoch"]
+        worker = (worker + ours.get("turn", 0)) % workers
+        reader, readers, stripe = self.rank * workers + worker, self.world_size * workers, (0, 1)
+        if callable(self._source):
+            files = [Input("data", "data", rows=self._source(reader, readers))]
+        else:
+            if (dealt := deal_files([file.size for file in self._source], reader, readers)) is None:
+                dealt, stripe = list(range(len(self._source))), (reader, readers)
+            drawn = range(len(dealt)) if self._seed is None else order(Purpose.FILE_ORDER, self._seed, epoch, dealt)
+            files = [self._source[dealt[place]] for place in drawn]
+        file, record, taken = ours.get(str(worker), (0, 0, 0))
+        options = replace(self._options, workers=1) if get_worker_info() else self._options
+        for share in shares(
+            chunks(files, stripe, (file, record), self._encode, options, self._buffer_bytes),
+            taken,
+            worker=worker,
+            tokens=self._tokens,
+            max_length=self._max_length,
+            start_id=self._rules.start,
+            layout=self.layout,
+            counters=None if self._seed is None else (self._seed, epoch, reader),
+        ):
+            share.workers = workers
+            yield share
+
+    def steps(self, ours: Iterable[Any], gather: Callable[[Any], list[Any]] | None = None) -> Iterator[StreamStep]:
+        """Agree each step's counts and passes among the ranks. One that has run out gets fillers until all have."""
+        if getattr(ours, "persistent_workers", False):
+            raise UserError("Persistent workers would read the first pass again. Leave out persistent_workers.")
+        remaining = self.shares() if getattr(ours, "num_workers", None) == 0 else iter(ours)
+        while True:
+            share = next(remaining, None)
+            told = (gather or _gather)(share and (self.rank, len(share.batches), replace(share, batches=[])))
+            if not (told := [item for item in told if item]):
+                self._state |= {"epoch": self._state["epoch"] + 1, "readers": {}}
+                return
+            for rank, _, theirs in told:
+                self._note(rank, theirs)
+            if passes := max(count for _, count, _ in told):
+                batches = share.batches if share else []
+                batches += [blank(np.array([2]), self.layout, torch.device("cpu"), trained=False)] * (
+                    passes - len(batches)
+                )
+                tokens, targets = (sum(getattr(theirs, name) for *_, theirs in told) for name in ("tokens", "targets"))
+                yield StreamStep(batches, tokens, targets, self.device, self.state_dict())
+
+    def _note(self, rank: int, share: Share) -> None:
+        state = self._state
+        state["workers"], turn = share.workers, (share.worker + 1) % share.workers
+        state["readers"].setdefault(str(rank), {}).update({str(share.worker): share.position, "turn": turn})
+        if not state["epoch"]:
+            state["counts"] = dict(Counter(state["counts"]) + share.counts)
+            state["dropped"] = (state["dropped"] + share.dropped)[:DROPS_LISTED]
+
+    @property
+    def ledger(self) -> Account:
+        """Of the first pass, as far as it has been read."""
+        return counted(self._state["counts"])
+
+    @property
+    def dropped(self) -> list[dict[str, Any]]:
+        """The first hundred dropped records, each with its file, line and reason."""
+        return self._state["dropped"]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain JSON, the same on every rank. A step once yielded counts as done."""
+        return {"format": STATE_FORMAT, **self.identity, **copy.deepcopy(self._state)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """On as many ranks and workers as it was saved with. Each reads again from where its buffer began."""
+        check_state(state, self.state_dict(), self.identity)
+        self._state = copy.deepcopy({name: state[name] for name in self._state})
+
+    def sample(self) -> tuple[Account, list[int]]:
+        """The ledger of the data's beginning and the tokens on which its examples end, the same on every rank."""
+        assert not callable(self._source)
+        read = chunks(self._source, (0, 1), (0, 0), self._encode, replace(self._options, workers=1), 2**18)
+        settings: dict[str, Any] = {
+            "max_length": self._max_length,
+            "start_id": self._rules.start,
+            "layout": self.layout,
+        }
+        counts = next(shares(read, 0, worker=0, tokens=1, counters=None, **settings), Share(0)).counts
+        return counted(counts), sorted(int(name[6:]) for name in counts if name.startswith("stops/"))
+
+
+class StreamFeed(Feed):
+    """Pass after pass, for so many steps. A thread reads ahead, and the thread that trains agrees with the others."""
+
+    def __init__(
+        self, stream: Stream, steps: int, gather: Callable[[Any], list[Any]], watch: Callable[[], None]
+    ) -> None:
+        super().__init__((), watch)
+        self._stream, self._left, self._gather = stream, steps, gather
+
+    def __iter__(self) -> Iterator[Any]:
+        while self._left:
+            for step in self._stream.steps(self._ahead(self._stream.shares(), 2), self._gather):
+                self._left -= 1
+                yield step, self._watched(step)
+                if not self._left:
+                    return
+
+
+def _gather(ours: Any) -> list[Any]:
+    if not dist.is_initialized():
+        return [ours]
+    dist.all_gather_object(everyone := [None] * dist.get_world_size(), ours)
+    return everyone
+
+
+def _fingerprint(files: Sequence[Input]) -> str:
+    """Every file's size and the first bytes of some, which a copy on another machine has too."""
+    heads = []
+    for file in files[:: 1 + len(files) // 16]:
+        assert file.open
+        with file.open() as stream:
+            heads.append(stream.read(2**16).hex())
+    return digest([[file.size for file in files], heads])
+
+
+def _check_streamable(options: DataOptions) -> None:
+    for name in ("deduplicate", "max_tokens", "hold_out"):
+        if getattr(options, name):
+            raise UserError(f"--{name.replace('_', '-')} needs a store, and a stream has none. Leave one of them out.")

@@ -1,0 +1,133 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import padless
+from padless.models.layers import checkpoint_activations
+from tests.support import (
+    chat,
+    documents,
+    flat,
+    gradient,
+    jsonl,
+    load,
+    relative,
+    save_model,
+    sentence,
+    stock_loss,
+    stored,
+)  # fmt: skip
+
+RECORDS = [*documents([30, 2, 9, 17, 1, 12]), chat(sentence(20), "red"), chat("ping", sentence(9), "cat", "dog")]
+ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "rope_theta": 100.0}
+KINDS = {
+    "llama": {},
+    "gpt2": {},
+    "bloom": {},
+    "phi3": {"rope_parameters": ROPE, "original_max_position_embeddings": 16},
+}
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.mark.parametrize("layout", ["flat", "rows"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_shares_add_up_to_the_stock_loss_and_the_model_still_works_alone(kind, layout):
+    store, model = stored(jsonl("a.jsonl", RECORDS)), load(save_model("m", kind, **KINDS[kind])).eval()
+    (expected := stock_loss(model, list(store))).backward()
+    expected_gradient, share = gradient(model), padless.wrap(model)
+    (step,) = padless.Loader(store, max_length=64, step_tokens=999, micro_tokens=128, layout=layout)
+    (found := sum(map(share, step))).backward()
+    assert found.item() == pytest.approx(expected.item(), rel=1e-6)
+    assert relative(gradient(model), expected_gradient) < 1e-5
+    assert stock_loss(model, list(store)).item() == expected.item()
+    assert share.verdict.path == ("padded" if kind == "bloom" else "packed")
+
+
+@pytest.mark.parametrize("how", ["autocast", "weights"])
+def test_half_precision_and_recomputed_activations(llama, how):
+    store, model = stored(jsonl("a.jsonl", RECORDS)), load(llama)
+    stock_loss(model, list(store)).backward()
+    expected = gradient(model)
+    checkpoint_activations(model.train())
+    share = padless.wrap(model.bfloat16() if how == "weights" else model)
+    for batch in next(iter(padless.Loader(store, step_tokens=999, micro_tokens=50))):
+        with torch.autocast("cpu", torch.bfloat16, enabled=how == "autocast"):
+            loss = share(batch)
+        loss.backward()
+    assert 1e-4 < relative(gradient(model), expected) < 3e-2
+
+
+def plain_change(folder, store, steps):
+    model = load(folder)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    for _ in range(steps):
+        stock_loss(model, list(store)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return change(folder, model)
+
+
+def change(folder, model):
+    return flat(model.parameters()) - flat(load(folder).parameters())
+
+
+SETTINGS = {"optim": "sgd", "learning_rate": 0.5, "lr_scheduler_type": "constant", "max_grad_norm": 0, "use_cpu": True}
+SETTINGS |= {"output_dir": "out", "num_train_epochs": 3, "bf16": False, "disable_tqdm": True, "report_to": []}
+
+
+@pytest.mark.parametrize("library", ["transformers", "trl"])
+def test_a_trainers_gradients_match_also_after_its_own_resume(llama, library):
+    import datasets
+    import trl
+
+    store = stored(jsonl("a.jsonl", RECORDS))
+    for checkpoint in (None, "out/checkpoint-1"):
+        if library == "trl":
+            data, arguments = datasets.Dataset.from_list(documents([3])), trl.SFTConfig(save_steps=1, **SETTINGS)
+            trainer = trl.SFTTrainer(load(llama), arguments, train_dataset=data)
+        else:
+            trainer = transformers.Trainer(load(llama), transformers.TrainingArguments(save_steps=1, **SETTINGS))
+        padless.attach(trainer, padless.Loader(store, step_tokens=999, micro_tokens=50))
+        trainer.train(checkpoint)
+        assert relative(change(llama, trainer.model), plain_change(llama, store, 3)) < 1e-5
+
+
+SCRIPT = """
+import os, sys, torch, transformers, padless
+model, loader = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]), padless.Loader(sys.argv[2], step_tokens=999, micro_tokens=50)
+trainer = transformers.Trainer(model, transformers.TrainingArguments(**%r))
+padless.attach(trainer, loader)
+trainer.train()
+trainer.save_model("trainer")
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+share, optimizer = torch.nn.parallel.DistributedDataParallel(padless.wrap(model)), torch.optim.SGD(model.parameters(), lr=0.5)
+for step in padless.Stream("a.jsonl", tokenizer=sys.argv[1], step_tokens=999, micro_tokens=50):
+    for batch in step:
+        share(batch).backward()
+    optimizer.step()
+model.save_pretrained("loop")
+torch.distributed.barrier()
+os._exit(0)
+"""  # noqa: E501
+
+
+@pytest.mark.slow
+def test_a_trainer_and_a_streaming_loop_under_data_parallelism(llama):
+    store = stored(jsonl("a.jsonl", RECORDS))
+    Path("script.py").write_text(SCRIPT % SETTINGS)
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    subprocess.run([sys.executable, *launcher, "script.py", llama, store], check=True)
+    assert relative(change(llama, load("trainer")), plain_change(llama, store, 3)) < 1e-5
+    assert relative(change(llama, load("loop")), plain_change(llama, store, 1)) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["custom_loop.py", "trainer.py"])
+def test_an_example_lowers_the_loss(llama, name):
+    subprocess.run([sys.executable, EXAMPLES / name, llama, jsonl("a.jsonl", RECORDS)], check=True)
+    examples = list(stored("a.jsonl"))
+    assert stock_loss(load("tuned"), examples) < stock_loss(load(llama), examples)

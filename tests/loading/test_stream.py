@@ -1,0 +1,103 @@
+"""Standing test 4 for streams. Every token of the data is unique."""
+
+import json
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+from torch.utils.data import DataLoader
+
+import padless
+from padless.readers.read import Reader
+from tests.support import counting, jsonl, numbered_records, targets_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork")
+
+
+def files_of(records, count):
+    return [jsonl(f"{n}.jsonl", records[n::count]) for n in range(count)]
+
+
+def contents(steps):
+    return [[target for batch in step for target in targets_of(batch)] for step in steps]
+
+
+@pytest.mark.parametrize("seed", range(14))
+def test_each_target_goes_to_one_reader_and_a_resume_is_exact(seed):
+    draws = np.random.default_rng(seed)
+    records, expected = numbered_records(draws.integers(2, 40, draws.integers(2, 120)))
+    ranks, workers, count = int(draws.integers(1, 4)), (0, 0, 2, 3)[seed % 4], int(draws.choice([1, 2, 12]))
+    options = {
+        "max_length": int(draws.integers(3, 30)),
+        "step_tokens": 60,
+        "buffer_mb": draws.choice([0, 0.001, 1]).item(),
+    }
+    files, found = files_of([*records[:1], {"text": ""}, *records[1:]], count), []
+
+    def steps(stream):
+        return stream.steps(DataLoader(stream, batch_size=None, num_workers=workers)) if workers else iter(stream)
+
+    read = 0
+    for rank in range(ranks):
+        unbroken, broken, resumed = (
+            padless.Stream(files, tokenizer=counting(), rank=rank, world_size=ranks, seed=seed, **options)
+            for _ in range(3)
+        )
+        whole = contents(steps(unbroken))
+        before = contents(islice(steps(broken), draws.integers(len(whole) + 1)))
+        resumed.load_state_dict(json.loads(json.dumps(broken.state_dict())))
+        assert before + contents(steps(resumed)) == whole
+        assert (resumed.ledger, resumed.dropped) == (unbroken.ledger, unbroken.dropped)
+        found, read = found + list(chain(*whole)), read + unbroken.ledger.ledger.records_read
+    assert (sorted(found), read) == (expected, len(records) + 1)
+
+
+def test_each_pass_has_its_own_order_and_shuffling_can_be_turned_off():
+    records, expected = numbered_records([5] * 60)
+    stream = padless.Stream(files_of(records, 1), tokenizer=counting(), step_tokens=20)
+    first, second = (list(chain(*contents(stream))) for _ in range(2))
+    assert (sorted(second), first == second, first == expected) == (expected, False, False)
+    assert list(chain(*contents(padless.Stream("0.jsonl", tokenizer=counting(), shuffle=False)))) == expected
+
+
+def test_a_resume_opens_no_finished_file(monkeypatch):
+    files, opened, records = files_of(numbered_records([5] * 200)[0], 20), [], Reader.records
+    stream, resumed = (padless.Stream(files, tokenizer=counting(), step_tokens=50, buffer_mb=0.0005) for _ in range(2))
+    done = {place.rpartition(":")[0] for step in islice(stream, 15) for batch in step for place in batch.places}
+    resumed.load_state_dict(stream.state_dict())
+    monkeypatch.setattr(Reader, "records", lambda self, file: opened.append(file.name) or records(self, file))
+    list(resumed)
+    assert (len(done), len(done & set(opened)) <= 1) == (15, True)
+
+
+def test_a_users_function_supplies_each_readers_records():
+    records, expected = numbered_records([4] * 30)
+    streams = (
+        padless.Stream(lambda reader, readers: records[reader::readers], tokenizer=counting(), rank=rank, world_size=2)
+        for rank in range(2)
+    )
+    steps = (stream.steps(DataLoader(stream, batch_size=None, num_workers=2)) for stream in streams)
+    assert sorted(chain(*contents(chain(*steps)))) == expected
+
+
+def test_the_filters_and_the_ledger_are_those_of_prepare():
+    jsonl("a.jsonl", [*numbered_records([2, 9, 30])[0], {"text": " "}, {"other": 1}])
+    options = {"tokenizer": counting(), "min_tokens": 3, "on_error": "skip"}
+    list(stream := padless.Stream("a.jsonl", **options))
+    ours, theirs = vars(stream.ledger.ledger), vars(padless.prepare("a.jsonl", out="store", **options).ledger)
+    assert ours | {"formats": theirs["formats"]} == theirs
+    assert stream.dropped == list(map(json.loads, Path("store/dropped.jsonl").read_text().splitlines()))
+
+
+def test_a_state_from_other_readers_or_data_is_refused():
+    files = files_of(numbered_records([5] * 40)[0], 2)
+    stream, same = (padless.Stream(files, tokenizer=counting(), step_tokens=10) for _ in range(2))
+    next(stream.steps(DataLoader(stream, batch_size=None, num_workers=2)))
+    with pytest.raises(padless.UserError, match="has world_size 1, and this has 2"):
+        padless.Stream(files, tokenizer=counting(), step_tokens=10, world_size=2).load_state_dict(stream.state_dict())
+    with pytest.raises(padless.UserError, match="from other data"):
+        padless.Stream(files[:1], tokenizer=counting()).load_state_dict(stream.state_dict())
+    same.load_state_dict(stream.state_dict())
+    with pytest.raises(padless.UserError, match="saved with 2 readers a rank"):
+        list(same)

@@ -1,0 +1,60 @@
+"""What a source does as it is prepared: templates, demonstrations and a cap."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import padless
+from padless.planning.account import select
+from tests.support import documents, examples, jsonl, stock_tokenizer, stored, texts
+
+PAIRS = [{"prompt": f"q{n}", "completion": f"a{n}"} for n in range(400)]
+
+
+def test_one_template_is_drawn_for_each_record_by_the_seed(llama):
+    jsonl("a.jsonl", [{"Word": {"en": "red"}, "n": 3}] * 600)
+    templates = [{"text": "{word.en} {{{n}}}"}, {"text": "say {Word.en}"}, {"text": "{n}"}]
+
+    def made(**options):
+        return texts(padless.prepare("a.jsonl", tokenizer=llama, out="store", templates=templates, **options))
+
+    first = made()
+    assert Counter(first) == pytest.approx({"red {3}": 200, "say red": 200, "3": 200}, abs=40)
+    assert made(draw_seed=1) != first == made()
+
+
+def test_demonstrations_are_untrained_other_records_and_never_held_out_ones():
+    store = stored(jsonl("a.jsonl", PAIRS), demonstrations=(1, 0, 3), hold_out=0.3)
+    held = set(select(store, 999, held=True).selection.block(0).pieces.examples.tolist())
+    stock, shots = stock_tokenizer(), []
+    for number, (ids, trained) in enumerate(store):
+        turns = re.findall(r"user\nq(\d+)<\|im_end\|>\n<\|im_start\|>assistant\na\1<", stock.decode(ids))
+        *others, own = map(int, turns)
+        assert (own, stock.decode(ids[trained])) == (number, f"a{number}<|im_end|>")
+        assert len({*others, own}) == len(turns)
+        assert not held.intersection(others)
+        shots.append(len(others))
+    assert (Counter(shots), len(held)) == (pytest.approx({0: 100, 2: 300}, abs=30), pytest.approx(120, abs=30))
+    assert select(store, 999).selection.tally.examples == 400 - len(held)
+    with pytest.raises(padless.UserError, match=r"Prepare it with --hold-out 0.5"):
+        select(store, 999, hold_out=0.5)
+
+
+def test_too_few_records_for_the_demonstrations_are_counted():
+    (note,) = stored(jsonl("a.jsonl", PAIRS[:2]), demonstrations=(0, 0, 1)).ledger.notes.items()
+    assert ("fewer demonstrations" in note[0], note[1]) == (True, 2)
+
+
+@pytest.mark.parametrize("shard_bytes", [2**26, 1])
+def test_a_capped_source_is_read_only_that_far(monkeypatch, shard_bytes):
+    monkeypatch.setattr("padless.preparing.build.BATCH_BYTES", 500)
+    monkeypatch.setattr("padless.preparing.groups.SHARD_BYTES", shard_bytes)
+    whole = examples(stored(jsonl("a.jsonl", documents([9] * 30))))
+    Path("b.jsonl").write_text(Path("a.jsonl").read_text() + "not JSON\n")
+    Path("c.jsonl").write_bytes(b"\xff\xfe\xfd")
+    store = stored("a.jsonl", "b.jsonl", "c.jsonl", max_tokens=595, workers=1)
+    assert (examples(store), store.ledger.records_read) == ((whole * 2)[:59], 59)
+    with pytest.raises(padless.UserError, match=r"b.jsonl:31: this line is not JSON"):
+        stored("b.jsonl", max_tokens=9999, workers=1)
