@@ -249,10 +249,10 @@ def packed_errors(model, lengths, precision="fp32", *, probed=None, few_sizes=Fa
     return probed.verdict, abs(loss.item() / expected.item() - 1), relative(gradient(model), expected_gradient)
 
 
-def counting():
+def counting(size=9999):
     """A tokenizer's folder in which the word `n` is the id n."""
     if not Path(".counting").exists():
-        backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(9999)}, unk_token="9998"))
+        backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(size)}, unk_token="9998"))
         transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="9997").save_pretrained(".counting")
     return Path(".counting")
 

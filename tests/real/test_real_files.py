@@ -14,7 +14,7 @@ import padless
 from benchmarks import data
 from padless.store.store import Store
 from tests.encoding.test_turns import real as with_template
-from tests.support import examples, read_jsonl, stored
+from tests.support import counting, examples, read_jsonl, stored
 
 pytestmark = pytest.mark.slow
 
@@ -103,6 +103,6 @@ def test_the_published_histograms_pack_tightly(name, capacity, most):
 def test_a_real_megatron_data_set(tmp_path):
     if not (prefix := data.FOLDER / "foreign/megatron_int32").with_suffix(".idx").exists():
         pytest.skip("no real data")
-    store = padless.prepare(prefix, tokenizer="distilbert/distilgpt2", out="store")
+    store = padless.prepare(prefix, tokenizer=counting(2**18), out="store")
     assert (store.ledger.records_read, store.ledger.tokens) == (100, 5945)
     assert np.array_equal(np.concatenate([ids for ids, _ in store]), np.fromfile(prefix.with_suffix(".bin"), "<i4"))

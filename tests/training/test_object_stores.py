@@ -3,12 +3,14 @@
 import json
 import os
 import shutil
+import signal
 import threading
 from pathlib import Path
 
 import pytest
 
 from padless.files import folders
+from padless.training import checkpoints
 from tests import faults
 from tests.processes import run, start
 from tests.support import documents, examples, jsonl
@@ -108,3 +110,30 @@ def test_bad_urls_are_named(s3, command, cli):
     assert "not a padless run" in cli.fails(*command, "--out", f"{s3.url}/start")
     assert f"{s3.url}-typo/run/.lease: cannot be written" in cli.fails(*command, "--out", f"{s3.url}-typo/run")
     assert "holds no files" in cli.fails(*command, "--model", f"{s3.url}/none", "--out", "run")
+
+
+def test_a_run_that_was_frozen_in_an_upload_leaves_its_successors_checkpoints_alone(s3, command):
+    command += ["--save-every", 2, "--out", f"{s3.url}/run"]
+    uploading, frozen = threading.Event(), threading.Event()
+
+    def hold(method, path):
+        if method == "PUT" and "/step-4/shard" in path and not frozen.is_set():
+            uploading.set()
+            frozen.wait(60)
+
+    s3.before = hold
+    job = start(*command)
+    try:
+        job.until(uploading.is_set)
+        os.kill(job.processes[0].pid, signal.SIGSTOP)
+        frozen.set()
+        run(*command, "--cache-dir", "other", before=faults.quick_leases)
+    finally:
+        os.kill(job.processes[0].pid, signal.SIGCONT)
+    assert "has taken this run over" in job.wait(2)
+    assert checkpoints.steps_in(folders.open_folder(f"{s3.url}/run", Path("other"))) == [10, 12]
+
+
+def test_hosts_may_share_their_cache(s3, command):
+    flags = ("--save-every", 1, "--out", f"{s3.url}/run", "--cache-dir", "shared")
+    assert "could not" not in run(*command, *flags, ranks=2, hosts=2)

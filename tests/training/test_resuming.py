@@ -52,7 +52,7 @@ def test_a_checkpoint_holds_only_safetensors_and_text_and_exports_to_the_model(c
     for file in Path("run/model").iterdir():
         assert Path("exported", file.name).read_bytes() == file.read_bytes()
     assert "already holds something" in cli.fails("export", folder, "--out", "exported")
-    assert "or no checkpoint" in cli.fails("export", "run", "--out", "other")
+    assert "Did you mean run/checkpoints/step-3?" in cli.fails("export", "run", "--out", "other")
     assert "padless export" in cli.fails("generate", "--model", folder)
 
 
@@ -168,7 +168,7 @@ def test_a_finished_run_at_a_level_rate_is_extended(cli, command, more):
     command += ["--schedule", "constant", "--lr", 0.01, "--warmup-steps", 2]
     cli(*command, *more, "--out", "whole")
     cli(*command, "--steps", 4)
-    assert "would shorten it" in cli.fails(*command, "--steps", 3)
+    assert "it has reached step 4" in cli.fails(*command, "--steps", 3)
     cli(*command, *more)
     assert (weights(), column("step")) == (weights("whole/model"), list(range(1, 10)))
     assert "already finished" in cli(*command)
@@ -230,3 +230,45 @@ def test_too_little_disk_is_refused_before_the_first_step(cli, command, monkeypa
     monkeypatch.setattr(shutil, "disk_usage", lambda _: free._replace(free=2 * one))
     cli(*command)
     assert ("saves may fail" in caplog.text, Path("bare/checkpoints").exists()) == (True, False)
+
+
+def test_milestones_outlive_a_new_interval_and_a_damaged_checkpoint_displaces_none(cli, command):
+    command += ["--schedule", "constant"]
+    cli(*command, "--steps", 14, "--keep-every", 4, "--save-every", 13)
+    flip(next(Path("run/checkpoints/step-14").glob("*.safetensors")))
+    cli(*command, "--steps", 16, "--keep-every", 100)
+    assert saved() == [4, 8, 12, 13, 16]
+
+
+def test_a_fork_that_cools_down_begins_at_its_parents_rate(cli, command):
+    command += ["--schedule", "wsd", "--lr", 0.01, "--warmup-steps", 0]
+    broken_off(*command, "--steps", 1000, after=2)
+    for slash in ("", "/"):
+        cli(*command, "--steps", 5, "--out", "cooled", "--from-checkpoint", f"run/checkpoints/step-2{slash}")
+    assert column("lr", "cooled") == pytest.approx([0.0075, 0.005, 0.0025])
+
+
+def test_habits_are_remembered_and_an_extension_can_be_taken_back(cli, command):
+    del command[-2:]
+    habits = (
+        "--precision",
+        "fp16",
+        "--loss-scale",
+        128,
+        "--fixed-loss-scale",
+        "--eval-fraction",
+        0.2,
+        "--eval-every",
+        2,
+    )
+    cli(*command, "--steps", 2, "--schedule", "constant", *habits)
+    assert "Stopped by --time-limit" in cli(*command, "--steps", 9999, "--time-limit", "0s")
+    assert "Held-out at step 4" in cli(*command, "--steps", 5, "--activation-checkpointing")
+    assert (column("loss_scale"), "precision: fp16" in Path("run/run.yaml").read_text()) == ([128] * 5, True)
+
+
+def test_a_copied_runs_config_does_not_train_the_original(cli, command):
+    cli(*command)
+    shutil.copytree("run", "copy")
+    assert "already finished" in cli("train", "run/run.yaml")
+    assert "Say which with --out" in cli.fails("train", "copy/run.yaml")

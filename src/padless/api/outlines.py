@@ -1,16 +1,18 @@
 """What a `train` command means, given what its --out already holds: a new run, a resumed one, or a fork."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from padless.api.networks import find_source, find_tokenizer
-from padless.api.supplies import Stored, Stores, Streamed, supply
+from padless.api.stores import Stores
+from padless.api.supplies import Stored, Streamed, supply
 from padless.config import defaults
-from padless.config.options import TrainConfig
+from padless.config.options import OptimizerOptions, TrainConfig
 from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError, warn
-from padless.files.folders import Folder, open_folder
+from padless.files.folders import Folder
 from padless.files.paths import cache_folder
 from padless.models.export import source_dtype
 from padless.models.source import Source
@@ -29,6 +31,7 @@ class Start:
     about: Checkpoint
     path: Path
     is_own: bool
+    damaged: Sequence[int] = ()  # The steps of later ones.
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,11 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
     saved = ranks.first(lambda: checkpoints.steps_in(run.folder))
     # A run that left neither a model nor a checkpoint gives way.
     earlier = Definition(**run.earlier["definition"]) if finished or saved else None
-    start = None
+    config, start = replace(config, from_checkpoint=config.from_checkpoint and config.from_checkpoint.rstrip("/")), None
     if earlier:
         config = inherit(config, earlier, fork=False)
     elif config.from_checkpoint:
-        start = Start(*checkpoints.read(open_folder(config.from_checkpoint, cache), "", ranks), is_own=False)
+        start = Start(*checkpoints.read_named(config.from_checkpoint, cache, ranks), is_own=False)
         config = inherit(config, start.about.definition, fork=True)
 
     source = find_source(config.model, cache)
@@ -80,13 +83,19 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
             f"No step is left after step {first_step}, where this run would begin. Raise --steps or --epochs."
         )
     optimizer = defaults.optimizer(config.optimizer, from_scratch=config.model.from_scratch, steps=steps)
+    if (
+        start
+        and optimizer.decay_steps
+        and "--decay-steps" not in config.given
+        and steps != start.about.definition.steps
+    ):
+        optimizer = replace(optimizer, decay_steps=min(optimizer.decay_steps, steps - first_step))  # No sudden drop.
     config = replace(config, optimizer=optimizer)
     definition = Definition(options_of(config), inputs, steps, first_step, offset)
 
     if earlier:
         newest = f"{run.folder}/{checkpoints.name_of(saved[-1])}" if saved else None
-        rates = {rate(min(saved[-1], steps), optimizer, length) for length in (earlier.steps, steps) if saved}
-        check_same(str(run.folder), earlier, definition, newest, decayed=len(rates) > 1)
+        check_same(str(run.folder), earlier, definition, newest, _why_not_so_long(steps, earlier, saved, optimizer))
         if finished and steps == earlier.steps:
             return None
         start = _newest_whole(run.folder, saved, ranks)
@@ -114,10 +123,24 @@ def _last_step(data: Stored | Streamed, offset: int) -> int:
     return min(limit for limit in limits if limit is not None)
 
 
+def _why_not_so_long(steps: int, earlier: Definition, saved: list[int], optimizer: OptimizerOptions) -> str | None:
+    """A run may take another length while every rate so far would have been the same."""
+    if steps == earlier.steps:
+        return None
+    if not saved:
+        return "it kept no checkpoint"
+    if steps < saved[-1]:
+        return f"it has reached step {saved[-1]}"
+    is_level = rate(saved[-1], optimizer, steps) == rate(saved[-1], optimizer, earlier.steps)
+    return None if is_level else "its rate has begun to decay"
+
+
 def _newest_whole(folder: Folder, saved: list[int], ranks: Ranks) -> Start:
     for step in reversed(saved):
         try:
-            return Start(*checkpoints.read(folder, checkpoints.name_of(step), ranks), is_own=True)
+            return Start(
+                *checkpoints.read(folder, checkpoints.name_of(step), ranks), True, saved[saved.index(step) + 1 :]
+            )
         except checkpoints.Damaged as damage:
             if step == saved[0]:
                 remedy = f"Restore it, or delete {folder}/{checkpoints.CHECKPOINTS} to start over."

@@ -2,21 +2,19 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from padless.api.stores import Stores
 from padless.config import defaults
 from padless.config.options import DataOptions, PlanOptions, SourceOptions, TrainConfig
 from padless.config.tree import as_keywords
 from padless.encoding.encoder import PLAIN_CHATS
 from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError, naming, warn
-from padless.files.folders import Folder
-from padless.files.paths import cache_folder
 from padless.loading.feed import Feed
 from padless.loading.steps import Step
 from padless.loading.stream import BUFFER_MB, Stream, StreamFeed
@@ -24,51 +22,13 @@ from padless.planning.account import Data, overlap, select
 from padless.planning.micro import Layout, deal, imbalance
 from padless.planning.mixture import Mixture, MixturePlan, Part, epochs_by_label
 from padless.planning.plan import Plan
-from padless.preparing.prepare import STORES, Pinned, alike, open_data
-from padless.store.copies import upload
-from padless.store.manifest import MANIFEST, Ledger, is_store, read_manifest
-from padless.store.store import Store
+from padless.preparing.prepare import alike
+from padless.store.manifest import Ledger
 from padless.training.loop import Progress
 from padless.training.ranks import Ranks
 
 TOLERATED_IMBALANCE = 1.1
 HELD_OUT = "held-out"
-
-
-@dataclass
-class Stores:
-    """Opens a run's stores by their roles, going back to those that it began with."""
-
-    config: TrainConfig
-    tokenizer: Tokenizer
-    folder: Folder
-    pinned: dict[str, Any]
-    opened: dict[str, Store] = field(default_factory=dict)
-
-    def open(self, role: str, options: DataOptions) -> Store:
-        found, cache = self.pinned.get(role), cache_folder(self.config.machine.cache_dir)
-        pin = found and Pinned(found["key"], found["sources"], partial(self._reopen, Path(found["folder"]), role))
-        self.opened[role] = open_data(options, self.tokenizer, self.config.task, cache, self.folder.local, pin)
-        return self.opened[role]
-
-    def pins(self) -> dict[str, Any]:
-        """What lets a later command find them without reading the data."""
-        return {
-            role: {"folder": str(store.folder.absolute()), "key": store.manifest.key, "sources": store.manifest.sources}
-            for role, store in self.opened.items()
-        }
-
-    def upload(self) -> None:
-        """Those that the run made for itself, so that a machine with an empty disk need not make them again."""
-        for role, store in self.opened.items() if self.folder.is_remote else ():
-            if store.folder.is_relative_to(cache_folder(self.config.machine.cache_dir) / STORES):
-                upload(store, self.folder, f"{STORES}/{role}/")
-
-    def _reopen(self, path: Path, role: str) -> Store | None:
-        if is_store(path) and all((path / shard.file).is_file() for shard in read_manifest(path).shards):
-            return Store(path)
-        there = f"{STORES}/{role}"
-        return Store(self.folder.fetch(there)) if MANIFEST in self.folder.names(there) else None
 
 
 class Stored:

@@ -82,7 +82,7 @@ def export(config: ExportConfig) -> int | tuple[int, Account]:
         out.send(file, "")
         out.forget("")
         return rows, data.account
-    about, path = checkpoints.read(open_folder(config.folder, cache), "", Ranks())
+    about, path = checkpoints.read_named(config.folder, cache, Ranks())
     files = path / checkpoints.ABOUT_MODEL
     model = empty_model(open_source(ModelOptions(name=str(files), trust_remote_code=config.trust_remote_code)))
     allocate(model, torch.device("cpu"))

@@ -30,7 +30,8 @@ from padless.training import checkpoints, loop, memory
 from padless.training.folder import RunFolder, claimed
 from padless.training.parallel import gathered, shard_count
 from padless.training.ranks import Ranks, joined
-from padless.training.saving import Event, Saver, check_space
+from padless.training.retention import check_space
+from padless.training.saving import Event, Saver
 from padless.training.watch import Stopped, Watch
 
 
@@ -99,7 +100,17 @@ def _train(config: TrainConfig) -> Generator[Any]:
                 evaluate_every=config.eval.every,
             )
             saved, event = progress.step if resumed else 0, None
-            saver = Saver(run, config.checkpoints, about, export, tensors, built.parallel, watch, saved)
+            saver = Saver(
+                run,
+                config.checkpoints,
+                about,
+                export,
+                tensors,
+                built.parallel,
+                watch,
+                saved,
+                start.damaged if start else (),
+            )
             for event in saver.following(run.recording(events)):
                 yield event
             if not isinstance(event, Stopped):

@@ -42,6 +42,8 @@ def run_train(config: TrainConfig) -> list[Evaluated]:
     if world_size() == 1 and config.machine.device in (None, "cuda") and (gpus := torch.cuda.device_count()) > 1:
         command = ["torchrun", "--standalone", "--nproc-per-node", str(gpus), "-m", "padless", *sys.argv[1:]]
         warn(f"{gpus - 1} of this machine's {gpus} GPUs will idle. The same run on all of them: {shlex.join(command)}")
+    if world_size() == 1 and config.machine.shard:
+        warn("--shard does nothing in one process. Start with torchrun to spread the model.")
     if (run := api.train(config)) is None:
         print(f"This run has already finished. Its model is in {result}")
         return []

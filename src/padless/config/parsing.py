@@ -14,6 +14,7 @@ from padless.config.options import CONFIG_FORMAT, SourceOptions
 from padless.config.tree import Config, Leaf, leaves, nearest
 from padless.errors import UserError, cause, naming, suggestion
 from padless.files.paths import read_text
+from padless.files.urls import is_url
 
 _SHORTHANDS = {"model": ("model", "name"), "data": ("data", "paths"), "optimizer": ("optimizer", "name")}
 _DATA, _SOURCES = ("data", "paths"), ("sources",)
@@ -52,6 +53,10 @@ def parse(kind: type[Config], flags: Mapping[tuple[str, ...], Any], file: Path |
         if flag in flags:
             saved = {path: value for path, value in saved.items() if path[: len(replaced)] != replaced}
     values = saved | dict(flags)
+    if file and ("out",) not in flags and file.with_name("run.json").exists():
+        out = str(values.get(("out",), file.parent))
+        if not is_url(out) and Path(out).expanduser().resolve() != file.parent.resolve():
+            raise UserError(f"{file}: lies in a run's folder, and its `out` is another: {out}. Say which with --out.")
     if values.get(_SOURCES):
         shared = {known[path].keyword: value for path, value in values.items() if path[0] == "data"}
         values[_SOURCES] = _sources(values[_SOURCES], shared)

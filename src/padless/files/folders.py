@@ -117,7 +117,9 @@ class RemoteFolder(Folder):
         self._call("written", name, lambda path: self._system.put_file(str(file), path))
 
     def forget(self, name: str) -> None:
-        super().remove(name)
+        shutil.rmtree(path := self.local / name, ignore_errors=True)  # Another host may be at it too.
+        with suppress(OSError):
+            path.unlink()
 
     def fetch(self, name: str = "") -> Path:
         """Only what has changed is downloaded, by one process of the host."""

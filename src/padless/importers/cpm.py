@@ -7,7 +7,7 @@ from typing import Any
 from padless.config.options import TrainConfig
 from padless.config.parsing import from_keywords
 from padless.errors import UserError, cause, naming
-from padless.files.inputs import refuse_pickles
+from padless.files.conventions import refuse_pickles
 from padless.files.paths import read_text
 
 _KEYS = {"path", "task_name", "dataset_name", "weight", "incontext_weight", "transforms"}

@@ -6,7 +6,7 @@ import re
 import shutil
 import warnings
 from collections import ChainMap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from itertools import accumulate
 from pathlib import Path
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from padless.errors import UserError, cause, described
 from padless.files import hub
 from padless.files.atomic import sync_folder
-from padless.files.folders import Folder
+from padless.files.folders import Folder, open_folder
 from padless.files.ranks import local_rank, local_world_size
 from padless.models.export import Export
 from padless.models.weights import stored_tensors
@@ -72,11 +72,19 @@ def state_of(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -
     return state
 
 
-def write(folder: Folder, about: Checkpoint, export: Export, tensors: dict[str, Tensor], team: Team) -> None:
+def write(
+    folder: Folder,
+    about: Checkpoint,
+    export: Export,
+    tensors: dict[str, Tensor],
+    team: Team,
+    check_lease: Callable[[], None],
+) -> None:
     """Each rank gives some of the tensors. The checkpoint appears once all have written theirs."""
     name = name_of(about.progress.step)
-    staging = folder.local / CHECKPOINTS / ".partial"
-    keeps_staging = not (local_rank() if folder.is_remote else team.rank)  # Only a local folder is shared by all hosts.
+    # For an upload each rank stages alone, since hosts may or may not share their cache.
+    staging = folder.local / CHECKPOINTS / (f".partial-{team.rank}" if folder.is_remote else ".partial")
+    keeps_staging = folder.is_remote or not team.rank
 
     def begin() -> dict[str, int]:
         if not all(local(tensor).isfinite().all() for tensor in tensors.values()):
@@ -100,6 +108,7 @@ def write(folder: Folder, about: Checkpoint, export: Export, tensors: dict[str, 
     def commit(checksums: dict[str, str]) -> None:
         content = asdict(replace(about, checksums=checksums))
         manifest = json.dumps({"format": CHECKPOINT_FORMAT, **content, "checksum": _digest(content)}, indent=2).encode()
+        check_lease()
         if folder.is_remote:
             folder.write(f"{name}/{MANIFEST}", manifest)
         else:
@@ -125,6 +134,17 @@ def _save(tensors: dict[str, Tensor], files: dict[str, int], staging: Path, team
         raise UserError(described(error) if isinstance(error, OSError) else cause(error)) from None
 
 
+def read_named(name: str, cache: Path, team: Team) -> tuple[Checkpoint, Path]:
+    """One that the user has named."""
+    if MANIFEST not in (folder := open_folder(name, cache)).names():
+        steps = steps_in(folder)
+        remedy = (
+            f"Did you mean {folder}/{name_of(steps[-1])}?" if steps else "Give one such as run/checkpoints/step-100."
+        )
+        raise UserError(f"{folder}: is no checkpoint, as it holds no {MANIFEST}. {remedy}")
+    return read(folder, "", team)
+
+
 def read(folder: Folder, name: str, team: Team) -> tuple[Checkpoint, Path]:
     """A checkpoint whose every file is as it was written, and its path on this host. The ranks share the reading."""
     shown = f"{folder}/{name}".rstrip("/")
@@ -143,7 +163,7 @@ def read(folder: Folder, name: str, team: Team) -> tuple[Checkpoint, Path]:
 
     found = team.each(check)
     if faults := [fault for _, _, faults in found for fault in faults]:
-        raise Damaged(f"{shown}: is damaged, or no checkpoint: {faults[0]}.")
+        raise Damaged(f"{shown}: is damaged: {faults[0]}.")
     return found[team.rank][:2]
 
 
@@ -171,16 +191,6 @@ def load(path: Path, tensors: dict[str, Tensor]) -> None:
         raise UserError(
             f"{path}: does not fit this model ({cause(error)}). Use the transformers that saved it."
         ) from None
-
-
-def to_keep(
-    steps: Sequence[int], last: int, every: int | None, first_step: int, scores: Iterable[dict[str, Any]]
-) -> set[int]:
-    """The newest, the best, and the first at or after each milestone, which is a later one only if a save failed."""
-    pairs = zip([first_step, *steps], steps, strict=False)
-    milestones = {step for before, step in pairs if every and step // every > before // every}
-    scored = [(score["loss"], score["step"]) for score in scores if score["step"] in steps and score["loss"] >= 0]
-    return {*steps[-last:], *milestones, *(step for _, step in sorted(scored)[:1])}
 
 
 def _checksum(file: Path) -> str:

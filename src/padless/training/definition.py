@@ -9,14 +9,24 @@ from padless.config.tree import Leaf, as_keywords, leaves, with_values
 from padless.errors import UserError
 
 _DEFINING = {leaf.flag: leaf for leaf in leaves(TrainConfig) if not leaf.about.free}
-# Free, and yet remembered: a rerun that leaves them out must save and keep what the run was told to.
-_REMEMBERED = _DEFINING | {
-    leaf.flag: leaf for leaf in leaves(TrainConfig) if leaf.flag in ("--keep-last", "--keep-every", "--save-dtype")
+_SAVING = {"--save-every", "--save-minutes", "--keep-last", "--keep-every"}
+_SCALING = {"--loss-scale", "--fixed-loss-scale"}
+# Free, and yet remembered: a rerun that leaves them out goes on as the run was told to.
+_HABITS = {
+    *_SAVING,
+    *_SCALING,
+    "--loss-scale-factor",
+    "--loss-scale-window",
+    "--precision",
+    "--save-dtype",
+    "--eval-every",
 }
+_REMEMBERED = _DEFINING | {leaf.flag: leaf for leaf in leaves(TrainConfig) if leaf.flag in _HABITS}
 _LENGTH, _FORKING = {"--steps", "--epochs", "--tokens"}, {"--from-checkpoint", "--skip-steps"}
 # Options that answer one question together. Naming one of them sets the earlier answer aside.
 _ALTERNATIVES = (
     _LENGTH,
+    _SCALING,
     {"--eval-data", "--eval-fraction"},
     {"--shape", "--text-field", "--prompt-field", "--answer-field"},
 )
@@ -62,8 +72,8 @@ def inherit(config: TrainConfig, earlier: Definition, *, fork: bool) -> TrainCon
     )
     if ours["--schedule"] != earlier.options["--schedule"] and "--schedule" in said:
         said |= {"--decay-steps"}
-    if not earlier.options["--keep-last"]:
-        said |= {"--keep-last"}
+    if not (earlier.options["--keep-last"] and ours["--keep-last"]):
+        said |= _SAVING
     kept = {flag: value for flag, value in earlier.options.items() if flag not in said}
     return with_values(
         config, {_REMEMBERED[flag].path: _typed(_REMEMBERED[flag], value) for flag, value in kept.items()}
@@ -77,20 +87,13 @@ def fork_offset(parent: Definition, step: int, name: str, changes: dict[str, str
     return -step if any(part in changes for part in _OF_THE_ORDER) else parent.offset
 
 
-def check_same(out: str, earlier: Definition, ours: Definition, checkpoint: str | None, *, decayed: bool) -> None:
-    """Refuse all but the same run, or a longer one that has been the same so far. `decayed` says that it has not."""
+def check_same(out: str, earlier: Definition, ours: Definition, checkpoint: str | None, obstacle: str | None) -> None:
+    """Refuse all but the same run. It may take another length, unless there is an `obstacle` to that."""
     changes = earlier.changes(ours.options, ours.inputs)
     lengths = [changes.pop(flag) for flag in sorted(_LENGTH) if flag in changes]
-    if changes:
-        reason = "; ".join(changes.values())
-    elif ours.steps < earlier.steps:
-        reason = f"{'; '.join(lengths)}, which would shorten it"
-    elif ours.steps > earlier.steps and (decayed or not checkpoint):
-        reason = f"{'; '.join(lengths)}, but " + (
-            "its rate has begun to decay" if checkpoint else "it kept no checkpoint"
-        )
-    else:
+    if not changes and not obstacle:
         return
+    reason = "; ".join(changes.values()) or f"{'; '.join(lengths)}, but {obstacle}"
     forking = f" To go on from it with the change, give another --out and --from-checkpoint {checkpoint}"
     raise UserError(
         f"{out}: already holds another run: {reason}. Undo that to keep to it, or choose another --out."

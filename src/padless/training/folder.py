@@ -30,7 +30,7 @@ class RunFolder:
     def __init__(self, folder: Folder, team: Team, check_lease: Callable[..., None], earlier: dict[str, Any]) -> None:
         self.folder, self.earlier, self.hosts = folder, earlier, max(1, team.size // local_world_size())
         self.metrics_bytes = 0
-        self._team, self._check_lease = team, check_lease
+        self._team, self.check_lease = team, check_lease
         self._summary: Callable[[], dict[str, Any]] = dict
         self._progress, self._unwritten = Progress(), b""
         self._writing, self._summarising = threading.Lock(), threading.Lock()  # Against the thread that saves.
@@ -42,7 +42,7 @@ class RunFolder:
         self, config: TrainConfig, summary: Callable[[], dict[str, Any]], progress: Progress, metrics_bytes: int
     ) -> None:
         """Make the folder that of a run at `progress`, whose metrics then had this size."""
-        self._check_lease()
+        self.check_lease()
         self.folder.remove(MODEL, first=MODEL_MARK)  # Of the shorter run that this one extends.
         self._summary, self._progress = summary, progress
         self._write_summary()
@@ -63,7 +63,7 @@ class RunFolder:
         for event in events:
             if not self._team.rank:
                 with suppress(OSError):
-                    self._check_lease(ask=not self.folder.is_remote)
+                    self.check_lease(ask=not self.folder.is_remote)
                     self._append(_line(event) if isinstance(event, Stepped) else "")
                     if isinstance(event, Evaluated) and not self.folder.is_remote:
                         self._write_summary()
@@ -71,7 +71,7 @@ class RunFolder:
 
     def settle(self) -> None:
         """Put the metrics and the summary beyond the reach of a crash."""
-        self._check_lease()
+        self.check_lease()
         self._append("")
         with (self.folder.local / METRICS).open("rb+") as metrics:
             os.fsync(metrics.fileno())

@@ -33,6 +33,7 @@ class Progress:
     skipped: int = 0
     failures: int = 0  # Skipped steps in a row that a lower loss scale would not have helped.
     evaluations: list[dict[str, Any]] = field(default_factory=list)
+    milestones: list[int] = field(default_factory=list)  # The checkpoints that are kept for good.
     stream: dict[str, Any] | None = None  # But for a stream's place, which is this.
 
 

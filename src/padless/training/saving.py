@@ -1,24 +1,24 @@
-"""When checkpoints are saved, in the background, and which are kept."""
+"""When checkpoints are saved, in the background."""
 
 import copy
-import shutil
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
+import torch
 from torch import Tensor
 
 from padless.config.options import CheckpointOptions
 from padless.errors import UserError, described, warn
-from padless.models.devices import DTYPES
 from padless.models.export import Export
 from padless.training import checkpoints
 from padless.training.checkpoints import Checkpoint
 from padless.training.folder import RunFolder
-from padless.training.loop import Evaluated, Stepped
+from padless.training.loop import Evaluated, Progress, Stepped
 from padless.training.parallel import Parallel
+from padless.training.retention import prune
 from padless.training.watch import Stopped, Watch
 
 LONGEST_PAUSE = 600  # Seconds between the attempts at a save that keeps failing.
@@ -39,6 +39,7 @@ class Saver:
         parallel: Parallel,
         watch: Watch,
         saved: int,
+        damaged: Iterable[int],
     ) -> None:
         """`about.progress` and `tensors` are the live ones. `saved` is the step of the newest whole checkpoint."""
         self._run, self._options, self._about, self._export = run, options, about, export
@@ -46,14 +47,16 @@ class Saver:
         # The copies of the model share the writing, by size, so that each stages only a part on its host.
         names = sorted(tensors, key=lambda name: -tensors[name].numel())[parallel.copy :: parallel.copies]
         self._tensors = {name: tensors[name] for name in names}
-        self._begun = self._failures = 0
+        self._begun, self._failures, self._damaged = 0, 0, set(damaged)
         self._latest, self._due = saved, time.monotonic() + 60 * options.save_minutes
         self._pending: Future[str | None] | None = None
 
     def following(self, events: Iterable[Stepped | Evaluated]) -> Iterator[Event]:
         """Pass the loop's events on, and save after its last step or when it is stopped."""
         progress, stopped = self._about.progress, None
-        with ThreadPoolExecutor(1, "padless-save") as thread:
+        # A new thread would reach for the first GPU, whichever is this rank's.
+        gpu = next((tensor.device for tensor in self._tensors.values() if tensor.is_cuda), None)
+        with ThreadPoolExecutor(1, "padless-save", partial(torch.cuda.set_device, gpu) if gpu else None) as thread:
             try:
                 for event in events:
                     if self._is_due(event):
@@ -76,7 +79,7 @@ class Saver:
             if failure:
                 warn(f"{failure} The run cannot be extended from its end.")
         elif self._saved and not self._ranks.rank:
-            self._prune(self._saved, progress.evaluations)
+            self._prune(progress)
         if stopped:
             yield Stopped(stopped.cause, self._saved)
 
@@ -96,6 +99,9 @@ class Saver:
 
     def _snapshot(self, *, copied: bool) -> tuple[Checkpoint, dict[str, Tensor]]:
         progress = copy.deepcopy(self._about.progress)
+        every, before = self._options.keep_every, self._saved or self._about.definition.first_step
+        if every and progress.step // every > before // every:  # A later step stands in for one whose save failed.
+            progress.milestones.append(progress.step)
         self._begun, self._latest, self._due = self._begun + 1, progress.step, float("inf")
         tensors = {name: tensor.to("cpu", copy=True) if copied else tensor for name, tensor in self._tensors.items()}
         return replace(self._about, progress=progress, metrics_bytes=self._run.metrics_bytes), tensors
@@ -105,12 +111,13 @@ class Saver:
         step, team = about.progress.step, self._ranks.saving
         try:
             team.first(self._run.settle)
-            checkpoints.write(self._run.folder, about, self._export, tensors, team)
+            checkpoints.write(self._run.folder, about, self._export, tensors, team, self._run.check_lease)
         except (UserError, OSError) as error:
             return f"the checkpoint of step {step} could not be saved ({described(error).rstrip('.')})."
-        self._saved = step
+        self._saved, self._about.progress.milestones = step, about.progress.milestones
+        self._damaged.discard(step)
         if not team.rank:
-            self._prune(step, about.progress.evaluations)
+            self._prune(about.progress)
         return None
 
     def _collect(self) -> None:
@@ -125,31 +132,9 @@ class Saver:
             if failure:
                 warn(f"{failure} Training goes on, and will try again.")
 
-    def _prune(self, newest: int, scores: Sequence[dict[str, Any]]) -> None:
-        """A checkpoint beyond the newest was found damaged, and one without a manifest was never finished."""
-        folder, options, first_step = self._run.folder, self._options, self._about.definition.first_step
+    def _prune(self, progress: Progress) -> None:
         try:
-            steps = [step for step in checkpoints.steps_in(folder) if step <= newest]
-            kept = checkpoints.to_keep(steps, options.keep_last, options.keep_every, first_step, scores)
-            for name in folder.names(checkpoints.CHECKPOINTS):
-                number = name.removeprefix(".").removeprefix("step-").removesuffix(".removed")
-                if "step-" in name and number.isdecimal() and (int(number) not in kept or name.startswith(".")):
-                    folder.remove(f"{checkpoints.CHECKPOINTS}/{name}", first=checkpoints.MANIFEST)
+            self._run.check_lease()
+            prune(self._run.folder, self._options.keep_last, progress, self._damaged)
         except (UserError, OSError) as error:
             warn(f"older checkpoints could not be removed ({described(error).rstrip('.')}).")
-
-
-def check_space(run: RunFolder, options: CheckpointOptions, weights: int, states: int, export: Export) -> None:
-    """Refuse a disk that cannot hold the least that the run will write."""
-    there = len(checkpoints.steps_in(run.folder))
-    model, one = weights * DTYPES[export.dtype].itemsize, 4 * weights * (1 + states) * bool(options.keep_last)
-    least, most = model + one, model + one * max(1, options.keep_last + 1 - there)
-    if run.folder.is_remote:  # Each is only staged on the disk.
-        least = most = max(model, one // run.hosts)
-    if (free := shutil.disk_usage(run.folder.local).free) < most:
-        sizes = f"{run.folder.local}: has {free / 1e9:.1f} GB free; a checkpoint takes {one / 1e9:.1f} GB"
-        sizes += f" and the model {model / 1e9:.1f}."
-        if free < least:
-            flag = "--cache-dir" if run.folder.is_remote else "--out"
-            raise UserError(f"{sizes} Make room, choose another {flag}, or pass --keep-last 0 to save no checkpoint.")
-        warn(f"{sizes} A new one is written before an old one goes, so saves may fail. Lower --keep-last.")

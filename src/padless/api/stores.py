@@ -1,0 +1,51 @@
+"""The stores that a run pins, and their copies beside it in an object store."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from padless.config.options import DataOptions, TrainConfig
+from padless.encoding.tokenizer import Tokenizer
+from padless.files.folders import Folder
+from padless.files.paths import cache_folder
+from padless.preparing.prepare import STORES, Pinned, open_data
+from padless.store.copies import upload
+from padless.store.manifest import MANIFEST, is_store, read_manifest
+from padless.store.store import Store
+
+
+@dataclass
+class Stores:
+    """Opens a run's stores by their roles, going back to those that it began with."""
+
+    config: TrainConfig
+    tokenizer: Tokenizer
+    folder: Folder
+    pinned: dict[str, Any]
+    opened: dict[str, Store] = field(default_factory=dict)
+
+    def open(self, role: str, options: DataOptions) -> Store:
+        found, cache = self.pinned.get(role), cache_folder(self.config.machine.cache_dir)
+        pin = found and Pinned(found["key"], found["sources"], partial(self._reopen, Path(found["folder"]), role))
+        self.opened[role] = open_data(options, self.tokenizer, self.config.task, cache, self.folder.local, pin)
+        return self.opened[role]
+
+    def pins(self) -> dict[str, Any]:
+        """What lets a later command find them without reading the data."""
+        return {
+            role: {"folder": str(store.folder.absolute()), "key": store.manifest.key, "sources": store.manifest.sources}
+            for role, store in self.opened.items()
+        }
+
+    def upload(self) -> None:
+        """Those that the run made for itself, so that a machine with an empty disk need not make them again."""
+        for role, store in self.opened.items() if self.folder.is_remote else ():
+            if store.folder.is_relative_to(cache_folder(self.config.machine.cache_dir) / STORES):
+                upload(store, self.folder, f"{STORES}/{role}/")
+
+    def _reopen(self, path: Path, role: str) -> Store | None:
+        if is_store(path) and all((path / shard.file).is_file() for shard in read_manifest(path).shards):
+            return Store(path)
+        there = f"{STORES}/{role}"
+        return Store(self.folder.fetch(there)) if MANIFEST in self.folder.names(there) else None
