@@ -68,7 +68,7 @@ def test_any_micro_batch_size_gives_the_plain_result(kind, micro_tokens):
 
 
 def test_control_a_mean_of_micro_batch_means_does_not(llama, monkeypatch):
-    def own_count(ids, trained, lengths, counts, *others):
+    def own_count(ids, trained, lengths, counts, *others, **origin):
         return collate(ids, trained, lengths, {"loss": trained.sum() * len(RECORDS)}, *others)
 
     monkeypatch.setattr(loading, "collate", own_count)

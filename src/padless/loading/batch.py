@@ -1,7 +1,7 @@
 """A micro-batch: the tensors of one forward pass."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from padless.planning.micro import Layout, filler_size
-from padless.planning.pieces import places_in_runs
 from padless.store.index import Integers
 
 NO_TARGET = -100
 
 
-def _none() -> Tensor:
-    return torch.zeros(0, dtype=torch.long)
+_NONE, _CPU = torch.zeros(0, dtype=torch.long), torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -37,15 +35,20 @@ class MicroBatch:
     padded: bool
     counts: Mapping[str, int]  # What each loss is divided by: the whole step's count, not this micro-batch's.
     # For each real piece:
-    example_ids: Tensor = field(default_factory=_none)  # Its example's index in the store,
-    offsets: Tensor = field(default_factory=_none)  # where its first stored token lies in that example,
-    label_ids: Tensor = field(default_factory=_none)  # and, in a mixture, its label's index in `label_names`.
+    example_ids: Tensor = _NONE  # Its example's index in the store,
+    offsets: Tensor = _NONE  # where its first stored token lies in that example,
+    label_ids: Tensor = _NONE  # and, in a mixture, its label's index in `label_names`.
     label_names: Sequence[str] = ()
     place: Callable[[int], str] = str  # From an example's index to its file and line.
 
     @property
     def labels(self) -> Tensor:
         """The targets, already shifted."""
+        if self.input_ids.is_cpu:  # Where NumPy's calls cost a third of torch's.
+            (labels := np.full(self.input_ids.shape, NO_TARGET)).ravel()[self.target_places.numpy()] = (
+                self.target_ids.numpy()
+            )
+            return torch.from_numpy(labels)
         blank = torch.full_like(self.input_ids, NO_TARGET)
         return blank.view(-1).index_copy_(0, self.target_places, self.target_ids).view_as(blank)
 
@@ -72,7 +75,9 @@ class MicroBatch:
 
 def on_device(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
     """From pinned memory, a copy to a GPU does not wait for the work that is queued there."""
-    tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
+    tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+    if device == _CPU and tensor.is_cpu:
+        return tensor
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
@@ -92,15 +97,19 @@ def collate(
     layout: Layout,
     device: torch.device,
     rows: Integers | None = None,
+    **origin: Any,
 ) -> MicroBatch:
     """Lay out pieces that are given end to end. A piece's first token is never a target, whatever its flag.
 
-    For a layout of fixed rows, `rows` holds each piece's, rising.
+    For a layout of fixed rows, `rows` holds each piece's, rising. `origin` is the fields that tell whence they come.
     """
     firsts, size, shape = lengths.cumsum() - lengths, len(ids), (-1,)
-    positions, segments = places_in_runs(lengths), np.arange(len(lengths), dtype=np.int32).repeat(lengths)
+    positions, segments = (
+        np.arange(size) - firsts.repeat(lengths),
+        np.arange(len(lengths), dtype=np.int32).repeat(lengths),
+    )
     (trained := trained.copy())[firsts] = False
-    targets, starts, blank_segment = np.flatnonzero(trained), None, -1
+    (targets,), blank_segment = trained.nonzero(), -1
     if layout.rows and rows is not None:
         shape, size = layout.rows, layout.rows[0] * layout.rows[1]  # type: ignore[assignment]
         starts = rows * layout.rows[1] + firsts - firsts[np.searchsorted(rows, rows)]
@@ -123,10 +132,11 @@ def collate(
         input_ids=spread(ids := ids.astype(np.int64, copy=False), 0),
         position_ids=spread(positions, 0),
         segment_ids=spread(segments, blank_segment),
-        cu_seqlens=on_device(np.append(0, lengths.cumsum()).astype(np.int32), device),
+        cu_seqlens=on_device(np.concatenate(([0], lengths)).cumsum(dtype=np.int32), device),
         target_places=on_device(targets - 1 if places is None else places[targets - 1], device),
         target_ids=on_device(ids[targets], device),
         lengths=lengths,
         padded=layout.padded,
         counts=counts,
+        **origin,
     )

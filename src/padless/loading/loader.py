@@ -107,7 +107,8 @@ class Loader:
 
     def step(self, number: int) -> Step:
         """Any step, numbered from 0 through all epochs. The loader's place does not move."""
-        return Step(self._mixture, self._plan.step(number), self._layout, self._device, self.rank, self.world_size)
+        store = self._mixture if self._mixture.labels else self._mixture.parts[0].data.store
+        return Step(store, self._plan.step(number), self._layout, self._device, self.rank, self.world_size)
 
     @property
     def epoch(self) -> int:

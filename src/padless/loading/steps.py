@@ -1,7 +1,7 @@
 """A planned step, read from the store as its micro-batches are asked for."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -44,7 +44,7 @@ class Step:
     def _dealt(self) -> list[list[Pieces]]:
         return passes(self.pieces, self.layout, self.ranks)
 
-    @property
+    @cached_property
     def _mixture(self) -> Mixture | None:
         return self.store if isinstance(self.store, Mixture) and self.store.labels else None
 
@@ -62,8 +62,14 @@ class Step:
             if not len(pieces) and not self.layout.rows:
                 ids, trained, lengths = np.zeros(2, np.int64), np.zeros(2, bool), np.array([2])
             labels = self._mixture.label_of(pieces.examples) if self._mixture else pieces.examples[:0]
-            yield replace(
-                collate(ids, trained, lengths, counts, self.layout, self.device, pieces.rows),
+            yield collate(
+                ids,
+                trained,
+                lengths,
+                counts,
+                self.layout,
+                self.device,
+                pieces.rows,
                 example_ids=on_device(pieces.examples.copy(), self.device),
                 offsets=on_device(pieces.starts.copy(), self.device),
                 label_ids=on_device(labels, self.device),

@@ -22,7 +22,7 @@ class Readable(Protocol):
 def read_pieces(store: Readable, pieces: Pieces) -> tuple[Integers, NDArray[np.bool_]]:
     """Their ids end to end, and which are targets."""
     firsts = pieces.sizes.cumsum() - pieces.sizes
-    ids, trained = np.empty(pieces.sizes.sum(), np.int64), np.ones(pieces.sizes.sum(), bool)
+    ids, trained = np.empty(total := pieces.sizes.sum(), np.int64), np.ones(total, bool)
     # A prefixed piece is read from one token early. That token becomes BOS, and the next is no target.
     spans = (column.tolist() for column in (firsts, pieces.examples, pieces.starts - pieces.prefixed, pieces.sizes))
     for first, example, start, size in zip(*spans, strict=True):
