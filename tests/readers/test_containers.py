@@ -258,3 +258,8 @@ def test_a_title_that_could_be_the_header_is_named():
 def test_stray_quotes_that_may_have_joined_rows_are_pointed_out():
     Path("a.csv").write_text('id,text\n1,"Well he said\n2,second row\n3,size 5"\n')
     assert stored("a.csv").ledger.notes == {"rows in which a quote joins lines that could each be a row": 1}
+
+
+def test_spaces_after_commas_are_left_out_beside_a_quoted_cell_too():
+    Path("a.csv").write_text('id, text\n1, red\n2,"cat,dog"\n')
+    assert texts(stored("a.csv")) == ["red", "cat,dog"]

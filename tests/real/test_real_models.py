@@ -10,6 +10,7 @@ import pytest
 import transformers
 
 from benchmarks import data
+from padless.files import hub
 from padless.store.store import Store
 from tests.support import load, packed_errors
 
@@ -80,3 +81,15 @@ def test_the_demo_learns_without_a_download(monkeypatch):
     before, after = map(float, re.search(r"loss: (\S+) before, (\S+) after", printed).groups())
     assert after < before - 1
     assert re.search(r"Sample: Return the\s*\S", printed)
+
+
+def test_a_run_pins_its_models_revision(cli, monkeypatch):
+    command = ["train", "--model", "distilbert/distilgpt2", "--data", data.write(Path("a.jsonl"), [{"text": "a b"}])]
+    command += ["--out", "run", "--schedule", "constant", "--optimizer", "momentum"]
+    cli(*command, "--steps", 1)
+    (commit,) = re.findall(r"revision: '?([0-9a-f]{40})", Path("run/run.yaml").read_text())
+    hub._download.cache_clear()
+    asked, download = [], hub.snapshot_download
+    monkeypatch.setattr(hub, "snapshot_download", lambda *a, **k: asked.append(k["revision"]) or download(*a, **k))
+    assert "from the checkpoint of step 1" in cli(*command, "--steps", 2)
+    assert asked == [commit]

@@ -28,6 +28,7 @@ Shape = Literal[
     "dolly",
 ]
 
+_NAME = r"(?!\.)[^/\\*?\[=]+"  # Of a source or a held-out set, which also names a folder.
 _TOKENIZER = "a name on the Hugging Face Hub, a folder, or a tokenizer.json, SentencePiece .model or vocab.txt"
 _TASK = "what the model learns"
 _REMOTE_CODE = "run the Python code that comes with the model or tokenizer"
@@ -147,8 +148,8 @@ class SourceOptions(DataOptions):
         check_weight(self.share, self.repeats)
         if not self.paths:
             raise UserError("has no `data`. Give it files, or a store.")
-        if not re.fullmatch(r"\w[\w .-]*", self.name):
-            raise UserError("A name is made of letters, digits, spaces, dots and hyphens. Change it.")
+        if not re.fullmatch(_NAME, self.name):
+            raise UserError(r"A name has none of / \ * ? [ = and does not begin with a dot. Change it.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,7 +171,7 @@ class HeldOutOptions(Section):
     def sets(self, unnamed: str) -> dict[str, tuple[str, ...]]:
         found: dict[str, tuple[str, ...]] = {}
         for word in self.paths or ():
-            named = None if os.path.lexists(word) else re.fullmatch(r"(\w[\w .-]*)=(.+)", word)
+            named = None if os.path.lexists(word) else re.fullmatch(f"({_NAME})=(.+)", word)
             name, path = named.groups() if named else (unnamed, word)
             found[name] = (*found.get(name, ()), path)
         return found

@@ -1,6 +1,7 @@
 """CSV and TSV. Every cell stays text."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
@@ -34,7 +35,7 @@ def read_table(
         raise Unreadable("its rows end in a lone CR, which ends no line in a file that has LFs. Save it with LF.", 1)
     place, delimiter, names = find_header(head, known)
     # `a, b` as people type it. One cell with no space before it shows that the spaces belong to the text.
-    typed = [line for line in head[place:] if delimiter in line]
+    typed = [head[place], *(re.sub('"[^"]*"', " ", line) for line in head[place + 1 :] if delimiter in line)]
     spaced = len(typed) > 1 and all(line.count(delimiter) == line.count(delimiter + " ") for line in typed)
     notes[SPACED] += spaced
     notes[TITLE_LINES] += sum(bool(line.strip(DELIMITERS + " ")) for line in head[:place])
