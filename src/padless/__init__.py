@@ -8,7 +8,8 @@ from padless.errors import UserError
 from padless.public import prepare, train
 
 if TYPE_CHECKING:
-    from padless.api.wrapping import attach, wrap
+    from padless.api.trainers import attach
+    from padless.api.wrapping import wrap
     from padless.loading.loader import Loader, Source
     from padless.loading.stream import Stream
     from padless.planning.packing import pack
@@ -20,7 +21,8 @@ __version__ = "0.1.0"
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 _HOMES = {
-    **dict.fromkeys(("attach", "wrap"), "api.wrapping"),
+    "attach": "api.trainers",
+    "wrap": "api.wrapping",
     **dict.fromkeys(("Loader", "Source"), "loading.loader"),
     "Stream": "loading.stream",
     "pack": "planning.packing",

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import transformers
 import padless
 from padless.models.layers import checkpoint_activations
 from tests.support import (
+    PACKED,
     chat,
     documents,
     flat,
@@ -20,6 +22,7 @@ from tests.support import (
     sentence,
     stock_loss,
     stored,
+    tiny_model,
 )  # fmt: skip
 
 RECORDS = [*documents([30, 2, 9, 17, 1, 12]), chat(sentence(20), "red"), chat("ping", sentence(9), "cat", "dog")]
@@ -131,3 +134,50 @@ def test_an_example_lowers_the_loss(llama, name):
     subprocess.run([sys.executable, EXAMPLES / name, llama, jsonl("a.jsonl", RECORDS)], check=True)
     examples = list(stored("a.jsonl"))
     assert stock_loss(load("tuned"), examples) < stock_loss(load(llama), examples)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.filterwarnings("ignore")
+def test_a_stock_call_between_a_pass_and_its_way_back_changes_nothing(llama, reentrant):
+    store, model = stored(jsonl("a.jsonl", RECORDS)), load(llama)
+    stock_loss(model, list(store)).backward()
+    expected = gradient(model)
+    model.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with torch.autocast("cpu", torch.bfloat16):
+        share = padless.wrap(model)
+    ((batch,),) = islice(padless.Loader(store, step_tokens=999), 1)
+    ours, stock = share(batch), stock_loss(model, list(store))
+    ours.backward()
+    assert relative(gradient(model), expected) < 1e-5
+    stock.backward()
+    assert relative(gradient(model), expected) < 1e-5
+
+
+def test_a_head_that_is_changed_after_wrapping_is_trained_and_data_that_cannot_fit_is_named(llama):
+    share, store = padless.wrap(model := load(llama)), stored(jsonl("a.jsonl", RECORDS))
+    model.lm_head = torch.nn.Sequential(torch.nn.Linear(32, 32), model.lm_head)
+    stock_loss(model, list(store)).backward()
+    expected = gradient(model)
+    sum(map(share, padless.Loader(store, step_tokens=999).step(0))).backward()
+    assert relative(gradient(model), expected) < 1e-5
+    with pytest.raises(padless.UserError, match="256 positions"):
+        share(*padless.Loader(stored(jsonl("b.jsonl", documents([300])))).step(0))
+
+
+def test_a_trainer_in_bf16_leaves_autocast_off_and_resumes_on_no_other_data(llama):
+    def train(records, checkpoint=None):
+        arguments = transformers.TrainingArguments(save_steps=1, **SETTINGS | {"bf16": True})
+        padless.attach(
+            trainer := transformers.Trainer(load(llama), arguments),
+            padless.Loader(stored(jsonl("a.jsonl", records)), step_tokens=999),
+        )
+        trainer.train(checkpoint)
+
+    train(RECORDS)
+    assert not torch.is_autocast_enabled("cpu")
+    with pytest.raises(padless.UserError, match="from other data"):
+        train(RECORDS[1:], "out/checkpoint-1")
+
+
+def test_every_packed_architecture_is_packed_when_wrapped():
+    assert {kind: padless.wrap(tiny_model(kind)).verdict.reason for kind in PACKED} == dict.fromkeys(PACKED)

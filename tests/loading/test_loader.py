@@ -67,7 +67,7 @@ def test_a_batch_leads_back_to_its_examples():
 
 def test_fixed_rows_are_filled_or_dropped_and_counted():
     store, _ = numbered([5, 3, 4, 6])
-    options = {"max_length": 8, "micro_tokens": 16, "layout": "rows", "shuffle": False}
+    options = {"max_length": 8, "micro_tokens": 16, "step_tokens": 16, "layout": "rows", "shuffle": False}
     (first,), (last,) = padless.Loader(store, **options)
     assert first.input_ids.tolist() == [[0, 1, 2, 3, 4, 5, 6, 7], [8, 9, 10, 11, 0, 0, 0, 0]]
     assert first.segment_ids.tolist() == [[0] * 5 + [1] * 3, [2] * 4 + [-1] * 4]
@@ -134,3 +134,9 @@ def test_bad_input_is_named():
     }.items():
         with pytest.raises(padless.UserError, match=message):
             act()
+
+
+def test_the_default_step_of_rows_does_not_depend_on_the_machine():
+    store, _ = numbered([7] * 99)
+    one, other = (padless.Loader(store, max_length=8, layout="rows", world_size=n, micro_tokens=8 * n) for n in (1, 3))
+    assert (len(one), len(other), one.state_dict()) == (7, 7, other.state_dict())

@@ -19,6 +19,11 @@ def files_of(records, count):
     return [jsonl(f"{n}.jsonl", records[n::count]) for n in range(count)]
 
 
+def alone(ours):
+    """In place of the other ranks, which these tests run one after another."""
+    return [ours]
+
+
 def contents(steps):
     return [[target for batch in step for target in targets_of(batch)] for step in steps]
 
@@ -36,7 +41,7 @@ def test_each_target_goes_to_one_reader_and_a_resume_is_exact(seed):
     files, found = files_of([*records[:1], {"text": ""}, *records[1:]], count), []
 
     def steps(stream):
-        return stream.steps(DataLoader(stream, batch_size=None, num_workers=workers)) if workers else iter(stream)
+        return stream.steps(DataLoader(stream, batch_size=None, num_workers=workers), alone)
 
     read = 0
     for rank in range(ranks):
@@ -77,7 +82,7 @@ def test_a_users_function_supplies_each_readers_records():
         padless.Stream(lambda reader, readers: records[reader::readers], tokenizer=counting(), rank=rank, world_size=2)
         for rank in range(2)
     )
-    steps = (stream.steps(DataLoader(stream, batch_size=None, num_workers=2)) for stream in streams)
+    steps = (stream.steps(DataLoader(stream, batch_size=None, num_workers=2), alone) for stream in streams)
     assert sorted(chain(*contents(chain(*steps)))) == expected
 
 
@@ -101,3 +106,16 @@ def test_a_state_from_other_readers_or_data_is_refused():
     same.load_state_dict(stream.state_dict())
     with pytest.raises(padless.UserError, match="saved with 2 readers a rank"):
         list(same)
+
+
+def test_steps_hold_their_tokens_on_average():
+    stream = padless.Stream(files_of(numbered_records([60] * 99)[0], 1), tokenizer=counting(), step_tokens=65)
+    assert 80 * 65 <= sum(step.tokens for step in islice(stream, 80)) < 81 * 65
+
+
+def test_ranks_that_cannot_agree_and_a_bare_data_loader_are_refused():
+    files = files_of(numbered_records([5] * 9)[0], 1)
+    with pytest.raises(padless.UserError, match="init_process_group"):
+        list(padless.Stream(files, tokenizer=counting(), rank=1, world_size=2))
+    with pytest.raises(padless.UserError, match=r"stream\.steps"):
+        [list(step) for step in DataLoader(padless.Stream(files, tokenizer=counting()), None, num_workers=1)]

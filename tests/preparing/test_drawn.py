@@ -58,3 +58,9 @@ def test_a_capped_source_is_read_only_that_far(monkeypatch, shard_bytes):
     assert (examples(store), store.ledger.records_read) == ((whole * 2)[:59], 59)
     with pytest.raises(padless.UserError, match=r"b.jsonl:31: this line is not JSON"):
         stored("b.jsonl", max_tokens=9999, workers=1)
+
+
+def test_a_record_that_is_too_short_is_neither_a_demonstration_nor_lengthened_by_one():
+    records = [pair | {"prompt": "red " * 30 * (n % 2) + pair["prompt"]} for n, pair in enumerate(PAIRS[:40])]
+    store = stored(jsonl("a.jsonl", records), demonstrations=(0, 1), min_tokens=45)
+    assert [stock_tokenizer().decode(ids).count("red") for ids, _ in store] == [60] * 20

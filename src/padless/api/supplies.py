@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -39,6 +40,9 @@ class Stored:
             with naming(f"Source {source.name}") if source else nullcontext():
                 parts.append(self._part(config, source, stores, max_length))
         self.mixture, unit = Mixture(parts), config.plan.shares_of
+        for one, other in permutations(parts, 2):
+            if one.name in self.held_out and {*one.data.store.manifest.files} & {*other.data.store.manifest.files}:
+                warn(f"{other.name} reads a file of {one.name}, and may train what that holds out. Use --eval-data.")
         self.ledgers, self.longest = [part.data.store.ledger for part in parts], self.mixture.longest
         self.stop_ids = list(dict.fromkeys(stop for part in parts for stop in part.data.store.manifest.stop_ids))
         self.eval_options = config.data if config.sources else alike(parts[0].data.store, config.data)
@@ -145,11 +149,14 @@ class Streamed:
 def supply(config: TrainConfig, stores: Stores, max_length: int) -> Stored | Streamed:
     """With the sets of --eval-data added to what it holds out."""
     found = (Streamed if config.plan.stream else Stored)(config, stores, max_length)
+    sources: dict[str, DataOptions] = {source.name: source for source in config.sources or ()}
     for name, paths in config.eval.sets(HELD_OUT).items():
+        options = replace(sources.get(name, found.eval_options), paths=paths, max_tokens=None, hold_out=0)
+        if name not in (*sources, HELD_OUT):  # Another kind of data, which the training data's templates do not fit.
+            options = replace(options, templates=None, transform=None, demonstrations=None)
         with naming(f"--eval-data {name}") if name != HELD_OUT else nullcontext():
             if name in found.held_out:
-                raise UserError("is also the name of a source that holds some data out. Give it another.")
-            options = replace(found.eval_options, paths=paths, max_tokens=None, hold_out=0)
+                raise UserError("Some of the training data is held out under this name. Give --eval-data NAME=PATH.")
             found.held_out[name] = select(stores.open(f"held-out/{name}", options), max_length)
     return found
 
@@ -169,4 +176,7 @@ def _planned(
     config: TrainConfig, max_length: int, ledgers: list[Ledger], tokens: int | None, longest: int
 ) -> PlanOptions:
     chats = sum(ledger.chats - ledger.documents for ledger in ledgers) > 0
-    return defaults.plan(replace(config.plan, max_length=max_length), chats=chats, tokens=tokens, longest=longest)
+    given = replace(config.plan, max_length=max_length)
+    if config.sources and tokens and not (given.epochs or given.steps or given.tokens):
+        given = replace(given, epochs=1)  # The sources' repeats say how often each is read.
+    return defaults.plan(given, chats=chats, tokens=tokens, longest=longest)

@@ -9,7 +9,7 @@ from padless.api.networks import Built, build, find_source, find_tokenizer
 from padless.config import defaults
 from padless.config.options import DataOptions, EvalConfig, ExportConfig, GenerateConfig, ModelOptions, VerifyConfig
 from padless.encoding.encoder import Encoder
-from padless.errors import UserError
+from padless.errors import UserError, warn
 from padless.evaluation.generation import complete
 from padless.evaluation.scores import Score, score
 from padless.files import hub
@@ -77,6 +77,8 @@ def export(config: ExportConfig) -> int | tuple[int, Account]:
         if config.pack and not config.max_length:
             raise UserError("--pack needs the length of a row. Add --max-length.")
         data, file = select(Store(store), config.max_length or 2**31 - 1), out.local
+        if held := len(data.store) - data.selection.tally.examples:
+            warn(f"{held:,} examples that the store holds out are not exported.")
         file.parent.mkdir(parents=True, exist_ok=True)
         rows = write_parquet(data, file, config.max_length if config.pack else None)
         out.send(file, "")

@@ -1,8 +1,7 @@
-"""Isolation and the step's loss for a model that the user trains, in a loop of their own or in a `Trainer`."""
+"""Isolation and the step's loss for a model that the user trains in a loop of their own."""
 
 import copy
 import functools
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,9 @@ from padless.attention.hook import ISOLATED
 from padless.config import defaults
 from padless.errors import UserError, warn
 from padless.loading.batch import MicroBatch, collate
-from padless.loading.loader import Loader
 from padless.models.devices import DTYPES
-from padless.models.layers import first_layers
-from padless.models.source import rope_barrier
+from padless.models.layers import first_layers, layer_stack
+from padless.models.source import positions_of, rope_barrier
 from padless.planning.micro import Layout
 from padless.probing.probe import Verdict, probe
 from padless.tasks.causal import CausalNetwork
@@ -28,16 +26,18 @@ class Wrapped(nn.Module):
 
     def __init__(self, network: CausalNetwork, layout: Layout, verdict: Verdict) -> None:
         super().__init__()
-        self.network, self._layout, self.verdict = network, layout, verdict
+        self.network, self._rule, self._layout, self.verdict = network, network.rule, layout, verdict
 
     def forward(self, batch: MicroBatch) -> Tensor:
         model = self.network.model
-        if not self._layout.padded:
-            model.config.get_text_config()._attn_implementation = ISOLATED
+        _check_fit(model, batch)
         kind = model.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else model.dtype
         self.network.precision = next(name for name, known in DTYPES.items() if known == dtype)
-        total = torch.stack([self.network(part.to(model.device))["loss"] for part in self._laid_out(batch)]).sum()
+        # The chunked head reads the weight alone, so it would pass over an adapter that has been put there since.
+        self.network.rule = self._rule if type(model.get_output_embeddings()) is nn.Linear else None
+        with torch.autocast(kind, enabled=False):
+            total = torch.stack([self.network(part.to(model.device))["loss"] for part in self._laid_out(batch)]).sum()
         return total * ((dist.get_world_size() if dist.is_initialized() else 1) / batch.counts["loss"])
 
     def _laid_out(self, batch: MicroBatch) -> list[MicroBatch]:
@@ -61,63 +61,53 @@ def wrap(model: Any, *, z_loss: float = 0.0, require_packed: bool = False) -> Wr
     the world size, since data parallelism averages: wrap the result, not the model, in DDP or FSDP. It follows the
     caller's autocast. The model itself still works as before.
     """
-    if not hasattr(model, "get_output_embeddings"):
-        raise UserError(f"A {type(model).__name__} is no transformers model. Wrap the model first, and then in DDP.")
+    if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
+        raise UserError(
+            f"A {type(model).__name__} is no transformers model with a head. Give the one that AutoModelForCausalLM "
+            "loads, and put DDP around the result."
+        )
     with first_layers(model):  # A copy, so that neither the model's precision nor its gradients play a part.
         small = copy.deepcopy(model).float().requires_grad_()
     small.zero_grad()
     for module in small.modules():  # One that a library has put in place would still call the original.
         vars(module).pop("forward", None)
     name, layout = type(model).__name__, Layout(defaults.MAX_LENGTH, barrier=rope_barrier(model.config))
-    with torch.enable_grad(), torch.random.fork_rng([]):
+    _choose_by_call(small)
+    with torch.enable_grad(), torch.random.fork_rng([]), torch.autocast(small.device.type, enabled=False):
         found = probe(small, name, "fp32", layout, 2**31, require_packed=require_packed)
     if found.layout.padded:
         warn(f"{name} cannot be packed: {found.verdict.reason}. Each micro-batch is padded instead.")
-    network = CausalNetwork(model, found.network.rule, "fp32", z_loss)
-    if found.layout.padded:
         model.set_attn_implementation(small.config.get_text_config()._attn_implementation)
-    elif (text := model.config.get_text_config())._attn_implementation != ISOLATED:
-        for module in (model, model.get_decoder()):  # PEFT calls a model without its hooks.
-            module.register_forward_pre_hook(
-                functools.partial(_switch_back, text._attn_implementation), with_kwargs=True
-            )
-    return Wrapped(network, found.layout, found.verdict)
+    else:
+        _choose_by_call(model)
+    return Wrapped(CausalNetwork(model, found.network.rule, "fp32", z_loss), found.layout, found.verdict)
 
 
-def _switch_back(usual: str, module: Any, _arguments: Any, keywords: dict[str, Any]) -> None:
-    """To the model's own attention, in a call that is not ours. Ours stays until then, for recomputed activations."""
-    if "boundaries" not in keywords and (text := module.config.get_text_config())._attn_implementation == ISOLATED:
-        text._attn_implementation = usual
+def _choose_by_call(model: Any) -> None:
+    """Isolated attention for a call that brings boundaries, and the model's own for any other.
 
-
-def attach(trainer: Any, loader: Loader, **options: Any) -> None:
-    """Make a `transformers.Trainer`, or one of TRL's, train on the loader's steps. `options` are those of `wrap`.
-
-    Its optimizer, schedule, logging, evaluation and checkpoints stay its own; its data set and batch size are not used.
+    Each layer's attention chooses again, since other calls may come before its activations are recomputed.
     """
-    if trainer.args.gradient_accumulation_steps != 1 or trainer.args.n_gpu > 1:
+    if (text := model.config.get_text_config())._attn_implementation != ISOLATED:
+        attentions = [module for module in layer_stack(model).modules() if type(module).__name__.endswith("Attention")]
+        for module in (model, model.get_decoder(), *attentions):
+            module.register_forward_pre_hook(
+                functools.partial(_choose, text, text._attn_implementation), with_kwargs=True
+            )
+
+
+def _choose(config: Any, usual: str, _module: Any, _arguments: Any, keywords: dict[str, Any]) -> None:
+    if ("boundaries" in keywords) != (config._attn_implementation == ISOLATED):
+        config._attn_implementation = ISOLATED if "boundaries" in keywords else usual
+
+
+def _check_fit(model: Any, batch: MicroBatch) -> None:
+    if (positions := positions_of(model.config)) and batch.max_seqlen > positions:
         raise UserError(
-            "The loader's step_tokens sets the step. Give gradient_accumulation_steps=1, and one GPU a rank."
+            f"A piece has {batch.max_seqlen} tokens, and the model {positions} positions. Lower max_length."
         )
-    if (loader.rank, loader.world_size) != (trainer.args.process_index, trainer.args.world_size):
-        raise UserError(f"The loader is for {loader.world_size} ranks, and the trainer has {trainer.args.world_size}.")
-    share, stock_forward = wrap(trainer.model, **options), trainer.model.forward
-
-    @functools.wraps(stock_forward)
-    def forward(*arguments: Any, micro_batch: MicroBatch | None = None, **keywords: Any) -> Any:
-        """The trainer wraps the model itself in DDP, so the share must be computed inside the model's own call."""
-        return stock_forward(*arguments, **keywords) if micro_batch is None else share(micro_batch)
-
-    def training_step(model: Any, *_: Any, **__: Any) -> Tensor:
-        step, shares = loader.step(trainer.state.global_step), []
-        model.train()
-        for number, batch in enumerate(step, 1):
-            with trainer.accelerator.no_sync(model) if number < len(step) else nullcontext():
-                shares.append((loss := model(micro_batch=batch)).detach())
-                trainer.accelerator.backward(loss)
-        return torch.stack(shares).sum()
-
-    trainer.model.forward, trainer.training_step = forward, training_step
-    # It only counts the steps, whose content follows from the trainer's own step number, also after a resume.
-    counter = torch.utils.data.DataLoader(range(len(loader)), collate_fn=lambda _: {"step": torch.zeros(1)})  # type: ignore[arg-type, var-annotated]
-    trainer.get_train_dataloader = lambda: counter
+    rows = model.config.get_text_config().vocab_size
+    if batch.input_ids.is_cpu and (largest := int(batch.input_ids.max())) >= rows:
+        raise UserError(
+            f"The data has the id {largest}, and the model {rows} embeddings. Prepare it with its tokenizer."
+        )

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from padless.config.tree import Section, option
@@ -121,6 +122,8 @@ class DataOptions(ReadOptions):
             map(bool, (self.templates, self.transform, self.shape, self.text_field, self.prompt_field))
         ) > 1:
             raise UserError("--templates and --transform say what to train on by themselves. Give no other such flag.")
+        if self.transform and not Path(self.transform).expanduser().is_file():
+            raise UserError(f"{self.transform}: no such file. Give --transform a Python file.")
         if (weights := self.demonstrations) and not (all(0 <= w < math.inf for w in weights) and any(weights)):
             raise UserError(f"--demonstrations is {list(weights)}. Give weights of 0 or more, one at least above 0.")
 

@@ -41,7 +41,7 @@ def _source(entry: dict[str, Any], folder: Path, notes: list[str], *, run_transf
     notes += [
         f'{name}: "{key}" is not a key that padless knows, and is left out.' for key in sorted(entry.keys() - _KEYS)
     ]
-    if isinstance(weights := entry.get("incontext_weight"), list) and any(weights[1:]):
+    if not isinstance(weights := entry.get("incontext_weight") or [], list) or any(weights[1:]):
         source |= {"demonstrations": weights, "plain_prompts": False}
         notes.append(f"{name}: demonstrations come before the query, as turns of the chat template; CPM's follow it.")
     transforms = entry.get("transforms") or []

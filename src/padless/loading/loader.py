@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -21,6 +21,7 @@ from padless.planning.plan import RowPlan, Unit
 from padless.store.store import Store
 
 STATE_FORMAT = 1
+ROWS_IN_A_STEP = 16  # By default.
 
 PathLike = str | os.PathLike[str]
 
@@ -70,13 +71,15 @@ class Loader:
         self._mixture = mixture = Mixture(_parts(store, length))
         ledgers = [part.data.store.ledger for part in mixture.parts]
         chats = sum(ledger.chats - ledger.documents for ledger in ledgers) > 0
+        if layout == "rows" and not step_tokens:
+            options = replace(options, step_tokens=ROWS_IN_A_STEP * length)
         options = defaults.plan(options, chats=chats, tokens=mixture.tokens(shares_of), longest=mixture.longest)
         assert options.step_tokens
         drawn, rows = seed if shuffle else None, (micro_tokens // length, length) if layout == "rows" else None
         if rows and min(micro_tokens, step_tokens or length) < length:
             raise UserError(f"A row holds max_length, {length} tokens. Give no less for micro_tokens and step_tokens.")
         if rows and not mixture.labels:
-            step_rows = step_tokens // length if step_tokens else rows[0] * self.world_size
+            step_rows = max(1, options.step_tokens // length)
             self._plan: Any = RowPlan(mixture.parts[0].data.selection, length, step_rows, drawn, drop_last=drop_last)
         elif drop_last:
             raise UserError('drop_last is for layout="rows" on one store: no other layout has a short last step.')

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from padless.errors import UserError
 from padless.loading.batch import MicroBatch
 from padless.loading.steps import Step
 from padless.planning.draws import Purpose, order
@@ -24,12 +25,15 @@ from padless.store.store import index_of
 class Share:
     worker: int
     workers: int = 1
-    position: list[int] = field(default_factory=list)  # After it: its last chunk's start, and the pieces taken of that.
+    position: list[int] = field(default_factory=list)  # After it: its last chunk's start, `taken` and `ahead`.
     batches: list[MicroBatch] = field(default_factory=list)
     tokens: int = 0
     targets: int = 0
     counts: Counter[str] = field(default_factory=Counter)  # Of the chunks that it is the first to draw on.
     dropped: list[dict[str, Any]] = field(default_factory=list)
+
+    def __iter__(self) -> Iterator[MicroBatch]:
+        raise UserError("This is one worker's part of a step. Iterate over stream.steps(DataLoader(stream, ...)).")
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,7 @@ class _Taken:
 def shares(
     chunks: Iterable[Chunk],
     taken: int,
+    ahead: int,
     *,
     worker: int,
     tokens: int,
@@ -86,9 +91,15 @@ def shares(
     layout: Layout,
     counters: tuple[int, ...] | None,
 ) -> Iterator[Share]:
-    """Of about so many `tokens` each, passing over `taken` pieces of the first chunk. `counters` seed the shuffle."""
+    """Of so many `tokens` on average: what one takes `ahead`, to end on a whole piece, comes off the next.
+
+    It passes over `taken` pieces of the first chunk. `counters` seed the shuffle.
+    """
     share, held = Share(worker), _Taken()
     for chunk in chunks:
+        while ahead >= tokens:  # Only when resumed among the empty shares that follow a long piece.
+            ahead -= tokens
+            yield Share(worker, position=[*chunk.start, taken, ahead])
         pieces, counts = Pieces.none(), Counter({f"{part}/{name}": n for (part, name), n in chunk.counts.items()})
         if chunk.rows:
             store = _Stored(Shard(joined_rows(chunk.rows)), start_id, chunk.names)
@@ -110,11 +121,13 @@ def shares(
             if len(pieces):
                 # Through the piece that fills the share.
                 before = int(ends[taken] - pieces.sizes[taken])
-                stop = min(len(pieces), int(np.searchsorted(ends, before + tokens - share.tokens)) + 1)
+                stop = min(len(pieces), int(np.searchsorted(ends, before + tokens - ahead - share.tokens)) + 1)
                 held.add(store, pieces[taken:stop])
                 share.tokens += int(ends[stop - 1]) - before
-            share.position, taken = [*chunk.start, stop], stop
-            if share.tokens >= tokens:
+            share.position, taken = [*chunk.start, stop, 0], stop
+            while share.tokens + ahead >= tokens:
+                ahead += share.tokens - tokens
+                share.position = [*chunk.start, stop, ahead]
                 yield held.fill(share, layout)
                 share, held = Share(worker), _Taken()
         taken = 0

@@ -91,7 +91,9 @@ class Stream(IterableDataset[Any]):
         _check_streamable(config.data)
         self.rank, self.world_size = place_among_ranks(rank, world_size)
         self._max_length = defaults.max_length(max_length, None)
-        PlanOptions(max_length=self._max_length, step_tokens=step_tokens)
+        PlanOptions(max_length=self._max_length, step_tokens=step_tokens, buffer_mb=buffer_mb)  # Checks their ranges.
+        if min(seed, micro_tokens or 0) < 0:
+            raise UserError(f"seed is {seed} and micro_tokens {micro_tokens}. Give no negative number.")
         self.layout, self.device = Layout(micro_tokens or self._max_length, in_order=not shuffle), torch.device(device)
         self._source: Records | list[Input] = data if callable(data) else raw_inputs(config.data)
         self._rules, self._seed = tokenizer.rules(config.data.document_end), seed if shuffle else None
@@ -130,11 +132,12 @@ class Stream(IterableDataset[Any]):
                 dealt, stripe = list(range(len(self._source))), (reader, readers)
             drawn = range(len(dealt)) if self._seed is None else order(Purpose.FILE_ORDER, self._seed, epoch, dealt)
             files = [self._source[dealt[place]] for place in drawn]
-        file, record, taken = ours.get(str(worker), (0, 0, 0))
+        file, record, taken, ahead = ours.get(str(worker), (0, 0, 0, 0))
         options = replace(self._options, workers=1) if get_worker_info() else self._options
         for share in shares(
             chunks(files, stripe, (file, record), self._encode, options, self._buffer_bytes),
             taken,
+            ahead,
             worker=worker,
             tokens=self._tokens,
             max_length=self._max_length,
@@ -149,6 +152,8 @@ class Stream(IterableDataset[Any]):
         """Agree each step's counts and passes among the ranks. One that has run out gets fillers until all have."""
         if getattr(ours, "persistent_workers", False):
             raise UserError("Persistent workers would read the first pass again. Leave out persistent_workers.")
+        if not gather and self.world_size != (dist.get_world_size() if dist.is_initialized() else 1):
+            raise UserError(f"The {self.world_size} ranks must agree each step. Call init_process_group on all first.")
         remaining = self.shares() if getattr(ours, "num_workers", None) == 0 else iter(ours)
         while True:
             share = next(remaining, None)
@@ -202,7 +207,7 @@ class Stream(IterableDataset[Any]):
             "start_id": self._rules.start,
             "layout": self.layout,
         }
-        counts = next(shares(read, 0, worker=0, tokens=1, counters=None, **settings), Share(0)).counts
+        counts = next(shares(read, 0, 0, worker=0, tokens=1, counters=None, **settings), Share(0)).counts
         return counted(counts), sorted(int(name[6:]) for name in counts if name.startswith("stops/"))
 
 

@@ -29,9 +29,7 @@ class Source:
 
     @property
     def positions(self) -> int | None:
-        text = self.config.get_text_config()
-        limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
-        return limit if limit and limit > 0 else None
+        return positions_of(self.config)
 
     @property
     def is_local(self) -> bool:
@@ -87,6 +85,12 @@ def open_source(options: ModelOptions) -> Source:
     if config.is_encoder_decoder or auto_class(config) is None:
         raise not_causal(options.name, f"it is a {config.model_type} model")
     return Source(options, folder, config, json.loads(file.read_bytes()))
+
+
+def positions_of(config: Any) -> int | None:
+    text = config.get_text_config()
+    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    return limit if limit and limit > 0 else None
 
 
 def rope_barrier(config: Any) -> int | None:

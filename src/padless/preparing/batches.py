@@ -99,6 +99,7 @@ class BatchEncoder:
         if options.demonstrations:
             # A record that is filtered out, or at fault, must be no other's demonstration.
             alone = each(lambda _, content: encoder.draft_of(content), list(contents := each(recognised, drafts)))
+            alone = encoder.encode(alone) if options.min_tokens else alone
             encoder.notes.clear()
             usable = (n for n, draft in enumerate(alone) if not isinstance(draft, Dropped))
             pool = [contents[n] for n in usable if draws[n].uniform("hold-out") >= options.hold_out]
