@@ -54,7 +54,10 @@ def run_train(config: TrainConfig) -> list[Evaluated]:
     evaluations, stopped = follow(run.events, run.steps, console())
     if isinstance(run.data, Streamed):
         account = run.data.stream.ledger
-        print(labelled(ledger.store_rows(account.ledger, "") + ledger.piece_rows(account, "Streamed")))
+        rows = ledger.store_rows(account.ledger, "") + ledger.piece_rows(account, "Streamed")
+        print(
+            labelled([*rows, ("", "this counts the first pass, through buffers that the steps may not have used up")])
+        )
     if run.progress.skipped:
         print(f"{count(run.progress.skipped, 'step')} made no update, for an overflow or a loss that was not finite.")
     if stopped is None:
