@@ -14,7 +14,7 @@ from benchmarks.workloads import LR, Workload
 
 @dataclass(frozen=True)
 class Setting:
-    trainer: str  # padless, flattening, padding, sorted (padding, longest first inside a step) or trl.
+    trainer: str  # padless, flattening, padding, grouped (padding, by length) or trl.
     precision: str = "fp32"
     batch: int | None = None  # Examples in a forward pass, on average; for TRL, rows. None is the whole step.
     allocator: bool = False  # For a peer: the allocator settings that padless makes for itself.
@@ -59,11 +59,10 @@ def run(workload: Workload, setting: Setting, folder: Path, device: str) -> dict
         train = _padless if setting.trainer == "padless" else _peer
         train(workload, setting, folder, examples["steps"], clock, out)
         import torch
-        from transformers import AutoModelForCausalLM
 
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         peak = torch.cuda.max_memory_allocated() if device == "cuda" else peak
-        model = AutoModelForCausalLM.from_pretrained(f"{out}/model").to(device).eval()
+        model = _auto_class(workload).from_pretrained(f"{out}/model").to(device).eval()
     loss = targets = 0
     with torch.no_grad():
         for example in examples["held_out"]:
@@ -78,6 +77,12 @@ def run(workload: Workload, setting: Setting, folder: Path, device: str) -> dict
     }
 
 
+def _auto_class(workload):
+    import transformers
+
+    return transformers.AutoModelForMaskedLM if workload.task == "masked" else transformers.AutoModelForCausalLM
+
+
 def _padless(workload, setting, folder, steps, clock, out):
     from padless import api
     from padless.config import options
@@ -86,6 +91,7 @@ def _padless(workload, setting, folder, steps, clock, out):
         model=options.ModelOptions(name=str(folder / "model")),
         data=options.DataOptions(paths=(str(folder / "store"),)),
         out=out,
+        task=workload.task,
         plan=options.PlanOptions(max_length=workload.max_length, step_tokens=workload.step_tokens, epochs=1),
         optimizer=options.OptimizerOptions(lr=LR, schedule="constant", warmup_steps=0),
         checkpoints=options.CheckpointOptions(keep_last=0),
@@ -109,7 +115,7 @@ def _peer(workload, setting, folder, steps, clock, out):
     torch.autograd.set_multithreading_enabled(False)
     options = dict(setting.options)
     attention = options.pop("attention", "sdpa")
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model", attn_implementation=attention)
+    model = _auto_class(workload).from_pretrained(folder / "model", attn_implementation=attention)
     options |= {
         "output_dir": out,
         "use_cpu": clock.device == "cpu",
@@ -117,7 +123,7 @@ def _peer(workload, setting, folder, steps, clock, out):
         "learning_rate": LR,
         "lr_scheduler_type": "constant",
         "optim": "adamw_torch_fused",
-        "adam_beta2": 0.95,
+        "adam_beta2": 0.98 if workload.task == "masked" else 0.95,
         "weight_decay": 0.01,
         "num_train_epochs": 1,
         "logging_strategy": "no",
@@ -143,7 +149,7 @@ def _peer(workload, setting, folder, steps, clock, out):
 
 
 def _trainer(workload, setting, folder, steps, model, options):
-    """An item of the data set is a whole forward pass, so that each step holds exactly the examples of padless's."""
+    """An item of the data set is a whole forward pass, so that the steps hold exactly the examples of padless's."""
     import numpy as np
     import torch
     import transformers
@@ -152,14 +158,19 @@ def _trainer(workload, setting, folder, steps, model, options):
     passes = max(1, min(passes, *map(len, steps)))
     items = []
     for number, step in enumerate(steps):
-        # padless sorts a step by length; a peer gets that only where the setting says so.
-        order = (
-            np.arange(len(step))
-            if setting.trainer == "sorted"
-            else np.random.default_rng(number).permutation(len(step))
-        )
+        order = np.random.default_rng(number).permutation(len(step))
         items += [[step[place] for place in part] for part in np.array_split(order, passes)]
-    if setting.trainer == "flattening":
+    if setting.trainer == "grouped":  # All timed examples sorted, which pads less than the Trainer's own sampler.
+        warm = workload.warm_steps * passes
+        timed = sorted((example for item in items[warm:] for example in item), key=lambda e: len(e["input_ids"]))
+        parts = np.array_split(np.arange(len(timed)), len(items) - warm)
+        items[warm:] = [[timed[place] for place in parts[n]] for n in np.random.default_rng(0).permutation(len(parts))]
+    if workload.task == "masked":  # The peer draws its own masks.
+        items = [[{"input_ids": _unmasked(**example)} for example in item] for item in items]
+        collator = transformers.DataCollatorForLanguageModeling(
+            transformers.AutoTokenizer.from_pretrained(folder / "model")
+        )
+    elif setting.trainer == "flattening":
         collator = transformers.DataCollatorWithFlattening()
     else:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "model", pad_token="<|endoftext|>")
@@ -173,6 +184,10 @@ def _trainer(workload, setting, folder, steps, model, options):
         per_device_train_batch_size=1, gradient_accumulation_steps=passes, remove_unused_columns=False, **options
     )
     return InOrder(model, arguments, lambda batch: collator(batch[0]), items)
+
+
+def _unmasked(input_ids, labels):
+    return [shown if label == -100 else label for shown, label in zip(input_ids, labels, strict=True)]
 
 
 def _trl(workload, setting, folder, steps, model, options):

@@ -11,6 +11,7 @@ import numpy as np
 VARIABLE = "PADLESS_DATA"
 FOLDER = Path(os.environ.get(VARIABLE, "data")).absolute()
 SMOL, SMOL_INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
+BERT = "google-bert/bert-base-uncased"
 SMALL_VOCABULARY = 64
 
 

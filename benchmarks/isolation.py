@@ -9,7 +9,6 @@ import statistics
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -19,6 +18,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks import data
+from padless.config import defaults
 from padless.config.options import DataOptions, OptimizerOptions
 from padless.encoding.tokenizer import load_tokenizer
 from padless.evaluation.scores import score
@@ -26,11 +26,12 @@ from padless.loading.batch import collate
 from padless.loading.feed import Feed
 from padless.loading.steps import Step
 from padless.models.devices import choose_device, choose_precision
-from padless.optim.optimizers import build_optimizer
-from padless.optim.schedules import rate
+from padless.optim.updater import Updater
 from padless.planning.account import select
 from padless.planning.micro import Layout
+from padless.planning.objectives import Causal
 from padless.planning.plan import Plan
+from padless.planning.reading import Tokens
 from padless.preparing.prepare import prepare
 from padless.probing.probe import probe
 from padless.store.store import Store
@@ -48,17 +49,13 @@ class Joined(Step):
     def __len__(self):
         return 1
 
-    def __iter__(self):
-        rows, ids, trained = [0], [], []
-        for place in range(len(self.pieces)):
-            (piece,) = Step(self.store, self.pieces[place : place + 1], self.layout, torch.device("cpu"))
-            ids.append(piece.input_ids.numpy())
-            trained.append(np.roll(piece.labels.numpy() >= 0, 1))
-            if rows[-1] + len(ids[-1]) > LIMIT:
+    def batches(self, counts):
+        rows, tokens = [0], self.objective.read(self.store, self.pieces)
+        for length in tokens.lengths:
+            if rows[-1] + length > LIMIT:
                 rows.append(0)
-            rows[-1] += len(ids[-1])
-        counts = {"loss": self.targets}
-        yield collate(np.concatenate(ids), np.concatenate(trained), np.array(rows), counts, self.layout, self.device)
+            rows[-1] += length
+        yield collate(Tokens(np.array(rows), tokens.ids, tokens.labels), counts, self.layout, self.device)
 
 
 def store_of(records: list[dict], folder: Path):
@@ -69,7 +66,7 @@ def store_of(records: list[dict], folder: Path):
     backend.post_processor = tokenizers.processors.TemplateProcessing(f"{BOS} $A", special_tokens=[(BOS, 0)])
     PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=BOS, eos_token=END).save_pretrained(folder)
     options = DataOptions(paths=(data.write(folder / "data.jsonl", records),))
-    return prepare(options, load_tokenizer(str(folder)), "causal", folder / "store")
+    return prepare(options, load_tokenizer(str(folder)), folder / "store")
 
 
 def held_out_losses(folder: Path, kind: type[Step], seed: int) -> list[float]:
@@ -81,21 +78,20 @@ def held_out_losses(folder: Path, kind: type[Step], seed: int) -> list[float]:
     plan = Plan(select(store, LIMIT, hold_out=HOLD_OUT).selection, STEP_TOKENS, seed)
     steps = EPOCHS * plan.epoch_steps
     options = OptimizerOptions(lr=2e-3, warmup_steps=steps // 10, weight_decay=0.1)
+    parallel, objective = Parallel(probed.network, Ranks()), Causal(LIMIT, store.manifest.start_id)
     events = loop.train(
-        Parallel(probed.network, Ranks()),
-        build_optimizer(probed.network, options),
+        parallel,
+        Updater(model, defaults.optimizer(options, from_scratch=True, steps=steps), steps, parallel),
         loop.Progress(),
-        Feed(kind(store, plan.step(number), probed.layout, device) for number in range(steps)),
-        steps=steps,
-        rate=partial(rate, options=options, steps=steps),
-        clip_norm=1.0,
+        Feed(kind(store, objective, plan.step(number), probed.layout, device) for number in range(steps)),
         seed=seed,
     )
     list(events)
     held = Plan(select(store, LIMIT, hold_out=HOLD_OUT, held=True).selection, STEP_TOKENS, seed=0)
     return [
         score(
-            probed.network, Feed(way(store, held.step(n), probed.layout, device) for n in range(held.epoch_steps))
+            probed.network,
+            Feed(way(store, objective, held.step(n), probed.layout, device) for n in range(held.epoch_steps)),
         ).loss
         for way in (Step, Joined)
     ]

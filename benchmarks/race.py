@@ -20,7 +20,9 @@ from benchmarks.contenders import Setting
 from benchmarks.workloads import Workload
 
 FLAT, PADDED, TRL = "Trainer, flattening", "Trainer, plain padding", "TRL, packing"
-TUNED = FLAT + ", with our allocator settings"
+GROUPED, ALLOCATOR = "Trainer, length-grouped", ", with our allocator settings"
+TUNED = FLAT + ALLOCATOR
+BERT = {"task": "masked", "layers": 4, "max_length": 512}
 
 
 def cpu_races(native_bf16: bool) -> dict[str, tuple[Workload, dict[str, list[Setting]]]]:
@@ -30,10 +32,17 @@ def cpu_races(native_bf16: bool) -> dict[str, tuple[Workload, dict[str, list[Set
     ours = {"padless": [Setting("padless")]}
     trl = {TRL: [Setting("trl", batch=1)]}
     text = {FLAT: flat(1, 2, 4), TUNED: flat(2, 4, allocator=True), PADDED: [Setting("padding", batch=2)]}
+    masked = {
+        GROUPED: [Setting("grouped", batch=batch) for batch in (2, 4, 8)],
+        GROUPED + ALLOCATOR: [Setting("grouped", batch=batch, allocator=True) for batch in (4, 8)],
+        PADDED: [Setting("padding", batch=8)],
+        "Trainer, one example a pass": [Setting("padding", batch=1)],
+    }
     races = {
         "text": (Workload("text", steps=3), ours | text | trl),
         "long": (Workload("long", steps=2, max_length=8192, step_tokens=8192), ours | trl),
         "chat": (Workload("chat", steps=3, chats=True), ours | {FLAT: flat(2, 4)}),
+        "masked": (Workload("masked", steps=6, **BERT), ours | masked),
     }
     if native_bf16:
         peers = {FLAT: flat(4) + flat(2, 4, 8, precision="bf16"), TUNED: flat(4, 8, precision="bf16", allocator=True)}
@@ -42,12 +51,12 @@ def cpu_races(native_bf16: bool) -> dict[str, tuple[Workload, dict[str, list[Set
 
 
 def gpu_races() -> dict[str, tuple[Workload, dict[str, list[Setting]]]]:
-    def race(name, batches, steps=50, **sizes):
+    def race(name, batches, steps=50, peer=(FLAT, "flattening"), **sizes):
         # padless compiles by itself only in runs longer than these, so both ways are shown.
         field = {
             "padless": [Setting("padless", "bf16", options={"compile": True})],
             "padless, short runs": [Setting("padless", "bf16", options={"compile": False})],
-            FLAT: [Setting("flattening", "bf16", batch) for batch in batches],
+            peer[0]: [Setting(peer[1], "bf16", batch) for batch in batches],
         }
         return Workload(name, steps=steps, warm_steps=steps // 5, random_ids=True, **sizes), field
 
@@ -55,6 +64,7 @@ def gpu_races() -> dict[str, tuple[Workload, dict[str, list[Setting]]]]:
         "text": race("text", [None]),
         "chat": race("chat", [None], chats=True),
         "long": race("long", [None, 22], max_length=8192, step_tokens=8192),
+        "masked": race("masked", [None, 96, 48], peer=(GROUPED, "grouped"), step_tokens=32768, **BERT),
         "large": race("large", [22], 5, step_tokens=32768, layers=30),
     }
 
@@ -134,7 +144,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
-    usual = ["text", "chat", "long", "bf16", "head"]
+    usual = ["text", "chat", "long", "bf16", "masked", "head"]
     parser.add_argument("--only", nargs="+", choices=[*usual, "large"], default=usual, help="large needs CUDA")
     arguments = parser.parse_args()
     os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}

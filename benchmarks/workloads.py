@@ -20,6 +20,7 @@ SMOL_CONFIG = {
     "initializer_range": 1 / 24,
     "tie_word_embeddings": True,
 }
+BERT_CONFIG = {"vocab_size": 30522, "hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8}
 # Quantiles of Dolly's lengths under SmolLM2's tokenizer, for runs that may download nothing.
 QUANTILES = (0, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.998, 1)
 TEXT_LENGTHS = (5, 21, 27, 41, 61, 81, 106, 142, 191, 260, 398, 572, 880, 1200, 2114, 8708)
@@ -40,42 +41,54 @@ class Workload:
     layers: int = 8
     chats: bool = False
     random_ids: bool = False
+    task: str = "causal"
 
 
 def build(workload: Workload, folder: Path) -> None:
     """Writes `model`, `store` and `examples.json`, which holds padless's own plan for the peers to follow."""
     import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
+    import transformers
 
     from padless.config.options import DataOptions
-    from padless.encoding.tokenizer import load_tokenizer
     from padless.files import hub
     from padless.loading.steps import Step
     from padless.planning.account import select
     from padless.planning.micro import Layout
     from padless.planning.plan import Plan
-    from padless.preparing.prepare import prepare
+    from padless.preparing.prepare import prepare, tokenizer_for
 
     torch.manual_seed(0)
-    LlamaForCausalLM(LlamaConfig(num_hidden_layers=workload.layers, **SMOL_CONFIG)).save_pretrained(folder / "model")
+    if is_masked := workload.task == "masked":
+        model = transformers.BertForMaskedLM(transformers.BertConfig(num_hidden_layers=workload.layers, **BERT_CONFIG))
+    else:
+        model = transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(num_hidden_layers=workload.layers, **SMOL_CONFIG)
+        )
+    model.save_pretrained(folder / "model")
     enough = workload.steps * workload.step_tokens // 120 + 100
     if workload.random_ids:
         records = _random_records(workload, enough, folder / "model")
     else:
         records = data.dolly(chats=workload.chats)[:enough]
-        source = hub.locate(data.SMOL_INSTRUCT if workload.chats else data.SMOL)
+        source = hub.locate(data.BERT if is_masked else data.SMOL_INSTRUCT if workload.chats else data.SMOL)
         hub.write_files(folder / "model", hub.read_files(source, hub.TOKENIZER_FILES))
-    tokenizer = load_tokenizer(str(folder / "model"))
+    tokenizer = tokenizer_for(str(folder / "model"), DataOptions(), workload.task, trust_remote_code=False)
 
     def store(name, chosen):
         options = DataOptions(paths=(data.write(folder / f"{name}.jsonl", chosen),))
-        return prepare(options, tokenizer, "causal", folder / name)
+        return prepare(options, tokenizer, folder / name)
 
     def steps(prepared):
-        plan = Plan(select(prepared, workload.max_length).selection, workload.step_tokens, seed=0)
+        selection = select(prepared, workload.max_length).selection
+        plan = Plan(selection, workload.step_tokens, seed=0)
         for number in range(plan.epoch_steps):
-            batches = Step(prepared, plan.step(number), Layout(micro_tokens=1), torch.device("cpu"))
-            yield [{"input_ids": b.input_ids.tolist(), "labels": [-100, *b.labels.tolist()[:-1]]} for b in batches]
+            batches = Step(
+                prepared, selection.objective, plan.step(number), Layout(micro_tokens=1), torch.device("cpu")
+            )
+            yield [
+                {"input_ids": b.input_ids.tolist(), "labels": b.labels.roll(int(not is_masked)).tolist()}
+                for b in batches
+            ]
 
     # A little under the steps' capacity, so that a peer that packs fixed rows needs the same number of steps.
     lengths = store("all", records).index(0).lengths
@@ -89,10 +102,15 @@ def _random_records(workload: Workload, count: int, model: Path) -> list[dict]:
     import tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    vocabulary = {"<|endoftext|>": 0} | {str(number): number for number in range(1, SMOL_CONFIG["vocab_size"])}
+    size = (BERT_CONFIG if workload.task == "masked" else SMOL_CONFIG)["vocab_size"]
+    names = ["eos_token", *("pad_token", "cls_token", "sep_token", "mask_token") * (workload.task == "masked")]
+    special = {name: "<|endoftext|>" if name == "eos_token" else f"[{name}]" for name in names}
+    vocabulary = {
+        token: number for number, token in enumerate([*special.values(), *map(str, range(1, size - len(names) + 1))])
+    }
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="1"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>").save_pretrained(model)
+    PreTrainedTokenizerFast(tokenizer_object=backend, **special).save_pretrained(model)
     random = np.random.default_rng(0)
 
     def words(lengths, extra=0):
@@ -109,11 +127,11 @@ def _random_records(workload: Workload, count: int, model: Path) -> list[dict]:
 
 
 def model_flops(workload: Workload, examples: list[dict]) -> float:
-    """Forward and backward, of real tokens alone: 6 for each weight used, and the causal half of attention."""
-    hidden, inner = SMOL_CONFIG["hidden_size"], SMOL_CONFIG["intermediate_size"]
-    shared = hidden * SMOL_CONFIG["num_key_value_heads"] // SMOL_CONFIG["num_attention_heads"]
-    layer = 2 * hidden * hidden + 2 * hidden * shared + 3 * hidden * inner
+    """Forward and backward, of real tokens alone: 6 for each weight used, and what attention may see."""
+    config, matrices, sides = (BERT_CONFIG, 2, 2) if workload.task == "masked" else (SMOL_CONFIG, 3, 1)
+    hidden, inner, heads = (config[name] for name in ("hidden_size", "intermediate_size", "num_attention_heads"))
+    layer = 2 * hidden * hidden * (1 + config.get("num_key_value_heads", heads) / heads) + matrices * hidden * inner
     lengths = np.array([len(example["input_ids"]) for example in examples])
     targets = sum(label != -100 for example in examples for label in example["labels"])
-    body = workload.layers * (layer * lengths.sum() + hidden * (lengths**2).sum())
-    return 6.0 * (body + SMOL_CONFIG["vocab_size"] * hidden * targets)
+    body = workload.layers * (layer * lengths.sum() + sides * hidden * (lengths**2).sum())
+    return 6.0 * (body + config["vocab_size"] * hidden * targets)

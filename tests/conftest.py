@@ -31,6 +31,24 @@ def llama(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("llama"))
 
 
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    """A tiny BERT's folder, with its pooler and next-sentence head."""
+    from tests.encoders import save_encoder
+
+    return save_encoder(tmp_path_factory.mktemp("bert"))
+
+
+@pytest.fixture
+def foreign():
+    """The folder of other tools' files."""
+    from benchmarks.data import FOLDER, VARIABLE
+
+    if not (FOLDER / "foreign").is_dir():
+        pytest.skip(f"{VARIABLE} names no folder with real data")
+    return FOLDER / "foreign"
+
+
 @pytest.fixture
 def cli(capsys):
     """Run a command that must succeed, and return its standard output; `cli.fails` returns its message."""

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import torch
 
-from padless.tasks.causal import CausalNetwork
+from padless.tasks.network import Network
 from padless.training import loop
 
 
 def _before_each_pass(act):
     """Call `act(step, place, loss)` between each forward pass and its way back."""
-    accumulate, forward, now = loop._accumulate, CausalNetwork.forward, []
+    accumulate, forward, now = loop._accumulate, Network.forward, []
 
     def noting(*arguments):
         now[:] = arguments[-1], 0
@@ -29,7 +29,7 @@ def _before_each_pass(act):
             act(now[0], now[1] - 1, sums["loss"])
         return sums
 
-    loop._accumulate, CausalNetwork.forward = noting, acting
+    loop._accumulate, Network.forward = noting, acting
 
 
 def signal_in_step(step, number, only_rank, rank):

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["padless.cli.models", "torch._dynamo", "transformers.models.llama.modeling_llama", "tests.support"]
-)
+_MODELS = [f"transformers.models.{kind}.modeling_{kind}" for kind in ("llama", "bert")]
+_CONTEXT.set_forkserver_preload(["padless.cli.models", "torch._dynamo", *_MODELS, "tests.support"])
 
 
 def free_port():

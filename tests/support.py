@@ -145,7 +145,7 @@ def stored(*paths, stock=None, given=(), **settings):
     """A new store of the files, made without loading a tokenizer from disk."""
     tokenizer = Tokenizer("test", stock, {}) if stock else _usual_tokenizer()
     data = options.DataOptions(paths=tuple(map(str, paths)), **settings)
-    return preparing.prepare(data, tokenizer, "causal", Path(tempfile.mkdtemp(prefix=".store", dir=".")), given)
+    return preparing.prepare(data, tokenizer, Path(tempfile.mkdtemp(prefix=".store", dir=".")), given)
 
 
 @cache
@@ -224,6 +224,7 @@ def packed_errors(model, lengths, precision="fp32", *, probed=None, few_sizes=Fa
 
     from padless.loading.batch import collate
     from padless.planning.micro import Layout
+    from padless.planning.reading import Tokens
     from padless.probing.probe import probe
 
     draws = np.random.default_rng(1)
@@ -243,7 +244,7 @@ def packed_errors(model, lengths, precision="fp32", *, probed=None, few_sizes=Fa
         else probe(model, "tiny", precision, Layout(4096, few_sizes=few_sizes), 256, require_packed=False)
     )
     ids, trained = (np.concatenate(part) for part in zip(*pieces, strict=True))
-    batch = collate(ids, trained, np.array(lengths), {}, probed.layout, model.device)
+    batch = collate(Tokens.shifted(ids, trained, np.array(lengths)), {}, probed.layout, model.device)
     loss = probed.network(batch)["loss"] / len(batch.target_ids)
     loss.backward()
     return probed.verdict, abs(loss.item() / expected.item() - 1), relative(gradient(model), expected_gradient)

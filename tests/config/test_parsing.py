@@ -34,7 +34,7 @@ def test_flags_override_the_yaml_and_model_replaces_its_section():
         ("", ["--steps", "many"], "--steps is 'many'"),
         ("", ["--steps", "0"], "--steps is 0. Give a number of at least 1"),
         ("", ["--lr", "nan"], "--lr is nan"),
-        ("", ["--schedule", "step"], "'cosine', 'linear', 'constant' or 'wsd'"),
+        ("", ["--schedule", "step"], "'cosine', 'linear', 'constant', 'wsd' or"),
         ("", ["--out", ""], "--out is empty"),
         ("  shedule: linear\n", [], "run.yaml: optimizer.shedule is not an option. Did you mean optimizer.schedule"),
         ("", ["--learning-rate", "1"], "Did you mean --lr"),
@@ -66,5 +66,5 @@ def test_a_missing_option_is_named():
     [(False, 10**10, (4 * 2**20, 1)), (True, 10**10, (32768, 2)), (True, 10**6, (10_000, 2)), (False, 10**4, (900, 1))],
 )
 def test_the_default_step_shrinks_on_small_data_but_not_below_a_piece(chats, tokens, expected):
-    plan = defaults.plan(PlanOptions(), chats=chats, tokens=tokens, longest=900)
+    plan = defaults.plan(PlanOptions(), defaults.job("causal", chats), tokens=tokens, longest=900)
     assert (plan.step_tokens, plan.epochs) == expected

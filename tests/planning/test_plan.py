@@ -9,6 +9,7 @@ import pytest
 from padless.planning import plan as planning
 from padless.planning.draws import splitmix64
 from padless.planning.micro import Layout, deal, filler_size, micro_batches
+from padless.planning.objectives import Causal
 from padless.planning.pieces import make_pieces
 from padless.planning.plan import Plan
 from padless.planning.selection import Selection
@@ -45,7 +46,7 @@ def test_every_target_is_planned_once_an_epoch(seed, monkeypatch):
     random = np.random.default_rng(seed)
     monkeypatch.setattr(planning, "WINDOW_PIECES", int(random.choice([15, 10**6])))
     lengths, limit = random.integers(2, 60, random.integers(1, 80)), int(random.integers(3, 40))
-    selection = Selection(Documents(lengths, int(random.integers(1, 30))), limit, bos=bool(seed % 2))
+    selection = Selection(Documents(lengths, int(random.integers(1, 30))), Causal(limit, 0 if seed % 2 else None))
     plan, tally = Plan(selection, int(random.integers(limit, 4 * limit)), seed), selection.tally
     for epoch in range(2):
         steps = [plan.step(epoch * plan.epoch_steps + number) for number in range(plan.epoch_steps)]
@@ -56,7 +57,7 @@ def test_every_target_is_planned_once_an_epoch(seed, monkeypatch):
 
 
 def test_control_pieces_that_do_not_overlap_lose_a_target():
-    pieces = Plan(Selection(Documents([11]), 4, bos=False), 100, 0).step(0)
+    pieces = Plan(Selection(Documents([11]), Causal(4)), 100, 0).step(0)
     assert planned_targets([pieces]) == every_target([11])
     later = pieces.starts > 0
     assert planned_targets([replace(pieces, starts=pieces.starts + later, sizes=pieces.sizes - later)]) != every_target(
@@ -65,7 +66,7 @@ def test_control_pieces_that_do_not_overlap_lose_a_target():
 
 
 def test_control_a_repeated_step_is_seen():
-    plan = Plan(Selection(Documents([10] * 8), 10, bos=False), 20, 0)
+    plan = Plan(Selection(Documents([10] * 8), Causal(10)), 20, 0)
     assert planned_targets(map(plan.step, [0, 1, 2, 2])) != every_target([10] * 8)
 
 
@@ -79,7 +80,7 @@ def test_a_chat_is_cut_after_a_whole_answer_or_dropped():
 
 
 def test_steps_are_near_equal_and_differ_by_epoch_and_seed():
-    selection = Selection(Documents(np.random.default_rng(0).integers(2, 50, 2000)), 50, bos=False)
+    selection = Selection(Documents(np.random.default_rng(0).integers(2, 50, 2000)), Causal(50))
     plan = Plan(selection, 1000, seed=0)
     sizes = [plan.step(number).sizes.sum() for number in range(plan.epoch_steps)]
     assert len(sizes) == -(-sum(sizes) // 1000)
@@ -101,12 +102,12 @@ def test_the_order_is_the_documented_hash_worked_in_plain_integers():
         return x ^ x >> 31
 
     expected = sorted(range(20), key=lambda example: mix(mix(mix(mix(mix(4) ^ 7) ^ 1) ^ example) ^ 0))
-    assert Plan(Selection(Documents([5] * 20, 6), 5, bos=False), 100, seed=7).step(1).examples.tolist() == expected
+    assert Plan(Selection(Documents([5] * 20, 6), Causal(5)), 100, seed=7).step(1).examples.tolist() == expected
 
 
 def test_the_hold_out_and_the_rest_share_no_example():
     source = Documents([5] * 100, 30)
-    kept, held = (Plan(Selection(source, 5, bos=False, hold_out=0.07, held=side), 999, 0).step(0) for side in (0, 1))
+    kept, held = (Plan(Selection(source, Causal(5), hold_out=0.07, held=side), 999, 0).step(0) for side in (0, 1))
     assert (len(held), sorted([*kept.examples, *held.examples])) == (7, list(range(100)))
 
 
@@ -119,7 +120,7 @@ def test_the_hold_out_and_the_rest_share_no_example():
     ],
 )
 def test_micro_batches_keep_to_their_layout(layout, expected):
-    step = Plan(Selection(Documents([3, 12, 2, 6, 3, 4]), 12, bos=False), 100, 0).step(0)
+    step = Plan(Selection(Documents([3, 12, 2, 6, 3, 4]), Causal(12)), 100, 0).step(0)
     assert [batch.sizes.tolist() for batch in micro_batches(step, layout)] == expected
 
 
@@ -130,7 +131,7 @@ def test_fillers_leave_few_sizes():
 @pytest.mark.parametrize("ranks", [2, 7, 64])
 def test_a_step_is_dealt_whole_and_level_in_cost(ranks):
     lengths = np.random.default_rng(0).lognormal(6, 1.2, 3000).astype(int) + 2
-    step = Plan(Selection(Documents(lengths), 8192, bos=False), 10**9, seed=0).step(0)
+    step = Plan(Selection(Documents(lengths), Causal(8192)), 10**9, seed=0).step(0)
     shares = deal(step, Layout(1, attention_par=4096), ranks)
     costs = np.array([(share.sizes + share.sizes**2 / 4096).sum() for share in shares])
     assert sorted(piece for share in shares for piece in zip(share.examples, share.starts, strict=True)) == sorted(
@@ -140,5 +141,5 @@ def test_a_step_is_dealt_whole_and_level_in_cost(ranks):
 
 
 def test_offsets_beyond_32_bits():
-    plan = Plan(Selection(Documents([2**28] * 9), 2**28, bos=False), 2**28, seed=0)
+    plan = Plan(Selection(Documents([2**28] * 9), Causal(2**28)), 2**28, seed=0)
     assert (plan.epoch_steps, sum(int(plan.step(n).sizes.sum()) for n in range(9))) == (9, 9 * 2**28)

@@ -11,9 +11,10 @@ from padless.errors import UserError
 from padless.loading.batch import collate
 from padless.models.layers import checkpoint_activations
 from padless.planning.micro import Layout
+from padless.planning.reading import Tokens
 from padless.probing import probe as probing
 from padless.probing.probe import probe
-from padless.tasks import causal
+from padless.tasks import network
 from padless.tasks.head import LogitRule
 from tests.support import PACKED, PADDED, packed_errors, tiny_model
 
@@ -66,7 +67,7 @@ def test_boundaries_reach_the_recomputation():
 
 
 def _one_piece(monkeypatch):
-    monkeypatch.setattr(causal, "Boundaries", lambda lengths, edges: Boundaries(lengths.sum(keepdims=True), edges))
+    monkeypatch.setattr(network, "Boundaries", lambda lengths, edges: Boundaries(lengths.sum(keepdims=True), edges))
 
 
 def _forget(name):
@@ -110,7 +111,9 @@ def test_changing_one_piece_never_moves_the_next(kind, training):
     probed.network.train(training)
 
     def loss(ids, trained, lengths):
-        batch = collate(np.array(ids), np.array(trained, bool), np.array(lengths), {}, probed.layout, model.device)
+        batch = collate(
+            Tokens.shifted(np.array(ids), np.array(trained, bool), np.array(lengths)), {}, probed.layout, model.device
+        )
         return probed.network(batch)["loss"].item()
 
     first, changed = (loss([*a, 8, 9], [0, 0, 0, 1, 1], [3, 2]) for a in ([5, 6, 7], [50, 60, 70]))
@@ -131,7 +134,7 @@ def test_a_model_that_swallows_the_boundaries_is_named():
 def test_a_leak_far_below_the_tolerance_is_found():
     model = tiny_model()
     model.model.layers[0].mlp.register_forward_hook(lambda _, given, output: output + 1e-9 * given[0].cumsum(1))
-    assert "would read the one before it" in verdict(model).reason
+    assert "would read another" in verdict(model).reason
 
 
 def test_an_unknown_attention_argument_is_a_failure():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from padless.api import networks
-from padless.tasks.causal import CausalNetwork
+from padless.tasks.network import Network
 from padless.training import memory
 from tests.support import documents, jsonl, load, save_model, stock_tokenizer, tiny_config, train
 
@@ -52,10 +52,8 @@ def test_a_piece_that_cannot_fit_names_the_flags_and_one_of_them_helps(cli, comm
 
 
 def test_memory_that_runs_out_later_names_the_flags(cli, command, monkeypatch):
-    forward = CausalNetwork.forward
-    monkeypatch.setattr(
-        CausalNetwork, "forward", lambda *given: torch.empty(2**60) if len(given) > 2 else forward(*given)
-    )
+    forward = Network.forward
+    monkeypatch.setattr(Network, "forward", lambda *given: torch.empty(2**60) if len(given) > 2 else forward(*given))
     assert "out of memory. Lower --micro-tokens" in cli.fails(*command)
 
 

@@ -12,7 +12,7 @@ from padless import api
 from padless.cli.flags import read_command
 from padless.config import defaults
 from padless.preparing import prepare
-from padless.store.store import Store
+from padless.store.shards import Shard
 from padless.training import checkpoints
 from tests.support import documents, jsonl, load, read_jsonl, save_model, sentence
 
@@ -117,8 +117,8 @@ def test_the_last_the_best_and_the_milestones_are_kept(cli, command):
 
 def test_a_resume_reads_no_earlier_token(cli, command, monkeypatch):
     broken_off(*command, after=2)
-    read, span = [], Store.span
-    monkeypatch.setattr(Store, "span", lambda self, *at: read.append(at[2]) or span(self, *at))
+    read, span = [], Shard.span
+    monkeypatch.setattr(Shard, "span", lambda self, *at: read.append(at[2]) or span(self, *at))
     cli(*command)
     assert sum(read) == column("tokens")[2]
 

@@ -1,6 +1,7 @@
 """Standing test 2: any micro-batch size gives the weights of plain training on each example alone."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +10,11 @@ import torch
 
 from padless.config.options import HeldOutOptions
 from padless.errors import UserError
-from padless.loading import steps as loading
 from padless.loading.batch import collate
+from padless.loading.feed import Feed
 from padless.planning.micro import Layout
-from padless.tasks.causal import CausalNetwork
+from padless.planning.reading import Tokens
+from padless.tasks.network import Network
 from tests.support import (
     chat,
     documents,
@@ -68,10 +70,10 @@ def test_any_micro_batch_size_gives_the_plain_result(kind, micro_tokens):
 
 
 def test_control_a_mean_of_micro_batch_means_does_not(llama, monkeypatch):
-    def own_count(ids, trained, lengths, counts, *others, **origin):
-        return collate(ids, trained, lengths, {"loss": trained.sum() * len(RECORDS)}, *others)
+    def mean_of_means(self, batches, counts):
+        return (replace(batch, counts={"loss": len(batch.target_ids) * len(RECORDS)}) for batch in batches)
 
-    monkeypatch.setattr(loading, "collate", own_count)
+    monkeypatch.setattr(Feed, "_watched", mean_of_means)
     assert error_of_momentum(llama, micro_tokens=1) > 0.1
 
 
@@ -119,14 +121,17 @@ def test_adamw_with_clipping_and_no_decay_on_norms_or_biases():
 
 def test_a_target_never_crosses_a_boundary():
     batch = collate(
-        np.array([5, 6, 2, 8, 9, 2]), np.ones(6, bool), np.array([3, 3]), {}, Layout(8), torch.device("cpu")
+        Tokens.shifted(np.array([5, 6, 2, 8, 9, 2]), np.ones(6, bool), np.array([3, 3])),
+        {},
+        Layout(8),
+        torch.device("cpu"),
     )
     assert (batch.labels.tolist(), batch.position_ids.tolist()) == ([6, 2, -100, 9, 2, -100], [0, 1, 2] * 2)
 
 
 def test_an_end_token_equal_to_the_padding_is_still_a_target():
     ids, lengths = np.array([4, 5, 6, 7, 0, 7, 8, 0]), np.array([5, 3])
-    batch = collate(ids, np.ones(8, bool), lengths, {}, Layout(99, padded=True), torch.device("cpu"))
+    batch = collate(Tokens.shifted(ids, np.ones(8, bool), lengths), {}, Layout(99, padded=True), torch.device("cpu"))
     assert (batch.input_ids[5:].tolist(), batch.labels[5:].tolist()) == ([7, 8, 0, 0, 0], [8, 0, -100, -100, -100])
 
 
@@ -186,13 +191,13 @@ def test_evaluation_is_the_mean_over_targets_without_dropout(llama):
 
 
 def poison(monkeypatch, passes):
-    forward, calls = CausalNetwork.forward, []
+    forward, calls = Network.forward, []
 
     def poisoned(self, batch, *scale):
         calls.extend(scale)  # Only the loop gives one.
         return {"loss": forward(self, batch, *scale)["loss"] * (torch.inf if len(calls) in passes else 1)}
 
-    monkeypatch.setattr(CausalNetwork, "forward", poisoned)
+    monkeypatch.setattr(Network, "forward", poisoned)
 
 
 def test_a_loss_that_is_not_finite_makes_no_update(llama, monkeypatch):

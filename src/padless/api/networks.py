@@ -7,17 +7,20 @@ from typing import Any
 
 import torch
 
+from padless.attention.dropout import quicken_dropout
+from padless.config import defaults
 from padless.config.options import DataOptions, MachineOptions, ModelOptions, TrainingMachineOptions
 from padless.encoding.tokenizer import Tokenizer
+from padless.errors import UserError
 from padless.files.folders import fetched
 from padless.models import devices
-from padless.models.layers import attention_par, checkpoint_activations, compile_layers, first_layers
-from padless.models.source import Source, open_source, rope_barrier
+from padless.models.layers import attention_par, checkpoint_activations, compile_layers, first_layers, positions_of
+from padless.models.source import PRESETS, Source, open_source, rope_barrier
 from padless.models.weights import empty_model, load_model
 from padless.planning.micro import Layout
 from padless.preparing.prepare import tokenizer_for
 from padless.probing.probe import Verdict, probe
-from padless.tasks.causal import CausalNetwork
+from padless.tasks.kinds import NETWORKS
 from padless.training import memory
 from padless.training.parallel import Parallel, replicated, sharded
 from padless.training.ranks import Ranks
@@ -32,16 +35,24 @@ class Built:
     compiled: bool
 
 
-def find_source(options: ModelOptions, cache: Path) -> Source:
-    tokenizer = options.tokenizer and fetched(options.tokenizer, cache)
-    return open_source(replace(options, name=fetched(options.name, cache), tokenizer=tokenizer))
+def find_source(options: ModelOptions, task: str, cache: Path) -> Source:
+    tokenizer, weights = (name and fetched(name, cache) for name in (options.tokenizer, options.weights))
+    return open_source(replace(options, name=fetched(options.name, cache), tokenizer=tokenizer, weights=weights), task)
+
+
+def max_length_of(source: Source, given: int | None) -> int:
+    return defaults.max_length(given, positions_of(empty_model(source)), source.task)
 
 
 def find_tokenizer(source: Source, data: DataOptions) -> Tokenizer:
     options = source.options
+    if source.folder in PRESETS.values() and not options.tokenizer:
+        raise UserError(
+            f"{options.name}: is a preset, with no tokenizer. Add --tokenizer google-bert/bert-base-uncased, say."
+        )
     name = options.tokenizer or (str(source.folder) if source.is_local else options.name)
     revision = None if options.tokenizer else source.revision
-    tokenizer = tokenizer_for(name, data, trust_remote_code=options.trust_remote_code, revision=revision)
+    tokenizer = tokenizer_for(name, data, source.task, trust_remote_code=options.trust_remote_code, revision=revision)
     source.check_tokenizer(tokenizer)
     return tokenizer
 
@@ -57,11 +68,12 @@ def build(
     seed: int = 0,
     dropout: float | None = None,
     z_loss: float = 0.0,
+    pairs: bool = False,
 ) -> Built:
     """Rank 0 probes for all. A model to be sharded is whole only on its host, and is probed in its first layers."""
     devices.tune_process(device)
     precision, training = (
-        devices.choose_precision(machine.precision, device),
+        devices.choose_precision(machine.precision, device, machine.gpu_precision),
         isinstance(machine, TrainingMachineOptions),
     )
     recomputing, compile = (bool(getattr(machine, name, False)) for name in ("activation_checkpointing", "compile"))
@@ -70,7 +82,9 @@ def build(
     def load() -> None:
         if shards == 1 or not ranks.rank:
             models.append(
-                load_model(source, device if shards == 1 else torch.device("cpu"), seed=seed, dropout=dropout)
+                load_model(
+                    source, device if shards == 1 else torch.device("cpu"), seed=seed, dropout=dropout, pairs=pairs
+                )
             )
         if shards > 1:
             models.append(empty_model(source, dropout=dropout))
@@ -83,7 +97,14 @@ def build(
         with first_layers(model) if shards > 1 else nullcontext():
             name, required = source.options.name, machine.require_packed
             found = probe(
-                model.to(device), name, precision, layout, max_length, require_packed=required, compile=compile
+                model.to(device),
+                name,
+                precision,
+                layout,
+                max_length,
+                task=source.task,
+                require_packed=required,
+                compile=compile,
             )
             model.to("cpu" if shards > 1 else device)
         attention = model.config.get_text_config()._attn_implementation
@@ -92,9 +113,11 @@ def build(
     ranks.each(load)
     attention, rule, layout, verdict, compiled = ranks.first(choose)
     (model := models.pop()).set_attn_implementation(attention)
+    if device.type == "cpu":
+        quicken_dropout(model)
     if compiled:
         compile_layers(model)
-    network = CausalNetwork(model, rule, precision, z_loss)
+    network = NETWORKS[source.task](model, rule, precision, z_loss)
     if shards > 1:
         parallel = sharded(network, models.pop().state_dict() if models else {}, ranks, shards, device)
     else:

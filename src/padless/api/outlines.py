@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from padless.api.networks import find_source, find_tokenizer
+from padless.api.networks import find_source, find_tokenizer, max_length_of
 from padless.api.stores import Stores
 from padless.api.supplies import Stored, Streamed, supply
 from padless.config import defaults
@@ -58,9 +58,9 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
         start = Start(*checkpoints.read_named(config.from_checkpoint, cache, ranks), is_own=False)
         config = inherit(config, start.about.definition, fork=True)
 
-    source = find_source(config.model, cache)
+    source = find_source(config.model, config.task, cache)
     tokenizer = find_tokenizer(source, config.data)
-    max_length = defaults.max_length(config.plan.max_length, source.positions)
+    max_length = max_length_of(source, config.plan.max_length)
     stores = Stores(config, tokenizer, run.folder, run.earlier["stores"] if earlier else {})
     data = supply(config, stores, max_length)
     if config.eval.every and not data.held_out:
@@ -68,8 +68,8 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
     inputs = _inputs(source, tokenizer, data)
     if any(theirs != inputs for theirs in ranks.each(lambda: inputs)):
         raise UserError("The ranks read different data or models. Give every machine the same files, or URLs.")
-    model, save_dtype = replace(config.model, revision=source.revision), config.save_dtype or source_dtype(source)
-    config = replace(config, model=model, plan=data.options, save_dtype=save_dtype)
+    model = replace(config.model, revision=source.revision, from_scratch=source.options.from_scratch)
+    config = replace(config, model=model, plan=data.options, save_dtype=config.save_dtype or source_dtype(source))
 
     first_step, offset = (earlier.first_step, earlier.offset) if earlier else (0, config.skip_steps)
     if start:
@@ -82,9 +82,12 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
         raise UserError(
             f"No step is left after step {first_step}, where this run would begin. Raise --steps or --epochs."
         )
-    optimizer = defaults.optimizer(config.optimizer, from_scratch=config.model.from_scratch, steps=steps)
+    optimizer = defaults.optimizer(
+        config.optimizer, defaults.job(config.task), from_scratch=model.from_scratch, steps=steps
+    )
     if (
         start
+        and optimizer.schedule == "wsd"
         and optimizer.decay_steps
         and "--decay-steps" not in config.given
         and steps != start.about.definition.steps
@@ -99,6 +102,11 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
         if finished and steps == earlier.steps:
             return None
         start = _newest_whole(run.folder, saved, ranks)
+    if (warmup := optimizer.warmup_steps or 0) > steps:
+        warn(
+            f"warm-up outlasts the run: {warmup:,} steps of {steps:,}, so the rate only reaches "
+            f"{steps / warmup:.2%} of --lr. Lower --warmup-steps."
+        )
     return Outline(config, source, tokenizer, data, stores, definition, start)
 
 

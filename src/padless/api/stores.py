@@ -28,7 +28,7 @@ class Stores:
     def open(self, role: str, options: DataOptions) -> Store:
         found, cache = self.pinned.get(role), cache_folder(self.config.machine.cache_dir)
         pin = found and Pinned(found["key"], found["sources"], partial(self._reopen, Path(found["folder"]), role))
-        self.opened[role] = open_data(options, self.tokenizer, self.config.task, cache, self.folder.local, pin)
+        self.opened[role] = open_data(options, self.tokenizer, cache, self.folder.local, pin)
         return self.opened[role]
 
     def pins(self) -> dict[str, Any]:

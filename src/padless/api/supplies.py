@@ -51,7 +51,7 @@ class Stored:
             for part in parts
         ]
         self.options = _planned(config, max_length, self.ledgers, self.mixture.tokens(unit), self.longest)
-        self.plan: Plan | MixturePlan = self.mixture.plan(self.options.step_tokens or 0, _seed(config), unit)
+        self.plan: Plan | MixturePlan = self.mixture.plan(self.options, config.seed)
         self.epoch_steps, self.step_tokens = self.plan.epoch_steps, self.plan.step_tokens
 
     def _part(self, config: TrainConfig, source: SourceOptions | None, stores: Stores, max_length: int) -> Part:
@@ -61,8 +61,10 @@ class Stored:
             options = replace(options, hold_out=fraction)
         store = stores.open(f"training/{source.name}" if source else "training", options)
         if fraction or store.hold_out:
-            self.held_out[source.name if source else HELD_OUT] = select(store, max_length, hold_out=fraction, held=True)
-        data = select(store, max_length, hold_out=fraction)
+            self.held_out[source.name if source else HELD_OUT] = select(
+                store, max_length, config.masking, hold_out=fraction, held=True
+            )
+        data = select(store, max_length, config.masking, config.seed, hold_out=fraction)
         return (
             Part(data, source.name, source.label or source.name, source.share, source.repeats) if source else Part(data)
         )
@@ -74,7 +76,8 @@ class Stored:
 
         def step(number: int) -> Step:
             epochs = epochs_by_label(self.mixture, self.plan, number + 1) if self.mixture.labels else ()
-            return Step(self.mixture, self.plan.step(number), layout, device, ranks.rank, ranks.size, epochs)
+            place = (layout, device, ranks.rank, ranks.size)
+            return Step(self.mixture, self.mixture.objective, self.plan.step(number), *place, epochs, ranks.gather)
 
         first = step(numbers.start)
         if (slowest := imbalance(deal(first.pieces, layout, ranks.size), layout)) > TOLERATED_IMBALANCE:
@@ -98,10 +101,12 @@ class Streamed:
             ("--sources", config.sources),
             ("--eval-fraction", config.eval.fraction),
             ("--skip-steps", config.skip_steps),
+            ("--step-examples", config.plan.step_examples),
         ):
             if given:
                 raise UserError(f"{flag} needs a store, and --stream makes none. Leave one of them out.")
         settings = {name: value for name, value in as_keywords(config.data).items() if name != "chat_template"}
+        settings |= as_keywords(config.masking)
         made = partial(Stream, settings.pop("data"), tokenizer=stores.tokenizer, max_length=max_length, **settings)
         sample, self.stop_ids = made().sample()
         if not sample.tally.targets:
@@ -137,7 +142,7 @@ class Streamed:
         if progress.stream:
             self.stream.load_state_dict(progress.stream)
         self.stream.layout, self.stream.device = layout, device
-        return StreamFeed(self.stream, len(numbers), lambda ours: ranks.each(lambda: ours), watch)
+        return StreamFeed(self.stream, len(numbers), ranks.gather, watch)
 
     def also_trained(self, held_out: Data) -> int | None:
         return None
@@ -157,7 +162,7 @@ def supply(config: TrainConfig, stores: Stores, max_length: int) -> Stored | Str
         with naming(f"--eval-data {name}") if name != HELD_OUT else nullcontext():
             if name in found.held_out:
                 raise UserError("Some of the training data is held out under this name. Give --eval-data NAME=PATH.")
-            found.held_out[name] = select(stores.open(f"held-out/{name}", options), max_length)
+            found.held_out[name] = select(stores.open(f"held-out/{name}", options), max_length, config.masking)
     return found
 
 
@@ -168,10 +173,6 @@ def used_tokenizer(found: Stored | Streamed, tokenizer: Tokenizer) -> Tokenizer:
     return tokenizer
 
 
-def _seed(config: TrainConfig) -> int | None:
-    return config.seed if config.plan.shuffle else None
-
-
 def _planned(
     config: TrainConfig, max_length: int, ledgers: list[Ledger], tokens: int | None, longest: int
 ) -> PlanOptions:
@@ -179,4 +180,4 @@ def _planned(
     given = replace(config.plan, max_length=max_length)
     if config.sources and tokens and not (given.epochs or given.steps or given.tokens):
         given = replace(given, epochs=1)  # The sources' repeats say how often each is read.
-    return defaults.plan(given, chats=chats, tokens=tokens, longest=longest)
+    return defaults.plan(given, defaults.job(config.task, chats), tokens=tokens, longest=longest)

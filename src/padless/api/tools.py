@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from padless.api.networks import Built, build, find_source, find_tokenizer
+from padless.api.networks import Built, build, find_source, find_tokenizer, max_length_of
 from padless.config import defaults
 from padless.config.options import DataOptions, EvalConfig, ExportConfig, GenerateConfig, ModelOptions, VerifyConfig
 from padless.encoding.encoder import Encoder
@@ -19,6 +19,7 @@ from padless.loading.feed import Feed
 from padless.loading.steps import Step
 from padless.models.devices import choose_device
 from padless.models.export import Export
+from padless.models.layers import positions_of
 from padless.models.source import open_source
 from padless.models.weights import allocate, empty_model, load_model
 from padless.planning.account import Account, Data, select
@@ -36,10 +37,10 @@ from padless.training.ranks import Ranks, joined
 def evaluate(config: EvalConfig) -> tuple[Score, Account, Verdict]:
     machine, cache = config.machine, cache_folder(config.machine.cache_dir)
     with joined(device := choose_device(machine.device)) as ranks:
-        source = find_source(config.model, cache)
-        max_length = defaults.max_length(config.max_length, source.positions)
-        data = select(open_data(config.data, find_tokenizer(source, config.data), config.task, cache), max_length)
-        built = build(source, machine, device, ranks, max_length)
+        source = find_source(config.model, config.task, cache)
+        max_length = max_length_of(source, config.max_length)
+        data = select(open_data(config.data, find_tokenizer(source, config.data), cache), max_length, config.masking)
+        built = build(source, machine, device, ranks, max_length, pairs=config.masking.next_sentence)
         if not machine.micro_tokens:  # Scoring keeps no activations, so it needs less than the probe's gradients took.
             built = replace(built, layout=replace(built.layout, micro_tokens=min(built.layout.micro_tokens, 8192)))
         return scored(built, data, device), data.account, built.verdict
@@ -48,24 +49,25 @@ def evaluate(config: EvalConfig) -> tuple[Score, Account, Verdict]:
 def scored(built: Built, data: Data, device: torch.device, before_pass: Callable[[], None] = lambda: None) -> Score:
     plan, ranks = Plan(data.selection, defaults.DOCUMENT_STEP_TOKENS, seed=0), built.parallel.ranks
     pieces = map(plan.step, range(plan.epoch_steps))
-    steps = (Step(data.store, step, built.layout, device, ranks.rank, ranks.size) for step in pieces)
+    place = (built.layout, device, ranks.rank, ranks.size)
+    steps = (Step(data.store, data.selection.objective, step, *place, gather=ranks.gather) for step in pieces)
     return score(built.parallel.network, Feed(steps, before_pass), ranks.summed)
 
 
 def verify(config: VerifyConfig) -> Verdict:
-    source = find_source(config.model, cache_folder(config.machine.cache_dir))
-    max_length = defaults.max_length(config.max_length, source.positions)
-    return build(source, config.machine, choose_device(config.machine.device), Ranks(), max_length).verdict
+    source = find_source(config.model, config.task, cache_folder(config.machine.cache_dir))
+    device, max_length = choose_device(config.machine.device), max_length_of(source, config.max_length)
+    return build(source, config.machine, device, Ranks(), max_length, pairs=config.masking.next_sentence).verdict
 
 
 def generator(config: GenerateConfig) -> Callable[[str], str]:
     """Load the model once, and return a function from a prompt to what the model writes after it."""
-    source, typed = find_source(config.model, cache_folder(config.cache_dir)), DataOptions(paths=("-",))
+    source, typed = find_source(config.model, "causal", cache_folder(config.cache_dir)), DataOptions(paths=("-",))
     tokenizer = find_tokenizer(source, typed)
     model = load_model(source, choose_device(config.device)).eval()
     encoder = Encoder(tokenizer.rules(), typed)
     chat = bool(tokenizer.stock.chat_template) if config.chat is None else config.chat
-    return lambda prompt: complete(model, tokenizer, encoder.prompt(prompt, chat=chat), config, source.positions)
+    return lambda prompt: complete(model, tokenizer, encoder.prompt(prompt, chat=chat), config, positions_of(model))
 
 
 def export(config: ExportConfig) -> int | tuple[int, Account]:
@@ -86,7 +88,8 @@ def export(config: ExportConfig) -> int | tuple[int, Account]:
         return rows, data.account
     about, path = checkpoints.read_named(config.folder, cache, Ranks())
     files = path / checkpoints.ABOUT_MODEL
-    model = empty_model(open_source(ModelOptions(name=str(files), trust_remote_code=config.trust_remote_code)))
+    options = ModelOptions(name=str(files), trust_remote_code=config.trust_remote_code)
+    model = empty_model(open_source(options, about.definition.options["--task"]))
     allocate(model, torch.device("cpu"))
     model.tie_weights()
     checkpoints.load(path, checkpoints.state_of(model))

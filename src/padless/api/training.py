@@ -13,6 +13,7 @@ from padless.api.supplies import HELD_OUT, Stored, Streamed, used_tokenizer
 from padless.api.tools import scored
 from padless.config.options import TrainConfig, TrainingMachineOptions
 from padless.encoding.tokenizer import Tokenizer
+from padless.errors import UserError
 from padless.evaluation.scores import Score, pooled
 from padless.files.folders import open_folder
 from padless.files.paths import cache_folder
@@ -21,14 +22,15 @@ from padless.models import devices
 from padless.models.export import Export, plan_export
 from padless.models.layers import weight_count
 from padless.models.weights import empty_model
-from padless.optim.optimizers import STATES, build_optimizer
 from padless.optim.scale import loss_scale
-from padless.optim.schedules import rate
+from padless.optim.thor import Thor
+from padless.optim.updater import STATES, Updater
 from padless.planning.account import Data
 from padless.probing.probe import Verdict
 from padless.training import checkpoints, loop, memory
 from padless.training.folder import RunFolder, claimed
 from padless.training.parallel import gathered, shard_count
+from padless.training.profiling import profiled
 from padless.training.ranks import Ranks, joined
 from padless.training.retention import check_space
 from padless.training.saving import Event, Saver
@@ -67,8 +69,8 @@ def _train(config: TrainConfig) -> Generator[Any]:
         if (ours := outline(config, run, ranks)) is None:
             return
         config, data, definition, start = ours.config, ours.data, ours.definition, ours.start
-        built, optimizer, export, machine = _ready(ours, run, ranks, device)
-        tensors, progress = checkpoints.state_of(built.model, optimizer), _progress(ours, machine)
+        built, updater, export, machine = _ready(ours, run, ranks, device)
+        tensors, progress = checkpoints.state_of(built.model, updater.optimizer), _progress(ours, machine)
         if start:
             ranks.each(lambda: checkpoints.load(start.path, tensors))
             ranks.each(lambda: None if local_rank() else folder.forget(checkpoints.CHECKPOINTS))
@@ -89,16 +91,15 @@ def _train(config: TrainConfig) -> Generator[Any]:
             ranks.first(ours.stores.upload)
             events = loop.train(
                 built.parallel,
-                optimizer,
+                updater,
                 progress,
                 feed,
-                steps=definition.steps,
-                rate=partial(rate, options=config.optimizer, steps=definition.steps),
-                clip_norm=config.optimizer.clip_norm,
                 seed=config.seed,
                 evaluate=partial(_scores, built, data.held_out, device, watch) if data.held_out else None,
                 evaluate_every=config.eval.every,
             )
+            if machine.profile:
+                events = profiled(events, len(numbers), folder, ranks.rank)
             saved, event = progress.step if resumed else 0, None
             saver = Saver(
                 run,
@@ -119,7 +120,7 @@ def _train(config: TrainConfig) -> Generator[Any]:
 
 def _ready(
     ours: Outline, run: RunFolder, ranks: Ranks, device: torch.device
-) -> tuple[Built, torch.optim.Optimizer, Export, TrainingMachineOptions]:
+) -> tuple[Built, Updater, Export, TrainingMachineOptions]:
     """All that needs memory, and the choices made for this machine. What cannot fit is refused before it is loaded."""
     config, source, data = ours.config, ours.source, ours.data
     empty, states = empty_model(source), STATES[config.optimizer.name]
@@ -139,11 +140,19 @@ def _ready(
         seed=config.seed,
         dropout=config.dropout,
         z_loss=config.z_loss,
+        pairs=config.masking.next_sentence,
     )
-    optimizer = build_optimizer(built.model, config.optimizer)
+    if is_thor := config.optimizer.name == "thor":  # Every row of a layer counts towards its factors.
+        if built.layout.padded:
+            raise UserError(
+                f"{config.model.name}: is padded, as {built.verdict.reason}, and THOR would count the padding. "
+                "Give another --optimizer."
+            )
+        built = replace(built, layout=replace(built.layout, few_sizes=False))
+    updater = (Thor if is_thor else Updater)(built.model, config.optimizer, ours.definition.steps, built.parallel)
     tokens = machine.micro_tokens or memory.fit_micro_tokens(built.parallel, built.layout, device, data.longest)
     built = replace(built, layout=replace(built.layout, micro_tokens=tokens))
-    return built, optimizer, export, replace(machine, micro_tokens=tokens, compile=built.compiled)
+    return built, updater, export, replace(machine, micro_tokens=tokens, compile=built.compiled)
 
 
 def _machine(ours: Outline, empty: Any, ranks: Ranks, device: torch.device) -> TrainingMachineOptions:
@@ -155,7 +164,9 @@ def _machine(ours: Outline, empty: Any, ranks: Ranks, device: torch.device) -> T
     tokens = ours.data.step_tokens * (ours.definition.steps - ours.definition.first_step) // ranks.size
     compile = devices.compiling_pays(empty, device, tokens) if given.compile is None else given.compile
     return replace(
-        given, precision=ranks.first(lambda: devices.choose_precision(given.precision, device)), compile=compile
+        given,
+        precision=ranks.first(lambda: devices.choose_precision(given.precision, device, given.gpu_precision)),
+        compile=compile,
     )
 
 

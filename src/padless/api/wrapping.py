@@ -14,48 +14,46 @@ from padless.config import defaults
 from padless.errors import UserError, warn
 from padless.loading.batch import MicroBatch, collate
 from padless.models.devices import DTYPES
-from padless.models.layers import first_layers, layer_stack
-from padless.models.source import positions_of, rope_barrier
+from padless.models.encoders import pair_head
+from padless.models.layers import first_layers, layer_stack, positions_of
+from padless.models.source import rope_barrier
 from padless.planning.micro import Layout
+from padless.planning.reading import PAIR_LOSS
 from padless.probing.probe import Verdict, probe
-from padless.tasks.causal import CausalNetwork
+from padless.tasks.network import Network
 
 
 class Wrapped(nn.Module):
     """From a micro-batch to its share of the step's loss. `verdict` is what the probe found."""
 
-    def __init__(self, network: CausalNetwork, layout: Layout, verdict: Verdict) -> None:
+    def __init__(self, network: Network, layout: Layout, verdict: Verdict) -> None:
         super().__init__()
         self.network, self._rule, self._layout, self.verdict = network, network.rule, layout, verdict
 
     def forward(self, batch: MicroBatch) -> Tensor:
         model = self.network.model
-        _check_fit(model, batch)
+        _check_fit(self.network, batch)
         kind = model.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else model.dtype
         self.network.precision = next(name for name, known in DTYPES.items() if known == dtype)
         # The chunked head reads the weight alone, so it would pass over an adapter that has been put there since.
         self.network.rule = self._rule if type(model.get_output_embeddings()) is nn.Linear else None
         with torch.autocast(kind, enabled=False):
-            total = torch.stack([self.network(part.to(model.device))["loss"] for part in self._laid_out(batch)]).sum()
-        return total * ((dist.get_world_size() if dist.is_initialized() else 1) / batch.counts["loss"])
+            parts = [self.network(part.to(model.device)) for part in self._laid_out(batch)]
+        shares = [sums[name] / max(1, count) for sums in parts for name, count in batch.counts.items()]
+        return torch.stack(shares).sum() * (dist.get_world_size() if dist.is_initialized() else 1)
 
     def _laid_out(self, batch: MicroBatch) -> list[MicroBatch]:
         """Anew, for a model that must be padded or that keeps long and short pieces apart."""
         barrier = self._layout.barrier or np.inf
         if not self._layout.padded and (batch.lengths.max() <= barrier or batch.lengths.min() > barrier):
             return [batch]
-        ids, trained = batch.input_ids.flatten().cpu().numpy(), np.zeros(batch.input_ids.numel(), bool)
-        trained[batch.target_places.cpu().numpy() + 1] = True
-        sides = [side for side in (batch.lengths > barrier, batch.lengths <= barrier) if side.any()]
-        return [
-            collate(ids[tokens], trained[tokens], batch.lengths[side], batch.counts, self._layout, torch.device("cpu"))
-            for side, tokens in ((side, side.repeat(batch.lengths)) for side in sides)
-        ]
+        tokens, sides = batch.tokens(), (batch.lengths > barrier, batch.lengths <= barrier)
+        return [collate(tokens[side], batch.counts, self._layout, torch.device("cpu")) for side in sides if side.any()]
 
 
 def wrap(model: Any, *, z_loss: float = 0.0, require_packed: bool = False) -> Wrapped:
-    """Probe a stock causal model, and return a module from a micro-batch to its share of the step's loss.
+    """Probe a stock causal or masked model, and return a module from a micro-batch to its share of the step's loss.
 
     Call `backward` on each share, then step the optimizer. Once `torch.distributed` is set up, a share is multiplied by
     the world size, since data parallelism averages: wrap the result, not the model, in DDP or FSDP. It follows the
@@ -64,7 +62,7 @@ def wrap(model: Any, *, z_loss: float = 0.0, require_packed: bool = False) -> Wr
     if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
         raise UserError(
             f"A {type(model).__name__} is no transformers model with a head. Give the one that AutoModelForCausalLM "
-            "loads, and put DDP around the result."
+            "or AutoModelForMaskedLM loads, and put DDP around the result."
         )
     with first_layers(model):  # A copy, so that neither the model's precision nor its gradients play a part.
         small = copy.deepcopy(model).float().requires_grad_()
@@ -72,15 +70,16 @@ def wrap(model: Any, *, z_loss: float = 0.0, require_packed: bool = False) -> Wr
     for module in small.modules():  # One that a library has put in place would still call the original.
         vars(module).pop("forward", None)
     name, layout = type(model).__name__, Layout(defaults.MAX_LENGTH, barrier=rope_barrier(model.config))
+    task = "masked" if name.endswith(("ForMaskedLM", "ForPreTraining")) else "causal"
     _choose_by_call(small)
     with torch.enable_grad(), torch.random.fork_rng([]), torch.autocast(small.device.type, enabled=False):
-        found = probe(small, name, "fp32", layout, 2**31, require_packed=require_packed)
+        found = probe(small, name, "fp32", layout, 2**31, task=task, require_packed=require_packed)
     if found.layout.padded:
         warn(f"{name} cannot be packed: {found.verdict.reason}. Each micro-batch is padded instead.")
         model.set_attn_implementation(small.config.get_text_config()._attn_implementation)
     else:
         _choose_by_call(model)
-    return Wrapped(CausalNetwork(model, found.network.rule, "fp32", z_loss), found.layout, found.verdict)
+    return Wrapped(type(found.network)(model, found.network.rule, "fp32", z_loss), found.layout, found.verdict)
 
 
 def _choose_by_call(model: Any) -> None:
@@ -101,8 +100,15 @@ def _choose(config: Any, usual: str, _module: Any, _arguments: Any, keywords: di
         config._attn_implementation = ISOLATED if "boundaries" in keywords else usual
 
 
-def _check_fit(model: Any, batch: MicroBatch) -> None:
-    if (positions := positions_of(model.config)) and batch.max_seqlen > positions:
+def _check_fit(network: Network, batch: MicroBatch) -> None:
+    model, task = network.model, "causal" if batch.token_type_ids is None else "masked"
+    if len(batch.target_ids) and task != network.task:
+        raise UserError(
+            f'The data is for the task {task}, and the model is not. Prepare it with task="{network.task}".'
+        )
+    if PAIR_LOSS in batch.counts and not pair_head(model):
+        raise UserError("The model has no next-sentence head. Load it with AutoModelForPreTraining, or give no pairs.")
+    if (positions := positions_of(model)) and batch.max_seqlen > positions:
         raise UserError(
             f"A piece has {batch.max_seqlen} tokens, and the model {positions} positions. Lower max_length."
         )

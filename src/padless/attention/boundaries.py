@@ -1,9 +1,10 @@
 """Where the pieces of a flat micro-batch begin and end."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from padless.loading.batch import on_device
@@ -16,13 +17,43 @@ _CPU_LIKENESS, _CPU_SHORT = 0.9, 16
 _GPU_LIKENESS, _GPU_SHORT = 0.5, 64
 
 
-@dataclass(frozen=True)
 class Groups:
-    """Pieces of like length as rectangles, each row padded on the right, where causal attention never looks."""
+    """Runs of so many pieces as rectangles, each row padded on the right, where causal attention never looks."""
 
-    shapes: list[tuple[int, int]]  # (pieces, width) of each.
-    gather: Tensor | None  # The flat token for each cell of the rectangles. None if they need no padding.
-    scatter: Tensor | None  # The cell of each flat token.
+    def __init__(self, lengths: Integers, counts: Sequence[int], device: torch.device) -> None:
+        firsts = np.cumsum(counts) - counts
+        widths = np.maximum.reduceat(lengths, firsts)
+        self.shapes: list[tuple[int, int]] = list(zip(counts, widths.tolist(), strict=True))
+        self._cells, self._device = [count * width for count, width in self.shapes], device
+        self._is_padded = np.minimum.reduceat(lengths, firsts) < widths
+        self._gather = self._scatter = None  # The flat token for each cell, and the cell of each flat token.
+        if self._is_padded.any():
+            columns, ends = places_in_runs(widths := widths.repeat(counts)), lengths.repeat(widths)
+            self._is_real = columns < ends
+            self._gather = on_device(
+                (lengths.cumsum() - lengths).repeat(widths) + np.minimum(columns, ends - 1), device
+            )
+            self._scatter = on_device(np.flatnonzero(self._is_real), device)
+
+    @cached_property
+    def reals(self) -> list[Tensor | None]:
+        """Of each, [pieces, 1, 1, width]: the cells that are no padding. None where all are."""
+        if self._gather is None:
+            return [None] * len(self.shapes)
+        parts = zip(
+            on_device(self._is_real, self._device).split(self._cells), self.shapes, self._is_padded, strict=True
+        )
+        return [part.view(count, 1, 1, width) if is_padded else None for part, (count, width), is_padded in parts]
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        """From [tokens, heads, size] to [pieces, heads, width, size] for each."""
+        parts = (flat if self._gather is None else flat.index_select(0, self._gather)).split(self._cells)
+        return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, self.shapes, strict=True)]
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        cells = [part.transpose(1, 2).flatten(0, 1) for part in parts]
+        flat = torch.cat(cells) if len(cells) > 1 else cells[0]
+        return flat if self._scatter is None else flat.index_select(0, self._scatter)
 
 
 class Boundaries:
@@ -35,19 +66,12 @@ class Boundaries:
     def groups(self) -> Groups:
         device = self.cu_seqlens.device
         likeness, short = (_CPU_LIKENESS, _CPU_SHORT) if device.type == "cpu" else (_GPU_LIKENESS, _GPU_SHORT)
-        shapes: list[tuple[int, int]] = []
+        counts: list[int] = []
+        width = 0
         for length in self.lengths.tolist():  # The planner puts the longest first; any other order only costs calls.
-            count, width = shapes[-1] if shapes else (0, 0)
             if length <= width and (length >= likeness * width or width <= short):
-                shapes[-1] = (count + 1, width)
+                counts[-1] += 1
             else:
-                shapes.append((1, length))
-        counts, widths = np.array(shapes).T
-        widths = np.repeat(widths, counts)
-        if (widths == self.lengths).all():
-            return Groups(shapes, None, None)
-        columns = places_in_runs(widths)
-        lengths = np.repeat(self.lengths, widths)
-        gather = np.repeat(self.lengths.cumsum() - self.lengths, widths) + np.minimum(columns, lengths - 1)
-        scatter = np.flatnonzero(columns < lengths)
-        return Groups(shapes, on_device(gather, device), on_device(scatter, device))
+                counts.append(1)
+                width = length
+        return Groups(self.lengths, counts, device)

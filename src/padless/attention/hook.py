@@ -15,6 +15,7 @@ ISOLATED = "padless"
 # Arguments that models hand on to attention, and that have no bearing on its result.
 _PASSING = frozenset(
     {"position_ids", "use_cache", "return_dict", "seq_idx", "cu_seq_lens_q", "logits_to_keep", "cache_position"}
+    | {"deterministic"}
 )
 
 
@@ -36,6 +37,7 @@ def isolated_attention(
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    relative: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, head size] and returns [1, tokens, heads, head size], as transformers expects."""
@@ -43,8 +45,6 @@ def isolated_attention(
         raise Unsupported("the boundaries of the pieces do not reach its attention")
     if attention_mask is not None:
         raise Unsupported("it builds an attention mask of its own")
-    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
-        raise Unsupported("it asks for attention that is not causal")
     for name, argument in others.items():
         if name not in _PASSING and argument is not None and argument is not False:
             raise Unsupported(f"its attention takes `{name}`, which padless does not know")
@@ -54,7 +54,8 @@ def isolated_attention(
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
     query, key, value = (x.to(dtype).squeeze(0).transpose(0, 1) for x in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    settings = Settings(scale, sliding_window or None, dropout, softcap or None, s_aux)
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    settings = Settings(scale, sliding_window or None, dropout, softcap or None, s_aux, causal, relative)
     attend = varlen.attend if varlen.serves(query, value, settings) else grouped.attend
     return attend(query, key, value, boundaries, settings).unsqueeze(0), None
 

@@ -3,12 +3,13 @@
 import argparse
 import types
 import typing
-from dataclasses import MISSING
+from dataclasses import MISSING, replace
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import padless
 from padless.config import options
+from padless.config.arguments import Parser
 from padless.config.parsing import parse
 from padless.config.tree import Leaf, Section, leaves, nearest
 from padless.errors import UserError, suggestion
@@ -27,21 +28,17 @@ COMMANDS: dict[str, type[Section]] = {
 }
 _WITH_JSON = ("prepare", "show", "eval", "verify")
 _LISTED = {"template_args": "NAME=VALUE", "special_tokens": "TOKEN", "templates": "JSON", "demonstrations": "X"}
+_LISTED |= {"config": "NAME=VALUE", "betas": "X", "decay_filter": "WORD"}
 _PLACEHOLDERS = {int: "N", float: "X"}
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
 def read_command(arguments: list[str]) -> tuple[str, Any, bool]:
     """The command's name, its config, and whether --json was given."""
-    parser = _Parser(prog="padless", description=padless.__doc__, allow_abbrev=False)
+    parser = Parser(prog="padless", description=padless.__doc__)
     parser.add_argument("--version", action="version", version=f"padless {padless.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, kind in COMMANDS.items():
-        command = commands.add_parser(name, help=kind.__doc__, description=kind.__doc__, allow_abbrev=False)
+        command = commands.add_parser(name, help=kind.__doc__, description=kind.__doc__)
         if name == "train":
             command.add_argument("file", nargs="?", type=Path, metavar="RUN.yaml", help="options; flags override it")
         if name == "tokenizer":
@@ -55,6 +52,8 @@ def read_command(arguments: list[str]) -> tuple[str, Any, bool]:
 
     if arguments and not arguments[0].startswith("-") and arguments[0] not in COMMANDS:
         raise UserError(f"{arguments[0]} is not a command.{suggestion(arguments[0], COMMANDS)} See `padless --help`.")
+    if arguments[:1] == ["import"] and len(arguments) > 2:
+        return "import", replace(read_command(arguments[:2])[1], words=tuple(arguments[2:])), False
     given, unknown = parser.parse_known_args(arguments or ["--help"])
     kind = COMMANDS[given.command]
     if unknown:

@@ -1,16 +1,15 @@
 """`import`."""
 
-from pathlib import Path
+import importlib
 
 import yaml
 
 from padless.config.options import CONFIG_FORMAT, ImportConfig
 from padless.errors import warn
-from padless.importers import cpm
 
 
 def run_import(config: ImportConfig) -> None:
-    tree, notes = cpm.convert(Path(config.path).expanduser(), run_transforms=config.run_transforms)
+    tree, notes = importlib.import_module(f"padless.importers.{config.tool}").convert(config.words)
     print(yaml.safe_dump({"format": CONFIG_FORMAT, **tree}, sort_keys=False, allow_unicode=True), end="")
     for note in notes:
         warn(note)

@@ -1,9 +1,10 @@
-"""The defaults that follow from the data and the model. None of them depends on the machine."""
+"""The defaults that follow from the job, the data and the model. None of them depends on the machine."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
-from padless.config.options import OptimizerOptions, PlanOptions
+from padless.config.options import OptimizerOptions, PlanOptions, Schedule
 from padless.errors import UserError
 
 MAX_LENGTH = 8192
@@ -12,13 +13,45 @@ STEPS_ON_SMALL_DATA = 200
 ATTENTION_PAR = 20_000.0  # For dealing steps to ranks where the model is not known: that of about a billion weights.
 
 
-def max_length(given: int | None, positions: int | None) -> int:
+@dataclass(frozen=True)
+class Job:
+    step_tokens: int
+    epochs: int
+    max_length: int = MAX_LENGTH
+    lr: float = 2e-5  # AdamW's, for a model that has been trained.
+    beta2: float = 0.95
+    warmup: float = 0.02
+    schedule: Schedule = "cosine"
+
+
+DOCUMENTS, CHATS = Job(DOCUMENT_STEP_TOKENS, 1), Job(CHAT_STEP_TOKENS, 2)
+MASKED = Job(256 * 2**10, 3, max_length=512, lr=5e-5, beta2=0.98, warmup=0.06, schedule="linear")
+
+_SCRATCH_LR = 5e-4
+_TIMES_ADAMW = {"lamb": 10, "thor": 40}  # Their steps are shorter at the same rate.
+# MindSpore's.
+_THOR = {"damping": 0.007035, "end_damping": 1e-6, "damping_power": 4.0, "damping_steps": 30000, "refresh_every": 100}
+# The options that mean nothing with any other optimizer or schedule.
+OWNERS = {
+    **dict.fromkeys(("betas", "eps", "bias_correction"), ("adamw", "lamb")),
+    **dict.fromkeys(_THOR, ("thor",)),
+    **dict.fromkeys(("end_lr", "power"), ("polynomial",)),
+    "momentum": ("momentum", "thor"),
+    "decay_steps": ("wsd", "polynomial"),
+}
+
+
+def job(task: str, chats: bool = False) -> Job:
+    return MASKED if task == "masked" else CHATS if chats else DOCUMENTS
+
+
+def max_length(given: int | None, positions: int | None, task: str = "causal") -> int:
     if given and positions and given > positions:
         raise UserError(f"--max-length is {given}, but the model has {positions} positions. Give {positions} or less.")
-    return given if given is not None else min(MAX_LENGTH, positions or MAX_LENGTH)
+    return given if given is not None else min(job(task).max_length, positions or MAX_LENGTH)
 
 
-def plan(given: PlanOptions, *, chats: bool, tokens: int | None, longest: int) -> PlanOptions:
+def plan(given: PlanOptions, usual: Job, *, tokens: int | None, longest: int) -> PlanOptions:
     """`tokens` is those of an epoch, which a stream or a mixture of shares alone does not have."""
     if tokens is None and (given.epochs or not (given.steps or given.tokens)):
         raise UserError(
@@ -30,23 +63,33 @@ def plan(given: PlanOptions, *, chats: bool, tokens: int | None, longest: int) -
             f"--step-tokens is {given.step_tokens}, but the longest piece has {longest} tokens. "
             f"Give at least {longest}, or lower --max-length."
         )
-    usual_step_tokens, usual_epochs = (CHAT_STEP_TOKENS, 2) if chats else (DOCUMENT_STEP_TOKENS, 1)
-    whole = given.tokens or (tokens * (given.epochs or usual_epochs) if tokens else None)
+    whole = given.tokens or (tokens * (given.epochs or usual.epochs) if tokens else None)
     fitted = math.ceil(whole / STEPS_ON_SMALL_DATA) if whole else CHAT_STEP_TOKENS
     return replace(
         given,
-        step_tokens=given.step_tokens or max(longest, min(usual_step_tokens, fitted)),
-        epochs=given.epochs or (None if given.steps or given.tokens else usual_epochs),
+        step_tokens=None if given.step_examples else given.step_tokens or max(longest, min(usual.step_tokens, fitted)),
+        epochs=given.epochs or (None if given.steps or given.tokens else usual.epochs),
     )
 
 
-def optimizer(given: OptimizerOptions, *, from_scratch: bool, steps: int) -> OptimizerOptions:
-    if given.decay_steps is not None and given.schedule != "wsd":
-        raise UserError("--decay-steps belongs to the warm-up-stable-decay schedule. Add --schedule wsd.")
-    return replace(
-        given,
-        decay_steps=round(0.1 * steps) if given.decay_steps is None and given.schedule == "wsd" else given.decay_steps,
-        lr=(5e-4 if from_scratch else 2e-5) if given.lr is None else given.lr,
-        warmup_steps=round(0.02 * steps) if given.warmup_steps is None else given.warmup_steps,
-        weight_decay=(0.01 if given.name == "adamw" else 0.0) if given.weight_decay is None else given.weight_decay,
-    )
+def optimizer(given: OptimizerOptions, usual: Job = DOCUMENTS, *, from_scratch: bool, steps: int) -> OptimizerOptions:
+    name, schedule = given.name, given.schedule or usual.schedule
+    values: dict[str, Any] = {
+        "schedule": schedule,
+        "lr": (_SCRATCH_LR if from_scratch else usual.lr) * _TIMES_ADAMW.get(name, 1),
+        "warmup_steps": round(usual.warmup * steps),
+        "weight_decay": {"momentum": 0.0, "thor": 1e-5}.get(name, 0.01),
+        "clip_by": "tensor" if name == "thor" else "global",
+        "decay_steps": round(0.1 * steps) if schedule == "wsd" else None,
+        **{"betas": (0.9, usual.beta2), "eps": 1e-8, "bias_correction": True, "momentum": 0.9},
+        **{"end_lr": 0.0, "power": 1.0, **_THOR},
+    }
+    for option, owners in OWNERS.items():
+        if name not in owners and schedule not in owners:
+            if getattr(given, option) is not None:
+                flag = "--schedule" if {"wsd", "polynomial"} & {*owners} else "--optimizer"
+                raise UserError(
+                    f"--{option.replace('_', '-')} belongs to {' and '.join(owners)}. Add {flag} {owners[0]}."
+                )
+            values.pop(option, None)
+    return replace(given, **{option: value for option, value in values.items() if getattr(given, option) is None})

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from padless.config.tree import Section, option
+from padless.config.tree import Section, leaves, option
 from padless.errors import UserError
 
 CONFIG_FORMAT = 1
 
-Task = Literal["causal"]
+Task = Literal["causal", "masked"]
 Precision = Literal["fp32", "bf16", "fp16"]
-Schedule = Literal["cosine", "linear", "constant", "wsd"]
-Format = Literal["jsonl", "json", "csv", "tsv", "text", "parquet", "arrow"]
+Schedule = Literal["cosine", "linear", "constant", "wsd", "polynomial"]
+Format = Literal["jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "tfrecord"]
 Shape = Literal[
     "text",
     "messages",
@@ -31,21 +31,34 @@ Shape = Literal[
 
 _NAME = r"(?!\.)[^/\\*?\[=]+"  # Of a source or a held-out set, which also names a folder.
 _TOKENIZER = "a name on the Hugging Face Hub, a folder, or a tokenizer.json, SentencePiece .model or vocab.txt"
-_TASK = "what the model learns"
+_TASK = "what the model learns: the next token, or masked ones"
 _REMOTE_CODE = "run the Python code that comes with the model or tokenizer"
 _CACHE = "where prepared data and fetched files are kept (default: ~/.cache/padless)"
-_MAX_LENGTH = "most ids in a piece; longer text is split, a longer chat cut (default: 8192, or the model's limit)"
+_MAX_LENGTH = (
+    "most ids in a piece; longer text is split, a longer chat cut (default: 8192; masked 512; or the model's limit)"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(Section):
     name: str = option(
-        "a name on the Hugging Face Hub, a folder, a URL or a config.json", flag="--model", names_input=True
+        "a name on the Hugging Face Hub, a folder, a URL, a config.json, or a preset such as bert-base",
+        flag="--model",
+        names_input=True,
     )
     revision: str | None = option("a branch, tag or commit on the Hub (default: main)", None, names_input=True)
     tokenizer: str | None = option(_TOKENIZER + " (default: the model's)", None, names_input=True)
     from_scratch: bool = option("start from random weights, taking only the model's config", False)
+    config: tuple[str, ...] | None = option(
+        "NAME=VALUE over the model's config, such as num_hidden_layers=2", None, flag="--model-config"
+    )
+    weights: str | None = option("a MindSpore BERT .ckpt, in place of the model's own", None, names_input=True)
     trust_remote_code: bool = option(_REMOTE_CODE, False, free=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.weights and self.from_scratch:
+            raise UserError("--weights and --from-scratch both say what to start from. Give one of them.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +75,9 @@ class ReadOptions(Section):
     format: Format | None = option("of every file (default: by its name, then by its first bytes)", None)
     encoding: str = option("of text that has no byte-order mark, such as cp1252", "utf-8")
     text_unit: Literal["file", "line", "paragraph"] | None = option(
-        "what makes one document in plain text (default: file)", None, also=("sample-by", "line-by-line")
+        "what makes one document in plain text (default: file; masked: paragraph)",
+        None,
+        also=("sample-by", "line-by-line"),
     )
     literal_quotes: bool = option('in CSV and TSV, " is text and never encloses a cell', False)
     shape: Shape | None = option("which fields to train on, where a record has several shapes", None)
@@ -99,6 +114,12 @@ class DataOptions(ReadOptions):
     plain_prompts: bool = option("join prompt and completion as they are, without the chat template", False)
     parse_control_tokens: bool = option("read control tokens typed in the data as tokens, not as text", False)
     lower_case: bool = option("make a WordPiece tokenizer, such as a bare vocab.txt, lower-case its text", False)
+    sentences: Literal["split", "lines"] = option(
+        "for --next-sentence: they end at punctuation and line ends, or at line ends alone", "split"
+    )
+    segmenter: Literal["jieba", "spaces", "characters"] = option(
+        "for --whole-word: Chinese words are found by jieba, end at spaces, or are single characters", "jieba"
+    )
     min_characters: int = option("drop a record with fewer, less punctuation and repeated spaces", 0, least=0)
     min_tokens: int = option("drop a record with fewer, special tokens included", 0, least=0)
     deduplicate: bool = option("drop an example whose tokens and targets equal an earlier one's", False)
@@ -181,6 +202,21 @@ class HeldOutOptions(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MaskingOptions(Section):
+    rate: float = option(
+        "share of the tokens to predict", 0.15, flag="--mask-rate", least=0, below=1, also=("mlm-probability",)
+    )
+    max_predictions: int | None = option("most targets in a piece (default: no cap)", None, least=1)
+    whole_word: bool = option("mask all of a word's tokens together", False)
+    next_sentence: bool = option("train on pairs, and on whether the second part follows the first", False)
+
+    def check_task(self, task: str) -> None:
+        given = [leaf.flag for leaf in leaves(MaskingOptions) if leaf.value(self) != leaf.default]
+        if given and task != "masked":
+            raise UserError(f"{given[0]} belongs to masked training. Add --task masked, or leave it out.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class PlanOptions(Section):
     max_length: int | None = option(_MAX_LENGTH, None, least=3)
     step_tokens: int | None = option(
@@ -190,7 +226,8 @@ class PlanOptions(Section):
         counted=True,
         also=("batch-size",),
     )
-    epochs: int | None = option("passes over the data (default: 1 for documents, 2 for chats)", None, least=1)
+    step_examples: int | None = option("pieces in a step, in place of --step-tokens", None, least=1)
+    epochs: int | None = option("passes over the data (default: 1 for documents, 2 for chats, 3 masked)", None, least=1)
     steps: int | None = option("steps to run; with --epochs, whichever ends first", None, least=1)
     tokens: int | None = option("tokens to train on, such as 20B, in place of --steps", None, least=1, counted=True)
     shares_of: Literal["tokens", "examples"] = option("what the sources' shares are shares of", "tokens")
@@ -198,22 +235,53 @@ class PlanOptions(Section):
     stream: bool = option("tokenize on the fly, with no store; needs --steps or --tokens", False, also=("streaming",))
     buffer_mb: float | None = option("of a stream: the input that a rank shuffles at once (default: 8)", None, least=0)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.step_tokens and self.step_examples:
+            raise UserError("--step-tokens and --step-examples both say how large a step is. Give one of them.")
+
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions(Section):
-    name: Literal["adamw", "momentum"] = option("momentum is plain SGD with 0.9", "adamw", flag="--optimizer")
+    name: Literal["adamw", "lamb", "momentum", "thor"] = option("momentum is plain SGD", "adamw", flag="--optimizer")
     lr: float | None = option(
-        "the peak rate (default: 2e-5; from scratch 5e-4)", None, least=0, also=("learning-rate",)
+        "the peak rate (default: by the job and the optimizer)", None, least=0, also=("learning-rate",)
     )
-    schedule: Schedule = option("after warm-up: to a tenth, to zero, level, or level and then to zero", "cosine")
-    warmup_steps: int | None = option("steps over which the rate rises (default: 2% of the run)", None, least=0)
+    schedule: Schedule | None = option(
+        "after warm-up: to a tenth, to zero, level, level and then to zero, or to --end-lr (default: cosine; masked "
+        "linear)",
+        None,
+    )
+    warmup_steps: int | None = option("over which the rate rises (default: 2% of the run; masked 6%)", None, least=0)
     decay_steps: int | None = option(
-        "of wsd: the last steps, in which it falls (default: 10% of the run)", None, least=0
+        "in which it falls: wsd's last (default: 10% of the run), or polynomial's first (default: all)", None, least=0
     )
-    weight_decay: float | None = option("not on norms or biases (default: 0.01; with momentum 0)", None, least=0)
+    end_lr: float | None = option("of polynomial: the last rate (default: 0)", None, least=0)
+    power: float | None = option("of polynomial (default: 1)", None, least=0)
+    weight_decay: float | None = option("(default: 0.01; momentum 0; thor 1e-5)", None, least=0)
+    decay_filter: tuple[str, ...] | None = option(
+        "no decay for a weight whose name holds one of these (default: none for norms and biases)", None
+    )
     clip_norm: float = option(
         "limit on the gradient's norm; 0 turns clipping off", 1.0, least=0, also=("max-grad-norm",)
     )
+    clip_by: Literal["global", "tensor"] | None = option(
+        "one norm, or each tensor's (default: global; thor tensor)", None
+    )
+    betas: tuple[float, ...] | None = option("of adamw and lamb (default: 0.9 0.95; masked 0.9 0.98)", None)
+    eps: float | None = option("of adamw and lamb (default: 1e-8)", None, least=1e-30, also=("adam-epsilon",))
+    bias_correction: bool | None = option("of adamw and lamb (default: on)", None)
+    momentum: float | None = option("of momentum and thor (default: 0.9)", None, least=0, below=1)
+    damping: float | None = option("of thor, at first (default: 0.007035)", None, least=1e-12)
+    end_damping: float | None = option("of thor, at last (default: 1e-6)", None, least=1e-12)
+    damping_power: float | None = option("of thor: of the damping's fall (default: 4)", None, least=0)
+    damping_steps: int | None = option("of thor: in which the damping falls (default: 30000)", None, least=1)
+    refresh_every: int | None = option("of thor: steps between two sums of its factors (default: 100)", None, least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.betas and not (len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)):
+            raise UserError(f"--betas is {list(self.betas)}. Give two numbers of at least 0 and below 1.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -264,6 +332,9 @@ class CheckpointOptions(Section):
 class MachineOptions(Section):
     device: Literal["cpu", "cuda", "mps"] | None = option("(default: the fastest present)", None, free=True)
     precision: Precision | None = option("of the arithmetic (default: bf16 where it is native)", None, free=True)
+    gpu_precision: Precision | None = option(
+        "in place of --precision: this on a GPU, and fp32 on a CPU", None, free=True
+    )
     micro_tokens: int | None = option("tokens in a forward pass; changes no result", None, least=1, free=True)
     require_packed: bool = option("stop if the model fails the probe, instead of padding", False, free=True)
     cache_dir: str | None = option(_CACHE, None, free=True)
@@ -275,6 +346,7 @@ class TrainingMachineOptions(MachineOptions):
     compile: bool | None = option("torch.compile the layers (default: in long runs on CUDA)", None, free=True)
     shard: bool = option("spread weights and optimizer state over the ranks", False, free=True, also=("fsdp",))
     shard_size: int | None = option("shard inside groups of so many ranks, each with a copy", None, least=1, free=True)
+    profile: bool = option("write a torch.profiler trace of a few steps into the run's folder", False, free=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -297,6 +369,7 @@ class TrainConfig(Section):
     from_checkpoint: str | None = option("fork another run at this checkpoint of it, optimizer state included", None)
     skip_steps: int = option("pass over the data of so many steps at the start", 0, least=0)
     eval: HeldOutOptions = HeldOutOptions()
+    masking: MaskingOptions = MaskingOptions()
     plan: PlanOptions = PlanOptions()
     optimizer: OptimizerOptions = OptimizerOptions()
     loss_scale: LossScaleOptions = LossScaleOptions()
@@ -309,6 +382,9 @@ class TrainConfig(Section):
         super().__post_init__()
         if bool(self.sources) == bool(self.data.paths):
             raise UserError("--data and --sources both name what to train on. Give one of them.")
+        self.masking.check_task(self.task)
+        if self.optimizer.name == "thor" and (self.machine.shard or self.machine.shard_size):
+            raise UserError("THOR needs each layer's whole gradient. Leave out --shard, or give --optimizer lamb.")
         names = [source.name for source in self.sources or ()]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise UserError(f"Source {twice}: is the name of two sources. Give each its own.")
@@ -367,12 +443,17 @@ class VerifyConfig(Section):
     model: ModelOptions
     task: Task = option(_TASK, "causal")
     max_length: int | None = option(_MAX_LENGTH, None, least=3)
+    masking: MaskingOptions = MaskingOptions()
     machine: MachineOptions = MachineOptions()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.masking.check_task(self.task)
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig(VerifyConfig):
-    """Score a model on data: loss and perplexity over its targets."""
+    """Score a model on data: loss and perplexity over its targets and, masked, accuracy."""
 
     data: DataOptions
 
@@ -395,9 +476,10 @@ class GenerateConfig(Section):
 class ImportConfig(Section):
     """Print another tool's configuration as YAML for `padless train`."""
 
-    tool: Literal["cpm"] = option("whose it is", flag="TOOL")
-    path: str = option("for cpm, a mixture file", flag="FILE")
-    run_transforms: bool = option("carry over the Python files that it names, which `train` will run", False)
+    tool: Literal["cpm", "mindspore"] = option(
+        "cpm or mindspore; `padless import TOOL --help` says what follows", flag="TOOL"
+    )
+    words: tuple[str, ...] = ()  # For the tool's own importer to read.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
+from padless.config.defaults import OWNERS
 from padless.config.options import CONFIG_FORMAT, SourceOptions
 from padless.config.tree import Config, Leaf, leaves, nearest
 from padless.errors import UserError, cause, naming, suggestion
@@ -17,13 +18,15 @@ from padless.files.paths import read_text
 from padless.files.urls import is_url
 
 _SHORTHANDS = {"model": ("model", "name"), "data": ("data", "paths"), "optimizer": ("optimizer", "name")}
-_DATA, _SOURCES = ("data", "paths"), ("sources",)
+_DATA, _SOURCES, _CONFIG = ("data", "paths"), ("sources",), ("model", "config")
 _MULTIPLES = {"K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
 # What a flag clears from the file, beside its own value.
 _REPLACES = {
     _DATA: _SOURCES,
     _SOURCES: _DATA,
     ("model", "name"): ("model",),
+    ("plan", "step_tokens"): ("plan", "step_examples"),
+    ("plan", "step_examples"): ("plan", "step_tokens"),
     ("eval", "paths"): ("eval", "fraction"),
     ("eval", "fraction"): ("eval", "paths"),
 }
@@ -52,7 +55,14 @@ def parse(kind: type[Config], flags: Mapping[tuple[str, ...], Any], file: Path |
     for flag, replaced in _REPLACES.items():
         if flag in flags:
             saved = {path: value for path, value in saved.items() if path[: len(replaced)] != replaced}
+    for choice in {("optimizer", "name"), ("optimizer", "schedule")} & flags.keys() & saved.keys():
+        stale = [name for name, owners in OWNERS.items() if saved[choice] in owners and flags[choice] not in owners]
+        saved = {path: value for path, value in saved.items() if path not in [("optimizer", name) for name in stale]}
+    if str(flags.get(("checkpoints", "keep_last"))) == "0":
+        saved = {path: value for path, value in saved.items() if path[0] != "checkpoints"}
     values = saved | dict(flags)
+    if _CONFIG in saved and _CONFIG in flags:  # A flag changes the entries that it names, and leaves the others.
+        values[_CONFIG] = [word for given in (saved, flags) for word in _prepared(known[_CONFIG], given[_CONFIG])]
     if file and ("out",) not in flags and file.with_name("run.json").exists():
         out = str(values.get(("out",), file.parent))
         if not is_url(out) and Path(out).expanduser().resolve() != file.parent.resolve():
@@ -108,8 +118,12 @@ def _document(file: Path) -> Any:
     try:
         return yaml.load(read_text(file), _TextLoader)
     except yaml.YAMLError as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or cause(error)
-        raise UserError(f"{file}:{mark.line + 1 if mark else 1}: {problem}. Fix the YAML.") from None
+        raise yaml_error(file, error) from None
+
+
+def yaml_error(file: Path, error: yaml.YAMLError) -> UserError:
+    mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or cause(error)
+    return UserError(f"{file}:{mark.line + 1 if mark else 1}: {problem}. Fix the YAML.")
 
 
 def _read(file: Path, known: Mapping[tuple[str, ...], Leaf]) -> dict[tuple[str, ...], Any]:

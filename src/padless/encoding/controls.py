@@ -33,6 +33,7 @@ class Controls:
         if isinstance(vocabulary, list):
             vocabulary = {piece: number for number, (piece, _) in enumerate(vocabulary)}
         vocabulary = vocabulary | {token["content"]: token["id"] for token in state["added_tokens"]}
+        self.vocabulary: dict[str, int] = vocabulary
         self.size: int = max(vocabulary.values()) + 1
         self.unknown: int | None = state["model"].get("unk_id", vocabulary.get(state["model"].get("unk_token")))
         # Some vocabularies add runs of white space as tokens; a template that writes those means no control by it.

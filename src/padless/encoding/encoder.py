@@ -15,8 +15,19 @@ from numpy.typing import NDArray
 from padless.config.options import DataOptions
 from padless.encoding.controls import Controls
 from padless.encoding.messages import is_trained
-from padless.encoding.ready import ready_ids
-from padless.encoding.shapes import Chat, Content, Document, Dropped, Ids, Shapes, has_characters, texts_of, well_formed
+from padless.encoding.ready import POSITIONS, ready_ids
+from padless.encoding.shapes import (
+    Chat,
+    Content,
+    Document,
+    Dropped,
+    Ids,
+    Shapes,
+    Written,
+    has_characters,
+    texts_of,
+    well_formed,
+)
 from padless.encoding.template import Template
 from padless.encoding.tokenizer import Rules
 from padless.encoding.tokenizing import Tokens
@@ -34,6 +45,8 @@ PLAIN_CHATS = "chats in the plain format, as the tokenizer has no chat template"
 class Kind(IntEnum):
     DOCUMENT = 0  # Split when overlong.
     CHAT = 1  # Cut after a whole answer when overlong. A joined prompt and completion is a chat of one turn.
+    MASKABLE = 2  # A document for masked training.
+    MASKED = 3  # One that came with its masks. Dropped when overlong.
 
 
 @dataclass(frozen=True)
@@ -41,8 +54,11 @@ class Example:
     kind: Kind
     ids: NDArray[np.uint32]
     trained: NDArray[np.bool_]
-    cuts: NDArray[np.int64]  # The length up to the end of each trained turn.
+    cuts: NDArray[np.int64]  # The length up to the end of each trained turn or, for masked training, each sentence.
     unknown: int = 0  # Tokens that stand for text which the vocabulary cannot spell.
+    # For masked training:
+    joined: NDArray[np.bool_] | None = None  # The tokens that go on with a word,
+    ready: NDArray[np.int64] | None = None  # and what `ready_masks` gives.
 
 
 @dataclass(frozen=True)
@@ -92,9 +108,12 @@ class Encoder:
         least = self._options.min_characters
         if least and (texts := texts_of(content)) and not has_characters(" ".join(texts), least):
             return Dropped("too few characters")
+        return content if isinstance(content, Dropped) else self._draft(content)
+
+    def _draft(self, content: Written | Ids) -> Draft | Example | Dropped:
         match content:
-            case Dropped():
-                return content
+            case Ids(fields) if fields.get(POSITIONS):
+                raise UserError("this record comes with masks, which only an encoder can train on. Add --task masked.")
             case Ids(fields):
                 return self._ready(*ready_ids(fields, self._controls.size))
             case Document(text):
@@ -159,19 +178,22 @@ class Encoder:
         return opening + self._controls.real_ids(tokens[:, 0].astype(np.uint32))[0].tolist()
 
     def encode(self, drafts: Sequence[Draft | Example | Dropped]) -> list[Example | Dropped]:
-        tokenize, waiting = self._controls.tokenize, [draft for draft in drafts if isinstance(draft, Draft)]
-        documents = iter(tokenize.ids([draft.text for draft in waiting if draft.kind == Kind.DOCUMENT]))
-        chats = iter(tokenize.tokens([draft.text for draft in waiting if draft.kind == Kind.CHAT]))
-        results: list[Example | Dropped] = []
-        for draft in drafts:
-            if isinstance(draft, Draft):
-                draft = (
-                    self._document(next(documents)) if draft.kind == Kind.DOCUMENT else self._chat(draft, next(chats))
-                )
-            if isinstance(draft, Example) and len(draft.ids) < self._options.min_tokens:
-                draft = Dropped("too few tokens")
-            results.append(draft)
-        return results
+        encoded = iter(self._encoded([draft for draft in drafts if isinstance(draft, Draft)]))
+        results = (next(encoded) if isinstance(draft, Draft) else draft for draft in drafts)
+        least = self._options.min_tokens
+        return [
+            Dropped("too few tokens") if isinstance(one, Example) and len(one.ids) < least else one for one in results
+        ]
+
+    def _encoded(self, drafts: Sequence[Draft]) -> list[Example | Dropped]:
+        tokenize = self._controls.tokenize
+        documents = iter(tokenize.ids([draft.text for draft in drafts if draft.kind == Kind.DOCUMENT]))
+        chats = iter(tokenize.tokens([draft.text for draft in drafts if draft.kind == Kind.CHAT]))
+        return [self._chat(d, next(chats)) if d.kind == Kind.CHAT else self._document(next(documents)) for d in drafts]
+
+    def _unknown(self, ids: NDArray[np.uint32]) -> int:
+        """In some vocabularies the unknown token is the end token, and never stands for text."""
+        return 0 if self._controls.unknown == self._rules.end else int(np.count_nonzero(ids == self._controls.unknown))
 
     def _document(self, ids: NDArray[np.uint32]) -> Example | Dropped:
         ids, _ = self._controls.real_ids(ids)
@@ -206,8 +228,7 @@ class Encoder:
     ) -> Example | Dropped:
         if not len(ids):
             return Dropped("empty")
-        # In some vocabularies the unknown token is the end token, and never stands for text.
-        unknown = 0 if self._controls.unknown == self._rules.end else np.count_nonzero(ids == self._controls.unknown)
+        unknown = self._unknown(ids)
         if framed:
             opening = [] if self._rules.start is None else [self._rules.start]
             ids = np.concatenate([opening, ids, [self._rules.end]], dtype=np.uint32, casting="unsafe")
@@ -216,4 +237,4 @@ class Encoder:
         trained[0] = False
         if not trained.any():
             return Dropped("no target")
-        return Example(kind, ids, trained, np.array(cuts, np.int64), int(unknown))
+        return Example(kind, ids, trained, np.array(cuts, np.int64), unknown)

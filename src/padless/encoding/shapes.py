@@ -19,6 +19,7 @@ from padless.encoding.messages import (
     shown,
     tidied,
 )
+from padless.encoding.ready import MASK_FIELDS
 from padless.errors import RecordError
 from padless.readers.record import tidy, unknown_shape
 
@@ -29,7 +30,10 @@ _SHAPES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "text": (("text",), ()),
     "messages": (("messages",), _CHAT_FIELDS),
     "sharegpt": (("conversations",), _CHAT_FIELDS),
-    "input_ids": (("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks", "seq_lengths")),
+    "input_ids": (
+        ("input_ids",),
+        ("labels", "attention_mask", "completion_mask", "assistant_masks", "seq_lengths", *MASK_FIELDS),
+    ),
     "prompt/completion": (("prompt", "completion"), _CHAT_FIELDS),
     "prompt/response": (("prompt", "response"), _CHAT_FIELDS),
     "input/output": (("input", "output"), _CHAT_FIELDS),
@@ -66,7 +70,8 @@ class Dropped:
     reason: str
 
 
-Content = Document | Chat | Ids | Dropped
+Written = Document | Chat
+Content = Written | Ids | Dropped
 
 
 class Shapes:

@@ -21,6 +21,16 @@ _END_OF_TEXT = ("<|end_of_text|>", "<|endoftext|>")
 
 
 @dataclass(frozen=True)
+class MaskTokens:
+    """What masked training needs to know of a vocabulary."""
+
+    mask: int
+    special: list[int]  # Rising. Never masked, and never put in a masked token's place.
+    size: int
+    separators: int  # Between the two parts of a pair: one in BERT, two in RoBERTa.
+
+
+@dataclass(frozen=True)
 class Rules:
     """All of a tokenizer that decides a record's ids, as plain data: a worker needs neither transformers nor a file."""
 
@@ -30,6 +40,7 @@ class Rules:
     has_template: bool
     start: int | None
     end: int
+    masks: MaskTokens | None = None  # For masked training.
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,7 @@ class Tokenizer:
     stock: Any  # What `AutoTokenizer` gives.
     files: dict[str, bytes]  # As the source has them: saving through transformers rewrites some, and drops others.
     template: str | None = None  # In place of the stock one.
+    task: str = "causal"
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:
@@ -52,9 +64,28 @@ class Tokenizer:
         own, start, end = self.template or self.stock.chat_template, self._start(), self._end(document_end)
         template = own or self._plain(document_end)
         templates = template if isinstance(template, dict) else {"default": template}
-        return Rules(
+        rules = Rules(
             self.stock.backend_tokenizer.to_str(), self.stock.special_tokens_map, templates, bool(own), start, end
         )
+        return self._masked(rules, document_end) if self.task == "masked" else rules
+
+    def _masked(self, rules: Rules, document_end: str | None) -> Rules:
+        """A piece is framed as the tokenizer frames a text."""
+        stock = self.stock
+        if stock.mask_token_id is None:
+            raise UserError(
+                f"{self.name}: the tokenizer has no mask token, which --task masked needs. Give --tokenizer an "
+                "encoder's, or make one with `padless tokenizer train --kind wordpiece`."
+            )
+        text, pair = stock("a", return_special_tokens_mask=True), stock("a", "a", return_special_tokens_mask=True)
+        is_framed = text.special_tokens_mask[:1] == text.special_tokens_mask[-1:] == [1]
+        start, end = (text.input_ids[0], text.input_ids[-1]) if is_framed else (stock.cls_token_id, stock.sep_token_id)
+        if start is None or end is None:
+            raise UserError(f"{self.name}: the tokenizer has no tokens such as [CLS] and [SEP]. Give one that has.")
+        added = (number for number, token in stock.added_tokens_decoder.items() if token.special)
+        special = sorted({start, end, *stock.all_special_ids, *added})
+        masks = MaskTokens(stock.mask_token_id, special, self.size, max(1, sum(pair.special_tokens_mask) - 2))
+        return replace(rules, start=start, end=rules.end if document_end else end, masks=masks)
 
     def digests(self, document_end: str | None = None) -> dict[str, str]:
         rules = self.rules(document_end)

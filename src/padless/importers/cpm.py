@@ -1,9 +1,11 @@
 """A mixture file of CPM-9G or CPM-Bee."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from padless.config.arguments import Parser
 from padless.config.options import TrainConfig
 from padless.config.parsing import from_keywords
 from padless.errors import UserError, cause, naming
@@ -13,8 +15,13 @@ from padless.files.paths import read_text
 _KEYS = {"path", "task_name", "dataset_name", "weight", "incontext_weight", "transforms"}
 
 
-def convert(file: Path, *, run_transforms: bool) -> tuple[dict[str, Any], list[str]]:
+def convert(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     """Our YAML's content, and what could not be carried over."""
+    parser = Parser("padless import cpm", description=__doc__)
+    parser.add_argument("file", type=Path, metavar="FILE")
+    parser.add_argument("--run-transforms", action="store_true", help="carry over its Python files, for `train` to run")
+    given = parser.parse_args(words)
+    file, run_transforms = given.file.expanduser(), given.run_transforms
     try:
         entries = json.loads(read_text(file))
     except ValueError as error:

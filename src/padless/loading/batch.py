@@ -9,11 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from padless.encoding.ready import NO_LABEL
 from padless.planning.micro import Layout, filler_size
+from padless.planning.reading import Tokens
 from padless.store.index import Integers
-
-NO_TARGET = -100
-
 
 _NONE, _CPU = torch.zeros(0, dtype=torch.long), torch.device("cpu")
 
@@ -29,11 +28,15 @@ class MicroBatch:
     position_ids: Tensor
     segment_ids: Tensor  # int32. The piece of each token; -1 on padding.
     cu_seqlens: Tensor  # int32, [pieces + 1]
-    target_places: Tensor  # [targets] The tokens after which a target comes,
+    target_places: Tensor  # [targets] The tokens at which a target is predicted,
     target_ids: Tensor  # [targets] and that target.
     lengths: Integers  # Of the pieces, and of any filler. On the host.
     padded: bool
     counts: Mapping[str, int]  # What each loss is divided by: the whole step's count, not this micro-batch's.
+    # In masked training:
+    token_type_ids: Tensor | None = None  # 1 in the second part of a pair.
+    pair_places: Tensor = _NONE  # [pairs] The first token of each,
+    pair_labels: Tensor = _NONE  # [pairs] and 1 if its second part is from another document.
     # For each real piece:
     example_ids: Tensor = _NONE  # Its example's index in the store,
     offsets: Tensor = _NONE  # where its first stored token lies in that example,
@@ -43,13 +46,13 @@ class MicroBatch:
 
     @property
     def labels(self) -> Tensor:
-        """The targets, already shifted."""
+        """What is predicted at each token: in causal training, already shifted."""
         if self.input_ids.is_cpu:  # Where NumPy's calls cost a third of torch's.
-            (labels := np.full(self.input_ids.shape, NO_TARGET)).ravel()[self.target_places.numpy()] = (
+            (labels := np.full(self.input_ids.shape, NO_LABEL)).ravel()[self.target_places.numpy()] = (
                 self.target_ids.numpy()
             )
             return torch.from_numpy(labels)
-        blank = torch.full_like(self.input_ids, NO_TARGET)
+        blank = torch.full_like(self.input_ids, NO_LABEL)
         return blank.view(-1).index_copy_(0, self.target_places, self.target_ids).view_as(blank)
 
     @property
@@ -64,6 +67,13 @@ class MicroBatch:
     def places(self) -> list[str]:
         """Each real piece's `file:line`."""
         return list(map(self.place, self.example_ids.tolist()))
+
+    def tokens(self) -> Tokens:
+        """Of one that is not padded: back to the host, with any filler as a piece."""
+        host, pairs = self.to("cpu"), np.full(len(self.lengths), NO_LABEL)
+        pairs[np.searchsorted(self.lengths.cumsum(), host.pair_places.numpy(), "right")] = host.pair_labels.numpy()
+        types = None if host.token_type_ids is None else host.token_type_ids.numpy().ravel()
+        return Tokens(self.lengths, host.input_ids.numpy().ravel(), host.labels.numpy().ravel(), types, pairs)
 
     def to(self, device: torch.device | str) -> "MicroBatch":
         values = {part.name: getattr(self, part.name) for part in fields(self)}
@@ -86,30 +96,28 @@ def on_device(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
 def blank(lengths: Integers, layout: Layout, device: torch.device, *, trained: bool) -> MicroBatch:
     """Pieces that stand in for data."""
     size = int(lengths.sum())
-    return collate(np.zeros(size, np.int64), np.full(size, trained), lengths, {"loss": size}, layout, device)
+    return collate(Tokens.shifted(np.zeros(size, np.int64), np.full(size, trained), lengths), {}, layout, device)
 
 
 def collate(
-    ids: Integers,
-    trained: NDArray[np.bool_],
-    lengths: Integers,
+    tokens: Tokens,
     counts: Mapping[str, int],
     layout: Layout,
     device: torch.device,
     rows: Integers | None = None,
     **origin: Any,
 ) -> MicroBatch:
-    """Lay out pieces that are given end to end. A piece's first token is never a target, whatever its flag.
+    """Lay out pieces that are given end to end.
 
     For a layout of fixed rows, `rows` holds each piece's, rising. `origin` is the fields that tell whence they come.
     """
-    firsts, size, shape = lengths.cumsum() - lengths, len(ids), (-1,)
+    lengths = tokens.lengths
+    firsts, size, shape = lengths.cumsum() - lengths, len(tokens.ids), (-1,)
     positions, segments = (
         np.arange(size) - firsts.repeat(lengths),
         np.arange(len(lengths), dtype=np.int32).repeat(lengths),
     )
-    (trained := trained.copy())[firsts] = False
-    (targets,), blank_segment = trained.nonzero(), -1
+    (targets,), blank_segment = (tokens.labels != NO_LABEL).nonzero(), -1
     if layout.rows and rows is not None:
         shape, size = layout.rows, layout.rows[0] * layout.rows[1]  # type: ignore[assignment]
         starts = rows * layout.rows[1] + firsts - firsts[np.searchsorted(rows, rows)]
@@ -128,13 +136,21 @@ def collate(
             values = laid_out
         return on_device(values.reshape(shape), device)
 
+    def moved(chosen: Integers) -> Tensor:
+        return on_device(chosen if places is None else places[chosen], device)
+
+    if tokens.types is not None:
+        origin["token_type_ids"] = spread(tokens.types, 0)
+    if tokens.pairs is not None:
+        is_pair = tokens.pairs != NO_LABEL
+        origin |= {"pair_places": moved(firsts[is_pair]), "pair_labels": on_device(tokens.pairs[is_pair], device)}
     return MicroBatch(
-        input_ids=spread(ids := ids.astype(np.int64, copy=False), 0),
+        input_ids=spread(tokens.ids.astype(np.int64, copy=False), 0),
         position_ids=spread(positions, 0),
         segment_ids=spread(segments, blank_segment),
         cu_seqlens=on_device(np.concatenate(([0], lengths)).cumsum(dtype=np.int32), device),
-        target_places=on_device(targets - 1 if places is None else places[targets - 1], device),
-        target_ids=on_device(ids[targets], device),
+        target_places=moved(targets),
+        target_ids=on_device(tokens.labels[targets], device),
         lengths=lengths,
         padded=layout.padded,
         counts=counts,

@@ -2,8 +2,9 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -26,20 +27,20 @@ class Feed:
 
     def __iter__(self) -> Iterator[tuple[Step, Iterator[MicroBatch]]]:
         for step in (items := self._ahead(self._items(), AHEAD)):
-            yield step, self._watched(islice(items, len(step)))
+            yield step, self._watched(islice(items, len(step)), step.counts)
 
     def _items(self) -> Iterator[Any]:
         for step in self._steps:
             if step.device.type == "cuda" and step.device.index is not None:
                 torch.cuda.set_device(step.device)  # A new thread would pin its memory through the first GPU.
-            len(step)  # Deals it here, and not in the thread that trains.
+            step.prepare()
             yield step
-            yield from step
+            yield from step.batches({})  # The ranks may have to agree on the counts, which this thread cannot do.
 
-    def _watched(self, batches: Iterable[MicroBatch]) -> Iterator[MicroBatch]:
+    def _watched(self, batches: Iterable[MicroBatch], counts: Mapping[str, int]) -> Iterator[MicroBatch]:
         for batch in batches:
             self._before_pass()
-            yield batch
+            yield replace(batch, counts=counts)
 
     def _ahead(self, items: Iterator[Item], depth: int) -> Iterator[Item]:
         with ThreadPoolExecutor(1, "padless-feed") as thread:

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import torch
 
 from padless.config import defaults
-from padless.config.options import PlanOptions, check_weight
+from padless.config.options import MaskingOptions, PlanOptions, check_weight
+from padless.config.parsing import from_keywords
 from padless.errors import UserError, naming
 from padless.files import ranks
 from padless.files.folders import open_folder
@@ -40,9 +41,10 @@ class Source:
 class Loader:
     """Each iteration yields what is left of the current epoch: steps, each an iterable of this rank's micro-batches.
 
-    The options are those of `padless train`. `rank` and `world_size` default to `torchrun`'s. `steps` is the length
-    of an iteration, which a mixture of shares alone needs. With `layout="rows"`, tensors are
-    [`micro_tokens // max_length`, `max_length`], and a short last step is filled or, with `drop_last`, dropped.
+    The options are those of `padless train`, with `masking` for its flags such as `whole_word`. `rank` and
+    `world_size` default to `torchrun`'s. `steps` is the length of an iteration, which a mixture of shares alone needs.
+    With `layout="rows"`, tensors are [`micro_tokens // max_length`, `max_length`], and a short last step is filled or,
+    with `drop_last`, dropped.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class Loader:
         *,
         max_length: int | None = None,
         step_tokens: int | None = None,
+        step_examples: int | None = None,
         micro_tokens: int | None = None,
         seed: int = 0,
         rank: int | None = None,
@@ -61,30 +64,33 @@ class Loader:
         shares_of: Unit = "tokens",
         steps: int | None = None,
         device: torch.device | str = "cpu",
+        **masking: Any,
     ) -> None:
         self.rank, self.world_size = place_among_ranks(rank, world_size)
-        options = PlanOptions(max_length=defaults.max_length(max_length, None), step_tokens=step_tokens, steps=steps)
-        length, micro_tokens = options.max_length or 0, options.max_length if micro_tokens is None else micro_tokens
-        assert micro_tokens is not None
+        stores, masks = _stores(store), from_keywords(MaskingOptions, masking)
+        task = stores[0][1].manifest.task
+        length = defaults.max_length(max_length, None, task)
+        options = PlanOptions(max_length=length, step_tokens=step_tokens, step_examples=step_examples, steps=steps)
+        micro_tokens = length if micro_tokens is None else micro_tokens
         if layout not in ("flat", "rows") or shares_of not in ("tokens", "examples") or micro_tokens < 1 or seed < 0:
             raise UserError('Give layout "flat" or "rows", shares_of "tokens" or "examples", and no negative number.')
-        self._mixture = mixture = Mixture(_parts(store, length))
-        ledgers = [part.data.store.ledger for part in mixture.parts]
-        chats = sum(ledger.chats - ledger.documents for ledger in ledgers) > 0
+        self._mixture = mixture = Mixture([_part(*each, length, masks, seed) for each in stores])
+        if layout == "rows" and (step_examples or masks.next_sentence):
+            raise UserError('layout="rows" takes neither step_examples nor next_sentence. Give layout="flat".')
         if layout == "rows" and not step_tokens:
             options = replace(options, step_tokens=ROWS_IN_A_STEP * length)
-        options = defaults.plan(options, chats=chats, tokens=mixture.tokens(shares_of), longest=mixture.longest)
-        assert options.step_tokens
+        job = defaults.job(task, sum(each.ledger.chats - each.ledger.documents for _, each in stores) > 0)
+        options = defaults.plan(options, job, tokens=mixture.tokens(shares_of), longest=mixture.longest)
         drawn, rows = seed if shuffle else None, (micro_tokens // length, length) if layout == "rows" else None
         if rows and min(micro_tokens, step_tokens or length) < length:
             raise UserError(f"A row holds max_length, {length} tokens. Give no less for micro_tokens and step_tokens.")
         if rows and not mixture.labels:
-            step_rows = max(1, options.step_tokens // length)
+            step_rows = max(1, (options.step_tokens or 0) // length)
             self._plan: Any = RowPlan(mixture.parts[0].data.selection, length, step_rows, drawn, drop_last=drop_last)
         elif drop_last:
             raise UserError('drop_last is for layout="rows" on one store: no other layout has a short last step.')
         else:
-            self._plan = mixture.plan(options.step_tokens, drawn, shares_of)
+            self._plan = mixture.plan(replace(options, shuffle=shuffle, shares_of=shares_of), seed)
         if self._plan.epoch_steps == 0:
             raise UserError("The data does not fill one step, so drop_last would drop it all. Lower step_tokens.")
         self._length: int = steps or self._plan.epoch_steps
@@ -97,6 +103,8 @@ class Loader:
             "step_tokens": self._plan.step_tokens,
             "seed": drawn,
             "layout": [layout, drop_last],
+            **({"step_examples": step_examples} if step_examples else {}),
+            **({"masking": [*asdict(masks).values(), seed]} if task == "masked" else {}),
         }
 
     def __len__(self) -> int:
@@ -111,7 +119,8 @@ class Loader:
     def step(self, number: int) -> Step:
         """Any step, numbered from 0 through all epochs. The loader's place does not move."""
         store = self._mixture if self._mixture.labels else self._mixture.parts[0].data.store
-        return Step(store, self._plan.step(number), self._layout, self._device, self.rank, self.world_size)
+        pieces, objective = self._plan.step(number), self._mixture.objective
+        return Step(store, objective, pieces, self._layout, self._device, self.rank, self.world_size)
 
     @property
     def epoch(self) -> int:
@@ -169,21 +178,27 @@ def check_state(state: Mapping[str, Any], ours: Mapping[str, Any], identity: Map
             raise UserError(f"The state {change}. Give the data and options with which it was saved.")
 
 
-def _parts(given: PathLike | Sequence[Source], max_length: int) -> list[Part]:
+def _stores(given: PathLike | Sequence[Source]) -> list[tuple[Source | None, Store]]:
     def opened(path: PathLike) -> Store:
         return path if isinstance(path, Store) else Store(open_folder(os.fspath(path), cache_folder(None)).fetch())
 
     if isinstance(given, str | os.PathLike):
-        return [Part(select(store := opened(given), max_length), store.folder.name)]
+        return [(None, opened(given))]
     if not given or not all(isinstance(source, Source) for source in given):
         raise UserError("Give Loader a store, as `padless.prepare` makes it, or a list of `padless.Source`.")
-    parts: list[Part] = []
+    found: dict[str, tuple[Source | None, Store]] = {}
     for source in given:
         name = source.name or os.path.basename(os.fspath(source.store).rstrip("/"))  # noqa: PTH119
         with naming(f"Source {name}"):
             check_weight(source.share, source.repeats)
-            if any(part.name == name for part in parts):
+            if name in found:
                 raise UserError("is the name of two sources. Give each its own.")
-            data = select(opened(source.store), max_length)
-        parts.append(Part(data, name, source.label or name, source.share, source.repeats))
-    return parts
+            found[name] = replace(source, name=name), opened(source.store)
+    return list(found.values())
+
+
+def _part(source: Source | None, store: Store, max_length: int, masking: MaskingOptions, seed: int) -> Part:
+    if source is None:
+        return Part(select(store, max_length, masking, seed), store.folder.name)
+    with naming(f"Source {(name := source.name or '')}"):
+        return Part(select(store, max_length, masking, seed), name, source.label or name, source.share, source.repeats)

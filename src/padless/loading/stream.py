@@ -4,7 +4,7 @@ import copy
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
 from padless.config import defaults
-from padless.config.options import DataOptions, PlanOptions, PrepareConfig
+from padless.config.options import DataOptions, MaskingOptions, PlanOptions, PrepareConfig
 from padless.config.parsing import from_keywords
+from padless.config.tree import leaves
 from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError
 from padless.files.folders import fetched
@@ -24,9 +25,11 @@ from padless.loading.batch import MicroBatch, blank
 from padless.loading.feed import Feed
 from padless.loading.loader import STATE_FORMAT, PathLike, check_state, place_among_ranks
 from padless.loading.shares import Share, shares
+from padless.loading.steps import added, means
 from padless.planning.account import Account, counted
 from padless.planning.draws import Purpose, order
 from padless.planning.micro import Layout
+from padless.planning.objectives import objective_for
 from padless.preparing.batches import BatchEncoder
 from padless.preparing.chunks import Records, chunks, deal_files
 from padless.preparing.groups import digest
@@ -42,26 +45,30 @@ class StreamStep:
 
     batches: Sequence[MicroBatch]
     tokens: int
-    targets: int
+    counts: dict[str, int]
     device: torch.device
     state: dict[str, Any]
+
+    @property
+    def targets(self) -> int:
+        return self.counts["loss"]
 
     def __len__(self) -> int:
         return len(self.batches)
 
     def __iter__(self) -> Iterator[MicroBatch]:
-        return (replace(batch, counts={"loss": self.targets}).to(self.device) for batch in self.batches)
+        return (replace(batch, counts=self.counts).to(self.device) for batch in self.batches)
 
     def figures(self, sums: Mapping[str, list[float]]) -> dict[str, Any]:
-        return {name: total / self.targets for name, (total,) in sums.items()}
+        return means(sums, self.counts)
 
 
 class Stream(IterableDataset[Any]):
     """Each iteration yields what is left of the current pass over the data, as steps like a `Loader`'s.
 
     `data` is paths, or a function from (reader, readers) to that reader's records. `options` are the flags of `padless
-    prepare`. To read in the workers of a `DataLoader`, iterate over `stream.steps(DataLoader(stream, batch_size=None,
-    num_workers=4))`.
+    prepare`, and those of masking. To read in the workers of a `DataLoader`, iterate over
+    `stream.steps(DataLoader(stream, batch_size=None, num_workers=4))`.
     """
 
     def __init__(
@@ -83,21 +90,24 @@ class Stream(IterableDataset[Any]):
         paths, given = (["-"], []) if callable(data) else from_python(data)
         if given:
             raise UserError("A stream's records come from files, or from a function of (reader, readers). Give one.")
+        masks = {leaf.keyword: options.pop(leaf.keyword, None) for leaf in leaves(MaskingOptions)}
+        masking = from_keywords(MaskingOptions, masks)
         config = from_keywords(PrepareConfig, {"data": paths, "tokenizer": "-", "out": "-", "workers": 1, **options})
         self._options, trusted = config.data, config.trust_remote_code
         if not isinstance(tokenizer, Tokenizer):
             name = fetched(os.fspath(tokenizer), cache_folder(config.cache_dir))
-            tokenizer = tokenizer_for(name, config.data, trust_remote_code=trusted)
+            tokenizer = tokenizer_for(name, config.data, config.task, trust_remote_code=trusted)
         _check_streamable(config.data)
         self.rank, self.world_size = place_among_ranks(rank, world_size)
-        self._max_length = defaults.max_length(max_length, None)
-        PlanOptions(max_length=self._max_length, step_tokens=step_tokens, buffer_mb=buffer_mb)  # Checks their ranges.
+        max_length = defaults.max_length(max_length, None, tokenizer.task)
+        PlanOptions(max_length=max_length, step_tokens=step_tokens, buffer_mb=buffer_mb)  # Checks their ranges.
         if min(seed, micro_tokens or 0) < 0:
             raise UserError(f"seed is {seed} and micro_tokens {micro_tokens}. Give no negative number.")
-        self.layout, self.device = Layout(micro_tokens or self._max_length, in_order=not shuffle), torch.device(device)
+        self.layout, self.device = Layout(micro_tokens or max_length, in_order=not shuffle), torch.device(device)
         self._source: Records | list[Input] = data if callable(data) else raw_inputs(config.data)
-        self._rules, self._seed = tokenizer.rules(config.data.document_end), seed if shuffle else None
-        self._encode = BatchEncoder(self._rules, config.data, tokenizer.size)
+        rules, self._seed = tokenizer.rules(config.data.document_end), seed if shuffle else None
+        self._objective = objective_for(max_length, rules.start, rules.end, rules.masks, masking, seed)
+        self._encode = BatchEncoder(rules, config.data, tokenizer.size)
         self._tokens, self._buffer_bytes = -(-step_tokens // self.world_size), max(1, int(buffer_mb * 2**20))
         files = [] if callable(self._source) else self._source
         if unstamped := next((file for file in files if file.stamp is None), None):
@@ -105,8 +115,9 @@ class Stream(IterableDataset[Any]):
         self.identity = {
             "data": _fingerprint(files),
             "encoding": digest([tokenizer.digests(config.data.document_end), settings_of(config.data)]),
-            **{"max_length": self._max_length, "step_tokens": step_tokens, "buffer_mb": buffer_mb},
+            **{"max_length": max_length, "step_tokens": step_tokens, "buffer_mb": buffer_mb},
             **{"seed": self._seed, "world_size": self.world_size},
+            **({"masking": [*asdict(masking).values(), seed]} if rules.masks else {}),
         }
         self._state: dict[str, Any] = {"epoch": 0, "workers": None, "readers": {}, "counts": {}, "dropped": []}
 
@@ -140,10 +151,10 @@ class Stream(IterableDataset[Any]):
             ahead,
             worker=worker,
             tokens=self._tokens,
-            max_length=self._max_length,
-            start_id=self._rules.start,
+            objective=self._objective,
             layout=self.layout,
-            counters=None if self._seed is None else (self._seed, epoch, reader),
+            counters=(self._seed or 0, epoch, reader),
+            shuffle=self._seed is not None,
         ):
             share.workers = workers
             yield share
@@ -168,8 +179,8 @@ class Stream(IterableDataset[Any]):
                 batches += [blank(np.array([2]), self.layout, torch.device("cpu"), trained=False)] * (
                     passes - len(batches)
                 )
-                tokens, targets = (sum(getattr(theirs, name) for *_, theirs in told) for name in ("tokens", "targets"))
-                yield StreamStep(batches, tokens, targets, self.device, self.state_dict())
+                tokens, counts = sum(theirs.tokens for *_, theirs in told), added(theirs.terms for *_, theirs in told)
+                yield StreamStep(batches, tokens, counts, self.device, self.state_dict())
 
     def _note(self, rank: int, share: Share) -> None:
         state = self._state
@@ -202,12 +213,8 @@ class Stream(IterableDataset[Any]):
         """The ledger of the data's beginning and the tokens on which its examples end, the same on every rank."""
         assert not callable(self._source)
         read = chunks(self._source, (0, 1), (0, 0), self._encode, replace(self._options, workers=1), 2**18)
-        settings: dict[str, Any] = {
-            "max_length": self._max_length,
-            "start_id": self._rules.start,
-            "layout": self.layout,
-        }
-        counts = next(shares(read, 0, 0, worker=0, tokens=1, counters=None, **settings), Share(0)).counts
+        settings: dict[str, Any] = {"objective": self._objective, "layout": self.layout, "shuffle": False}
+        counts = next(shares(read, 0, 0, worker=0, tokens=1, counters=(), **settings), Share(0)).counts
         return counted(counts), sorted(int(name[6:]) for name in counts if name.startswith("stops/"))
 
 
@@ -224,7 +231,7 @@ class StreamFeed(Feed):
         while self._left:
             for step in self._stream.steps(self._ahead(self._stream.shares(), 2), self._gather):
                 self._left -= 1
-                yield step, self._watched(step)
+                yield step, self._watched(step, step.counts)
                 if not self._left:
                     return
 

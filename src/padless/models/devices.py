@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from padless.config.options import Precision
-from padless.errors import UserError
+from padless.errors import UserError, warn
 from padless.files.ranks import local_rank, local_world_size, world_size
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -31,9 +31,13 @@ def choose_device(given: str | None) -> torch.device:
     return torch.device(f"cuda:{local_rank()}" if kind == "cuda" else kind)
 
 
-def choose_precision(given: Precision | None, device: torch.device) -> Precision:
+def choose_precision(given: Precision | None, device: torch.device, on_a_gpu: Precision | None = None) -> Precision:
     if given:
         return given
+    if on_a_gpu and on_a_gpu != "fp32" and device.type == "cpu":
+        warn(f"{on_a_gpu} is asked for on a GPU, so on this CPU the arithmetic is fp32. --precision sets another.")
+    if on_a_gpu:
+        return "fp32" if device.type == "cpu" else on_a_gpu
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
     # torch offers no test of whether an Apple GPU has bf16 in hardware, or emulates it.

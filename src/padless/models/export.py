@@ -13,6 +13,7 @@ from padless.errors import UserError
 from padless.files import hub
 from padless.files.atomic import staged_folder
 from padless.models.devices import DTYPES
+from padless.models.encoders import drop_blank_pair_head
 from padless.models.source import Source
 
 
@@ -35,15 +36,19 @@ class Export:
             raise UserError(
                 f"Some weights are not finite in {self.dtype}, so no model was saved. Try --save-dtype fp32."
             )
+        drop_blank_pair_head(model)
         with staged_folder(folder) as staging:
             model.save_pretrained(staging)
             hub.write_files(staging, self.files)
 
 
 def plan_export(source: Source, model: Any, tokenizer: Tokenizer, stop_ids: list[int], dtype: Precision) -> Export:
-    config = {**source.config_json, "architectures": [type(model).__name__]}
+    is_pretraining = source.config.architectures == ["BertForPreTraining"]  # The masked model and its pair head.
+    config = {**source.config_json, **({} if is_pretraining else {"architectures": [type(model).__name__]})}
     config.pop("quantization_config", None)
-    documents = {"config.json": config, "generation_config.json": _generation(source, stop_ids)}
+    documents = {"config.json": config}
+    if model.can_generate():
+        documents["generation_config.json"] = _generation(source, stop_ids)
     files = hub.read_files(source.folder, hub.COMPANION_FILES) | tokenizer.files
     return Export(dtype, files | {name: _encoded(text) for name, text in documents.items()}).in_precision(dtype)
 

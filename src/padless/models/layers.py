@@ -9,6 +9,7 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from padless.errors import UserError
+from padless.models.encoders import first_position
 
 
 def weight_count(module: nn.Module) -> int:
@@ -16,9 +17,16 @@ def weight_count(module: nn.Module) -> int:
 
 
 def layer_stack(model: Any) -> nn.ModuleList:
-    """The decoder's layers."""
-    stacks = (module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList))
+    """The layers that text goes through. ModernBERT's "decoder" is its head."""
+    body = model if isinstance(model.get_decoder(), nn.Linear) else model.get_decoder()
+    stacks = (module for module in body.modules() if isinstance(module, nn.ModuleList))
     return max(stacks, key=weight_count, default=nn.ModuleList())
+
+
+def positions_of(model: Any) -> int | None:
+    text = model.config.get_text_config()
+    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    return limit - first_position(model) if limit and limit > 0 else None
 
 
 def attention_par(model: Any) -> float:

@@ -1,21 +1,28 @@
-"""A stock causal model, by name or folder."""
+"""A model for a task: by name, folder or preset."""
 
 import hashlib
 import json
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMaskedLM
 
 from padless.config.options import ModelOptions
 from padless.encoding.tokenizer import Tokenizer, load_tokenizer
-from padless.errors import UserError, cause, warn
+from padless.errors import UserError, cause, suggestion, warn
 from padless.files import hub
 
+PRESETS = {file.parent.name: file.parent for file in sorted(Path(__file__).parent.glob("presets/*/config.json"))}
 _SAMPLE_BYTES = 2**20
+_WANTED = {
+    "causal": "a causal language model ({}). Give --model a decoder that predicts the next token, such as "
+    "HuggingFaceTB/SmolLM2-135M. An encoder takes --task masked.",
+    "masked": "a masked language model ({}). Give --model an encoder such as google-bert/bert-base-uncased, or leave "
+    "out --task masked.",
+}
 
 
 @dataclass(frozen=True)
@@ -23,17 +30,14 @@ class Source:
     """What can be known of a model without loading its weights."""
 
     options: ModelOptions
+    task: str
     folder: Path
     config: Any
     config_json: dict[str, Any]  # As written, with keys that transformers would drop or rename.
 
     @property
-    def positions(self) -> int | None:
-        return positions_of(self.config)
-
-    @property
     def is_local(self) -> bool:
-        return Path(self.options.name).expanduser().exists()
+        return self.folder in PRESETS.values() or Path(self.options.name).expanduser().exists()
 
     @property
     def revision(self) -> str | None:
@@ -42,15 +46,18 @@ class Source:
 
     def digest(self) -> str:
         """Of the config and the weights: their revision on the Hub, or a sample of each file, as all would be slow."""
-        found = hashlib.sha256(json.dumps(self.config_json, sort_keys=True).encode())
-        if not self.options.from_scratch and not self.is_local:
+        found, files = hashlib.sha256(json.dumps(self.config_json, sort_keys=True).encode()), []
+        if self.options.weights:
+            files = [Path(self.options.weights).expanduser()]
+        elif not self.options.from_scratch and not self.is_local:
             found.update(self.folder.name.encode())
         elif not self.options.from_scratch:
-            for file in sorted([*self.folder.glob("*.safetensors"), *self.folder.glob("pytorch_model*.bin")]):
-                with file.open("rb") as stream:
-                    for eighth in range(8):
-                        stream.seek(file.stat().st_size * eighth // 8)
-                        found.update(stream.read(_SAMPLE_BYTES))
+            files = sorted([*self.folder.glob("*.safetensors"), *self.folder.glob("pytorch_model*.bin")])
+        for file in files:
+            with file.open("rb") as stream:
+                for eighth in range(8):
+                    stream.seek(file.stat().st_size * eighth // 8)
+                    found.update(stream.read(_SAMPLE_BYTES))
         return found.hexdigest()
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
@@ -58,7 +65,8 @@ class Source:
         if tokenizer.size > rows:
             raise UserError(
                 f"{tokenizer.name}: the tokenizer has {tokenizer.size} ids, but the embedding of {self.options.name} "
-                f"has {rows} rows. Use the model's own tokenizer, or resize the embedding (from scratch: vocab_size)."
+                f"has {rows} rows. Use the model's own tokenizer, or resize the embedding (from scratch: "
+                f"--model-config vocab_size={tokenizer.size})."
             )
         if self.options.tokenizer and not self.options.from_scratch:
             with suppress(UserError):  # The model may have no tokenizer of its own.
@@ -67,8 +75,16 @@ class Source:
                     warn(f"{tokenizer.name} lacks, or gives other ids to, {moved:,} of the model's own tokens.")
 
 
-def open_source(options: ModelOptions) -> Source:
-    folder, path = hub.locate(options.name, options.revision), Path(options.name).expanduser()
+def open_source(options: ModelOptions, task: str) -> Source:
+    path, changes = Path(options.name).expanduser(), {}
+    if options.name in PRESETS and not (path / "config.json").exists():
+        path, options = PRESETS[options.name], replace(options, from_scratch=not options.weights)
+        if options.tokenizer:
+            tokenizer = load_tokenizer(options.tokenizer, trust_remote_code=options.trust_remote_code)
+            changes = {"vocab_size": tokenizer.size, "pad_token_id": tokenizer.stock.pad_token_id}
+    if path.suffix == ".ckpt":
+        raise UserError(f"{path}: holds weights alone. Give it to --weights, and --model a preset such as bert-base.")
+    folder = hub.locate(str(path) if path.exists() else options.name, options.revision)
     file = path if path.is_file() else folder / "config.json"
     if not file.is_file():
         hint = f"Did you mean {path / 'model'}?" if (folder / "model").is_dir() else "Give --model a model's folder."
@@ -76,21 +92,47 @@ def open_source(options: ModelOptions) -> Source:
             hint = "It is a checkpoint: make a model of it with `padless export`, or fork with --from-checkpoint."
         raise UserError(f"{options.name}: holds no config.json. {hint}")
     try:
+        _register_our_own(written := json.loads(file.read_bytes()))
         config = AutoConfig.from_pretrained(file, trust_remote_code=options.trust_remote_code)
+        if changes := changes | _changes(options.config or (), config):
+            config = type(config).from_dict({**(written := written | changes), "_name_or_path": config._name_or_path})
+    except UserError:
+        raise
     except Exception as error:  # Config classes validate with exceptions of their own.
         raise UserError(
             f"{options.name}: the config does not load ({cause(error)}). Mend it, upgrade transformers or, "
             "if the model comes with code that you trust, pass --trust-remote-code."
         ) from None
-    if config.is_encoder_decoder or auto_class(config) is None:
-        raise not_causal(options.name, f"it is a {config.model_type} model")
-    return Source(options, folder, config, json.loads(file.read_bytes()))
+    if config.is_encoder_decoder or auto_class(config, task) is None:
+        raise unsuited(options.name, task, f"it is a {config.model_type} model")
+    if task == "masked" and getattr(config, "is_decoder", False):
+        raise unsuited(options.name, task, "its config has is_decoder")
+    if folder in PRESETS.values() and task != "masked":
+        raise unsuited(options.name, task, "it is a preset for masked training")
+    return Source(options, task, folder, config, written)
 
 
-def positions_of(config: Any) -> int | None:
-    text = config.get_text_config()
-    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
-    return limit if limit and limit > 0 else None
+def _changes(words: tuple[str, ...], config: Any) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    for name, is_set, text in (word.partition("=") for word in words):
+        if not is_set or not hasattr(config, name):
+            hint = suggestion(name, config.to_dict())
+            raise UserError(f"--model-config {name}: give NAME=VALUE, with a name from the model's config.{hint}")
+        changes[name := config.attribute_map.get(name, name)] = text
+        with suppress(ValueError):
+            changes[name] = json.loads({"True": "true", "False": "false"}.get(text, text))
+    if getattr(config, "layer_types", None) and "num_hidden_layers" in changes:
+        changes.setdefault("layer_types", config.layer_types[: changes["num_hidden_layers"]])
+    return changes
+
+
+def _register_our_own(written: dict[str, Any]) -> None:
+    """So that padless runs its own copy of the code, and never the folder's."""
+    if written.get("model_type") == "nezha_learned":
+        from padless.models.presets.nezha.modeling_nezha import NezhaConfig, NezhaForMaskedLM
+
+        AutoConfig.register(NezhaConfig.model_type, NezhaConfig, exist_ok=True)
+        AutoModelForMaskedLM.register(NezhaConfig, NezhaForMaskedLM, exist_ok=True)
 
 
 def rope_barrier(config: Any) -> int | None:
@@ -100,16 +142,14 @@ def rope_barrier(config: Any) -> int | None:
     return next((k["original_max_position_embeddings"] for k in kinds if k.get("rope_type") == "longrope"), None)
 
 
-def not_causal(name: str, evidence: str) -> UserError:
-    return UserError(
-        f"{name}: is not a causal language model ({evidence}). "
-        "Give --model a decoder that predicts the next token, such as HuggingFaceTB/SmolLM2-135M."
-    )
+def unsuited(name: str, task: str, evidence: str) -> UserError:
+    return UserError(f"{name}: is not {_WANTED[task].format(evidence)}")
 
 
-def auto_class(config: Any) -> Any:
+def auto_class(config: Any, task: str) -> Any:
     # A multimodal model is loaded whole, so that it is saved whole. Text alone gives its other parts no gradient.
-    if config.get_text_config() is not config and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    is_multimodal = config.get_text_config() is not config and task == "causal"
+    if is_multimodal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return AutoModelForImageTextToText
-    known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    return AutoModelForCausalLM if known or "AutoModelForCausalLM" in getattr(config, "auto_map", {}) else None
+    auto = AutoModelForMaskedLM if task == "masked" else AutoModelForCausalLM
+    return auto if type(config) in auto._model_mapping or auto.__name__ in getattr(config, "auto_map", {}) else None

@@ -4,28 +4,36 @@ import copy
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from padless.errors import UserError, cause, warn
-from padless.models.source import Source, auto_class, not_causal
+from padless.models.encoders import is_of_pair_head, start_pair_head, with_pair_head
+from padless.models.mindspore import read_weights
+from padless.models.source import Source, auto_class, unsuited
 
 _DROPOUT = re.compile(r"(dropout|dropout_rate|dropout_prob|dropout_p|pdrop)$")
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
-def load_model(source: Source, device: torch.device, *, seed: int = 0, dropout: float | None = None) -> Any:
+def load_model(
+    source: Source, device: torch.device, *, seed: int = 0, dropout: float | None = None, pairs: bool = False
+) -> Any:
     """The stock model in fp32, whatever the source's precision. It has been seen to run."""
-    config = _working_config(source, dropout)
-    settings = {"dtype": torch.float32, "trust_remote_code": source.options.trust_remote_code}
-    torch.manual_seed(seed)  # New weights are drawn on the CPU, so that they are the same for every device.
-    pretrained = None if source.options.from_scratch else _pretrained(source, config, settings)
+    config, options = _working_config(source, dropout), source.options
     with _blaming_the_config(source):
-        model = (auto_class(config).from_config(config, **settings) if pretrained is None else pretrained).to(device)
-        with torch.no_grad():
-            model.eval()(input_ids=torch.zeros(1, 2, dtype=torch.long, device=device), use_cache=False)
+        kind = _model_class(source, config)
+        torch.manual_seed(seed)  # New weights are drawn on the CPU, so that they are the same for every device.
+        model = _new(kind, source, config) if options.from_scratch else None
+    model, missing = (model, list(model.state_dict())) if model else _pretrained(kind, source, config)
+    if (fresh := start_pair_head(model, missing, wanted=pairs)) and pairs and not options.from_scratch:
+        warn(f"{options.name} has no {' and no '.join(fresh)}, so it gets fresh weights for that.")
+    with _blaming_the_config(source), torch.no_grad():
+        model.to(device).eval()(input_ids=torch.zeros(1, 2, dtype=torch.long, device=device), use_cache=False)
     return model
 
 
@@ -35,9 +43,9 @@ def empty_model(source: Source, *, dropout: float | None = None) -> Any:
     def emptied(_module: nn.Module, _name: str, weight: nn.Parameter) -> Any:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
-    config, trusted = _working_config(source, dropout), source.options.trust_remote_code
+    config = _working_config(source, dropout)
     with _blaming_the_config(source), nn.modules.module.register_module_parameter_registration_hook(emptied):
-        return auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trusted)
+        return _new(_model_class(source, config), source, config)
 
 
 def allocate(model: nn.Module, device: torch.device) -> None:
@@ -52,6 +60,11 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The weights and lasting buffers themselves, a tied one under its first name alone."""
     lasting = model.state_dict().keys()
     return {name: tensor for name, tensor in (*model.named_parameters(), *model.named_buffers()) if name in lasting}
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -85,15 +98,37 @@ def _working_config(source: Source, dropout: float | None) -> Any:
     return config
 
 
-def _pretrained(source: Source, config: Any, settings: dict[str, Any]) -> Any:
-    name = source.options.name
+def _model_class(source: Source, config: Any) -> Any:
+    auto = auto_class(config, source.task)
+    if source.task != "masked":
+        return auto
+    with torch.device("meta"):
+        stock: Any = type(_new(auto, source, copy.deepcopy(config)))
+    return with_pair_head(stock)
+
+
+def _new(kind: Any, source: Source, config: Any) -> Any:
+    if hasattr(kind, "from_config"):
+        return kind.from_config(config, dtype=torch.float32, trust_remote_code=source.options.trust_remote_code)
+    return kind._from_config(config, dtype=torch.float32)
+
+
+def _pretrained(kind: Any, source: Source, config: Any) -> tuple[Any, list[str]]:
+    """And the names of the weights that it lacks, and may."""
+    options = source.options
+    name, remedy = options.weights or options.name, "Check the config"
+    place, settings = source.folder if source.is_local else name, {"revision": source.revision}
+    if options.weights:
+        place, settings = None, {"state_dict": read_weights(Path(name).expanduser())}  # type: ignore[assignment, dict-item]
+        remedy = "Give --model its preset, and --model-config its sizes"
     try:
-        model, report = auto_class(config).from_pretrained(
-            source.folder if source.is_local else name,
+        model, report = kind.from_pretrained(
+            place,
             config=config,
-            revision=source.revision,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # To be named below.
+            dtype=torch.float32,
+            trust_remote_code=options.trust_remote_code,
             **settings,
         )
     except Exception as error:  # safetensors has exceptions of its own.
@@ -103,16 +138,22 @@ def _pretrained(source: Source, config: Any, settings: dict[str, Any]) -> Any:
             f"{name}: the weights do not load ({cause(error)}). "
             "Check the files or, to start from random weights, pass --from-scratch."
         ) from None
-    kind, missing, unused = type(model).__name__, sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
+    ours, unused = type(model).__name__, sorted(report["unexpected_keys"])
+    missing = sorted(weight for weight in report["missing_keys"] if not is_of_pair_head(weight))
     if getattr(model, "is_quantized", False):
         raise UserError(f"{name}: its weights are quantised, so cannot all be trained. Give the unquantised model.")
-    if missing and kind not in (source.config.architectures or [kind]):
-        raise not_causal(name, f"it is a {source.config.architectures[0]}, whose weights lack {missing[0]}")
-    if missing:
-        raise UserError(f"{name}: its weights lack {missing[0]}, which its config asks for. Check the config.")
     if mismatched := sorted(report["mismatched_keys"]):
         weight, stored, wanted = mismatched[0]
-        raise UserError(f"{name}: {weight} has shape {list(stored)}, and its config asks for {list(wanted)}. Check it.")
+        raise UserError(f"{name}: {weight} has shape {list(stored)}, and its config asks for {list(wanted)}. {remedy}.")
+    if missing and ours not in (source.config.architectures or [ours]):
+        theirs = source.config.architectures[0]
+        if source.task != "masked" or any(weight.startswith(model.base_model_prefix + ".") for weight in missing):
+            raise unsuited(name, source.task, f"it is a {theirs}, whose weights lack {missing[0]}")
+        warn(f"{name} is a {theirs}, which has no head for masked tokens, so it gets a fresh one.")
+    elif missing:
+        raise UserError(f"{name}: its weights lack {missing[0]}, which its config asks for. {remedy}.")
+    if unused and options.weights:
+        raise UserError(f"{name}: {options.name} has no place for its {unused[0]}. {remedy}.")
     if unused:
-        warn(f"{name}: {kind} has no place for {len(unused)} of its weights, such as {unused[0]!r}; they are left out.")
-    return model
+        warn(f"{name}: {ours} has no place for {len(unused)} of its weights, such as {unused[0]!r}; they are left out.")
+    return model, list(report["missing_keys"])

@@ -1,4 +1,4 @@
-"""The rate at each step."""
+"""The rate, and the damping, at each step."""
 
 import math
 
@@ -23,3 +23,16 @@ def rate(step: int, options: OptimizerOptions, steps: int) -> float:
             return peak
         case "wsd":
             return peak * min(1, (steps + 1 - step) / (min(options.decay_steps or 0, steps - top) + 1))
+    return _polynomial(step, peak, options.end_lr, options.power, options.decay_steps or steps)
+
+
+def damping(step: int, options: OptimizerOptions) -> float:
+    """THOR's."""
+    assert options.damping and options.damping_steps
+    return _polynomial(step, options.damping, options.end_damping, options.damping_power, options.damping_steps)
+
+
+def _polynomial(step: int, first: float, last: float | None, power: float | None, steps: int) -> float:
+    """It falls from the run's first step, as BERT's does, so the rate drops at once where warm-up ends."""
+    assert last is not None and power is not None
+    return last + (first - last) * (1 - min(step - 1, steps) / steps) ** power

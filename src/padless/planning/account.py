@@ -7,7 +7,9 @@ from itertools import chain, islice
 
 import numpy as np
 
+from padless.config.options import MaskingOptions
 from padless.errors import UserError
+from padless.planning.objectives import objective_for
 from padless.planning.pieces import Tally
 from padless.planning.selection import Selection
 from padless.store.manifest import Ledger
@@ -33,7 +35,17 @@ class Data:
     account: Account
 
 
-def select(store: Store, max_length: int, *, hold_out: float = 0, held: bool = False) -> Data:
+def select(
+    store: Store,
+    max_length: int,
+    masking: MaskingOptions | None = None,
+    seed: int = 0,
+    *,
+    hold_out: float = 0,
+    held: bool = False,
+) -> Data:
+    """`seed` is that of the masks and pairs. Held-out data keeps the usual one, so that all scores can be compared."""
+    manifest, masking = store.manifest, masking or MaskingOptions()
     if (
         hold_out
         and hold_out != store.hold_out
@@ -42,7 +54,8 @@ def select(store: Store, max_length: int, *, hold_out: float = 0, held: bool = F
         raise UserError(
             f"{store.folder}: its hold-out was settled when it was made. Prepare it with --hold-out {hold_out}."
         )
-    selection = Selection(store, max_length, bos=store.manifest.start_id is not None, hold_out=hold_out, held=held)
+    objective = objective_for(max_length, manifest.start_id, manifest.end_id, manifest.masks, masking, seed)
+    selection = Selection(store, objective, hold_out=hold_out, held=held)
 
     def places(fate: str) -> list[str]:
         blocks = (n for n, tally in enumerate(selection.tallies) if getattr(tally, f"chats_{fate}"))
@@ -54,6 +67,16 @@ def select(store: Store, max_length: int, *, hold_out: float = 0, held: bool = F
         raise UserError(f"{store.folder}: none of its records was drawn to be held out. Hold out a larger share.")
     if not selection.tally.examples:
         raise UserError(f"--eval-fraction {hold_out} holds out every example. Lower it, or give more data.")
+    if masking.next_sentence and selection.tally.examples == 1:
+        raise UserError(
+            f"{store.place(0)}: the {'held-out ' * held}data is a single document, and --next-sentence draws half "
+            "of its pairs from two. Give more: in plain text, a blank line ends a document."
+        )
+    if not selection.tally.targets and manifest.masks:
+        raise UserError(
+            f"{account.first_dropped[0]}: every record comes with masks and has over {max_length} tokens. "
+            "Raise --max-length."
+        )
     if not selection.tally.targets:
         raise UserError(
             f"{account.first_dropped[0]}: no target is left, because in none of the {selection.tally.examples} "

@@ -16,6 +16,10 @@ class Purpose(IntEnum):
     DROPOUT = 5
     ROW_ORDER = 6
     FILE_ORDER = 7
+    MASK = 8
+    PAIR_PARTING = 9
+    PAIR_ORDER = 10
+    PAIR_EXCHANGE = 11
 
 
 def splitmix64(state: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
-from numpy.typing import NDArray
 
+from padless.config.options import PlanOptions
 from padless.errors import UserError, warn
 from padless.planning.account import Data
 from padless.planning.pieces import Pieces
 from padless.planning.plan import Passes, Plan, Unit
 from padless.store.index import Integers
+from padless.store.shards import Shard
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,14 @@ class Mixture:
         self.parts, self.firsts = parts, np.cumsum([0, *(len(part.data.store) for part in parts)])
         self._edges = self.firsts.tolist()
         self.labels = list(dict.fromkeys(part.label for part in parts if part.label))
-        self.start_id, self.longest = parts[0].data.store.start_id, max(part.data.selection.longest for part in parts)
+        self.objective, self.longest = (
+            parts[0].data.selection.objective,
+            max(part.data.selection.longest for part in parts),
+        )
         for part in parts:
-            if part.data.store.manifest.key["vocabulary"] != parts[0].data.store.manifest.key["vocabulary"]:
-                raise UserError(f"Source {part.name}: has another vocabulary than {parts[0].name}. Prepare both alike.")
+            for name in ("vocabulary", "task"):
+                if part.data.store.manifest.key[name] != parts[0].data.store.manifest.key[name]:
+                    raise UserError(f"Source {part.name}: has another {name} than {parts[0].name}. Prepare both alike.")
 
     def part_of(self, examples: Integers) -> Integers:
         return np.searchsorted(self.firsts, examples, "right") - 1
@@ -52,19 +57,22 @@ class Mixture:
         part = int(self.part_of(np.array(example)))
         return self.parts[part].data.store.place(example - int(self.firsts[part]))
 
-    def span(self, example: int, start: int, size: int) -> tuple[NDArray[np.integer], NDArray[np.bool_] | None]:
+    def locate(self, example: int) -> tuple[Shard, int]:
         part = bisect_right(self._edges, example) - 1
-        return self.parts[part].data.store.span(example - self._edges[part], start, size)
+        return self.parts[part].data.store.locate(example - self._edges[part])
 
     def tokens(self, unit: Unit) -> int | None:
         """In an epoch. None if every part has a share, so that nothing says where an epoch ends."""
         return math.ceil(self._tokens(self._passes(unit))) if any(part.passes for part in self.parts) else None
 
-    def plan(self, step_tokens: int, seed: int | None, unit: Unit) -> "Plan | MixturePlan":
+    def plan(self, options: PlanOptions, seed: int) -> "Plan | MixturePlan":
+        drawn, size = seed if options.shuffle else None, options.step_examples or options.step_tokens or 0
         if len(self.parts) == 1 and self.parts[0].passes == 1:
-            return Plan(self.parts[0].data.selection, step_tokens, seed)
-        passes = self._passes(unit)
-        return MixturePlan(self, passes, self._tokens(passes), step_tokens, seed, unit)
+            return Plan(self.parts[0].data.selection, size, drawn, "examples" if options.step_examples else "tokens")
+        tokens = self._tokens(passes := self._passes(options.shares_of))
+        pieces = sum(times * part.data.selection.tally.pieces for times, part in zip(passes, self.parts, strict=True))
+        step_tokens = size * tokens / pieces if options.step_examples else Fraction(size)
+        return MixturePlan(self, passes, tokens, step_tokens, drawn, options.shares_of)
 
     def _tokens(self, passes: Sequence[Fraction]) -> Fraction:
         tallies = (part.data.selection.tally for part in self.parts)
@@ -95,7 +103,7 @@ class MixturePlan:
         mixture: Mixture,
         passes: Sequence[Fraction],
         tokens: Fraction,
-        step_tokens: int,
+        step_tokens: Fraction,
         seed: int | None,
         unit: Unit,
     ) -> None:
@@ -111,9 +119,9 @@ class MixturePlan:
             steps = Fraction(self.epoch_steps)
             if not steps:
                 raise UserError("The sources' repeats are so small that an epoch holds less than a piece. Raise them.")
-        self.step_tokens = max(step_tokens, math.ceil(tokens / steps))
-        if self.step_tokens > step_tokens:
-            warn(f"steps hold about {self.step_tokens:,} tokens, since some of {step_tokens:,} would be empty.")
+        self.step_tokens = math.ceil(max(step_tokens, tokens / steps))
+        if self.step_tokens > (asked := math.ceil(step_tokens)):
+            warn(f"steps hold about {self.step_tokens:,} tokens, since some of {asked:,} would be empty.")
         self._passes = [times / steps for times in passes]  # In a step.
 
     def step(self, number: int) -> Pieces:

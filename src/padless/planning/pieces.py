@@ -1,7 +1,7 @@
 """Examples to pieces: text is split, and a chat is cut after a whole answer or dropped."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, fields
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
@@ -12,30 +12,34 @@ from padless.store.index import Index, Integers
 
 @dataclass(frozen=True)
 class Pieces:
-    """Each piece is BOS if `prefixed`, then an example's stored tokens from `starts`, `sizes` ids in all."""
+    """Each holds an example's stored tokens from `starts`, and `sizes` ids in all, those that it adds included."""
 
     examples: Integers
     starts: Integers
     sizes: Integers
-    prefixed: NDArray[np.bool_]
+    prefixed: NDArray[np.bool_]  # With BOS, in causal training.
     targets: Integers
     rows: Integers | None = None  # Rising, where they have been packed.
+    # In masked training:
+    epochs: Integers | None = None  # For which its masks are drawn.
+    seconds: Integers | None = None  # [pieces, 3] Its second part: how many examples further on, a start and a size.
 
     def __len__(self) -> int:
         return len(self.examples)
 
     def __getitem__(self, which: slice | NDArray[Any]) -> "Pieces":
-        return Pieces(*(column[which] for column in vars(self).values() if column is not None))
+        return Pieces(**{name: column[which] for name, column in vars(self).items() if column is not None})
 
     @staticmethod
     def none() -> "Pieces":
         empty = np.zeros(0, np.int64)
-        return Pieces(empty, empty, empty, empty > 0, empty, empty)
+        return Pieces(empty, empty, empty, empty > 0, empty, empty, empty, empty.reshape(0, 3))
 
     @staticmethod
     def join(parts: Sequence["Pieces"]) -> "Pieces":
         """Without their rows."""
-        return Pieces(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(Pieces)[:-1]))
+        names = [name for name, column in vars(parts[0]).items() if column is not None and name != "rows"]
+        return Pieces(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in names})
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,7 @@ class Made:
     tally: Tally
     cut: Integers  # The examples that lost their end.
     dropped: Integers
+    bound: int = 0  # On the size of a piece in any epoch, where that may exceed the largest of these.
 
 
 def places_in_runs(counts: Integers) -> Integers:

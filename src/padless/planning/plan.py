@@ -45,17 +45,18 @@ class Windows:
         return epoch, int(windows[place]), int(rest - firsts[place])
 
     def pieces(self, epoch: int, window: int) -> Pieces:
-        pieces = Pieces.join([self._selection.block(int(block)).pieces for block in self._blocks[window]])
+        pieces = Pieces.join([self._selection.block(int(block), epoch).pieces for block in self._blocks[window]])
         return pieces[self.order(Purpose.PIECE_ORDER, epoch, pieces.examples, pieces.starts)]
 
 
 class Plan:
-    """Each window is cut into steps of near-equal size."""
+    """Each window is cut into steps of near-equal size, at most `size` on average."""
 
-    def __init__(self, selection: Selection, step_tokens: int, seed: int | None) -> None:
-        self._windows, self.step_tokens = Windows(selection, seed), step_tokens
+    def __init__(self, selection: Selection, size: int, seed: int | None, unit: Unit = "tokens") -> None:
+        self._windows, self._size, self._in_tokens = Windows(selection, seed), size, unit == "tokens"
         self._window_steps = self._count_steps()
         self.epoch_steps = int(self._window_steps.sum())
+        self.step_tokens = size if self._in_tokens else -(-selection.tally.tokens_planned // self.epoch_steps)
         self._cached = lru_cache(1)(self._cut)
 
     def step(self, number: int) -> Pieces:
@@ -65,11 +66,12 @@ class Plan:
         return pieces[edges[inside] : edges[inside + 1]]
 
     def _count_steps(self) -> Integers:
-        return -(-self._windows.tokens // self.step_tokens)
+        return -(-(self._windows.tokens if self._in_tokens else self._windows.counts) // self._size)
 
     def _cut(self, epoch: int, window: int) -> tuple[Pieces, Integers]:
         pieces = self._windows.pieces(epoch, window)
-        return pieces, even_edges(pieces.sizes, int(self._window_steps[window]))
+        sizes = pieces.sizes if self._in_tokens else np.ones_like(pieces.sizes)
+        return pieces, even_edges(sizes, int(self._window_steps[window]))
 
 
 class RowPlan(Plan):

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padless.planning.draws import Purpose, order
-from padless.planning.pieces import Made, Tally, make_pieces
+from padless.planning.objectives import Objective
+from padless.planning.pieces import Made, Tally
 from padless.store.index import Index
 
 
@@ -20,19 +21,19 @@ class Indexed(Protocol):
 class Selection:
     """Only totals are kept, so memory does not grow with the number of examples."""
 
-    def __init__(self, source: Indexed, max_length: int, *, bos: bool, hold_out: float = 0, held: bool = False) -> None:
+    def __init__(self, source: Indexed, objective: Objective, *, hold_out: float = 0, held: bool = False) -> None:
         """Takes all but the share `hold_out` of the examples or, if `held`, that share alone."""
-        self._source, self._max_length, self._bos, self._hold_out, self._held = source, max_length, bos, hold_out, held
+        self._source, self.objective, self._hold_out, self._held = source, objective, hold_out, held
         self.tallies: list[Tally] = []
         self.longest = 0
         for made in map(self.block, range(source.blocks)):
             self.tallies.append(made.tally)
-            self.longest = max(self.longest, int(made.pieces.sizes.max(initial=0)))
+            self.longest = max(self.longest, made.bound, int(made.pieces.sizes.max(initial=0)))
         self.tally = sum(self.tallies, Tally())
 
-    def block(self, number: int) -> Made:
+    def block(self, number: int, epoch: int = 0) -> Made:
         index = self._source.index(number)
-        return make_pieces(index, self.chosen(index), self._max_length, bos=self._bos)
+        return self.objective.make(index, self.chosen(index), epoch)
 
     def chosen(self, index: Index) -> NDArray[np.bool_]:
         if index.held is not None:

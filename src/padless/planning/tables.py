@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from padless.encoding.ready import NO_LABEL
+from padless.errors import UserError
 from padless.files.atomic import staged_file
 from padless.planning.account import Data
 from padless.planning.pieces import Pieces, places_in_runs
@@ -21,6 +22,8 @@ GROUP_TOKENS = 2**23
 
 def write_parquet(data: Data, file: Path, row_length: int | None) -> int:
     """A row a piece or, with `row_length`, pieces packed into rows of at most so many tokens. Returns the rows."""
+    if data.store.manifest.masks:
+        raise UserError(f"{data.store.folder}: its masks are drawn as it trains. Read it with padless.Loader instead.")
     if row_length:
         plan: Plan = RowPlan(data.selection, row_length, max(1, GROUP_TOKENS // row_length), None, drop_last=False)
     else:
@@ -37,7 +40,7 @@ def write_parquet(data: Data, file: Path, row_length: int | None) -> int:
 def _tables(data: Data, steps: Iterator[Pieces]) -> Iterator[pa.Table]:
     """Labels are not shifted, as transformers expects."""
     for pieces in steps:
-        ids, trained = read_pieces(data.store, pieces)
+        ids, trained = read_pieces(data.store, pieces, data.store.manifest.start_id)
         rows = np.arange(len(pieces)) if pieces.rows is None else pieces.rows
         edges = np.append(np.unique(rows, return_index=True)[1], len(pieces))
         token_edges = np.append(0, pieces.sizes.cumsum())[edges]

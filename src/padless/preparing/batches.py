@@ -2,15 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from padless.config.options import DataOptions
 from padless.encoding.drawn import FEWER, Draws, Rewriter, demonstrated
 from padless.encoding.encoder import Draft, Encoder, Example
+from padless.encoding.masked import MaskedEncoder
 from padless.encoding.shapes import Chat, Content, Dropped
 from padless.encoding.tokenizer import Rules
 from padless.errors import RecordError, UserError
+from padless.readers.read import Reader
 from padless.readers.record import Record
 from padless.store.shards import to_rows
 
@@ -58,9 +60,15 @@ def malformed(name: str, entry: dict[str, Any]) -> UserError:
 
 class BatchEncoder:
     def __init__(self, rules: Rules, options: DataOptions, vocabulary: int) -> None:
-        self.encoder, self._options, self._vocabulary = Encoder(rules, options), options, vocabulary
+        if rules.masks and options.text_unit is None:  # As BERT's corpora are written.
+            options = replace(options, text_unit="paragraph")
+        self.encoder = (MaskedEncoder if rules.masks else Encoder)(rules, options)
+        self._options, self._vocabulary = options, vocabulary
         self._rewrite = Rewriter(options) if options.templates or options.transform else None
-        self.known: Collection[str] = self._rewrite.known if self._rewrite else self.encoder.shapes.known
+        self._known: Collection[str] = self._rewrite.known if self._rewrite else self.encoder.shapes.known
+
+    def reader(self) -> Reader:
+        return Reader(self._options, self._known)
 
     def __call__(self, batch: Batch) -> Encoded:
         options, encoder, faults = self._options, self.encoder, dict[int, dict[str, str]]()

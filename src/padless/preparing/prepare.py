@@ -43,9 +43,9 @@ class Pinned:
 
 
 def tokenizer_for(
-    name: str, options: DataOptions, *, trust_remote_code: bool, revision: str | None = None
+    name: str, options: DataOptions, task: str, *, trust_remote_code: bool, revision: str | None = None
 ) -> Tokenizer:
-    return load_tokenizer(
+    tokenizer = load_tokenizer(
         name,
         revision=revision,
         chat_template=options.chat_template,
@@ -53,26 +53,29 @@ def tokenizer_for(
         lower_case=options.lower_case,
         trust_remote_code=trust_remote_code,
     )
+    return replace(tokenizer, task=task)
 
 
 def prepare_as_told(config: PrepareConfig, given: Sequence[Input] = ()) -> tuple[Store, Tokenizer]:
     """A store for a URL is made in this host's cache, and then uploaded."""
     cache, options = cache_folder(config.cache_dir), config.data
-    tokenizer = tokenizer_for(fetched(config.tokenizer, cache), options, trust_remote_code=config.trust_remote_code)
+    tokenizer = tokenizer_for(
+        fetched(config.tokenizer, cache), options, config.task, trust_remote_code=config.trust_remote_code
+    )
     out = open_folder(config.out, cache)
     if not out.is_remote:
-        return prepare(options, tokenizer, config.task, out.local, given), tokenizer
+        return prepare(options, tokenizer, out.local, given), tokenizer
     if (names := out.names()) and MARKER not in names:
         raise UserError(f"{out}: already holds something that is not a store. Choose another --out.")
     if MANIFEST in names:
         _check_replaceable(str(out), json.loads(out.read(MANIFEST) or "")["sources"], options)
-    store = _cached(given or raw_inputs(options), options, tokenizer, config.task, cache)
+    store = _cached(given or raw_inputs(options), options, tokenizer, cache)
     if not rank():
         upload(store, out)
     return store, tokenizer
 
 
-def prepare(options: DataOptions, tokenizer: Tokenizer, task: str, out: Path, given: Sequence[Input] = ()) -> Store:
+def prepare(options: DataOptions, tokenizer: Tokenizer, out: Path, given: Sequence[Input] = ()) -> Store:
     """Make `out` the store of this data. An older store of these paths is replaced; anything else is refused."""
     out = out.expanduser().resolve()
     inputs = given or raw_inputs(options, out)
@@ -80,7 +83,7 @@ def prepare(options: DataOptions, tokenizer: Tokenizer, task: str, out: Path, gi
         raise UserError(f"{out}: already holds something that is not a store. Choose another --out.")
     if is_store(out):
         _check_replaceable(str(out), read_manifest(out).sources, options)
-    key, groups = _planned(inputs, options, tokenizer, task, out / SHARDS)
+    key, groups = _planned(inputs, options, tokenizer, out / SHARDS)
     is_new = not out.exists()
     try:
         store = _build(out, key, groups, options, tokenizer)
@@ -96,7 +99,6 @@ def prepare(options: DataOptions, tokenizer: Tokenizer, task: str, out: Path, gi
 def open_data(
     options: DataOptions,
     tokenizer: Tokenizer,
-    task: str,
     cache: Path,
     out: Path | None = None,
     pinned: Pinned | None = None,
@@ -111,18 +113,17 @@ def open_data(
             raise
         warn(f"the run goes on with the store that it began with, since {str(error).partition('. ')[0]}.")
         return _fitting(store, options, tokenizer)
-    return _cached(inputs, options, tokenizer, task, cache, pinned)
+    return _cached(inputs, options, tokenizer, cache, pinned)
 
 
 def _cached(
     inputs: Sequence[Input],
     options: DataOptions,
     tokenizer: Tokenizer,
-    task: str,
     cache: Path,
     pinned: Pinned | None = None,
 ) -> Store:
-    key, groups = _planned(inputs, options, tokenizer, task, cache / SHARDS)
+    key, groups = _planned(inputs, options, tokenizer, cache / SHARDS)
     # A run keeps its store, even where a later padless would encode the same files otherwise.
     parts = key.keys() - {"rules", "shards"}
     if pinned and all(pinned.key.get(part) == key[part] for part in parts) and (store := pinned.open()):
@@ -169,7 +170,7 @@ def settings_of(options: DataOptions) -> dict[str, Any]:
 
 
 def _planned(
-    inputs: Sequence[Input], options: DataOptions, tokenizer: Tokenizer, task: str, shards: Path
+    inputs: Sequence[Input], options: DataOptions, tokenizer: Tokenizer, shards: Path
 ) -> tuple[dict[str, Any], list[Group]]:
     if world_size() > 1 and (unstamped := next((file for file in inputs if file.stamp is None), None)):
         raise UserError(
@@ -177,7 +178,7 @@ def _planned(
             "Save it as a file, or prepare it in one process."
         )
     settings = settings_of(options)
-    key = {"rules": ENCODING_RULES, "task": task, **tokenizer.digests(options.document_end)}
+    key = {"rules": ENCODING_RULES, "task": tokenizer.task, **tokenizer.digests(options.document_end)}
     groups = make_groups(
         inputs,
         [key, {k: v for k, v in settings.items() if k not in _AFTER_SHARDS}],
@@ -215,6 +216,7 @@ def _build(folder: Path, key: dict[str, Any], groups: list[Group], options: Data
                 ledger=total.ledger,
                 shards=total.shards,
                 files=[file.place for group in groups for file in group.inputs],
+                masks=rules.masks,
             ).write(folder)
         return Store(folder)
 
@@ -229,6 +231,10 @@ def _remove_unused(out: Path, groups: Sequence[Group]) -> None:
 
 def _fitting(store: Store, options: DataOptions, tokenizer: Tokenizer) -> Store:
     key = store.manifest.key
+    if key["task"] != tokenizer.task:
+        raise UserError(
+            f"{store.folder}: was prepared for --task {key['task']}, and this is {tokenizer.task}. Make both alike."
+        )
     ours = tokenizer.digests(key["options"].get("document_end"))
     if key["vocabulary"] != ours["vocabulary"]:
         raise UserError(

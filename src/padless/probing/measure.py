@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from padless.config.options import Precision
-from padless.loading.batch import MicroBatch, collate
+from padless.encoding.ready import NO_LABEL
+from padless.loading.batch import collate
 from padless.planning.micro import Layout
-from padless.tasks.causal import CausalNetwork, autocast
+from padless.planning.reading import Tokens
+from padless.tasks.network import Network, autocast
 
 
 @dataclass(frozen=True)
@@ -41,24 +42,15 @@ def _square(gradient: Tensor | None) -> float:
     return 0.0 if gradient is None else torch.linalg.vector_norm(gradient).item() ** 2
 
 
-def alone(model: Any, pieces: list[Tensor], precision: Precision) -> Measurement:
-    def loss(piece: Tensor) -> Tensor:
-        with autocast(model.device, precision):
-            logits = model(input_ids=piece[None], use_cache=False).logits[0]
-        return F.cross_entropy(logits[:-1].float(), piece[1:], reduction="sum")
-
-    return _measure(model, (loss(piece.to(model.device)) for piece in pieces))
+def alone(network: Network, pieces: Tokens, precision: Precision) -> Measurement:
+    with autocast(network.model.device, precision):
+        losses = [network.alone(pieces[n : n + 1]) for n in range(len(pieces.lengths))]
+    return _measure(network, losses)
 
 
-def together(network: CausalNetwork, pieces: list[Tensor], layout: Layout) -> Measurement:
-    return _measure(network, [network(_batch(network, pieces, layout, scored=slice(None)))["loss"]])
-
-
-def _batch(network: CausalNetwork, pieces: list[Tensor], layout: Layout, scored: slice) -> MicroBatch:
-    ids, lengths = torch.cat(pieces).numpy(), np.array([len(piece) for piece in pieces])
-    trained = np.zeros(len(ids), bool)
-    trained[scored] = True
-    return collate(ids, trained, lengths, {}, layout, network.model.device)
+def together(network: Network, pieces: Tokens, layout: Layout) -> Measurement:
+    sums = network(collate(pieces, counts := pieces.counts(), layout, network.model.device))
+    return _measure(network, [sums[name] for name in counts])
 
 
 def _measure(module: nn.Module, losses: Iterable[Tensor]) -> Measurement:
@@ -70,18 +62,21 @@ def _measure(module: nn.Module, losses: Iterable[Tensor]) -> Measurement:
         module.zero_grad()
 
 
-def leaks(network: CausalNetwork, pieces: list[Tensor], layout: Layout) -> bool:
-    """Whether the second piece's loss depends at all on the first's tokens. A leak may start faint, and be learnt."""
+def leaks(network: Network, pieces: Tokens, layout: Layout) -> bool:
+    """Whether the second piece's loss depends at all on the others' tokens. A leak may start faint, and be learnt."""
     embedded: list[Tensor] = []
-    first, table = len(pieces[0]), network.model.get_input_embeddings()
-    with table.register_forward_hook(lambda _module, _ids, output: embedded.append(output)):
-        loss = network(_batch(network, pieces, layout, scored=slice(first, first + len(pieces[1]))))["loss"]
-    return any(gradient.flatten(0, 1)[:first].any() for gradient in torch.autograd.grad(loss, embedded))
+    is_second = np.arange(len(pieces.lengths)).repeat(pieces.lengths) == 1
+    batch = collate(
+        replace(pieces, labels=np.where(is_second, pieces.labels, NO_LABEL)), {}, layout, network.model.device
+    )
+    with network.model.get_input_embeddings().register_forward_hook(lambda _, _ids, output: embedded.append(output)):
+        loss = network(batch)["loss"]
+    return any(gradient.flatten(0, 1)[batch.segment_ids != 1].any() for gradient in torch.autograd.grad(loss, embedded))
 
 
 @torch.no_grad()
-def reads_ahead(model: Any, piece: Tensor) -> bool:
+def reads_ahead(model: Any, ids: Tensor) -> bool:
     """Whether the first token's logits depend on later tokens."""
-    rows = torch.stack([piece, piece[:1].expand(len(piece))]).to(model.device)
-    first, second = model(input_ids=rows, use_cache=False).logits[:, 0]
+    rows = torch.stack([ids, ids[:1].expand(len(ids))]).to(model.device)
+    first, second = model(input_ids=rows, use_cache=False)[0][:, 0]
     return bool((first - second).norm() > 1e-4 * first.norm())

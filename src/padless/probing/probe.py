@@ -6,19 +6,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from padless.attention.hook import ISOLATED, Unsupported
 from padless.config.options import Precision
 from padless.errors import UserError, cause
 from padless.models.layers import compile_layers
-from padless.models.source import not_causal
+from padless.models.source import unsuited
 from padless.models.weights import is_out_of_memory
 from padless.planning.micro import Layout
+from padless.planning.reading import Tokens
 from padless.probing.measure import Errors, Measurement, alone, leaks, reads_ahead, together
 from padless.probing.windows import narrowed_windows
-from padless.tasks.causal import CausalNetwork
+from padless.tasks.kinds import NETWORKS
+from padless.tasks.network import Network
 from padless.tasks.tapping import logit_rule
 
 TOLERANCE = 1e-4
@@ -39,7 +41,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Probed:
-    network: CausalNetwork
+    network: Network
     layout: Layout
     verdict: Verdict
     compiled: bool = False
@@ -56,28 +58,28 @@ def probe(
     layout: Layout,
     max_length: int,
     *,
+    task: str = "causal",
     require_packed: bool = False,
     compile: bool = False,
 ) -> Probed:
     """Leaves `model` set to the attention that passed, and compiled if that was asked for and passed too."""
     usual = model.eval().config.get_text_config()._attn_implementation
-    vocabulary, generator = model.config.get_text_config().vocab_size, torch.Generator().manual_seed(0)
-    longest = min(max_length, layout.barrier or max_length)
-    pieces = [torch.randint(vocabulary, (min(length, longest),), generator=generator) for length in LENGTHS]
-
     model.set_attn_implementation("eager")
-    if reads_ahead(model, pieces[0]):
-        raise not_causal(name, "its tokens see the tokens after them")
-    network = CausalNetwork(model, logit_rule(model), "fp32").eval()
+    network = NETWORKS[task](model, logit_rule(model), "fp32").eval()
+    pieces = network.sample(
+        np.minimum(LENGTHS, min(max_length, layout.barrier or max_length)), np.random.default_rng(0)
+    )
+    if not network.reads_ahead and reads_ahead(model, torch.from_numpy(pieces[:1].ids)):
+        raise unsuited(name, task, "its tokens see the tokens after them")
     failures: list[str] = []
     with narrowed_windows(model, max_length):
-        reference = alone(model, pieces, "fp32")
+        reference = alone(network, pieces, "fp32")
         if not math.isfinite(reference.loss):
             raise UserError(f"{name}: its loss is not finite before any training. Check its weights for NaN.")
         limit = TOLERANCE
         if precision != "fp32":
             # The stock loss's own error can be near zero by luck, so both errors are held to that of its gradient.
-            limit += HALF_PRECISION_SLACK * alone(model, pieces, precision).against(reference).gradient
+            limit += HALF_PRECISION_SLACK * alone(network, pieces, precision).against(reference).gradient
             if not math.isfinite(limit):
                 raise UserError(f"{name}: overflows in {precision} before any training. Try --precision bf16 or fp32.")
         padded = replace(layout, padded=True)
@@ -99,8 +101,8 @@ def probe(
 
 
 def _check(
-    network: CausalNetwork,
-    pieces: list[Tensor],
+    network: Network,
+    pieces: Tokens,
     layout: Layout,
     reference: Measurement,
     precision: Precision,
@@ -111,7 +113,7 @@ def _check(
     if not layout.padded and network.model.config.get_text_config()._attn_implementation != ISOLATED:
         raise _Mismatch("its attention cannot be replaced")
     if not layout.padded and leaks(network, pieces, layout):
-        raise _Mismatch("one example would read the one before it")
+        raise _Mismatch("one example would read another")
     errors = _within(TOLERANCE, together(network, pieces, layout).against(reference), "from each example alone")
     network.precision = precision
     if precision != "fp32":
@@ -119,7 +121,7 @@ def _check(
     return errors
 
 
-def _compile(network: CausalNetwork, pieces: list[Tensor], layout: Layout, limit: float) -> str | None:
+def _compile(network: Network, pieces: Tokens, layout: Layout, limit: float) -> str | None:
     """Compile the layers and hold them to the eager ones. On any failure, undo that and return its cause."""
     eager = together(network, pieces, layout)
     # Where training mode draws nothing, what is compiled here is the very code that trains.

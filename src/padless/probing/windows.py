@@ -32,6 +32,10 @@ def narrowed_windows(model: Any, max_length: int) -> Iterator[None]:
     try:
         for holder, name, _ in found:
             setattr(holder, name, NARROW)
+        if any(name == "sliding_window" for _, name, _ in found) and hasattr(model.config, "local_attention"):
+            # ModernBERT's config counts the tokens on both sides, and its layers those on one with the query.
+            found.append((model.config, "local_attention", model.config.local_attention))
+            model.config.local_attention = 2 * (NARROW - 1)
         yield
     finally:
         for holder, name, value in found:

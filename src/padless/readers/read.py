@@ -11,7 +11,7 @@ from typing import Any
 from padless.config.options import ReadOptions
 from padless.errors import UserError, cause
 from padless.files.inputs import Input
-from padless.readers import columns, json_text, megatron, streams, tables, text
+from padless.readers import columns, json_text, megatron, streams, tables, text, tfrecord
 from padless.readers.record import Record, Unreadable, check_size
 
 _SUFFIX = re.compile(r"\.(\w+?)(\.(gz|gzip|zst|zstd|bz2|xz))?$")
@@ -19,6 +19,7 @@ _BY_SUFFIX = {
     **dict.fromkeys(("json", "jsonl", "ndjson", "jsonlines"), "json"),
     **dict.fromkeys(("txt", "text", "md"), "text"),
     **dict.fromkeys(("arrow", "feather"), "arrow"),
+    **dict.fromkeys(("tfrecord", "tfrecords"), "tfrecord"),
     **{name: name for name in ("csv", "tsv", "parquet")},
 }
 _BY_MAGIC = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
@@ -69,6 +70,9 @@ class Reader:
         suffix = _SUFFIX.search(source.name.lower())
         magic = next((name for magic, name in _BY_MAGIC.items() if head.startswith(magic)), None)
         kind = magic or options.format or _BY_SUFFIX.get(suffix[1] if suffix else "")
+        if kind == "tfrecord" or tfrecord.is_tfrecord(head):
+            self.formats["TFRecord"] += 1
+            return tfrecord.read_tfrecord(streams.as_file(chunks), options)
         if kind in ("parquet", "arrow"):
             self.formats[kind] += 1
             if compressed or not _rewound(file):

@@ -91,6 +91,11 @@ def _bounded(chunks: Iterable[bytes], source: "_Counted", max_expansion: int) ->
     yield from held
 
 
+def as_file(chunks: Iterator[bytes]) -> io.RawIOBase:
+    """Its `read` gives less than is asked for only at the end."""
+    return _Counted(chunks)
+
+
 class _Counted(io.RawIOBase):
     """Chunks as the file that a decompressor wants."""
 

@@ -63,18 +63,23 @@ def piece_rows(account: Account, label: str) -> Rows:
     ]
     if tally.documents_split:
         rows.append(("", f"{count(tally.documents_split, 'document')} split, with no token lost"))
+    noun, why = ("chat", "no answer ends") if account.ledger.chats else ("record", "their ready masks do not fit")
     for number, fate, places in (
         (tally.chats_cut, "cut after the last answer that fits", account.first_cut),
-        (tally.chats_dropped, "dropped, as no answer ends within --max-length", account.first_dropped),
+        (tally.chats_dropped, f"dropped, as {why} within --max-length", account.first_dropped),
     ):
         if number:
             more = ", ..." if number > len(places) else ""
-            rows.append(("", f"{count(number, 'chat')} {fate}" + f": {', '.join(places)}{more}" * bool(places)))
+            rows.append(("", f"{count(number, noun)} {fate}" + f": {', '.join(places)}{more}" * bool(places)))
     return rows
 
 
 def token_rows(manifest: Manifest, tokenizer: Tokenizer) -> Rows:
     name = tokenizer.stock.convert_ids_to_tokens
     start = "their own first token" if manifest.start_id is None else name(manifest.start_id)
+    if manifest.masks:
+        return [
+            ("Pieces", f"begin with {start} and end with {name(manifest.end_id)}; any target may be drawn for a mask")
+        ]
     framing = [("Documents", f"begin with {start} and end with {name(manifest.end_id)}")]
     return [*framing * bool(manifest.ledger.documents), ("Stops on", " ".join(name(manifest.stop_ids)))]

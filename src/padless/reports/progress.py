@@ -18,7 +18,12 @@ SECONDS_BETWEEN_LINES = 10
 
 
 def describe_score(score: Score) -> str:
-    return f"loss {score.loss:.4f}, perplexity {score.perplexity:,.2f}, over {count(score.targets, 'target')}"
+    text = f"loss {score.loss:.4f}, perplexity {score.perplexity:,.2f}, accuracy {score.accuracy:.2%}, "
+    text += f"over {count(score.targets, 'target')}"
+    if score.pairs:
+        text += f"; next sentence: loss {score.next_sentence_loss:.4f}, accuracy {score.next_sentence_accuracy:.2%}, "
+        text += f"over {count(score.pairs, 'pair')}"
+    return text
 
 
 def follow(events: Iterable[Event], steps: int, console: Console) -> tuple[list[Evaluated], Stopped | None]:

@@ -22,17 +22,24 @@ def probe_rows(name: str, verdict: Verdict) -> Rows:
 def setting_rows(config: TrainConfig, steps: int, step_tokens: int, epoch_steps: int | None) -> Rows:
     plan, optimizer, machine = config.plan, config.optimizer, config.machine
     epochs = f"epochs {steps / epoch_steps:.3g}, " if epoch_steps else ""
+    pieces, masks = f"up to {plan.step_examples:,} pieces, " if plan.step_examples else "", config.masking
+    masking = f"{masks.rate:.0%} of the tokens" + ", in whole words" * masks.whole_word
+    masking += f", at most {masks.max_predictions} a piece" * bool(masks.max_predictions)
+    masking += ", drawn anew in each epoch" + "; sentence pairs" * masks.next_sentence
     extras = ", activation checkpointing" * machine.activation_checkpointing + ", compiled" * bool(machine.compile)
     return [
         (
             "Plan",
-            f"{count(steps, 'step')} of about {step_tokens:,} tokens, {epochs}"
+            f"{count(steps, 'step')} of {pieces}about {step_tokens:,} tokens, {epochs}"
             f"max length {plan.max_length:,}, seed {config.seed}",
         ),
+        *[("Masks", masking)] * (config.task == "masked"),
         (
             "Optimizer",
             f"{optimizer.name}, rate {optimizer.lr:g}, {count(optimizer.warmup_steps or 0, 'warm-up step')}, "
-            f"{optimizer.schedule}, weight decay {optimizer.weight_decay:g}, clip norm {optimizer.clip_norm:g}",
+            f"{optimizer.schedule}, weight decay {optimizer.weight_decay:g}, clip norm {optimizer.clip_norm:g}"
+            + " for each tensor"
+            * (optimizer.clip_by == "tensor"),
         ),
         (
             "Machine",

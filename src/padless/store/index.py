@@ -14,8 +14,8 @@ class Index:
 
     first: int  # The first one's number in the store.
     lengths: Integers
-    splittable: NDArray[np.bool_]  # Documents, in which every token but the first is a target.
+    splittable: NDArray[np.bool_]  # Documents.
     cut_offsets: Integers  # Example i owns cuts[cut_offsets[i] : cut_offsets[i + 1]].
-    cuts: Integers  # The lengths to which a chat may be cut, rising.
+    cuts: Integers  # The lengths to which a chat may be cut, or at which sentences end; rising.
     cut_targets: Integers  # The targets that it then holds.
     held: NDArray[np.bool_] | None = None  # Those that were marked as held out when the store was prepared.

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from padless.encoding.tokenizer import MaskTokens
 from padless.errors import UserError
 from padless.files.atomic import staged_file
 
@@ -56,6 +57,7 @@ class Manifest:
     ledger: Ledger
     shards: list[ShardEntry]
     files: list[str]
+    masks: MaskTokens | None = None
 
     def encoded(self) -> bytes:
         return (json.dumps({"format": STORE_FORMAT, **asdict(self)}, indent=2) + "\n").encode()
@@ -81,7 +83,8 @@ def read_manifest(folder: Path) -> Manifest:
         if (version := content.pop("format")) != STORE_FORMAT:
             raise UserError(f"{folder}: has format {version}, and this padless reads {STORE_FORMAT}. Upgrade padless.")
         shards = [ShardEntry(**entry) for entry in content["shards"]]
-        return Manifest(**content | {"ledger": Ledger(**content["ledger"]), "shards": shards})
+        masks = content.get("masks") and MaskTokens(**content["masks"])
+        return Manifest(**content | {"ledger": Ledger(**content["ledger"]), "shards": shards, "masks": masks})
     except (ValueError, KeyError, TypeError, AttributeError):
         raise UserError(
             f"{folder / MANIFEST}: is damaged, or not padless's. Prepare the data into a new folder."

@@ -16,6 +16,7 @@ from padless.store.index import Integers
 
 Digests = NDArray[np.bytes_]
 _DIGEST_BYTES = 16
+_OF_MASKED = {"joined": np.bool_, "ready": np.int32}
 
 
 def to_rows(examples: Sequence[Example], places: Sequence[tuple[int, int, bool]], vocabulary: int) -> Any:
@@ -34,6 +35,8 @@ def to_rows(examples: Sequence[Example], places: Sequence[tuple[int, int, bool]]
         "file": _flat(files, np.uint32),
         "line": _flat(lines, np.int64),
     }
+    for name, dtype in _OF_MASKED.items() if examples[0].joined is not None else ():
+        columns[name] = _ragged([getattr(example, name) for example in examples], dtype)
     return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
 
 
@@ -54,6 +57,10 @@ def write_shard(file: Path, parts: Sequence[Any]) -> None:
 def _digest(example: Example) -> bytes:
     found = hashlib.blake2b(np.packbits(example.trained).tobytes(), digest_size=_DIGEST_BYTES)
     found.update(example.ids.astype("<u4", copy=False).data)
+    if example.joined is not None and example.ready is not None:
+        found.update(
+            np.packbits(example.joined).tobytes() + np.append(example.cuts, example.ready).astype("<i8").tobytes()
+        )
     return found.digest()
 
 
@@ -99,6 +106,9 @@ class Shard:
         ids = columns["ids"].values
         self._offsets, self._ids = _view(columns["ids"].offsets), _view(ids, f"<u{ids.type.byte_width}")
         self._trained_bits = np.frombuffer(columns["trained"].values.buffers()[1], np.uint8)
+        if "joined" in columns.schema.names:
+            self._joined_bits = np.frombuffer(columns["joined"].values.buffers()[1], np.uint8)
+            self._ready_offsets, self._ready = _view(columns["ready"].offsets), _view(columns["ready"].values, np.int32)
         self._cut_offsets = _view(columns["cuts"].offsets)
         self._cuts, self._cut_targets = _view(columns["cuts"].values), _view(columns["cut_targets"].values)
         types = {"kind": np.uint8, "held": np.uint8, "digest": f"S{_DIGEST_BYTES}", "file": np.uint32}
@@ -127,5 +137,14 @@ class Shard:
         at = self._offsets.item(row := self._at(example)) + start
         if self._columns["kind"].item(row) == Kind.DOCUMENT:
             return self._ids[at : at + size], None
-        bits = np.unpackbits(self._trained_bits[at >> 3 : (at + size + 7) >> 3], bitorder="little")
-        return self._ids[at : at + size], bits[at & 7 :][:size].view(bool)
+        return self._ids[at : at + size], _flags(self._trained_bits, at, size)
+
+    def joined(self, example: int, start: int, size: int) -> NDArray[np.bool_]:
+        return _flags(self._joined_bits, self._offsets.item(self._at(example)) + start, size)
+
+    def ready(self, example: int) -> NDArray[np.integer]:
+        return self._ready[slice(*self._ready_offsets[self._at(example) :][:2])]
+
+
+def _flags(bits: NDArray[np.uint8], at: int, size: int) -> NDArray[np.bool_]:
+    return np.unpackbits(bits[at >> 3 : (at + size + 7) >> 3], bitorder="little")[at & 7 :][:size].view(bool)

@@ -18,6 +18,7 @@ from padless.store.shards import Shard
 OPEN_SHARDS = 4096  # Each is one memory map; Linux allows a process 65,530.
 # The planner sees blocks and never shards, so a run does not depend on how its records were spread over files.
 BLOCK_EXAMPLES = 2**14
+_SPLITTABLE = (Kind.DOCUMENT, Kind.MASKABLE)
 
 
 def open_shard(folder: Path, entry: ShardEntry, first_row: int) -> Shard:
@@ -35,7 +36,7 @@ def index_of(slices: Sequence[tuple[Shard, slice]], first: int, *, marked: bool 
 
     counts, cuts, targets = map(np.concatenate, zip(*(shard.cuts(examples) for shard, examples in slices), strict=True))
     offsets, held = np.concatenate([[0], counts.cumsum()]), column("held") > 0 if marked else None
-    return Index(first, column("length"), column("kind") == Kind.DOCUMENT, offsets, cuts, targets, held)
+    return Index(first, column("length"), np.isin(column("kind"), _SPLITTABLE), offsets, cuts, targets, held)
 
 
 class Store:
@@ -44,7 +45,7 @@ class Store:
         self.manifest = read_manifest(folder)
         shards = self.manifest.shards
         self._firsts = np.cumsum([0, *(entry.examples for entry in shards)], dtype=np.int64)
-        self._edges, self.start_id = self._firsts.tolist(), self.manifest.start_id
+        self._edges = self._firsts.tolist()
         self.hold_out: float = self.manifest.key["options"].get("hold_out", 0)
         first_rows = np.cumsum([0, *(entry.rows for entry in shards)]).tolist()
 
@@ -82,16 +83,17 @@ class Store:
     def index(self, block: int) -> Index:
         return index_of(self._slices(block), block * BLOCK_EXAMPLES, marked=bool(self.hold_out))
 
-    def span(self, example: int, start: int, size: int) -> tuple[NDArray[np.integer], NDArray[np.bool_] | None]:
-        """As `Shard.span`."""
+    def locate(self, example: int) -> tuple[Shard, int]:
+        """Its shard, and its number there."""
         number = bisect_right(self._edges, example) - 1
-        return self._shard(number).span(example - self._edges[number], start, size)
+        return self._shard(number), example - self._edges[number]
 
     def __iter__(self) -> Iterator[tuple[Integers, NDArray[np.bool_]]]:
         """Every example's ids and trained flags, in input order."""
         for index in map(self.index, range(self.blocks)):
             for example, length in enumerate(index.lengths.tolist(), index.first):
-                ids, trained = self.span(example, 0, length)
+                shard, number = self.locate(example)
+                ids, trained = shard.span(number, 0, length)
                 yield ids.astype(np.int64), np.arange(length) > 0 if trained is None else trained
 
     def place(self, example: int) -> str:

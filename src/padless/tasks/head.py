@@ -36,10 +36,11 @@ def head_loss(
     dtype: torch.dtype,
     gain: float = 1.0,
     z_loss: float = 0.0,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     """The summed cross-entropy of `targets` [N], given `hidden` [N, H] and `weight` [V, H]. Products run in `dtype`.
 
-    The sum includes `z_loss` times each squared log-sum-exp. Beside it comes each target's cross-entropy alone.
+    The sum includes `z_loss` times each squared log-sum-exp. Beside it come each target's cross-entropy alone and,
+    without gradients, whether it has the largest logit.
     `gain` is about what the result will be multiplied by. fp16 needs it now, or the loss scale would come too late.
     """
     gain = gain if dtype == torch.float16 else 1.0
@@ -59,17 +60,21 @@ class _Head(torch.autograd.Function):
         gain: float,
         z_loss: float,
         training: bool,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         for_hidden, for_weight, for_bias = (training and needed for needed in ctx.needs_input_grad[:3])
         count, vocabulary = len(targets), len(weight)
         most = max(LEAST_CHUNK, CHUNK_LOGITS // vocabulary)
         rows = -(-count // -(-count // most)) if count else 1
         inputs, matrix = hidden.to(dtype), weight.to(dtype)
         buffer = inputs.new_empty(rows * vocabulary)
-        by_column = hidden.is_cpu and dtype == torch.float32  # MKL fills a tall matrix a fifth faster than a wide one.
+        # MKL fills a tall matrix a fifth faster than a wide one.
+        by_column = training and hidden.is_cpu and dtype == torch.float32
         # Half-precision logits are widened for the softmax. On a CPU, that is done for as many as stay in its cache.
         cached = 8 * torch.get_num_threads() if hidden.is_cpu and not by_column else rows
-        losses = hidden.new_empty(count, dtype=torch.float32)
+        losses, hits = (
+            hidden.new_empty(count, dtype=torch.float32),
+            targets.new_empty(count * (not training), dtype=torch.bool),
+        )
         hidden_grad = torch.empty_like(inputs) if for_hidden else None
         weight_grad = (
             (torch.empty_like if count else torch.zeros_like)(weight, dtype=torch.float32) if for_weight else None
@@ -84,6 +89,8 @@ class _Head(torch.autograd.Function):
             logits = torch.mm(inputs[chunk], matrix.T, out=room)
             if bias is not None:
                 logits += bias
+            if not training:
+                torch.eq(logits.argmax(1), targets[chunk], out=hits[chunk])
             for part, wanted, loss in zip(
                 *(x.split(cached) for x in (logits, targets[chunk], losses[chunk])), strict=True
             ):
@@ -96,12 +103,12 @@ class _Head(torch.autograd.Function):
                 bias_grad += logits.sum(0, dtype=torch.float32)
 
         ctx.grads, ctx.scale = (hidden_grad, weight_grad, bias_grad), rule.scale / gain
-        ctx.mark_non_differentiable(losses)
-        return torch.cat([losses, *penalties]).sum(), losses
+        ctx.mark_non_differentiable(losses, hits)
+        return torch.cat([losses, *penalties]).sum(), losses, hits
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         # Scaled in place and let go of, so that autograd can keep the weight's buffer as `.grad` without a copy.
         grads, factor = ctx.grads, upstream * ctx.scale
         del ctx.grads

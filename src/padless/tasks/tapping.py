@@ -38,7 +38,7 @@ def head_input(model: Any, inputs: dict[str, Any]) -> Tensor:
     return hidden
 
 
-@torch.no_grad()
+@torch.enable_grad()
 def logit_rule(model: Any) -> LogitRule | None:
     """Measure the model's scale and cap. None if its head is not a linear layer followed by those two alone."""
     head = model.get_output_embeddings()
@@ -48,8 +48,8 @@ def logit_rule(model: Any) -> LogitRule | None:
     known = torch.linspace(-64, 64, head.out_features, device=model.device).repeat(1, 3, 1)
     known[0, 0], known[0, 1] = 2.0**-20, 2.0**30
     with _head_replaced(model, lambda _: known.clone()):
-        logits = model(input_ids=torch.zeros(1, 3, dtype=torch.long, device=model.device), use_cache=False).logits
-    if logits.shape != known.shape:
+        logits = model(input_ids=torch.zeros(1, 3, dtype=torch.long, device=model.device), use_cache=False)[0]
+    if logits.shape != known.shape or logits.requires_grad:  # Some add a bias of their own, which may be 0 as yet.
         return None
     scale, largest = logits[0, 0, 0].item() * 2**20, logits[0, 1, 0].item()
     rule = LogitRule(scale, largest if largest < scale * 2**29 else None)

@@ -22,11 +22,10 @@ from padless.files.atomic import sync_folder
 from padless.files.folders import Folder, open_folder
 from padless.files.ranks import local_rank, local_world_size
 from padless.models.export import Export
-from padless.models.weights import stored_tensors
+from padless.models.weights import local, stored_tensors
 from padless.optim.scale import LossScale
 from padless.training.definition import Definition
 from padless.training.loop import Progress
-from padless.training.parallel import local
 from padless.training.ranks import Team
 
 CHECKPOINT_FORMAT = 1

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from padless.config.defaults import OWNERS
 from padless.config.options import ReadOptions, TrainConfig
 from padless.config.tree import Leaf, as_keywords, leaves, with_values
 from padless.errors import UserError
@@ -18,6 +19,7 @@ _HABITS = {
     "--loss-scale-factor",
     "--loss-scale-window",
     "--precision",
+    "--gpu-precision",
     "--save-dtype",
     "--eval-every",
 }
@@ -28,12 +30,25 @@ _ALTERNATIVES = (
     _LENGTH,
     _SCALING,
     {"--eval-data", "--eval-fraction"},
+    {"--step-tokens", "--step-examples"},
+    {"--precision", "--gpu-precision"},
+    {"--from-scratch", "--weights"},
     {"--shape", "--text-field", "--prompt-field", "--answer-field"},
 )
 # Options that describe what another names, and so do not carry over to something else.
 _DESCRIBING = {"--model": {"--revision"}, "--data": {leaf.flag for leaf in leaves(ReadOptions)}}
-_OF_THE_WEIGHTS = ("starting model", "vocabulary", "--from-scratch", "--optimizer", "--task")
-_OF_THE_ORDER = ("data", "--seed", "--max-length", "--step-tokens", "--shuffle", "--shares-of", "--buffer-mb")
+_OF_THE_WEIGHTS: tuple[str, ...] = ("starting model", "vocabulary", "--from-scratch", "--optimizer", "--task")
+_OF_THE_WEIGHTS += ("--bias-correction", "--next-sentence")
+_OF_THE_ORDER: tuple[str, ...] = (
+    "data",
+    "--seed",
+    "--max-length",
+    "--step-tokens",
+    "--shuffle",
+    "--shares-of",
+    "--buffer-mb",
+)
+_OF_THE_ORDER += ("--step-examples",)
 
 
 @dataclass(frozen=True)
@@ -70,8 +85,9 @@ def inherit(config: TrainConfig, earlier: Definition, *, fork: bool) -> TrainCon
         *(group for flag, group in _DESCRIBING.items() if ours[flag] != earlier.options[flag]),
         _FORKING if fork else (),
     )
-    if ours["--schedule"] != earlier.options["--schedule"] and "--schedule" in said:
-        said |= {"--decay-steps"}
+    for flag in {"--schedule", "--optimizer"} & said:
+        if (before := earlier.options[flag]) != ours[flag]:
+            said |= {"--" + name.replace("_", "-") for name, owners in OWNERS.items() if before in owners}
     if not (earlier.options["--keep-last"] and ours["--keep-last"]):
         said |= _SAVING
     kept = {flag: value for flag, value in earlier.options.items() if flag not in said}

@@ -17,9 +17,12 @@ from padless.loading.batch import MicroBatch
 from padless.loading.feed import Feed
 from padless.loading.steps import Step
 from padless.models.devices import seed_device
+from padless.models.weights import local
+from padless.optim.norms import squared_norms
 from padless.optim.scale import LossScale
+from padless.optim.updater import Updater
 from padless.planning.draws import Purpose, draw
-from padless.training.parallel import Parallel, local
+from padless.training.parallel import Parallel
 
 MOST_FAILURES_IN_A_ROW = 5
 
@@ -60,18 +63,16 @@ class Evaluated:
 
 def train(
     parallel: Parallel,
-    optimizer: torch.optim.Optimizer,
+    updater: Updater,
     progress: Progress,
     feed: Feed,
     *,
-    steps: int,
-    rate: Callable[[int], float],
-    clip_norm: float,
     seed: int,
     evaluate: Callable[[], Score] | None = None,
     evaluate_every: int | None = None,
 ) -> Iterator[Stepped | Evaluated]:
-    """From after `progress.step` up to `steps`. Whenever it yields or `feed` raises, `progress` matches the weights."""
+    """From after `progress.step` to the last. Whenever it yields or `feed` raises, `progress` matches the weights."""
+    steps = updater.steps
 
     def evaluated() -> Iterator[Evaluated]:
         number, done = progress.step, progress.evaluations
@@ -81,24 +82,22 @@ def train(
             yield Evaluated(number, score)
 
     parallel.network.train()
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     yield from evaluated()
     started, waited = time.perf_counter(), feed.waited
     for number, (step, batches) in enumerate(feed, progress.step + 1):
         scale = progress.scale
-        sums, norm = _measure(
-            parallel, _accumulate(parallel, step, batches, scale.value, seed, number), weights, scale.value
-        )
-        (loss,) = sums.pop("loss")
+        watched = updater.watching(batches, number, scale.value * parallel.ranks.size)
+        shares = _accumulate(parallel, step, watched, scale.value, seed, number)
+        sums, squares = _measure(parallel, shares, updater.weights, scale.value)
+        (loss,), norm = sums.pop("loss"), math.sqrt(sum(squares))
         if finite := math.isfinite(loss) and math.isfinite(norm):
-            factor = min(1, clip_norm / (norm + 1e-6) if clip_norm else 1) / scale.value
-            _update(optimizer, weights, factor, rate(number))
+            updater.update(number, squares, scale.value)
         parallel.clear_gradients()
         progress.step, progress.stream, progress.scale = number, step.state, scale.after(overflow=not finite)
         progress.skipped += not finite
         progress.failures = 0 if finite or (math.isfinite(loss) and scale.can_fall) else progress.failures + 1
         costs = (time.perf_counter() - started, feed.waited - waited, scale.value, not finite)
-        yield Stepped(number, loss, step.tokens, step.targets, rate(number), norm, *costs, step.figures(sums))
+        yield Stepped(number, loss, step.tokens, step.targets, updater.rate(number), norm, *costs, step.figures(sums))
         _check_hope(progress, steps)
         yield from evaluated()
         started, waited = time.perf_counter(), feed.waited
@@ -113,7 +112,7 @@ def _accumulate(
         seed_device(step.device, int(draw(Purpose.DROPOUT, seed, number, ranks.rank, place)[0]))
         with parallel.passing(last=place == len(step) - 1):
             sums = parallel.network(batch, scale * ranks.size)
-            share = torch.stack([sums[name] / count for name, count in batch.counts.items()]).sum()
+            share = torch.stack([sums[name] / max(1, count) for name, count in batch.counts.items()]).sum()
             (share * (scale * ranks.size)).backward()  # The ranks' gradients are averaged.
         for name, value in (sums | {"loss": share}).items():
             found[name].append(value.detach().view(-1))
@@ -123,31 +122,20 @@ def _accumulate(
 @torch.no_grad()
 def _measure(
     parallel: Parallel, sums: dict[str, Tensor], weights: list[Tensor], scale: float
-) -> tuple[dict[str, list[float]], float]:
-    """The step's sums and its gradient's norm, the same on every rank, in the step's one wait for the device.
+) -> tuple[dict[str, list[float]], list[float]]:
+    """The step's sums and its gradients' squared norms, the same on every rank, in its one wait for the device.
 
     A weight that no rank has used loses its gradient of zeros, so that it is left alone as it is in one process.
     """
     zero = sums["loss"].new_zeros(1)
-    norms = torch.stack(
-        torch._foreach_norm([zero if weight.grad is None else local(weight.grad) for weight in weights])
-    )
-    squares = (norms / scale).square() * (parallel.copy == 0)
+    squares = squared_norms([zero if weight.grad is None else local(weight.grad) for weight in weights])
+    squares = squares / scale / scale * (parallel.copy == 0)
     values = iter(parallel.ranks.summed(torch.cat([*sums.values(), squares])).tolist())
     totals, found = {name: list(islice(values, len(ours))) for name, ours in sums.items()}, list(values)
     for weight, square in zip(weights, found, strict=True):
         if square == 0:
             weight.grad = None
-    return totals, math.sqrt(sum(found))
-
-
-@torch.no_grad()
-def _update(optimizer: torch.optim.Optimizer, weights: list[Tensor], factor: float, rate: float) -> None:
-    if factor != 1 and (gradients := [local(weight.grad) for weight in weights if weight.grad is not None]):
-        torch._foreach_mul_(gradients, factor)
-    for group in optimizer.param_groups:
-        group["lr"] = rate
-    optimizer.step()
+    return totals, found
 
 
 def _check_hope(progress: Progress, steps: int) -> None:

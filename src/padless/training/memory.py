@@ -83,7 +83,7 @@ def fit_micro_tokens(parallel: Parallel, layout: Layout, device: torch.device, l
         held = torch.cuda.memory_allocated(device) if on_gpu else 2 * before - used
         room = (free_bytes(device) + held) * (HEADROOM if on_gpu else 1)
         ours = size + int((room - used) * (size / 2) / max(1, used - before))
-        fits, before = min(parallel.ranks.each(lambda ours=ours: ours)), used  # type: ignore[misc]
+        fits, before = min(parallel.ranks.gather(ours)), used
         if not on_gpu or 2 * size > min(fits, wanted):
             break
     chosen = min(layout.micro_tokens, _rounded_down(max(fits, 16)))
@@ -115,5 +115,5 @@ def _peak(parallel: Parallel, batch: Any) -> int:
         torch.cuda.reset_peak_memory_stats(device)
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         sums = parallel.network(batch)
-    torch.stack([sums[name] for name in batch.counts]).sum().backward()
+    sums["loss"].backward()
     return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else sum(kept.values())

@@ -12,7 +12,6 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from padless.config.options import TrainingMachineOptions
@@ -38,6 +37,12 @@ class Parallel:
     @property
     def copies(self) -> int:
         return self.ranks.size // self.shards
+
+    def of_ranks(self, values: Tensor) -> Tensor:
+        return self.ranks.summed(values)
+
+    def of_shards(self, values: Tensor) -> Tensor:
+        return values if self.shards == 1 else self.ranks.summed(values * (self.copy == 0))
 
     def passing(self, *, last: bool) -> AbstractContextManager[None]:
         """Copies reduce once, in a step's last pass. Shards do in every pass, or each would hold whole gradients."""
@@ -92,8 +97,3 @@ def sharded(network: Any, weights: dict[str, Tensor], ranks: Ranks, shards: int,
 def gathered(model: nn.Module) -> dict[str, Any]:
     """A sharded model's weights, whole on rank 0's host."""
     return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

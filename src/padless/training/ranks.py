@@ -45,6 +45,9 @@ class Team:
             raise failure
         return outcomes
 
+    def gather(self, ours: Result) -> list[Result]:
+        return self.each(lambda: ours)
+
     def first(self, act: Callable[[], Result]) -> Result:
         """Done by rank 0 for all."""
         return self.each(act if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]

@@ -1,0 +1,111 @@
+"""What LAMB and THOR cost beside AdamW, and which of the three trains a small BERT best."""
+
+import argparse
+import json
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from benchmarks import data, workloads
+from benchmarks.race import BERT, apart
+
+RATES = {"adamw": (1e-3, 3e-3, 1e-2), "lamb": (1e-2, 3e-2, 1e-1), "thor": (2e-2, 1e-1, 5e-1)}
+SMALL = {"num_hidden_layers": 2, "hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 512}
+STEPS, STEP_TOKENS, MAX_LENGTH, VOCABULARY, SCORES = 500, 4096, 32, 4096, 4
+
+
+def step_costs() -> None:
+    """`optimizer.step` alone, in turns."""
+    import torch
+    import transformers
+
+    from padless.config import defaults
+    from padless.config.options import OptimizerOptions
+    from padless.models.devices import choose_device, tune_process
+    from padless.optim.updater import Updater
+    from padless.training.parallel import Parallel
+    from padless.training.ranks import Ranks
+
+    tune_process(device := choose_device(None))
+    print("| Model | Fused AdamW | LAMB | Ratio |\n|---|---|---|---|")
+    for title, sizes in {"4 layers of 512": workloads.BERT_CONFIG | {"num_hidden_layers": 4}, "bert-base": {}}.items():
+        model, seconds = transformers.BertForMaskedLM(transformers.BertConfig(**sizes)).to(device), {}
+        for name in ("adamw", "lamb"):
+            options = defaults.optimizer(OptimizerOptions(name=name), from_scratch=True, steps=1)
+            seconds[Updater(model, options, 1, Parallel(model, Ranks())).optimizer] = []
+        gradients = [torch.randn_like(weight) for weight in model.parameters()]
+        for optimizer, times in [*seconds.items()] * 15:
+            for weight, gradient in zip(model.parameters(), gradients, strict=True):
+                weight.grad = gradient.clone()
+            weight.grad.sum().item()  # Waits for a GPU.
+            began = time.perf_counter()
+            optimizer.step()
+            weight.sum().item()
+            times.append(time.perf_counter() - began)
+        adamw, lamb = map(median, seconds.values())
+        print(f"| {title} | {adamw * 1e3:.1f} ms | {lamb * 1e3:.1f} ms | {lamb / adamw:.2f} |", flush=True)
+
+
+def trained(options: dict) -> tuple[list[dict], list[dict]]:
+    """A run's steps and its held-out scores."""
+    import padless
+
+    with tempfile.TemporaryDirectory() as out:
+        done = padless.train(task="masked", out=out, keep_last=0, precision="fp32", **options)
+        return [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()], done.evaluations
+
+
+def thor_cost(folder: Path) -> None:
+    """Two runs take their steps in turns. THOR refreshes in every other one, so that both kinds are timed."""
+    from padless import api
+    from padless.config.options import TrainConfig
+    from padless.config.parsing import from_keywords
+
+    workloads.build(workloads.Workload("masked", steps=9, **BERT), folder)
+    shared = {"task": "masked", "model": folder / "model", "data": folder / "store", "step_tokens": 4096, "epochs": 1}
+    runs = [
+        api.train(from_keywords(TrainConfig, shared | own | {"keep_last": 0, "precision": "fp32"})).events
+        for own in ({"out": folder / "adamw"}, {"out": folder / "thor", "optimizer": "thor", "refresh_every": 2})
+    ]
+    ratios = [thor.seconds / adamw.seconds for adamw, thor in zip(*runs, strict=True)]
+    plain, refreshing = median(ratios[1::2]), median(ratios[2::2])
+    print(
+        f"\nA step of THOR takes {plain:.3f} times AdamW's, and {refreshing:.3f} times where it refreshes: "
+        f"{(99 * plain + refreshing) / 100 - 1:+.1%} at an interval of 100.\n",
+        flush=True,
+    )
+
+
+def comparison(folder: Path) -> None:
+    from padless.cli.main import main
+
+    file = str(data.FOLDER / "text/enwiki.jsonl.gz")
+    flags = f"--kind wordpiece --lower-case --vocab-size {VOCABULARY}".split()
+    main(["tokenizer", "train", "--data", file, "--out", str(folder / "words"), *flags])
+    shared = {"model": "bert-base", "model_config": SMALL, "tokenizer": folder / "words", "data": file}
+    shared |= {"steps": STEPS, "step_tokens": STEP_TOKENS, "max_length": MAX_LENGTH, "cache_dir": folder, "dropout": 0}
+    shared |= {"eval_fraction": 0.02, "eval_every": STEPS // SCORES}
+    marks = range(STEPS // SCORES, STEPS + 1, STEPS // SCORES)
+    print(f"\n| Optimizer | Rate | {' | '.join(f'Step {mark}' for mark in marks)} |\n{'|---' * (2 + SCORES)}|")
+    for name, rate in ((name, rates[n]) for n in range(3) for name, rates in RATES.items()):
+        steps, scores = apart(trained, shared | {"optimizer": name, "lr": rate})
+        cells = (f"{s['loss']:.3f} ({sum(step['seconds'] for step in steps[: s['step']]):.0f} s)" for s in scores[1:])
+        print(f"| {name} | {rate:g} | {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=("lamb", "thor", "loss"), default=("lamb", "thor", "loss"))
+    only = parser.parse_args().only
+    with tempfile.TemporaryDirectory() as scratch:
+        if "lamb" in only:
+            step_costs()
+        if "thor" in only:
+            thor_cost(Path(scratch))
+        if "loss" in only:
+            comparison(Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""Records to examples for masked training. Masks and pairs are drawn later, from the words and sentences found here."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from padless.encoding.encoder import Draft, Encoder, Example, Kind
+from padless.encoding.ready import ready_ids, ready_masks
+from padless.encoding.shapes import Dropped, Ids, Written, texts_of, well_formed
+
+_CLOSERS = "[\"'\u201d\u2019)\\]\u300d\u300f\uff09]*"
+_LINE_END = re.compile(r"\n")
+# A full stop ends no sentence after an initial or a short capitalised word, such as Dr, or before a small letter.
+_SENTENCE_END = re.compile(
+    rf"\n|[\u3002\uff01\uff1f\u0964]+{_CLOSERS}"
+    rf"|[.!?](?<!\b\w\.)(?<!\b[A-Z][a-z]\.)(?<!\bMrs\.)(?<!\bProf\.){_CLOSERS}(?=\s+(\S))"
+)
+_HAN = np.array([0x3400, 0xA000, 0xF900, 0xFB00, 0x20000, 0x323B0])  # Where each of its ranges begins and ends.
+
+
+class MaskedEncoder(Encoder):
+    """An example's `trained` marks the tokens that may be masked or, in one that comes with masks, those that are."""
+
+    def _draft(self, content: Written | Ids) -> Draft | Example | Dropped:
+        if not isinstance(content, Ids):
+            return self._framed(Draft(Kind.MASKABLE, well_formed("\n\n".join(texts_of(content)))))
+        ids, _ = ready_ids(content.fields, self._controls.size)
+        if masks := ready_masks(content.fields, ids, self._controls.size):
+            masked, ready = masks
+            cuts, joined = np.array([len(ids)]), np.zeros(len(ids), bool)
+            example = Example(Kind.MASKED, ids, masked, cuts, self._unknown(ids), joined, ready)
+            return example if masked.any() else Dropped("no target")
+        ids = ids[len(ids) and int(ids[0] == self._rules.start) : len(ids) - int(self._rules.end in ids[-1:])]
+        return self._maskable(ids, self._inner_pieces[ids], np.zeros(0, np.int64))
+
+    def _encoded(self, drafts: Sequence[Draft]) -> list[Example | Dropped]:
+        found = []
+        every = self._controls.tokenize.tokens([draft.text for draft in drafts], words=True)
+        for draft, tokens in zip(drafts, every, strict=True):
+            ids, origins = self._controls.real_ids(tokens[:, 0].astype(np.uint32))
+            starts, ends, joined = tokens[origins, 1:].T
+            pattern = _LINE_END if self._options.sentences == "lines" else _SENTENCE_END
+            stops = [end.end() for end in pattern.finditer(draft.text) if not (end.groups("") or [""])[0].islower()]
+            joined = self._chinese_words(draft.text, starts, ends, joined > 0)
+            found.append(self._maskable(ids, joined, np.searchsorted(starts, stops)))
+        return found
+
+    def _chinese_words(
+        self, text: str, starts: NDArray[np.int64], ends: NDArray[np.int64], joined: NDArray[np.bool_]
+    ) -> NDArray[np.bool_]:
+        """Tokenizers take each character, or each clause, for a word. Between two characters, the segmenter decides."""
+        if text.isascii():
+            return joined
+        is_han = np.searchsorted(_HAN, np.frombuffer(text.encode("utf-32-le"), "<u4"), "right") % 2 == 1
+        (touching,) = np.nonzero(starts[1:] == ends[:-1])
+        between = starts[touching + 1].clip(1, len(text) - 1)
+        inside = touching[is_han[between] & is_han[between - 1]] + 1
+        joined[inside] = self._options.segmenter == "spaces"
+        if self._options.segmenter == "jieba" and len(inside):
+            import rjieba
+
+            joined[inside] = ~np.isin(starts[inside], np.cumsum([len(word) for word in rjieba.cut(text)]))
+        return joined
+
+    @cached_property
+    def _inner_pieces(self) -> NDArray[np.bool_]:
+        """For ids that come without their text: WordPiece spells the rest of a word with ##."""
+        found = np.zeros(self._controls.size, bool)
+        found[[number for token, number in self._controls.vocabulary.items() if token.startswith("##")]] = True
+        return found
+
+    def _maskable(
+        self, ids: NDArray[np.uint32], joined: NDArray[np.bool_], stops: NDArray[np.intp]
+    ) -> Example | Dropped:
+        """`stops` counts the tokens up to the end of each sentence."""
+        assert self._rules.masks and self._rules.start is not None
+        framed = np.concatenate([[self._rules.start], ids, [self._rules.end]], dtype=np.uint32, casting="unsafe")
+        if not (maskable := ~np.isin(framed, self._rules.masks.special)).any():
+            return Dropped("no target" if len(ids) else "empty")
+        cuts = 1 + np.union1d(stops[stops > 0], [len(ids)]).astype(np.int64)
+        joined = np.concatenate([[False], joined, [False]])
+        return Example(Kind.MASKABLE, framed, maskable, cuts, self._unknown(ids), joined, np.zeros(0, np.int64))

@@ -1,0 +1,69 @@
+"""Another tool's settings, and an account of what became of each."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from padless.config.options import TrainConfig
+from padless.config.parsing import from_keywords, yaml_error
+from padless.config.tree import leaves
+from padless.errors import UserError, naming
+from padless.files.paths import read_text
+
+
+def yaml_documents(file: Path) -> list[dict[str, Any]]:
+    try:
+        documents: list[Any] = [
+            {} if document is None else document for document in yaml.safe_load_all(read_text(file))
+        ]
+    except yaml.YAMLError as error:
+        raise yaml_error(file, error) from None
+    if not documents or not documents[0] or not all(isinstance(document, dict) for document in documents):
+        raise UserError(f"{file}: holds no lines such as `key: value`. Give the tool's YAML configuration.")
+    return documents
+
+
+class Settings:
+    """Reading a key counts as carrying it over."""
+
+    def __init__(self, place: str, values: Mapping[str, Any]) -> None:
+        self.place, self.values, self.notes, self._read = place, values, list[str](), set[str]()
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self.values:
+            raise UserError(f"{self.place}: has no {key}. Add it.")
+        return self.get(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._read.add(key)
+        return default if self.values.get(key) is None else self.values[key]
+
+    def choice(self, key: str, choices: Any) -> Any:
+        if str(value := self[key]) not in map(str, choices):
+            raise UserError(f"{self.place}: {key} is {value!r}. Give one of {', '.join(map(str, choices))}.")
+        return value
+
+    def whole(self, key: str, default: int | None = None, least: int = 1) -> int:
+        if type(value := self[key] if default is None else self.get(key, default)) is not int or value < least:
+            raise UserError(f"{self.place}: {key} is {value!r}. Give a whole number of at least {least}.")
+        return value
+
+    def left_out(self, reasons: Mapping[str, str]) -> list[str]:
+        """A note for the keys that were never read. `reasons` is keyed by their names, several to an entry."""
+        known, found = {key: why for keys, why in reasons.items() for key in keys.split()}, dict[str, dict[str, None]]()
+        for key in (key for key in self.values if key not in self._read):
+            name = block if (block := key.partition(".")[0]) in known else key
+            found.setdefault(known.get(name, "padless knows no such setting"), {})[name] = None
+        return [f"not carried over: {', '.join(keys)}: {why}." for why, keys in found.items()]
+
+    def tree(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """Our YAML's content for these flags of `train`, once they have passed its checks."""
+        given = {name: value for name, value in keywords.items() if value not in (None, "", [])}
+        with naming(self.place):
+            from_keywords(TrainConfig, {"out": "-"} | ({} if "source" in given else {"data": "-"}) | given)
+        tree: dict[str, Any] = {}
+        for leaf in (leaf for leaf in leaves(TrainConfig) if leaf.keyword in given):
+            (tree.setdefault(leaf.path[0], {}) if leaf.path[1:] else tree)[leaf.path[-1]] = given[leaf.keyword]
+        return tree

@@ -1,0 +1,1 @@
+"""NEZHA, whose code is copied into every folder that it is saved in."""

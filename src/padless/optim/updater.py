@@ -1,0 +1,96 @@
+"""From a step's gradients to new weights: the rate, clipping, weight decay and the optimizer."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from padless.config.options import OptimizerOptions
+from padless.loading.batch import MicroBatch
+from padless.models.weights import local
+from padless.optim.lamb import Lamb
+from padless.optim.schedules import rate
+
+STATES = {"adamw": 2, "lamb": 2, "momentum": 1, "thor": 1}  # The numbers that an optimizer keeps for each weight.
+_LATE = 2**24  # A step by which Adam's bias correction is 1, and beyond which a float does not count.
+
+
+class Spread(Protocol):
+    """The ranks that a model lies on."""
+
+    def of_ranks(self, values: Tensor) -> Tensor:
+        """Summed over all of them, in place."""
+
+    def of_shards(self, values: Tensor) -> Tensor:
+        """Summed over those that hold one copy between them."""
+
+
+class Updater:
+    """Its optimizer's state is in place from the start, to be measured and loaded into."""
+
+    def __init__(self, model: nn.Module, options: OptimizerOptions, steps: int, spread: Spread) -> None:
+        self.options, self.steps, self.spread = options, steps, spread
+        self.decayed, exempt = _by_decay(model, options.decay_filter)
+        self.weights = [*self.decayed, *exempt]
+        decay = 0.0 if options.name == "thor" else options.weight_decay  # THOR adds its own, before it clips.
+        groups: Any = [{"params": self.decayed, "weight_decay": decay}, {"params": exempt, "weight_decay": 0.0}]
+        self.optimizer = _optimizer(groups, options, spread)
+        for weight in self.weights:
+            weight.grad = torch.zeros_like(weight)
+        self.optimizer.step()  # At rate 0.
+        self.optimizer.zero_grad()
+        for state in self.optimizer.state.values():
+            for name, tensor in state.items():
+                tensor.fill_(_LATE if name == "step" and not options.bias_correction else 0)
+
+    def rate(self, step: int) -> float:
+        return rate(step, self.options, self.steps)
+
+    def watching(self, batches: Iterable[MicroBatch], step: int, gain: float) -> Iterable[MicroBatch]:
+        """The same micro-batches. Their shares of the step's loss will be multiplied by `gain`."""
+        return batches
+
+    @torch.no_grad()
+    def update(self, step: int, squares: Sequence[float], scale: float) -> None:
+        """The gradients are `scale` times the true ones, whose squared norms are `squares`."""
+        limit, norms = self.options.clip_norm or math.inf, [math.sqrt(square) for square in squares]
+        if self.options.clip_by == "tensor":
+            self.multiply([min(1, limit / norm) / scale if norm else 1 for norm in norms])
+        else:
+            self.multiply([min(1, limit / (math.hypot(*norms) + 1e-6)) / scale] * len(norms))
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.rate(step)
+        self.optimizer.step()
+
+    def multiply(self, factors: Sequence[float]) -> None:
+        pairs = [
+            (local(w.grad), x) for w, x in zip(self.weights, factors, strict=True) if w.grad is not None and x != 1
+        ]
+        if pairs:
+            torch._foreach_mul_(*zip(*pairs, strict=True))
+
+
+def is_of_a_norm(model: nn.Module, name: str) -> bool:
+    return type(model.get_submodule(name.rpartition(".")[0])).__name__.endswith("Norm")
+
+
+def _by_decay(model: nn.Module, words: Sequence[str] | None) -> tuple[list[Tensor], list[Tensor]]:
+    """The weights that decay, and the others. The biases of experts and heads are stacked, so are 2-D."""
+    sides: tuple[list[Tensor], list[Tensor]] = ([], [])
+    for name, weight in model.named_parameters():
+        if words:
+            sides[any(word.lower() in name.lower() for word in words)].append(weight)
+        else:
+            sides[weight.ndim < 2 or name.endswith("bias") or is_of_a_norm(model, name)].append(weight)
+    return sides
+
+
+def _optimizer(groups: list[dict[str, Any]], options: OptimizerOptions, spread: Spread) -> torch.optim.Optimizer:
+    if options.name in ("momentum", "thor"):
+        return torch.optim.SGD(groups, lr=0.0, momentum=options.momentum or 0.0)
+    settings: dict[str, Any] = {"lr": 0.0, "betas": options.betas, "eps": options.eps}
+    if options.name == "lamb":
+        return Lamb(groups, settings, spread.of_shards)
+    return torch.optim.AdamW(groups, fused=True, **settings)

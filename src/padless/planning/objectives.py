@@ -1,0 +1,49 @@
+"""What a task makes of stored examples: their pieces, and the tokens and targets of those."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from padless.config.options import MaskingOptions
+from padless.encoding.tokenizer import MaskTokens
+from padless.planning.masked import Masked
+from padless.planning.pieces import Made, Pieces, make_pieces
+from padless.planning.reading import Readable, Tokens, read_pieces
+from padless.store.index import Index
+
+
+class Objective(Protocol):
+    def make(self, index: Index, chosen: NDArray[np.bool_], epoch: int) -> Made:
+        """Every epoch has as many pieces and tokens."""
+
+    def read(self, store: Readable, pieces: Pieces) -> Tokens: ...
+
+    def counts(self, pieces: Pieces) -> dict[str, int] | None:
+        """What each loss is divided by. None if only their tokens tell."""
+
+
+@dataclass(frozen=True)
+class Causal:
+    max_length: int
+    start_id: int | None = None
+
+    def make(self, index: Index, chosen: NDArray[np.bool_], epoch: int) -> Made:
+        return make_pieces(index, chosen, self.max_length, bos=self.start_id is not None)
+
+    def read(self, store: Readable, pieces: Pieces) -> Tokens:
+        return Tokens.shifted(*read_pieces(store, pieces, self.start_id), pieces.sizes)
+
+    def counts(self, pieces: Pieces) -> dict[str, int] | None:
+        return {"loss": int(pieces.targets.sum())}
+
+
+def objective_for(
+    max_length: int, start_id: int | None, end_id: int, masks: MaskTokens | None, masking: MaskingOptions, seed: int
+) -> Objective:
+    """For a store, or a stream, with these tokens."""
+    masking.check_task("masked" if masks else "causal")
+    if masks is None or start_id is None:
+        return Causal(max_length, start_id)
+    return Masked(max_length, start_id, end_id, masks, masking, seed)

@@ -1,0 +1,7 @@
+"""Each task's network."""
+
+from padless.tasks.causal import CausalNetwork
+from padless.tasks.masked import MaskedNetwork
+from padless.tasks.network import Network
+
+NETWORKS: dict[str, type[Network]] = {kind.task: kind for kind in (CausalNetwork, MaskedNetwork)}

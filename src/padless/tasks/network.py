@@ -1,0 +1,91 @@
+"""What the networks of all tasks share: a stock model's body, the chunked head, and named sums."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from padless.attention.boundaries import Boundaries
+from padless.config.options import Precision
+from padless.loading.batch import MicroBatch
+from padless.models.devices import DTYPES
+from padless.planning.reading import Tokens
+from padless.store.index import Integers
+from padless.tasks.head import LogitRule, head_loss
+from padless.tasks.tapping import head_input
+
+Sums = dict[str, Tensor]
+
+
+def autocast(device: torch.device, precision: Precision) -> torch.autocast:
+    # No cache: it would keep a cast copy of every layer of a sharded model.
+    return torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32", cache_enabled=False)
+
+
+class Network(nn.Module):
+    """A micro-batch to its named loss sums. Without a `rule`, the stock head computes the logits."""
+
+    task: ClassVar[str]
+    reads_ahead: ClassVar[bool]  # Whether a token may see those after it.
+
+    def __init__(self, model: Any, rule: LogitRule | None, precision: Precision, z_loss: float = 0.0) -> None:
+        super().__init__()
+        self.model, self.rule, self.precision, self.z_loss = model, rule, precision, z_loss
+
+    def forward(self, batch: MicroBatch, loss_scale: float = 1.0) -> Sums:
+        """Those named in `batch.counts` are trained on, and the others only logged.
+
+        The sums are not scaled; `loss_scale` only tells what their means will be multiplied by.
+        """
+        with autocast(batch.input_ids.device, self.precision):
+            scored, sums = self._scored(batch)
+        targets, z_loss = batch.target_ids, self.z_loss * self.training
+        if self.rule is None:
+            each, hits = F.cross_entropy(scored.float(), targets, reduction="none"), scored.argmax(1) == targets
+            total = each.sum() + z_loss * scored.float().logsumexp(1).square().sum() if z_loss else each.sum()
+        else:
+            head, gain = self.model.get_output_embeddings(), loss_scale / max(1, batch.counts.get("loss", 1))
+            dtype = DTYPES[self.precision]
+            total, each, hits = head_loss(scored, head.weight, head.bias, targets, self.rule, dtype, gain, z_loss)
+        sums = {"loss": total} | sums | ({"z_loss": (total - each.sum()).detach()} if z_loss else {})
+        if not torch.is_grad_enabled():
+            sums["accuracy"] = hits.sum(dtype=torch.float32)
+        if batch.label_names:
+            labels = batch.label_ids[batch.segment_ids.flatten()[batch.target_places]]
+            values = torch.stack([each.detach(), torch.ones_like(each)])
+            sums["labels"] = each.new_zeros(2, len(batch.label_names)).index_add_(1, labels, values).flatten()
+        return sums
+
+    def sample(self, lengths: Integers, draws: np.random.Generator) -> Tokens:
+        """Random pieces that use all that the task has."""
+        raise NotImplementedError
+
+    def alone(self, piece: Tokens) -> Tensor:
+        """One piece's summed losses, from the stock model's own logits."""
+        raise NotImplementedError
+
+    def _scored(self, batch: MicroBatch) -> tuple[Tensor, Sums]:
+        """`_outputs` at the targets, and any other sums."""
+        raise NotImplementedError
+
+    def _outputs(self, inputs: dict[str, Any]) -> Tensor:
+        """A row a token: what enters the head or, without a rule, what leaves it."""
+        return (self.model(**inputs)[0] if self.rule is None else head_input(self.model, inputs)).flatten(0, 1)
+
+    def _stock_loss(self, piece: Tokens, **inputs: Any) -> Tensor:
+        ids, labels = (torch.from_numpy(x).to(self.model.device) for x in (piece.ids, piece.labels))
+        return F.cross_entropy(self.model(input_ids=ids[None], **inputs)[0][0].float(), labels, reduction="sum")
+
+
+def token_inputs(batch: MicroBatch, first_position: int = 0) -> dict[str, Any]:
+    """A stock model's arguments in the batch's layout."""
+    if batch.padded:
+        rows = (len(batch.lengths), -1)
+        return {"input_ids": batch.input_ids.view(rows), "attention_mask": (batch.segment_ids >= 0).long().view(rows)}
+    return {
+        "input_ids": batch.input_ids.view(1, -1),
+        "position_ids": batch.position_ids.view(1, -1) + first_position,
+        "boundaries": Boundaries(batch.lengths, batch.cu_seqlens),
+    }

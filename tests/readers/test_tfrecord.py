@@ -1,0 +1,75 @@
+import gzip
+import struct
+from pathlib import Path
+
+import pytest
+import transformers
+
+import padless
+from tests.encoders import SPECIAL, pieces_of
+
+
+@pytest.fixture
+def records(foreign):
+    """Each as its bytes, framing included."""
+    transformers.BertTokenizer(vocab={t: n for n, t in enumerate([*SPECIAL, *map(str, range(30517))])}).save_pretrained(
+        "words"
+    )
+    content, found = (foreign / "bert.tfrecord").read_bytes(), []
+    while content:
+        size = 16 + struct.unpack_from("<Q", content)[0]
+        found, content = [*found, content[:size]], content[size:]
+    return found
+
+
+def integers(record, name):
+    """A feature's packed varints, read by hand: its key, and then three tags, each with a length."""
+
+    def varint():
+        nonlocal at
+        value = shift = 0
+        while True:
+            value, shift, at = value | (record[at] & 127) << shift, shift + 7, at + 1
+            if record[at - 1] < 128:
+                return value
+
+    at, values = record.index(name.encode()) + len(name), []
+    size = [varint() for _ in range(6)][-1]
+    end = at + size
+    while at < end:
+        values.append(varint())
+    return values
+
+
+@pytest.mark.parametrize("name", ["a.tfrecord", "part-00001", "a.gz"])
+def test_records_train_as_they_are_in_every_epoch(records, name):
+    Path(name).write_bytes((gzip.compress if name == "a.gz" else bytes)(b"".join(records)))
+    store = padless.prepare(name, tokenizer="words", out="store", task="masked")
+    loader = padless.Loader(store, next_sentence=True, shuffle=False)
+    for _ in range(2):
+        pieces = [piece for step in loader for piece in pieces_of(step)]
+        for record, (ids, labels, types, pair) in zip(records, pieces, strict=True):
+            size = sum(integers(record, "input_mask"))
+            masks = dict(zip(integers(record, "masked_lm_positions"), integers(record, "masked_lm_ids"), strict=True))
+            assert ids.tolist() == integers(record, "input_ids")[:size]
+            assert labels.tolist() == [-100] + [masks.get(place, -100) for place in range(1, size)]
+            assert (types.tolist(), [pair]) == (
+                integers(record, "segment_ids")[:size],
+                integers(record, "next_sentence_labels"),
+            )
+
+
+def test_damage_names_the_record(records, prepare, bert):
+    def damaged(place):
+        (third := bytearray(records[2]))[place] ^= 1
+        Path("a.tfrecord").write_bytes(b"".join([*records[:2], third, *records[3:]]))
+        return "a.tfrecord", "--task", "masked"
+
+    assert "record 3 has a bad checksum" in prepare.fails(*damaged(99), tokenizer="words")
+    assert prepare(*damaged(99), "--on-error", "skip", tokenizer="words")["records_kept"] == 44
+    assert "the size of record 3 has a bad checksum" in prepare.fails(*damaged(0), tokenizer="words")
+    Path("b.tfrecord").write_bytes(b"".join(records)[:-1])
+    assert "cut off inside record 45" in prepare.fails("b.tfrecord", "--task", "masked", tokenizer="words", out="b")
+    Path("c.tfrecord").write_bytes(records[0])
+    assert "c.tfrecord:1: has the id" in prepare.fails("c.tfrecord", "--task", "masked", tokenizer=bert, out="c")
+    assert "Add --task masked" in prepare.fails("c.tfrecord", tokenizer="words", out="c")
