@@ -33,16 +33,15 @@ def cpu_races(native_bf16: bool) -> dict[str, tuple[Workload, dict[str, list[Set
     trl = {TRL: [Setting("trl", batch=1)]}
     text = {FLAT: flat(1, 2, 4), TUNED: flat(2, 4, allocator=True), PADDED: [Setting("padding", batch=2)]}
     masked = {
-        GROUPED: [Setting("grouped", batch=batch) for batch in (2, 4, 8)],
-        GROUPED + ALLOCATOR: [Setting("grouped", batch=batch, allocator=True) for batch in (4, 8)],
-        PADDED: [Setting("padding", batch=8)],
-        "Trainer, one example a pass": [Setting("padding", batch=1)],
+        GROUPED: [Setting("grouped", batch=batch) for batch in (4, 8, 16)],
+        GROUPED + ALLOCATOR: [Setting("grouped", batch=8, allocator=True)],
+        PADDED: [Setting("padding", batch=batch) for batch in (1, 2, 8)],
     }
     races = {
         "text": (Workload("text", steps=3), ours | text | trl),
         "long": (Workload("long", steps=2, max_length=8192, step_tokens=8192), ours | trl),
         "chat": (Workload("chat", steps=3, chats=True), ours | {FLAT: flat(2, 4)}),
-        "masked": (Workload("masked", steps=6, **BERT), ours | masked),
+        "masked": (Workload("masked", steps=5, **BERT), ours | masked),
     }
     if native_bf16:
         peers = {FLAT: flat(4) + flat(2, 4, 8, precision="bf16"), TUNED: flat(4, 8, precision="bf16", allocator=True)}

@@ -10,7 +10,7 @@ from torch import nn
 import padless
 from padless.config import defaults
 from padless.config.options import OptimizerOptions
-from padless.optim import thor
+from padless.optim import lamb, thor
 from padless.optim.updater import Updater
 from padless.training.parallel import Parallel
 from padless.training.ranks import Ranks
@@ -36,8 +36,9 @@ def stepped(weights, gradients, **settings):
 
 @pytest.mark.parametrize("clip_by", ["global", "tensor"])
 @pytest.mark.parametrize("corrected", [True, False])
-@pytest.mark.parametrize("name", ["adamw", "lamb"])
-def test_adamw_and_lamb_follow_their_formulas(name, corrected, clip_by):
+@pytest.mark.parametrize(("name", "large"), [("adamw", 0), ("lamb", 0), ("lamb", 99)])
+def test_adamw_and_lamb_follow_their_formulas(name, large, corrected, clip_by, monkeypatch):
+    monkeypatch.setattr(lamb, "LARGE", large)
     draws = np.random.default_rng(0)
     weights = {key: draws.normal(size=shape) * 20 * ("bias" not in key) for key, shape in SHAPES.items()}
     gradients = [{key: draws.normal(size=shape) for key, shape in SHAPES.items()} for _ in range(5)]

@@ -92,7 +92,10 @@ def build(
             checkpoint_activations(model)
 
     def choose() -> tuple[Any, ...]:
-        model, micro_tokens = models[0], machine.micro_tokens or memory.usual_micro_tokens(device, precision)
+        model, micro_tokens = (
+            models[0],
+            machine.micro_tokens or memory.usual_micro_tokens(device, precision, source.task),
+        )
         layout = Layout(micro_tokens, False, rope_barrier(source.config), device.type != "cpu", attention_par(model))
         with first_layers(model) if shards > 1 else nullcontext():
             name, required = source.options.name, machine.require_packed

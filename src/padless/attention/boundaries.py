@@ -61,6 +61,7 @@ class Boundaries:
 
     def __init__(self, lengths: Integers, cu_seqlens: Tensor) -> None:
         self.lengths, self.cu_seqlens, self.longest = lengths, cu_seqlens, int(lengths.max())
+        self.wanted: Tensor | None = None  # The tokens whose last states are used, where those are few.
 
     @cached_property
     def groups(self) -> Groups:

@@ -37,6 +37,7 @@ class MicroBatch:
     token_type_ids: Tensor | None = None  # 1 in the second part of a pair.
     pair_places: Tensor = _NONE  # [pairs] The first token of each,
     pair_labels: Tensor = _NONE  # [pairs] and 1 if its second part is from another document.
+    every_token: bool = False  # Compute even the states that no loss depends on.
     # For each real piece:
     example_ids: Tensor = _NONE  # Its example's index in the store,
     offsets: Tensor = _NONE  # where its first stored token lies in that example,

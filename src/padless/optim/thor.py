@@ -9,6 +9,7 @@ With B pieces in the step, a layer's n rows of inputs X and of output gradients 
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -60,7 +61,7 @@ class Thor(Updater):
                     hooks.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled layers ignore new hooks.
                     for layer in self._layers:
                         hooks.enter_context(layer.register_forward_hook(partial(self._observe, gain)))
-                yield batch
+                yield replace(batch, every_token=bool(self._sums))
 
     def _observe(self, gain: float, layer: Any, arguments: tuple[Tensor, ...], output: Tensor) -> None:
         """Rows count once their gradient comes, which it never does for activations that are only recomputed."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from padless.encoding.ready import NO_LABEL
 from padless.loading.batch import MicroBatch
 from padless.models.encoders import first_position, pair_head
+from padless.models.layers import layer_stack
 from padless.planning.pieces import places_in_runs
 from padless.planning.reading import PAIR_LOSS, Tokens
 from padless.store.index import Integers
@@ -18,6 +19,13 @@ from padless.tasks.network import Network, Sums, token_inputs
 
 class MaskedNetwork(Network):
     task, reads_ahead = "masked", True
+
+    def __init__(self, model: Any, *others: Any) -> None:
+        super().__init__(model, *others)
+        # In the last of BERT's layers, all that follows attention is needed for the targets alone.
+        for layer in (layer for layer in layer_stack(model)[-1:] if hasattr(layer, "feed_forward_chunk")):
+            if _keep_wanted not in layer.attention._forward_hooks.values():  # type: ignore[union-attr]
+                layer.attention.register_forward_hook(_keep_wanted, with_kwargs=True)  # type: ignore[union-attr]
 
     def sample(self, lengths: Integers, draws: np.random.Generator) -> Tokens:
         config, places = self.model.config, places_in_runs(lengths)
@@ -40,16 +48,21 @@ class MaskedNetwork(Network):
         if batch.token_type_ids is not None:
             inputs |= self._typed(batch.token_type_ids.view_as(inputs["input_ids"]))
 
+        wanted, targets = torch.cat([batch.target_places, batch.pair_places]), len(batch.target_places)
+        if "boundaries" in inputs and len(wanted) < batch.input_ids.numel() and not batch.every_token:
+            inputs["boundaries"].wanted = wanted
+
         def narrow(_body: Any, _arguments: Any, output: Any) -> None:
             """All that follows the body sees the targets alone."""
-            states.append(output.last_hidden_state.flatten(0, 1))
-            output.last_hidden_state = states[0].index_select(0, batch.target_places)[None]
+            hidden = output.last_hidden_state.flatten(0, 1)
+            states.append(hidden.index_select(0, wanted) if len(hidden) == batch.input_ids.numel() else hidden)
+            output.last_hidden_state = states[0][None, :targets]
 
         with self.model.base_model.register_forward_hook(narrow):
             scored = self._outputs(inputs)
         if PAIR_LOSS not in batch.counts:
             return scored, {}
-        logits = pair_head(self.model)(states[0].index_select(0, batch.pair_places)[:, None]).float()
+        logits = pair_head(self.model)(states[0][targets:, None]).float()
         return scored, {
             PAIR_LOSS: F.cross_entropy(logits, batch.pair_labels, reduction="sum"),
             "next_sentence_accuracy": (logits.argmax(1) == batch.pair_labels).sum(dtype=torch.float32),
@@ -58,3 +71,9 @@ class MaskedNetwork(Network):
     def _typed(self, types: Tensor) -> dict[str, Tensor]:
         """RoBERTa, DistilBERT and ModernBERT tell the parts of a pair by the separator alone."""
         return {"token_type_ids": types} if getattr(self.model.config, "type_vocab_size", 0) > 1 else {}
+
+
+def _keep_wanted(_attention: Any, _arguments: Any, keywords: dict[str, Any], output: Any) -> Any:
+    if (wanted := getattr(keywords.get("boundaries"), "wanted", None)) is not None:
+        return output[0].index_select(1, wanted), *output[1:]
+    return None

@@ -16,15 +16,19 @@ from padless.models.layers import layer_stack, weight_count
 from padless.planning.micro import Layout
 from padless.training.parallel import Parallel
 
-# More only costs memory. Products are faster in bf16, so what each pass spends on the weights counts for more.
-CPU_MICRO_TOKENS = {"fp32": 1024, "bf16": 2048, "fp16": 1024}
+# More only costs memory. What each pass spends on the weights counts for more in bf16, and where targets are few.
+CPU_MICRO_TOKENS = 1024
 GPU_MICRO_TOKENS = 32768
 HEADROOM = 0.85  # Of a GPU's memory. The rest is lost between blocks of changing sizes.
 _FIRST_TRIAL = {"cuda": 256}
 
 
-def usual_micro_tokens(device: torch.device, precision: Precision) -> int:
-    return GPU_MICRO_TOKENS if device.type == "cuda" else CPU_MICRO_TOKENS[precision]
+def usual_micro_tokens(device: torch.device, precision: Precision, task: str) -> int:
+    return (
+        GPU_MICRO_TOKENS
+        if device.type == "cuda"
+        else CPU_MICRO_TOKENS * (1 + (precision == "bf16" or task == "masked"))
+    )
 
 
 def free_bytes(device: torch.device) -> int:
