@@ -10,6 +10,9 @@ import torch.nn.functional as F
 from padless.attention import varlen
 from padless.attention.boundaries import Boundaries
 from padless.attention.hook import isolated_attention
+from padless.planning.micro import Layout
+from padless.probing.probe import probe
+from tests.encoders import tiny_encoder
 from tests.support import packed_errors, tiny_model
 
 
@@ -52,6 +55,11 @@ def test_what_the_kernel_cannot_do_goes_to_the_groups(kernel_calls, dtype, size,
     boundaries = Boundaries(np.array([3, 2]), torch.tensor([0, 3, 5], dtype=torch.int32))
     output, _ = isolated_attention(torch.nn.Identity(), x, x, x, boundaries=boundaries, **asked)
     assert (output.shape, kernel_calls) == ((1, 5, 2, size), [])
+
+
+def test_an_encoders_window_reaches_both_ways(kernel_calls):
+    verdict = probe(tiny_encoder("modernbert"), "tiny", "bf16", Layout(99), 60, task="masked").verdict
+    assert (verdict.path, set(kernel_calls)) == ("packed", {(3, 3), (-1, -1)})
 
 
 def test_a_window_of_zero_is_no_window(kernel_calls):

@@ -5,9 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 
+import padless
 from padless import api
 from padless.attention import varlen
 from padless.config import options
+from tests import encoders
 from tests.processes import run
 from tests.support import (
     PACKED,
@@ -77,6 +79,22 @@ def test_compiled_layers_train_as_near_to_fp32_as_eager_ones(checkpointing):
     compiled = change(folder, "compiled", compile=True, activation_checkpointing=checkpointing, **half)
     assert "compile: true" in Path("compiled/run.yaml").read_text()
     assert relative(compiled, exact) < 2 * relative(change(folder, "eager", **half), exact)
+
+
+@pytest.mark.parametrize(
+    ("kind", "optimizer"), [*((kind, "momentum") for kind in encoders.PACKED), ("bert", "lamb"), ("bert", "thor")]
+)
+def test_masked_training_gives_the_cpus_weights_and_is_packed_in_bf16(kind, optimizer):
+    start, store = encoders.save_encoder("start", kind), encoders.masked_store(encoders.articles([9, 1, 4, 7, 12]))
+    shared = {"task": "masked", "model": start, "data": store, "next_sentence": True, "steps": 3, "step_examples": 4}
+    shared |= {"optimizer": optimizer, "lr": 0.05, "eps": 1e-4 if optimizer == "lamb" else None, "require_packed": True}
+    for device in ("cpu", "cuda"):
+        padless.train(out=device, device=device, precision="fp32", dropout=0, **shared)
+    before, on_cpu, on_gpu = (encoders.saved(folder) for folder in (start, "cpu/model", "cuda/model"))
+    changes = (flat(after[name] - before[name] for name in before) for after in (on_gpu, on_cpu))
+    assert relative(*changes) < 1e-4
+    padless.train(out="half", device="cuda", precision="bf16", dropout=0.1, **shared)
+    assert flat(encoders.saved("half/model").values()).isfinite().all()
 
 
 def test_cuda_and_bf16_are_chosen_unasked_and_dropout_trains():

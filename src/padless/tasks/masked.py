@@ -49,7 +49,7 @@ class MaskedNetwork(Network):
             inputs |= self._typed(batch.token_type_ids.view_as(inputs["input_ids"]))
 
         wanted, targets = torch.cat([batch.target_places, batch.pair_places]), len(batch.target_places)
-        if "boundaries" in inputs and len(wanted) < batch.input_ids.numel() and not batch.every_token:
+        if "boundaries" in inputs and 0 < len(wanted) < batch.input_ids.numel() and not batch.every_token:
             inputs["boundaries"].wanted = wanted
 
         def narrow(_body: Any, _arguments: Any, output: Any) -> None:
