@@ -10,7 +10,7 @@ from statistics import median
 from benchmarks import data, workloads
 from benchmarks.race import BERT, apart
 
-RATES = {"adamw": (1e-3, 3e-3, 1e-2), "lamb": (1e-2, 3e-2, 1e-1), "thor": (2e-2, 1e-1, 5e-1)}
+RATES = {"adamw": (3e-4, 1e-3, 3e-3), "lamb": (3e-3, 1e-2, 3e-2), "thor": (2e-2, 1e-1, 5e-1)}
 SMALL = {"num_hidden_layers": 2, "hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 512}
 STEPS, STEP_TOKENS, MAX_LENGTH, VOCABULARY, SCORES = 500, 4096, 32, 4096, 4
 

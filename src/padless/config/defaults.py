@@ -28,7 +28,7 @@ DOCUMENTS, CHATS = Job(DOCUMENT_STEP_TOKENS, 1), Job(CHAT_STEP_TOKENS, 2)
 MASKED = Job(256 * 2**10, 3, max_length=512, lr=5e-5, beta2=0.98, warmup=0.06, schedule="linear")
 
 _SCRATCH_LR = 5e-4
-_TIMES_ADAMW = {"lamb": 10, "thor": 40}  # Their steps are shorter at the same rate.
+_TIMES_ADAMW = {"lamb": 10, "thor": 100}  # So stood their best rates in `make bench-optimizers`.
 # MindSpore's.
 _THOR = {"damping": 0.007035, "end_damping": 1e-6, "damping_power": 4.0, "damping_steps": 30000, "refresh_every": 100}
 # The options that mean nothing with any other optimizer or schedule.
