@@ -19,13 +19,14 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks import data
 from padless.config import defaults
-from padless.config.options import DataOptions, OptimizerOptions
+from padless.config.options import DataOptions, HeldOutOptions, OptimizerOptions
 from padless.encoding.tokenizer import load_tokenizer
 from padless.evaluation.scores import score
 from padless.loading.batch import collate
 from padless.loading.feed import Feed
 from padless.loading.steps import Step
 from padless.models.devices import choose_device, choose_precision
+from padless.optim.averaging import Copies
 from padless.optim.updater import Updater
 from padless.planning.account import select
 from padless.planning.micro import Layout
@@ -38,6 +39,7 @@ from padless.store.store import Store
 from padless.training import loop
 from padless.training.parallel import Parallel
 from padless.training.ranks import Ranks
+from padless.training.validation import Validation
 
 BOS, END = "<|begin_of_text|>", "<|end_of_text|>"
 VOCABULARY, LIMIT, STEP_TOKENS, EPOCHS, HOLD_OUT, SEEDS = 8192, 2048, 16384, 3, 0.05, (0, 1, 2)
@@ -85,6 +87,7 @@ def held_out_losses(folder: Path, kind: type[Step], seed: int) -> list[float]:
         loop.Progress(),
         Feed(kind(store, objective, plan.step(number), probed.layout, device) for number in range(steps)),
         seed=seed,
+        validation=Validation(HeldOutOptions(), options, parallel, Copies(model, (), None), []),
     )
     list(events)
     held = Plan(select(store, LIMIT, hold_out=HOLD_OUT, held=True).selection, STEP_TOKENS, seed=0)

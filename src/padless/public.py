@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 
 
-def prepare(data: PathLike | Iterable[Any], *, tokenizer: PathLike, out: PathLike, **options: Any) -> "Store":
+def prepare(
+    data: PathLike | Iterable[Any], *, tokenizer: PathLike | None = None, out: PathLike, **options: Any
+) -> "Store":
     """Tokenize `data` into a store in the folder `out`, as `padless prepare` does.
 
     `data` is a path, glob or URL, a list of those, an iterable of dicts, a `datasets.Dataset` or a pandas frame.

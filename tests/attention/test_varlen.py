@@ -14,6 +14,7 @@ from padless.planning.micro import Layout
 from padless.probing.probe import probe
 from tests.encoders import tiny_encoder
 from tests.support import packed_errors, tiny_model
+from tests.translators import tiny_translator
 
 
 @pytest.fixture
@@ -27,10 +28,12 @@ def kernel_calls(monkeypatch):
         assert enable_gqa or key.shape == query.shape or torch.__version__ < "2.12"
         calls.append(window_size)
         (left, right), outputs = window_size, []
-        for start, end in pairwise(query_edges.tolist()):
-            back = torch.arange(end - start)[:, None] - torch.arange(end - start)
+        for (start, end), (first, last) in zip(
+            pairwise(query_edges.tolist()), pairwise(key_edges.tolist()), strict=True
+        ):
+            back = torch.arange(end - start)[:, None] - torch.arange(last - first)
             seen = ((back <= left) | (left < 0)) & ((-back <= right) | (right < 0))
-            q, k, v = (x[start:end].transpose(0, 1) for x in (query, key, value))
+            q, k, v = (x.transpose(0, 1) for x in (query[start:end], key[first:last], value[first:last]))
             outputs.append(F.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True).transpose(0, 1))
         return torch.cat(outputs)
 
@@ -60,6 +63,11 @@ def test_what_the_kernel_cannot_do_goes_to_the_groups(kernel_calls, dtype, size,
 def test_an_encoders_window_reaches_both_ways(kernel_calls):
     verdict = probe(tiny_encoder("modernbert"), "tiny", "bf16", Layout(99), 60, task="masked").verdict
     assert (verdict.path, set(kernel_calls)) == ("packed", {(3, 3), (-1, -1)})
+
+
+def test_cross_attention_has_the_boundaries_of_both_sides(kernel_calls):
+    verdict = probe(tiny_translator(), "tiny", "bf16", Layout(99, few_sizes=True), 60, task="translation").verdict
+    assert (verdict.path, set(kernel_calls)) == ("packed", {(-1, 0), (-1, -1)})
 
 
 def test_a_window_of_zero_is_no_window(kernel_calls):

@@ -34,7 +34,7 @@ def test_flags_override_the_yaml_and_model_replaces_its_section():
         ("", ["--steps", "many"], "--steps is 'many'"),
         ("", ["--steps", "0"], "--steps is 0. Give a number of at least 1"),
         ("", ["--lr", "nan"], "--lr is nan"),
-        ("", ["--schedule", "step"], "'cosine', 'linear', 'constant', 'wsd' or"),
+        ("", ["--schedule", "step"], "'cosine', 'linear', 'constant', 'wsd', "),
         ("", ["--out", ""], "--out is empty"),
         ("  shedule: linear\n", [], "run.yaml: optimizer.shedule is not an option. Did you mean optimizer.schedule"),
         ("", ["--learning-rate", "1"], "Did you mean --lr"),

@@ -9,7 +9,7 @@ import padless
 from padless import api
 from padless.attention import varlen
 from padless.config import options
-from tests import encoders
+from tests import encoders, translators
 from tests.processes import run
 from tests.support import (
     PACKED,
@@ -95,6 +95,22 @@ def test_masked_training_gives_the_cpus_weights_and_is_packed_in_bf16(kind, opti
     assert relative(*changes) < 1e-4
     padless.train(out="half", device="cuda", precision="bf16", dropout=0.1, **shared)
     assert flat(encoders.saved("half/model").values()).isfinite().all()
+
+
+@pytest.mark.parametrize("kind", [*translators.PACKED, "t5"])
+def test_translation_gives_the_cpus_weights_and_trains_in_bf16(kind):
+    start = translators.save_translator("start", kind)
+    store = translators.pair_store(translators.sentences([12, 3, 9, 9, 1, 14]), start)
+    shared = {"task": "translation", "model": start, "data": store, "steps": 3, "optimizer": "momentum", "lr": 0.1}
+    shared |= {"label_smoothing": 0.1, "smoothing": 0.1, "eval_data": store, "metrics": "loss"}
+    for device in ("cpu", "cuda"):
+        padless.train(out=device, device=device, precision="fp32", dropout=0, **shared)
+    before, on_cpu, on_gpu = (
+        flat(translators.load_translator(f).parameters()) for f in (start, "cpu/model", "cuda/model")
+    )
+    assert relative(on_gpu - before, on_cpu - before) < 1e-4
+    padless.train(out="half", device="cuda", precision="bf16", require_packed=kind != "t5", dropout=0.1, **shared)
+    assert flat(translators.load_translator("half/model").parameters()).isfinite().all()
 
 
 def test_cuda_and_bf16_are_chosen_unasked_and_dropout_trains():

@@ -20,6 +20,8 @@ def test_polynomial_decay_counts_from_the_first_step_and_then_stays():
         ("cosine", 4, [0.25, 0.5]),
         ("linear", 2, [0.5, 1, 0.75, 0.5, 0.25]),
         ("linear", 0, [1]),
+        ("inverse-sqrt", 2, [0.5, 1, (2 / 3) ** 0.5, 0.5**0.5]),
+        ("inverse-sqrt", 0, [1, 0.5**0.5]),
         ("constant", 2, [0.5, 1, 1, 1]),
     ],
 )

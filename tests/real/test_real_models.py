@@ -13,6 +13,7 @@ from benchmarks import data
 from padless.files import hub
 from padless.store.store import Store
 from tests.support import load, packed_errors
+from tests.translators import files
 
 pytestmark = pytest.mark.slow
 
@@ -93,3 +94,10 @@ def test_a_run_pins_its_models_revision(cli, monkeypatch):
     monkeypatch.setattr(hub, "snapshot_download", lambda *a, **k: asked.append(k["revision"]) or download(*a, **k))
     assert "from the checkpoint of step 1" in cli(*command, "--steps", 2)
     assert asked == [commit]
+
+
+def test_t5_is_tuned_with_its_instruction_and_translates(cli):
+    sides = [["The house is small.", "A man is reading a book."], ["Das Haus ist klein.", "Ein Mann liest ein Buch."]]
+    flags = ("--source-prefix", "translate English to German: ", "--steps", 1, "--keep-last", 0, "--out", "run")
+    assert "padded" in cli("train", "--task", "translation", "--model", "google-t5/t5-small", *files(sides), *flags)
+    assert cli("translate", "--model", "run/model", "a.en").splitlines() == sides[1]

@@ -23,14 +23,15 @@ def inputs(count=30):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 2e-2)])
-@pytest.mark.parametrize("z_loss", [0, 0.1])
+@pytest.mark.parametrize(("z_loss", "smoothing"), [(0, 0), (0.1, 0), (0, 0.2), (0.1, 0.2)])
 @pytest.mark.parametrize(("scale", "cap"), [(1, None), (0.25, None), (1, 3), (2, 3)])
-def test_loss_and_gradients_equal_the_formula_in_double_precision(scale, cap, dtype, tolerance, z_loss):
+def test_loss_and_gradients_equal_the_formula_in_double_precision(scale, cap, dtype, tolerance, z_loss, smoothing):
     leaves, targets = inputs()
     logits = F.linear(*(leaf.double() for leaf in leaves)) * scale
     logits = cap * torch.tanh(logits / cap) if cap else logits
-    expected = F.cross_entropy(logits, targets, reduction="sum") + z_loss * logits.logsumexp(1).square().sum()
-    found = head_loss(*leaves, targets, LogitRule(scale, cap), dtype, 1, z_loss)[0]
+    expected = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
+    expected = expected + z_loss * logits.logsumexp(1).square().sum()
+    found = head_loss(*leaves, targets, LogitRule(scale, cap), dtype, 1, z_loss, smoothing)[0]
     assert found.item() == pytest.approx(expected.item(), rel=tolerance)
     for ours, theirs in zip(*(torch.autograd.grad(loss / 7, leaves) for loss in (found, expected)), strict=True):
         assert relative(ours, theirs) < tolerance

@@ -188,6 +188,31 @@ print(output[0, 2].tolist())
     assert json.loads(printed.stdout or "0") == pytest.approx(expected.tolist(), abs=1e-5), printed.stderr
 
 
+def test_a_preset_saves_a_tokenizer_that_names_no_class_so_that_it_loads_alike(cli):
+    (save_encoder("start") / "tokenizer_config.json").write_text('{"do_lower_case": false}')  # As on the Hub.
+    cli(*command("nezha", "--tokenizer", "start", *TINY, "--steps", 1))
+    ours, theirs = (transformers.AutoTokenizer.from_pretrained(folder) for folder in ("run/model", "start"))
+    assert (ours("red", "cat"), ours.mask_token) == (theirs("red", "cat"), "[MASK]")
+
+
+def test_records_masked_by_transformers_collator_keep_their_masks(bert, cli):
+    records = [{"input_ids": [2, 4, 9, 7, 3], "labels": [-100, 8, -100, 6, -100]}]
+    printed = cli(*command(bert, "--steps", 1, "--dropout", 0, records=records))
+    ids, labels = (torch.tensor(column) for column in records[0].values())
+    expected = plain_losses(load_encoder(bert), [(ids, labels, ids * 0, None)])[0].item()
+    assert (read_jsonl("run/metrics.jsonl")[0]["loss"], "each record's own" in printed) == (
+        pytest.approx(expected),
+        True,
+    )
+
+
+def test_what_is_likely_a_mistake_gets_a_note(bert, cli, caplog):
+    flags = ("--steps", 3, "--schedule", "polynomial", "--decay-steps", 1, "--decay-filter", "bias", "nrom", *PAIRS)
+    cli(*command(bert, *flags, records=articles([400, 1])))
+    for note in ("the rate is 0 after step 1", "--decay-filter nrom: is in the name of no", "where half should be"):
+        assert note in caplog.text
+
+
 def test_lower_casing_is_saved_with_the_tokenizer(bert, cli):
     cli(*command(bert, "--steps", 1, "--lower-case", records=[{"text": "RED Cat"}]))
     assert json.loads(Path("run/run.json").read_text())["data"]["ledger"]["unknown_tokens"] == 0
@@ -235,4 +260,7 @@ def test_bad_input_is_named(bert, llama, cli):
     ]:
         assert message in cli.fails(*arguments)
     assert "single document" in cli.fails(*command(bert, "--next-sentence", records=RECORDS[:1]))
+    assert "single document" in cli.fails(
+        *command(bert, "--next-sentence", "--stream", "--steps", 1, records=RECORDS[:1])
+    )
     assert "a.jsonl:1: has the id 77" in cli.fails(*command(bert, records=[{"input_ids": [2, 77, 3]}]))

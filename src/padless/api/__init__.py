@@ -1,6 +1,6 @@
 """The stages wired together: one function for each command that needs a model."""
 
-from padless.api.tools import evaluate, export, generator, verify
-from padless.api.training import Run, train
+from padless.api.tools import evaluate, export, generator, translations, verify
+from padless.api.training import Run, result_of, train
 
-__all__ = ["Run", "evaluate", "export", "generator", "train", "verify"]
+__all__ = ["Run", "evaluate", "export", "generator", "result_of", "train", "translations", "verify"]

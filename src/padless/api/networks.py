@@ -1,5 +1,6 @@
 """From a model's name to a network that has passed the probe, on every rank."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,28 +16,35 @@ from padless.errors import UserError
 from padless.files.folders import fetched
 from padless.models import devices
 from padless.models.layers import attention_par, checkpoint_activations, compile_layers, first_layers, positions_of
-from padless.models.source import PRESETS, Source, open_source, rope_barrier
+from padless.models.source import PRESETS, Source, is_preset, open_source, rope_barrier
 from padless.models.weights import empty_model, load_model
 from padless.planning.micro import Layout
+from padless.preparing.pair_vocabulary import vocabulary_for
 from padless.preparing.prepare import tokenizer_for
 from padless.probing.probe import Verdict, probe
 from padless.tasks.kinds import NETWORKS
+from padless.tasks.network import Network
 from padless.training import memory
-from padless.training.parallel import Parallel, replicated, sharded
+from padless.training.parallel import Parallel, gathered, replicated, sharded
 from padless.training.ranks import Ranks
 
 
 @dataclass(frozen=True)
 class Built:
+    source: Source
     model: Any
+    network: Network  # Bare. It is called through `parallel`.
     parallel: Parallel
     layout: Layout
     verdict: Verdict
     compiled: bool
 
 
-def find_source(options: ModelOptions, task: str, cache: Path) -> Source:
+def find_source(options: ModelOptions, task: str, cache: Path, datas: Sequence[DataOptions] = ()) -> Source:
+    """A new translation model takes its vocabulary from `datas`."""
     tokenizer, weights = (name and fetched(name, cache) for name in (options.tokenizer, options.weights))
+    if task == "translation" and datas and is_preset(options.name):
+        tokenizer = vocabulary_for(tokenizer, datas, cache)
     return open_source(replace(options, name=fetched(options.name, cache), tokenizer=tokenizer, weights=weights), task)
 
 
@@ -68,6 +76,7 @@ def build(
     seed: int = 0,
     dropout: float | None = None,
     z_loss: float = 0.0,
+    smoothing: float = 0.0,
     pairs: bool = False,
 ) -> Built:
     """Rank 0 probes for all. A model to be sharded is whole only on its host, and is probed in its first layers."""
@@ -120,9 +129,19 @@ def build(
         quicken_dropout(model)
     if compiled:
         compile_layers(model)
-    network = NETWORKS[source.task](model, rule, precision, z_loss)
+    network = NETWORKS[source.task](model, rule, precision, z_loss, smoothing)
     if shards > 1:
         parallel = sharded(network, models.pop().state_dict() if models else {}, ranks, shards, device)
     else:
         parallel = replicated(network, ranks) if training else Parallel(network, ranks)
-    return Built(model, parallel, layout, verdict, compiled)
+    return Built(source, model, network, parallel, layout, verdict, compiled)
+
+
+def whole_model(built: Built) -> Any:
+    """A stock model of its own with the weights as they are now. Every rank calls this, and rank 0 alone gets it."""
+    weights = gathered(built.model) if built.parallel.shards > 1 else built.model.state_dict()
+    if built.parallel.ranks.rank:
+        return None
+    (model := empty_model(built.source)).load_state_dict(weights, assign=True)
+    model.tie_weights()
+    return model

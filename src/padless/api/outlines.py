@@ -58,13 +58,11 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
         start = Start(*checkpoints.read_named(config.from_checkpoint, cache, ranks), is_own=False)
         config = inherit(config, start.about.definition, fork=True)
 
-    source = find_source(config.model, config.task, cache)
+    source = find_source(config.model, config.task, cache, config.sources or [config.data])
     tokenizer = find_tokenizer(source, config.data)
     max_length = max_length_of(source, config.plan.max_length)
     stores = Stores(config, tokenizer, run.folder, run.earlier["stores"] if earlier else {})
     data = supply(config, stores, max_length)
-    if config.eval.every and not data.held_out:
-        raise UserError("--eval-every has nothing to score. Add --eval-data or --eval-fraction.")
     inputs = _inputs(source, tokenizer, data)
     if any(theirs != inputs for theirs in ranks.each(lambda: inputs)):
         raise UserError("The ranks read different data or models. Give every machine the same files, or URLs.")
@@ -93,7 +91,8 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
         and steps != start.about.definition.steps
     ):
         optimizer = replace(optimizer, decay_steps=min(optimizer.decay_steps, steps - first_step))  # No sudden drop.
-    config = replace(config, optimizer=optimizer)
+    held_out = defaults.held_out(config.eval, config.task, optimizer.schedule, steps, is_there=bool(data.held_out))
+    config = replace(config, optimizer=optimizer, eval=held_out)
     definition = Definition(options_of(config), inputs, steps, first_step, offset)
 
     if earlier:
@@ -107,6 +106,8 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
             f"warm-up outlasts the run: {warmup:,} steps of {steps:,}, so the rate only reaches "
             f"{steps / warmup:.2%} of --lr. Lower --warmup-steps."
         )
+    if optimizer.schedule == "polynomial" and not rate(steps, optimizer, steps) and optimizer.lr:
+        warn(f"the rate is 0 after step {optimizer.decay_steps} of {steps}. Raise --decay-steps or --end-lr.")
     return Outline(config, source, tokenizer, data, stores, definition, start)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from padless.api.scoring import HELD_OUT
 from padless.api.stores import Stores
 from padless.config import defaults
 from padless.config.options import DataOptions, PlanOptions, SourceOptions, TrainConfig
@@ -16,25 +17,27 @@ from padless.config.tree import as_keywords
 from padless.encoding.encoder import PLAIN_CHATS
 from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError, naming, warn
+from padless.files.paths import cache_folder
 from padless.loading.feed import Feed
 from padless.loading.steps import Step
 from padless.loading.stream import BUFFER_MB, Stream, StreamFeed
-from padless.planning.account import Data, overlap, select
+from padless.planning.account import Data, check_pairs, overlap, select
 from padless.planning.micro import Layout, deal, imbalance
 from padless.planning.mixture import Mixture, MixturePlan, Part, epochs_by_label
 from padless.planning.plan import Plan
 from padless.preparing.prepare import alike
+from padless.store.copies import store_folder
 from padless.store.manifest import Ledger
 from padless.training.loop import Progress
 from padless.training.ranks import Ranks
 
 TOLERATED_IMBALANCE = 1.1
-HELD_OUT = "held-out"
 
 
 class Stored:
     def __init__(self, config: TrainConfig, stores: Stores, max_length: int) -> None:
         self.held_out: dict[str, Data] = {}
+        self.files: dict[str, DataOptions] = {}  # Of the held-out sets that are read from files.
         parts = []
         for source in config.sources or [None]:
             with naming(f"Source {source.name}") if source else nullcontext():
@@ -50,7 +53,7 @@ class Stored:
             [part.data.store.manifest.digest, part.share, part.repeats, part.data.selection.tally.examples]
             for part in parts
         ]
-        self.options = _planned(config, max_length, self.ledgers, self.mixture.tokens(unit), self.longest)
+        self.options = _planned(config, max_length, self.ledgers, self.mixture.tokens(unit), self.mixture.largest)
         self.plan: Plan | MixturePlan = self.mixture.plan(self.options, config.seed)
         self.epoch_steps, self.step_tokens = self.plan.epoch_steps, self.plan.step_tokens
 
@@ -109,12 +112,16 @@ class Streamed:
         settings |= as_keywords(config.masking)
         made = partial(Stream, settings.pop("data"), tokenizer=stores.tokenizer, max_length=max_length, **settings)
         sample, self.stop_ids = made().sample()
+        if config.masking.next_sentence and sample.tally.examples == 1:
+            check_pairs(made().sample(int((config.plan.buffer_mb or BUFFER_MB) * 2**20))[0].tally, config.data.paths[0])
         if not sample.tally.targets:
             raise UserError(
                 f"{config.data.paths[0]}: has no target to train on. `padless prepare` says what becomes of it."
             )
         self.held_out: dict[str, Data] = {}
-        self.ledgers, self.longest, self.eval_options = [sample.ledger], max_length, config.data
+        self.files: dict[str, DataOptions] = {}
+        self.ledgers, self.eval_options = [sample.ledger], config.data
+        self.longest = max_length * (2 if sample.ledger.pairs else 1)
         self.options = _planned(config, max_length, self.ledgers, None, max_length)
         self.epoch_steps, self.step_tokens = None, self.options.step_tokens or 0
         self.stream = made(
@@ -155,14 +162,17 @@ def supply(config: TrainConfig, stores: Stores, max_length: int) -> Stored | Str
     """With the sets of --eval-data added to what it holds out."""
     found = (Streamed if config.plan.stream else Stored)(config, stores, max_length)
     sources: dict[str, DataOptions] = {source.name: source for source in config.sources or ()}
-    for name, paths in config.eval.sets(HELD_OUT).items():
-        options = replace(sources.get(name, found.eval_options), paths=paths, max_tokens=None, hold_out=0)
+    for name, files in config.eval.sets(HELD_OUT).items():
+        named: dict[str, Any] = {**files, "max_tokens": None, "hold_out": 0, "max_ratio": None}
+        options = replace(sources.get(name, found.eval_options), **named)
         if name not in (*sources, HELD_OUT):  # Another kind of data, which the training data's templates do not fit.
             options = replace(options, templates=None, transform=None, demonstrations=None)
         with naming(f"--eval-data {name}") if name != HELD_OUT else nullcontext():
             if name in found.held_out:
                 raise UserError("Some of the training data is held out under this name. Give --eval-data NAME=PATH.")
             found.held_out[name] = select(stores.open(f"held-out/{name}", options), max_length, config.masking)
+        if not store_folder(options.paths[0], cache_folder(config.machine.cache_dir)):
+            found.files[name] = options
     return found
 
 

@@ -1,37 +1,49 @@
 """What is done with a model beside training it."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import islice
 
 import torch
 
-from padless.api.networks import Built, build, find_source, find_tokenizer, max_length_of
-from padless.config import defaults
-from padless.config.options import DataOptions, EvalConfig, ExportConfig, GenerateConfig, ModelOptions, VerifyConfig
+from padless.api.networks import build, find_source, find_tokenizer, max_length_of
+from padless.api.scoring import HELD_OUT, Scorer, TextScorer
+from padless.config.options import (
+    DataOptions,
+    EvalConfig,
+    ExportConfig,
+    GenerateConfig,
+    ModelOptions,
+    TranslateConfig,
+    VerifyConfig,
+)
 from padless.encoding.encoder import Encoder
 from padless.errors import UserError, warn
 from padless.evaluation.generation import complete
-from padless.evaluation.scores import Score, score
+from padless.evaluation.scores import Score
+from padless.evaluation.translating import Translator
 from padless.files import hub
 from padless.files.folders import open_folder
+from padless.files.inputs import expand
 from padless.files.paths import cache_folder
-from padless.loading.feed import Feed
-from padless.loading.steps import Step
 from padless.models.devices import choose_device
 from padless.models.export import Export
 from padless.models.layers import positions_of
 from padless.models.source import open_source
 from padless.models.weights import allocate, empty_model, load_model
-from padless.planning.account import Account, Data, select
-from padless.planning.plan import Plan
+from padless.planning.account import Account, select
 from padless.planning.tables import write_parquet
 from padless.preparing.prepare import open_data
 from padless.probing.probe import Verdict
+from padless.readers.read import Reader
 from padless.store.copies import store_folder
 from padless.store.store import Store
 from padless.training import checkpoints
 from padless.training.folder import MODEL_MARK
 from padless.training.ranks import Ranks, joined
+
+LINES_AT_ONCE = 2048
 
 
 def evaluate(config: EvalConfig) -> tuple[Score, Account, Verdict]:
@@ -39,19 +51,19 @@ def evaluate(config: EvalConfig) -> tuple[Score, Account, Verdict]:
     with joined(device := choose_device(machine.device)) as ranks:
         source = find_source(config.model, config.task, cache)
         max_length = max_length_of(source, config.max_length)
-        data = select(open_data(config.data, find_tokenizer(source, config.data), cache), max_length, config.masking)
+        if source.options.from_scratch:
+            warn(f"{config.model.name} is scored with random weights.")
+        tokenizer = find_tokenizer(source, config.data)
+        data = select(open_data(config.data, tokenizer, cache), max_length, config.masking)
         built = build(source, machine, device, ranks, max_length, pairs=config.masking.next_sentence)
         if not machine.micro_tokens:  # Scoring keeps no activations, so it needs less than the probe's gradients took.
             built = replace(built, layout=replace(built.layout, micro_tokens=min(built.layout.micro_tokens, 8192)))
-        return scored(built, data, device), data.account, built.verdict
-
-
-def scored(built: Built, data: Data, device: torch.device, before_pass: Callable[[], None] = lambda: None) -> Score:
-    plan, ranks = Plan(data.selection, defaults.DOCUMENT_STEP_TOKENS, seed=0), built.parallel.ranks
-    pieces = map(plan.step, range(plan.epoch_steps))
-    place = (built.layout, device, ranks.rank, ranks.size)
-    steps = (Step(data.store, data.selection.objective, step, *place, gather=ranks.gather) for step in pieces)
-    return score(built.parallel.network, Feed(steps, before_pass), ranks.summed)
+        scorer = Scorer(built, {HELD_OUT: data}, device)
+        if config.task != "translation":
+            return scorer.losses(), data.account, built.verdict
+        files = {} if store_folder(config.data.paths[0], cache) else {HELD_OUT: config.data}
+        texts = TextScorer(scorer, tokenizer, config.search, max_length, files, config.data.target_lang)
+        return texts(("bleu", "chrf"), None, lambda _: None), data.account, built.verdict
 
 
 def verify(config: VerifyConfig) -> Verdict:
@@ -70,12 +82,34 @@ def generator(config: GenerateConfig) -> Callable[[str], str]:
     return lambda prompt: complete(model, tokenizer, encoder.prompt(prompt, chat=chat), config, positions_of(model))
 
 
+def translations(config: TranslateConfig, *, one_by_one: bool = False) -> Iterator[str]:
+    """A line for each line. Unless `one_by_one`, many are read at once, so that like lengths share a batch."""
+    read = {name: getattr(config, name) for name in ("encoding", "source_lang", "target_lang", "source_prefix")}
+    options, inputs = DataOptions(**read), expand(config.files or ("-",))
+    source = find_source(config.model, "translation", cache_folder(config.cache_dir))
+    tokenizer, model = find_tokenizer(source, options), load_model(source, choose_device(config.device)).eval()
+    translator = Translator(tokenizer, config.search, max_length_of(source, config.max_length), positions_of(model))
+    for file in inputs:
+        records = Reader(options, ()).records(file, as_lines=True)
+        lines = enumerate(sys.stdin, 1) if one_by_one else ((record.line, str(record.content)) for record in records)
+        while held := list(islice(lines, 1 if one_by_one else LINES_AT_ONCE)):
+            sources = translator.encoded([line for _, line in held])
+            for (number, _), ids in zip(held, sources, strict=True):
+                if len(ids) > translator.room:
+                    parts = -(-len(ids) // translator.room)
+                    warn(
+                        f"{file.name}:{number}: has {len(ids)} tokens, too long for --max-length. It is translated in "
+                        f"{parts} parts."
+                    )
+            yield from translator(model, sources)
+
+
 def export(config: ExportConfig) -> int | tuple[int, Account]:
     """Returns a checkpoint's step or, of a store, the rows written and what became of its tokens."""
     cache = cache_folder(config.cache_dir)
     if (out := open_folder(config.out, cache)).names():
         raise UserError(f"{out}: already holds something. Choose another --out.")
-    if store := store_folder(config.folder, cache):
+    if store := len(config.folders) == 1 and store_folder(config.folders[0], cache):
         if config.pack and not config.max_length:
             raise UserError("--pack needs the length of a row. Add --max-length.")
         data, file = select(Store(store), config.max_length or 2**31 - 1), out.local
@@ -86,13 +120,20 @@ def export(config: ExportConfig) -> int | tuple[int, Account]:
         out.send(file, "")
         out.forget("")
         return rows, data.account
-    about, path = checkpoints.read_named(config.folder, cache, Ranks())
-    files = path / checkpoints.ABOUT_MODEL
+    read = [checkpoints.read_named(folder, cache, Ranks()) for folder in config.folders]
+    about, files = read[-1][0], read[-1][1] / checkpoints.ABOUT_MODEL
+    for folder, (other, _) in zip(config.folders, read, strict=True):
+        if any(
+            other.definition.inputs[part] != about.definition.inputs[part] for part in ("starting model", "vocabulary")
+        ):
+            raise UserError(
+                f"{folder}: is of another model than {config.folders[-1]}. Average the checkpoints of one run."
+            )
     options = ModelOptions(name=str(files), trust_remote_code=config.trust_remote_code)
     model = empty_model(open_source(options, about.definition.options["--task"]))
     allocate(model, torch.device("cpu"))
     model.tie_weights()
-    checkpoints.load(path, checkpoints.state_of(model))
+    checkpoints.load_mean([path for _, path in read], checkpoints.state_of(model), config.which)
     dtype = about.definition.options["--save-dtype"]
     with out.writing("", last=MODEL_MARK) as target:
         Export(dtype, hub.read_files(files, ("**/*",))).in_precision(config.save_dtype or dtype).save(

@@ -1,20 +1,21 @@
 """`train`: an outline, a network, the loop and the run's folder, put together."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from padless.api.networks import Built, build
+from padless.api.networks import Built, build, whole_model
 from padless.api.outlines import Outline, outline
-from padless.api.supplies import HELD_OUT, Stored, Streamed, used_tokenizer
-from padless.api.tools import scored
-from padless.config.options import TrainConfig, TrainingMachineOptions
+from padless.api.scoring import Scorer, TextScorer
+from padless.api.supplies import Stored, Streamed, used_tokenizer
+from padless.config.options import METRICS, OF_TRANSLATIONS, TrainConfig, TrainingMachineOptions
 from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError
-from padless.evaluation.scores import Score, pooled
+from padless.evaluation.choosing import best_of
+from padless.evaluation.scores import Score
 from padless.files.folders import open_folder
 from padless.files.paths import cache_folder
 from padless.files.ranks import local_rank
@@ -22,18 +23,19 @@ from padless.models import devices
 from padless.models.export import Export, plan_export
 from padless.models.layers import weight_count
 from padless.models.weights import empty_model
+from padless.optim.averaging import SMOOTHED, Copies
 from padless.optim.scale import loss_scale
 from padless.optim.thor import Thor
 from padless.optim.updater import STATES, Updater
-from padless.planning.account import Data
 from padless.probing.probe import Verdict
 from padless.training import checkpoints, loop, memory
-from padless.training.folder import RunFolder, claimed
-from padless.training.parallel import gathered, shard_count
+from padless.training.folder import MODEL, RunFolder, claimed
+from padless.training.parallel import shard_count
 from padless.training.profiling import profiled
 from padless.training.ranks import Ranks, joined
 from padless.training.retention import check_space
 from padless.training.saving import Event, Saver
+from padless.training.validation import Validation
 from padless.training.watch import Stopped, Watch
 
 
@@ -71,8 +73,15 @@ def _train(config: TrainConfig) -> Generator[Any]:
         config, data, definition, start = ours.config, ours.data, ours.definition, ours.start
         built, updater, export, machine = _ready(ours, run, ranks, device)
         tensors, progress = checkpoints.state_of(built.model, updater.optimizer), _progress(ours, machine)
-        if start:
+        if start and not start.is_own:
             ranks.each(lambda: checkpoints.load(start.path, tensors))
+        copies = Copies(
+            built.model, (f"best-{metric}" for metric in config.eval.metrics or ()), config.optimizer.smoothing
+        )
+        tensors |= copies.state()  # A fork begins these anew.
+        if start and start.is_own:
+            ranks.each(lambda: checkpoints.load(start.path, tensors))
+        if start:
             ranks.each(lambda: None if local_rank() else folder.forget(checkpoints.CHECKPOINTS))
         numbers = range(progress.step + definition.offset, definition.steps + definition.offset)
         feed = data.feed(numbers, progress, built.layout, device, ranks, watch)
@@ -86,17 +95,20 @@ def _train(config: TrainConfig) -> Generator[Any]:
 
         resumed = start.about if start and start.is_own else None
         with watch.listening():
-            summary = partial(_summary, ours, built.verdict, seen)
+            summary = partial(_summary, ours, built.verdict, seen, progress)
             ranks.first(lambda: run.begin(config, summary, progress, resumed.metrics_bytes if resumed else 0))
             ranks.first(ours.stores.upload)
+            evaluate = _evaluation(ours, run, Scorer(built, data.held_out, device, watch)) if data.held_out else None
+            validation = Validation(
+                config.eval, config.optimizer, built.parallel, copies, progress.evaluations, evaluate
+            )
             events = loop.train(
                 built.parallel,
                 updater,
                 progress,
                 feed,
                 seed=config.seed,
-                evaluate=partial(_scores, built, data.held_out, device, watch) if data.held_out else None,
-                evaluate_every=config.eval.every,
+                validation=validation,
             )
             if machine.profile:
                 events = profiled(events, len(numbers), folder, ranks.rank)
@@ -115,7 +127,7 @@ def _train(config: TrainConfig) -> Generator[Any]:
             for event in saver.following(run.recording(events)):
                 yield event
             if not isinstance(event, Stopped):
-                _save_model(ours, built, export, run)
+                _save_models(validation, built, export, run)
 
 
 def _ready(
@@ -123,12 +135,16 @@ def _ready(
 ) -> tuple[Built, Updater, Export, TrainingMachineOptions]:
     """All that needs memory, and the choices made for this machine. What cannot fit is refused before it is loaded."""
     config, source, data = ours.config, ours.source, ours.data
-    empty, states = empty_model(source), STATES[config.optimizer.name]
+    empty, states = empty_model(source), STATES[config.optimizer.name] + bool(config.optimizer.smoothing)
     machine, shards = _machine(ours, empty, ranks, device), shard_count(config.machine, ranks.size)
     assert config.save_dtype and config.plan.max_length
     export = plan_export(source, empty, used_tokenizer(data, ours.tokenizer), data.stop_ids, config.save_dtype)
     ranks.each(lambda: memory.check_fit(config.model.name, empty, device, states, shards, ranks.size))
-    ranks.first(lambda: check_space(run, config.checkpoints, weight_count(empty), states, export))
+    ranks.first(
+        lambda: check_space(
+            run, config.checkpoints, weight_count(empty), states + len(config.eval.metrics or ()), export
+        )
+    )
 
     built = build(
         source,
@@ -140,6 +156,7 @@ def _ready(
         seed=config.seed,
         dropout=config.dropout,
         z_loss=config.z_loss,
+        smoothing=config.label_smoothing,
         pairs=config.masking.next_sentence,
     )
     if is_thor := config.optimizer.name == "thor":  # Every row of a layer counts towards its factors.
@@ -150,7 +167,9 @@ def _ready(
             )
         built = replace(built, layout=replace(built.layout, few_sizes=False))
     updater = (Thor if is_thor else Updater)(built.model, config.optimizer, ours.definition.steps, built.parallel)
-    tokens = machine.micro_tokens or memory.fit_micro_tokens(built.parallel, built.layout, device, data.longest)
+    tokens = machine.micro_tokens or memory.fit_micro_tokens(
+        built.parallel, built.network, built.layout, device, data.longest
+    )
     built = replace(built, layout=replace(built.layout, micro_tokens=tokens))
     return built, updater, export, replace(machine, micro_tokens=tokens, compile=built.compiled)
 
@@ -185,17 +204,28 @@ def _progress(ours: Outline, machine: TrainingMachineOptions) -> loop.Progress:
     return replace(progress, scale=loss_scale(ours.config.loss_scale, machine.precision, progress.scale))
 
 
-def _scores(built: Built, sets: dict[str, Data], device: torch.device, watch: Watch) -> Score:
-    scores = {name: scored(built, data, device, watch) for name, data in sets.items()}
-    return scores[HELD_OUT] if scores.keys() == {HELD_OUT} else pooled(scores)
+def _evaluation(ours: Outline, run: RunFolder, scorer: Scorer) -> Callable[[int], Score]:
+    config, metrics = ours.config, ours.config.eval.metrics or ()
+    assert config.plan.max_length
+    texts = TextScorer(
+        scorer, ours.tokenizer, config.search, config.plan.max_length, ours.data.files, config.data.target_lang
+    )
+
+    def evaluate(step: int) -> Score:
+        if {*metrics}.isdisjoint(OF_TRANSLATIONS) or (not step and config.model.from_scratch):  # That would be noise.
+            return scorer.losses()
+        return texts(metrics, config.eval.command, partial(run.write_translations, step))
+
+    return evaluate
 
 
-def _summary(ours: Outline, verdict: Verdict, seen: dict[str, int | None]) -> dict[str, Any]:
+def _summary(ours: Outline, verdict: Verdict, seen: dict[str, int | None], progress: loop.Progress) -> dict[str, Any]:
     held_out = {
         name: {**asdict(data.account), "also_in_training": seen[name]} for name, data in ours.data.held_out.items()
     }
     return {
         "steps": ours.definition.steps,
+        "model": result_of(ours.config, progress),
         "probe": asdict(verdict),
         **ours.data.account(),
         "held_out": held_out,
@@ -204,9 +234,21 @@ def _summary(ours: Outline, verdict: Verdict, seen: dict[str, int | None]) -> di
     }
 
 
-def _save_model(ours: Outline, built: Built, export: Export, run: RunFolder) -> None:
-    model = built.model
-    if built.parallel.shards > 1 and (weights := gathered(model)):
-        (model := empty_model(ours.source)).load_state_dict(weights, assign=True)
-        model.tie_weights()
-    built.parallel.ranks.first(lambda: run.finish(partial(export.save, model)))
+def _save_models(validation: Validation, built: Built, export: Export, run: RunFolder) -> None:
+    """The best by each metric, and then the result."""
+    options = validation.options
+    copies = {f"best-{metric}": f"best-{metric}" for metric in options.metrics or ()}
+    for name, copy in (copies | {MODEL: f"best-{options.select}" if options.select in METRICS else SMOOTHED}).items():
+        with validation.using(copy):
+            built.parallel.ranks.first(partial(run.write_model, name, partial(export.save, whole_model(built))))
+
+
+def result_of(config: TrainConfig, progress: loop.Progress) -> dict[str, Any]:
+    """Which weights the run's model has, or would have if it ended now."""
+    is_chosen = config.eval.select in METRICS and len(progress.evaluations) > 1
+    step = best_of(progress.evaluations, config.eval.watched)["step"] if is_chosen else progress.step
+    return {
+        "step": step,
+        "best_by": config.eval.select if is_chosen else None,
+        "smoothed": bool(config.optimizer.smoothing),
+    }

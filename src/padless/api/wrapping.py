@@ -53,7 +53,7 @@ class Wrapped(nn.Module):
 
 
 def wrap(model: Any, *, z_loss: float = 0.0, require_packed: bool = False) -> Wrapped:
-    """Probe a stock causal or masked model, and return a module from a micro-batch to its share of the step's loss.
+    """Probe a stock model of any task, and return a module from a micro-batch to its share of the step's loss.
 
     Call `backward` on each share, then step the optimizer. Once `torch.distributed` is set up, a share is multiplied by
     the world size, since data parallelism averages: wrap the result, not the model, in DDP or FSDP. It follows the
@@ -71,6 +71,7 @@ def wrap(model: Any, *, z_loss: float = 0.0, require_packed: bool = False) -> Wr
         vars(module).pop("forward", None)
     name, layout = type(model).__name__, Layout(defaults.MAX_LENGTH, barrier=rope_barrier(model.config))
     task = "masked" if name.endswith(("ForMaskedLM", "ForPreTraining")) else "causal"
+    task = "translation" if model.config.is_encoder_decoder else task
     _choose_by_call(small)
     with torch.enable_grad(), torch.random.fork_rng([]), torch.autocast(small.device.type, enabled=False):
         found = probe(small, name, "fp32", layout, 2**31, task=task, require_packed=require_packed)
@@ -87,7 +88,7 @@ def _choose_by_call(model: Any) -> None:
 
     Each layer's attention chooses again, since other calls may come before its activations are recomputed.
     """
-    if (text := model.config.get_text_config())._attn_implementation != ISOLATED:
+    if (text := model.config.get_text_config())._attn_implementation != ISOLATED and not text.is_encoder_decoder:
         attentions = [module for module in layer_stack(model).modules() if type(module).__name__.endswith("Attention")]
         for module in (model, model.get_decoder(), *attentions):
             module.register_forward_pre_hook(
@@ -101,7 +102,10 @@ def _choose(config: Any, usual: str, _module: Any, _arguments: Any, keywords: di
 
 
 def _check_fit(network: Network, batch: MicroBatch) -> None:
-    model, task = network.model, "causal" if batch.token_type_ids is None else "masked"
+    model, task = (
+        network.model,
+        "translation" if batch.source else "causal" if batch.token_type_ids is None else "masked",
+    )
     if len(batch.target_ids) and task != network.task:
         raise UserError(
             f'The data is for the task {task}, and the model is not. Prepare it with task="{network.task}".'

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padless.loading.batch import on_device
+from padless.loading.batch import MicroBatch, on_device
 from padless.planning.pieces import places_in_runs
 from padless.store.index import Integers
 
@@ -15,6 +15,7 @@ from padless.store.index import Integers
 # A call is cheap on a CPU and padding is not; on a GPU it is the other way round.
 _CPU_LIKENESS, _CPU_SHORT = 0.9, 16
 _GPU_LIKENESS, _GPU_SHORT = 0.5, 64
+_PAIR_LIKENESS = 0.6  # Sentences are so short that a call costs more than their padding, on any device.
 
 
 class Groups:
@@ -63,16 +64,31 @@ class Boundaries:
         self.lengths, self.cu_seqlens, self.longest = lengths, cu_seqlens, int(lengths.max())
         self.wanted: Tensor | None = None  # The tokens whose last states are used, where those are few.
 
+    @staticmethod
+    def paired(source: MicroBatch, target: MicroBatch) -> tuple["Boundaries", "Boundaries"]:
+        """The two sides of a micro-batch, whose groups hold the same pieces."""
+        sides = Boundaries(source.lengths, source.cu_seqlens), Boundaries(target.lengths, target.cu_seqlens)
+        sides[0]._counts = sides[1]._counts = _runs(source.lengths + target.lengths, _PAIR_LIKENESS, _CPU_SHORT)
+        return sides
+
+    @cached_property
+    def _counts(self) -> list[int]:
+        return _runs(
+            self.lengths, *((_CPU_LIKENESS, _CPU_SHORT) if self.cu_seqlens.is_cpu else (_GPU_LIKENESS, _GPU_SHORT))
+        )
+
     @cached_property
     def groups(self) -> Groups:
-        device = self.cu_seqlens.device
-        likeness, short = (_CPU_LIKENESS, _CPU_SHORT) if device.type == "cpu" else (_GPU_LIKENESS, _GPU_SHORT)
-        counts: list[int] = []
-        width = 0
-        for length in self.lengths.tolist():  # The planner puts the longest first; any other order only costs calls.
-            if length <= width and (length >= likeness * width or width <= short):
-                counts[-1] += 1
-            else:
-                counts.append(1)
-                width = length
-        return Groups(self.lengths, counts, device)
+        return Groups(self.lengths, self._counts, self.cu_seqlens.device)
+
+
+def _runs(lengths: Integers, likeness: float, short: float) -> list[int]:
+    """The planner puts the longest first; any other order only costs calls."""
+    counts, width = list[int](), 0
+    for length in lengths.tolist():
+        if length <= width and (length >= likeness * width or width <= short):
+            counts[-1] += 1
+        else:
+            counts.append(1)
+            width = length
+    return counts

@@ -13,12 +13,13 @@ QUERY_BLOCK = 512  # Masks and explicit scores exist for this many queries at a 
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # The number of groups differs in every micro-batch.
-def attend(query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, settings: Settings) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, queries: Boundaries, keys: Boundaries, settings: Settings
+) -> Tensor:
     """All tensors are [tokens, heads, head size]."""
-    groups = boundaries.groups
-    reals = [None] * len(groups.shapes) if settings.causal else groups.reals
-    parts = zip(groups.split(query), groups.split(key), groups.split(value), reals, strict=True)
-    return groups.join([_group(*part, settings) for part in parts])
+    reals = [None] * len(keys.groups.shapes) if settings.causal else keys.groups.reals
+    parts = zip(queries.groups.split(query), keys.groups.split(key), keys.groups.split(value), reals, strict=True)
+    return queries.groups.join([_group(*part, settings) for part in parts])
 
 
 def _group(q: Tensor, k: Tensor, v: Tensor, real: Tensor | None, settings: Settings) -> Tensor:

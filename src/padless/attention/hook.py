@@ -23,6 +23,15 @@ class Unsupported(Exception):
     """The model asks for something that the isolated attention would silently get wrong."""
 
 
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, queries: Boundaries, keys: Boundaries, settings: Settings
+) -> Tensor:
+    """All tensors are [tokens, heads, head size]."""
+    return (varlen if varlen.serves(query, value, settings) else grouped).attend(
+        query, key, value, queries, keys, settings
+    )
+
+
 def isolated_attention(
     module: nn.Module,
     query: Tensor,
@@ -56,8 +65,7 @@ def isolated_attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     settings = Settings(scale, sliding_window or None, dropout, softcap or None, s_aux, causal, relative)
-    attend = varlen.attend if varlen.serves(query, value, settings) else grouped.attend
-    return attend(query, key, value, boundaries, settings).unsqueeze(0), None
+    return attend(query, key, value, boundaries, boundaries, settings).unsqueeze(0), None
 
 
 AttentionInterface.register(ISOLATED, isolated_attention)

@@ -32,11 +32,11 @@ def serves(query: Tensor, value: Tensor, settings: Settings) -> bool:
     )
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, settings: Settings) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, queries: Boundaries, keys: Boundaries, settings: Settings
+) -> Tensor:
     """All tensors are [tokens, heads, head size]."""
-    edges, longest = boundaries.cu_seqlens, boundaries.longest
+    edges = (queries.cu_seqlens, keys.cu_seqlens, queries.longest, keys.longest)
     reach = settings.window - 1 if settings.window else -1
     window = (reach, 0 if settings.causal else reach)
-    return varlen_attn(
-        query, key, value, edges, edges, longest, longest, scale=settings.scale, window_size=window, **_OPTIONS
-    )  # type: ignore[return-value]
+    return varlen_attn(query, key, value, *edges, scale=settings.scale, window_size=window, **_OPTIONS)  # type: ignore[return-value]

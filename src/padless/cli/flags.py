@@ -22,13 +22,14 @@ COMMANDS: dict[str, type[Section]] = {
     "eval": options.EvalConfig,
     "export": options.ExportConfig,
     "generate": options.GenerateConfig,
+    "translate": options.TranslateConfig,
     "verify": options.VerifyConfig,
     "import": options.ImportConfig,
     "demo": options.DemoConfig,
 }
 _WITH_JSON = ("prepare", "show", "eval", "verify")
 _LISTED = {"template_args": "NAME=VALUE", "special_tokens": "TOKEN", "templates": "JSON", "demonstrations": "X"}
-_LISTED |= {"config": "NAME=VALUE", "betas": "X", "decay_filter": "WORD"}
+_LISTED |= {"config": "NAME=VALUE", "betas": "X", "decay_filter": "WORD", "metrics": "METRIC"}
 _PLACEHOLDERS = {int: "N", float: "X"}
 
 
@@ -71,6 +72,7 @@ def _add(parser: Any, leaf: Leaf) -> None:
     shown = leaf.default not in (MISSING, None, ()) and kind is not bool
     settings: dict[str, Any] = {"help": leaf.about.help.replace("%", "%%") + f" (default: {leaf.default})" * shown}
     if not leaf.flag.startswith("--"):
+        settings |= {"nargs": "+" if leaf.default is MISSING else "*"} if leaf.takes_many else {}
         parser.add_argument(".".join(leaf.path), metavar=leaf.flag, **settings)
         return
     if kind is bool:

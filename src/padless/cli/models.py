@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 
 from padless import api
-from padless.api.supplies import HELD_OUT, Stored, Streamed
+from padless.api.scoring import HELD_OUT
+from padless.api.supplies import Stored, Streamed
 from padless.config.options import EvalConfig, ExportConfig, GenerateConfig, TrainConfig, VerifyConfig
 from padless.errors import UserError, warn
 from padless.files.folders import open_folder
@@ -19,7 +20,7 @@ from padless.files.strict_json import to_json
 from padless.models.weights import is_out_of_memory
 from padless.planning.mixture import MixturePlan
 from padless.reports import ledger
-from padless.reports.progress import describe_score, follow
+from padless.reports.progress import describe_score, ending_lines, follow
 from padless.reports.settings import probe_rows, setting_rows, start_rows
 from padless.reports.terminal import console, count, harmless, labelled
 from padless.training.folder import MODEL
@@ -48,7 +49,8 @@ def run_train(config: TrainConfig) -> list[Evaluated]:
         print(f"This run has already finished. Its model is in {result}")
         return []
     rows = _data_rows(run) + probe_rows(config.model.name, run.verdict)
-    rows += setting_rows(run.config, run.steps, run.data.step_tokens, run.data.epoch_steps)
+    draws = any(map(ledger.draws_masks, run.data.ledgers))
+    rows += setting_rows(run.config, run.steps, run.data.step_tokens, run.data.epoch_steps, draws_masks=draws)
     rows += start_rows(run.config, run.progress.step, run.ranks, run.shards)
     print(labelled(rows), flush=True)
     evaluations, stopped = follow(run.events, run.steps, console())
@@ -61,6 +63,7 @@ def run_train(config: TrainConfig) -> list[Evaluated]:
     if run.progress.skipped:
         print(f"{count(run.progress.skipped, 'step')} made no update, for an overflow or a loss that was not finite.")
     if stopped is None:
+        print(*ending_lines(run.config, run.progress, run.steps, api.result_of(run.config, run.progress)), sep="\n")
         print(f"The model is in {result}")
         return evaluations
     place = (
@@ -98,7 +101,8 @@ def _data_rows(run: api.Run) -> ledger.Rows:
 def run_export(config: ExportConfig) -> None:
     done, out = api.export(config), open_folder(config.out, Path())
     if isinstance(done, int):
-        print(harmless(f"The model of step {done} is in {out}"))
+        many = len(config.folders)
+        print(harmless(f"The model of step {done}{f', averaged over {many} checkpoints,' * (many > 1)} is in {out}"))
     else:
         print(labelled([*ledger.piece_rows(done[1], "Exported"), ("Parquet", f"{count(done[0], 'row')} in {out}")]))
 
@@ -110,7 +114,16 @@ def run_eval(config: EvalConfig, *, as_json: bool = False) -> None:
         print(to_json({**asdict(score), "path": verdict.path, "data": asdict(account)}))
     else:
         rows = ledger.store_rows(account.ledger, account.store) + ledger.piece_rows(account, "Scored")
-        print(labelled([*rows, *probe_rows(config.model.name, verdict), ("Score", describe_score(score))]))
+        print(
+            labelled(
+                [
+                    *rows,
+                    *probe_rows(config.model.name, verdict),
+                    ("Score", describe_score(score)),
+                    *score.signatures.items(),
+                ]
+            )
+        )
 
 
 def run_verify(config: VerifyConfig, *, as_json: bool = False) -> None:

@@ -45,7 +45,9 @@ def run_show(config: ShowConfig, *, as_json: bool = False) -> None:
     store = Store(open_folder(config.store, cache_folder(config.cache_dir)).fetch())
     if as_json:
         for ids, trained in islice(store, config.limit):
-            print(json.dumps({"ids": ids.tolist(), "trained": trained.astype(int).tolist()}))
+            first = int(trained.argmax()) if store.ledger.pairs else 0
+            source = {"source_ids": ids[:first].tolist()} if first else {}
+            print(json.dumps({"ids": ids[first:].tolist(), "trained": trained[first:].astype(int).tolist(), **source}))
         return
     tokenizer, terminal = load_tokenizer(str(store.folder / TOKENIZER)).stock, console()
     colour = terminal.color_system is not None and not terminal.no_color

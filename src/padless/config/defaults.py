@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
-from padless.config.options import OptimizerOptions, PlanOptions, Schedule
+from padless.config.options import METRICS, HeldOutOptions, OptimizerOptions, PlanOptions, Schedule
 from padless.errors import UserError
 
 MAX_LENGTH = 8192
@@ -22,10 +22,15 @@ class Job:
     beta2: float = 0.95
     warmup: float = 0.02
     schedule: Schedule = "cosine"
+    most_warmup: float = math.inf
 
 
 DOCUMENTS, CHATS = Job(DOCUMENT_STEP_TOKENS, 1), Job(CHAT_STEP_TOKENS, 2)
 MASKED = Job(256 * 2**10, 3, max_length=512, lr=5e-5, beta2=0.98, warmup=0.06, schedule="linear")
+TRANSLATION = Job(
+    25_000, 10, max_length=256, lr=5e-5, beta2=0.98, warmup=0.1, schedule="inverse-sqrt", most_warmup=4000
+)
+SCORES_IN_A_RUN, LEAST_BETWEEN_SCORES = 10, 100
 
 _SCRATCH_LR = 5e-4
 _TIMES_ADAMW = {"lamb": 10, "thor": 100}  # So stood their best rates in `make bench-optimizers`.
@@ -37,12 +42,13 @@ OWNERS = {
     **dict.fromkeys(_THOR, ("thor",)),
     **dict.fromkeys(("end_lr", "power"), ("polynomial",)),
     "momentum": ("momentum", "thor"),
-    "decay_steps": ("wsd", "polynomial"),
+    "decay_steps": ("wsd", "polynomial", "inverse-sqrt"),
+    **dict.fromkeys(("plateau_factor", "plateau_patience"), ("plateau",)),
 }
 
 
 def job(task: str, chats: bool = False) -> Job:
-    return MASKED if task == "masked" else CHATS if chats else DOCUMENTS
+    return {"masked": MASKED, "translation": TRANSLATION}.get(task, CHATS if chats else DOCUMENTS)
 
 
 def max_length(given: int | None, positions: int | None, task: str = "causal") -> int:
@@ -72,22 +78,46 @@ def plan(given: PlanOptions, usual: Job, *, tokens: int | None, longest: int) ->
     )
 
 
+def held_out(given: HeldOutOptions, task: str, schedule: str | None, steps: int, *, is_there: bool) -> HeldOutOptions:
+    """Where the scores decide something, the run is scored about ten times."""
+    chosen = [given.select] if given.select in METRICS else []
+    asked: dict[str, Any] = {
+        "--eval-every": given.every,
+        "--metrics": given.metrics,
+        "--select": chosen,
+        "--early-stopping": given.patience,
+    }
+    asked |= {"--score-command": given.command, "--schedule plateau": schedule == "plateau"}
+    if not is_there:
+        if flag := next((flag for flag, value in asked.items() if value), None):
+            raise UserError(f"{flag} has nothing to score. Add --eval-data, --eval-source or --eval-fraction.")
+        return given
+    usual = ("loss", "bleu", "chrf") if task == "translation" else ("loss",) * bool(given.patience)
+    metrics = tuple(dict.fromkeys([*(given.metrics or usual), *chosen, *["command"] * bool(given.command)]))
+    if "command" in metrics and not given.command:
+        raise UserError("The metric `command` needs --score-command, in a resumed run too. Add it.")
+    every = max(LEAST_BETWEEN_SCORES, -(-steps // SCORES_IN_A_RUN)) if metrics or schedule == "plateau" else None
+    return replace(
+        given, metrics=metrics or None, select=given.select or (*metrics, None)[0], every=given.every or every
+    )
+
+
 def optimizer(given: OptimizerOptions, usual: Job = DOCUMENTS, *, from_scratch: bool, steps: int) -> OptimizerOptions:
     name, schedule = given.name, given.schedule or usual.schedule
     values: dict[str, Any] = {
         "schedule": schedule,
         "lr": (_SCRATCH_LR if from_scratch else usual.lr) * _TIMES_ADAMW.get(name, 1),
-        "warmup_steps": round(usual.warmup * steps),
+        "warmup_steps": round(min(usual.warmup * steps, usual.most_warmup)),
         "weight_decay": {"momentum": 0.0, "thor": 1e-5}.get(name, 0.01),
         "clip_by": "tensor" if name == "thor" else "global",
         "decay_steps": round(0.1 * steps) if schedule == "wsd" else None,
         **{"betas": (0.9, usual.beta2), "eps": 1e-8, "bias_correction": True, "momentum": 0.9},
-        **{"end_lr": 0.0, "power": 1.0, **_THOR},
+        **{"end_lr": 0.0, "power": 1.0, "plateau_factor": 0.9, "plateau_patience": 8, **_THOR},
     }
     for option, owners in OWNERS.items():
         if name not in owners and schedule not in owners:
             if getattr(given, option) is not None:
-                flag = "--schedule" if {"wsd", "polynomial"} & {*owners} else "--optimizer"
+                flag = "--schedule" if owners[0] in get_args(Schedule) else "--optimizer"
                 raise UserError(
                     f"--{option.replace('_', '-')} belongs to {' and '.join(owners)}. Add {flag} {owners[0]}."
                 )

@@ -12,9 +12,9 @@ from padless.errors import UserError
 
 CONFIG_FORMAT = 1
 
-Task = Literal["causal", "masked"]
+Task = Literal["causal", "masked", "translation"]
 Precision = Literal["fp32", "bf16", "fp16"]
-Schedule = Literal["cosine", "linear", "constant", "wsd", "polynomial"]
+Schedule = Literal["cosine", "linear", "constant", "wsd", "polynomial", "inverse-sqrt", "plateau"]
 Format = Literal["jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "tfrecord"]
 Shape = Literal[
     "text",
@@ -29,14 +29,15 @@ Shape = Literal[
     "dolly",
 ]
 
+METRICS = ("loss", "perplexity", "accuracy", "bleu", "chrf", "command")
+OF_TRANSLATIONS = METRICS[3:]
+
 _NAME = r"(?!\.)[^/\\*?\[=]+"  # Of a source or a held-out set, which also names a folder.
 _TOKENIZER = "a name on the Hugging Face Hub, a folder, or a tokenizer.json, SentencePiece .model or vocab.txt"
-_TASK = "what the model learns: the next token, or masked ones"
+_TASK = "what the model learns: the next token, masked ones, or a source's translation"
 _REMOTE_CODE = "run the Python code that comes with the model or tokenizer"
 _CACHE = "where prepared data and fetched files are kept (default: ~/.cache/padless)"
-_MAX_LENGTH = (
-    "most ids in a piece; longer text is split, a longer chat cut (default: 8192; masked 512; or the model's limit)"
-)
+_MAX_LENGTH = "most ids in a piece, or in a side of a pair (default: 8192; masked 512; translation 256; or the model's)"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +73,14 @@ class ReadOptions(Section):
         also=("dataset",),
         names_input=True,
     )
+    source: tuple[str, ...] | None = option(
+        "for translation, in place of --data: files of sentences", None, names_input=True
+    )
+    target: tuple[str, ...] | None = option(
+        "a file for each --source, with its translation line by line", None, names_input=True
+    )
+    source_lang: str | None = option("a key of `translation` in JSONL; for NLLB and mBART, their code", None)
+    target_lang: str | None = option("the same for the target", None)
     format: Format | None = option("of every file (default: by its name, then by its first bytes)", None)
     encoding: str = option("of text that has no byte-order mark, such as cp1252", "utf-8")
     text_unit: Literal["file", "line", "paragraph"] | None = option(
@@ -120,6 +129,14 @@ class DataOptions(ReadOptions):
     segmenter: Literal["jieba", "spaces", "characters"] = option(
         "for --whole-word: Chinese words are found by jieba, end at spaces, or are single characters", "jieba"
     )
+    pretokenized: bool = option("for translation: the text is split into pieces already, by spaces", False)
+    vocab_size: int = option("most tokens of a vocabulary that is made for translation", 32000, least=4, below=2**31)
+    separate_vocabs: bool = option("make one of that size for each side, not a joint one", False)
+    vocabs: tuple[str, ...] | None = option(
+        "Marian's or Sockeye's vocabulary, or one for each side", None, names_input=True
+    )
+    source_prefix: str | None = option("text before every source, such as T5's instruction", None)
+    max_ratio: float | None = option("drop a pair if one side has over so many times the other's tokens", None, least=1)
     min_characters: int = option("drop a record with fewer, less punctuation and repeated spaces", 0, least=0)
     min_tokens: int = option("drop a record with fewer, special tokens included", 0, least=0)
     deduplicate: bool = option("drop an example whose tokens and targets equal an earlier one's", False)
@@ -184,21 +201,70 @@ class HeldOutOptions(Section):
         flag="--eval-data",
         names_input=True,
     )
+    source: tuple[str, ...] | None = option("the same, as --source", None, flag="--eval-source", names_input=True)
+    target: tuple[str, ...] | None = option("the same, as --target", None, flag="--eval-target", names_input=True)
     fraction: float = option("share of --data to hold out instead", 0.0, flag="--eval-fraction", least=0, below=1)
     every: int | None = option("also score every so many steps", None, flag="--eval-every", least=1, free=True)
+    metrics: tuple[str, ...] | None = option(
+        f"keep the best model by each of these: {', '.join(METRICS)} (default: none; translation loss bleu chrf)", None
+    )
+    select: str | None = option(
+        "the metric whose best model is the result, or `last` (default: the first metric)", None
+    )
+    patience: int | None = option(
+        "stop after so many scores without a better one by that metric",
+        None,
+        flag="--early-stopping",
+        least=1,
+        free=True,
+    )
+    command: str | None = option(
+        "a program that takes a file of translations and prints a score, higher if better",
+        None,
+        flag="--score-command",
+        free=True,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.paths and self.fraction:
             raise UserError("--eval-data and --eval-fraction both name the held-out data. Give one of them.")
+        for name in (*(self.metrics or ()), *[self.select] * (self.select not in (None, "last"))):
+            if name not in METRICS:
+                raise UserError(f"{name} is not a metric. Give one of {', '.join(METRICS)}.")
+        if self.target and len(self.target) != len(self.paths or ()):
+            raise UserError("--eval-source and --eval-target go together. Give a target file for each source file.")
 
-    def sets(self, unnamed: str) -> dict[str, tuple[str, ...]]:
-        found: dict[str, tuple[str, ...]] = {}
-        for word in self.paths or ():
+    @property
+    def watched(self) -> str:
+        """The metric of early stopping and plateaus."""
+        return self.select if self.select in METRICS else (self.metrics or METRICS)[0]
+
+    def sets(self, unnamed: str) -> dict[str, dict[str, tuple[str, ...] | None]]:
+        """Each one's `paths` and `target`."""
+        found: dict[str, list[tuple[str, str]]] = {}
+        for word, target in zip(self.paths or (), self.target or self.paths or (), strict=True):
             named = None if os.path.lexists(word) else re.fullmatch(f"({_NAME})=(.+)", word)
             name, path = named.groups() if named else (unnamed, word)
-            found[name] = (*found.get(name, ()), path)
-        return found
+            found.setdefault(name, []).append((path, target))
+        sides = {name: [*zip(*pairs, strict=True)] for name, pairs in found.items()}
+        return {name: {"paths": paths, "target": self.target and targets} for name, (paths, targets) in sides.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchOptions(Section):
+    beam_size: int = option("1 is greedy", 4, least=1, free=True, also=("num-beams",))
+    length_penalty: float = option(
+        "a hypothesis's log-probability is divided by its length to this power",
+        1.0,
+        least=0,
+        free=True,
+        also=("normalize",),
+    )
+    length_factor: float = option(
+        "a translation has at most so many times its batch's longest source, and 5", 3.0, least=0, free=True
+    )
+    batch_lines: int = option("sentences that are translated at once", 32, least=1, free=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,14 +286,16 @@ class MaskingOptions(Section):
 class PlanOptions(Section):
     max_length: int | None = option(_MAX_LENGTH, None, least=3)
     step_tokens: int | None = option(
-        "tokens in a step (default: by the kind and size of the data)",
+        "tokens, or in translation target tokens, in a step (default: by the kind and size of the data)",
         None,
         least=1,
         counted=True,
         also=("batch-size",),
     )
     step_examples: int | None = option("pieces in a step, in place of --step-tokens", None, least=1)
-    epochs: int | None = option("passes over the data (default: 1 for documents, 2 for chats, 3 masked)", None, least=1)
+    epochs: int | None = option(
+        "passes over the data (default: 1 for documents, 2 for chats, 3 masked, 10 translation)", None, least=1
+    )
     steps: int | None = option("steps to run; with --epochs, whichever ends first", None, least=1)
     tokens: int | None = option("tokens to train on, such as 20B, in place of --steps", None, least=1, counted=True)
     shares_of: Literal["tokens", "examples"] = option("what the sources' shares are shares of", "tokens")
@@ -248,13 +316,27 @@ class OptimizerOptions(Section):
         "the peak rate (default: by the job and the optimizer)", None, least=0, also=("learning-rate",)
     )
     schedule: Schedule | None = option(
-        "after warm-up: to a tenth, to zero, level, level and then to zero, or to --end-lr (default: cosine; masked "
-        "linear)",
+        "after warm-up: to a tenth, to zero, level, level and then to zero, to --end-lr, by the step's root, or "
+        "whenever "
+        "the held-out score stalls (default: cosine; masked linear; translation inverse-sqrt)",
         None,
     )
     warmup_steps: int | None = option("over which the rate rises (default: 2% of the run; masked 6%)", None, least=0)
     decay_steps: int | None = option(
         "in which it falls: wsd's last (default: 10% of the run), or polynomial's first (default: all)", None, least=0
+    )
+    plateau_factor: float | None = option(
+        "of plateau: what the rate is multiplied by (default: 0.9)", None, least=1e-9, below=1
+    )
+    plateau_patience: int | None = option(
+        "of plateau: after so many scores without a better one (default: 8)", None, least=1
+    )
+    smoothing: float | None = option(
+        "score and save a running average of the weights, which each step moves by this, such as 1e-4",
+        None,
+        least=0,
+        below=1,
+        also=("ema", "exponential-smoothing"),
     )
     end_lr: float | None = option("of polynomial: the last rate (default: 0)", None, least=0)
     power: float | None = option("of polynomial (default: 1)", None, least=0)
@@ -361,6 +443,7 @@ class TrainConfig(Section):
     )
     task: Task = option(_TASK, "causal")
     z_loss: float = option("add this times the mean square of the logits' log-sum-exp to the loss", 0.0, least=0)
+    label_smoothing: float = option("spread this share of each target over the vocabulary", 0.0, least=0, below=1)
     seed: int = option("of the order of the data, new weights and dropout", 0, least=0, below=2**63)
     dropout: float | None = option("every dropout rate of the model (default: its own)", None, least=0, below=1)
     save_dtype: Precision | None = option(
@@ -370,6 +453,7 @@ class TrainConfig(Section):
     skip_steps: int = option("pass over the data of so many steps at the start", 0, least=0)
     eval: HeldOutOptions = HeldOutOptions()
     masking: MaskingOptions = MaskingOptions()
+    search: SearchOptions = SearchOptions()
     plan: PlanOptions = PlanOptions()
     optimizer: OptimizerOptions = OptimizerOptions()
     loss_scale: LossScaleOptions = LossScaleOptions()
@@ -383,6 +467,12 @@ class TrainConfig(Section):
         if bool(self.sources) == bool(self.data.paths):
             raise UserError("--data and --sources both name what to train on. Give one of them.")
         self.masking.check_task(self.task)
+        if self.task != "translation" and (
+            self.eval.command or {self.eval.select, *(self.eval.metrics or ())} & {*OF_TRANSLATIONS}
+        ):
+            raise UserError(
+                "BLEU, chrF and --score-command score translations. Add --task translation, or leave them out."
+            )
         if self.optimizer.name == "thor" and (self.machine.shard or self.machine.shard_size):
             raise UserError("THOR needs each layer's whole gradient. Leave out --shard, or give --optimizer lamb.")
         names = [source.name for source in self.sources or ()]
@@ -394,9 +484,12 @@ class TrainConfig(Section):
 class ExportConfig(Section):
     """Turn a checkpoint into a stock model, or a store into Parquet."""
 
-    folder: str = option("a checkpoint such as run/checkpoints/step-100, or a store", flag="FOLDER")
+    folders: tuple[str, ...] = option(
+        "a checkpoint such as run/checkpoints/step-100, several to average, or a store", flag="FOLDER"
+    )
     out: str = option("a new folder or URL for the model, or a new .parquet file")
     max_length: int | None = option("of a store: split or cut longer examples (default: none)", None, least=3)
+    which: str = option("of a checkpoint's weights: model, smoothed, or such as best-bleu", "model")
     pack: bool = option("of a store: pack its pieces into rows of --max-length", False)
     save_dtype: Precision | None = option("of the saved weights (default: the run's)", None)
     trust_remote_code: bool = option(_REMOTE_CODE, False)
@@ -408,11 +501,16 @@ class PrepareConfig(Section):
     """Tokenize files into a store."""
 
     data: DataOptions
-    tokenizer: str = option(_TOKENIZER)
+    tokenizer: str | None = option(_TOKENIZER + " (translation: by default one is made)", None)
     out: str = option("the store's folder or URL")
     task: Task = option(_TASK, "causal")
     trust_remote_code: bool = option(_REMOTE_CODE, False)
     cache_dir: str | None = option(_CACHE, None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.tokenizer and self.task != "translation":
+            raise UserError(f"--tokenizer is missing. Give {_TOKENIZER}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -453,9 +551,27 @@ class VerifyConfig(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig(VerifyConfig):
-    """Score a model on data: loss and perplexity over its targets and, masked, accuracy."""
+    """Score a model on data: loss, perplexity and accuracy and, for translation, BLEU and chrF."""
 
     data: DataOptions
+    search: SearchOptions = SearchOptions()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TranslateConfig(Section):
+    """Translate lines: one comes out for each that goes in."""
+
+    model: ModelOptions
+    files: tuple[str, ...] = option("text, compressed or not (default: standard input)", (), flag="FILE")
+    out: str | None = option("a new file (default: standard output)", None)
+    encoding: str = option("of text that has no byte-order mark, such as cp1252", "utf-8")
+    source_lang: str | None = option("for NLLB and mBART, their code (default: as in training)", None)
+    target_lang: str | None = option("the same for the target", None)
+    source_prefix: str | None = option("text before every source (default: as in training)", None)
+    max_length: int | None = option("a line of more tokens is translated in parts (default: 256)", None, least=3)
+    search: SearchOptions = SearchOptions()
+    device: Literal["cpu", "cuda", "mps"] | None = option("(default: the fastest present)", None)
+    cache_dir: str | None = option(_CACHE, None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -476,8 +592,8 @@ class GenerateConfig(Section):
 class ImportConfig(Section):
     """Print another tool's configuration as YAML for `padless train`."""
 
-    tool: Literal["cpm", "mindspore"] = option(
-        "cpm or mindspore; `padless import TOOL --help` says what follows", flag="TOOL"
+    tool: Literal["cpm", "mindspore", "marian", "sockeye"] = option(
+        "cpm, mindspore, marian or sockeye; `padless import TOOL --help` says what follows", flag="TOOL"
     )
     words: tuple[str, ...] = ()  # For the tool's own importer to read.
 

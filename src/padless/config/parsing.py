@@ -21,14 +21,16 @@ _SHORTHANDS = {"model": ("model", "name"), "data": ("data", "paths"), "optimizer
 _DATA, _SOURCES, _CONFIG = ("data", "paths"), ("sources",), ("model", "config")
 _MULTIPLES = {"K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
 # What a flag clears from the file, beside its own value.
-_REPLACES = {
-    _DATA: _SOURCES,
-    _SOURCES: _DATA,
-    ("model", "name"): ("model",),
-    ("plan", "step_tokens"): ("plan", "step_examples"),
-    ("plan", "step_examples"): ("plan", "step_tokens"),
-    ("eval", "paths"): ("eval", "fraction"),
-    ("eval", "fraction"): ("eval", "paths"),
+_REPLACES: dict[tuple[str, ...], list[tuple[str, ...]]] = {
+    _DATA: [_SOURCES, ("data", "source"), ("data", "target")],
+    ("data", "source"): [_SOURCES, _DATA],
+    _SOURCES: [_DATA, ("data", "source"), ("data", "target")],
+    ("model", "name"): [("model",)],
+    ("plan", "step_tokens"): [("plan", "step_examples")],
+    ("plan", "step_examples"): [("plan", "step_tokens")],
+    ("eval", "paths"): [("eval", name) for name in ("fraction", "source", "target")],
+    ("eval", "source"): [("eval", name) for name in ("fraction", "paths")],
+    ("eval", "fraction"): [("eval", name) for name in ("paths", "source", "target")],
 }
 
 
@@ -54,7 +56,7 @@ def parse(kind: type[Config], flags: Mapping[tuple[str, ...], Any], file: Path |
     saved = _read(file, known) if file else {}
     for flag, replaced in _REPLACES.items():
         if flag in flags:
-            saved = {path: value for path, value in saved.items() if path[: len(replaced)] != replaced}
+            saved = {path: value for path, value in saved.items() if not {path, path[:1]} & {*replaced}}
     for choice in {("optimizer", "name"), ("optimizer", "schedule")} & flags.keys() & saved.keys():
         stale = [name for name, owners in OWNERS.items() if saved[choice] in owners and flags[choice] not in owners]
         saved = {path: value for path, value in saved.items() if path not in [("optimizer", name) for name in stale]}
@@ -63,6 +65,13 @@ def parse(kind: type[Config], flags: Mapping[tuple[str, ...], Any], file: Path |
     values = saved | dict(flags)
     if _CONFIG in saved and _CONFIG in flags:  # A flag changes the entries that it names, and leaves the others.
         values[_CONFIG] = [word for given in (saved, flags) for word in _prepared(known[_CONFIG], given[_CONFIG])]
+    for path in [path for path in values if path[-1] == "source"]:  # Another name for the paths that have a target.
+        paths, target = ((*path[:-1], name) for name in ("paths", "target"))
+        if values.get(paths) or not values.get(target):
+            raise UserError(
+                f"{known[path].flag} takes {known[target].flag}, and the place of {known[paths].flag}. Give that pair."
+            )
+        values[paths] = values.pop(path)
     if file and ("out",) not in flags and file.with_name("run.json").exists():
         out = str(values.get(("out",), file.parent))
         if not is_url(out) and Path(out).expanduser().resolve() != file.parent.resolve():
@@ -110,7 +119,7 @@ def _sources(entries: Any, shared: dict[str, Any]) -> tuple[SourceOptions, ...]:
         if not isinstance(entry, Mapping):
             raise UserError(f"Source {len(found) + 1} is {entry!r}. Give its name, its data and so on.")
         with naming(f"Source {entry.get('name') or len(found) + 1}"):
-            found.append(from_keywords(SourceOptions, {**shared, "data": None, **entry}))
+            found.append(from_keywords(SourceOptions, {**shared, "data": None, "target": None, **entry}))
     return tuple(found)
 
 

@@ -47,6 +47,7 @@ class Kind(IntEnum):
     CHAT = 1  # Cut after a whole answer when overlong. A joined prompt and completion is a chat of one turn.
     MASKABLE = 2  # A document for masked training.
     MASKED = 3  # One that came with its masks. Dropped when overlong.
+    PAIR = 4  # A source, and its target after the one cut. Dropped when overlong.
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padless.encoding.encoder import Draft, Encoder, Example, Kind
-from padless.encoding.ready import ready_ids, ready_masks
+from padless.encoding.ready import ready_ids, ready_masks, with_positions
 from padless.encoding.shapes import Dropped, Ids, Written, texts_of, well_formed
 
+OWN_MASKS = "records that keep their own masks"
+FOREIGN_START = "of those, records that do not begin as this tokenizer begins a text"
 _CLOSERS = "[\"'\u201d\u2019)\\]\u300d\u300f\uff09]*"
 _LINE_END = re.compile(r"\n")
 # A full stop ends no sentence after an initial or a short capitalised word, such as Dr, or before a small letter.
@@ -27,8 +29,10 @@ class MaskedEncoder(Encoder):
     def _draft(self, content: Written | Ids) -> Draft | Example | Dropped:
         if not isinstance(content, Ids):
             return self._framed(Draft(Kind.MASKABLE, well_formed("\n\n".join(texts_of(content)))))
-        ids, _ = ready_ids(content.fields, self._controls.size)
-        if masks := ready_masks(content.fields, ids, self._controls.size):
+        assert self._rules.masks
+        ids, _ = ready_ids(fields := with_positions(content.fields, self._rules.masks.mask), self._controls.size)
+        if masks := ready_masks(fields, ids, self._controls.size):
+            self.notes.update({OWN_MASKS: 1, FOREIGN_START: int(self._rules.start not in ids[:1])})
             masked, ready = masks
             cuts, joined = np.array([len(ids)]), np.zeros(len(ids), bool)
             example = Example(Kind.MASKED, ids, masked, cuts, self._unknown(ids), joined, ready)

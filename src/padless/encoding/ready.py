@@ -31,6 +31,20 @@ def ready_ids(fields: dict[str, Any], vocabulary: int) -> tuple[NDArray[np.uint3
     return _known(ids[real], vocabulary).astype(np.uint32), trained[real]
 
 
+def with_positions(fields: dict[str, Any], mask: int) -> dict[str, Any]:
+    """A record that is masked as transformers' collator does it, in BERT's form."""
+    columns = _columns(fields)
+    if POSITIONS in columns or "labels" not in columns or mask not in columns["input_ids"]:
+        return fields
+    (positions,) = np.nonzero(columns["labels"] != NO_LABEL)
+    masks = {
+        POSITIONS: positions,
+        "masked_lm_ids": columns["labels"][positions],
+        "masked_lm_weights": positions * 0 + 1,
+    }
+    return {name: column for name, column in columns.items() if name != "labels"} | masks
+
+
 def ready_masks(
     fields: dict[str, Any], ids: NDArray[np.uint32], vocabulary: int
 ) -> tuple[NDArray[np.bool_], NDArray[np.int64]] | None:
@@ -65,7 +79,11 @@ def _known(ids: NDArray[np.int64], vocabulary: int) -> NDArray[np.int64]:
 
 
 def _columns(fields: dict[str, Any]) -> dict[str, NDArray[np.int64]]:
-    given = {name: value for name, value in fields.items() if value is not None and (type(value), value) != (str, "")}
+    given = {
+        name: value
+        for name, value in fields.items()
+        if value is not None and not (isinstance(value, str) and not value)
+    }
     return {name: _integers(value, name) for name, value in given.items()}
 
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import tempfile
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,12 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from padless.encoding import bare
+from padless.encoding.sides import Side, settings_in, sides_of
 from padless.encoding.template import plain_template
 from padless.errors import UserError, cause, suggestion, warn
 from padless.files import hub
 from padless.files.paths import read_text
 
 _MARKER = re.compile(r"<\|\w+\|>|<\w+_of_turn>")
+_ON_SENTENCEPIECE = ("MarianTokenizer", "M2M100Tokenizer")
 _END_OF_TEXT = ("<|end_of_text|>", "<|endoftext|>")
 
 
@@ -41,6 +44,7 @@ class Rules:
     start: int | None
     end: int
     masks: MaskTokens | None = None  # For masked training.
+    sides: tuple[Side, Side] | None = None  # For translation.
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,14 @@ class Tokenizer:
         return max(self.vocabulary.values()) + 1
 
     def rules(self, document_end: str | None = None) -> Rules:
+        if self.task == "translation":
+            sides = sides_of(self.name, self.stock, settings_in(self.files).get("source_prefix", ""))
+            backend = "" if sides[0].pieces else self.stock.backend_tokenizer.to_str()
+            return Rules(backend, {}, {}, False, self.stock.pad_token_id, self.stock.eos_token_id, sides=sides)
+        if not hasattr(self.stock, "backend_tokenizer"):
+            raise UserError(
+                f"{self.name}: its {type(self.stock).__name__} serves --task translation alone. Give another."
+            )
         own, start, end = self.template or self.stock.chat_template, self._start(), self._end(document_end)
         template = own or self._plain(document_end)
         templates = template if isinstance(template, dict) else {"default": template}
@@ -89,11 +101,16 @@ class Tokenizer:
 
     def digests(self, document_end: str | None = None) -> dict[str, str]:
         rules = self.rules(document_end)
-        parts = {
+        parts: dict[str, Any] = {
             "vocabulary": self.vocabulary,
             "tokenizer": [rules.backend, rules.special_tokens, rules.has_template],
             "chat template": rules.templates,
         }
+        if rules.sides:  # The ids around a text, such as a language's code, are as much the model's as its vocabulary.
+            parts["vocabulary"] = [
+                self.vocabulary,
+                [[side.before, side.after, side.pieces.hex()] for side in rules.sides],
+            ]
         return {
             name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for name, part in parts.items()
         }
@@ -105,6 +122,15 @@ class Tokenizer:
         files = {file: content for file, content in self.files.items() if "chat_template" not in file}
         files["tokenizer_config.json"] = json.dumps(settings, indent=2).encode()
         return replace(self, files=files | {"chat_template.jinja": template.encode()}, template=template)
+
+    def standalone_files(self) -> dict[str, bytes]:
+        """For use away from its model's config, by which transformers would otherwise guess its class."""
+        settings = json.loads(self.files.get("tokenizer_config.json", b"{}"))
+        if "tokenizer_class" in settings:
+            return self.files
+        named = {"tokenizer_class": type(self.stock).__name__, "model_input_names": self.stock.model_input_names}
+        settings = named | self.stock.special_tokens_map | settings
+        return self.files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
 
     def _plain(self, document_end: str | None) -> str:
         name, start = self.stock.convert_ids_to_tokens, self._start()
@@ -144,8 +170,10 @@ def load_tokenizer(
                 bare.from_file(path, lower_case=lower_case).save_pretrained(folder := Path(scratch))
             if not hub.read_files(folder, hub.TOKENIZER_FILES):
                 raise UserError(f"{name}: holds no tokenizer. {remedy}")
-            stock = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-            if not hasattr(stock, "backend_tokenizer"):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")  # Marian's never calls it.
+                stock = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            if not hasattr(stock, "backend_tokenizer") and type(stock).__name__ not in _ON_SENTENCEPIECE:
                 raise UserError(f"{name}: {type(stock).__name__} is not built on the tokenizers library. {remedy}")
             if lower_case:
                 bare.lower_cased(stock, name).save_pretrained(folder := Path(scratch))

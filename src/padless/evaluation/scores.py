@@ -23,6 +23,10 @@ class Score:
     pairs: int = 0
     next_sentence_loss: float | None = None
     next_sentence_accuracy: float | None = None
+    bleu: float | None = None
+    chrf: float | None = None
+    command: float | None = None  # What --score-command printed.
+    signatures: dict[str, str] = field(default_factory=dict)  # sacreBLEU's.
     sets: dict[str, "Score"] = field(default_factory=dict)  # Where it is pooled from named ones.
 
 

@@ -12,6 +12,8 @@ TOKENIZER_FILES = (
     "vocab*",
     "merges.txt",
     "*.model",
+    "*.spm",
+    "target_vocab.json",
     "*.tiktoken",
     "tekken.json",
     "special_tokens_map.json",

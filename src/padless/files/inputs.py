@@ -7,7 +7,7 @@ import stat
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -31,6 +31,7 @@ class Input:
     open: Callable[[], Any] | None = None  # Gives a binary file,
     rows: Iterable[Any] = ()  # or else these are the records.
     tokens: "Input | None" = None  # The .bin of a Megatron index. `size` is that of both.
+    target: "Input | None" = None  # Its translation, line by line. `size` and `stamp` are those of both.
 
 
 def from_python(data: Any) -> tuple[list[str], list[Input]]:
@@ -52,8 +53,10 @@ def from_python(data: Any) -> tuple[list[str], list[Input]]:
     return ["-"], [Input("data", "data", rows=data)]
 
 
-def expand(paths: Sequence[str], own: Collection[Path] = ()) -> list[Input]:
+def expand(paths: Sequence[str], own: Collection[Path] = (), targets: Sequence[str] | None = None) -> list[Input]:
     """In the order given, and sorted inside each folder or glob. Our `own` folders may lie inside one of data."""
+    if targets:
+        return _with_targets(expand(paths, own), expand(targets, own))
     skipped = {str(folder.resolve()) for folder in own}
     found: dict[str, Input] = {}
 
@@ -71,6 +74,23 @@ def expand(paths: Sequence[str], own: Collection[Path] = ()) -> list[Input]:
             if id(file) in kept:
                 found[identity] = file
     return list(found.values())
+
+
+def _with_targets(sources: list[Input], targets: list[Input]) -> list[Input]:
+    if len(sources) != len(targets):
+        raise UserError(
+            f"There are {len(sources)} source files and {len(targets)} target files. Give one for each, in the same "
+            "order."
+        )
+    return [
+        replace(
+            one,
+            size=one.size + other.size,
+            stamp=one.stamp and other.stamp and f"{one.stamp} {other.place} {other.stamp}",
+            target=other,
+        )
+        for one, other in zip(sources, targets, strict=True)
+    ]
 
 
 def _spelled_out(pattern: str) -> Iterable[str]:

@@ -72,7 +72,7 @@ def convert(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
 
     device = "padless has no Ascend back end, and" if recipe.values.get("device_target") == "Ascend" else "padless"
     reasons = _REASONS | {"device_target": f"{device} takes a GPU where there is one, or else the CPU"}
-    reasons["batch_size"] = f"{network}_batch_size overwrites it, as in MindSpore"
+    reasons["batch_size"] = f"{network}_batch_size overwrites it, as in MindSpore. Set --{network}_batch_size"
     others = (f"{name}_batch_size {name}_net_cfg" for name in _PRESETS if name != network)
     reasons[" ".join(others)] = f"bert_network is {network}"
     reasons[" ".join(name for name in _OPTIMIZERS if name != optimizer)] = f"optimizer is {optimizer}"

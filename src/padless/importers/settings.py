@@ -13,10 +13,10 @@ from padless.errors import UserError, naming
 from padless.files.paths import read_text
 
 
-def yaml_documents(file: Path) -> list[dict[str, Any]]:
+def yaml_documents(file: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> list[dict[str, Any]]:
     try:
         documents: list[Any] = [
-            {} if document is None else document for document in yaml.safe_load_all(read_text(file))
+            {} if document is None else document for document in yaml.load_all(read_text(file), loader)
         ]
     except yaml.YAMLError as error:
         raise yaml_error(file, error) from None

@@ -37,6 +37,7 @@ class MicroBatch:
     token_type_ids: Tensor | None = None  # 1 in the second part of a pair.
     pair_places: Tensor = _NONE  # [pairs] The first token of each,
     pair_labels: Tensor = _NONE  # [pairs] and 1 if its second part is from another document.
+    source: "MicroBatch | None" = None  # In translation. The tensors above are then the decoder's.
     every_token: bool = False  # Compute even the states that no loss depends on.
     # For each real piece:
     example_ids: Tensor = _NONE  # Its example's index in the store,
@@ -74,14 +75,15 @@ class MicroBatch:
         host, pairs = self.to("cpu"), np.full(len(self.lengths), NO_LABEL)
         pairs[np.searchsorted(self.lengths.cumsum(), host.pair_places.numpy(), "right")] = host.pair_labels.numpy()
         types = None if host.token_type_ids is None else host.token_type_ids.numpy().ravel()
-        return Tokens(self.lengths, host.input_ids.numpy().ravel(), host.labels.numpy().ravel(), types, pairs)
+        ids, labels = host.input_ids.numpy().ravel(), host.labels.numpy().ravel()
+        return Tokens(self.lengths, ids, labels, types, pairs, self.source.tokens() if self.source else None)
 
     def to(self, device: torch.device | str) -> "MicroBatch":
         values = {part.name: getattr(self, part.name) for part in fields(self)}
         moved: dict[str, Any] = {
             k: on_device(v, torch.device(device)) for k, v in values.items() if isinstance(v, Tensor)
         }
-        return replace(self, **moved)
+        return replace(self, source=self.source and self.source.to(device), **moved)
 
 
 def on_device(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
@@ -94,24 +96,21 @@ def on_device(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
-def blank(lengths: Integers, layout: Layout, device: torch.device, *, trained: bool) -> MicroBatch:
-    """Pieces that stand in for data."""
-    size = int(lengths.sum())
-    return collate(Tokens.shifted(np.zeros(size, np.int64), np.full(size, trained), lengths), {}, layout, device)
-
-
 def collate(
     tokens: Tokens,
     counts: Mapping[str, int],
     layout: Layout,
     device: torch.device,
     rows: Integers | None = None,
+    is_side: bool = False,
     **origin: Any,
 ) -> MicroBatch:
     """Lay out pieces that are given end to end.
 
     For a layout of fixed rows, `rows` holds each piece's, rising. `origin` is the fields that tell whence they come.
     """
+    if tokens.source:
+        origin["source"], is_side = collate(tokens.source, counts, layout, device, None, True), True
     lengths = tokens.lengths
     firsts, size, shape = lengths.cumsum() - lengths, len(tokens.ids), (-1,)
     positions, segments = (
@@ -126,7 +125,7 @@ def collate(
         places, lengths = starts.repeat(lengths) + positions, lengths_with_gaps.astype(np.int64)
     elif layout.padded:
         places, size = segments * lengths.max() + positions, len(lengths) * int(lengths.max())
-    elif layout.few_sizes and (filler := filler_size(size)):
+    elif layout.few_sizes and (filler := filler_size(size + is_side) + is_side):  # Two sides both get one.
         places, blank_segment, lengths, size = np.arange(size), len(lengths), np.append(lengths, filler), size + filler
     else:
         places = None

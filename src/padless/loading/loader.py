@@ -75,12 +75,12 @@ class Loader:
         if layout not in ("flat", "rows") or shares_of not in ("tokens", "examples") or micro_tokens < 1 or seed < 0:
             raise UserError('Give layout "flat" or "rows", shares_of "tokens" or "examples", and no negative number.')
         self._mixture = mixture = Mixture([_part(*each, length, masks, seed) for each in stores])
-        if layout == "rows" and (step_examples or masks.next_sentence):
-            raise UserError('layout="rows" takes neither step_examples nor next_sentence. Give layout="flat".')
+        if layout == "rows" and (step_examples or masks.next_sentence or task == "translation"):
+            raise UserError('layout="rows" is not for step_examples, next_sentence or translation. Give layout="flat".')
         if layout == "rows" and not step_tokens:
             options = replace(options, step_tokens=ROWS_IN_A_STEP * length)
         job = defaults.job(task, sum(each.ledger.chats - each.ledger.documents for _, each in stores) > 0)
-        options = defaults.plan(options, job, tokens=mixture.tokens(shares_of), longest=mixture.longest)
+        options = defaults.plan(options, job, tokens=mixture.tokens(shares_of), longest=mixture.largest)
         drawn, rows = seed if shuffle else None, (micro_tokens // length, length) if layout == "rows" else None
         if rows and min(micro_tokens, step_tokens or length) < length:
             raise UserError(f"A row holds max_length, {length} tokens. Give no less for micro_tokens and step_tokens.")

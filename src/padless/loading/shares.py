@@ -28,6 +28,7 @@ class Share:
     position: list[int] = field(default_factory=list)  # After it: its last chunk's start, `taken` and `ahead`.
     batches: list[MicroBatch] = field(default_factory=list)
     tokens: int = 0
+    amount: int = 0  # Of those, the ones that count towards a step's size.
     terms: dict[str, int] = field(default_factory=dict)  # What each loss sums over.
     counts: Counter[str] = field(default_factory=Counter)  # Of the chunks that it is the first to draw on.
     dropped: list[dict[str, Any]] = field(default_factory=list)
@@ -63,12 +64,16 @@ class _Taken:
 
     def fill(self, share: Share, layout: Layout) -> Share:
         if self.tokens:
-            sizes = (tokens := Tokens.join(self.tokens)).lengths
-            share.terms = tokens.counts()
+            tokens = Tokens.join(self.tokens)
+            sizes = tokens.lengths + (tokens.source.lengths if tokens.source else 0)
+            share.terms, share.tokens = tokens.counts(), int(sizes.sum())
             for ours in micro_batches(
                 Pieces(np.arange(len(sizes)), np.array(self.offsets), sizes, sizes < 0, sizes), layout
             ):
-                origin = {"example_ids": torch.tensor(ours.examples), "offsets": torch.tensor(ours.starts)}
+                origin: dict[str, Any] = {
+                    "example_ids": torch.tensor(ours.examples),
+                    "offsets": torch.tensor(ours.starts),
+                }
                 batch = collate(tokens[ours.examples], {}, layout, torch.device("cpu"), None, **origin)
                 share.batches.append(replace(batch, place=self.places.__getitem__))
         return share
@@ -107,9 +112,10 @@ def shares(
                 order(Purpose.PIECE_ORDER, *counters, *chunk.start, *keys) if shuffle else np.lexsort(keys[::-1])
             ]
             counts.update({f"tally/{name}": number for name, number in asdict(made.tally).items()})
-            counts.update({"stored/chats": int((store.shard.column("kind") == Kind.CHAT).sum())})
+            kinds = {"stored/chats": Kind.CHAT, "stored/pairs": Kind.PAIR}
+            counts.update({name: int((store.shard.column("kind") == kind).sum()) for name, kind in kinds.items()})
             counts.update({f"stored/{name}": int(store.shard.column(name).sum()) for name in ("targets", "unknown")})
-        ends = pieces.sizes.cumsum()
+        ends = (amounts := pieces.amounts(objective.unit)).cumsum()
         while taken < max(1, len(pieces)):  # A chunk without pieces is taken once too, for its counts.
             if not taken:
                 share.counts.update(counts)
@@ -117,16 +123,16 @@ def shares(
             stop = 1
             if len(pieces):
                 # Through the piece that fills the share.
-                before = int(ends[taken] - pieces.sizes[taken])
-                stop = min(len(pieces), int(np.searchsorted(ends, before + tokens - ahead - share.tokens)) + 1)
+                before = int(ends[taken] - amounts[taken])
+                stop = min(len(pieces), int(np.searchsorted(ends, before + tokens - ahead - share.amount)) + 1)
                 held.add(store, objective, pieces[taken:stop])
-                share.tokens += int(ends[stop - 1]) - before
+                share.amount += int(ends[stop - 1]) - before
             share.position, taken = [*chunk.start, stop, 0], stop
-            while share.tokens + ahead >= tokens:
-                ahead += share.tokens - tokens
+            while share.amount + ahead >= tokens:
+                ahead += share.amount - tokens
                 share.position = [*chunk.start, stop, ahead]
                 yield held.fill(share, layout)
                 share, held = Share(worker), _Taken()
         taken = 0
-    if share.tokens or +share.counts:
+    if share.amount or +share.counts:
         yield held.fill(share, layout)

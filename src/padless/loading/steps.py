@@ -16,7 +16,7 @@ from padless.planning.objectives import Objective
 from padless.planning.pieces import Pieces
 from padless.planning.reading import Readable, Tokens
 
-_FILLER = Tokens.shifted(np.zeros(2, np.int64), np.zeros(2, bool), np.array([2]))
+FILLER = Tokens.shifted(np.zeros(2, np.int64), np.zeros(2, bool), np.array([2]))
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Step:
             is_filler = not len(pieces) and not self.layout.rows
             labels = self._mixture.label_of(pieces.examples) if self._mixture else pieces.examples[:0]
             yield collate(
-                _FILLER if is_filler else next(read, None) or self.objective.read(self.store, pieces),
+                FILLER if is_filler else next(read, None) or self.objective.read(self.store, pieces),
                 counts,
                 self.layout,
                 self.device,

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
@@ -21,11 +20,11 @@ from padless.errors import UserError
 from padless.files.folders import fetched
 from padless.files.inputs import Input, from_python
 from padless.files.paths import cache_folder
-from padless.loading.batch import MicroBatch, blank
+from padless.loading.batch import MicroBatch, collate
 from padless.loading.feed import Feed
 from padless.loading.loader import STATE_FORMAT, PathLike, check_state, place_among_ranks
 from padless.loading.shares import Share, shares
-from padless.loading.steps import added, means
+from padless.loading.steps import FILLER, added, means
 from padless.planning.account import Account, counted
 from padless.planning.draws import Purpose, order
 from padless.planning.micro import Layout
@@ -106,7 +105,7 @@ class Stream(IterableDataset[Any]):
         self.layout, self.device = Layout(micro_tokens or max_length, in_order=not shuffle), torch.device(device)
         self._source: Records | list[Input] = data if callable(data) else raw_inputs(config.data)
         rules, self._seed = tokenizer.rules(config.data.document_end), seed if shuffle else None
-        self._objective = objective_for(max_length, rules.start, rules.end, rules.masks, masking, seed)
+        self._objective = objective_for(tokenizer.task, max_length, rules.start, rules.end, rules.masks, masking, seed)
         self._encode = BatchEncoder(rules, config.data, tokenizer.size)
         self._tokens, self._buffer_bytes = -(-step_tokens // self.world_size), max(1, int(buffer_mb * 2**20))
         files = [] if callable(self._source) else self._source
@@ -176,9 +175,7 @@ class Stream(IterableDataset[Any]):
                 self._note(rank, theirs)
             if passes := max(count for _, count, _ in told):
                 batches = share.batches if share else []
-                batches += [blank(np.array([2]), self.layout, torch.device("cpu"), trained=False)] * (
-                    passes - len(batches)
-                )
+                batches += [collate(FILLER, {}, self.layout, torch.device("cpu"))] * (passes - len(batches))
                 tokens, counts = sum(theirs.tokens for *_, theirs in told), added(theirs.terms for *_, theirs in told)
                 yield StreamStep(batches, tokens, counts, self.device, self.state_dict())
 
@@ -209,10 +206,10 @@ class Stream(IterableDataset[Any]):
         check_state(state, self.state_dict(), self.identity)
         self._state = copy.deepcopy({name: state[name] for name in self._state})
 
-    def sample(self) -> tuple[Account, list[int]]:
+    def sample(self, size: int = 2**18) -> tuple[Account, list[int]]:
         """The ledger of the data's beginning and the tokens on which its examples end, the same on every rank."""
         assert not callable(self._source)
-        read = chunks(self._source, (0, 1), (0, 0), self._encode, replace(self._options, workers=1), 2**18)
+        read = chunks(self._source, (0, 1), (0, 0), self._encode, replace(self._options, workers=1), size)
         settings: dict[str, Any] = {"objective": self._objective, "layout": self.layout, "shuffle": False}
         counts = next(shares(read, 0, 0, worker=0, tokens=1, counters=(), **settings), Share(0)).counts
         return counted(counts), sorted(int(name[6:]) for name in counts if name.startswith("stops/"))

@@ -8,6 +8,7 @@ from typing import Any
 from transformers import GenerationConfig
 
 from padless.config.options import Precision
+from padless.encoding.sides import Side
 from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError
 from padless.files import hub
@@ -49,8 +50,20 @@ def plan_export(source: Source, model: Any, tokenizer: Tokenizer, stop_ids: list
     documents = {"config.json": config}
     if model.can_generate():
         documents["generation_config.json"] = _generation(source, stop_ids)
-    files = hub.read_files(source.folder, hub.COMPANION_FILES) | tokenizer.files
+    if sides := tokenizer.rules().sides if tokenizer.task == "translation" else None:
+        usual = {"decoder_start_token_id": source.config.decoder_start_token_id, "max_length": 512}
+        own = start_of_generation(source.config, tokenizer.stock, sides[1])
+        documents["generation_config.json"] = usual | documents["generation_config.json"] | own
+    files = hub.read_files(source.folder, hub.COMPANION_FILES)
+    files |= tokenizer.standalone_files() if source.options.tokenizer else tokenizer.files
     return Export(dtype, files | {name: _encoded(text) for name, text in documents.items()}).in_precision(dtype)
+
+
+def start_of_generation(config: Any, stock: Any, target: Side) -> dict[str, Any]:
+    """mBART's decoder starts from the last token of a target's frame, and a language's code is given, not guessed."""
+    found: dict[str, Any] = {"decoder_start_token_id": target.after[-1]} if config.model_type == "mbart" else {}
+    found |= {"bad_words_ids": [[stock.pad_token_id]]} if stock.pad_token_id != stock.eos_token_id else {}
+    return found | ({"forced_bos_token_id": target.before[0]} if target.before else {})
 
 
 def _encoded(document: dict[str, Any]) -> bytes:

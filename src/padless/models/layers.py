@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -16,11 +17,25 @@ def weight_count(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
+def _stacks(model: Any) -> list[nn.ModuleList]:
+    """ModernBERT's "decoder" is its head."""
+    bodies = [model if isinstance(model.get_decoder(), nn.Linear) else model.get_decoder()]
+    bodies = [model.get_encoder(), *bodies] if model.config.is_encoder_decoder else bodies
+    lists = ([module for module in body.modules() if isinstance(module, nn.ModuleList)] for body in bodies)
+    return [max(found, key=weight_count) for found in lists if found]
+
+
 def layer_stack(model: Any) -> nn.ModuleList:
-    """The layers that text goes through. ModernBERT's "decoder" is its head."""
-    body = model if isinstance(model.get_decoder(), nn.Linear) else model.get_decoder()
-    stacks = (module for module in body.modules() if isinstance(module, nn.ModuleList))
-    return max(stacks, key=weight_count, default=nn.ModuleList())
+    """The layers that text goes through."""
+    return nn.ModuleList(layer for stack in _stacks(model) for layer in stack)
+
+
+def trial_inputs(model: Any, tokens: int) -> dict[str, Any]:
+    """The least with which any model runs."""
+    ids = torch.zeros(1, tokens, dtype=torch.long, device=model.device)
+    return {"input_ids": ids, "use_cache": False} | (
+        {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    )
 
 
 def positions_of(model: Any) -> int | None:
@@ -38,18 +53,19 @@ def attention_par(model: Any) -> float:
 @contextmanager
 def first_layers(model: Any) -> Iterator[None]:
     """Cut the model to as few layers as hold one of each kind, and two at least."""
-    stack = layer_stack(model)
     types = getattr(model.config.get_text_config(), "layer_types", None) or ()
-    kinds = [
-        (*types[n : n + 1], *((name, weight.shape) for name, weight in layer.named_parameters()))
-        for n, layer in enumerate(stack)
-    ]
-    whole = stack._modules
-    stack._modules = dict(islice(whole.items(), max([1, *map(kinds.index, kinds)]) + 1))
+    whole = [(stack, stack._modules) for stack in _stacks(model)]
+    for stack, layers in whole:
+        kinds = [
+            (*types[n : n + 1], *((name, weight.shape) for name, weight in layer.named_parameters()))
+            for n, layer in enumerate(stack)
+        ]
+        stack._modules = dict(islice(layers.items(), max([1, *map(kinds.index, kinds)]) + 1))
     try:
         yield
     finally:
-        stack._modules = whole
+        for stack, layers in whole:
+            stack._modules = layers
 
 
 def checkpoint_activations(model: Any) -> None:

@@ -17,11 +17,18 @@ from padless.files import hub
 
 PRESETS = {file.parent.name: file.parent for file in sorted(Path(__file__).parent.glob("presets/*/config.json"))}
 _SAMPLE_BYTES = 2**20
+_OF_BOTH_SIDES = {
+    "num_hidden_layers": "layers",
+    "num_attention_heads": "attention_heads",
+    "intermediate_size": "ffn_dim",
+}
 _WANTED = {
     "causal": "a causal language model ({}). Give --model a decoder that predicts the next token, such as "
-    "HuggingFaceTB/SmolLM2-135M. An encoder takes --task masked.",
+    "HuggingFaceTB/SmolLM2-135M. An encoder takes --task masked, and an encoder-decoder --task translation.",
     "masked": "a masked language model ({}). Give --model an encoder such as google-bert/bert-base-uncased, or leave "
     "out --task masked.",
+    "translation": "an encoder-decoder ({}). Give --model one such as google-t5/t5-small, or the preset "
+    "transformer-base.",
 }
 
 
@@ -75,13 +82,20 @@ class Source:
                     warn(f"{tokenizer.name} lacks, or gives other ids to, {moved:,} of the model's own tokens.")
 
 
+def is_preset(name: str) -> bool:
+    """A model's folder of the same name comes first."""
+    return name in PRESETS and not Path(name, "config.json").exists()
+
+
 def open_source(options: ModelOptions, task: str) -> Source:
     path, changes = Path(options.name).expanduser(), {}
-    if options.name in PRESETS and not (path / "config.json").exists():
+    if is_preset(options.name):
         path, options = PRESETS[options.name], replace(options, from_scratch=not options.weights)
         if options.tokenizer:
             tokenizer = load_tokenizer(options.tokenizer, trust_remote_code=options.trust_remote_code)
-            changes = {"vocab_size": tokenizer.size, "pad_token_id": tokenizer.stock.pad_token_id}
+            changes = {"vocab_size": tokenizer.size, "pad_token_id": (pad := tokenizer.stock.pad_token_id)}
+            if task == "translation":
+                changes |= {"decoder_start_token_id": pad, "eos_token_id": replace(tokenizer, task=task).rules().end}
     if path.suffix == ".ckpt":
         raise UserError(f"{path}: holds weights alone. Give it to --weights, and --model a preset such as bert-base.")
     folder = hub.locate(str(path) if path.exists() else options.name, options.revision)
@@ -95,7 +109,10 @@ def open_source(options: ModelOptions, task: str) -> Source:
         _register_our_own(written := json.loads(file.read_bytes()))
         config = AutoConfig.from_pretrained(file, trust_remote_code=options.trust_remote_code)
         if changes := changes | _changes(options.config or (), config):
-            config = type(config).from_dict({**(written := written | changes), "_name_or_path": config._name_or_path})
+            kind, written = type(config), written | changes
+            if folder in PRESETS.values() and written.get("normalize_before"):  # Marian has no pre-norm.
+                kind, written = transformers.PegasusConfig, written | {"model_type": "pegasus"}
+            config = kind.from_dict({**written, "_name_or_path": config._name_or_path})
     except UserError:
         raise
     except Exception as error:  # Config classes validate with exceptions of their own.
@@ -103,11 +120,11 @@ def open_source(options: ModelOptions, task: str) -> Source:
             f"{options.name}: the config does not load ({cause(error)}). Mend it, upgrade transformers or, "
             "if the model comes with code that you trust, pass --trust-remote-code."
         ) from None
-    if config.is_encoder_decoder or auto_class(config, task) is None:
+    if config.is_encoder_decoder != (task == "translation") or auto_class(config, task) is None:
         raise unsuited(options.name, task, f"it is a {config.model_type} model")
     if task == "masked" and getattr(config, "is_decoder", False):
         raise unsuited(options.name, task, "its config has is_decoder")
-    if folder in PRESETS.values() and task != "masked":
+    if folder in PRESETS.values() and task == "causal":
         raise unsuited(options.name, task, "it is a preset for masked training")
     return Source(options, task, folder, config, written)
 
@@ -115,12 +132,15 @@ def open_source(options: ModelOptions, task: str) -> Source:
 def _changes(words: tuple[str, ...], config: Any) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     for name, is_set, text in (word.partition("=") for word in words):
-        if not is_set or not hasattr(config, name):
+        names = [config.attribute_map.get(name, name)]
+        if name in _OF_BOTH_SIDES and hasattr(config, "decoder_layers"):
+            names = [f"{side}_{_OF_BOTH_SIDES[name]}" for side in ("encoder", "decoder")]
+        if not is_set or not hasattr(config, names[0]):
             hint = suggestion(name, config.to_dict())
             raise UserError(f"--model-config {name}: give NAME=VALUE, with a name from the model's config.{hint}")
-        changes[name := config.attribute_map.get(name, name)] = text
+        changes |= dict.fromkeys(names, text)
         with suppress(ValueError):
-            changes[name] = json.loads({"True": "true", "False": "false"}.get(text, text))
+            changes |= dict.fromkeys(names, json.loads({"True": "true", "False": "false"}.get(text, text)))
     if getattr(config, "layer_types", None) and "num_hidden_layers" in changes:
         changes.setdefault("layer_types", config.layer_types[: changes["num_hidden_layers"]])
     return changes
@@ -151,5 +171,7 @@ def auto_class(config: Any, task: str) -> Any:
     is_multimodal = config.get_text_config() is not config and task == "causal"
     if is_multimodal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return AutoModelForImageTextToText
-    auto = AutoModelForMaskedLM if task == "masked" else AutoModelForCausalLM
+    auto = {"masked": AutoModelForMaskedLM, "translation": transformers.AutoModelForSeq2SeqLM}.get(
+        task, AutoModelForCausalLM
+    )
     return auto if type(config) in auto._model_mapping or auto.__name__ in getattr(config, "auto_map", {}) else None

@@ -13,6 +13,8 @@ from torch.distributed.tensor import DTensor
 
 from padless.errors import UserError, cause, warn
 from padless.models.encoders import is_of_pair_head, start_pair_head, with_pair_head
+from padless.models.flat import draw_weights, is_flat
+from padless.models.layers import trial_inputs
 from padless.models.mindspore import read_weights
 from padless.models.source import Source, auto_class, unsuited
 
@@ -29,11 +31,13 @@ def load_model(
         kind = _model_class(source, config)
         torch.manual_seed(seed)  # New weights are drawn on the CPU, so that they are the same for every device.
         model = _new(kind, source, config) if options.from_scratch else None
+    if model and is_flat(model):
+        draw_weights(model)
     model, missing = (model, list(model.state_dict())) if model else _pretrained(kind, source, config)
     if (fresh := start_pair_head(model, missing, wanted=pairs)) and pairs and not options.from_scratch:
         warn(f"{options.name} has no {' and no '.join(fresh)}, so it gets fresh weights for that.")
     with _blaming_the_config(source), torch.no_grad():
-        model.to(device).eval()(input_ids=torch.zeros(1, 2, dtype=torch.long, device=device), use_cache=False)
+        model.to(device).eval()(**trial_inputs(model, 2))
     return model
 
 

@@ -11,6 +11,8 @@ def rate(step: int, options: OptimizerOptions, steps: int) -> float:
     """Steps count from 1, and none has rate 0, which would spend its data on nothing (as transformers' first does)."""
     assert options.lr is not None
     peak, top = options.lr, max(options.warmup_steps or 0, 1)  # `top` is the step that has the peak rate.
+    if options.schedule == "inverse-sqrt":
+        return peak * min(1, step / top) * min(1, math.sqrt((options.decay_steps or top) / step))
     if step <= top:
         return peak * step / top
     match options.schedule:
@@ -19,7 +21,7 @@ def rate(step: int, options: OptimizerOptions, steps: int) -> float:
             return peak * (COSINE_FLOOR + (1 - COSINE_FLOOR) * wave)
         case "linear":
             return peak * (steps + 1 - step) / (steps + 1 - top)
-        case "constant":
+        case "constant" | "plateau":
             return peak
         case "wsd":
             return peak * min(1, (steps + 1 - step) / (min(options.decay_steps or 0, steps - top) + 1))

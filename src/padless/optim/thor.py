@@ -39,6 +39,7 @@ class Thor(Updater):
             for layer in model.modules()
             if (type(layer) in (nn.Linear, Conv1D, nn.Embedding) or layer is model.get_input_embeddings())
             and layer is not model.get_output_embeddings()
+            and layer.weight.requires_grad
         ]
         for layer in self._layers:
             inputs, outputs = layer.weight.shape[:: -1 if isinstance(layer, nn.Linear) else 1]

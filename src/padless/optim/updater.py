@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from padless.config.options import OptimizerOptions
+from padless.errors import warn
 from padless.loading.batch import MicroBatch
 from padless.models.weights import local
 from padless.optim.lamb import Lamb
@@ -32,6 +33,7 @@ class Updater:
 
     def __init__(self, model: nn.Module, options: OptimizerOptions, steps: int, spread: Spread) -> None:
         self.options, self.steps, self.spread = options, steps, spread
+        self.slowdown = 1.0  # Of the rate, after plateaus.
         self.decayed, exempt = _by_decay(model, options.decay_filter)
         self.weights = [*self.decayed, *exempt]
         decay = 0.0 if options.name == "thor" else options.weight_decay  # THOR adds its own, before it clips.
@@ -46,7 +48,7 @@ class Updater:
                 tensor.fill_(_LATE if name == "step" and not options.bias_correction else 0)
 
     def rate(self, step: int) -> float:
-        return rate(step, self.options, self.steps)
+        return rate(step, self.options, self.steps) * self.slowdown
 
     def watching(self, batches: Iterable[MicroBatch], step: int, gain: float) -> Iterable[MicroBatch]:
         """The same micro-batches. Their shares of the step's loss will be multiplied by `gain`."""
@@ -78,8 +80,11 @@ def is_of_a_norm(model: nn.Module, name: str) -> bool:
 
 def _by_decay(model: nn.Module, words: Sequence[str] | None) -> tuple[list[Tensor], list[Tensor]]:
     """The weights that decay, and the others. The biases of experts and heads are stacked, so are 2-D."""
+    names = " ".join(name.lower() for name, _ in model.named_parameters())
+    if unmatched := [word for word in words or () if word.lower() not in names]:
+        warn(f"--decay-filter {' '.join(unmatched)}: is in the name of no weight, so spares none from decay.")
     sides: tuple[list[Tensor], list[Tensor]] = ([], [])
-    for name, weight in model.named_parameters():
+    for name, weight in (named for named in model.named_parameters() if named[1].requires_grad):
         if words:
             sides[any(word.lower() in name.lower() for word in words)].append(weight)
         else:

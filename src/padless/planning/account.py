@@ -8,7 +8,7 @@ from itertools import chain, islice
 import numpy as np
 
 from padless.config.options import MaskingOptions
-from padless.errors import UserError
+from padless.errors import UserError, warn
 from padless.planning.objectives import objective_for
 from padless.planning.pieces import Tally
 from padless.planning.selection import Selection
@@ -54,11 +54,13 @@ def select(
         raise UserError(
             f"{store.folder}: its hold-out was settled when it was made. Prepare it with --hold-out {hold_out}."
         )
-    objective = objective_for(max_length, manifest.start_id, manifest.end_id, manifest.masks, masking, seed)
+    objective = objective_for(
+        manifest.task, max_length, manifest.start_id, manifest.end_id, manifest.masks, masking, seed
+    )
     selection = Selection(store, objective, hold_out=hold_out, held=held)
 
     def places(fate: str) -> list[str]:
-        blocks = (n for n, tally in enumerate(selection.tallies) if getattr(tally, f"chats_{fate}"))
+        blocks = (n for n, tally in enumerate(selection.tallies) if getattr(tally, f"examples_{fate}"))
         examples = chain.from_iterable(getattr(selection.block(block), fate) for block in blocks)
         return [store.place(int(example)) for example in islice(examples, PLACES_SHOWN)]
 
@@ -67,14 +69,11 @@ def select(
         raise UserError(f"{store.folder}: none of its records was drawn to be held out. Hold out a larger share.")
     if not selection.tally.examples:
         raise UserError(f"--eval-fraction {hold_out} holds out every example. Lower it, or give more data.")
-    if masking.next_sentence and selection.tally.examples == 1:
+    if masking.next_sentence:
+        check_pairs(selection.tally, store.place(0), "held-out data" if held else "data")
+    if not selection.tally.targets and not manifest.ledger.chats:
         raise UserError(
-            f"{store.place(0)}: the {'held-out ' * held}data is a single document, and --next-sentence draws half "
-            "of its pairs from two. Give more: in plain text, a blank line ends a document."
-        )
-    if not selection.tally.targets and manifest.masks:
-        raise UserError(
-            f"{account.first_dropped[0]}: every record comes with masks and has over {max_length} tokens. "
+            f"{account.first_dropped[0]}: every record has over {max_length} tokens, and none can be split. "
             "Raise --max-length."
         )
     if not selection.tally.targets:
@@ -83,6 +82,19 @@ def select(
             f"{'held-out ' * held}chats does the first answer end within {max_length} tokens. Raise --max-length."
         )
     return Data(store, selection, account)
+
+
+def check_pairs(tally: Tally, place: str, what: str = "data") -> None:
+    if tally.examples == 1 and tally.pairs:
+        raise UserError(
+            f"{place}: the {what} is a single document, and --next-sentence draws half of its pairs from two. "
+            "Give more: in plain text, a blank line ends a document."
+        )
+    if tally.pairs > 50 and tally.pairs_exchanged < 0.3 * tally.pairs:
+        warn(
+            f"{place}: only {tally.pairs_exchanged:,} of the {what}'s {tally.pairs:,} pairs are from two documents, "
+            "where half should be. Give more documents."
+        )
 
 
 def counted(counts: Mapping[str, int]) -> Account:
@@ -96,7 +108,8 @@ def counted(counts: Mapping[str, int]) -> Account:
         records_read=counts.get("records/read", 0),
         records_kept=tally.examples,
         records_dropped=part("dropped"),
-        documents=tally.examples - stored["chats"],
+        documents=tally.examples - stored["chats"] - stored["pairs"],
+        pairs=stored["pairs"],
         chats=stored["chats"],
         tokens=tally.tokens_stored,
         targets=stored["targets"],

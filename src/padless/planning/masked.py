@@ -1,6 +1,7 @@
 """Masked training: documents to pieces or pairs, each with its own special tokens, masked anew in every epoch."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,7 @@ from padless.store.index import Index, Integers
 class Masked:
     """A piece is [CLS] A [SEP] or [CLS] A [SEP] B [SEP]. One that starts at 0 came with its masks, and keeps them."""
 
+    unit: ClassVar[str] = "tokens"
     max_length: int
     start_id: int
     end_id: int
@@ -54,6 +56,8 @@ class Masked:
             tokens_added=int(sizes.sum()) - stored,
             tokens_planned=int(sizes.sum()),
             documents_split=int((np.bincount(owners) > 1).sum()),
+            pairs=len(ours) * self.options.next_sentence,
+            pairs_exchanged=int(np.count_nonzero(seconds[:, 0])),
         )
         # An exchange may give a pair a longer second part than in this epoch.
         longest = min(self.max_length, 2 * int(sizes.max(initial=0))) * self.options.next_sentence

@@ -42,6 +42,7 @@ class Mixture:
             parts[0].data.selection.objective,
             max(part.data.selection.longest for part in parts),
         )
+        self.largest = max(part.data.selection.largest for part in parts)
         for part in parts:
             for name in ("vocabulary", "task"):
                 if part.data.store.manifest.key[name] != parts[0].data.store.manifest.key[name]:
@@ -76,12 +77,15 @@ class Mixture:
 
     def _tokens(self, passes: Sequence[Fraction]) -> Fraction:
         tallies = (part.data.selection.tally for part in self.parts)
-        return sum((times * tally.tokens_planned for times, tally in zip(passes, tallies, strict=True)), Fraction())
+        return sum(
+            (times * tally.amount(self.objective.unit) for times, tally in zip(passes, tallies, strict=True)),
+            Fraction(),
+        )
 
     def _passes(self, unit: Unit) -> list[Fraction]:
         """Over each part in an epoch or, if there is none, in proportion."""
         tallies = [part.data.selection.tally for part in self.parts]
-        sizes = [tally.tokens_planned if unit == "tokens" else tally.pieces for tally in tallies]
+        sizes = [tally.amount(self.parts[0].data.selection.unit(unit)) for tally in tallies]
         shares = [Fraction(str(part.share or 0)) for part in self.parts]
         whole = Fraction(1)
         if repeated := sum(part.passes * size for part, size in zip(self.parts, sizes, strict=True)):

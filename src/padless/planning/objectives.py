@@ -1,7 +1,7 @@
 """What a task makes of stored examples: their pieces, and the tokens and targets of those."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +11,13 @@ from padless.encoding.tokenizer import MaskTokens
 from padless.planning.masked import Masked
 from padless.planning.pieces import Made, Pieces, make_pieces
 from padless.planning.reading import Readable, Tokens, read_pieces
+from padless.planning.translation import Translation
 from padless.store.index import Index
 
 
 class Objective(Protocol):
+    unit: ClassVar[str]  # What --step-tokens counts: "tokens" or "targets".
+
     def make(self, index: Index, chosen: NDArray[np.bool_], epoch: int) -> Made:
         """Every epoch has as many pieces and tokens."""
 
@@ -26,6 +29,7 @@ class Objective(Protocol):
 
 @dataclass(frozen=True)
 class Causal:
+    unit: ClassVar[str] = "tokens"
     max_length: int
     start_id: int | None = None
 
@@ -40,10 +44,18 @@ class Causal:
 
 
 def objective_for(
-    max_length: int, start_id: int | None, end_id: int, masks: MaskTokens | None, masking: MaskingOptions, seed: int
+    task: str,
+    max_length: int,
+    start_id: int | None,
+    end_id: int,
+    masks: MaskTokens | None,
+    masking: MaskingOptions,
+    seed: int,
 ) -> Objective:
     """For a store, or a stream, with these tokens."""
-    masking.check_task("masked" if masks else "causal")
+    masking.check_task(task)
+    if task == "translation":
+        return Translation(max_length, start_id or 0)
     if masks is None or start_id is None:
         return Causal(max_length, start_id)
     return Masked(max_length, start_id, end_id, masks, masking, seed)

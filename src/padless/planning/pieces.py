@@ -30,6 +30,10 @@ class Pieces:
     def __getitem__(self, which: slice | NDArray[Any]) -> "Pieces":
         return Pieces(**{name: column[which] for name, column in vars(self).items() if column is not None})
 
+    def amounts(self, unit: str) -> Integers:
+        """What each adds to a step that is measured in tokens, targets or examples."""
+        return {"tokens": self.sizes, "targets": self.targets}.get(unit, np.ones_like(self.sizes))
+
     @staticmethod
     def none() -> "Pieces":
         empty = np.zeros(0, np.int64)
@@ -55,8 +59,13 @@ class Tally:
     tokens_cut: int = 0
     tokens_dropped: int = 0
     documents_split: int = 0
-    chats_cut: int = 0
-    chats_dropped: int = 0
+    examples_cut: int = 0
+    examples_dropped: int = 0
+    pairs: int = 0  # Of sentences, drawn from documents;
+    pairs_exchanged: int = 0  # and those from two, in the first epoch.
+
+    def amount(self, unit: str) -> int:
+        return {"tokens": self.tokens_planned, "targets": self.targets, "examples": self.pieces}[unit]
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
@@ -108,7 +117,7 @@ def make_pieces(index: Index, chosen: NDArray[np.bool_], max_length: int, *, bos
         tokens_cut=int((index.lengths[kept] - sizes).sum()),
         tokens_dropped=int(index.lengths[dropped].sum()),
         documents_split=int((counts > 1).sum()),
-        chats_cut=int(overlong.sum()),
-        chats_dropped=len(dropped),
+        examples_cut=int(overlong.sum()),
+        examples_dropped=len(dropped),
     )
     return Made(pieces, tally, kept[overlong] + index.first, dropped + index.first)

@@ -23,13 +23,13 @@ class Windows:
     With no seed, all stays in the order of the store.
     """
 
-    def __init__(self, selection: Selection, seed: int | None) -> None:
-        self._selection, self._seed = selection, seed
+    def __init__(self, selection: Selection, seed: int | None, unit: Unit) -> None:
+        self._selection, self._seed, self.unit = selection, seed, selection.unit(unit)
         filled = np.flatnonzero([tally.pieces for tally in selection.tallies])
         dealt = filled[self.order(Purpose.BLOCK_ORDER, filled)]
         self._blocks = np.array_split(dealt, min(len(dealt), -(-selection.tally.pieces // WINDOW_PIECES)))
-        totals = np.array([(tally.tokens_planned, tally.pieces) for tally in selection.tallies])
-        self.tokens, self.counts = np.array([totals[blocks].sum(axis=0) for blocks in self._blocks]).T
+        amounts = np.array([tally.amount(self.unit) for tally in selection.tallies])
+        self.totals = np.array([amounts[blocks].sum() for blocks in self._blocks])
 
     def order(self, purpose: Purpose, *counters: int | Integers) -> Integers:
         if self._seed is None:
@@ -53,10 +53,11 @@ class Plan:
     """Each window is cut into steps of near-equal size, at most `size` on average."""
 
     def __init__(self, selection: Selection, size: int, seed: int | None, unit: Unit = "tokens") -> None:
-        self._windows, self._size, self._in_tokens = Windows(selection, seed), size, unit == "tokens"
+        self._windows, self._size = Windows(selection, seed, unit), size
         self._window_steps = self._count_steps()
         self.epoch_steps = int(self._window_steps.sum())
-        self.step_tokens = size if self._in_tokens else -(-selection.tally.tokens_planned // self.epoch_steps)
+        tokens = selection.tally.amount(selection.unit("tokens"))
+        self.step_tokens = size if unit == "tokens" else -(-tokens // self.epoch_steps)
         self._cached = lru_cache(1)(self._cut)
 
     def step(self, number: int) -> Pieces:
@@ -66,12 +67,11 @@ class Plan:
         return pieces[edges[inside] : edges[inside + 1]]
 
     def _count_steps(self) -> Integers:
-        return -(-(self._windows.tokens if self._in_tokens else self._windows.counts) // self._size)
+        return -(-self._windows.totals // self._size)
 
     def _cut(self, epoch: int, window: int) -> tuple[Pieces, Integers]:
         pieces = self._windows.pieces(epoch, window)
-        sizes = pieces.sizes if self._in_tokens else np.ones_like(pieces.sizes)
-        return pieces, even_edges(sizes, int(self._window_steps[window]))
+        return pieces, even_edges(pieces.amounts(self._windows.unit), int(self._window_steps[window]))
 
 
 class RowPlan(Plan):
@@ -86,7 +86,7 @@ class RowPlan(Plan):
         return Pieces.join([pieces[edges[-1] :] for pieces, edges in cuts])
 
     def _count_steps(self) -> Integers:
-        windows = (self._windows.pieces(0, window) for window in range(len(self._windows.tokens)))
+        windows = (self._windows.pieces(0, window) for window in range(len(self._windows.totals)))
         rows = np.array([pack(pieces.sizes, self._length).max() + 1 for pieces in windows])
         return rows // self._step_rows if self._drop_last else -(-rows // self._step_rows)
 
@@ -103,9 +103,9 @@ class Passes:
     """A source's pieces end to end, epoch after epoch, measured in tokens or in pieces."""
 
     def __init__(self, selection: Selection, seed: int | None, unit: Unit) -> None:
-        self._windows, self._in_tokens = Windows(selection, seed), unit == "tokens"
-        self._totals = self._windows.tokens if self._in_tokens else self._windows.counts
-        self.size, self.largest = int(self._totals.sum()), selection.longest if self._in_tokens else 1
+        self._windows = Windows(selection, seed, unit)
+        self._totals = self._windows.totals
+        self.size, self.largest = int(self._totals.sum()), selection.largest if unit == "tokens" else 1
         self._cached = lru_cache(1)(self._measured)
 
     def between(self, start: int, stop: int) -> list[Pieces]:
@@ -120,7 +120,7 @@ class Passes:
 
     def _measured(self, epoch: int, window: int) -> tuple[Pieces, Integers]:
         pieces = self._windows.pieces(epoch, window)
-        return pieces, pieces.sizes.cumsum() - pieces.sizes if self._in_tokens else np.arange(len(pieces))
+        return pieces, (amounts := pieces.amounts(self._windows.unit)).cumsum() - amounts
 
 
 def even_edges(sizes: Integers, runs: int) -> Integers:

@@ -31,6 +31,7 @@ class Tokens:
     labels: Integers  # What is predicted at each token, or NO_LABEL.
     types: Integers | None = None  # 1 in the second part of a pair.
     pairs: Integers | None = None  # For each piece: 1 if its second part is from another document, 0, or NO_LABEL.
+    source: "Tokens | None" = None  # In translation, where the others are the decoder's.
 
     @staticmethod
     def shifted(ids: Integers, trained: NDArray[np.bool_], lengths: Integers) -> "Tokens":
@@ -43,7 +44,14 @@ class Tokens:
     @staticmethod
     def join(parts: Sequence["Tokens"]) -> "Tokens":
         columns = zip(*(vars(part).values() for part in parts), strict=True)
-        joined: list[Any] = [None if column[0] is None else np.concatenate(column) for column in columns]
+        joined: list[Any] = [
+            None
+            if column[0] is None
+            else Tokens.join(column)
+            if isinstance(column[0], Tokens)
+            else np.concatenate(column)
+            for column in columns
+        ]
         return Tokens(*joined)
 
     def __getitem__(self, pieces: slice | NDArray[Any]) -> "Tokens":
@@ -53,7 +61,7 @@ class Tokens:
             None if self.types is None else self.types[at],
             None if self.pairs is None else self.pairs[pieces],
         )
-        return Tokens(lengths, self.ids[at], self.labels[at], types, pairs)
+        return Tokens(lengths, self.ids[at], self.labels[at], types, pairs, self.source and self.source[pieces])
 
     def counts(self) -> dict[str, int]:
         """What each loss sums over."""
@@ -62,7 +70,7 @@ class Tokens:
 
 
 def read_pieces(store: Readable, pieces: Pieces, start_id: int | None) -> tuple[Integers, NDArray[np.bool_]]:
-    """Of causal pieces: their ids end to end, and which are targets."""
+    """Of pieces that are one span each: their ids end to end, and which are targets."""
     firsts = pieces.sizes.cumsum() - pieces.sizes
     ids, trained = np.empty(total := pieces.sizes.sum(), np.int64), np.ones(total, bool)
     # A prefixed piece is read from one token early. That token becomes BOS, and the next is no target.

@@ -25,11 +25,16 @@ class Selection:
         """Takes all but the share `hold_out` of the examples or, if `held`, that share alone."""
         self._source, self.objective, self._hold_out, self._held = source, objective, hold_out, held
         self.tallies: list[Tally] = []
-        self.longest = 0
+        self.longest = self.largest = 0  # Of a piece: its size, and what it adds to a step.
         for made in map(self.block, range(source.blocks)):
             self.tallies.append(made.tally)
             self.longest = max(self.longest, made.bound, int(made.pieces.sizes.max(initial=0)))
+            self.largest = max(self.largest, made.bound, int(made.pieces.amounts(objective.unit).max(initial=0)))
         self.tally = sum(self.tallies, Tally())
+
+    def unit(self, asked: str) -> str:
+        """Tokens are the target's alone in translation."""
+        return self.objective.unit if asked == "tokens" else asked
 
     def block(self, number: int, epoch: int = 0) -> Made:
         index = self._source.index(number)

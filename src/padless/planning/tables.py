@@ -22,8 +22,10 @@ GROUP_TOKENS = 2**23
 
 def write_parquet(data: Data, file: Path, row_length: int | None) -> int:
     """A row a piece or, with `row_length`, pieces packed into rows of at most so many tokens. Returns the rows."""
-    if data.store.manifest.masks:
-        raise UserError(f"{data.store.folder}: its masks are drawn as it trains. Read it with padless.Loader instead.")
+    if data.store.manifest.task != "causal":
+        raise UserError(
+            f"{data.store.folder}: only a causal store can be exported. Read it with padless.Loader instead."
+        )
     if row_length:
         plan: Plan = RowPlan(data.selection, row_length, max(1, GROUP_TOKENS // row_length), None, drop_last=False)
     else:

@@ -9,6 +9,7 @@ from padless.config.options import DataOptions
 from padless.encoding.drawn import FEWER, Draws, Rewriter, demonstrated
 from padless.encoding.encoder import Draft, Encoder, Example
 from padless.encoding.masked import MaskedEncoder
+from padless.encoding.pairs import PairEncoder
 from padless.encoding.shapes import Chat, Content, Dropped
 from padless.encoding.tokenizer import Rules
 from padless.errors import RecordError, UserError
@@ -18,6 +19,7 @@ from padless.store.shards import to_rows
 
 MALFORMED = "malformed"
 UNUSED_FIELDS_SHOWN = 20
+_OF_PAIRS = ("target", "pretokenized", "vocabs", "source_prefix", "max_ratio")
 _RECORD_BYTES = 64  # What any record costs, so that a shard of tiny ones is bounded too.
 
 # By part and name: ("dropped", reason), ("formats", format), ("shapes", shape), ("unused", field), ("notes", note),
@@ -62,7 +64,11 @@ class BatchEncoder:
     def __init__(self, rules: Rules, options: DataOptions, vocabulary: int) -> None:
         if rules.masks and options.text_unit is None:  # As BERT's corpora are written.
             options = replace(options, text_unit="paragraph")
-        self.encoder = (MaskedEncoder if rules.masks else Encoder)(rules, options)
+        if not rules.sides and (given := next((name for name in _OF_PAIRS if getattr(options, name)), None)):
+            raise UserError(
+                f"--{given.replace('_', '-')} belongs to translation. Add --task translation, or leave it out."
+            )
+        self.encoder: Any = (PairEncoder if rules.sides else MaskedEncoder if rules.masks else Encoder)(rules, options)
         self._options, self._vocabulary = options, vocabulary
         self._rewrite = Rewriter(options) if options.templates or options.transform else None
         self._known: Collection[str] = self._rewrite.known if self._rewrite else self.encoder.shapes.known

@@ -10,6 +10,7 @@ from typing import Any
 from padless.config.options import DataOptions, PrepareConfig, ReadOptions
 from padless.config.tree import leaves
 from padless.encoding.encoder import PLAIN_CHATS
+from padless.encoding.sides import settings_in, with_languages, with_settings
 from padless.encoding.tokenizer import Tokenizer, load_tokenizer
 from padless.errors import UserError, warn
 from padless.files import hub
@@ -22,6 +23,7 @@ from padless.files.urls import place_of
 from padless.preparing.batches import BatchEncoder
 from padless.preparing.build import build_shards
 from padless.preparing.groups import SHARD_FILE, Group, digest, make_groups
+from padless.preparing.pair_vocabulary import vocabulary_for
 from padless.preparing.summing import checked, sum_up
 from padless.store.copies import store_folder, upload
 from padless.store.manifest import MANIFEST, SHARDS, TOKENIZER, Ledger, Manifest, is_store, read_manifest
@@ -30,6 +32,17 @@ from padless.store.store import Store
 ENCODING_RULES = 2  # Raise this with any change that gives a record other ids or targets: cached stores are rebuilt.
 STORES = "stores"  # In the cache.
 _AFTER_SHARDS = ("on_error", "deduplicate")  # Options that change a store, and none of its shards.
+# Options that the key holds by what they lead to: the files, the template, the vocabulary.
+_IN_OTHER_PARTS = (
+    "paths",
+    "target",
+    "chat_template",
+    "vocabs",
+    "vocab_size",
+    "separate_vocabs",
+    "pretokenized",
+    "source_prefix",
+)
 _READING = {leaf.path[0] for leaf in leaves(ReadOptions)}
 
 
@@ -53,15 +66,25 @@ def tokenizer_for(
         lower_case=options.lower_case,
         trust_remote_code=trust_remote_code,
     )
+    if task == "translation":
+        files = with_languages(name, tokenizer.stock, tokenizer.files, options.source_lang, options.target_lang)
+        files = with_settings(files, source_prefix=options.source_prefix)
+        if options.pretokenized and not settings_in(files).get("pretokenized"):
+            raise UserError(
+                f"{name}: splits text itself, and --pretokenized says that it is split. Give raw text, or a word "
+                "vocabulary."
+            )
+        tokenizer = replace(tokenizer, files=files)
     return replace(tokenizer, task=task)
 
 
 def prepare_as_told(config: PrepareConfig, given: Sequence[Input] = ()) -> tuple[Store, Tokenizer]:
     """A store for a URL is made in this host's cache, and then uploaded."""
     cache, options = cache_folder(config.cache_dir), config.data
-    tokenizer = tokenizer_for(
-        fetched(config.tokenizer, cache), options, config.task, trust_remote_code=config.trust_remote_code
-    )
+    name = config.tokenizer and fetched(config.tokenizer, cache)
+    if config.task == "translation":
+        name = vocabulary_for(name, [options], cache, given)
+    tokenizer = tokenizer_for(name or "", options, config.task, trust_remote_code=config.trust_remote_code)
     out = open_folder(config.out, cache)
     if not out.is_remote:
         return prepare(options, tokenizer, out.local, given), tokenizer
@@ -155,7 +178,7 @@ def raw_inputs(options: DataOptions, *own: Path) -> list[Input]:
     for path in options.paths:
         if is_store(Path(path).expanduser()):
             raise UserError(f"{path}: is a store already, which `train` and `eval` take alone. Name its files instead.")
-    return expand(options.paths, own)
+    return expand(options.paths, own, options.target)
 
 
 def settings_of(options: DataOptions) -> dict[str, Any]:
@@ -165,7 +188,7 @@ def settings_of(options: DataOptions) -> dict[str, Any]:
     return {
         name: code if name == "transform" else list(value) if isinstance(value, tuple) else value
         for name, value, leaf in chosen
-        if value != leaf.default and name not in ("paths", "chat_template")
+        if value != leaf.default and name not in _IN_OTHER_PARTS
     }
 
 
@@ -204,7 +227,7 @@ def _build(folder: Path, key: dict[str, Any], groups: list[Group], options: Data
             (folder / MANIFEST).unlink(missing_ok=True)
             total = sum_up(shards, folder, deduplicate=options.deduplicate)
             shutil.rmtree(folder / TOKENIZER, ignore_errors=True)
-            hub.write_files(folder / TOKENIZER, as_used(tokenizer, total.ledger, key).files)
+            hub.write_files(folder / TOKENIZER, as_used(tokenizer, total.ledger, key).standalone_files())
             Manifest(
                 task=key["task"],
                 key=key,

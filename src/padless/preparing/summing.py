@@ -14,6 +14,7 @@ import numpy as np
 
 from padless.config.options import DataOptions
 from padless.encoding.encoder import Kind
+from padless.encoding.pairs import DIRECTION
 from padless.errors import UserError
 from padless.files.atomic import staged_file
 from padless.preparing.batches import MALFORMED, UNUSED_FIELDS_SHOWN, Counts, malformed
@@ -47,6 +48,11 @@ def checked(groups: Sequence[Group], options: DataOptions) -> Finished:
         if options.on_error == "stop" and summary.counts["dropped", MALFORMED]:  # Made with --on-error skip.
             entry = next(entry for entry in _dropped(shard, summary) if entry["reason"] == MALFORMED)
             raise malformed(group.inputs[entry["file"]].name, entry)
+    if len(directions := [shape for shape in _part(_counts(shards), "shapes") if shape.startswith(DIRECTION)]) > 1:
+        raise UserError(
+            f"{groups[0].inputs[0].name}: holds both {directions[0]} and {directions[1]}, by the order of their keys. "
+            "Choose with --source-lang and --target-lang."
+        )
     if not any(summary.rows for _, _, summary in shards):
         for group, shard, summary in shards:
             for entry in _dropped(shard, summary):
@@ -80,7 +86,8 @@ def sum_up(shards: Finished, folder: Path, *, deduplicate: bool) -> Sum:
                 counts["dropped", "duplicate"] += len(repeats)
                 content.update(rows.column("digest", kept).tobytes())
                 totals.update({name: int(rows.column(name, kept).sum()) for name in ("length", "targets", "unknown")})
-                totals["chats"] += int((rows.column("kind", kept) == Kind.CHAT).sum())
+                kinds = rows.column("kind", kept)
+                totals.update(chats=int((kinds == Kind.CHAT).sum()), pairs=int((kinds == Kind.PAIR).sum()))
                 file = Path(os.path.relpath(shard.rows, folder)).as_posix()
                 entries.append(ShardEntry(file, summary.size, summary.rows, int(kept.sum()), group.first))
                 first_row += summary.rows
@@ -93,7 +100,8 @@ def sum_up(shards: Finished, folder: Path, *, deduplicate: bool) -> Sum:
         records_read=counts["records", "read"],
         records_kept=examples,
         records_dropped=dropped,
-        documents=examples - totals["chats"],
+        documents=examples - totals["chats"] - totals["pairs"],
+        pairs=totals["pairs"],
         chats=totals["chats"],
         tokens=totals["length"],
         targets=totals["targets"],

@@ -69,9 +69,11 @@ def leaks(network: Network, pieces: Tokens, layout: Layout) -> bool:
     batch = collate(
         replace(pieces, labels=np.where(is_second, pieces.labels, NO_LABEL)), {}, layout, network.model.device
     )
-    with network.model.get_input_embeddings().register_forward_hook(lambda _, _ids, output: embedded.append(output)):
+    model = network.model.get_encoder() if batch.source else network.model
+    with model.get_input_embeddings().register_forward_hook(lambda _, _ids, output: embedded.append(output)):
         loss = network(batch)["loss"]
-    return any(gradient.flatten(0, 1)[batch.segment_ids != 1].any() for gradient in torch.autograd.grad(loss, embedded))
+    others = (batch.source or batch).segment_ids != 1  # An encoder-decoder's first embeddings are its sources'.
+    return bool(torch.autograd.grad(loss, embedded[0])[0].flatten(0, -2)[others].any())
 
 
 @torch.no_grad()

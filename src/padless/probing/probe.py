@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from padless.attention.hook import ISOLATED, Unsupported
+from padless.attention.hook import Unsupported
 from padless.config.options import Precision
 from padless.errors import UserError, cause
 from padless.models.layers import compile_layers
@@ -83,7 +83,9 @@ def probe(
             if not math.isfinite(limit):
                 raise UserError(f"{name}: overflows in {precision} before any training. Try --precision bf16 or fp32.")
         padded = replace(layout, padded=True)
-        for attention, tried in dict.fromkeys([(ISOLATED, layout), (usual, padded), ("eager", padded)]):
+        for attention, tried in dict.fromkeys(
+            [(network.attention or usual, layout), (usual, padded), ("eager", padded)]
+        ):
             model.set_attn_implementation(attention)
             with _noting(failures):
                 errors = _check(network, pieces, tried, reference, precision, limit)
@@ -110,7 +112,10 @@ def _check(
 ) -> Errors:
     """First in fp32, where rounding cannot hide a fault; then the kernels of the run's own precision."""
     network.precision = "fp32"
-    if not layout.padded and network.model.config.get_text_config()._attn_implementation != ISOLATED:
+    if not layout.padded and network.attention not in (
+        None,
+        network.model.config.get_text_config()._attn_implementation,
+    ):
         raise _Mismatch("its attention cannot be replaced")
     if not layout.padded and leaks(network, pieces, layout):
         raise _Mismatch("one example would read another")

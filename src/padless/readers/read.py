@@ -11,7 +11,7 @@ from typing import Any
 from padless.config.options import ReadOptions
 from padless.errors import UserError, cause
 from padless.files.inputs import Input
-from padless.readers import columns, json_text, megatron, streams, tables, text, tfrecord
+from padless.readers import columns, json_text, megatron, parallel, streams, tables, text, tfrecord
 from padless.readers.record import Record, Unreadable, check_size
 
 _SUFFIX = re.compile(r"\.(\w+?)(\.(gz|gzip|zst|zstd|bz2|xz))?$")
@@ -40,11 +40,16 @@ class Reader:
         self.formats: Counter[str] = Counter()
         self.notes: Counter[str] = Counter()
 
-    def records(self, source: Input) -> Iterator[Record]:
+    def records(self, source: Input, *, as_lines: bool = False) -> Iterator[Record]:
+        """`as_lines` gives each line of text as a record's content, a blank one too."""
         line = 0
+        if source.target and not as_lines:
+            sides = (self.records(side, as_lines=True) for side in (source, source.target))
+            yield from parallel.aligned(next(sides), next(sides), (source.name, source.target.name))
+            return
         try:
             with ExitStack() as stack:
-                for record in self._records(source, stack):
+                for record in self._records(source, stack, as_lines):
                     line = record.line
                     check_size(record.size, line, self._options)
                     yield record
@@ -52,7 +57,7 @@ class Reader:
             place = f":{error.line}:" if error.line else f": after line {line}," if line else ":"
             raise UserError(f"{source.name}{place} {error}") from None
 
-    def _records(self, source: Input, stack: ExitStack) -> Iterator[Record]:
+    def _records(self, source: Input, stack: ExitStack, as_lines: bool) -> Iterator[Record]:
         options = self._options
         if source.open is None:
             return columns.read_rows(source.rows, options, self._known)
@@ -67,6 +72,12 @@ class Reader:
         head, chunks, compressed = streams.unpacked(file, options.max_expansion)
         if why := next((why for pattern, why in _NOT_DATA.items() if re.match(pattern, head)), None):
             raise Unreadable(why)
+        if as_lines:
+            self.formats["text"] += 1
+            return (
+                Record(n, len(line), line.removeprefix("\ufeff"))
+                for n, line in text.lines(text.decoded(chunks, options), options)
+            )
         suffix = _SUFFIX.search(source.name.lower())
         magic = next((name for magic, name in _BY_MAGIC.items() if head.startswith(magic)), None)
         kind = magic or options.format or _BY_SUFFIX.get(suffix[1] if suffix else "")
@@ -90,6 +101,8 @@ class Reader:
         self.formats[kind] += 1
         if kind == "json":
             return json_text.read_json(texts, options)
+        if kind != "csv" and "translation" in self._known and "text" not in self._known:
+            return parallel.tabbed(text.lines(texts, options), options)
         if kind == "text":
             self.notes[JSON_AS_TEXT] += like_json and not options.format
             return text.documents(texts, options, self.notes)

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from padless.encoding.encoder import PLAIN_CHATS, TYPED_CONTROLS
+from padless.encoding.masked import FOREIGN_START, OWN_MASKS
 from padless.encoding.template import PLAIN_FORMAT
 from padless.encoding.tokenizer import Tokenizer
 from padless.planning.account import Account
@@ -19,6 +20,8 @@ Rows = list[tuple[str, str]]
 _HINTS = {
     TYPED_CONTROLS: "--parse-control-tokens reads them as tokens",
     PLAIN_CHATS: f"{PLAIN_FORMAT}; it is saved with the model, and --chat-template gives another",
+    OWN_MASKS: "the flags for masks do not touch them",
+    FOREIGN_START: "check that --tokenizer is the one that made them",
     JOINED: "if they are rows, pass --literal-quotes",
     JSON_AS_TEXT: "--format json reads them as records",
     **{note: f"each was read as one document; see --text-unit {unit}" for unit, note in LOOKS_LIKE.items()},
@@ -38,7 +41,7 @@ def store_rows(ledger: Ledger, folder: str, label: str = "Records") -> Rows:
         shapes += "; fields not used: " + ", ".join(
             json.dumps(n[:40], ensure_ascii=False) for n in ledger.unused_fields
         )
-    kinds = ((ledger.documents, "document"), (ledger.chats, "chat"))
+    kinds = ((ledger.documents, "document"), (ledger.chats, "chat"), (ledger.pairs, "pair"))
     examples = " and ".join(count(number, noun) for number, noun in kinds if number)
     unknown = f"{ledger.unknown_tokens:,} unknown" + f", {ledger.unknown_share:.2%}" * bool(ledger.unknown_tokens)
     tokens = f"{examples}, {count(ledger.tokens, 'token')} ({unknown}), {count(ledger.targets, 'target')}"
@@ -61,12 +64,21 @@ def piece_rows(account: Account, label: str) -> Rows:
         ),
         ("", tokens),
     ]
+    if tally.pairs:
+        rows.append(
+            (
+                "",
+                f"{count(tally.pairs, 'pair')}, of which {tally.pairs_exchanged / tally.pairs:.0%} are from two "
+                "documents",
+            )
+        )
     if tally.documents_split:
         rows.append(("", f"{count(tally.documents_split, 'document')} split, with no token lost"))
     noun, why = ("chat", "no answer ends") if account.ledger.chats else ("record", "their ready masks do not fit")
+    noun, why = ("pair", "a side does not fit") if account.ledger.pairs else (noun, why)
     for number, fate, places in (
-        (tally.chats_cut, "cut after the last answer that fits", account.first_cut),
-        (tally.chats_dropped, f"dropped, as {why} within --max-length", account.first_dropped),
+        (tally.examples_cut, "cut after the last answer that fits", account.first_cut),
+        (tally.examples_dropped, f"dropped, as {why} within --max-length", account.first_dropped),
     ):
         if number:
             more = ", ..." if number > len(places) else ""
@@ -74,9 +86,17 @@ def piece_rows(account: Account, label: str) -> Rows:
     return rows
 
 
+def draws_masks(ledger: Ledger) -> bool:
+    return ledger.notes.get(OWN_MASKS, 0) < ledger.records_kept
+
+
 def token_rows(manifest: Manifest, tokenizer: Tokenizer) -> Rows:
     name = tokenizer.stock.convert_ids_to_tokens
     start = "their own first token" if manifest.start_id is None else name(manifest.start_id)
+    if manifest.ledger.pairs:
+        return [("Tokens", f"a vocabulary of {tokenizer.size:,}; each side ends with {name(manifest.end_id)}")]
+    if not draws_masks(manifest.ledger):
+        return []
     if manifest.masks:
         return [
             ("Pieces", f"begin with {start} and end with {name(manifest.end_id)}; any target may be drawn for a mask")

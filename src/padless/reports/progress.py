@@ -4,12 +4,16 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from datetime import timedelta
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from padless.config.options import TrainConfig
+from padless.evaluation.choosing import best_of
 from padless.evaluation.scores import Score
 from padless.reports.terminal import count
+from padless.training import loop
 from padless.training.loop import Evaluated, Stepped
 from padless.training.saving import Event
 from padless.training.watch import Stopped
@@ -23,7 +27,25 @@ def describe_score(score: Score) -> str:
     if score.pairs:
         text += f"; next sentence: loss {score.next_sentence_loss:.4f}, accuracy {score.next_sentence_accuracy:.2%}, "
         text += f"over {count(score.pairs, 'pair')}"
-    return text
+    scores = (("BLEU", score.bleu), ("chrF", score.chrf), ("command", score.command))
+    return text + "".join(f"; {name} {value:.4g}" for name, value in scores if value is not None)
+
+
+def ending_lines(config: TrainConfig, progress: loop.Progress, steps: int, result: dict[str, Any]) -> list[str]:
+    """Which weights were saved."""
+    done, options = progress.evaluations, config.eval
+    lines = [f"{name}: {signature}" for name, signature in (done[-1].get("signatures", {}) if done else {}).items()]
+    if progress.step < steps:
+        lines.append(
+            f"Stopped early at step {progress.step}: {options.patience} scores brought no better {options.watched}."
+        )
+    for metric in options.metrics or ():
+        best = best_of(done, metric)
+        lines.append(
+            f"The best {metric} is {best[metric]:.4g}, at step {best['step']}; that model is in best-{metric}."
+        )
+    why = f"the best by {result['best_by']}" if result["best_by"] else "the last"
+    return [*lines, f"The result has the {'smoothed ' * result['smoothed']}weights of step {result['step']}, {why}."]
 
 
 def follow(events: Iterable[Event], steps: int, console: Console) -> tuple[list[Evaluated], Stopped | None]:

@@ -19,18 +19,22 @@ def probe_rows(name: str, verdict: Verdict) -> Rows:
     return rows
 
 
-def setting_rows(config: TrainConfig, steps: int, step_tokens: int, epoch_steps: int | None) -> Rows:
+def setting_rows(
+    config: TrainConfig, steps: int, step_tokens: int, epoch_steps: int | None, *, draws_masks: bool
+) -> Rows:
     plan, optimizer, machine = config.plan, config.optimizer, config.machine
     epochs = f"epochs {steps / epoch_steps:.3g}, " if epoch_steps else ""
     pieces, masks = f"up to {plan.step_examples:,} pieces, " if plan.step_examples else "", config.masking
     masking = f"{masks.rate:.0%} of the tokens" + ", in whole words" * masks.whole_word
     masking += f", at most {masks.max_predictions} a piece" * bool(masks.max_predictions)
-    masking += ", drawn anew in each epoch" + "; sentence pairs" * masks.next_sentence
+    masking = f"{masking}, drawn anew in each epoch" if draws_masks else "each record's own"
+    masking += "; sentence pairs" if masks.next_sentence else "; no sentence pairs (--next-sentence)"
     extras = ", activation checkpointing" * machine.activation_checkpointing + ", compiled" * bool(machine.compile)
     return [
         (
             "Plan",
-            f"{count(steps, 'step')} of {pieces}about {step_tokens:,} tokens, {epochs}"
+            f"{count(steps, 'step')} of {pieces}about {step_tokens:,} "
+            f"{'target ' * (config.task == 'translation')}tokens, {epochs}"
             f"max length {plan.max_length:,}, seed {config.seed}",
         ),
         *[("Masks", masking)] * (config.task == "masked"),

@@ -34,6 +34,7 @@ class Ledger:
     shapes: dict[str, int]  # Records.
     unused_fields: list[str]
     notes: dict[str, int]
+    pairs: int = 0
 
 
 @dataclass(frozen=True)

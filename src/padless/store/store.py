@@ -88,13 +88,14 @@ class Store:
         number = bisect_right(self._edges, example) - 1
         return self._shard(number), example - self._edges[number]
 
+    def example(self, example: int) -> tuple[Integers, NDArray[np.bool_]]:
+        """Its ids, and which are trained."""
+        shard, number = self.locate(example)
+        ids, trained = shard.span(number, 0, int(shard.column("length", number)))
+        return ids.astype(np.int64), np.arange(len(ids)) > 0 if trained is None else trained
+
     def __iter__(self) -> Iterator[tuple[Integers, NDArray[np.bool_]]]:
-        """Every example's ids and trained flags, in input order."""
-        for index in map(self.index, range(self.blocks)):
-            for example, length in enumerate(index.lengths.tolist(), index.first):
-                shard, number = self.locate(example)
-                ids, trained = shard.span(number, 0, length)
-                yield ids.astype(np.int64), np.arange(length) > 0 if trained is None else trained
+        return map(self.example, range(len(self)))
 
     def place(self, example: int) -> str:
         number = int(self._holder(example))

@@ -20,6 +20,8 @@ class LogitRule:
 
     scale: float = 1.0
     cap: float | None = None
+    is_offset: bool = False  # It first adds a buffer, `final_logits_bias`.
+    held_row: int | None = None  # Of the head's weight, which gets no gradient.
 
     def apply_(self, logits: Tensor) -> Tensor:
         if self.cap is not None:
@@ -36,15 +38,17 @@ def head_loss(
     dtype: torch.dtype,
     gain: float = 1.0,
     z_loss: float = 0.0,
+    smoothing: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The summed cross-entropy of `targets` [N], given `hidden` [N, H] and `weight` [V, H]. Products run in `dtype`.
 
-    The sum includes `z_loss` times each squared log-sum-exp. Beside it come each target's cross-entropy alone and,
+    The sum includes `z_loss` times each squared log-sum-exp, and is that of labels with this `smoothing`.
+    Beside it come each target's cross-entropy alone and,
     without gradients, whether it has the largest logit.
     `gain` is about what the result will be multiplied by. fp16 needs it now, or the loss scale would come too late.
     """
     gain = gain if dtype == torch.float16 else 1.0
-    return _Head.apply(hidden, weight, bias, targets, rule, dtype, gain, z_loss, torch.is_grad_enabled())
+    return _Head.apply(hidden, weight, bias, targets, rule, dtype, gain, (z_loss, smoothing), torch.is_grad_enabled())
 
 
 class _Head(torch.autograd.Function):
@@ -58,7 +62,7 @@ class _Head(torch.autograd.Function):
         rule: LogitRule,
         dtype: torch.dtype,
         gain: float,
-        z_loss: float,
+        extras: tuple[float, float],
         training: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         for_hidden, for_weight, for_bias = (training and needed for needed in ctx.needs_input_grad[:3])
@@ -94,7 +98,7 @@ class _Head(torch.autograd.Function):
             for part, wanted, loss in zip(
                 *(x.split(cached) for x in (logits, targets[chunk], losses[chunk])), strict=True
             ):
-                penalties += _cross_entropy_(part, wanted, loss, rule, gain, z_loss, gradient=training)
+                penalties += _cross_entropy_(part, wanted, loss, rule, gain, *extras, gradient=training)
             if hidden_grad is not None:
                 torch.mm(logits, matrix, out=hidden_grad[chunk])
             if weight_grad is not None:
@@ -102,6 +106,8 @@ class _Head(torch.autograd.Function):
             if bias_grad is not None:
                 bias_grad += logits.sum(0, dtype=torch.float32)
 
+        if weight_grad is not None and rule.held_row is not None:
+            weight_grad[rule.held_row] = 0
         ctx.grads, ctx.scale = (hidden_grad, weight_grad, bias_grad), rule.scale / gain
         ctx.mark_non_differentiable(losses, hits)
         return torch.cat([losses, *penalties]).sum(), losses, hits
@@ -116,9 +122,17 @@ class _Head(torch.autograd.Function):
 
 
 def _cross_entropy_(
-    logits: Tensor, targets: Tensor, losses: Tensor, rule: LogitRule, gain: float, z_loss: float, *, gradient: bool
+    logits: Tensor,
+    targets: Tensor,
+    losses: Tensor,
+    rule: LogitRule,
+    gain: float,
+    z_loss: float,
+    smoothing: float,
+    *,
+    gradient: bool,
 ) -> list[Tensor]:
-    """Write each row's loss to `losses`, and return its z-loss if there is one.
+    """Write each row's loss to `losses`, and return what z-loss and smoothing add to it.
 
     Overwrites `logits` with `gain` times the gradient by them, but for the factor `rule.scale`.
     """
@@ -128,11 +142,13 @@ def _cross_entropy_(
     wanted = logits.gather(1, targets).float() if z_loss else None
     if logits.is_contiguous():
         log_probabilities = torch.log_softmax(logits, 1, dtype=torch.float32)
-        picked = log_probabilities.gather(1, targets)
+        picked, mean = log_probabilities.gather(1, targets), log_probabilities.mean(1) if smoothing else None
         torch.exp(log_probabilities if gain == 1 else log_probabilities.add_(math.log(gain)), out=logits)
     else:  # Stored by column, which softmax's own kernels read slowly.
         picked = logits.sub_(logits.amax(1, keepdim=True)).gather(1, targets)
+        mean = logits.mean(1) if smoothing else None
         totals = logits.exp_().sum(1, keepdim=True)
+        mean = None if mean is None else mean - totals.squeeze(1).log()
         picked -= totals.log()
         logits.mul_(totals.reciprocal())
     torch.neg(picked.squeeze(1), out=losses)
@@ -142,10 +158,14 @@ def _cross_entropy_(
         if log_total is not None:
             at_target += 2 * z_loss * log_total * picked.exp()
             logits.mul_(1 + 2 * z_loss * log_total)
+        if smoothing:
+            at_target += smoothing - (each := smoothing / logits.shape[1])
+            logits.sub_(gain * each)
         logits.scatter_(1, targets, at_target.mul_(gain).to(logits.dtype))
         if slope is not None:
             logits.mul_(slope)
-    return [] if log_total is None else [z_loss * log_total.squeeze(1).square()]
+    added = [] if mean is None else [smoothing * (-mean - losses)]
+    return added if log_total is None else [*added, z_loss * log_total.squeeze(1).square()]
 
 
 def _accumulate(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> None:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from padless.attention.boundaries import Boundaries
+from padless.attention.hook import ISOLATED
 from padless.config.options import Precision
 from padless.loading.batch import MicroBatch
 from padless.models.devices import DTYPES
@@ -29,10 +30,13 @@ class Network(nn.Module):
 
     task: ClassVar[str]
     reads_ahead: ClassVar[bool]  # Whether a token may see those after it.
+    attention: ClassVar[str | None] = ISOLATED  # What the model is set to for flat batches. None leaves it as it is.
 
-    def __init__(self, model: Any, rule: LogitRule | None, precision: Precision, z_loss: float = 0.0) -> None:
+    def __init__(
+        self, model: Any, rule: LogitRule | None, precision: Precision, z_loss: float = 0.0, smoothing: float = 0.0
+    ) -> None:
         super().__init__()
-        self.model, self.rule, self.precision, self.z_loss = model, rule, precision, z_loss
+        self.model, self.rule, self.precision, self.z_loss, self.smoothing = model, rule, precision, z_loss, smoothing
 
     def forward(self, batch: MicroBatch, loss_scale: float = 1.0) -> Sums:
         """Those named in `batch.counts` are trained on, and the others only logged.
@@ -41,15 +45,24 @@ class Network(nn.Module):
         """
         with autocast(batch.input_ids.device, self.precision):
             scored, sums = self._scored(batch)
-        targets, z_loss = batch.target_ids, self.z_loss * self.training
+        targets, z_loss, smoothing = batch.target_ids, self.z_loss * self.training, self.smoothing * self.training
         if self.rule is None:
             each, hits = F.cross_entropy(scored.float(), targets, reduction="none"), scored.argmax(1) == targets
-            total = each.sum() + z_loss * scored.float().logsumexp(1).square().sum() if z_loss else each.sum()
+            total = (
+                F.cross_entropy(scored.float(), targets, reduction="sum", label_smoothing=smoothing)
+                if smoothing
+                else each.sum()
+            )
+            total = total + z_loss * scored.float().logsumexp(1).square().sum() if z_loss else total
         else:
             head, gain = self.model.get_output_embeddings(), loss_scale / max(1, batch.counts.get("loss", 1))
-            dtype = DTYPES[self.precision]
-            total, each, hits = head_loss(scored, head.weight, head.bias, targets, self.rule, dtype, gain, z_loss)
-        sums = {"loss": total} | sums | ({"z_loss": (total - each.sum()).detach()} if z_loss else {})
+            bias, dtype = self.model.final_logits_bias[0] if self.rule.is_offset else head.bias, DTYPES[self.precision]
+            total, each, hits = head_loss(scored, head.weight, bias, targets, self.rule, dtype, gain, z_loss, smoothing)
+        sums = {"loss": total} | sums
+        if smoothing:
+            sums["cross_entropy"] = each.sum().detach()
+        elif z_loss:
+            sums["z_loss"] = (total - each.sum()).detach()
         if not torch.is_grad_enabled():
             sums["accuracy"] = hits.sum(dtype=torch.float32)
         if batch.label_names:

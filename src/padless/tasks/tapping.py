@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from padless.models.layers import trial_inputs
 from padless.tasks.head import LogitRule
 
 
@@ -48,9 +49,11 @@ def logit_rule(model: Any) -> LogitRule | None:
     known = torch.linspace(-64, 64, head.out_features, device=model.device).repeat(1, 3, 1)
     known[0, 0], known[0, 1] = 2.0**-20, 2.0**30
     with _head_replaced(model, lambda _: known.clone()):
-        logits = model(input_ids=torch.zeros(1, 3, dtype=torch.long, device=model.device), use_cache=False)[0]
+        logits = model(**trial_inputs(model, 3))[0]
     if logits.shape != known.shape or logits.requires_grad:  # Some add a bias of their own, which may be 0 as yet.
         return None
+    if (offset := getattr(model, "final_logits_bias", None)) is not None and offset.any():
+        return LogitRule(is_offset=True) if torch.equal(known + offset, logits) else None
     scale, largest = logits[0, 0, 0].item() * 2**20, logits[0, 1, 0].item()
     rule = LogitRule(scale, largest if largest < scale * 2**29 else None)
     return rule if scale > 0 and torch.allclose(rule.apply_(known), logits, rtol=1e-5, atol=1e-5) else None

@@ -192,6 +192,19 @@ def load(path: Path, tensors: dict[str, Tensor]) -> None:
         ) from None
 
 
+def load_mean(paths: list[Path], weights: dict[str, Tensor], which: str) -> None:
+    """Of several checkpoints' weights, or of the copy of them that is named `which`."""
+    for number, path in enumerate(paths, 1):
+        saved = dcp.HuggingFaceStorageReader(str(path)).read_metadata().state_dict_metadata
+        if which not in (known := {key.partition("/")[0] for key in saved} - {"optimizer"}):
+            raise UserError(f"{path}: has no weights named {which}. Give --which one of {', '.join(sorted(known))}.")
+        names = {key: name if (name := key.replace(WEIGHTS, f"{which}/", 1)) in saved else key for key in weights}
+        load(path, theirs := {names[key]: w if number == 1 else torch.empty_like(w) for key, w in weights.items()})
+        for key, mean in weights.items():
+            if number > 1 and mean.is_floating_point():
+                mean.lerp_(theirs[names[key]], 1 / number)
+
+
 def _checksum(file: Path) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()

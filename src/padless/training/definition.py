@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from padless.config.defaults import OWNERS
-from padless.config.options import ReadOptions, TrainConfig
+from padless.config.options import ReadOptions, SearchOptions, TrainConfig
 from padless.config.tree import Leaf, as_keywords, leaves, with_values
 from padless.errors import UserError
 
@@ -22,6 +22,8 @@ _HABITS = {
     "--gpu-precision",
     "--save-dtype",
     "--eval-every",
+    "--early-stopping",
+    *(leaf.flag for leaf in leaves(SearchOptions)),
 }
 _REMEMBERED = _DEFINING | {leaf.flag: leaf for leaf in leaves(TrainConfig) if leaf.flag in _HABITS}
 _LENGTH, _FORKING = {"--steps", "--epochs", "--tokens"}, {"--from-checkpoint", "--skip-steps"}
@@ -29,7 +31,7 @@ _LENGTH, _FORKING = {"--steps", "--epochs", "--tokens"}, {"--from-checkpoint", "
 _ALTERNATIVES = (
     _LENGTH,
     _SCALING,
-    {"--eval-data", "--eval-fraction"},
+    {"--eval-data", "--eval-target", "--eval-fraction"},
     {"--step-tokens", "--step-examples"},
     {"--precision", "--gpu-precision"},
     {"--from-scratch", "--weights"},
@@ -39,6 +41,7 @@ _ALTERNATIVES = (
 _DESCRIBING = {"--model": {"--revision"}, "--data": {leaf.flag for leaf in leaves(ReadOptions)}}
 _OF_THE_WEIGHTS: tuple[str, ...] = ("starting model", "vocabulary", "--from-scratch", "--optimizer", "--task")
 _OF_THE_WEIGHTS += ("--bias-correction", "--next-sentence")
+_ANEW = " To go on from its weights alone, give --model its model, or the `padless export` of a checkpoint."
 _OF_THE_ORDER: tuple[str, ...] = (
     "data",
     "--seed",
@@ -77,7 +80,7 @@ def inherit(config: TrainConfig, earlier: Definition, *, fork: bool) -> TrainCon
     ours = options_of(config)
     said = (
         config.given
-        | {"--data", "--sources"}
+        | {"--data", "--target", "--sources"}
         | {flag for flag, leaf in _REMEMBERED.items() if leaf.value(config) != leaf.default}
     )
     said = said.union(
@@ -99,7 +102,7 @@ def inherit(config: TrainConfig, earlier: Definition, *, fork: bool) -> TrainCon
 def fork_offset(parent: Definition, step: int, name: str, changes: dict[str, str]) -> int:
     """A fork goes on in its parent's order of the data or, where that has changed, from the start of the new one."""
     if fatal := [changes[part] for part in _OF_THE_WEIGHTS if part in changes]:
-        raise UserError(f"{name}: its weights and optimizer state do not fit this run: {'; '.join(fatal)}. Undo that.")
+        raise UserError(f"{name}: its weights and optimizer state do not fit this run: {fatal[0]}. Undo that.{_ANEW}")
     return -step if any(part in changes for part in _OF_THE_ORDER) else parent.offset
 
 
@@ -111,6 +114,7 @@ def check_same(out: str, earlier: Definition, ours: Definition, checkpoint: str 
         return
     reason = "; ".join(changes.values()) or f"{'; '.join(lengths)}, but {obstacle}"
     forking = f" To go on from it with the change, give another --out and --from-checkpoint {checkpoint}"
+    forking = _ANEW if changes.keys() & {*_OF_THE_WEIGHTS} else forking
     raise UserError(
         f"{out}: already holds another run: {reason}. Undo that to keep to it, or choose another --out."
         + forking * bool(checkpoint)

@@ -23,6 +23,7 @@ from padless.training.ranks import Team
 
 RUN_FORMAT = 1
 CONFIG, SUMMARY, METRICS, MODEL = "run.yaml", "run.json", "metrics.jsonl", "model"
+TRANSLATIONS = "translations"
 MODEL_MARK = "config.json"  # Uploaded last.
 
 
@@ -79,9 +80,14 @@ class RunFolder:
                 self.folder.write(METRICS, metrics.read())
         self._write_summary()
 
-    def finish(self, save: Callable[[Path], None]) -> None:
+    def write_translations(self, step: int, content: bytes) -> None:
+        (self.folder.local / TRANSLATIONS).mkdir(exist_ok=True)
+        self.folder.write(f"{TRANSLATIONS}/step-{step}.txt", content)
+
+    def write_model(self, name: str, save: Callable[[Path], None]) -> None:
+        """`MODEL` comes last, and finishes the run."""
         self.settle()
-        with self.folder.writing(MODEL, last=MODEL_MARK) as path:
+        with self.folder.writing(name, last=MODEL_MARK) as path:
             save(path)
 
     def _append(self, line: str) -> None:

@@ -3,8 +3,8 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -23,6 +23,7 @@ from padless.optim.scale import LossScale
 from padless.optim.updater import Updater
 from padless.planning.draws import Purpose, draw
 from padless.training.parallel import Parallel
+from padless.training.validation import Validation
 
 MOST_FAILURES_IN_A_ROW = 5
 
@@ -68,23 +69,19 @@ def train(
     feed: Feed,
     *,
     seed: int,
-    evaluate: Callable[[], Score] | None = None,
-    evaluate_every: int | None = None,
+    validation: Validation,
 ) -> Iterator[Stepped | Evaluated]:
     """From after `progress.step` to the last. Whenever it yields or `feed` raises, `progress` matches the weights."""
-    steps = updater.steps
 
     def evaluated() -> Iterator[Evaluated]:
-        number, done = progress.step, progress.evaluations
-        due = not done or number == steps or (evaluate_every and number % evaluate_every == 0)
-        if evaluate and due and not (done and done[-1]["step"] == number):
-            done.append({"step": number, **asdict(score := evaluate())})
-            yield Evaluated(number, score)
+        if score := validation.after(progress.step, updater.steps):
+            yield Evaluated(progress.step, score)
+        updater.slowdown = validation.slowdown
 
     parallel.network.train()
     yield from evaluated()
     started, waited = time.perf_counter(), feed.waited
-    for number, (step, batches) in enumerate(feed, progress.step + 1):
+    for number, (step, batches) in enumerate(() if validation.is_over else feed, progress.step + 1):
         scale = progress.scale
         watched = updater.watching(batches, number, scale.value * parallel.ranks.size)
         shares = _accumulate(parallel, step, watched, scale.value, seed, number)
@@ -92,14 +89,17 @@ def train(
         (loss,), norm = sums.pop("loss"), math.sqrt(sum(squares))
         if finite := math.isfinite(loss) and math.isfinite(norm):
             updater.update(number, squares, scale.value)
+            validation.copies.smooth(number)
         parallel.clear_gradients()
         progress.step, progress.stream, progress.scale = number, step.state, scale.after(overflow=not finite)
         progress.skipped += not finite
         progress.failures = 0 if finite or (math.isfinite(loss) and scale.can_fall) else progress.failures + 1
         costs = (time.perf_counter() - started, feed.waited - waited, scale.value, not finite)
         yield Stepped(number, loss, step.tokens, step.targets, updater.rate(number), norm, *costs, step.figures(sums))
-        _check_hope(progress, steps)
+        _check_hope(progress, updater.steps)
         yield from evaluated()
+        if validation.is_over:
+            return
         started, waited = time.perf_counter(), feed.waited
 
 

@@ -11,24 +11,21 @@ import torch
 from padless.config.options import Precision
 from padless.errors import UserError
 from padless.files.ranks import local_world_size
-from padless.loading.batch import blank
+from padless.loading.batch import collate
 from padless.models.layers import layer_stack, weight_count
 from padless.planning.micro import Layout
+from padless.tasks.network import Network
 from padless.training.parallel import Parallel
 
-# More only costs memory. What each pass spends on the weights counts for more in bf16, and where targets are few.
-CPU_MICRO_TOKENS = 1024
+# More only costs memory. What each pass spends on the weights counts for more in bf16, and with less work a token.
+CPU_MICRO_TOKENS = {"causal": 1024, "masked": 2048, "translation": 4096}
 GPU_MICRO_TOKENS = 32768
 HEADROOM = 0.85  # Of a GPU's memory. The rest is lost between blocks of changing sizes.
 _FIRST_TRIAL = {"cuda": 256}
 
 
 def usual_micro_tokens(device: torch.device, precision: Precision, task: str) -> int:
-    return (
-        GPU_MICRO_TOKENS
-        if device.type == "cuda"
-        else CPU_MICRO_TOKENS * (1 + (precision == "bf16" or task == "masked"))
-    )
+    return GPU_MICRO_TOKENS if device.type == "cuda" else max(CPU_MICRO_TOKENS[task], 2048 * (precision == "bf16"))
 
 
 def free_bytes(device: torch.device) -> int:
@@ -64,7 +61,7 @@ def check_fit(name: str, empty: Any, device: torch.device, states: int, shards: 
         )
 
 
-def fit_micro_tokens(parallel: Parallel, layout: Layout, device: torch.device, longest: int) -> int:
+def fit_micro_tokens(parallel: Parallel, network: Network, layout: Layout, device: torch.device, longest: int) -> int:
     """The most, up to `layout.micro_tokens`, that fit on every rank, with gradients and optimizer state in place.
 
     Passes over the longest pieces are measured at doubling sizes, each of which the last two say will fit: running out
@@ -76,7 +73,8 @@ def fit_micro_tokens(parallel: Parallel, layout: Layout, device: torch.device, l
 
     def peak(tokens: int) -> int:
         whole, rest = divmod(tokens, longest)
-        return _peak(parallel, blank(np.array([longest] * whole + [rest] * (rest > 0)), layout, device, trained=True))
+        pieces = network.sample(np.array([longest] * whole + [rest] * (rest > 0)), np.random.default_rng(0))
+        return _peak(parallel, collate(pieces, {}, layout, device))
 
     parallel.network.train()
     peak(size)  # Makes the gradients, and whatever the libraries keep.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from padless.config.options import TrainingMachineOptions
@@ -49,6 +49,12 @@ class Parallel:
         return (
             self.network.no_sync() if isinstance(self.network, DistributedDataParallel) and not last else nullcontext()
         )
+
+    def reshard(self) -> None:
+        """A pass with no way back leaves whole weights behind, which the next would use even if the shards change."""
+        for module in self.network.modules() if self.shards > 1 else ():
+            if isinstance(module, FSDPModule):
+                module.reshard()
 
     def clear_gradients(self) -> None:
         """Those of copies lie in the buffers that are reduced; dropped, they would exist twice in the next step."""

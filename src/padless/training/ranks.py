@@ -39,7 +39,7 @@ class Team:
         try:
             ours: Any = act()
         except (UserError, OSError) as error:
-            ours = UserError(described(error))
+            ours = error if isinstance(error, UserError) else UserError(described(error))
         dist.all_gather_object(outcomes, ours, self.group)
         if failure := next((outcome for outcome in outcomes if isinstance(outcome, UserError)), None):
             raise failure

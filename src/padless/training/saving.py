@@ -12,6 +12,7 @@ from torch import Tensor
 
 from padless.config.options import CheckpointOptions
 from padless.errors import UserError, described, warn
+from padless.evaluation.translating import ScoringFailed
 from padless.models.export import Export
 from padless.training import checkpoints
 from padless.training.checkpoints import Checkpoint
@@ -53,7 +54,8 @@ class Saver:
 
     def following(self, events: Iterable[Stepped | Evaluated]) -> Iterator[Event]:
         """Pass the loop's events on, and save after its last step or when it is stopped."""
-        progress, stopped = self._about.progress, None
+        progress = self._about.progress
+        stopped: Stopped | ScoringFailed | None = None
         # A new thread would reach for the first GPU, whichever is this rank's.
         gpu = next((tensor.device for tensor in self._tensors.values() if tensor.is_cuda), None)
         with ThreadPoolExecutor(1, "padless-save", partial(torch.cuda.set_device, gpu) if gpu else None) as thread:
@@ -67,12 +69,12 @@ class Saver:
                     if self._pending and self._pending.done():
                         self._collect()
                     yield event
-            except Stopped as stop:
+            except (Stopped, ScoringFailed) as stop:
                 stopped = stop
         self._collect()
         if self._saved != progress.step > self._about.definition.first_step and self._may_save():
             failure = self._write(*self._snapshot(copied=False))
-            if failure and stopped:
+            if failure and isinstance(stopped, Stopped):
                 raise UserError(
                     f"Stopped by {stopped.cause}, but {failure} The same command goes on from step {self._saved}."
                 )
@@ -80,6 +82,8 @@ class Saver:
                 warn(f"{failure} The run cannot be extended from its end.")
         elif self._saved and not self._ranks.rank:
             self._prune(progress)
+        if isinstance(stopped, ScoringFailed):
+            raise stopped
         if stopped:
             yield Stopped(stopped.cause, self._saved)
 

@@ -1,0 +1,137 @@
+"""Records to examples for translation. An example is its source's ids and then its target's, which are trained."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from padless.config.options import DataOptions, ReadOptions
+from padless.encoding.controls import Controls
+from padless.encoding.encoder import Example, Kind
+from padless.encoding.messages import as_text, decoded, shown, tidied
+from padless.encoding.shapes import Dropped, has_characters, value_at, well_formed
+from padless.encoding.sides import Side
+from padless.encoding.tokenizer import Rules
+from padless.errors import RecordError
+from padless.readers.parallel import SIDES
+from padless.readers.record import tidy
+
+DIRECTION = "translation from "  # How the ledger's name for a shape begins, where a record holds its languages.
+_LANGUAGE_CODE = re.compile(r">>.*?<<")  # Marian's, at the start of a text.
+
+
+@dataclass(frozen=True)
+class Pair:
+    source: str
+    target: str
+
+
+class PairShapes:
+    """The counters grow as records are recognised; whoever reports them clears them."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        self._languages = (options.source_lang, options.target_lang)
+        self._paths = (options.prompt_field, options.answer_field)
+        self._shapes = [*SIDES, ("prompt", "completion"), ("input", "output")]
+        self._shapes += [(tidy(options.source_lang), tidy(options.target_lang))] * all(self._languages)
+        self.known = {"translation", *(name for shape in self._shapes for name in shape)}
+        self.known |= {tidy(path.partition(".")[0]) for path in self._paths if path}
+        self.found: Counter[str] = Counter()
+        self.unused: Counter[str] = Counter()
+
+    def recognise(self, record: dict[str, Any]) -> Pair:
+        named = tidied({name: value for name, value in record.items() if tidy(name) in self.known})
+        if paths := list(filter(None, self._paths)):
+            shape, texts = "/".join(paths), [value_at(path, record) for path in paths]
+        elif "translation" in named:
+            shape, texts = self._by_language(decoded(named["translation"], '"translation"'))
+        elif sides := next((sides for sides in self._shapes if named.keys() >= {*sides}), None):
+            shape, texts = "/".join(sides), [named[side] for side in sides]
+        else:
+            raise RecordError(
+                f'has neither "translation" nor "source" and "target" among {shown(list(record))}. '
+                "Name the two with --prompt-field and --answer-field"
+            )
+        self.found[shape] += 1
+        self.unused.update(name for name in record if tidy(name) not in self.known)
+        return Pair(*("" if text is None else well_formed(as_text(text, "a side")).strip() for text in texts))
+
+    def _by_language(self, texts: Any) -> tuple[str, list[Any]]:
+        """Unless told, from the first of two to the second. The key `de` also answers to `deu_Latn` and `de_DE`."""
+        keys = list(texts) if isinstance(texts, dict) else []
+        chosen = [
+            max((key for key in keys if tidy(language).startswith(tidy(key))), key=len, default=None)
+            for language in self._languages
+        ]
+        if len(keys) == 2 and not any(self._languages):
+            chosen = [*keys]
+        if None in chosen or not all(self._languages) == any(self._languages):
+            raise RecordError(
+                f'its "translation" has the languages {shown(keys)}. Choose two with --source-lang and --target-lang, '
+                "or with --prompt-field translation.NAME and --answer-field translation.NAME"
+            )
+        return f"{DIRECTION}{chosen[0]} to {chosen[1]}", [texts[key] for key in chosen]
+
+
+class PairEncoder:
+    """It answers the calls that an `Encoder` does."""
+
+    def __init__(self, rules: Rules, options: DataOptions) -> None:
+        assert rules.sides
+        self.shapes, self.notes, self.stops = PairShapes(options), Counter[str](), set[int]()
+        self.sides, self._rules, self._options = rules.sides, rules, options
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_controls"}
+
+    @cached_property
+    def _controls(self) -> Controls:
+        return Controls(self._rules.backend, "", parse_typed=self._options.parse_control_tokens)
+
+    def draft_of(self, pair: Pair) -> Pair | Dropped:
+        if not (pair.source and pair.target):
+            return Dropped("empty")
+        is_enough = all(has_characters(text, self._options.min_characters) for text in (pair.source, pair.target))
+        return pair if is_enough else Dropped("too few characters")
+
+    def encode(self, drafts: Sequence[Pair | Dropped]) -> list[Example | Dropped]:
+        pairs = [draft for draft in drafts if isinstance(draft, Pair)]
+        sources, targets = (
+            self.ids([p.source for p in pairs], self.sides[0]),
+            self.ids([p.target for p in pairs], self.sides[1]),
+        )
+        found = map(self._example, sources, targets)
+        return [next(found) if isinstance(draft, Pair) else draft for draft in drafts]
+
+    def ids(self, texts: Sequence[str], side: Side) -> list[list[int]]:
+        """Without the side's frame."""
+        if not side.pieces:
+            return [self._controls.real_ids(ids)[0].tolist() for ids in self._controls.tokenize.ids(texts)]
+        import sentencepiece
+
+        codes = [code[0] if (code := _LANGUAGE_CODE.match(text)) and code[0] in side.ids else "" for text in texts]
+        model = sentencepiece.SentencePieceProcessor(model_proto=side.pieces)
+        split = model.encode(
+            [text[len(code) :] for code, text in zip(codes, texts, strict=True)], out_type=str, num_threads=1
+        )
+        return [
+            [side.ids.get(piece, side.unknown) for piece in [code] * bool(code) + pieces]
+            for code, pieces in zip(codes, split, strict=True)
+        ]
+
+    def _example(self, source: list[int], target: list[int]) -> Example | Dropped:
+        shorter, longer = sorted((len(source), len(target)))
+        if not shorter:
+            return Dropped("empty")
+        if self._options.max_ratio and longer > self._options.max_ratio * shorter:
+            return Dropped("past the length ratio")
+        unknown = source.count(self.sides[0].unknown) + target.count(self.sides[1].unknown)
+        source, target = self.sides[0].framed(source), self.sides[1].framed(target)
+        if min(len(source), len(target)) < self._options.min_tokens:
+            return Dropped("too few tokens")
+        ids = np.array(source + target, np.uint32)
+        return Example(Kind.PAIR, ids, np.arange(len(ids)) >= len(source), np.array([len(source)]), unknown)

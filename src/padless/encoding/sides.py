@@ -1,0 +1,83 @@
+"""What a tokenizer does to a source and to a target, and back."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from padless.errors import UserError, suggestion
+
+SETTINGS, SETTINGS_FORMAT = "tokenizer_translation.json", 1  # Ours, among a tokenizer's files.
+
+
+@dataclass(frozen=True)
+class Side:
+    before: list[int]
+    after: list[int]
+    unknown: int
+    # Of a tokenizer that is built on SentencePiece itself, as Marian's is:
+    pieces: bytes = b""
+    ids: dict[str, int] = field(default_factory=dict)
+
+    def framed(self, ids: list[int]) -> list[int]:
+        return self.before + ids + self.after
+
+
+def settings_in(files: dict[str, bytes]) -> dict[str, Any]:
+    """What `translate` must know of how the model was trained."""
+    found = json.loads(files.get(SETTINGS, b"{}"))
+    if (version := found.pop("format", SETTINGS_FORMAT)) != SETTINGS_FORMAT:
+        raise UserError(f"{SETTINGS}: has format {version}, and this padless reads {SETTINGS_FORMAT}. Upgrade padless.")
+    return found
+
+
+def with_settings(files: dict[str, bytes], **settings: Any) -> dict[str, bytes]:
+    if not (given := {name: value for name, value in settings.items() if value}):
+        return files
+    return files | {SETTINGS: json.dumps({"format": SETTINGS_FORMAT, **settings_in(files), **given}).encode()}
+
+
+def with_languages(
+    name: str, stock: Any, files: dict[str, bytes], source: str | None, target: str | None
+) -> dict[str, bytes]:
+    """Set them on a tokenizer that writes language codes, as NLLB's and mBART's do, and in its files."""
+    if not hasattr(stock, "set_tgt_lang_special_tokens"):
+        return files
+    saved = json.loads(files.get("tokenizer_config.json", b"{}"))
+    known = getattr(stock, "lang_code_to_token", None) or stock.get_added_vocab()
+    for flag, key, given in (("--source-lang", "src_lang", source), ("--target-lang", "tgt_lang", target)):
+        if (code := given or saved.get(key)) not in known:
+            hint = suggestion(code or "en", known) or f" One is {next(iter(sorted(known)[-1:]), '')}."
+            raise UserError(f"{name}: needs {flag}, and one of its own codes; it is {code}.{hint}")
+        setattr(stock, key, code)
+        saved[key] = code
+    return files | {"tokenizer_config.json": json.dumps(saved, indent=2).encode()}
+
+
+def sides_of(name: str, stock: Any, prefix: str) -> tuple[Side, Side]:
+    if stock.eos_token_id is None or stock.pad_token_id is None:
+        raise UserError(f"{name}: lacks an end or a padding token. Give a translation model's tokenizer, or none.")
+    sides = []
+    for role, model, ids in (("text", "spm_source", "encoder"), ("text_target", "spm_target", "target_encoder")):
+        inner, whole = (stock(**{role: "a"}, add_special_tokens=framed).input_ids for framed in (False, True))
+        first = next(n for n in range(len(whole)) if whole[n : n + len(inner)] == inner)
+        before, after = whole[:first], whole[first + len(inner) :]
+        if stock.eos_token_id not in after:
+            raise UserError(
+                f"{name}: does not end a text with its end token. Give a translation model's tokenizer, or none."
+            )
+        before += stock(prefix.strip(), add_special_tokens=False).input_ids if prefix and role == "text" else []
+        pieces: tuple[Any, ...] = ()
+        if processor := not hasattr(stock, "backend_tokenizer") and getattr(
+            stock, model, getattr(stock, "sp_model", None)
+        ):
+            pieces = (processor.serialized_model_proto(), getattr(stock, ids, None) or stock.get_vocab())
+        sides.append(Side(before, after, -1 if stock.unk_token_id is None else stock.unk_token_id, *pieces))
+    return sides[0], sides[1]
+
+
+def joined(text: str) -> str:
+    """Text that is split into pieces, by SentencePiece or by BPE with @@, as it was before."""
+    if "\u2581" in text:
+        return "".join(text.split(" ")).replace("\u2581", " ").strip()
+    return re.sub(r"@@( |$)", "", text)

@@ -1,0 +1,73 @@
+"""What the importers of translation toolkits share: their command lines, and their YAML."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from padless.errors import UserError
+from padless.importers.settings import Settings, yaml_documents
+
+WORDS_IN_A_SENTENCE = 25  # For an estimate, where a batch is counted in sentences.
+
+
+class Flags(Settings):
+    """A key is a flag without its dashes. Its value is True for a bare one, else a value or a list of them."""
+
+    def many(self, key: str, default: Any = ()) -> list[Any]:
+        return list(value) if isinstance(value := self.get(key, default), list | tuple) else [value]
+
+    def number(self, key: str, default: float, place: int = 0) -> Any:
+        """One of its values, which Sockeye parts by a colon. Marian's `u` after a number means updates."""
+        words = [word for value in self.many(key, default) for word in str(value).split(":")] or [str(default)]
+        try:
+            value = float(words[min(place, len(words) - 1)].removesuffix("u"))
+            return int(value) if value.is_integer() else value
+        except ValueError:
+            raise UserError(f"{self.place}: --{key} is {' '.join(words)}. Give a plain number.") from None
+
+    def is_on(self, key: str) -> bool:
+        return str(self.get(key, False)).lower() not in ("false", "0")
+
+    def one_of(self, key: str, default: str, choices: Mapping[str, Any]) -> Any:
+        if (value := str(self.get(key, default))) not in choices:
+            raise UserError(f"{self.place}: --{key} is {value}, which padless lacks. It has {', '.join(choices)}.")
+        return choices[value]
+
+    def say_step(self, tokens: int, reckoning: str, *, is_estimate: bool) -> None:
+        self.notes.insert(0, f"{'an estimate: about ' * is_estimate}{tokens:,} target tokens per update = {reckoning}.")
+
+
+def read_flags(tool: str, words: Sequence[str], short: Mapping[str, str]) -> Flags:
+    """A YAML file may be named first or by --config. Programs' names are passed over."""
+    if not (words := [word for word in words if word != "--"]) or words[0] in ("-h", "--help"):
+        raise UserError(
+            f"Give `padless import {tool} -- FLAGS` the flags of {tool}'s training command, or its YAML file."
+        )
+    given: dict[str, list[str]] = {"config": [word for word in words[:1] if word.endswith((".yml", ".yaml"))]}
+    values: list[str] = []
+    for word in words:
+        if re.match(r"--?[a-zA-Z]", word):
+            name, is_joined, value = word.lstrip("-").partition("=")
+            given[short.get(name, name).replace("_", "-")] = values = [value] * bool(is_joined)
+        elif re.fullmatch(rf"(\S*/)?({tool}[-.][a-z_-]+|torchrun)", word):  # Another command begins.
+            values = []
+        else:
+            values.append(word)
+    found: dict[str, Any] = {}
+    for file in given.pop("config"):
+        found |= {
+            str(key).replace("_", "-"): value
+            for key, value in yaml_documents(Path(file).expanduser(), _Loader)[0].items()
+        }
+    found |= {key: (value[0] if len(value) == 1 else value) if value else True for key, value in given.items()}
+    return Flags(tool, {key: value for key, value in found.items() if value not in (None, [])})
+
+
+class _Loader(yaml.SafeLoader):
+    """Sockeye writes its pairs of values as Python tuples."""
+
+
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_sequence(node))  # type: ignore[arg-type]

@@ -1,0 +1,119 @@
+"""The vocabulary of a new translation model: its store's, another tool's, or one learnt once from the data."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from padless.config.options import DataOptions
+from padless.encoding import vocabularies
+from padless.encoding.pairs import Pair, PairShapes
+from padless.errors import RecordError, UserError
+from padless.files import hub
+from padless.files.atomic import locked, staged_folder
+from padless.files.folders import fetched
+from padless.files.inputs import Input, expand
+from padless.preparing.batches import malformed
+from padless.preparing.groups import digest
+from padless.readers.read import Reader
+from padless.store.copies import store_folder
+from padless.store.manifest import TOKENIZER
+
+VOCABULARIES = "vocabularies"  # In the cache.
+SAMPLE_PAIRS = 500_000
+_PIECES = (".spm", ".model")
+
+
+def pairs_in(inputs: Sequence[Input], options: DataOptions) -> Iterator[Pair]:
+    """Empty ones too."""
+    shapes = PairShapes(options)
+    reader = Reader(options, shapes.known)
+    for file in inputs:
+        for record in reader.records(file):
+            try:
+                yield shapes.recognise(record.fields(options.max_depth))
+            except RecordError as error:
+                if options.on_error == "stop":
+                    raise malformed(file.name, {**record.where(), "detail": error}) from None
+
+
+def vocabulary_for(
+    tokenizer: str | None, datas: Sequence[DataOptions], cache: Path, given: Sequence[Input] = ()
+) -> str:
+    """A tokenizer's name or folder."""
+    options, named = datas[0], tokenizer and Path(tokenizer).expanduser()
+    files = [Path(fetched(name, cache)).expanduser() for name in options.vocabs or ()]
+    if (
+        named
+        and named.is_file()
+        and (options.pretokenized or named.suffix in _PIECES)
+        and named.name != "tokenizer.json"
+    ):
+        files = [named]
+    elif tokenizer:
+        return tokenizer
+    if not files and (store := len(options.paths) == 1 and not given and store_folder(options.paths[0], cache)):
+        return str(store / TOKENIZER)
+    sources = [] if files else [(given or expand(data.paths, targets=data.target), data) for data in datas]
+    if once := next(
+        (file for inputs, _ in sources for file in inputs if not file.stamp and not isinstance(file.rows, list)), None
+    ):
+        raise UserError(f"{once.name}: cannot be read twice, as learning a vocabulary needs. Save it as a file.")
+    key = [
+        [file.read_bytes().hex() for file in files],
+        [[file.place, file.size, file.stamp or repr(file.rows)] for inputs, _ in sources for file in inputs],
+        [[getattr(data, name) for name in _DECIDING] for data in datas],
+    ]
+    folder = cache / VOCABULARIES / digest(key)[:24]
+    with locked(folder.with_suffix(".lock"), wait=True):
+        if not folder.exists():
+            pairs = (pair for inputs, data in sources for pair in pairs_in(inputs, data) if pair.source and pair.target)
+            made = (
+                _converted(files)
+                if files
+                else _words(pairs, options)
+                if options.pretokenized
+                else _pieces(pairs, options)
+            )
+            with staged_folder(folder) as staging:
+                hub.write_files(staging, made)
+    return str(folder)
+
+
+_DECIDING = (
+    *("vocab_size", "separate_vocabs", "pretokenized", "draw_seed"),
+    *("format", "encoding", "source_lang", "target_lang", "prompt_field", "answer_field", "literal_quotes"),
+)
+
+
+def _converted(files: Sequence[Path]) -> dict[str, bytes]:
+    if all(file.suffix in _PIECES for file in files):
+        return vocabularies.of_pieces(files[0].read_bytes(), files[-1].read_bytes())
+    return vocabularies.of_words(word for file in files for word in vocabularies.read_words(file))
+
+
+def _words(pairs: Iterator[Pair], options: DataOptions) -> dict[str, bytes]:
+    counts = [Counter[str]() for _ in range(1 + options.separate_vocabs)]
+    for pair in pairs:
+        counts[0].update(filter(None, pair.source.split(" ")))
+        counts[-1].update(filter(None, pair.target.split(" ")))
+    return vocabularies.of_words(word for side in counts for word in vocabularies.commonest(side, options.vocab_size))
+
+
+def _pieces(pairs: Iterator[Pair], options: DataOptions) -> dict[str, bytes]:
+    """From a seeded sample, and from every character of all the data."""
+    draws, sample = random.Random(options.draw_seed), list[Pair]()
+    characters = [set[str]() for _ in range(1 + options.separate_vocabs)]
+    for seen, pair in enumerate(pairs):
+        characters[0].update(pair.source)
+        characters[-1].update(pair.target)
+        if seen < SAMPLE_PAIRS:
+            sample.append(pair)
+        elif (place := int(draws.random() * (seen + 1))) < SAMPLE_PAIRS:
+            sample[place] = pair
+    if not sample:
+        raise UserError(f"{options.paths[0]}: holds no pair with text on both sides. Give some.")
+    sides = [[pair.source for pair in sample], [pair.target for pair in sample]]
+    texts = sides if options.separate_vocabs else [sides[0] + sides[1]]
+    found = [vocabularies.learn_pieces(*side, options.vocab_size) for side in zip(texts, characters, strict=True)]
+    return vocabularies.of_pieces(found[0], found[-1])

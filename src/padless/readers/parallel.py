@@ -1,0 +1,41 @@
+"""Sentence pairs from two line-aligned files, or from one with a tab in each line."""
+
+from collections.abc import Iterable, Iterator
+from itertools import zip_longest
+
+from padless.config.options import ReadOptions
+from padless.errors import RecordError, UserError
+from padless.readers.record import Record, tidy
+
+SIDES = (("source", "target"), ("src", "tgt"), ("src", "trg"))
+
+
+def aligned(sources: Iterable[Record], targets: Iterable[Record], names: tuple[str, str]) -> Iterator[Record]:
+    """Each record holds a line, blank ones too."""
+    pairs = zip_longest(sources, targets)
+    for number, (source, target) in enumerate(pairs):
+        if source is None or target is None:
+            counts = (number, number + 1 + sum(1 for _ in pairs))[:: 1 if source is None else -1]
+            raise UserError(
+                f"{names[0]} has {counts[0]} lines, and {names[1]} has {counts[1]}. "
+                "Line n of one must translate line n of the other: find where they part."
+            )
+        yield Record(source.line, source.size + target.size, {"source": source.content, "target": target.content})
+
+
+def tabbed(lines: Iterable[tuple[int, str]], options: ReadOptions) -> Iterator[Record]:
+    """A quote is text. A line that names both sides, or both languages, is a header."""
+    named = [*SIDES, (options.source_lang, options.target_lang), (options.prompt_field, options.answer_field)]
+    header, names = None, ["source", "target"]
+    for number, line in lines:
+        if not line.strip() or (cells := line.removeprefix("\ufeff").split("\t")) == header:
+            continue
+        if header is None and (sides := next((s for s in named if {*map(tidy, s)} <= {*map(tidy, cells)}), None)):
+            roles = {} if options.prompt_field else dict(zip(map(tidy, sides), names, strict=True))
+            header, names = cells, [roles.get(tidy(cell), cell) for cell in cells]
+        elif len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
+            fault = f"this line has {len(cells) - 1} tabs, not {len(names) - 1}. Give source, tab and target"
+            yield Record(number, len(line), RecordError(f"{fault}, or two files with --source and --target"))
+        else:
+            header = header or []
+            yield Record(number, len(line), dict(zip(names, cells, strict=False)))

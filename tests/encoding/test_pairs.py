@@ -1,0 +1,102 @@
+"""Parallel text in each of its forms, and its vocabularies."""
+
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+import transformers
+
+from padless.preparing import pair_vocabulary
+from tests.support import jsonl, read_jsonl
+from tests.translators import files, sentences
+
+SIDES = [['"A cat', "It costs 5 €", "x </s> y"], ["Eine Katze", "Es kostet ﬁnf\u00a0€", "x y"]]
+
+
+@pytest.fixture
+def pairs(cli):
+    """The ledger, and the stored examples as text."""
+
+    def run(*flags, out="store"):
+        ledger = cli.json("prepare", "--task", "translation", "--out", out, *flags)
+        run.tokenizer = stock = transformers.AutoTokenizer.from_pretrained(f"{out}/tokenizer")
+        run.shown = [json.loads(line) for line in cli("show", out, "--json").splitlines()]
+        assert all(line["ids"][-1] == line["source_ids"][-1] == stock.eos_token_id for line in run.shown)
+        assert ledger["tokens"] == sum(len(line["ids"] + line["source_ids"]) for line in run.shown)
+        return ledger, [[stock.decode(line[side][:-1]) for line in run.shown] for side in ("source_ids", "ids")]
+
+    run.fails = lambda *flags: cli.fails("prepare", "--task", "translation", "--out", "bad", *flags)
+    return run
+
+
+def test_every_form_gives_the_same_pairs(pairs):
+    rows = list(zip(*SIDES, strict=True))
+    files([side[:1] for side in SIDES], "one")
+    for name, side in zip(("two.en.gz", "two.de.gz"), SIDES, strict=True):
+        Path(name).write_bytes(gzip.compress("\r\n".join(side[1:]).encode("utf-8-sig")))
+    Path("a.tsv").write_text("".join(f"{source}\t{target}\n" for source, target in rows))
+    Path("b.tsv").write_text("id\tde\ten\n" + "".join(f"7\t{target}\t{source}\n" for source, target in rows))
+    languages = ("--source-lang", "en", "--target-lang", "de")
+    for number, flags in enumerate(
+        [
+            files(SIDES),
+            ("--source", "one.en", "two.en.gz", "--target", "one.de", "two.de.gz"),
+            ("--data", "a.tsv"),
+            ("--data", "b.tsv", *languages),
+            ("--data", jsonl("a.jsonl", [{"translation": {"en": s, "de": t}} for s, t in rows])),
+            ("--data", jsonl("b.jsonl", [{"translation": {"de": t, "fr": "", "en": s}} for s, t in rows]), *languages),
+        ]
+    ):
+        ledger, texts = pairs(*flags, out=f"store{number}")
+        assert (texts, ledger["unknown_tokens"]) == (SIDES, 0), flags
+
+
+@pytest.mark.parametrize("flags", [("--vocab-size", 60), ("--vocab-size", 60, "--separate-vocabs"), ()])
+def test_a_character_outside_the_sample_is_kept_and_ids_are_the_stock_tokenizers(pairs, monkeypatch, flags):
+    monkeypatch.setattr(pair_vocabulary, "SAMPLE_PAIRS", 20)
+    sides = [[*side, rare] for side, rare in zip(sentences([4] * 400), ("ķ\tq", "東"), strict=True)]
+    assert pairs(*files(sides), *flags)[1] == sides
+    stock = pairs.tokenizer(sides[0], text_target=sides[1])
+    assert [(line["source_ids"], line["ids"]) for line in pairs.shown] == list(
+        zip(stock.input_ids, stock.labels, strict=True)
+    )
+    assert pairs.tokenizer.pad_token_id == len(pairs.tokenizer) - 1 < (120 if len(flags) > 2 else 60 if flags else 999)
+
+
+def test_pairs_are_dropped_together_and_counted(pairs):
+    ledger, texts = pairs(*files([["a", "", "c", "d d d d"], ["A", "B", "", "D"]]), "--pretokenized", "--max-ratio", 3)
+    assert (texts, ledger["records_dropped"]) == ([["a"], ["A"]], {"empty": 2, "past the length ratio": 1})
+    assert [(line["file"], line["line"]) for line in read_jsonl("store/dropped.jsonl")] == [
+        ("a.en", n) for n in (2, 3, 4)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "ids"),
+    [
+        (None, None, [2, 2, 3, 1, 0]),
+        ("v.yml", '</s>: 0\n<unk>: 1\nc: 2\n"no": 3\nnull: 4\n', [3, 3, 1, 4, 0]),
+        ("v.txt", "</s>\n<unk>\nb@@\nno\n", [3, 3, 2, 1, 0]),
+        ("v.json", '{"<pad>": 0, "<unk>": 1, "<s>": 2, "</s>": 3, "no": 4, "null": 5}', [4, 4, 1, 5, 3]),
+    ],
+)
+def test_word_vocabularies_keep_their_ids(pairs, name, content, ids):
+    flags = ("--vocab-size", 5) if name is None else Path(name).write_text(content) and ("--vocabs", name)
+    pairs(*files([["no no b@@ null"], ["no b@@"]]), "--pretokenized", *flags)
+    assert (pairs.shown[0]["source_ids"], pairs.tokenizer.pad_token_id) == (ids, len(pairs.tokenizer) - 1)
+
+
+def test_bad_input_is_named(pairs, cli, llama):
+    assert "a.en has 3 lines, and a.de has 5" in pairs.fails(*files([["a"] * 3, ["b"] * 5]))
+    assert "a.en has 4 lines, and a.de has 3" in pairs.fails(*files([["a"] * 4, ["b"] * 3]))
+    Path("v.yml").write_text("a: 0\n<unk>: 1\n")
+    assert "v.yml: lacks the special token </s>" in pairs.fails(*files(SIDES), "--pretokenized", "--vocabs", "v.yml")
+    assert "single characters alone need" in pairs.fails(*files(SIDES), "--vocab-size", 9)
+    assert "--source takes --target" in pairs.fails("--source", "a.en")
+    assert "a.en:1: this line has 0 tabs" in pairs.fails("--data", "a.en")
+    assert "Add --task translation" in cli.fails("prepare", *files(SIDES), "--tokenizer", llama, "--out", "bad")
+    both = jsonl("a.jsonl", [{"translation": {"en": "a", "de": "b"}}, {"translation": {"de": "b", "en": "a"}}])
+    assert "Choose with --source-lang" in pairs.fails("--data", both)
+    Path("a.de").write_bytes(b"a\n\xe4\nc\n")
+    assert "a.de:2: the byte 0xe4" in pairs.fails("--source", "a.en", "--target", "a.de")
