@@ -85,9 +85,9 @@ def _auto_class(workload):
 
 def _padless(workload, setting, folder, steps, clock, out):
     from padless import api
-    from padless.config import options
+    from padless.config import commands, options
 
-    config = options.TrainConfig(
+    config = commands.TrainConfig(
         model=options.ModelOptions(name=str(folder / "model")),
         data=options.DataOptions(paths=(str(folder / "store"),)),
         out=out,

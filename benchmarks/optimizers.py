@@ -59,7 +59,7 @@ def trained(options: dict) -> tuple[list[dict], list[dict]]:
 def thor_cost(folder: Path) -> None:
     """Two runs take their steps in turns. THOR refreshes in every other one, so that both kinds are timed."""
     from padless import api
-    from padless.config.options import TrainConfig
+    from padless.config.commands import TrainConfig
     from padless.config.parsing import from_keywords
 
     workloads.build(workloads.Workload("masked", steps=9, **BERT), folder)

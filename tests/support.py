@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from padless import api
-from padless.config import options
+from padless.config import commands, options
 from padless.encoding.encoder import Encoder
 from padless.encoding.tokenizer import Tokenizer
 from padless.preparing import prepare as preparing
@@ -175,7 +175,7 @@ def trained_texts(stock, example):
 def train(model, records, out="run", *, data=None, plan=None, optimizer=None, machine=None, **others):
     """Train through the library, on the CPU in fp32 unless told. Returns the run, and the saved weights."""
     run = api.train(
-        options.TrainConfig(
+        commands.TrainConfig(
             model=options.ModelOptions(name=str(model)),
             data=options.DataOptions(paths=(jsonl("data.jsonl", records),), **data or {}),
             out=out,

@@ -22,7 +22,7 @@ def prepare(
     `options` are the command's flags, such as `text_field="body"`. The result has `len()`, `folder` and `ledger`, and
     serves as a path. Bad input raises `padless.UserError`.
     """
-    from padless.config.options import PrepareConfig
+    from padless.config.commands import PrepareConfig
     from padless.config.parsing import from_keywords
     from padless.files.inputs import from_python
     from padless.preparing.prepare import prepare_as_told
@@ -45,7 +45,7 @@ def train(config: PathLike | None = None, /, **options: Any) -> Trained:
     dicts. Bad input raises `padless.UserError`.
     """
     from padless import api
-    from padless.config.options import TrainConfig
+    from padless.config.commands import TrainConfig
     from padless.config.parsing import from_keywords
     from padless.files.folders import open_folder
     from padless.files.paths import cache_folder

@@ -1,9 +1,11 @@
 """Parallel text in each of its forms, and its vocabularies."""
 
+import csv
 import gzip
 import json
 from pathlib import Path
 
+import pandas
 import pytest
 import transformers
 
@@ -37,12 +39,14 @@ def test_every_form_gives_the_same_pairs(pairs):
         Path(name).write_bytes(gzip.compress("\r\n".join(side[1:]).encode("utf-8-sig")))
     Path("a.tsv").write_text("".join(f"{source}\t{target}\n" for source, target in rows))
     Path("b.tsv").write_text("id\tde\ten\n" + "".join(f"7\t{target}\t{source}\n" for source, target in rows))
+    pandas.DataFrame(rows, columns=["Source", "Target"]).to_csv("c.tsv", sep="\t", index=False)
+    pandas.DataFrame(rows, columns=["src", "tgt"]).to_csv("d.tsv", sep="\t", index=False, quoting=csv.QUOTE_ALL)
     languages = ("--source-lang", "en", "--target-lang", "de")
     for number, flags in enumerate(
         [
             files(SIDES),
             ("--source", "one.en", "two.en.gz", "--target", "one.de", "two.de.gz"),
-            ("--data", "a.tsv"),
+            *(("--data", f"{name}.tsv") for name in "acd"),
             ("--data", "b.tsv", *languages),
             ("--data", jsonl("a.jsonl", [{"translation": {"en": s, "de": t}} for s, t in rows])),
             ("--data", jsonl("b.jsonl", [{"translation": {"de": t, "fr": "", "en": s}} for s, t in rows]), *languages),
@@ -96,6 +100,8 @@ def test_bad_input_is_named(pairs, cli, llama):
     assert "--source takes --target" in pairs.fails("--source", "a.en")
     assert "a.en:1: this line has 0 tabs" in pairs.fails("--data", "a.en")
     assert "Add --task translation" in cli.fails("prepare", *files(SIDES), "--tokenizer", llama, "--out", "bad")
+    Path("a.tsv").write_text("My\ttitle\nsource\ttarget\na\tb\n")
+    assert "a.tsv:2: this is a header" in pairs.fails("--data", "a.tsv")
     both = jsonl("a.jsonl", [{"translation": {"en": "a", "de": "b"}}, {"translation": {"de": "b", "en": "a"}}])
     assert "Choose with --source-lang" in pairs.fails("--data", both)
     Path("a.de").write_bytes(b"a\n\xe4\nc\n")

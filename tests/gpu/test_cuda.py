@@ -8,7 +8,7 @@ import torch
 import padless
 from padless import api
 from padless.attention import varlen
-from padless.config import options
+from padless.config import commands, options
 from tests import encoders, translators
 from tests.processes import run
 from tests.support import (
@@ -146,7 +146,7 @@ def test_a_run_begun_on_the_gpu_goes_on_there_and_on_the_cpu(llama):
 
 
 def test_a_step_waits_for_the_device_once(llama):
-    config = options.TrainConfig(
+    config = commands.TrainConfig(
         model=options.ModelOptions(name=str(llama)),
         data=options.DataOptions(paths=(jsonl("a.jsonl", RECORDS),)),
         out="run",

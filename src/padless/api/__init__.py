@@ -1,6 +1,7 @@
 """The stages wired together: one function for each command that needs a model."""
 
+from padless.api.results import result_of
 from padless.api.tools import evaluate, export, generator, translations, verify
-from padless.api.training import Run, result_of, train
+from padless.api.training import Run, train
 
 __all__ = ["Run", "evaluate", "export", "generator", "result_of", "train", "translations", "verify"]

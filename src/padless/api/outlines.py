@@ -9,7 +9,8 @@ from padless.api.networks import find_source, find_tokenizer, max_length_of
 from padless.api.stores import Stores
 from padless.api.supplies import Stored, Streamed, supply
 from padless.config import defaults
-from padless.config.options import OptimizerOptions, TrainConfig
+from padless.config.commands import TrainConfig
+from padless.config.options import OptimizerOptions
 from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError, warn
 from padless.files.folders import Folder

@@ -5,7 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from padless.config.options import DataOptions, TrainConfig
+from padless.config.commands import TrainConfig
+from padless.config.options import DataOptions
 from padless.encoding.tokenizer import Tokenizer
 from padless.files.folders import Folder
 from padless.files.paths import cache_folder

@@ -12,7 +12,8 @@ import torch
 from padless.api.scoring import HELD_OUT
 from padless.api.stores import Stores
 from padless.config import defaults
-from padless.config.options import DataOptions, PlanOptions, SourceOptions, TrainConfig
+from padless.config.commands import TrainConfig
+from padless.config.options import DataOptions, PlanOptions, SourceOptions
 from padless.config.tree import as_keywords
 from padless.encoding.encoder import PLAIN_CHATS
 from padless.encoding.tokenizer import Tokenizer

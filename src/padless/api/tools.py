@@ -9,15 +9,8 @@ import torch
 
 from padless.api.networks import build, find_source, find_tokenizer, max_length_of
 from padless.api.scoring import HELD_OUT, Scorer, TextScorer
-from padless.config.options import (
-    DataOptions,
-    EvalConfig,
-    ExportConfig,
-    GenerateConfig,
-    ModelOptions,
-    TranslateConfig,
-    VerifyConfig,
-)
+from padless.config.commands import EvalConfig, ExportConfig, GenerateConfig, TranslateConfig, VerifyConfig
+from padless.config.options import DataOptions, ModelOptions
 from padless.encoding.encoder import Encoder
 from padless.errors import UserError, warn
 from padless.evaluation.generation import complete

@@ -11,7 +11,7 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from padless import api
 from padless.cli.models import run_train
-from padless.config import options
+from padless.config import commands, options
 from padless.errors import UserError
 from padless.files.paths import is_vacant
 from padless.reports.terminal import harmless
@@ -21,7 +21,7 @@ _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3"}
 
 
-def run_demo(config: options.DemoConfig) -> None:
+def run_demo(config: commands.DemoConfig) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(config.out or scratch).expanduser()
         if not is_vacant(folder):
@@ -32,7 +32,7 @@ def run_demo(config: options.DemoConfig) -> None:
         _write_start(start, texts)
         data.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts), encoding="utf-8")
         before, after = run_train(
-            options.TrainConfig(
+            commands.TrainConfig(
                 model=options.ModelOptions(name=str(start), from_scratch=True),
                 data=options.DataOptions(paths=(str(data),)),
                 out=str(out),
@@ -44,7 +44,7 @@ def run_demo(config: options.DemoConfig) -> None:
             )
         )
         trained = options.ModelOptions(name=str(out / "model"))
-        sample = api.generator(options.GenerateConfig(model=trained, max_new_tokens=60, temperature=0.6))(PROMPT)
+        sample = api.generator(commands.GenerateConfig(model=trained, max_new_tokens=60, temperature=0.6))(PROMPT)
     print(f"\nHeld-out loss: {before.score.loss:.3f} before, {after.score.loss:.3f} after")
     print(f"Sample: {PROMPT}{harmless(sample)}")
     if not config.out:

@@ -8,24 +8,24 @@ from pathlib import Path
 from typing import Any, Literal
 
 import padless
-from padless.config import options
+from padless.config import commands
 from padless.config.arguments import Parser
 from padless.config.parsing import parse
 from padless.config.tree import Leaf, Section, leaves, nearest
 from padless.errors import UserError, suggestion
 
 COMMANDS: dict[str, type[Section]] = {
-    "train": options.TrainConfig,
-    "prepare": options.PrepareConfig,
-    "show": options.ShowConfig,
-    "tokenizer": options.TokenizerConfig,
-    "eval": options.EvalConfig,
-    "export": options.ExportConfig,
-    "generate": options.GenerateConfig,
-    "translate": options.TranslateConfig,
-    "verify": options.VerifyConfig,
-    "import": options.ImportConfig,
-    "demo": options.DemoConfig,
+    "train": commands.TrainConfig,
+    "prepare": commands.PrepareConfig,
+    "show": commands.ShowConfig,
+    "tokenizer": commands.TokenizerConfig,
+    "eval": commands.EvalConfig,
+    "export": commands.ExportConfig,
+    "generate": commands.GenerateConfig,
+    "translate": commands.TranslateConfig,
+    "verify": commands.VerifyConfig,
+    "import": commands.ImportConfig,
+    "demo": commands.DemoConfig,
 }
 _WITH_JSON = ("prepare", "show", "eval", "verify")
 _LISTED = {"template_args": "NAME=VALUE", "special_tokens": "TOKEN", "templates": "JSON", "demonstrations": "X"}
@@ -37,9 +37,9 @@ def read_command(arguments: list[str]) -> tuple[str, Any, bool]:
     """The command's name, its config, and whether --json was given."""
     parser = Parser(prog="padless", description=padless.__doc__)
     parser.add_argument("--version", action="version", version=f"padless {padless.__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    parsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, kind in COMMANDS.items():
-        command = commands.add_parser(name, help=kind.__doc__, description=kind.__doc__)
+        command = parsers.add_parser(name, help=kind.__doc__, description=kind.__doc__)
         if name == "train":
             command.add_argument("file", nargs="?", type=Path, metavar="RUN.yaml", help="options; flags override it")
         if name == "tokenizer":

@@ -4,7 +4,7 @@ import importlib
 
 import yaml
 
-from padless.config.options import CONFIG_FORMAT, ImportConfig
+from padless.config.commands import CONFIG_FORMAT, ImportConfig
 from padless.errors import warn
 
 

@@ -12,7 +12,7 @@ import torch
 from padless import api
 from padless.api.scoring import HELD_OUT
 from padless.api.supplies import Stored, Streamed
-from padless.config.options import EvalConfig, ExportConfig, GenerateConfig, TrainConfig, VerifyConfig
+from padless.config.commands import EvalConfig, ExportConfig, GenerateConfig, TrainConfig, VerifyConfig
 from padless.errors import UserError, warn
 from padless.files.folders import open_folder
 from padless.files.ranks import world_size

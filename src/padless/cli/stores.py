@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 from itertools import islice
 
-from padless.config.options import PrepareConfig, ShowConfig, TokenizerConfig
+from padless.config.commands import PrepareConfig, ShowConfig, TokenizerConfig
 from padless.encoding.tokenizer import load_tokenizer
 from padless.files.folders import open_folder
 from padless.files.paths import cache_folder

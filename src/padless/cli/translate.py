@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from padless import api
-from padless.config.options import TranslateConfig
+from padless.config.commands import TranslateConfig
 from padless.errors import UserError
 from padless.files.atomic import staged_file
 from padless.reports.terminal import harmless

@@ -1,16 +1,14 @@
-"""Every option of every command. None means that padless derives the value."""
+"""The sections of options that commands are made of. None means that padless derives the value."""
 
 import math
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from padless.config.tree import Section, leaves, option
 from padless.errors import UserError
-
-CONFIG_FORMAT = 1
 
 Task = Literal["causal", "masked", "translation"]
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -33,11 +31,10 @@ METRICS = ("loss", "perplexity", "accuracy", "bleu", "chrf", "command")
 OF_TRANSLATIONS = METRICS[3:]
 
 _NAME = r"(?!\.)[^/\\*?\[=]+"  # Of a source or a held-out set, which also names a folder.
-_TOKENIZER = "a name on the Hugging Face Hub, a folder, or a tokenizer.json, SentencePiece .model or vocab.txt"
-_TASK = "what the model learns: the next token, masked ones, or a source's translation"
-_REMOTE_CODE = "run the Python code that comes with the model or tokenizer"
-_CACHE = "where prepared data and fetched files are kept (default: ~/.cache/padless)"
-_MAX_LENGTH = "most ids in a piece, or in a side of a pair (default: 8192; masked 512; translation 256; or the model's)"
+TOKENIZER_HELP = "a name on the Hugging Face Hub, a folder, or a tokenizer.json, SentencePiece .model or vocab.txt"
+REMOTE_CODE_HELP = "run the Python code that comes with the model or tokenizer"
+CACHE_HELP = "where prepared data and fetched files are kept (default: ~/.cache/padless)"
+MAX_LENGTH_HELP = "most ids in a piece, or in a side of a pair (default: 8192; masked 512; translation 256)"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,13 +45,13 @@ class ModelOptions(Section):
         names_input=True,
     )
     revision: str | None = option("a branch, tag or commit on the Hub (default: main)", None, names_input=True)
-    tokenizer: str | None = option(_TOKENIZER + " (default: the model's)", None, names_input=True)
+    tokenizer: str | None = option(TOKENIZER_HELP + " (default: the model's)", None, names_input=True)
     from_scratch: bool = option("start from random weights, taking only the model's config", False)
     config: tuple[str, ...] | None = option(
         "NAME=VALUE over the model's config, such as num_hidden_layers=2", None, flag="--model-config"
     )
     weights: str | None = option("a MindSpore BERT .ckpt, in place of the model's own", None, names_input=True)
-    trust_remote_code: bool = option(_REMOTE_CODE, False, free=True)
+    trust_remote_code: bool = option(REMOTE_CODE_HELP, False, free=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -284,7 +281,7 @@ class MaskingOptions(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class PlanOptions(Section):
-    max_length: int | None = option(_MAX_LENGTH, None, least=3)
+    max_length: int | None = option(MAX_LENGTH_HELP, None, least=3)
     step_tokens: int | None = option(
         "tokens, or in translation target tokens, in a step (default: by the kind and size of the data)",
         None,
@@ -419,7 +416,7 @@ class MachineOptions(Section):
     )
     micro_tokens: int | None = option("tokens in a forward pass; changes no result", None, least=1, free=True)
     require_packed: bool = option("stop if the model fails the probe, instead of padding", False, free=True)
-    cache_dir: str | None = option(_CACHE, None, free=True)
+    cache_dir: str | None = option(CACHE_HELP, None, free=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -429,178 +426,3 @@ class TrainingMachineOptions(MachineOptions):
     shard: bool = option("spread weights and optimizer state over the ranks", False, free=True, also=("fsdp",))
     shard_size: int | None = option("shard inside groups of so many ranks, each with a copy", None, least=1, free=True)
     profile: bool = option("write a torch.profiler trace of a few steps into the run's folder", False, free=True)
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainConfig(Section):
-    """Train a model on your files."""
-
-    model: ModelOptions
-    data: DataOptions = DataOptions()
-    out: str = option("a folder or URL for the run; the same command resumes it", free=True, also=("output-dir",))
-    sources: tuple[SourceOptions, ...] | None = option(
-        "a YAML file with a mixture, in place of --data", None, names_input=True
-    )
-    task: Task = option(_TASK, "causal")
-    z_loss: float = option("add this times the mean square of the logits' log-sum-exp to the loss", 0.0, least=0)
-    label_smoothing: float = option("spread this share of each target over the vocabulary", 0.0, least=0, below=1)
-    seed: int = option("of the order of the data, new weights and dropout", 0, least=0, below=2**63)
-    dropout: float | None = option("every dropout rate of the model (default: its own)", None, least=0, below=1)
-    save_dtype: Precision | None = option(
-        "of the saved weights (default: the source's; from scratch fp32)", None, free=True
-    )
-    from_checkpoint: str | None = option("fork another run at this checkpoint of it, optimizer state included", None)
-    skip_steps: int = option("pass over the data of so many steps at the start", 0, least=0)
-    eval: HeldOutOptions = HeldOutOptions()
-    masking: MaskingOptions = MaskingOptions()
-    search: SearchOptions = SearchOptions()
-    plan: PlanOptions = PlanOptions()
-    optimizer: OptimizerOptions = OptimizerOptions()
-    loss_scale: LossScaleOptions = LossScaleOptions()
-    checkpoints: CheckpointOptions = CheckpointOptions()
-    machine: TrainingMachineOptions = TrainingMachineOptions()
-    # The flags that were named, even at their defaults. For the others, a resumed run keeps its own values.
-    given: frozenset[str] = field(default=frozenset(), compare=False)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if bool(self.sources) == bool(self.data.paths):
-            raise UserError("--data and --sources both name what to train on. Give one of them.")
-        self.masking.check_task(self.task)
-        if self.task != "translation" and (
-            self.eval.command or {self.eval.select, *(self.eval.metrics or ())} & {*OF_TRANSLATIONS}
-        ):
-            raise UserError(
-                "BLEU, chrF and --score-command score translations. Add --task translation, or leave them out."
-            )
-        if self.optimizer.name == "thor" and (self.machine.shard or self.machine.shard_size):
-            raise UserError("THOR needs each layer's whole gradient. Leave out --shard, or give --optimizer lamb.")
-        names = [source.name for source in self.sources or ()]
-        if twice := next((name for name in names if names.count(name) > 1), None):
-            raise UserError(f"Source {twice}: is the name of two sources. Give each its own.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExportConfig(Section):
-    """Turn a checkpoint into a stock model, or a store into Parquet."""
-
-    folders: tuple[str, ...] = option(
-        "a checkpoint such as run/checkpoints/step-100, several to average, or a store", flag="FOLDER"
-    )
-    out: str = option("a new folder or URL for the model, or a new .parquet file")
-    max_length: int | None = option("of a store: split or cut longer examples (default: none)", None, least=3)
-    which: str = option("of a checkpoint's weights: model, smoothed, or such as best-bleu", "model")
-    pack: bool = option("of a store: pack its pieces into rows of --max-length", False)
-    save_dtype: Precision | None = option("of the saved weights (default: the run's)", None)
-    trust_remote_code: bool = option(_REMOTE_CODE, False)
-    cache_dir: str | None = option(_CACHE, None)
-
-
-@dataclass(frozen=True, kw_only=True)
-class PrepareConfig(Section):
-    """Tokenize files into a store."""
-
-    data: DataOptions
-    tokenizer: str | None = option(_TOKENIZER + " (translation: by default one is made)", None)
-    out: str = option("the store's folder or URL")
-    task: Task = option(_TASK, "causal")
-    trust_remote_code: bool = option(_REMOTE_CODE, False)
-    cache_dir: str | None = option(_CACHE, None)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.tokenizer and self.task != "translation":
-            raise UserError(f"--tokenizer is missing. Give {_TOKENIZER}.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class TokenizerConfig(Section):
-    """Train a tokenizer on your files."""
-
-    data: ReadOptions
-    out: str = option("a new folder for the tokenizer")
-    kind: Literal["bpe", "wordpiece", "unigram"] = option("the algorithm", "bpe", also=("type", "model-type"))
-    vocab_size: int = option("most tokens, special ones included", 32000, least=1, below=2**31)
-    special_tokens: tuple[str, ...] | None = option("more of them, such as a chat template's", None)
-    lower_case: bool = option("lower-case all text", False)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ShowConfig(Section):
-    """Print a store's examples, with the trained parts marked."""
-
-    store: str = option("a folder or URL made by `padless prepare`", flag="STORE")
-    cache_dir: str | None = option(_CACHE, None)
-    limit: int | None = option("how many examples (default: 10; with --json, all)", None, least=0)
-
-
-@dataclass(frozen=True, kw_only=True)
-class VerifyConfig(Section):
-    """Check that a model gives the same loss and gradients packed as alone."""
-
-    model: ModelOptions
-    task: Task = option(_TASK, "causal")
-    max_length: int | None = option(_MAX_LENGTH, None, least=3)
-    masking: MaskingOptions = MaskingOptions()
-    machine: MachineOptions = MachineOptions()
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.masking.check_task(self.task)
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvalConfig(VerifyConfig):
-    """Score a model on data: loss, perplexity and accuracy and, for translation, BLEU and chrF."""
-
-    data: DataOptions
-    search: SearchOptions = SearchOptions()
-
-
-@dataclass(frozen=True, kw_only=True)
-class TranslateConfig(Section):
-    """Translate lines: one comes out for each that goes in."""
-
-    model: ModelOptions
-    files: tuple[str, ...] = option("text, compressed or not (default: standard input)", (), flag="FILE")
-    out: str | None = option("a new file (default: standard output)", None)
-    encoding: str = option("of text that has no byte-order mark, such as cp1252", "utf-8")
-    source_lang: str | None = option("for NLLB and mBART, their code (default: as in training)", None)
-    target_lang: str | None = option("the same for the target", None)
-    source_prefix: str | None = option("text before every source (default: as in training)", None)
-    max_length: int | None = option("a line of more tokens is translated in parts (default: 256)", None, least=3)
-    search: SearchOptions = SearchOptions()
-    device: Literal["cpu", "cuda", "mps"] | None = option("(default: the fastest present)", None)
-    cache_dir: str | None = option(_CACHE, None)
-
-
-@dataclass(frozen=True, kw_only=True)
-class GenerateConfig(Section):
-    """Try a model on a prompt."""
-
-    model: ModelOptions
-    prompt: str | None = option("(default: each line of standard input)", None)
-    chat: bool | None = option("send the prompt as a user's turn (default: if there is a chat template)", None)
-    max_new_tokens: int = option("most tokens to write", 256, least=1)
-    temperature: float = option("of the sampling; 0 turns it off", 0.0, least=0)
-    seed: int = option("of the sampling", 0, least=0, below=2**63)
-    device: Literal["cpu", "cuda", "mps"] | None = option("(default: the fastest present)", None)
-    cache_dir: str | None = option(_CACHE, None)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ImportConfig(Section):
-    """Print another tool's configuration as YAML for `padless train`."""
-
-    tool: Literal["cpm", "mindspore", "marian", "sockeye"] = option(
-        "cpm, mindspore, marian or sockeye; `padless import TOOL --help` says what follows", flag="TOOL"
-    )
-    words: tuple[str, ...] = ()  # For the tool's own importer to read.
-
-
-@dataclass(frozen=True, kw_only=True)
-class DemoConfig(Section):
-    """Train a tiny model on Python's docstrings, with no download."""
-
-    out: str | None = option("a new folder in which to keep the data and the run (default: keep nothing)", None)
-    steps: int = option("steps to run", 200, least=1)

@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
+from padless.config.commands import CONFIG_FORMAT
 from padless.config.defaults import OWNERS
-from padless.config.options import CONFIG_FORMAT, SourceOptions
+from padless.config.options import SourceOptions
 from padless.config.tree import Config, Leaf, leaves, nearest
 from padless.errors import UserError, cause, naming, suggestion
 from padless.files.paths import read_text

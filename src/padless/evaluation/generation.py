@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from padless.config.options import GenerateConfig
+from padless.config.commands import GenerateConfig
 from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError
 

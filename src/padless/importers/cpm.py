@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from padless.config.arguments import Parser
-from padless.config.options import TrainConfig
+from padless.config.commands import TrainConfig
 from padless.config.parsing import from_keywords
 from padless.errors import UserError, cause, naming
 from padless.files.conventions import refuse_pickles

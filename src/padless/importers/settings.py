@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from padless.config.options import TrainConfig
+from padless.config.commands import TrainConfig
 from padless.config.parsing import from_keywords, yaml_error
 from padless.config.tree import leaves
 from padless.errors import UserError, naming

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
 from padless.config import defaults
-from padless.config.options import DataOptions, MaskingOptions, PlanOptions, PrepareConfig
+from padless.config.commands import PrepareConfig
+from padless.config.options import DataOptions, MaskingOptions, PlanOptions
 from padless.config.parsing import from_keywords
 from padless.config.tree import leaves
 from padless.encoding.tokenizer import Tokenizer

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from padless.config.options import DataOptions, PrepareConfig, ReadOptions
+from padless.config.commands import PrepareConfig
+from padless.config.options import DataOptions, ReadOptions
 from padless.config.tree import leaves
 from padless.encoding.encoder import PLAIN_CHATS
 from padless.encoding.sides import settings_in, with_languages, with_settings

@@ -7,7 +7,8 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from padless.config.options import ReadOptions, TokenizerConfig
+from padless.config.commands import TokenizerConfig
+from padless.config.options import ReadOptions
 from padless.encoding import bare
 from padless.encoding.shapes import Shapes, texts_of, well_formed
 from padless.encoding.words import parts

@@ -9,7 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from padless.config.options import TrainConfig
+from padless.config.commands import TrainConfig
 from padless.evaluation.choosing import best_of
 from padless.evaluation.scores import Score
 from padless.reports.terminal import count

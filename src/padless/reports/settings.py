@@ -1,6 +1,6 @@
 """What a run is about to do."""
 
-from padless.config.options import TrainConfig
+from padless.config.commands import TrainConfig
 from padless.probing.probe import Verdict
 from padless.reports.ledger import Rows
 from padless.reports.terminal import count

@@ -4,8 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from padless.config.commands import TrainConfig
 from padless.config.defaults import OWNERS
-from padless.config.options import ReadOptions, SearchOptions, TrainConfig
+from padless.config.options import ReadOptions, SearchOptions
 from padless.config.tree import Leaf, as_keywords, leaves, with_values
 from padless.errors import UserError
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from padless.config.options import CONFIG_FORMAT, TrainConfig
+from padless.config.commands import CONFIG_FORMAT, TrainConfig
 from padless.config.tree import as_keywords
 from padless.errors import UserError
 from padless.files.folders import Folder
