@@ -14,6 +14,11 @@ os.environ.update(
 )
 
 
+def pytest_make_parametrize_id(val):
+    """An archive holds its time of making, and workers that name a test differently refuse to start."""
+    return "bytes" if isinstance(val, bytes) else None
+
+
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     import huggingface_hub.constants

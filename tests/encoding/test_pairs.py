@@ -68,6 +68,12 @@ def test_a_character_outside_the_sample_is_kept_and_ids_are_the_stock_tokenizers
     assert pairs.tokenizer.pad_token_id == len(pairs.tokenizer) - 1 < (120 if len(flags) > 2 else 60 if flags else 999)
 
 
+@pytest.mark.parametrize("flags", [(">>de<<",), ("into German:",), ("<2de>", "--pretokenized")])
+def test_a_prefix_is_in_a_new_vocabulary(pairs, flags):
+    _, (sources, _) = pairs(*files(sentences([2])), "--source-prefix", *flags)
+    assert sources[0].replace(" ", "") == (flags[0] + sentences([2])[0][0]).replace(" ", "")
+
+
 def test_pairs_are_dropped_together_and_counted(pairs):
     ledger, texts = pairs(*files([["a", "", "c", "d d d d"], ["A", "B", "", "D"]]), "--pretokenized", "--max-ratio", 3)
     assert (texts, ledger["records_dropped"]) == ([["a"], ["A"]], {"empty": 2, "past the length ratio": 1})
@@ -97,9 +103,11 @@ def test_bad_input_is_named(pairs, cli, llama):
     Path("v.yml").write_text("a: 0\n<unk>: 1\n")
     assert "v.yml: lacks the special token </s>" in pairs.fails(*files(SIDES), "--pretokenized", "--vocabs", "v.yml")
     assert "single characters alone need" in pairs.fails(*files(SIDES), "--vocab-size", 9)
-    assert "--source takes --target" in pairs.fails("--source", "a.en")
+    assert "--source needs --target" in pairs.fails("--source", "a.en")
     assert "a.en:1: this line has 0 tabs" in pairs.fails("--data", "a.en")
-    assert "Add --task translation" in cli.fails("prepare", *files(SIDES), "--tokenizer", llama, "--out", "bad")
+    assert "Add --task translation" in cli.fails(
+        "prepare", *files(SIDES), "--task", "causal", "--tokenizer", llama, "--out", "bad"
+    )
     Path("a.tsv").write_text("My\ttitle\nsource\ttarget\na\tb\n")
     assert "a.tsv:2: this is a header" in pairs.fails("--data", "a.tsv")
     both = jsonl("a.jsonl", [{"translation": {"en": "a", "de": "b"}}, {"translation": {"de": "b", "en": "a"}}])

@@ -73,6 +73,8 @@ def test_yaml_and_flags_over_it(imported, cli):
     )
     tree = imported("marian", "-c m.yml --enc-depth 3")
     assert (tree["model"]["config"]["encoder_layers"], tree["plan"]["step_tokens"]) == (3, 900)
+    tree = imported("marian", "-c m.yml --sync-sgd -d 0 1 --optimizer-delay 4 --after 30e --save-freq 9kt")
+    assert (tree["plan"]["step_tokens"], tree["plan"]["epochs"], tree["checkpoints"]["save_every"]) == (900, 30, 10)
     Path("args.yaml").write_text("num_layers: !!python/tuple [4, 2]\nlearning_rate_scheduler_type: inv-sqrt-decay\n")
     tree = imported("sockeye", "args.yaml --learning-rate-warmup 400 --initial-learning-rate 0.04")
     assert (tree["model"]["config"]["decoder_layers"], tree["optimizer"]["lr"]) == (2, 0.002)

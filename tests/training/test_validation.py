@@ -10,7 +10,7 @@ import sacrebleu
 
 from tests.support import documents, flat, jsonl, load, read_jsonl, relative
 from tests.training.test_translation import SGD, SIDES, command, weights
-from tests.translators import files, save_translator
+from tests.translators import files, save_translator, tiny_translator
 
 
 def summary():
@@ -97,6 +97,14 @@ def test_a_causal_run_selects_too(cli, llama):
     assert best == summary()["model"]["step"] < 9
     assert flat(load("run/model").parameters()).equal(flat(load("best").parameters()))
     assert "score translations" in cli.fails("train", "--model", llama, *data, *flags, "--metrics", "bleu")
+
+
+def test_translate_knows_the_length_of_training_and_shows_unknown_tokens(cli, caplog):
+    (model := tiny_translator()).final_logits_bias[0, 1] = 99
+    model.save_pretrained(save_translator("start"))
+    cli(*command("start", "--steps", 1, "--max-length", 9))
+    assert cli("translate", "--model", "run/model", "a.en").split()[:2] == ["<unk>"] * 2
+    assert "a.en:1: has 12 tokens" in caplog.text
 
 
 def test_translate_gives_a_line_for_each_line(cli, monkeypatch, caplog):

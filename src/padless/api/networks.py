@@ -55,9 +55,7 @@ def max_length_of(source: Source, given: int | None) -> int:
 def find_tokenizer(source: Source, data: DataOptions) -> Tokenizer:
     options = source.options
     if source.folder in PRESETS.values() and not options.tokenizer:
-        raise UserError(
-            f"{options.name}: is a preset, with no tokenizer. Add --tokenizer google-bert/bert-base-uncased, say."
-        )
+        raise UserError(f"{options.name}: is a preset, with no tokenizer. Add --tokenizer, or give a trained model.")
     name = options.tokenizer or (str(source.folder) if source.is_local else options.name)
     revision = None if options.tokenizer else source.revision
     tokenizer = tokenizer_for(name, data, source.task, trust_remote_code=options.trust_remote_code, revision=revision)

@@ -1,5 +1,6 @@
 """What a `train` command means, given what its --out already holds: a new run, a resumed one, or a fork."""
 
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -109,6 +110,8 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
         )
     if optimizer.schedule == "polynomial" and not rate(steps, optimizer, steps) and optimizer.lr:
         warn(f"the rate is 0 after step {optimizer.decay_steps} of {steps}. Raise --decay-steps or --end-lr.")
+    if held_out.command and not shutil.which(program := held_out.command.split()[0].strip("'\"")):
+        warn(f"--score-command: {program} is no program here, so the first score will stop the run.")
     return Outline(config, source, tokenizer, data, stores, definition, start)
 
 

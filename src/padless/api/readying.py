@@ -9,6 +9,7 @@ from padless.api.networks import Built, build
 from padless.api.outlines import Outline
 from padless.api.supplies import used_tokenizer
 from padless.config.options import TrainingMachineOptions
+from padless.encoding.sides import with_settings
 from padless.errors import UserError
 from padless.models import devices
 from padless.models.export import Export, plan_export
@@ -31,7 +32,10 @@ def ready(
     empty, states = empty_model(source), STATES[config.optimizer.name] + bool(config.optimizer.smoothing)
     machine, shards = _machine(ours, empty, ranks, device), shard_count(config.machine, ranks.size)
     assert config.save_dtype and config.plan.max_length
-    export = plan_export(source, empty, used_tokenizer(data, ours.tokenizer), data.stop_ids, config.save_dtype)
+    tokenizer = used_tokenizer(data, ours.tokenizer)
+    if config.task == "translation":
+        tokenizer = replace(tokenizer, files=with_settings(tokenizer.files, max_length=config.plan.max_length))
+    export = plan_export(source, empty, tokenizer, data.stop_ids, config.save_dtype)
     ranks.each(lambda: memory.check_fit(config.model.name, empty, device, states, shards, ranks.size))
     ranks.first(
         lambda: check_space(

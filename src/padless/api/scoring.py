@@ -111,4 +111,4 @@ class TextScorer:
             for number in data.selection.block(block).pieces.examples
         ]
         sources = [translator.unframed(ids[~trained].tolist()) for ids, trained in chosen]
-        return sources, [translator.decoded(ids[trained].tolist()) for ids, trained in chosen]
+        return sources, [translator.decoded(ids[trained].tolist(), "\ufffd") for ids, trained in chosen]

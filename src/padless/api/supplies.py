@@ -16,6 +16,7 @@ from padless.config.commands import TrainConfig
 from padless.config.options import DataOptions, PlanOptions, SourceOptions
 from padless.config.tree import as_keywords
 from padless.encoding.encoder import PLAIN_CHATS
+from padless.encoding.sides import writes_languages
 from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError, naming, warn
 from padless.files.paths import cache_folder
@@ -60,6 +61,12 @@ class Stored:
 
     def _part(self, config: TrainConfig, source: SourceOptions | None, stores: Stores, max_length: int) -> Part:
         options: DataOptions = source or config.data
+        framing = ("source_prefix", *("source_lang", "target_lang") * writes_languages(stores.tokenizer.stock))
+        if name := next((name for name in framing if getattr(options, name) != getattr(config.data, name)), None):
+            raise UserError(
+                f"{name} is saved with the model, so is one for all sources. Set it under `data`, or write tags into "
+                "the text."
+            )
         fraction = config.eval.fraction if source is None or source.eval_fraction is None else source.eval_fraction
         if options.demonstrations and fraction:
             options = replace(options, hold_out=fraction)

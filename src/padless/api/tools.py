@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 import torch
 
@@ -12,6 +13,7 @@ from padless.api.scoring import HELD_OUT, Scorer, TextScorer
 from padless.config.commands import EvalConfig, ExportConfig, GenerateConfig, TranslateConfig, VerifyConfig
 from padless.config.options import DataOptions, ModelOptions
 from padless.encoding.encoder import Encoder
+from padless.encoding.sides import settings_in
 from padless.errors import UserError, warn
 from padless.evaluation.generation import complete
 from padless.evaluation.scores import Score
@@ -33,6 +35,7 @@ from padless.readers.read import Reader
 from padless.store.copies import store_folder
 from padless.store.store import Store
 from padless.training import checkpoints
+from padless.training.definition import Definition
 from padless.training.folder import MODEL_MARK
 from padless.training.ranks import Ranks, joined
 
@@ -81,7 +84,8 @@ def translations(config: TranslateConfig, *, one_by_one: bool = False) -> Iterat
     options, inputs = DataOptions(**read), expand(config.files or ("-",))
     source = find_source(config.model, "translation", cache_folder(config.cache_dir))
     tokenizer, model = find_tokenizer(source, options), load_model(source, choose_device(config.device)).eval()
-    translator = Translator(tokenizer, config.search, max_length_of(source, config.max_length), positions_of(model))
+    max_length = max_length_of(source, config.max_length or settings_in(tokenizer.files).get("max_length"))
+    translator = Translator(tokenizer, config.search, max_length, positions_of(model))
     for file in inputs:
         records = Reader(options, ()).records(file, as_lines=True)
         lines = enumerate(sys.stdin, 1) if one_by_one else ((record.line, str(record.content)) for record in records)
@@ -116,9 +120,7 @@ def export(config: ExportConfig) -> int | tuple[int, Account]:
     read = [checkpoints.read_named(folder, cache, Ranks()) for folder in config.folders]
     about, files = read[-1][0], read[-1][1] / checkpoints.ABOUT_MODEL
     for folder, (other, _) in zip(config.folders, read, strict=True):
-        if any(
-            other.definition.inputs[part] != about.definition.inputs[part] for part in ("starting model", "vocabulary")
-        ):
+        if _origin(other.definition) != _origin(about.definition):
             raise UserError(
                 f"{folder}: is of another model than {config.folders[-1]}. Average the checkpoints of one run."
             )
@@ -133,3 +135,12 @@ def export(config: ExportConfig) -> int | tuple[int, Account]:
             model, target.resolve()
         )
     return about.progress.step
+
+
+def _origin(run: Definition) -> list[Any]:
+    """Only weights that began alike can be averaged."""
+    return [
+        run.inputs["starting model"],
+        run.inputs["vocabulary"],
+        run.options["--from-scratch"] and [run.options["--seed"]],
+    ]

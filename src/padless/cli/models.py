@@ -101,8 +101,8 @@ def _data_rows(run: api.Run) -> ledger.Rows:
 def run_export(config: ExportConfig) -> None:
     done, out = api.export(config), open_folder(config.out, Path())
     if isinstance(done, int):
-        many = len(config.folders)
-        print(harmless(f"The model of step {done}{f', averaged over {many} checkpoints,' * (many > 1)} is in {out}"))
+        many, what = len(config.folders), "model" if config.which == "model" else f"{config.which} model, as"
+        print(harmless(f"The {what} of step {done}{f', averaged over {many} checkpoints,' * (many > 1)} is in {out}"))
     else:
         print(labelled([*ledger.piece_rows(done[1], "Exported"), ("Parquet", f"{count(done[0], 'row')} in {out}")]))
 

@@ -170,7 +170,9 @@ class TranslateConfig(Section):
     source_lang: str | None = option("for NLLB and mBART, their code (default: as in training)", None)
     target_lang: str | None = option("the same for the target", None)
     source_prefix: str | None = option("text before every source (default: as in training)", None)
-    max_length: int | None = option("a line of more tokens is translated in parts (default: 256)", None, least=3)
+    max_length: int | None = option(
+        "a line of more tokens is translated in parts (default: as in training)", None, least=3
+    )
     search: SearchOptions = SearchOptions()
     device: Literal["cpu", "cuda", "mps"] | None = option("(default: the fastest present)", None)
     cache_dir: str | None = option(CACHE_HELP, None)

@@ -70,8 +70,9 @@ def parse(kind: type[Config], flags: Mapping[tuple[str, ...], Any], file: Path |
         paths, target = ((*path[:-1], name) for name in ("paths", "target"))
         if values.get(paths) or not values.get(target):
             raise UserError(
-                f"{known[path].flag} takes {known[target].flag}, and the place of {known[paths].flag}. Give that pair."
+                f"{known[path].flag} needs {known[target].flag}, and no {known[paths].flag}. Give just those two."
             )
+        values |= {("task",): values.get(("task",), "translation")} if ("task",) in known else {}
         values[paths] = values.pop(path)
     if file and ("out",) not in flags and file.with_name("run.json").exists():
         out = str(values.get(("out",), file.parent))

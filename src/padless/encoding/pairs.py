@@ -21,7 +21,7 @@ from padless.readers.parallel import SIDES
 from padless.readers.record import tidy
 
 DIRECTION = "translation from "  # How the ledger's name for a shape begins, where a record holds its languages.
-_LANGUAGE_CODE = re.compile(r">>.*?<<")  # Marian's, at the start of a text.
+LANGUAGE_CODE = re.compile(r">>.*?<<")  # Marian's, at the start of a text.
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class PairEncoder:
             return [self._controls.real_ids(ids)[0].tolist() for ids in self._controls.tokenize.ids(texts)]
         import sentencepiece
 
-        codes = [code[0] if (code := _LANGUAGE_CODE.match(text)) and code[0] in side.ids else "" for text in texts]
+        codes = [code[0] if (code := LANGUAGE_CODE.match(text)) and code[0] in side.ids else "" for text in texts]
         model = sentencepiece.SentencePieceProcessor(model_proto=side.pieces)
         split = model.encode(
             [text[len(code) :] for code, text in zip(codes, texts, strict=True)], out_type=str, num_threads=1

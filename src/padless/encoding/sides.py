@@ -37,11 +37,15 @@ def with_settings(files: dict[str, bytes], **settings: Any) -> dict[str, bytes]:
     return files | {SETTINGS: json.dumps({"format": SETTINGS_FORMAT, **settings_in(files), **given}).encode()}
 
 
+def writes_languages(stock: Any) -> bool:
+    return hasattr(stock, "set_tgt_lang_special_tokens")
+
+
 def with_languages(
     name: str, stock: Any, files: dict[str, bytes], source: str | None, target: str | None
 ) -> dict[str, bytes]:
     """Set them on a tokenizer that writes language codes, as NLLB's and mBART's do, and in its files."""
-    if not hasattr(stock, "set_tgt_lang_special_tokens"):
+    if not writes_languages(stock):
         return files
     saved = json.loads(files.get("tokenizer_config.json", b"{}"))
     known = getattr(stock, "lang_code_to_token", None) or stock.get_added_vocab()
@@ -67,6 +71,8 @@ def sides_of(name: str, stock: Any, prefix: str) -> tuple[Side, Side]:
                 f"{name}: does not end a text with its end token. Give a translation model's tokenizer, or none."
             )
         before += stock(prefix.strip(), add_special_tokens=False).input_ids if prefix and role == "text" else []
+        if stock.unk_token_id in before:
+            raise UserError(f"{name}: cannot spell --source-prefix {prefix}. Give one in the vocabulary's tokens.")
         pieces: tuple[Any, ...] = ()
         if processor := not hasattr(stock, "backend_tokenizer") and getattr(
             stock, model, getattr(stock, "sp_model", None)

@@ -40,12 +40,12 @@ def learn_pieces(texts: Sequence[str], characters: set[str], size: int) -> bytes
         "bos_id": -1,
         "user_defined_symbols": sorted(characters & {"\t", "\n", "\r"}),
     }
-    lines, model = iter([*texts, *sorted(characters.difference(*texts))]), io.BytesIO()
+    lines, model = iter([*texts, *sorted(characters)]), io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=model, **settings)
     return model.getvalue()
 
 
-def of_pieces(source: bytes, target: bytes) -> dict[str, bytes]:
+def of_pieces(source: bytes, target: bytes, codes: Iterable[str] = ()) -> dict[str, bytes]:
     """The files of a `MarianTokenizer`. Two models share one table of ids, as in OPUS-MT."""
     import sentencepiece
 
@@ -53,7 +53,9 @@ def of_pieces(source: bytes, target: bytes) -> dict[str, bytes]:
         both = [sentencepiece.SentencePieceProcessor(model_proto=model) for model in (source, target)]
     except RuntimeError as error:
         raise UserError(f"The vocabulary is no SentencePiece model ({cause(error)}). Give one that is.") from None
-    ids = _numbered([*(model.id_to_piece(number) for model in both for number in range(len(model))), END, UNKNOWN])
+    ids = _numbered(
+        [*(model.id_to_piece(number) for model in both for number in range(len(model))), END, UNKNOWN, *codes]
+    )
     files = {"source.spm": source, "target.spm": target, "vocab.json": json.dumps(ids).encode()}
     return files | _config("MarianTokenizer")
 

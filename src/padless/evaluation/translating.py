@@ -32,6 +32,7 @@ class Translator:
         self._stock, self._search, self._positions = tokenizer.stock, search, positions
         self._encoder = PairEncoder(tokenizer.rules(), DataOptions())
         self._source, self._target = self._encoder.sides
+        self._silent = {*self._stock.all_special_ids, *self._target.framed([])} - {self._target.unknown}
         self.room = max(1, max_length - len(self._source.framed([])))  # For a text's own tokens.
         self.plain: Callable[[str], str] = joined if settings_in(tokenizer.files).get("pretokenized") else str
 
@@ -41,9 +42,10 @@ class Translator:
     def unframed(self, source: list[int]) -> list[int]:
         return source[len(self._source.before) : -len(self._source.after)]
 
-    def decoded(self, ids: list[int]) -> str:
-        """On one line."""
-        text = self._stock.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def decoded(self, ids: list[int], unknown: str | None = None) -> str:
+        """On one line. The unknown token stays, or is written as `unknown`."""
+        text = self._stock.decode([n for n in ids if n not in self._silent], clean_up_tokenization_spaces=False)
+        text = text.replace(self._stock.unk_token, unknown) if unknown and self._stock.unk_token else text
         return " ".join(self.plain(text).splitlines()).strip()
 
     def __call__(

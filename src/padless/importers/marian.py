@@ -1,5 +1,6 @@
 """The flags of `marian`, version 1.12, with its defaults for those that are left out."""
 
+import re
 import shlex
 import shutil
 from collections.abc import Sequence
@@ -21,7 +22,6 @@ _REASONS = {
     "valid-translation-output": "translations are saved in the run's folder",
     "keep-best overwrite": "the best model by each metric is always kept, and --keep-last counts the checkpoints",
     "cpu-threads": "OMP_NUM_THREADS sets the threads",
-    "task": "Marian's presets are not read; give their flags",
     "workspace": "padless measures what fits",
 }
 
@@ -31,14 +31,31 @@ def convert(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     given = read_flags("marian", words, _SHORT)
     given.one_of("type", "transformer", {"transformer": None})
     flags: dict[str, Any] = {"task": "translation", "model": "transformer-base", "seed": given.number("seed", 0)}
-    flags |= _data(given) | {"model_config": _model(given), "gpu_precision": "fp16" if given.is_on("fp16") else "fp32"}
-    flags |= _updates(given, _step(given, flags)) | _validation(given)
+    if preset := given.get("task"):
+        raise UserError(
+            f"marian: --task {preset} stands for many flags. Give those, as `marian --dump-config expand` prints them."
+        )
+    is_half = given.is_on("fp16") or given.many("precision")[:1] == ["float16"]
+    flags |= _data(given) | {"model_config": _model(given), "gpu_precision": "fp16" if is_half else "fp32"}
+    flags |= _updates(given, tokens := _step(given, flags)) | _validation(given, tokens)
     flags |= {"epochs": given.number("after-epochs", 0) or None, "steps": given.number("after-batches", 0) or None}
-    flags |= {"save_every": given.number("save-freq", 10000), "out": str(given.get("model", "")).removesuffix(".npz")}
-    if not (flags["epochs"] or flags["steps"]):
-        given.notes.append("Marian has no last epoch here, and padless needs one: it is 10, unless you give --epochs.")
+    for limit in str(given.get("after", "0e")).split(","):
+        name, number = ("epochs", limit[:-1]) if limit.endswith("e") else ("steps", limit)
+        flags[name] = _steps(Flags("marian", {"after": number}), "after", 0, tokens) or flags[name]
+    flags |= {
+        "save_every": _steps(given, "save-freq", 10000, tokens),
+        "out": str(given.get("model", "")).removesuffix(".npz"),
+    }
+    given.check_end(flags)
     given.notes.append("positions are Sockeye's sinusoids, which differ slightly, and the output layer has no bias.")
     return given.tree(flags), given.notes + given.left_out(_REASONS)
+
+
+def _steps(given: Flags, key: str, default: int, tokens: int) -> int:
+    """An interval in updates or, with a `t` after it, in target tokens."""
+    if found := re.fullmatch(r"(\d+)([kMG]?)t", str(given.get(key))):
+        return -(-int(found[1]) * {"": 1, "k": 10**3, "M": 10**6, "G": 10**9}[found[2]] // tokens)
+    return given.number(key, default)
 
 
 def _data(given: Flags) -> dict[str, Any]:
@@ -56,7 +73,7 @@ def _data(given: Flags) -> dict[str, Any]:
         given.get("dim-vocabs")
         return flags | {"vocabs": vocabs}
     given.notes.append("no vocabulary file was found, so one is made from the data, as Marian would.")
-    return flags | {"vocab_size": given.number("dim-vocabs", 0) or (2**30 if flags["pretokenized"] else 32000)}
+    return flags | {"vocab_size": given.larger("dim-vocabs", 0) or (2**30 if flags["pretokenized"] else 32000)}
 
 
 def _model(given: Flags) -> dict[str, Any]:
@@ -98,42 +115,48 @@ def _model(given: Flags) -> dict[str, Any]:
 
 def _step(given: Flags, flags: dict[str, Any]) -> int:
     """Sets the step's size in `flags`, and returns its target tokens."""
-    devices = len(given.many("devices", [0]))
+    devices = given.number("num-devices", 0) or len(given.many("devices", [0]))
+    delay = given.number("optimizer-delay", 1)
     if not given.is_on("sync-sgd") and devices > 1:
         given.notes.append("without --sync-sgd each device updates alone. padless is always synchronous.")
         devices = 1
-    delay = given.number("optimizer-delay", 1)
-    times = f"{devices} (devices) x {delay} (--optimizer-delay)"
+    # With --sync-sgd, a batch of a stated size is split over the devices and the delay. A fitted one is each one's.
+    times = 1 if given.is_on("sync-sgd") and not given.is_on("mini-batch-fit") else devices * delay
+    how = (
+        f" x {devices} (devices) x {delay} (--optimizer-delay)" if times > 1 else ", which any devices and delay share"
+    )
     if given.is_on("mini-batch-fit"):
-        if (megabytes := given.number("workspace", 2048)) < 0:
-            raise UserError("marian: a negative --workspace depends on the device. Give its megabytes.")
-        # The numbers that the backward pass keeps for a target token and a source token, and three for each logit.
-        model, words = flags["model_config"], min(flags.get("vocab_size", 32000), 32000)
-        layers = {16: model["encoder_layers"], 26: model["decoder_layers"]}
-        kept = (
-            sum(n * (width * model["d_model"] + 3 * model["intermediate_size"]) for width, n in layers.items())
-            + 3 * words
+        reckoning = (
+            f"{(batch := _fitting(given, flags)):,}{how}. --workspace is megabytes, not words, so this is a guess "
         )
-        batch = round(megabytes * 2**20 / kept / (2 if flags["gpu_precision"] == "fp16" else 4), -2) or 100
-        reckoning = f"{batch:,.0f} x {times}. --workspace {megabytes} is megabytes, not words; this is a guess at what "
-        reckoning += "fits in it. Marian's log has the true number: give that as --step-tokens"
+        reckoning += "at what fits in it. Marian's log has the true number: give that as --step-tokens"
     elif batch := given.number("mini-batch-words", 0):
-        reckoning = f"{batch:,} (--mini-batch-words, which counts source words) x {times}"
+        reckoning = f"{batch:,} (--mini-batch-words, which counts source words){how}"
     else:
-        flags["step_examples"] = round((sentences := given.number("mini-batch", 64)) * devices * delay)
+        flags["step_examples"] = round((sentences := given.number("mini-batch", 64)) * times)
         batch, reckoning = (
             sentences * WORDS_IN_A_SENTENCE,
-            f"{sentences} sentences x {WORDS_IN_A_SENTENCE} (a guess) x {times}",
+            f"{sentences} sentences x {WORDS_IN_A_SENTENCE} (a guess){how}",
         )
-    given.say_step(tokens := round(batch * devices * delay), reckoning, is_estimate=True)
+    given.say_step(tokens := round(batch * times), reckoning, is_estimate=True)
     flags["step_tokens"] = None if "step_examples" in flags else tokens
     return tokens
 
 
+def _fitting(given: Flags, flags: dict[str, Any]) -> int:
+    """By the numbers that the backward pass keeps for a target token and a source token, and three for each logit."""
+    if (megabytes := given.number("workspace", 2048)) < 0:
+        raise UserError("marian: a negative --workspace depends on the device. Give its megabytes.")
+    model, words = flags["model_config"], min(flags.get("vocab_size", 32000), 32000)
+    layers = {16: model["encoder_layers"], 26: model["decoder_layers"]}
+    kept = 3 * words + sum(n * (wide * model["d_model"] + 3 * model["intermediate_size"]) for wide, n in layers.items())
+    return max(100, int(round(megabytes * 2**20 / kept / (2 if flags["gpu_precision"] == "fp16" else 4), -2)))
+
+
 def _updates(given: Flags, tokens: int) -> dict[str, Any]:
     given.one_of("optimizer", "adam", {"adam": None})
-    moments = [*map(float, given.many("optimizer-params"))]
-    beta1, beta2, eps = (moments + [0.9, 0.999, 1e-8][len(moments) :])[:3]
+    count, usual = len(given.many("optimizer-params")), enumerate((0.9, 0.999, 1e-8))
+    beta1, beta2, eps = (given.number("optimizer-params", value, n) if n < count else value for n, value in usual)
     flags = {"lr": given.number("learn-rate", 1e-4), "betas": [beta1, beta2], "eps": eps, "weight_decay": 0}
     flags |= {"warmup_steps": given.number("lr-warmup", 0), "label_smoothing": given.number("label-smoothing", 0)}
     decay = given.number("lr-decay-inv-sqrt", 0)
@@ -152,7 +175,7 @@ def _updates(given: Flags, tokens: int) -> dict[str, Any]:
     return flags | {"smoothing": 1e-4 if is_bare else given.number("exponential-smoothing", 0) or None}
 
 
-def _validation(given: Flags) -> dict[str, Any]:
+def _validation(given: Flags, tokens: int) -> dict[str, Any]:
     flags = {"beam_size": given.number("beam-size", 12), "length_factor": given.number("max-length-factor", 3)}
     flags |= {"length_penalty": 1 if given.get("normalize") is True else given.number("normalize", 0)}
     flags |= {"batch_lines": given.number("valid-mini-batch", 32)}
@@ -172,6 +195,6 @@ def _validation(given: Flags) -> dict[str, Any]:
     flags |= {
         "metrics": list(dict.fromkeys(metrics)),
         "select": metrics[0],
-        "eval_every": given.number("valid-freq", 10000),
+        "eval_every": _steps(given, "valid-freq", 10000, tokens),
     }
     return flags | {"early_stopping": given.number("early-stopping", 10) or None}

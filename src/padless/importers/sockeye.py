@@ -27,6 +27,9 @@ def convert(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     flags |= {"model_config": _model(given), "gpu_precision": "fp16" if given.is_on("amp") else "fp32"}
     flags |= _data(given) | _step(given) | _updates(given) | _validation(given) | {"out": given.get("output")}
     flags |= {"epochs": given.number("max-num-epochs", 0) or None, "steps": given.number("max-updates", 0) or None}
+    given.check_end(flags)
+    if flags["source"]:
+        given.get("prepared-data")
     if flags["schedule"] == "plateau" and not flags.get("metrics"):
         given.notes.append("the plateau schedule needs held-out data. Give `train` --eval-source and --eval-target.")
     given.notes.append(
@@ -38,15 +41,13 @@ def convert(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
 def _data(given: Flags) -> dict[str, Any]:
     flags = {side: given.get(side) for side in ("source", "target")}
     flags |= {f"eval_{side}": given.get(f"validation-{side}") for side in ("source", "target")}
-    flags["max_length"] = 1 + max(
-        given.number("max-seq-len", 95, side) for side in (0, 1)
-    )  # Ours counts the end token.
+    flags["max_length"] = 1 + given.larger("max-seq-len", 95)  # Ours counts the end token.
     ties = str(given.get("weight-tying-type", "src_trg_softmax"))
     if ties != "src_trg_softmax":
         given.notes.append("not carried over: source, target and output share one table of embeddings.")
     flags |= {"pretokenized": True, "separate_vocabs": not given.is_on("shared-vocab") and "src_trg" not in ties}
     flags["vocabs"] = list(dict.fromkeys(filter(None, (given.get("source-vocab"), given.get("target-vocab")))))
-    words = max(given.number("num-words", 0, side) for side in (0, 1))
+    words = given.larger("num-words", 0)
     return flags | {"vocab_size": words + 3 if words else 2**30}
 
 
@@ -108,6 +109,8 @@ def _updates(given: Flags) -> dict[str, Any]:
     flags = {"lr": rate, "warmup_steps": warmup, "label_smoothing": given.number("label-smoothing", 0.1)}
     flags |= {"betas": [given.number("optimizer-betas", usual, n) for n, usual in enumerate((0.9, 0.999))]}
     flags |= {"eps": given.number("optimizer-eps", 1e-8), "weight_decay": 0}
+    if given.number("weight-decay", 0):
+        given.notes.append("not carried over: --weight-decay joins the gradient in Sockeye, and ours is AdamW's.")
     limit = given.number("gradient-clipping-threshold", 1)
     flags["clip_norm"] = limit * given.one_of("gradient-clipping-type", "none", {"none": 0, "norm": 1})
     schedules = {

@@ -28,6 +28,18 @@ class Flags(Settings):
         except ValueError:
             raise UserError(f"{self.place}: --{key} is {' '.join(words)}. Give a plain number.") from None
 
+    def larger(self, key: str, default: int) -> int:
+        """Of a value for each side, where padless has one for both."""
+        if len(both := {self.number(key, default, side) for side in (0, 1)}) > 1:
+            self.notes.append(f"--{key} differs between the sides. The larger serves for both.")
+        return max(both)
+
+    def check_end(self, flags: Mapping[str, Any]) -> None:
+        if not (flags["epochs"] or flags["steps"]):
+            self.notes.append(
+                "no last epoch or update is given, and padless needs one: 10 epochs, unless you give --epochs."
+            )
+
     def is_on(self, key: str) -> bool:
         return str(self.get(key, False)).lower() not in ("false", "0")
 
@@ -47,13 +59,17 @@ def read_flags(tool: str, words: Sequence[str], short: Mapping[str, str]) -> Fla
             f"Give `padless import {tool} -- FLAGS` the flags of {tool}'s training command, or its YAML file."
         )
     given: dict[str, list[str]] = {"config": [word for word in words[:1] if word.endswith((".yml", ".yaml"))]}
-    values: list[str] = []
-    for word in words:
-        if re.match(r"--?[a-zA-Z]", word):
+    values, is_preparing = list[str](), False
+    for word, following in zip(words, [*words[1:], ""], strict=True):
+        if word == "-m" and following.startswith("sockeye."):  # Python's own flag.
+            continue
+        if is_preparing and word in ("-o", "--output"):  # Of the shards, not of the model.
+            values = []
+        elif re.match(r"--?[a-zA-Z]", word):
             name, is_joined, value = word.lstrip("-").partition("=")
             given[short.get(name, name).replace("_", "-")] = values = [value] * bool(is_joined)
-        elif re.fullmatch(rf"(\S*/)?({tool}[-.][a-z_-]+|torchrun)", word):  # Another command begins.
-            values = []
+        elif re.fullmatch(rf"(\S*/)?({tool}[-.][a-z_-]+|torchrun|python3?)", word):  # Another command begins.
+            values, is_preparing = [], "prepare" in word
         else:
             values.append(word)
     found: dict[str, Any] = {}

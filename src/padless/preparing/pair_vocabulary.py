@@ -7,7 +7,7 @@ from pathlib import Path
 
 from padless.config.options import DataOptions
 from padless.encoding import vocabularies
-from padless.encoding.pairs import Pair, PairShapes
+from padless.encoding.pairs import LANGUAGE_CODE, Pair, PairShapes
 from padless.errors import RecordError, UserError
 from padless.files import hub
 from padless.files.atomic import locked, staged_folder
@@ -68,6 +68,8 @@ def vocabulary_for(
     with locked(folder.with_suffix(".lock"), wait=True):
         if not folder.exists():
             pairs = (pair for inputs, data in sources for pair in pairs_in(inputs, data) if pair.source and pair.target)
+            if options.source_prefix:
+                pairs = (Pair(f"{options.source_prefix.strip()} {pair.source}", pair.target) for pair in pairs)
             made = (
                 _converted(files)
                 if files
@@ -81,7 +83,7 @@ def vocabulary_for(
 
 
 _DECIDING = (
-    *("vocab_size", "separate_vocabs", "pretokenized", "draw_seed"),
+    *("vocab_size", "separate_vocabs", "pretokenized", "draw_seed", "source_prefix"),
     *("format", "encoding", "source_lang", "target_lang", "prompt_field", "answer_field", "literal_quotes"),
 )
 
@@ -103,10 +105,12 @@ def _words(pairs: Iterator[Pair], options: DataOptions) -> dict[str, bytes]:
 def _pieces(pairs: Iterator[Pair], options: DataOptions) -> dict[str, bytes]:
     """From a seeded sample, and from every character of all the data."""
     draws, sample = random.Random(options.draw_seed), list[Pair]()
+    codes: set[str] = set()  # Marian's tokenizer reads one such as >>de<< as a single token.
     characters = [set[str]() for _ in range(1 + options.separate_vocabs)]
     for seen, pair in enumerate(pairs):
         characters[0].update(pair.source)
         characters[-1].update(pair.target)
+        codes.update(code[0] for code in map(LANGUAGE_CODE.match, (pair.source, pair.target)) if code)
         if seen < SAMPLE_PAIRS:
             sample.append(pair)
         elif (place := int(draws.random() * (seen + 1))) < SAMPLE_PAIRS:
@@ -116,4 +120,4 @@ def _pieces(pairs: Iterator[Pair], options: DataOptions) -> dict[str, bytes]:
     sides = [[pair.source for pair in sample], [pair.target for pair in sample]]
     texts = sides if options.separate_vocabs else [sides[0] + sides[1]]
     found = [vocabularies.learn_pieces(*side, options.vocab_size) for side in zip(texts, characters, strict=True)]
-    return vocabularies.of_pieces(found[0], found[-1])
+    return vocabularies.of_pieces(found[0], found[-1], sorted(codes))

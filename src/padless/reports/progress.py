@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from padless.config.commands import TrainConfig
-from padless.evaluation.choosing import best_of
+from padless.evaluation.choosing import best_of, improvements
 from padless.evaluation.scores import Score
 from padless.reports.terminal import count
 from padless.training import loop
@@ -44,6 +44,8 @@ def ending_lines(config: TrainConfig, progress: loop.Progress, steps: int, resul
         lines.append(
             f"The best {metric} is {best[metric]:.4g}, at step {best['step']}; that model is in best-{metric}."
         )
+        if done[0][metric] is not None and not improvements([{}, done[0], best], metric)[-1]:
+            lines.append(f"Before training it was {done[0][metric]:.4g}, so by {metric} this run brought nothing.")
     why = f"the best by {result['best_by']}" if result["best_by"] else "the last"
     return [*lines, f"The result has the {'smoothed ' * result['smoothed']}weights of step {result['step']}, {why}."]
 
