@@ -37,8 +37,9 @@ def test_the_recipe_runs_three_steps_at_full_size_on_berts_records(cli, foreign)
     flags = ("--base_batch_size", 2, "--train_steps", 3, "--base_net_cfg.vocab_size", 30522, "--data_dir", foreign)
     Path("recipe.yaml").write_text(cli("import", "mindspore", foreign / "mindspore_pretrain_config.yaml", *flags))
     cli("train", "recipe.yaml", "--out", "run", "--keep-last", 0)
-    # A new model guesses among 30,522 tokens and 2 labels.
-    assert [line["loss"] for line in read_jsonl("run/metrics.jsonl")] == pytest.approx([10.33 + 0.69] * 3, abs=0.6)
+    # A new model's logits have a variance of 768 x 0.02^2, so its loss is ln 30,522 plus half of that.
+    losses = [line["loss"] - line["next_sentence_loss"] for line in read_jsonl("run/metrics.jsonl")]
+    assert losses == pytest.approx([10.33 + 0.15] * 3, abs=0.4)
 
 
 def test_chinese_trains_in_whole_words_and_pairs(cli):
