@@ -7,9 +7,10 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
-from benchmarks.workloads import LR, Workload
+from benchmarks.workloads import LR, Workload, tokens_of
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,8 @@ def run(workload: Workload, setting: Setting, folder: Path, device: str) -> dict
 def _auto_class(workload):
     import transformers
 
-    return transformers.AutoModelForMaskedLM if workload.task == "masked" else transformers.AutoModelForCausalLM
+    others = {"masked": transformers.AutoModelForMaskedLM, "translation": transformers.AutoModelForSeq2SeqLM}
+    return others.get(workload.task, transformers.AutoModelForCausalLM)
 
 
 def _padless(workload, setting, folder, steps, clock, out):
@@ -123,7 +125,7 @@ def _peer(workload, setting, folder, steps, clock, out):
         "learning_rate": LR,
         "lr_scheduler_type": "constant",
         "optim": "adamw_torch_fused",
-        "adam_beta2": 0.98 if workload.task == "masked" else 0.95,
+        "adam_beta2": 0.95 if workload.task == "causal" else 0.98,
         "weight_decay": 0.01,
         "num_train_epochs": 1,
         "logging_strategy": "no",
@@ -138,6 +140,8 @@ def _peer(workload, setting, folder, steps, clock, out):
     def counting(model, inputs, *others):
         mask = inputs.get("attention_mask")
         clock.tokens = clock.tokens + (inputs["input_ids"].numel() if mask is None else mask.sum())
+        if workload.task == "translation":
+            clock.tokens = clock.tokens + (inputs["labels"] >= 0).sum()
         return forward_and_backward(model, inputs, *others)
 
     trainer.training_step = counting
@@ -162,7 +166,7 @@ def _trainer(workload, setting, folder, steps, model, options):
         items += [[step[place] for place in part] for part in np.array_split(order, passes)]
     if setting.trainer == "grouped":  # All timed examples sorted, which pads less than the Trainer's own sampler.
         warm = workload.warm_steps * passes
-        timed = sorted((example for item in items[warm:] for example in item), key=lambda e: len(e["input_ids"]))
+        timed = sorted((example for item in items[warm:] for example in item), key=partial(tokens_of, workload))
         parts = np.array_split(np.arange(len(timed)), len(items) - warm)
         items[warm:] = [[timed[place] for place in parts[n]] for n in np.random.default_rng(0).permutation(len(parts))]
     if workload.task == "masked":  # The peer draws its own masks.
@@ -173,7 +177,8 @@ def _trainer(workload, setting, folder, steps, model, options):
     elif setting.trainer == "flattening":
         collator = transformers.DataCollatorWithFlattening()
     else:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "model", pad_token="<|endoftext|>")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "model")
+        tokenizer.pad_token = tokenizer.pad_token or "<|endoftext|>"
         collator = transformers.DataCollatorForSeq2Seq(tokenizer)
 
     class InOrder(transformers.Trainer):

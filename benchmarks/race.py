@@ -23,6 +23,7 @@ FLAT, PADDED, TRL = "Trainer, flattening", "Trainer, plain padding", "TRL, packi
 GROUPED, ALLOCATOR = "Trainer, length-grouped", ", with our allocator settings"
 TUNED = FLAT + ALLOCATOR
 BERT = {"task": "masked", "layers": 4, "max_length": 512}
+MARIAN = {"task": "translation", "layers": 6, "max_length": 256, "step_tokens": 25000}
 
 
 def cpu_races(native_bf16: bool) -> dict[str, tuple[Workload, dict[str, list[Setting]]]]:
@@ -64,6 +65,7 @@ def gpu_races() -> dict[str, tuple[Workload, dict[str, list[Setting]]]]:
         "chat": race("chat", [None], chats=True),
         "long": race("long", [None, 22], max_length=8192, step_tokens=8192),
         "masked": race("masked", [None, 96, 48], peer=(GROUPED, "grouped"), step_tokens=32768, **BERT),
+        "translation": race("translation", [None, 430, 215], 20, (GROUPED, "grouped"), **MARIAN),
         "large": race("large", [22], 5, step_tokens=32768, layers=30),
     }
 
@@ -93,7 +95,9 @@ def race(workload: Workload, field: dict[str, list[Setting]], device: str, round
                 results.setdefault(name, []).append(result)
 
     timed = [example for step in steps for example in step]
-    flops_a_token = workloads.model_flops(workload, timed) / sum(len(example["input_ids"]) for example in timed)
+    flops_a_token = workloads.model_flops(workload, timed) / sum(
+        workloads.tokens_of(workload, example) for example in timed
+    )
     medians = {name: {key: median(run[key] for run in runs) for key in runs[0]} for name, runs in results.items()}
     memory, title = ("activations", "Activations") if device == "cuda" else ("memory", "Peak memory")
     lines = [
@@ -143,8 +147,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
-    usual = ["text", "chat", "long", "bf16", "masked", "head"]
-    parser.add_argument("--only", nargs="+", choices=[*usual, "large"], default=usual, help="large needs CUDA")
+    usual = ["text", "chat", "long", "bf16", "masked", "translation", "head"]
+    parser.add_argument(
+        "--only", nargs="+", choices=[*usual, "large"], default=usual, help="large and translation need CUDA"
+    )
     arguments = parser.parse_args()
     os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     if arguments.device == "cuda":  # Imported once, and CUDA left untouched, so that a fresh process costs seconds.

@@ -27,6 +27,7 @@ TEXT_LENGTHS = (5, 21, 27, 41, 61, 81, 106, 142, 191, 260, 398, 572, 880, 1200, 
 PROMPT_LENGTHS = (1, 6, 7, 9, 11, 13, 16, 25, 64, 161, 278, 421, 665, 945, 1885, 8421)
 ANSWER_LENGTHS = (1, 5, 10, 16, 24, 34, 46, 62, 83, 113, 177, 265, 424, 598, 1050, 5745)
 TEMPLATE_TOKENS = 30
+MARIAN_VOCABULARY, SENTENCE = 32000, 25  # Its length is log-normal around so many tokens, as in news.
 HELD_OUT_EXAMPLES = 6
 LR = 5e-4
 
@@ -52,6 +53,7 @@ def build(workload: Workload, folder: Path) -> None:
     from padless.config.options import DataOptions
     from padless.files import hub
     from padless.loading.steps import Step
+    from padless.models.source import PRESETS
     from padless.planning.account import select
     from padless.planning.micro import Layout
     from padless.planning.plan import Plan
@@ -60,13 +62,20 @@ def build(workload: Workload, folder: Path) -> None:
     torch.manual_seed(0)
     if is_masked := workload.task == "masked":
         model = transformers.BertForMaskedLM(transformers.BertConfig(num_hidden_layers=workload.layers, **BERT_CONFIG))
+    elif workload.task == "translation":
+        layers = {"encoder_layers": workload.layers, "decoder_layers": workload.layers}
+        model = transformers.MarianMTModel(
+            transformers.AutoConfig.from_pretrained(PRESETS["transformer-base"], **layers)
+        )
     else:
         model = transformers.LlamaForCausalLM(
             transformers.LlamaConfig(num_hidden_layers=workload.layers, **SMOL_CONFIG)
         )
     model.save_pretrained(folder / "model")
     enough = workload.steps * workload.step_tokens // 120 + 100
-    if workload.random_ids:
+    if workload.task == "translation":
+        records = _random_pairs(enough * 120 // SENTENCE, folder / "model")
+    elif workload.random_ids:
         records = _random_records(workload, enough, folder / "model")
     else:
         records = data.dolly(chats=workload.chats)[:enough]
@@ -86,16 +95,41 @@ def build(workload: Workload, folder: Path) -> None:
                 prepared, selection.objective, plan.step(number), Layout(micro_tokens=1), torch.device("cpu")
             )
             yield [
-                {"input_ids": b.input_ids.tolist(), "labels": b.labels.roll(int(not is_masked)).tolist()}
+                {
+                    "input_ids": (b.source or b).input_ids.tolist(),
+                    "labels": b.labels.roll(int(workload.task == "causal")).tolist(),
+                }
                 for b in batches
             ]
 
     # A little under the steps' capacity, so that a peer that packs fixed rows needs the same number of steps.
-    lengths = store("all", records).index(0).lengths
+    every = store("all", records)
+    indexes = map(every.index, range(every.blocks))
+    lengths = np.concatenate([index.lengths - (index.cuts if every.ledger.pairs else 0) for index in indexes])
     taken = int(np.searchsorted(lengths.cumsum(), workload.steps * workload.step_tokens - 0.05 * workload.step_tokens))
     held_out = [example for step in steps(store("held-out", records[-HELD_OUT_EXAMPLES:])) for example in step]
     examples = {"steps": list(steps(store("store", records[:taken]))), "held_out": held_out}
     (folder / "examples.json").write_text(json.dumps(examples))
+
+
+def _random_pairs(count: int, model: Path) -> list[dict]:
+    from padless.encoding import vocabularies
+    from padless.files import hub
+
+    hub.write_files(model, vocabularies.of_words(["</s>", "<unk>", *map(str, range(1, MARIAN_VOCABULARY - 2))]))
+    random = np.random.default_rng(0)
+
+    def words(length):
+        skewed = (MARIAN_VOCABULARY - 3) ** random.random(1 + min(200, int(length * random.lognormal(0, 0.15))))
+        return " ".join(map(str, skewed.astype(int)))
+
+    return [
+        {"source": words(length), "target": words(length)} for length in SENTENCE * random.lognormal(0, 0.55, count)
+    ]
+
+
+def tokens_of(workload: Workload, example: dict) -> int:
+    return len(example["input_ids"]) + len(example["labels"]) * (workload.task == "translation")
 
 
 def _random_records(workload: Workload, count: int, model: Path) -> list[dict]:
@@ -128,6 +162,10 @@ def _random_records(workload: Workload, count: int, model: Path) -> list[dict]:
 
 def model_flops(workload: Workload, examples: list[dict]) -> float:
     """Forward and backward, of real tokens alone: 6 for each weight used, and what attention may see."""
+    if workload.task == "translation":  # transformer-base, by the tokens of each side.
+        s, t = (np.array([len(example[side]) for example in examples]) for side in ("input_ids", "labels"))
+        layer = 512**2 * 14 * (s + t) + 512 * (2 * s * s + t * t + 2 * s * t)
+        return 6.0 * (workload.layers * layer + MARIAN_VOCABULARY * 512 * t).sum()
     config, matrices, sides = (BERT_CONFIG, 2, 2) if workload.task == "masked" else (SMOL_CONFIG, 3, 1)
     hidden, inner, heads = (config[name] for name in ("hidden_size", "intermediate_size", "num_attention_heads"))
     layer = 2 * hidden * hidden * (1 + config.get("num_key_value_heads", heads) / heads) + matrices * hidden * inner
