@@ -53,6 +53,28 @@ def slow_passes(seconds, rank):
     _before_each_pass(lambda *_: time.sleep(seconds))
 
 
+def slow_disk(seconds, only_rank, rank):
+    from padless.store.shards import Shard
+
+    span = Shard.span
+    Shard.span = lambda *arguments: time.sleep(seconds * (rank == only_rank)) or span(*arguments)
+
+
+def slow_layers(seconds, way, only_rank, rank):
+    """Inside each layer of a Llama, on the way `forward` or `backward`, once training has begun."""
+    from transformers.models.llama.modeling_llama import LlamaMLP
+
+    forward = LlamaMLP.forward
+
+    def slowly(self, hidden):
+        output = forward(self, hidden)
+        if self.training and rank == only_rank:
+            time.sleep(seconds) if way == "forward" else output.register_hook(lambda _: time.sleep(seconds))
+        return output
+
+    LlamaMLP.forward = slowly
+
+
 def overflow_on_rank_1(step, rank):
     _before_each_pass(lambda now, _, loss: (now, rank) == (step, 1) and loss.register_hook(lambda g: g * torch.inf))
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from padless.errors import UserError
 from padless.public import prepare, train
+from padless.version import __version__
 
 if TYPE_CHECKING:
     from padless.api.trainers import attach
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from padless.planning.packing import pack
 
 __all__ = ["Loader", "Source", "Stream", "UserError", "__version__", "attach", "pack", "prepare", "train", "wrap"]
-__version__ = "0.1.0"
 
 # Huge pages for large CPU tensors, which otherwise fault in 4 KB at a time on every step. torch reads this as it loads.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

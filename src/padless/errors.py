@@ -1,6 +1,7 @@
 """The errors that a user can mend."""
 
 import difflib
+import importlib.util
 import logging
 import textwrap
 from collections.abc import Iterable, Iterator
@@ -26,6 +27,15 @@ def naming(entry: str) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(f"{entry}: {error}") from None
+
+
+def install_command(extra: str) -> str:
+    return f'In padless\'s folder, run: pip install ".[{extra}]"'
+
+
+def need_extra(extra: str, module: str, asker: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise UserError(f"{asker} needs {module}, which is not installed. {install_command(extra)}")
 
 
 def warn(message: str) -> None:

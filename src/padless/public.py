@@ -49,7 +49,7 @@ def train(config: PathLike | None = None, /, **options: Any) -> Trained:
     from padless.config.parsing import from_keywords
     from padless.files.folders import open_folder
     from padless.files.paths import cache_folder
-    from padless.training.folder import MODEL, SUMMARY
+    from padless.training.layout import MODEL, SUMMARY
     from padless.training.watch import Stopped
 
     parsed = from_keywords(TrainConfig, options, Path(config) if config else None)

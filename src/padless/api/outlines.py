@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from padless.api.networks import find_source, find_tokenizer, max_length_of
+from padless.api.sources import find_model, max_length_of
 from padless.api.stores import Stores
 from padless.api.supplies import Stored, Streamed, supply
 from padless.config import defaults
@@ -16,7 +16,6 @@ from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError, warn
 from padless.files.folders import Folder
 from padless.files.paths import cache_folder
-from padless.models.export import source_dtype
 from padless.models.source import Source
 from padless.optim.schedules import rate
 from padless.training import checkpoints
@@ -60,8 +59,11 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
         start = Start(*checkpoints.read_named(config.from_checkpoint, cache, ranks), is_own=False)
         config = inherit(config, start.about.definition, fork=True)
 
-    source = find_source(config.model, config.task, cache, config.sources or [config.data])
-    tokenizer = find_tokenizer(source, config.data)
+    source, tokenizer = find_model(config.model, config.task, cache, config.data, config.sources or [config.data])
+    if config.lora.rank and source.options.from_scratch:
+        raise UserError(
+            f"{config.model.name} starts from random weights, which LoRA would freeze. Leave out --lora-rank."
+        )
     max_length = max_length_of(source, config.plan.max_length)
     stores = Stores(config, tokenizer, run.folder, run.earlier["stores"] if earlier else {})
     data = supply(config, stores, max_length)
@@ -69,7 +71,13 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
     if any(theirs != inputs for theirs in ranks.each(lambda: inputs)):
         raise UserError("The ranks read different data or models. Give every machine the same files, or URLs.")
     model = replace(config.model, revision=source.revision, from_scratch=source.options.from_scratch)
-    config = replace(config, model=model, plan=data.options, save_dtype=config.save_dtype or source_dtype(source))
+    config = replace(
+        config,
+        model=model,
+        plan=data.options,
+        save_dtype=config.save_dtype or source.precision,
+        lora=defaults.lora(config.lora),
+    )
 
     first_step, offset = (earlier.first_step, earlier.offset) if earlier else (0, config.skip_steps)
     if start:
@@ -77,13 +85,17 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
         offset += fork_offset(
             parent, first_step, str(config.from_checkpoint), parent.changes(options_of(config), inputs)
         )
-    steps = _last_step(data, offset)
+    steps = last_step(data, offset)
     if steps <= first_step and not earlier:
         raise UserError(
             f"No step is left after step {first_step}, where this run would begin. Raise --steps or --epochs."
         )
     optimizer = defaults.optimizer(
-        config.optimizer, defaults.job(config.task), from_scratch=model.from_scratch, steps=steps
+        config.optimizer,
+        defaults.job(config.task),
+        from_scratch=model.from_scratch,
+        steps=steps,
+        lora=bool(config.lora.rank),
     )
     if (
         start
@@ -110,7 +122,7 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
         )
     if optimizer.schedule == "polynomial" and not rate(steps, optimizer, steps) and optimizer.lr:
         warn(f"the rate is 0 after step {optimizer.decay_steps} of {steps}. Raise --decay-steps or --end-lr.")
-    if held_out.command and not shutil.which(program := held_out.command.split()[0].strip("'\"")):
+    if held_out.command and not shutil.which(program := held_out.words[0]):
         warn(f"--score-command: {program} is no program here, so the first score will stop the run.")
     return Outline(config, source, tokenizer, data, stores, definition, start)
 
@@ -126,7 +138,7 @@ def _inputs(source: Source, tokenizer: Tokenizer, data: Stored | Streamed) -> di
     }
 
 
-def _last_step(data: Stored | Streamed, offset: int) -> int:
+def last_step(data: Stored | Streamed, offset: int) -> int:
     """Whichever limit comes first."""
     options, limits = data.options, [data.options.steps]
     if options.tokens:

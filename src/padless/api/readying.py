@@ -1,22 +1,25 @@
 """From an outline to a network and its optimizer on this machine."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from padless.api.networks import Built, build
+from padless.api.networks import Built, Recipe, build, frozen_type
 from padless.api.outlines import Outline
 from padless.api.supplies import used_tokenizer
 from padless.config.options import TrainingMachineOptions
 from padless.encoding.sides import with_settings
-from padless.errors import UserError
+from padless.errors import UserError, need_extra
 from padless.models import devices
+from padless.models.adapters import Adapter, adapt
 from padless.models.export import Export, plan_export
+from padless.models.flops import Work
 from padless.models.layers import weight_count
 from padless.models.weights import empty_model
 from padless.optim.thor import Thor
 from padless.optim.updater import STATES, Updater
+from padless.reports.card import card
 from padless.training import memory
 from padless.training.folder import RunFolder
 from padless.training.parallel import shard_count
@@ -24,38 +27,30 @@ from padless.training.ranks import Ranks
 from padless.training.retention import check_space
 
 
-def ready(
-    ours: Outline, run: RunFolder, ranks: Ranks, device: torch.device
-) -> tuple[Built, Updater, Export, TrainingMachineOptions]:
-    """All that needs memory, and the choices made for this machine. What cannot fit is refused before it is loaded."""
-    config, source, data = ours.config, ours.source, ours.data
-    empty, states = empty_model(source), STATES[config.optimizer.name] + bool(config.optimizer.smoothing)
-    machine, shards = _machine(ours, empty, ranks, device), shard_count(config.machine, ranks.size)
-    assert config.save_dtype and config.plan.max_length
-    tokenizer = used_tokenizer(data, ours.tokenizer)
-    if config.task == "translation":
-        tokenizer = replace(tokenizer, files=with_settings(tokenizer.files, max_length=config.plan.max_length))
-    export = plan_export(source, empty, tokenizer, data.stop_ids, config.save_dtype)
-    ranks.each(lambda: memory.check_fit(config.model.name, empty, device, states, shards, ranks.size))
-    ranks.first(
-        lambda: check_space(
-            run, config.checkpoints, weight_count(empty), states + len(config.eval.metrics or ()), export
-        )
-    )
+@dataclass(frozen=True)
+class Ready:
+    built: Built
+    updater: Updater
+    export: Export
+    machine: TrainingMachineOptions  # With the choices that were made for it.
+    work: Work
+    lora: dict[str, Any] | None
 
-    built = build(
-        source,
-        machine,
-        device,
-        ranks,
-        config.plan.max_length,
-        shards=shards,
-        seed=config.seed,
-        dropout=config.dropout,
-        z_loss=config.z_loss,
-        smoothing=config.label_smoothing,
-        pairs=config.masking.next_sentence,
-    )
+
+def ready(ours: Outline, run: RunFolder, ranks: Ranks, device: torch.device) -> Ready:
+    """All that needs memory. What cannot fit is refused before it is loaded."""
+    config, source, data, empty = ours.config, ours.source, ours.data, empty_model(ours.source)
+    machine, recipe = _machine(ours, empty, ranks, device), _recipe(ours, ranks)
+    assert config.plan.max_length and machine.precision
+    export, weights = _export(ours, empty), weight_count(empty)
+    work = Work.of(empty, causal=config.task == "causal", frozen=bool(recipe.adapter))
+    if recipe.adapter:
+        adapt(empty, recipe.adapter, frozen := frozen_type(recipe.adapter, machine.precision), device)
+    states = STATES[config.optimizer.name] + bool(config.optimizer.smoothing)
+    numbers = _trained(empty) * (1 + states + len(config.eval.metrics or ()))
+    ranks.each(lambda: memory.check_fit(config.model.name, weights, empty, device, states, recipe.shards, ranks.size))
+    ranks.first(lambda: check_space(run, config.checkpoints, weights, numbers, export))
+    built = build(source, machine, device, ranks, config.plan.max_length, recipe)
     if is_thor := config.optimizer.name == "thor":  # Every row of a layer counts towards its factors.
         if built.layout.padded:
             raise UserError(
@@ -68,7 +63,41 @@ def ready(
         built.parallel, built.network, built.layout, device, data.longest
     )
     built = replace(built, layout=replace(built.layout, micro_tokens=tokens))
-    return built, updater, export, replace(machine, micro_tokens=tokens, compile=built.compiled)
+    lora = None
+    if built.adapter:
+        lora = {"trained": _trained(built.model), "of": weights, "frozen": frozen, "rows": built.adapter.rows}
+    return Ready(built, updater, export, replace(machine, micro_tokens=tokens, compile=built.compiled), work, lora)
+
+
+def _trained(model: Any) -> int:
+    return sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+
+
+def _recipe(ours: Outline, ranks: Ranks) -> Recipe:
+    """A run that goes on from a checkpoint trains the rows that it trained."""
+    config, pairs = ours.config, ours.config.masking.next_sentence
+    shards = shard_count(config.machine, ranks.size)
+    recipe = Recipe(shards, config.seed, config.dropout, config.z_loss, config.label_smoothing, pairs)
+    if not config.lora.rank:
+        return recipe
+    if config.lora.frozen == "4bit":
+        need_extra("4bit", "bitsandbytes", "--frozen-dtype 4bit")
+    if ours.start and (earlier := ours.start.about.adapter):
+        return replace(recipe, adapter=replace(earlier, options=config.lora))
+    has_chats = any(ledger.chats for ledger in ours.data.ledgers)
+    framing = {*ours.data.stop_ids, *(ours.tokenizer.written_ids() if has_chats else ())}
+    adapter = Adapter(config.lora, config.task, list(ours.source.added_ids), pairs)
+    return replace(recipe, adapter=adapter, maybe_blank=tuple(sorted(framing.union(ours.source.added_ids))))
+
+
+def _export(ours: Outline, empty: Any) -> Export:
+    config, tokenizer = ours.config, used_tokenizer(ours.data, ours.tokenizer)
+    assert config.save_dtype
+    if config.task == "translation":
+        tokenizer = replace(tokenizer, files=with_settings(tokenizer.files, max_length=config.plan.max_length))
+    export = plan_export(ours.source, empty, tokenizer, ours.data.stop_ids, config.save_dtype)
+    stops = tokenizer.stock.convert_ids_to_tokens(ours.data.stop_ids)
+    return export.with_card(card(config, ours.definition.steps, ours.data.ledgers, stops))
 
 
 def _machine(ours: Outline, empty: Any, ranks: Ranks, device: torch.device) -> TrainingMachineOptions:

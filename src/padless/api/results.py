@@ -13,8 +13,10 @@ from padless.evaluation.choosing import best_of
 from padless.evaluation.scores import Score
 from padless.models.export import Export
 from padless.optim.averaging import SMOOTHED
+from padless.reports.card import card_scores
 from padless.training import loop
-from padless.training.folder import MODEL, RunFolder
+from padless.training.folder import RunFolder
+from padless.training.layout import ADAPTER, MODEL
 from padless.training.validation import Validation
 
 
@@ -33,13 +35,18 @@ def evaluation(ours: Outline, run: RunFolder, scorer: Scorer) -> Callable[[int],
     return evaluate
 
 
-def save_models(validation: Validation, built: Built, export: Export, run: RunFolder) -> None:
-    """The best by each metric, and then the result."""
-    options = validation.options
-    copies = {f"best-{metric}": f"best-{metric}" for metric in options.metrics or ()}
-    for name, copy in (copies | {MODEL: f"best-{options.select}" if options.select in METRICS else SMOOTHED}).items():
-        with validation.using(copy):
-            built.parallel.ranks.first(partial(run.write_model, name, partial(export.save, whole_model(built))))
+def save_models(validation: Validation, built: Built, export: Export, run: RunFolder, progress: loop.Progress) -> None:
+    """The best by each metric, and then the result, which with LoRA comes after its adapter."""
+    options, done = validation.options, progress.evaluations
+    metrics: dict[str, str | None] = {f"best-{metric}": metric for metric in options.metrics or ()}
+    for name, metric in (metrics | {MODEL: options.select if options.select in METRICS else None}).items():
+        step = best_of(done, metric)["step"] if metric else progress.step
+        with validation.using(f"best-{metric}" if metric else SMOOTHED):
+            model, scored = whole_model(built, export.dtype), export.with_card(card_scores(done, step))
+            if built.adapter and name == MODEL:
+                built.parallel.ranks.first(partial(run.write_model, ADAPTER, partial(scored.save_adapter, model)))
+            built.parallel.ranks.first(partial(run.write_model, name, partial(scored.save, model)))
+            del model
 
 
 def result_of(config: TrainConfig, progress: loop.Progress) -> dict[str, Any]:

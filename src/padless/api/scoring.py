@@ -17,6 +17,7 @@ from padless.evaluation.translating import Translator, command_score, corpus_sco
 from padless.files.inputs import expand
 from padless.loading.feed import Feed
 from padless.loading.steps import Step
+from padless.models.adapters import merged
 from padless.models.layers import positions_of
 from padless.planning.account import Data
 from padless.planning.plan import Plan
@@ -83,7 +84,7 @@ class TextScorer:
         ranks, model = built.parallel.ranks, built.model
         share, was_training = slice(ranks.rank, None, ranks.size), model.training
         if built.parallel.shards > 1:
-            model, share = whole_model(built), slice(0 if ranks.rank else None)
+            model, share = merged(whole_model(built)), slice(0 if ranks.rank else None)
         try:
             with autocast(device, built.network.precision), torch.compiler.set_stance("force_eager"):
                 return self._translator(model and model.to(device).eval(), sources, share, ranks.gather)

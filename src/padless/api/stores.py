@@ -22,14 +22,14 @@ class Stores:
 
     config: TrainConfig
     tokenizer: Tokenizer
-    folder: Folder
+    folder: Folder | None
     pinned: dict[str, Any]
     opened: dict[str, Store] = field(default_factory=dict)
 
     def open(self, role: str, options: DataOptions) -> Store:
         found, cache = self.pinned.get(role), cache_folder(self.config.machine.cache_dir)
         pin = found and Pinned(found["key"], found["sources"], partial(self._reopen, Path(found["folder"]), role))
-        self.opened[role] = open_data(options, self.tokenizer, cache, self.folder.local, pin)
+        self.opened[role] = open_data(options, self.tokenizer, cache, self.folder.local if self.folder else None, pin)
         return self.opened[role]
 
     def pins(self) -> dict[str, Any]:
@@ -41,6 +41,7 @@ class Stores:
 
     def upload(self) -> None:
         """Those that the run made for itself, so that a machine with an empty disk need not make them again."""
+        assert self.folder
         for role, store in self.opened.items() if self.folder.is_remote else ():
             if store.folder.is_relative_to(cache_folder(self.config.machine.cache_dir) / STORES):
                 upload(store, self.folder, f"{STORES}/{role}/")
@@ -49,4 +50,4 @@ class Stores:
         if is_store(path) and all((path / shard.file).is_file() for shard in read_manifest(path).shards):
             return Store(path)
         there = f"{STORES}/{role}"
-        return Store(self.folder.fetch(there)) if MANIFEST in self.folder.names(there) else None
+        return Store(self.folder.fetch(there)) if self.folder and MANIFEST in self.folder.names(there) else None

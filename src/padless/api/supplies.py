@@ -61,7 +61,11 @@ class Stored:
 
     def _part(self, config: TrainConfig, source: SourceOptions | None, stores: Stores, max_length: int) -> Part:
         options: DataOptions = source or config.data
-        framing = ("source_prefix", *("source_lang", "target_lang") * writes_languages(stores.tokenizer.stock))
+        framing = (
+            "add_tokens",
+            "source_prefix",
+            *("source_lang", "target_lang") * writes_languages(stores.tokenizer.stock),
+        )
         if name := next((name for name in framing if getattr(options, name) != getattr(config.data, name)), None):
             raise UserError(
                 f"{name} is saved with the model, so is one for all sources. Set it under `data`, or write tags into "

@@ -4,39 +4,28 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import Any
 
-import torch
-
-from padless.api.networks import build, find_source, find_tokenizer, max_length_of
+from padless.api.networks import Recipe, build
 from padless.api.scoring import HELD_OUT, Scorer, TextScorer
-from padless.config.commands import EvalConfig, ExportConfig, GenerateConfig, TranslateConfig, VerifyConfig
-from padless.config.options import DataOptions, ModelOptions
+from padless.api.sources import find_model, find_source, max_length_of
+from padless.config.commands import EvalConfig, GenerateConfig, TranslateConfig, VerifyConfig
+from padless.config.options import DataOptions
 from padless.encoding.encoder import Encoder
 from padless.encoding.sides import settings_in
-from padless.errors import UserError, warn
+from padless.errors import warn
 from padless.evaluation.generation import complete
 from padless.evaluation.scores import Score
 from padless.evaluation.translating import Translator
-from padless.files import hub
-from padless.files.folders import open_folder
 from padless.files.inputs import expand
 from padless.files.paths import cache_folder
 from padless.models.devices import choose_device
-from padless.models.export import Export
 from padless.models.layers import positions_of
-from padless.models.source import open_source
-from padless.models.weights import allocate, empty_model, load_model
+from padless.models.weights import load_model
 from padless.planning.account import Account, select
-from padless.planning.tables import write_parquet
 from padless.preparing.prepare import open_data
 from padless.probing.probe import Verdict
 from padless.readers.read import Reader
 from padless.store.copies import store_folder
-from padless.store.store import Store
-from padless.training import checkpoints
-from padless.training.definition import Definition
-from padless.training.folder import MODEL_MARK
 from padless.training.ranks import Ranks, joined
 
 LINES_AT_ONCE = 2048
@@ -45,13 +34,12 @@ LINES_AT_ONCE = 2048
 def evaluate(config: EvalConfig) -> tuple[Score, Account, Verdict]:
     machine, cache = config.machine, cache_folder(config.machine.cache_dir)
     with joined(device := choose_device(machine.device)) as ranks:
-        source = find_source(config.model, config.task, cache)
+        source, tokenizer = find_model(config.model, config.task, cache, config.data)
         max_length = max_length_of(source, config.max_length)
         if source.options.from_scratch:
             warn(f"{config.model.name} is scored with random weights.")
-        tokenizer = find_tokenizer(source, config.data)
         data = select(open_data(config.data, tokenizer, cache), max_length, config.masking)
-        built = build(source, machine, device, ranks, max_length, pairs=config.masking.next_sentence)
+        built = build(source, machine, device, ranks, max_length, Recipe(pairs=config.masking.next_sentence))
         if not machine.micro_tokens:  # Scoring keeps no activations, so it needs less than the probe's gradients took.
             built = replace(built, layout=replace(built.layout, micro_tokens=min(built.layout.micro_tokens, 8192)))
         scorer = Scorer(built, {HELD_OUT: data}, device)
@@ -65,13 +53,15 @@ def evaluate(config: EvalConfig) -> tuple[Score, Account, Verdict]:
 def verify(config: VerifyConfig) -> Verdict:
     source = find_source(config.model, config.task, cache_folder(config.machine.cache_dir))
     device, max_length = choose_device(config.machine.device), max_length_of(source, config.max_length)
-    return build(source, config.machine, device, Ranks(), max_length, pairs=config.masking.next_sentence).verdict
+    return build(
+        source, config.machine, device, Ranks(), max_length, Recipe(pairs=config.masking.next_sentence)
+    ).verdict
 
 
 def generator(config: GenerateConfig) -> Callable[[str], str]:
     """Load the model once, and return a function from a prompt to what the model writes after it."""
-    source, typed = find_source(config.model, "causal", cache_folder(config.cache_dir)), DataOptions(paths=("-",))
-    tokenizer = find_tokenizer(source, typed)
+    typed = DataOptions(paths=("-",))
+    source, tokenizer = find_model(config.model, "causal", cache_folder(config.cache_dir), typed)
     model = load_model(source, choose_device(config.device)).eval()
     encoder = Encoder(tokenizer.rules(), typed)
     chat = bool(tokenizer.stock.chat_template) if config.chat is None else config.chat
@@ -82,8 +72,8 @@ def translations(config: TranslateConfig, *, one_by_one: bool = False) -> Iterat
     """A line for each line. Unless `one_by_one`, many are read at once, so that like lengths share a batch."""
     read = {name: getattr(config, name) for name in ("encoding", "source_lang", "target_lang", "source_prefix")}
     options, inputs = DataOptions(**read), expand(config.files or ("-",))
-    source = find_source(config.model, "translation", cache_folder(config.cache_dir))
-    tokenizer, model = find_tokenizer(source, options), load_model(source, choose_device(config.device)).eval()
+    source, tokenizer = find_model(config.model, "translation", cache_folder(config.cache_dir), options)
+    model = load_model(source, choose_device(config.device)).eval()
     max_length = max_length_of(source, config.max_length or settings_in(tokenizer.files).get("max_length"))
     translator = Translator(tokenizer, config.search, max_length, positions_of(model))
     for file in inputs:
@@ -99,48 +89,3 @@ def translations(config: TranslateConfig, *, one_by_one: bool = False) -> Iterat
                         f"{parts} parts."
                     )
             yield from translator(model, sources)
-
-
-def export(config: ExportConfig) -> int | tuple[int, Account]:
-    """Returns a checkpoint's step or, of a store, the rows written and what became of its tokens."""
-    cache = cache_folder(config.cache_dir)
-    if (out := open_folder(config.out, cache)).names():
-        raise UserError(f"{out}: already holds something. Choose another --out.")
-    if store := len(config.folders) == 1 and store_folder(config.folders[0], cache):
-        if config.pack and not config.max_length:
-            raise UserError("--pack needs the length of a row. Add --max-length.")
-        data, file = select(Store(store), config.max_length or 2**31 - 1), out.local
-        if held := len(data.store) - data.selection.tally.examples:
-            warn(f"{held:,} examples that the store holds out are not exported.")
-        file.parent.mkdir(parents=True, exist_ok=True)
-        rows = write_parquet(data, file, config.max_length if config.pack else None)
-        out.send(file, "")
-        out.forget("")
-        return rows, data.account
-    read = [checkpoints.read_named(folder, cache, Ranks()) for folder in config.folders]
-    about, files = read[-1][0], read[-1][1] / checkpoints.ABOUT_MODEL
-    for folder, (other, _) in zip(config.folders, read, strict=True):
-        if _origin(other.definition) != _origin(about.definition):
-            raise UserError(
-                f"{folder}: is of another model than {config.folders[-1]}. Average the checkpoints of one run."
-            )
-    options = ModelOptions(name=str(files), trust_remote_code=config.trust_remote_code)
-    model = empty_model(open_source(options, about.definition.options["--task"]))
-    allocate(model, torch.device("cpu"))
-    model.tie_weights()
-    checkpoints.load_mean([path for _, path in read], checkpoints.state_of(model), config.which)
-    dtype = about.definition.options["--save-dtype"]
-    with out.writing("", last=MODEL_MARK) as target:
-        Export(dtype, hub.read_files(files, ("**/*",))).in_precision(config.save_dtype or dtype).save(
-            model, target.resolve()
-        )
-    return about.progress.step
-
-
-def _origin(run: Definition) -> list[Any]:
-    """Only weights that began alike can be averaged."""
-    return [
-        run.inputs["starting model"],
-        run.inputs["vocabulary"],
-        run.options["--from-scratch"] and [run.options["--seed"]],
-    ]

@@ -1,25 +1,31 @@
 """`train`: an outline, a network, the loop and the run's folder, put together."""
 
 from collections.abc import Generator, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from padless.api.outlines import Outline, outline
-from padless.api.readying import chosen, ready
+from padless.api.readying import Ready, chosen, ready
 from padless.api.results import evaluation, result_of, save_models
 from padless.api.scoring import Scorer
 from padless.api.supplies import Stored, Streamed
+from padless.api.timing import Meter
 from padless.config.commands import TrainConfig
-from padless.config.options import TrainingMachineOptions
+from padless.config.options import ModelOptions, TrainingMachineOptions
 from padless.encoding.tokenizer import Tokenizer
-from padless.files.folders import open_folder
+from padless.files.folders import Folder, open_folder
 from padless.files.paths import cache_folder
 from padless.files.ranks import local_rank
+from padless.files.urls import is_url
 from padless.models import devices
+from padless.models.source import Source
 from padless.optim.averaging import Copies
 from padless.optim.scale import loss_scale
 from padless.probing.probe import Verdict
+from padless.reports.trackers import check_trackers, tracked
 from padless.training import checkpoints, loop
 from padless.training.folder import claimed
 from padless.training.profiling import profiled
@@ -42,7 +48,9 @@ class Run:
     ranks: int
     shards: int
     verdict: Verdict
-    events: Iterator[Event]
+    lora: dict[str, Any] | None  # What is trained, and how the rest is kept.
+    time: dict[str, Any] = field(default_factory=dict)  # Where it went, once the events have ended.
+    events: Iterator[Event] = field(default_factory=lambda: iter(()))
 
 
 def train(config: TrainConfig) -> Run | None:
@@ -54,63 +62,70 @@ def train(config: TrainConfig) -> Run | None:
 
 def _train(config: TrainConfig) -> Generator[Any]:
     """Yields the run, and then its events, so that the ranks and the folder are held from first to last."""
+    check_trackers(config)
     device = devices.choose_device(config.machine.device)
     folder = open_folder(config.out, cache_folder(config.machine.cache_dir))
-    with joined(device) as ranks, claimed(folder, ranks) as run:
+    with joined(device) as ranks, claimed(folder, ranks) as out:
         watch = Watch(ranks, config.checkpoints.seconds)
-        if (ours := outline(config, run, ranks)) is None:
+        if (ours := outline(config, out, ranks)) is None:
             return
-        config, data, definition, start = ours.config, ours.data, ours.definition, ours.start
-        built, updater, export, machine = ready(ours, run, ranks, device)
-        tensors, progress = checkpoints.state_of(built.model, updater.optimizer), _progress(ours, machine)
-        if start and not start.is_own:
-            ranks.each(lambda: checkpoints.load(start.path, tensors))
-        copies = Copies(
-            built.model, (f"best-{metric}" for metric in config.eval.metrics or ()), config.optimizer.smoothing
-        )
-        tensors |= copies.state()  # A fork begins these anew.
-        if start and start.is_own:
-            ranks.each(lambda: checkpoints.load(start.path, tensors))
-        if start:
-            ranks.each(lambda: None if local_rank() else folder.forget(checkpoints.CHECKPOINTS))
+        made, data, definition = ready(ours, out, ranks, device), ours.data, ours.definition
+        built, config, progress = made.built, replace(ours.config, machine=made.machine), _progress(ours, made.machine)
+        tensors, copies = _state(ours, made, folder)
         numbers = range(progress.step + definition.offset, definition.steps + definition.offset)
         feed = data.feed(numbers, progress, built.layout, device, ranks, watch)
-        config, seen = (
-            replace(config, machine=machine),
-            {n: data.also_trained(held) for n, held in data.held_out.items()},
+        seen = {name: data.also_trained(held) for name, held in data.held_out.items()}
+        base = _base(config.model, ours.source) if built.adapter else None
+        about = checkpoints.Checkpoint(
+            definition, chosen(made.machine, ranks, device), progress, 0, {}, built.adapter, base
         )
-        about = checkpoints.Checkpoint(definition, chosen(machine, ranks, device), progress, 0, {})
         shape = (ranks.size, built.parallel.shards)
-        yield Run(config, ours.tokenizer, data, seen, definition.steps, progress, *shape, built.verdict, iter(()))
-
-        resumed = start.about if start and start.is_own else None
+        yield (
+            run := Run(config, ours.tokenizer, data, seen, definition.steps, progress, *shape, built.verdict, made.lora)
+        )
+        resumed = ours.start if ours.start and ours.start.is_own else None
         with watch.listening():
-            summary = partial(_summary, ours, built.verdict, seen, progress)
-            ranks.first(lambda: run.begin(config, summary, progress, resumed.metrics_bytes if resumed else 0))
+            kept = resumed.about.metrics_bytes if resumed else 0
+            ranks.first(lambda: out.begin(config, partial(_summary, ours, run), progress, kept))
             ranks.first(ours.stores.upload)
-            evaluate = evaluation(ours, run, Scorer(built, data.held_out, device, watch)) if data.held_out else None
+            evaluate = evaluation(ours, out, Scorer(built, data.held_out, device, watch)) if data.held_out else None
             validation = Validation(
                 config.eval, config.optimizer, built.parallel, copies, progress.evaluations, evaluate
             )
-            events = loop.train(built.parallel, updater, progress, feed, seed=config.seed, validation=validation)
-            if machine.profile:
-                events = profiled(events, len(numbers), folder, ranks.rank)
-            saved, event = progress.step if resumed else 0, None
-            saver = Saver(
-                run,
-                config.checkpoints,
-                about,
-                export,
-                tensors,
-                built.parallel,
-                watch,
-                saved,
-                start.damaged if start else (),
-            )
-            for event in saver.following(run.recording(events)):
-                yield event
-            if not isinstance(event, Stopped):
-                save_models(validation, built, export, run)
+            meter = Meter(built, made.work, device)
+            steps = loop.train(built.parallel, made.updater, progress, feed, seed=config.seed, validation=validation)
+            steps = profiled(steps, len(numbers), folder, ranks.rank) if config.machine.profile else steps
+            saved, damaged = (progress.step, resumed.damaged) if resumed else (0, ())
+            saver = Saver(out, config.checkpoints, about, made.export, tensors, built.parallel, watch, saved, damaged)
+            with tracked(config, folder, saved, is_on=not ranks.rank) as tracking:
+                event = None
+                for event in saver.following(out.recording(tracking(meter.counting(steps)))):
+                    yield event
+                if not isinstance(event, Stopped):
+                    with ranks.clock.during("saving"):
+                        save_models(validation, built, made.export, out, progress)
+                run.time.update(meter.account(config))
+                out.update_summary()
+
+
+def _state(ours: Outline, made: Ready, folder: Folder) -> tuple[dict[str, Tensor], Copies]:
+    """All the tensors that a checkpoint holds, with the values of any that the run starts from."""
+    config, start, ranks = ours.config, ours.start, made.built.parallel.ranks
+    tensors = checkpoints.state_of(made.built.model, made.updater.optimizer)
+    copies = Copies(
+        made.built.model, (f"best-{metric}" for metric in config.eval.metrics or ()), config.optimizer.smoothing
+    )
+    if start:
+        ranks.each(lambda: checkpoints.load(start.path, tensors | (copies.state() if start.is_own else {})))
+        ranks.each(lambda: None if local_rank() else folder.forget(checkpoints.CHECKPOINTS))
+    if start and not start.is_own:
+        copies.begin_anew()
+    return tensors | copies.state(), copies
+
+
+def _base(options: ModelOptions, source: Source) -> ModelOptions:
+    """By which the frozen weights are found again, from any working folder."""
+    return replace(options, name=options.name if is_url(options.name) else source.address, tokenizer=None)
 
 
 def _progress(ours: Outline, machine: TrainingMachineOptions) -> loop.Progress:
@@ -122,15 +137,19 @@ def _progress(ours: Outline, machine: TrainingMachineOptions) -> loop.Progress:
     return replace(progress, scale=loss_scale(ours.config.loss_scale, machine.precision, progress.scale))
 
 
-def _summary(ours: Outline, verdict: Verdict, seen: dict[str, int | None], progress: loop.Progress) -> dict[str, Any]:
+def _summary(ours: Outline, run: Run) -> dict[str, Any]:
     held_out = {
-        name: {**asdict(data.account), "also_in_training": seen[name]} for name, data in ours.data.held_out.items()
+        name: {**asdict(data.account), "also_in_training": run.also_in_training[name]}
+        for name, data in run.data.held_out.items()
     }
     return {
-        "steps": ours.definition.steps,
-        "model": result_of(ours.config, progress),
-        "probe": asdict(verdict),
-        **ours.data.account(),
+        "steps": run.steps,
+        "ranks": run.ranks,
+        "model": result_of(run.config, run.progress),
+        "probe": asdict(run.verdict),
+        "lora": run.lora,
+        "time": run.time,
+        **run.data.account(),
         "held_out": held_out,
         "definition": asdict(ours.definition),
         "stores": ours.stores.pins(),

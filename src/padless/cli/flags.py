@@ -1,11 +1,10 @@
 """The command line, generated from the tree of options."""
 
 import argparse
-import types
 import typing
 from dataclasses import MISSING, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import padless
 from padless.config import commands
@@ -16,6 +15,9 @@ from padless.errors import UserError, suggestion
 
 COMMANDS: dict[str, type[Section]] = {
     "train": commands.TrainConfig,
+    "inspect": commands.InspectConfig,
+    "report": commands.ReportConfig,
+    "compare": commands.CompareConfig,
     "prepare": commands.PrepareConfig,
     "show": commands.ShowConfig,
     "tokenizer": commands.TokenizerConfig,
@@ -26,22 +28,24 @@ COMMANDS: dict[str, type[Section]] = {
     "verify": commands.VerifyConfig,
     "import": commands.ImportConfig,
     "demo": commands.DemoConfig,
+    "completion": commands.CompletionConfig,
 }
-_WITH_JSON = ("prepare", "show", "eval", "verify")
+_WITH_JSON = ("inspect", "prepare", "show", "compare", "eval", "verify")
 _LISTED = {"template_args": "NAME=VALUE", "special_tokens": "TOKEN", "templates": "JSON", "demonstrations": "X"}
-_LISTED |= {"config": "NAME=VALUE", "betas": "X", "decay_filter": "WORD", "metrics": "METRIC"}
+_LISTED |= {"config": "NAME=VALUE", "betas": "X", "decay_filter": "WORD", "metrics": "METRIC", "add_tokens": "TOKEN"}
 _PLACEHOLDERS = {int: "N", float: "X"}
 
 
-def read_command(arguments: list[str]) -> tuple[str, Any, bool]:
-    """The command's name, its config, and whether --json was given."""
+def command_line() -> Parser:
     parser = Parser(prog="padless", description=padless.__doc__)
     parser.add_argument("--version", action="version", version=f"padless {padless.__version__}")
     parsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, kind in COMMANDS.items():
         command = parsers.add_parser(name, help=kind.__doc__, description=kind.__doc__)
         if name == "train":
-            command.add_argument("file", nargs="?", type=Path, metavar="RUN.yaml", help="options; flags override it")
+            command.add_argument("file", nargs="?", metavar="RUN.yaml", help="options; flags override it")
+        if name == "inspect":
+            command.add_argument("file", nargs="?", metavar="RUN.yaml|DATA", help="train's options, or data or a store")
         if name == "tokenizer":
             command.add_argument("action", choices=["train"])
         if name in _WITH_JSON:
@@ -50,37 +54,40 @@ def read_command(arguments: list[str]) -> tuple[str, Any, bool]:
         groups = {section: command.add_argument_group(section) for section in sections}
         for leaf in leaves(kind):
             _add(groups.get(leaf.path[0], command), leaf)
+    return parser
 
+
+def read_command(arguments: list[str]) -> tuple[str, Any, bool]:
+    """The command's name, its config, and whether --json was given."""
     if arguments and not arguments[0].startswith("-") and arguments[0] not in COMMANDS:
         raise UserError(f"{arguments[0]} is not a command.{suggestion(arguments[0], COMMANDS)} See `padless --help`.")
     if arguments[:1] == ["import"] and len(arguments) > 2:
         return "import", replace(read_command(arguments[:2])[1], words=tuple(arguments[2:])), False
-    given, unknown = parser.parse_known_args(arguments or ["--help"])
-    kind = COMMANDS[given.command]
+    given, unknown = command_line().parse_known_args(arguments or ["--help"])
+    kind, file = COMMANDS[given.command], getattr(given, "file", None)
     if unknown:
         word = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
         hint = f" Did you mean {near.flag}?" if (near := nearest(word, leaves(kind))) else ""
         raise UserError(f"{word} is not an option of {given.command}.{hint} See `padless {given.command} --help`.")
     flags = {leaf.path: value for leaf in leaves(kind) if (value := getattr(given, ".".join(leaf.path))) is not None}
-    return given.command, parse(kind, flags, getattr(given, "file", None)), getattr(given, "json", False)
+    if given.command == "inspect" and file and not file.lower().endswith((".yaml", ".yml")):
+        flags["data", "paths"], file = [file, *flags.get(("data", "paths"), ())], None
+    return given.command, parse(kind, flags, Path(file) if file else None), getattr(given, "json", False)
 
 
 def _add(parser: Any, leaf: Leaf) -> None:
     """Values stay text here; the config's own types read them."""
-    optional = typing.get_origin(leaf.type) in (typing.Union, types.UnionType)
-    kind = typing.get_args(leaf.type)[0] if optional else leaf.type
-    shown = leaf.default not in (MISSING, None, ()) and kind is not bool
-    settings: dict[str, Any] = {"help": leaf.about.help.replace("%", "%%") + f" (default: {leaf.default})" * shown}
+    kind, is_shown = leaf.kind, leaf.default not in (MISSING, None, (), "") and leaf.kind is not bool
+    settings: dict[str, Any] = {"help": leaf.about.help.replace("%", "%%") + f" (default: {leaf.default})" * is_shown}
     if not leaf.flag.startswith("--"):
         settings |= {"nargs": "+" if leaf.default is MISSING else "*"} if leaf.takes_many else {}
-        parser.add_argument(".".join(leaf.path), metavar=leaf.flag, **settings)
+        parser.add_argument(".".join(leaf.path), metavar=leaf.flag, **settings).leaf = leaf
         return
     if kind is bool:
-        settings["action"] = argparse.BooleanOptionalAction if optional or leaf.default else "store_true"
+        settings["action"] = "store_true" if leaf.default is False else argparse.BooleanOptionalAction
     elif typing.get_origin(kind) is tuple:
         settings |= {"nargs": "+", "action": "extend", "metavar": _LISTED.get(leaf.path[-1], "PATH")}
-    elif typing.get_origin(kind) is Literal:
-        settings["metavar"] = "|".join(typing.get_args(kind))
     else:
         settings["metavar"] = _PLACEHOLDERS.get(kind, leaf.path[-1].split("_")[-1].upper())
-    parser.add_argument(leaf.flag, dest=".".join(leaf.path), default=None, **settings)
+    settings |= {"metavar": "|".join(leaf.choices)} if leaf.choices else {}
+    parser.add_argument(leaf.flag, dest=".".join(leaf.path), default=None, **settings).leaf = leaf

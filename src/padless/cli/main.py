@@ -13,7 +13,13 @@ from padless.reports.terminal import harmless
 
 ECHO_SECONDS = 5  # A later rank waits with its error: if the first has it too, torchrun ends the others meanwhile.
 _MODULES = {"prepare": "stores", "show": "stores", "tokenizer": "stores", "demo": "demo", "import": "imports"}
-_MODULES |= {"translate": "translate"}
+_MODULES |= {
+    "translate": "translate",
+    "inspect": "inspection",
+    "report": "runs",
+    "compare": "runs",
+    "completion": "completion",
+}
 
 
 class _Harmless(logging.Formatter):

@@ -11,8 +11,8 @@ from padless.files.paths import cache_folder
 from padless.preparing.prepare import prepare_as_told
 from padless.preparing.vocabulary import train_tokenizer
 from padless.reports import ledger
-from padless.reports.examples import marked
-from padless.reports.terminal import console, harmless, labelled
+from padless.reports.examples import as_record, print_examples
+from padless.reports.terminal import console, labelled
 from padless.store.manifest import TOKENIZER
 from padless.store.store import Store
 
@@ -45,17 +45,10 @@ def run_show(config: ShowConfig, *, as_json: bool = False) -> None:
     store = Store(open_folder(config.store, cache_folder(config.cache_dir)).fetch())
     if as_json:
         for ids, trained in islice(store, config.limit):
-            first = int(trained.argmax()) if store.ledger.pairs else 0
-            source = {"source_ids": ids[:first].tolist()} if first else {}
-            print(json.dumps({"ids": ids[first:].tolist(), "trained": trained[first:].astype(int).tolist(), **source}))
+            print(json.dumps(as_record(store, ids, trained)))
         return
     tokenizer, terminal = load_tokenizer(str(store.folder / TOKENIZER)).stock, console()
-    colour = terminal.color_system is not None and not terminal.no_color
     limit = EXAMPLES_SHOWN if config.limit is None else config.limit
-    for example, (ids, trained) in enumerate(islice(store, limit)):
-        terminal.print(
-            harmless(f"{store.place(example)}: {len(ids):,} tokens, {trained.sum():,} trained"), style="bold"
-        )
-        terminal.print(marked(tokenizer, ids.tolist(), trained.tolist(), colour=colour), end="\n\n")
+    print_examples(terminal, store, tokenizer, range(min(limit, len(store))))
     if (more := store.manifest.ledger.records_kept - limit) > 0:
         terminal.print(f"{more:,} more; raise --limit to see them.")

@@ -12,6 +12,7 @@ from padless.config.options import (
     CheckpointOptions,
     DataOptions,
     HeldOutOptions,
+    LoraOptions,
     LossScaleOptions,
     MachineOptions,
     MaskingOptions,
@@ -23,6 +24,7 @@ from padless.config.options import (
     SearchOptions,
     SourceOptions,
     Task,
+    Tracker,
     TrainingMachineOptions,
 )
 from padless.config.tree import Section, option
@@ -53,6 +55,10 @@ class TrainConfig(Section):
     )
     from_checkpoint: str | None = option("fork another run at this checkpoint of it, optimizer state included", None)
     skip_steps: int = option("pass over the data of so many steps at the start", 0, least=0)
+    trackers: tuple[Tracker, ...] | None = option(
+        "also send the metrics to these; each is an extra", None, free=True, also=("report-to",)
+    )
+    lora: LoraOptions = LoraOptions()
     eval: HeldOutOptions = HeldOutOptions()
     masking: MaskingOptions = MaskingOptions()
     search: SearchOptions = SearchOptions()
@@ -69,6 +75,8 @@ class TrainConfig(Section):
         if bool(self.sources) == bool(self.data.paths):
             raise UserError("--data and --sources both name what to train on. Give one of them.")
         self.masking.check_task(self.task)
+        if (given := self.lora.changed()) and not self.lora.rank:
+            raise UserError(f"{given[0]} belongs to LoRA. Add --lora-rank, such as 16, or leave it out.")
         if self.task != "translation" and (
             self.eval.command or {self.eval.select, *(self.eval.metrics or ())} & {*OF_TRANSLATIONS}
         ):
@@ -83,6 +91,48 @@ class TrainConfig(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class OptionalModel(ModelOptions):
+    name: str = option("as for train (default: none, so that --tokenizer or a store is needed)", "", flag="--model")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectConfig(TrainConfig):
+    """Show what `train` would make of the data, without loading any weights. It takes train's options."""
+
+    model: OptionalModel = OptionalModel()
+    out: str = option("is not used", "", free=True)
+    limit: int = option("examples to show", 3, least=0, free=True, also=("examples",))
+    padded_batch: int = option("pieces in a batch of the padded trainers whose cost is shown", 8, least=1, free=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportConfig(Section):
+    """Write one HTML page about some runs, finished or not."""
+
+    runs: tuple[str, ...] = option("the --out of a run: a folder or URL", flag="RUN")
+    out: str = option("the page", "report.html")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareConfig(Section):
+    """Put runs side by side: the settings that differ, speed, and loss at equal tokens."""
+
+    runs: tuple[str, ...] = option("the --out of two runs or more", flag="RUN")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.runs) < 2:
+            raise UserError("There is only one run to compare. Give a second, or use `padless report`.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompletionConfig(Section):
+    """Print a script that completes padless's commands and flags in a shell."""
+
+    shell: Literal["bash", "zsh"] = option("bash or zsh", flag="SHELL")
+
+
+@dataclass(frozen=True, kw_only=True)
 class ExportConfig(Section):
     """Turn a checkpoint into a stock model, or a store into Parquet."""
 
@@ -92,6 +142,7 @@ class ExportConfig(Section):
     out: str = option("a new folder or URL for the model, or a new .parquet file")
     max_length: int | None = option("of a store: split or cut longer examples (default: none)", None, least=3)
     which: str = option("of a checkpoint's weights: model, smoothed, or such as best-bleu", "model")
+    adapter: bool = option("of a LoRA checkpoint: write its adapter, and not the merged model", False)
     pack: bool = option("of a store: pack its pieces into rows of --max-length", False)
     save_dtype: Precision | None = option("of the saved weights (default: the run's)", None)
     trust_remote_code: bool = option(REMOTE_CODE_HELP, False)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
-from padless.config.options import METRICS, HeldOutOptions, OptimizerOptions, PlanOptions, Schedule
+from padless.config.options import METRICS, HeldOutOptions, LoraOptions, OptimizerOptions, PlanOptions, Schedule
 from padless.errors import UserError
 
 MAX_LENGTH = 8192
@@ -32,7 +32,7 @@ TRANSLATION = Job(
 )
 SCORES_IN_A_RUN, LEAST_BETWEEN_SCORES = 10, 100
 
-_SCRATCH_LR = 5e-4
+_SCRATCH_LR, _LORA_LR = 5e-4, 2e-4
 _TIMES_ADAMW = {"lamb": 10, "thor": 100}  # So stood their best rates in `make bench-optimizers`.
 # MindSpore's.
 _THOR = {"damping": 0.007035, "end_damping": 1e-6, "damping_power": 4.0, "damping_steps": 30000, "refresh_every": 100}
@@ -102,11 +102,17 @@ def held_out(given: HeldOutOptions, task: str, schedule: str | None, steps: int,
     )
 
 
-def optimizer(given: OptimizerOptions, usual: Job = DOCUMENTS, *, from_scratch: bool, steps: int) -> OptimizerOptions:
+def lora(given: LoraOptions) -> LoraOptions:
+    return replace(given, alpha=given.alpha or 2.0 * given.rank) if given.rank else given
+
+
+def optimizer(
+    given: OptimizerOptions, usual: Job = DOCUMENTS, *, from_scratch: bool, steps: int, lora: bool = False
+) -> OptimizerOptions:
     name, schedule = given.name, given.schedule or usual.schedule
     values: dict[str, Any] = {
         "schedule": schedule,
-        "lr": (_SCRATCH_LR if from_scratch else usual.lr) * _TIMES_ADAMW.get(name, 1),
+        "lr": (_SCRATCH_LR if from_scratch else _LORA_LR if lora else usual.lr) * _TIMES_ADAMW.get(name, 1),
         "warmup_steps": round(min(usual.warmup * steps, usual.most_warmup)),
         "weight_decay": {"momentum": 0.0, "thor": 1e-5}.get(name, 0.01),
         "clip_by": "tensor" if name == "thor" else "global",

@@ -3,11 +3,12 @@
 import math
 import os
 import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from padless.config.tree import Section, leaves, option
+from padless.config.tree import Section, option
 from padless.errors import UserError
 
 Task = Literal["causal", "masked", "translation"]
@@ -27,6 +28,8 @@ Shape = Literal[
     "dolly",
 ]
 
+Frozen = Literal["fp32", "bf16", "4bit"]
+Tracker = Literal["tensorboard", "wandb", "mlflow"]
 METRICS = ("loss", "perplexity", "accuracy", "bleu", "chrf", "command")
 OF_TRANSLATIONS = METRICS[3:]
 
@@ -57,6 +60,30 @@ class ModelOptions(Section):
         super().__post_init__()
         if self.weights and self.from_scratch:
             raise UserError("--weights and --from-scratch both say what to start from. Give one of them.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraOptions(Section):
+    rank: int | None = option(
+        "train LoRA adapters of this rank on all linear layers, and freeze the rest",
+        None,
+        flag="--lora-rank",
+        least=1,
+        also=("lora-r", "use-peft"),
+    )
+    alpha: float | None = option(
+        "an adapter's output is multiplied by this over the rank (default: twice the rank)",
+        None,
+        flag="--lora-alpha",
+        least=1e-9,
+    )
+    dropout: float = option("on an adapter's input", 0.0, flag="--lora-dropout", least=0, below=1)
+    frozen: Frozen | None = option(
+        "of the frozen linear layers (default: bf16 if the arithmetic is, which changes no result; else fp32)",
+        None,
+        flag="--frozen-dtype",
+        also=("load-in-4bit", "qlora"),
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +139,9 @@ class DataOptions(ReadOptions):
     document_end: str | None = option("the token that ends a document (default: the end-of-text token)", None)
     chat_template: str | None = option(
         "a Jinja file, or `plain`, in place of the tokenizer's chat template", None, names_input=True
+    )
+    add_tokens: tuple[str, ...] | None = option(
+        "new tokens for the tokenizer, such as a chat template's; the embeddings grow to hold them", None
     )
     template_args: tuple[str, ...] | None = option(
         "NAME=VALUE for the chat template, such as enable_thinking=false", None, also=("chat-template-kwargs",)
@@ -233,6 +263,14 @@ class HeldOutOptions(Section):
             raise UserError("--eval-source and --eval-target go together. Give a target file for each source file.")
 
     @property
+    def words(self) -> list[str]:
+        """Of the command. No shell plays a part."""
+        try:
+            return shlex.split(self.command or "") or [""]
+        except ValueError as error:
+            raise UserError(f"--score-command {self.command}: {error}. Mend its quotes.") from None
+
+    @property
     def watched(self) -> str:
         """The metric of early stopping and plateaus."""
         return self.select if self.select in METRICS else (self.metrics or METRICS)[0]
@@ -274,8 +312,7 @@ class MaskingOptions(Section):
     next_sentence: bool = option("train on pairs, and on whether the second part follows the first", False)
 
     def check_task(self, task: str) -> None:
-        given = [leaf.flag for leaf in leaves(MaskingOptions) if leaf.value(self) != leaf.default]
-        if given and task != "masked":
+        if (given := self.changed()) and task != "masked":
             raise UserError(f"{given[0]} belongs to masked training. Add --task masked, or leave it out.")
 
 

@@ -4,16 +4,17 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import MISSING, asdict
 from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from padless.config.commands import CONFIG_FORMAT
+from padless.config.commands import CONFIG_FORMAT, TrainConfig
 from padless.config.defaults import OWNERS
 from padless.config.options import SourceOptions
-from padless.config.tree import Config, Leaf, leaves, nearest
+from padless.config.tree import Config, Leaf, as_keywords, leaves, nearest
 from padless.errors import UserError, cause, naming, suggestion
 from padless.files.paths import read_text
 from padless.files.urls import is_url
@@ -74,7 +75,7 @@ def parse(kind: type[Config], flags: Mapping[tuple[str, ...], Any], file: Path |
             )
         values |= {("task",): values.get(("task",), "translation")} if ("task",) in known else {}
         values[paths] = values.pop(path)
-    if file and ("out",) not in flags and file.with_name("run.json").exists():
+    if file and known[("out",)].default is MISSING and ("out",) not in flags and file.with_name("run.json").exists():
         out = str(values.get(("out",), file.parent))
         if not is_url(out) and Path(out).expanduser().resolve() != file.parent.resolve():
             raise UserError(f"{file}: lies in a run's folder, and its `out` is another: {out}. Say which with --out.")
@@ -105,6 +106,12 @@ def from_keywords(kind: type[Config], keywords: Mapping[str, Any], file: Path | 
     if (name := next((name for name in keywords if name not in known), None)) is not None:
         raise UserError(f"{name} is not an option.{suggestion(str(name), known)}")
     return parse(kind, {known[name].path: value for name, value in keywords.items() if value is not None}, file)
+
+
+def as_tree(config: TrainConfig) -> dict[str, Any]:
+    """What its YAML holds."""
+    tree = {key: value for key, value in asdict(config).items() if key != "given"}
+    return json.loads(json.dumps(tree | {"sources": config.sources and list(map(as_keywords, config.sources))}))
 
 
 def _sources(entries: Any, shared: dict[str, Any]) -> tuple[SourceOptions, ...]:
@@ -177,12 +184,10 @@ def _prepared(leaf: Leaf, value: Any) -> Any:
             f"{name}={os.fspath(item) if isinstance(item, str | os.PathLike) else json.dumps(item)}"
             for name, item in pairs
         ]
-    items = value if isinstance(value, list | tuple) else [value]
-    return [
-        json.dumps(i, ensure_ascii=False)
-        if isinstance(i, Mapping)
-        else os.fspath(i)
-        if isinstance(i, os.PathLike)
-        else i
-        for i in items
-    ]
+    return [_word(item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+
+def _word(item: Any) -> Any:
+    if isinstance(item, Mapping):
+        return json.dumps(item, ensure_ascii=False)
+    return os.fspath(item) if isinstance(item, os.PathLike) else item

@@ -5,7 +5,8 @@ import difflib
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import MISSING, dataclass
-from typing import Any, ClassVar, TypeVar
+from types import NoneType
+from typing import Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
 from padless.errors import UserError
 
@@ -39,7 +40,19 @@ class Leaf:
 
     @property
     def takes_many(self) -> bool:
-        return self.type in (tuple[str, ...], tuple[str, ...] | None, tuple[float, ...] | None)
+        kind = self.kind
+        return get_origin(kind) is tuple and not dataclasses.is_dataclass(get_args(kind)[0])
+
+    @property
+    def kind(self) -> Any:
+        """Its type, less None."""
+        return get_args(self.type)[0] if NoneType in get_args(self.type) else self.type
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        """The words that it takes, if those are few."""
+        word = get_args(self.kind)[0] if self.takes_many else self.kind
+        return get_args(word) if get_origin(word) is Literal else ()
 
     @property
     def keyword(self) -> str:
@@ -66,6 +79,10 @@ class Section:
             if value is not None and least is not None and not least <= value < below:
                 limit = f" and below {below}" if below < math.inf else ""
                 raise UserError(f"{leaf.flag} is {value}. Give a number of at least {least}{limit}.")
+
+    def changed(self) -> list[str]:
+        """The flags that are not at their defaults."""
+        return [leaf.flag for leaf in leaves(type(self)) if leaf.value(self) != leaf.default]
 
 
 Config = TypeVar("Config", bound=Section)

@@ -5,6 +5,7 @@ import json
 import re
 import tempfile
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from padless.encoding import bare
+from padless.encoding.added import with_tokens
 from padless.encoding.sides import Side, settings_in, sides_of
 from padless.encoding.template import plain_template
 from padless.errors import UserError, cause, suggestion, warn
@@ -54,6 +56,7 @@ class Tokenizer:
     files: dict[str, bytes]  # As the source has them: saving through transformers rewrites some, and drops others.
     template: str | None = None  # In place of the stock one.
     task: str = "causal"
+    is_extended: bool = False  # By --add-tokens.
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:
@@ -63,6 +66,11 @@ class Tokenizer:
     def size(self) -> int:
         """One more than the largest id. Ids may have gaps, so this can exceed the number of tokens."""
         return max(self.vocabulary.values()) + 1
+
+    def written_ids(self) -> list[int]:
+        """Of the added tokens that its chat template writes."""
+        template = str(self.template or self.stock.chat_template or "")
+        return [number for token, number in self.stock.get_added_vocab().items() if token.strip() and token in template]
 
     def rules(self, document_end: str | None = None) -> Rules:
         if self.task == "translation":
@@ -156,6 +164,7 @@ def load_tokenizer(
     *,
     revision: str | None = None,
     chat_template: str | None = None,
+    add_tokens: Sequence[str] = (),
     document_end: str | None = None,
     lower_case: bool = False,
     trust_remote_code: bool = False,
@@ -181,15 +190,22 @@ def load_tokenizer(
             raise
         except Exception as error:  # tokenizers raises plain `Exception` on a damaged file.
             raise UserError(f"{name}: the tokenizer does not load ({cause(error)}). {remedy}") from None
-        tokenizer = Tokenizer(name, stock, hub.read_files(folder, hub.TOKENIZER_FILES))
-    if chat_template is None:
-        return tokenizer
-    if chat_template == "plain":
-        return tokenizer.with_template(None, document_end)
-    if not (text := read_text(Path(chat_template).expanduser())).strip():
-        raise UserError(f"{chat_template}: is empty. Give --chat-template a Jinja file, or the word plain.")
-    with suppress(ValueError, KeyError, TypeError):  # As chat_template.json and tokenizer_config.json hold it.
-        text = "" + json.loads(text)["chat_template"]
+        files = hub.read_files(folder, hub.TOKENIZER_FILES)
+    text = _read_template(chat_template) if chat_template and chat_template != "plain" else ""
+    if add_tokens:
+        files = with_tokens(name, stock, files, add_tokens, f"{text or stock.chat_template or ''} {document_end or ''}")
+    tokenizer = Tokenizer(name, stock, files, is_extended=bool(add_tokens))
     if foreign := [token for token in dict.fromkeys(_MARKER.findall(text)) if token not in tokenizer.vocabulary]:
-        warn(f"{chat_template} writes {' '.join(foreign[:4])}, which {name} lacks: they will be trained as plain text.")
-    return tokenizer.with_template(text)
+        warn(
+            f"{chat_template} writes {' '.join(foreign[:4])}, which {name} lacks: they will be trained as plain text, "
+            "unless --add-tokens names them."
+        )
+    return tokenizer.with_template(text, document_end) if chat_template else tokenizer
+
+
+def _read_template(file: str) -> str:
+    if not (text := read_text(Path(file).expanduser())).strip():
+        raise UserError(f"{file}: is empty. Give --chat-template a Jinja file, or the word plain.")
+    with suppress(ValueError, KeyError, TypeError):  # As chat_template.json and tokenizer_config.json hold it.
+        return "" + json.loads(text)["chat_template"]
+    return text

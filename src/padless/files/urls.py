@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from padless.errors import UserError, cause
+from padless.errors import UserError, cause, install_command
 
 _VERSION_KEYS = ("ETag", "Last-Modified", "md5Hash", "generation", "blob_id", "mtime", "LastModified", "created")
-_DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs"}
 
 
 def is_url(path: str) -> bool:
@@ -35,7 +35,7 @@ def reaching(url: str, verb: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        remedy = f"Run: pip install {_DRIVERS[scheme]}" if scheme in _DRIVERS else cause(error)
+        remedy = install_command(_EXTRAS[scheme]) if scheme in _EXTRAS else cause(error)
         raise UserError(f"{shown}: the driver for {scheme} is not installed. {remedy}") from None
     except Exception as error:  # Each driver has exceptions of its own.
         why = cause(error.__cause__ or error).replace(url, shown)

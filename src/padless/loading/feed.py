@@ -1,6 +1,5 @@
 """Steps planned and read by a thread, ahead of the device."""
 
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +21,6 @@ class Feed:
     """Yields each step with its micro-batches, all of which must be taken before the next step."""
 
     def __init__(self, steps: Iterable[Step], before_pass: Callable[[], None] = lambda: None) -> None:
-        self.waited = 0.0  # Seconds so far.
         self._steps, self._before_pass = steps, before_pass
 
     def __iter__(self) -> Iterator[tuple[Step, Iterator[MicroBatch]]]:
@@ -45,10 +43,6 @@ class Feed:
     def _ahead(self, items: Iterator[Item], depth: int) -> Iterator[Item]:
         with ThreadPoolExecutor(1, "padless-feed") as thread:
             queue = deque(thread.submit(next, items, None) for _ in range(depth))
-            while True:
-                began, item = time.perf_counter(), queue.popleft().result()
-                self.waited += time.perf_counter() - began
-                if item is None:
-                    return
+            while (item := queue.popleft().result()) is not None:
                 queue.append(thread.submit(next, items, None))
                 yield item

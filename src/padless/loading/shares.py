@@ -106,7 +106,8 @@ def shares(
             index = index_of([(store.shard, slice(None))], 0)
             # Every chunk numbers its examples from 0, so each draws as an epoch of its own.
             epoch = int(draw(Purpose.MASK, *counters, *chunk.start)[0]) >> 1
-            made = objective.make(index, np.ones(len(index.lengths), bool), epoch)
+            made = objective.make(index, chosen := np.ones(len(index.lengths), bool), epoch)
+            counts.update({f"lengths/{limit}": number for limit, number in made.length_counts(index, chosen).items()})
             keys = (made.pieces.examples, made.pieces.starts)
             pieces = made.pieces[
                 order(Purpose.PIECE_ORDER, *counters, *chunk.start, *keys) if shuffle else np.lexsort(keys[::-1])

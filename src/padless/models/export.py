@@ -13,9 +13,12 @@ from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError
 from padless.files import hub
 from padless.files.atomic import staged_folder
+from padless.models.adapters import merged
 from padless.models.devices import DTYPES
 from padless.models.encoders import drop_blank_pair_head
 from padless.models.source import Source
+
+CARD = "README.md"
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,8 @@ class Export:
         return Export(dtype, self.files | {"config.json": _encoded(config)})
 
     def save(self, model: Any, folder: Path) -> None:
-        """Leaves `model` in the saved precision."""
+        """Leaves `model` in the saved precision, with any adapter merged."""
+        model = merged(model)
         # transformers refuses to save some generation configs that it loads, so it is given a blank one.
         model.generation_config = GenerationConfig()
         if not all(weight.isfinite().all() for weight in model.to(DTYPES[self.dtype]).parameters()):
@@ -41,6 +45,16 @@ class Export:
         with staged_folder(folder) as staging:
             model.save_pretrained(staging)
             hub.write_files(staging, self.files)
+
+    def save_adapter(self, adapted: Any, folder: Path) -> None:
+        """With the tokenizer, by which PEFT's auto classes tell that the base must grow."""
+        with staged_folder(folder) as staging:
+            adapted.save_pretrained(staging, save_embedding_layers=False)
+            hub.write_files(staging, {name: content for name, content in self.files.items() if name != "config.json"})
+
+    def with_card(self, text: str) -> "Export":
+        """With this at the end of its model card."""
+        return Export(self.dtype, self.files | {CARD: self.files.get(CARD, b"") + text.encode()})
 
 
 def plan_export(source: Source, model: Any, tokenizer: Tokenizer, stop_ids: list[int], dtype: Precision) -> Export:
@@ -68,11 +82,6 @@ def start_of_generation(config: Any, stock: Any, target: Side) -> dict[str, Any]
 
 def _encoded(document: dict[str, Any]) -> bytes:
     return (json.dumps(document, indent=2) + "\n").encode()
-
-
-def source_dtype(source: Source) -> Precision:
-    stated = None if source.options.from_scratch else source.config.dtype or source.config.get_text_config().dtype
-    return next((name for name, dtype in DTYPES.items() if dtype == stated), "fp32")
 
 
 def _servable(config: dict[str, Any], dtype: str, *, top: bool = True) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """A model for a task: by name, folder or preset."""
 
+import copy
 import hashlib
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,13 +12,15 @@ from typing import Any
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMaskedLM
 
-from padless.config.options import ModelOptions
+from padless.config.options import ModelOptions, Precision
 from padless.encoding.tokenizer import Tokenizer, load_tokenizer
 from padless.errors import UserError, cause, suggestion, warn
 from padless.files import hub
+from padless.models.devices import DTYPES
 
 PRESETS = {file.parent.name: file.parent for file in sorted(Path(__file__).parent.glob("presets/*/config.json"))}
 _SAMPLE_BYTES = 2**20
+_SIZES = ("vocab_size", "decoder_vocab_size")
 _OF_BOTH_SIDES = {
     "num_hidden_layers": "layers",
     "num_attention_heads": "attention_heads",
@@ -41,6 +45,8 @@ class Source:
     folder: Path
     config: Any
     config_json: dict[str, Any]  # As written, with keys that transformers would drop or rename.
+    added_ids: Sequence[int] = ()  # Of the run's tokens that the model's own tokenizer lacks.
+    stored_rows: int | None = None  # Of the embedding in its files, where the config above has more.
 
     @property
     def is_local(self) -> bool:
@@ -50,6 +56,21 @@ class Source:
     def revision(self) -> str | None:
         """The commit, of a model on the Hub."""
         return None if self.is_local else self.folder.name
+
+    @property
+    def address(self) -> str:
+        """Its name, as it would be found from any working folder."""
+        return (
+            str(Path(self.options.name).expanduser().absolute())
+            if Path(self.options.name).expanduser().exists()
+            else self.options.name
+        )
+
+    @property
+    def precision(self) -> Precision:
+        """Of its files, as its config states it."""
+        stated = None if self.options.from_scratch else self.config.dtype or self.config.get_text_config().dtype
+        return next((name for name, dtype in DTYPES.items() if dtype == stated), "fp32")
 
     def digest(self) -> str:
         """Of the config and the weights: their revision on the Hub, or a sample of each file, as all would be slow."""
@@ -67,19 +88,38 @@ class Source:
                     found.update(stream.read(_SAMPLE_BYTES))
         return found.hexdigest()
 
-    def check_tokenizer(self, tokenizer: Tokenizer) -> None:
-        rows = self.config.get_text_config().vocab_size
-        if tokenizer.size > rows:
+    def fitted(self, tokenizer: Tokenizer, *, may_grow: bool) -> "Source":
+        """With a row for each of the tokenizer's ids. A trained model grows only for its own tokenizer, extended."""
+        rows, own = self.config.get_text_config().vocab_size, tokenizer.vocabulary
+        if not self.options.from_scratch and (self.options.tokenizer or tokenizer.is_extended):
+            with suppress(UserError):  # The model may have no tokenizer of its own.
+                own = load_tokenizer(str(self.folder)).vocabulary
+        if moved := sum(tokenizer.vocabulary.get(token) != number for token, number in own.items()):
+            warn(f"{tokenizer.name} lacks, or gives other ids to, {moved:,} of the model's own tokens.")
+        if tokenizer.size > rows and (moved or not may_grow):
             raise UserError(
                 f"{tokenizer.name}: the tokenizer has {tokenizer.size} ids, but the embedding of {self.options.name} "
-                f"has {rows} rows. Use the model's own tokenizer, or resize the embedding (from scratch: "
-                f"--model-config vocab_size={tokenizer.size})."
+                f"has {rows} rows. Use the model's own tokenizer, which `train` can extend with --add-tokens."
             )
-        if self.options.tokenizer and not self.options.from_scratch:
-            with suppress(UserError):  # The model may have no tokenizer of its own.
-                own, given = load_tokenizer(str(self.folder)).stock.get_vocab(), tokenizer.stock.get_vocab()
-                if moved := sum(given.get(token) != number for token, number in own.items()):
-                    warn(f"{tokenizer.name} lacks, or gives other ids to, {moved:,} of the model's own tokens.")
+        added = [] if moved else sorted(n for token, n in tokenizer.vocabulary.items() if token not in own or n >= rows)
+        return replace(self.grown(tokenizer.size), added_ids=added)
+
+    def grown(self, size: int) -> "Source":
+        if size <= (rows := self.config.get_text_config().vocab_size):
+            return self
+        written = copy.deepcopy(self.config_json)
+        for part in (written, written.get("text_config", {})):
+            part |= {name: size for name in _SIZES if part.get(name) == rows}
+        written.get("text_config", written)["vocab_size"] = size
+        return replace(self, config=with_rows(self.config, size), config_json=written, stored_rows=rows)
+
+
+def with_rows(config: Any, rows: int) -> Any:
+    """A copy for an embedding of this size."""
+    text = (config := copy.deepcopy(config)).get_text_config()
+    for name in [name for name in _SIZES if getattr(text, name, None) == text.vocab_size]:
+        setattr(text, name, rows)
+    return config
 
 
 def is_preset(name: str) -> bool:
@@ -102,6 +142,8 @@ def open_source(options: ModelOptions, task: str) -> Source:
     file = path if path.is_file() else folder / "config.json"
     if not file.is_file():
         hint = f"Did you mean {path / 'model'}?" if (folder / "model").is_dir() else "Give --model a model's folder."
+        if (folder / "adapter_config.json").exists():
+            hint = "It is an adapter: give its merge, which a padless run keeps in `model` beside it."
         if (folder / "checkpoint.json").exists():
             hint = "It is a checkpoint: make a model of it with `padless export`, or fork with --from-checkpoint."
         raise UserError(f"{options.name}: holds no config.json. {hint}")

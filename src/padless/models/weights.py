@@ -11,21 +11,30 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from padless.config.options import Frozen
 from padless.errors import UserError, cause, warn
+from padless.models.devices import DTYPES
 from padless.models.encoders import is_of_pair_head, start_pair_head, with_pair_head
 from padless.models.flat import draw_weights, is_flat
 from padless.models.layers import trial_inputs
 from padless.models.mindspore import read_weights
-from padless.models.source import Source, auto_class, unsuited
+from padless.models.rows import start_rows
+from padless.models.source import Source, auto_class, unsuited, with_rows
 
 _DROPOUT = re.compile(r"(dropout|dropout_rate|dropout_prob|dropout_p|pdrop)$")
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
 def load_model(
-    source: Source, device: torch.device, *, seed: int = 0, dropout: float | None = None, pairs: bool = False
+    source: Source,
+    device: torch.device,
+    *,
+    seed: int = 0,
+    dropout: float | None = None,
+    pairs: bool = False,
+    frozen: Frozen | None = None,
 ) -> Any:
-    """The stock model in fp32, whatever the source's precision. It has been seen to run."""
+    """The stock model, seen to run. It is in fp32, unless it is to be `frozen` in less: then as its files hold it."""
     config, options = _working_config(source, dropout), source.options
     with _blaming_the_config(source):
         kind = _model_class(source, config)
@@ -33,7 +42,7 @@ def load_model(
         model = _new(kind, source, config) if options.from_scratch else None
     if model and is_flat(model):
         draw_weights(model)
-    model, missing = (model, list(model.state_dict())) if model else _pretrained(kind, source, config)
+    model, missing = (model, list(model.state_dict())) if model else _pretrained(kind, source, config, frozen)
     if (fresh := start_pair_head(model, missing, wanted=pairs)) and pairs and not options.from_scratch:
         warn(f"{options.name} has no {' and no '.join(fresh)}, so it gets fresh weights for that.")
     with _blaming_the_config(source), torch.no_grad():
@@ -57,11 +66,14 @@ def allocate(model: nn.Module, device: torch.device) -> None:
     buffers = dict(model.named_buffers(remove_duplicate=False))
     model.to_empty(device=device)
     for name, buffer in model.named_buffers(remove_duplicate=False):
-        buffer.copy_(buffers[name])
+        if not buffers[name].is_meta:
+            buffer.copy_(buffers[name])
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The weights and lasting buffers themselves, a tied one under its first name alone."""
+    """The weights and lasting buffers themselves, a tied one under its first name alone. With LoRA, what is trained."""
+    if hasattr(model, "peft_config"):
+        return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     lasting = model.state_dict().keys()
     return {name: tensor for name, tensor in (*model.named_parameters(), *model.named_buffers()) if name in lasting}
 
@@ -117,7 +129,7 @@ def _new(kind: Any, source: Source, config: Any) -> Any:
     return kind._from_config(config, dtype=torch.float32)
 
 
-def _pretrained(kind: Any, source: Source, config: Any) -> tuple[Any, list[str]]:
+def _pretrained(kind: Any, source: Source, config: Any, frozen: Frozen | None) -> tuple[Any, list[str]]:
     """And the names of the weights that it lacks, and may."""
     options = source.options
     name, remedy = options.weights or options.name, "Check the config"
@@ -128,10 +140,10 @@ def _pretrained(kind: Any, source: Source, config: Any) -> tuple[Any, list[str]]
     try:
         model, report = kind.from_pretrained(
             place,
-            config=config,
+            config=with_rows(config, source.stored_rows) if source.stored_rows else config,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # To be named below.
-            dtype=torch.float32,
+            dtype=DTYPES[source.precision if frozen in ("bf16", "4bit") else "fp32"],
             trust_remote_code=options.trust_remote_code,
             **settings,
         )
@@ -145,7 +157,9 @@ def _pretrained(kind: Any, source: Source, config: Any) -> tuple[Any, list[str]]
     ours, unused = type(model).__name__, sorted(report["unexpected_keys"])
     missing = sorted(weight for weight in report["missing_keys"] if not is_of_pair_head(weight))
     if getattr(model, "is_quantized", False):
-        raise UserError(f"{name}: its weights are quantised, so cannot all be trained. Give the unquantised model.")
+        raise UserError(
+            f"{name}: its weights are quantised. Give the unquantised model, and for LoRA --frozen-dtype 4bit."
+        )
     if mismatched := sorted(report["mismatched_keys"]):
         weight, stored, wanted = mismatched[0]
         raise UserError(f"{name}: {weight} has shape {list(stored)}, and its config asks for {list(wanted)}. {remedy}.")
@@ -153,6 +167,8 @@ def _pretrained(kind: Any, source: Source, config: Any) -> tuple[Any, list[str]]
         theirs = source.config.architectures[0]
         if source.task != "masked" or any(weight.startswith(model.base_model_prefix + ".") for weight in missing):
             raise unsuited(name, source.task, f"it is a {theirs}, whose weights lack {missing[0]}")
+        if frozen:
+            raise UserError(f"{name}: is a {theirs}, whose new head LoRA would not train. Leave out --lora-rank.")
         warn(f"{name} is a {theirs}, which has no head for masked tokens, so it gets a fresh one.")
     elif missing:
         raise UserError(f"{name}: its weights lack {missing[0]}, which its config asks for. {remedy}.")
@@ -160,4 +176,7 @@ def _pretrained(kind: Any, source: Source, config: Any) -> tuple[Any, list[str]]
         raise UserError(f"{name}: {options.name} has no place for its {unused[0]}. {remedy}.")
     if unused:
         warn(f"{name}: {ours} has no place for {len(unused)} of its weights, such as {unused[0]!r}; they are left out.")
+    if source.stored_rows:
+        model.resize_token_embeddings(rows := config.get_text_config().vocab_size, mean_resizing=False)
+        start_rows(model, range(source.stored_rows, rows))
     return model, list(report["missing_keys"])

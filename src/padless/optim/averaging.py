@@ -27,6 +27,10 @@ class Copies:
     def state(self) -> dict[str, Tensor]:
         return {f"{name}/{key}": tensor for name, kept in self._kept.items() for key, tensor in kept.items()}
 
+    def begin_anew(self) -> None:
+        for name in self._kept:
+            self.keep(name)
+
     def smooth(self, step: int) -> None:
         """Marian's rule, by which the average forgets the first steps quickly."""
         if self._smoothing:

@@ -26,6 +26,7 @@ class Account:
     tally: Tally
     first_cut: list[str]  # File and line of the first few chats that were cut,
     first_dropped: list[str]  # and dropped.
+    lengths: dict[str, int]  # The examples of up to each power of two; of a pair, its longer side.
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,14 @@ def select(
         examples = chain.from_iterable(getattr(selection.block(block), fate) for block in blocks)
         return [store.place(int(example)) for example in islice(examples, PLACES_SHOWN)]
 
-    account = Account(str(store.folder), store.manifest.ledger, selection.tally, places("cut"), places("dropped"))
+    account = Account(
+        str(store.folder),
+        store.manifest.ledger,
+        selection.tally,
+        places("cut"),
+        places("dropped"),
+        _rising(selection.lengths),
+    )
     if not selection.tally.examples and held:
         raise UserError(f"{store.folder}: none of its records was drawn to be held out. Hold out a larger share.")
     if not selection.tally.examples:
@@ -120,7 +128,11 @@ def counted(counts: Mapping[str, int]) -> Account:
         unused_fields=list(part("unused")),
         notes={note: number for note, number in part("notes").items() if number},
     )
-    return Account("", ledger, tally, [], [])
+    return Account("", ledger, tally, [], [], _rising(part("lengths")))
+
+
+def _rising(lengths: Mapping[str, int]) -> dict[str, int]:
+    return {limit: lengths[limit] for limit in sorted(lengths, key=int)}
 
 
 def overlap(held_out: Data, training: Iterable[Data]) -> int:

@@ -78,6 +78,12 @@ class Made:
     cut: Integers  # The examples that lost their end.
     dropped: Integers
     bound: int = 0  # On the size of a piece in any epoch, where that may exceed the largest of these.
+    lengths: Integers | None = None  # Of the examples, as the limit sees them, where that is not their stored length.
+
+    def length_counts(self, index: Index, chosen: NDArray[np.bool_]) -> dict[str, int]:
+        """The number of examples up to each power of two, and above the one before."""
+        powers = np.frexp((index.lengths if self.lengths is None else self.lengths)[chosen] - 1)[1]
+        return {str(2**power): number for power, number in enumerate(np.bincount(powers).tolist()) if number}
 
 
 def places_in_runs(counts: Integers) -> Integers:

@@ -1,6 +1,7 @@
 """The pieces of a store, or of one side of its hold-out, a block at a time."""
 
 import math
+from collections import Counter
 from typing import Protocol
 
 import numpy as np
@@ -26,7 +27,10 @@ class Selection:
         self._source, self.objective, self._hold_out, self._held = source, objective, hold_out, held
         self.tallies: list[Tally] = []
         self.longest = self.largest = 0  # Of a piece: its size, and what it adds to a step.
-        for made in map(self.block, range(source.blocks)):
+        self.lengths: Counter[str] = Counter()
+        for index in map(source.index, range(source.blocks)):
+            made = objective.make(index, chosen := self.chosen(index), 0)
+            self.lengths.update(made.length_counts(index, chosen))
             self.tallies.append(made.tally)
             self.longest = max(self.longest, made.bound, int(made.pieces.sizes.max(initial=0)))
             self.largest = max(self.largest, made.bound, int(made.pieces.amounts(objective.unit).max(initial=0)))

@@ -22,7 +22,7 @@ class Translation:
 
     def make(self, index: Index, chosen: NDArray[np.bool_], epoch: int) -> Made:
         targets = index.lengths - index.cuts  # Each example's one cut is where its source ends.
-        fits = np.maximum(index.cuts, targets) <= self.max_length
+        fits = (longer := np.maximum(index.cuts, targets)) <= self.max_length
         kept, dropped = np.flatnonzero(chosen & fits), np.flatnonzero(chosen & ~fits)
         pieces = Pieces(kept + index.first, kept * 0, index.lengths[kept], kept < 0, targets[kept])
         tally = Tally(
@@ -34,7 +34,7 @@ class Translation:
             tokens_dropped=int(index.lengths[dropped].sum()),
             examples_dropped=len(dropped),
         )
-        return Made(pieces, tally, dropped[:0], dropped + index.first)
+        return Made(pieces, tally, dropped[:0], dropped + index.first, lengths=longer)
 
     def read(self, store: Readable, pieces: Pieces) -> Tokens:
         ids, trained = read_pieces(store, pieces, None)

@@ -70,10 +70,11 @@ def leaks(network: Network, pieces: Tokens, layout: Layout) -> bool:
         replace(pieces, labels=np.where(is_second, pieces.labels, NO_LABEL)), {}, layout, network.model.device
     )
     model = network.model.get_encoder() if batch.source else network.model
-    with model.get_input_embeddings().register_forward_hook(lambda _, _ids, output: embedded.append(output)):
+    with model.get_input_embeddings().register_forward_hook(lambda _, __, out: embedded.append(out.requires_grad_())):
         loss = network(batch)["loss"]
     others = (batch.source or batch).segment_ids != 1  # An encoder-decoder's first embeddings are its sources'.
-    return bool(torch.autograd.grad(loss, embedded[0])[0].flatten(0, -2)[others].any())
+    gradients = torch.autograd.grad(loss, embedded[:1] if batch.source else embedded, materialize_grads=True)
+    return any(gradient.flatten(0, -2)[others].any() for gradient in gradients)
 
 
 @torch.no_grad()

@@ -11,12 +11,10 @@ from padless.planning.account import Account
 from padless.readers.read import JSON_AS_TEXT
 from padless.readers.tables import JOINED
 from padless.readers.text import LOOKS_LIKE
-from padless.reports.terminal import count
+from padless.reports.terminal import Rows, count
 from padless.store.manifest import DROPPED, Ledger, Manifest
 
-Rows = list[tuple[str, str]]
-
-
+_UNFIT = {"pair": "a side does not fit", "chat": "no answer ends", "record": "their ready masks do not fit"}
 _HINTS = {
     TYPED_CONTROLS: "--parse-control-tokens reads them as tokens",
     PLAIN_CHATS: f"{PLAIN_FORMAT}; it is saved with the model, and --chat-template gives another",
@@ -74,11 +72,10 @@ def piece_rows(account: Account, label: str) -> Rows:
         )
     if tally.documents_split:
         rows.append(("", f"{count(tally.documents_split, 'document')} split, with no token lost"))
-    noun, why = ("chat", "no answer ends") if account.ledger.chats else ("record", "their ready masks do not fit")
-    noun, why = ("pair", "a side does not fit") if account.ledger.pairs else (noun, why)
+    noun = "pair" if account.ledger.pairs else "chat" if account.ledger.chats else "record"
     for number, fate, places in (
         (tally.examples_cut, "cut after the last answer that fits", account.first_cut),
-        (tally.examples_dropped, f"dropped, as {why} within --max-length", account.first_dropped),
+        (tally.examples_dropped, f"dropped, as {_UNFIT[noun]} within --max-length", account.first_dropped),
     ):
         if number:
             more = ", ..." if number > len(places) else ""

@@ -11,24 +11,14 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from padless.config.commands import TrainConfig
 from padless.evaluation.choosing import best_of, improvements
-from padless.evaluation.scores import Score
-from padless.reports.terminal import count
+from padless.reports.scores import describe_score
+from padless.reports.terminal import harmless
 from padless.training import loop
 from padless.training.loop import Evaluated, Stepped
 from padless.training.saving import Event
 from padless.training.watch import Stopped
 
 SECONDS_BETWEEN_LINES = 10
-
-
-def describe_score(score: Score) -> str:
-    text = f"loss {score.loss:.4f}, perplexity {score.perplexity:,.2f}, accuracy {score.accuracy:.2%}, "
-    text += f"over {count(score.targets, 'target')}"
-    if score.pairs:
-        text += f"; next sentence: loss {score.next_sentence_loss:.4f}, accuracy {score.next_sentence_accuracy:.2%}, "
-        text += f"over {count(score.pairs, 'pair')}"
-    scores = (("BLEU", score.bleu), ("chrF", score.chrf), ("command", score.command))
-    return text + "".join(f"; {name} {value:.4g}" for name, value in scores if value is not None)
 
 
 def ending_lines(config: TrainConfig, progress: loop.Progress, steps: int, result: dict[str, Any]) -> list[str]:
@@ -62,9 +52,9 @@ def follow(events: Iterable[Event], steps: int, console: Console) -> tuple[list[
                 continue
             if isinstance(event, Evaluated):
                 evaluations.append(event)
-                console.print(f"Held-out at step {event.step}: {describe_score(event.score)}")
+                console.print(f"Held-out at step {event.step}: {describe_score(vars(event.score))}")
                 for name, score in event.score.sets.items():
-                    console.print(f"  {name}: {describe_score(score)}")
+                    console.print(f"  {harmless(name)}: {describe_score(vars(score))}")
                 continue
             if event.skipped:
                 scale = f" at a loss scale of {event.loss_scale:,.0f}" * (event.loss_scale > 1)

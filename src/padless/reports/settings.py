@@ -1,55 +1,57 @@
 """What a run is about to do."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from padless.config.commands import TrainConfig
-from padless.probing.probe import Verdict
-from padless.reports.ledger import Rows
-from padless.reports.terminal import count
+from padless.config.options import PlanOptions
+from padless.reports.terminal import Rows, count
 
 
-def probe_rows(name: str, verdict: Verdict) -> Rows:
-    errors = f"equal to each example alone (loss {verdict.loss_error:.0e}, gradient {verdict.gradient_error:.0e})"
-    if verdict.path == "packed":
+def probe_rows(name: str, verdict: Mapping[str, Any]) -> Rows:
+    errors = "equal to each example alone (loss {loss_error:.0e}, gradient {gradient_error:.0e})".format_map(verdict)
+    if verdict["path"] == "packed":
         rows = [("Probe", f"packed: {errors}")]
     else:
-        rows = [("Probe", f"padded: {name} cannot be packed: {verdict.reason}. Padded, it is slower and {errors}")]
-    if not verdict.chunked_head:
+        rows = [("Probe", f"padded: {name} cannot be packed: {verdict['reason']}. Padded, it is slower and {errors}")]
+    if not verdict["chunked_head"]:
         rows.append(("", "its head is not a plain linear layer, so all of a micro-batch's logits exist at once"))
-    if verdict.compile_failure:
-        rows.append(("", f"it trains without torch.compile, because compiled {verdict.compile_failure}"))
+    if verdict["compile_failure"]:
+        rows.append(("", f"it trains without torch.compile, because compiled {verdict['compile_failure']}"))
     return rows
 
 
-def setting_rows(
-    config: TrainConfig, steps: int, step_tokens: int, epoch_steps: int | None, *, draws_masks: bool
-) -> Rows:
-    plan, optimizer, machine = config.plan, config.optimizer, config.machine
+def lora_rows(lora: Mapping[str, Any] | None) -> Rows:
+    if not lora:
+        return []
+    rows = f", with the rows of {count(len(lora['rows']), 'token')}" * bool(lora["rows"])
+    trained = f"{lora['trained']:,} weights are trained{rows}, {lora['trained'] / lora['of']:.2%} of the model's"
+    return [("LoRA", f"{trained}; the frozen layers are in {lora['frozen']}")]
+
+
+def plan_row(
+    plan: PlanOptions, task: str, seed: int, steps: int, step_tokens: int, epoch_steps: int | None
+) -> tuple[str, str]:
+    pieces = f"up to {plan.step_examples:,} pieces, " if plan.step_examples else ""
+    size = f"{pieces}about {step_tokens:,} {'target ' * (task == 'translation')}tokens"
     epochs = f"epochs {steps / epoch_steps:.3g}, " if epoch_steps else ""
-    pieces, masks = f"up to {plan.step_examples:,} pieces, " if plan.step_examples else "", config.masking
+    return "Plan", f"{count(steps, 'step')} of {size}, {epochs}max length {plan.max_length:,}, seed {seed}"
+
+
+def setting_rows(config: TrainConfig, *, draws_masks: bool) -> Rows:
+    optimizer, machine, masks = config.optimizer, config.machine, config.masking
     masking = f"{masks.rate:.0%} of the tokens" + ", in whole words" * masks.whole_word
     masking += f", at most {masks.max_predictions} a piece" * bool(masks.max_predictions)
     masking = f"{masking}, drawn anew in each epoch" if draws_masks else "each record's own"
     masking += "; sentence pairs" if masks.next_sentence else "; no sentence pairs (--next-sentence)"
-    extras = ", activation checkpointing" * machine.activation_checkpointing + ", compiled" * bool(machine.compile)
+    updates = f"{optimizer.name}, rate {optimizer.lr:g}, {count(optimizer.warmup_steps or 0, 'warm-up step')}, "
+    updates += f"{optimizer.schedule}, weight decay {optimizer.weight_decay:g}, clip norm {optimizer.clip_norm:g}"
+    passes = f"{machine.device}, {machine.precision}, micro-batches of {machine.micro_tokens:,} tokens"
+    passes += ", activation checkpointing" * machine.activation_checkpointing + ", compiled" * bool(machine.compile)
     return [
-        (
-            "Plan",
-            f"{count(steps, 'step')} of {pieces}about {step_tokens:,} "
-            f"{'target ' * (config.task == 'translation')}tokens, {epochs}"
-            f"max length {plan.max_length:,}, seed {config.seed}",
-        ),
         *[("Masks", masking)] * (config.task == "masked"),
-        (
-            "Optimizer",
-            f"{optimizer.name}, rate {optimizer.lr:g}, {count(optimizer.warmup_steps or 0, 'warm-up step')}, "
-            f"{optimizer.schedule}, weight decay {optimizer.weight_decay:g}, clip norm {optimizer.clip_norm:g}"
-            + " for each tensor"
-            * (optimizer.clip_by == "tensor"),
-        ),
-        (
-            "Machine",
-            f"{machine.device}, {machine.precision}, micro-batches of {machine.micro_tokens:,} tokens{extras}; "
-            f"saving in {config.save_dtype}",
-        ),
+        ("Optimizer", updates + " for each tensor" * (optimizer.clip_by == "tensor")),
+        ("Machine", f"{passes}; saving in {config.save_dtype}"),
     ]
 
 

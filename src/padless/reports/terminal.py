@@ -4,6 +4,7 @@ import re
 
 from rich.console import Console
 
+Rows = list[tuple[str, str]]  # Each a label, which may be empty, and its text.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -16,7 +17,7 @@ def harmless(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def labelled(rows: list[tuple[str, str]]) -> str:
+def labelled(rows: Rows) -> str:
     return harmless("\n".join(f"{label:<10}{text}" for label, text in rows))
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 CHUNK_LOGITS = 2**26  # Logits that exist at once,
@@ -39,6 +40,7 @@ def head_loss(
     gain: float = 1.0,
     z_loss: float = 0.0,
     smoothing: float = 0.0,
+    part: tuple[list[int], Tensor] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The summed cross-entropy of `targets` [N], given `hidden` [N, H] and `weight` [V, H]. Products run in `dtype`.
 
@@ -46,9 +48,20 @@ def head_loss(
     Beside it come each target's cross-entropy alone and,
     without gradients, whether it has the largest logit.
     `gain` is about what the result will be multiplied by. fp16 needs it now, or the loss scale would come too late.
+    `part` is some rows of a frozen `weight`: their numbers, and a tensor of their values that takes their gradient.
     """
     gain = gain if dtype == torch.float16 else 1.0
-    return _Head.apply(hidden, weight, bias, targets, rule, dtype, gain, (z_loss, smoothing), torch.is_grad_enabled())
+    columns, trained = part or (slice(None), weight)
+    extras, training = (z_loss, smoothing), torch.is_grad_enabled()
+    return _Head.apply(hidden, trained, bias, weight.detach(), columns, targets, rule, dtype, gain, extras, training)
+
+
+def logits_loss(logits: Tensor, targets: Tensor, z_loss: float, smoothing: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The same, from the logits of a head that cannot be chunked."""
+    each = F.cross_entropy(logits := logits.float(), targets, reduction="none")
+    total = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing) if smoothing else each.sum()
+    total = total + z_loss * logits.logsumexp(1).square().sum() if z_loss else total
+    return total, each, targets[:0] > 0 if torch.is_grad_enabled() else logits.argmax(1) == targets
 
 
 class _Head(torch.autograd.Function):
@@ -56,8 +69,10 @@ class _Head(torch.autograd.Function):
     def forward(
         ctx: Any,
         hidden: Tensor,
-        weight: Tensor,
+        trained: Tensor,
         bias: Tensor | None,
+        weight: Tensor,
+        columns: slice | list[int],
         targets: Tensor,
         rule: LogitRule,
         dtype: torch.dtype,
@@ -81,7 +96,7 @@ class _Head(torch.autograd.Function):
         )
         hidden_grad = torch.empty_like(inputs) if for_hidden else None
         weight_grad = (
-            (torch.empty_like if count else torch.zeros_like)(weight, dtype=torch.float32) if for_weight else None
+            (torch.empty_like if count else torch.zeros_like)(trained, dtype=torch.float32) if for_weight else None
         )
         bias_grad = losses.new_zeros(vocabulary) if for_bias else None
         penalties: list[Tensor] = []
@@ -102,11 +117,11 @@ class _Head(torch.autograd.Function):
             if hidden_grad is not None:
                 torch.mm(logits, matrix, out=hidden_grad[chunk])
             if weight_grad is not None:
-                _accumulate(weight_grad, logits.T, inputs[chunk], first=start == 0)
+                _accumulate(weight_grad, logits[:, columns].T, inputs[chunk], first=start == 0)
             if bias_grad is not None:
                 bias_grad += logits.sum(0, dtype=torch.float32)
 
-        if weight_grad is not None and rule.held_row is not None:
+        if weight_grad is not None and rule.held_row is not None and isinstance(columns, slice):
             weight_grad[rule.held_row] = 0
         ctx.grads, ctx.scale = (hidden_grad, weight_grad, bias_grad), rule.scale / gain
         ctx.mark_non_differentiable(losses, hits)
@@ -118,7 +133,7 @@ class _Head(torch.autograd.Function):
         # Scaled in place and let go of, so that autograd can keep the weight's buffer as `.grad` without a copy.
         grads, factor = ctx.grads, upstream * ctx.scale
         del ctx.grads
-        return (*(None if grad is None else grad.float().mul_(factor) for grad in grads), *[None] * 6)
+        return (*(None if grad is None else grad.float().mul_(factor) for grad in grads), *[None] * 8)
 
 
 def _cross_entropy_(

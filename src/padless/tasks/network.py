@@ -11,10 +11,11 @@ from padless.attention.boundaries import Boundaries
 from padless.attention.hook import ISOLATED
 from padless.config.options import Precision
 from padless.loading.batch import MicroBatch
+from padless.models.adapters import stock_head, trained_rows
 from padless.models.devices import DTYPES
 from padless.planning.reading import Tokens
 from padless.store.index import Integers
-from padless.tasks.head import LogitRule, head_loss
+from padless.tasks.head import LogitRule, head_loss, logits_loss
 from padless.tasks.tapping import head_input
 
 Sums = dict[str, Tensor]
@@ -45,19 +46,24 @@ class Network(nn.Module):
         """
         with autocast(batch.input_ids.device, self.precision):
             scored, sums = self._scored(batch)
-        targets, z_loss, smoothing = batch.target_ids, self.z_loss * self.training, self.smoothing * self.training
+        z_loss, smoothing = self.z_loss * self.training, self.smoothing * self.training
         if self.rule is None:
-            each, hits = F.cross_entropy(scored.float(), targets, reduction="none"), scored.argmax(1) == targets
-            total = (
-                F.cross_entropy(scored.float(), targets, reduction="sum", label_smoothing=smoothing)
-                if smoothing
-                else each.sum()
-            )
-            total = total + z_loss * scored.float().logsumexp(1).square().sum() if z_loss else total
+            total, each, hits = logits_loss(scored, batch.target_ids, z_loss, smoothing)
         else:
             head, gain = self.model.get_output_embeddings(), loss_scale / max(1, batch.counts.get("loss", 1))
-            bias, dtype = self.model.final_logits_bias[0] if self.rule.is_offset else head.bias, DTYPES[self.precision]
-            total, each, hits = head_loss(scored, head.weight, bias, targets, self.rule, dtype, gain, z_loss, smoothing)
+            bias = self.model.final_logits_bias[0] if self.rule.is_offset else stock_head(self.model).bias
+            total, each, hits = head_loss(
+                scored,
+                head.weight,
+                bias,
+                batch.target_ids,
+                self.rule,
+                DTYPES[self.precision],
+                gain,
+                z_loss,
+                smoothing,
+                trained_rows(head),
+            )
         sums = {"loss": total} | sums
         if smoothing:
             sums["cross_entropy"] = each.sum().detach()

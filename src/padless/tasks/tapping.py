@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from padless.models.adapters import stock_head
 from padless.models.layers import trial_inputs
 from padless.tasks.head import LogitRule
 
@@ -27,7 +28,7 @@ def _head_replaced(model: Any, forward: Callable[[Tensor], Tensor]) -> Iterator[
 
 def head_input(model: Any, inputs: dict[str, Any]) -> Tensor:
     """[rows, tokens, hidden], without computing a logit."""
-    seen, vocabulary = [], model.get_output_embeddings().out_features
+    seen, vocabulary = [], stock_head(model).out_features
 
     def record(hidden: Tensor) -> Tensor:
         seen.append(hidden)
@@ -42,8 +43,7 @@ def head_input(model: Any, inputs: dict[str, Any]) -> Tensor:
 @torch.enable_grad()
 def logit_rule(model: Any) -> LogitRule | None:
     """Measure the model's scale and cap. None if its head is not a linear layer followed by those two alone."""
-    head = model.get_output_embeddings()
-    if type(head) is not nn.Linear:
+    if type(head := stock_head(model)) is not nn.Linear:
         return None
     # Where a cap has no effect, where it is reached, and in between. Powers of two give the scale without rounding.
     known = torch.linspace(-64, 64, head.out_features, device=model.device).repeat(1, 3, 1)

@@ -12,6 +12,7 @@ from padless.attention.hook import Unsupported
 from padless.encoding.ready import NO_LABEL
 from padless.loading.batch import MicroBatch
 from padless.models import flat
+from padless.models.adapters import stock_head
 from padless.planning.reading import Tokens
 from padless.store.index import Integers
 from padless.tasks.head import LogitRule
@@ -33,7 +34,7 @@ class TranslationNetwork(Network):
     def sample(self, lengths: Integers, draws: np.random.Generator) -> Tokens:
         """`lengths` are those of both sides together."""
         config, halves = self.model.config, np.maximum(lengths // 2, 1)
-        size = min(config.vocab_size, self.model.get_output_embeddings().out_features)
+        size = min(config.vocab_size, stock_head(self.model).out_features)
         known = np.setdiff1d(range(size), config.pad_token_id or 0)
         sources = np.maximum(lengths - halves - np.arange(len(lengths)) % 2, 1)
         source, labels = draws.choice(known, sources.sum()), draws.choice(known, halves.sum())

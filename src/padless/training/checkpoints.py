@@ -14,13 +14,16 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from pydantic import TypeAdapter
 from torch import Tensor, nn
 
+from padless.config.options import ModelOptions
 from padless.errors import UserError, cause, described
 from padless.files import hub
 from padless.files.atomic import sync_folder
 from padless.files.folders import Folder, open_folder
 from padless.files.ranks import local_rank, local_world_size
+from padless.models.adapters import Adapter
 from padless.models.export import Export
 from padless.models.weights import local, stored_tensors
 from padless.optim.scale import LossScale
@@ -48,6 +51,8 @@ class Checkpoint:
     progress: Progress
     metrics_bytes: int
     checksums: dict[str, str]
+    adapter: Adapter | None = None  # With LoRA, the checkpoint holds what this trains,
+    base: ModelOptions | None = None  # and the other weights are this model's.
 
 
 def name_of(step: int) -> str:
@@ -174,7 +179,10 @@ def _parse(manifest: bytes, shown: str) -> Checkpoint:
     if checksum != _digest(content):
         raise ValueError
     progress = Progress(**content["progress"] | {"scale": LossScale(**content["progress"]["scale"])})
-    return Checkpoint(**content | {"definition": Definition(**content["definition"]), "progress": progress})
+    content |= {"definition": Definition(**content["definition"]), "progress": progress}
+    for name, kind in (("adapter", Adapter), ("base", ModelOptions)):
+        content[name] = content.get(name) and TypeAdapter(kind).validate_python(content[name])
+    return Checkpoint(**content)
 
 
 def _changed(path: Path, files: Iterable[str], checksums: dict[str, str]) -> list[str]:

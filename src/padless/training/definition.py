@@ -41,7 +41,7 @@ _ALTERNATIVES = (
 # Options that describe what another names, and so do not carry over to something else.
 _DESCRIBING = {"--model": {"--revision"}, "--data": {leaf.flag for leaf in leaves(ReadOptions)}}
 _OF_THE_WEIGHTS: tuple[str, ...] = ("starting model", "vocabulary", "--from-scratch", "--optimizer", "--task")
-_OF_THE_WEIGHTS += ("--bias-correction", "--next-sentence")
+_OF_THE_WEIGHTS += ("--bias-correction", "--next-sentence", "--lora-rank", "--lora-alpha")
 _ANEW = " To go on from its weights alone, give --model its model, or the `padless export` of a checkpoint."
 _OF_THE_ORDER: tuple[str, ...] = (
     "data",

@@ -1,30 +1,35 @@
 """A run's folder: its resolved config, its metrics, its summary and its model. Rank 0 alone writes these."""
 
-import json
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from padless.config.commands import CONFIG_FORMAT, TrainConfig
-from padless.config.tree import as_keywords
+from padless.config.parsing import as_tree
 from padless.errors import UserError
 from padless.files.folders import Folder
 from padless.files.lease import is_lease_file, leased
 from padless.files.ranks import local_world_size
 from padless.files.strict_json import to_json
+from padless.training.layout import (
+    ADAPTER,
+    ADAPTER_MARK,
+    CONFIG,
+    METRICS,
+    MODEL,
+    MODEL_MARK,
+    RUN_FORMAT,
+    SUMMARY,
+    TRANSLATIONS,
+    read_summary,
+)
 from padless.training.loop import Evaluated, Progress, Stepped
 from padless.training.ranks import Team
-
-RUN_FORMAT = 1
-CONFIG, SUMMARY, METRICS, MODEL = "run.yaml", "run.json", "metrics.jsonl", "model"
-TRANSLATIONS = "translations"
-MODEL_MARK = "config.json"  # Uploaded last.
 
 
 class RunFolder:
@@ -45,11 +50,10 @@ class RunFolder:
         """Make the folder that of a run at `progress`, whose metrics then had this size."""
         self.check_lease()
         self.folder.remove(MODEL, first=MODEL_MARK)  # Of the shorter run that this one extends.
+        self.folder.remove(ADAPTER, first=ADAPTER_MARK)
         self._summary, self._progress = summary, progress
         self._write_summary()
-        tree = {"format": CONFIG_FORMAT, **{key: value for key, value in asdict(config).items() if key != "given"}}
-        tree["sources"] = config.sources and list(map(as_keywords, config.sources))
-        text = yaml.safe_dump(json.loads(json.dumps(tree)), sort_keys=False, allow_unicode=True)
+        text = yaml.safe_dump({"format": CONFIG_FORMAT, **as_tree(config)}, sort_keys=False, allow_unicode=True)
         self.folder.write(CONFIG, text.encode())
         file = self.folder.local / METRICS
         if self.folder.is_remote:
@@ -65,7 +69,7 @@ class RunFolder:
             if not self._team.rank:
                 with suppress(OSError):
                     self.check_lease(ask=not self.folder.is_remote)
-                    self._append(_line(event) if isinstance(event, Stepped) else "")
+                    self._append(to_json(event.metrics()) + "\n" if isinstance(event, Stepped) else "")
                     if isinstance(event, Evaluated) and not self.folder.is_remote:
                         self._write_summary()
             yield event
@@ -80,6 +84,13 @@ class RunFolder:
                 self.folder.write(METRICS, metrics.read())
         self._write_summary()
 
+    def update_summary(self) -> None:
+        """With what is no reason to fail a run that has been saved."""
+        if not self._team.rank:
+            with suppress(UserError, OSError):
+                self.check_lease()
+                self._write_summary()
+
     def write_translations(self, step: int, content: bytes) -> None:
         (self.folder.local / TRANSLATIONS).mkdir(exist_ok=True)
         self.folder.write(f"{TRANSLATIONS}/step-{step}.txt", content)
@@ -87,7 +98,7 @@ class RunFolder:
     def write_model(self, name: str, save: Callable[[Path], None]) -> None:
         """`MODEL` comes last, and finishes the run."""
         self.settle()
-        with self.folder.writing(name, last=MODEL_MARK) as path:
+        with self.folder.writing(name, last=ADAPTER_MARK if name == ADAPTER else MODEL_MARK) as path:
             save(path)
 
     def _append(self, line: str) -> None:
@@ -113,17 +124,13 @@ def claimed(folder: Folder, team: Team) -> Iterator[RunFolder]:
     with ExitStack() as held:
 
         def claim() -> dict[str, Any]:
-            _read_summary(folder)  # Before anything is written there.
+            _earlier_run(folder)  # Before anything is written there.
             checks.append(held.enter_context(leased(folder)))
-            return _read_summary(folder)
+            return _earlier_run(folder)
 
         earlier = team.first(claim)
         team.each(lambda: _check_shared(folder))
         yield RunFolder(folder, team, checks[0] if checks else lambda: None, earlier)
-
-
-def _line(event: Stepped) -> str:
-    return to_json({name: value for name, value in vars(event).items() if name != "figures"} | event.figures) + "\n"
 
 
 def _check_shared(folder: Folder) -> None:
@@ -133,14 +140,9 @@ def _check_shared(folder: Folder) -> None:
         raise UserError(f"{folder}: is another folder on each machine. Give an --out that all share, or a URL.")
 
 
-def _read_summary(folder: Folder) -> dict[str, Any]:
+def _earlier_run(folder: Folder) -> dict[str, Any]:
     if all(is_lease_file(name) or name == f".{SUMMARY}.partial" for name in folder.names()):
         return {}
-    try:
-        summary = json.loads(folder.read(SUMMARY) or "")
-        version = summary["padless_run"]
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{folder}: already holds something that is not a padless run. Choose another --out.") from None
-    if version != RUN_FORMAT:
-        raise UserError(f"{folder}: has format {version}, and this padless reads {RUN_FORMAT}. Upgrade padless.")
+    if (summary := read_summary(folder)) is None:
+        raise UserError(f"{folder}: already holds something that is not a padless run. Choose another --out.")
     return summary

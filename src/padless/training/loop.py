@@ -50,10 +50,14 @@ class Stepped:
     lr: float
     grad_norm: float  # Before clipping.
     seconds: float
-    data_seconds: float  # Of those, spent waiting for data.
+    parts: dict[str, float]  # Where all time has gone since the step before, evaluation and saving included.
     loss_scale: float
     skipped: bool  # The loss or the gradient was not finite, so no update was made.
     figures: dict[str, Any]  # What else the network sums up, such as the loss by label.
+
+    def metrics(self) -> dict[str, Any]:
+        own = {name: value for name, value in vars(self).items() if name not in ("parts", "figures")}
+        return own | self.figures | {f"{part}_seconds": round(spent, 6) for part, spent in self.parts.items()}
 
 
 @dataclass(frozen=True)
@@ -80,27 +84,29 @@ def train(
 
     parallel.network.train()
     yield from evaluated()
-    started, waited = time.perf_counter(), feed.waited
-    for number, (step, batches) in enumerate(() if validation.is_over else feed, progress.step + 1):
+    started, clock = time.perf_counter(), parallel.ranks.clock
+    for number, (step, batches) in enumerate(() if validation.is_over else clock.fetching(feed), progress.step + 1):
         scale = progress.scale
-        watched = updater.watching(batches, number, scale.value * parallel.ranks.size)
+        watched = updater.watching(clock.fetching(batches), number, scale.value * parallel.ranks.size)
         shares = _accumulate(parallel, step, watched, scale.value, seed, number)
+        clock.enter("optimizer")
         sums, squares = _measure(parallel, shares, updater.weights, scale.value)
         (loss,), norm = sums.pop("loss"), math.sqrt(sum(squares))
         if finite := math.isfinite(loss) and math.isfinite(norm):
             updater.update(number, squares, scale.value)
             validation.copies.smooth(number)
         parallel.clear_gradients()
+        clock.enter("other")
         progress.step, progress.stream, progress.scale = number, step.state, scale.after(overflow=not finite)
         progress.skipped += not finite
         progress.failures = 0 if finite or (math.isfinite(loss) and scale.can_fall) else progress.failures + 1
-        costs = (time.perf_counter() - started, feed.waited - waited, scale.value, not finite)
+        costs = (time.perf_counter() - started, clock.take(), scale.value, not finite)
         yield Stepped(number, loss, step.tokens, step.targets, updater.rate(number), norm, *costs, step.figures(sums))
         _check_hope(progress, updater.steps)
         yield from evaluated()
         if validation.is_over:
             return
-        started, waited = time.perf_counter(), feed.waited
+        started = time.perf_counter()
 
 
 def _accumulate(
@@ -109,11 +115,12 @@ def _accumulate(
     """This rank's share of the step's loss and its other sums, leaving the gradient in the network."""
     found, ranks = defaultdict(list), parallel.ranks
     for place, batch in enumerate(batches):
+        ranks.clock.enter("forward")
         seed_device(step.device, int(draw(Purpose.DROPOUT, seed, number, ranks.rank, place)[0]))
         with parallel.passing(last=place == len(step) - 1):
             sums = parallel.network(batch, scale * ranks.size)
             share = torch.stack([sums[name] / max(1, count) for name, count in batch.counts.items()]).sum()
-            (share * (scale * ranks.size)).backward()  # The ranks' gradients are averaged.
+            parallel.backward(share * (scale * ranks.size))  # The ranks' gradients are averaged.
         for name, value in (sums | {"loss": share}).items():
             found[name].append(value.detach().view(-1))
     return {name: torch.stack(values).sum(0) for name, values in found.items()}

@@ -12,7 +12,7 @@ from padless.config.options import Precision
 from padless.errors import UserError
 from padless.files.ranks import local_world_size
 from padless.loading.batch import collate
-from padless.models.layers import layer_stack, weight_count
+from padless.models.layers import layer_stack
 from padless.planning.micro import Layout
 from padless.tasks.network import Network
 from padless.training.parallel import Parallel
@@ -42,23 +42,32 @@ def free_bytes(device: torch.device) -> int:
     return free // local_world_size()
 
 
-def check_fit(name: str, empty: Any, device: torch.device, states: int, shards: int, ranks: int) -> None:
+def check_fit(name: str, weights: int, empty: Any, device: torch.device, states: int, shards: int, ranks: int) -> None:
     """Before any weight is loaded. It counts only what is certain, so it refuses nothing that would fit."""
-    weights, stack = weight_count(empty), layer_stack(empty)
+    stack, trained = layer_stack(empty), sum(weight.numel() for weight in empty.parameters() if weight.requires_grad)
     # While it computes, a rank holds one layer, and all that lies outside the layers, whole and with gradients.
-    whole = 8 * (weights - weight_count(stack) + max(map(weight_count, stack), default=0))
-    state, free = 4 * weights * (2 + states), free_bytes(device)
+    whole = _bytes(empty) - _bytes(stack) + max(map(_bytes, stack), default=0)
+    state, free = _bytes(empty) + 4 * trained * states, free_bytes(device)
     if (needed := state // shards + whole * (shards > 1)) > free:
         enough = -(-state // max(1, free // 2 - whole))
         sharding = f"shard it over about {enough} GPUs (torchrun and --shard{'-size' * (1 < shards < ranks)})"
-        remedies = [sharding] * (free // 2 > whole) + ["pass --optimizer momentum"] * (
-            4 * weights * 3 // shards < free < state // shards
-        )
+        fitting = {
+            sharding: free // 2 > whole,
+            "pass --optimizer momentum": (_bytes(empty) + 4 * trained) // shards < free < state // shards,
+            "pass --lora-rank 16 --frozen-dtype 4bit": weights < free
+            and not any("scales" in n for n, _ in stack.named_parameters()),
+        }
+        remedies = [remedy for remedy, helps in fitting.items() if helps]
         raise UserError(
             f"{name}: its {weights / 1e9:.2f} billion weights need {needed / 1e9:.1f} GB on each rank with their "
             f"gradients and optimizer state, and {device} has {free / 1e9:.1f} GB free. "
             f"To make it fit, {', or '.join([*remedies, 'choose a smaller --model'])}."
         )
+
+
+def _bytes(module: torch.nn.Module) -> int:
+    """Of its weights and their gradients."""
+    return sum(weight.nbytes * (1 + weight.requires_grad) for weight in module.parameters())
 
 
 def fit_micro_tokens(parallel: Parallel, network: Network, layout: Layout, device: torch.device, longest: int) -> int:

@@ -1,6 +1,7 @@
 """A network on several ranks: a copy on each, or spread over them by FSDP2."""
 
 import warnings
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd import Variable
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -17,7 +19,8 @@ from torch.nn.parallel import DistributedDataParallel
 from padless.config.options import TrainingMachineOptions
 from padless.errors import UserError
 from padless.models.layers import layer_stack
-from padless.models.weights import allocate
+from padless.models.weights import allocate, stored_tensors
+from padless.training.clock import Clock
 from padless.training.ranks import Ranks
 
 
@@ -49,6 +52,13 @@ class Parallel:
         return (
             self.network.no_sync() if isinstance(self.network, DistributedDataParallel) and not last else nullcontext()
         )
+
+    def backward(self, loss: Tensor) -> None:
+        """Gradients are waited for in autograd's last callbacks. One that is queued sooner marks where that begins."""
+        self.ranks.clock.enter("backward")
+        if self.ranks.size > 1:
+            loss.register_hook(lambda _: Variable._execution_engine.queue_callback(self.ranks.clock.wait))
+        loss.backward()
 
     def reshard(self) -> None:
         """A pass with no way back leaves whole weights behind, which the next would use even if the shards change."""
@@ -90,6 +100,7 @@ def sharded(network: Any, weights: dict[str, Tensor], ranks: Ranks, shards: int,
     mesh = init_device_mesh(device.type, (ranks.size // shards, shards), mesh_dim_names=("copies", "shards"))
     for module in (*layer_stack(network.model), network):
         fully_shard(module, mesh=mesh if shards < ranks.size else mesh["shards"])
+        _time_exchanges(module, ranks.clock)
     if hasattr(network, "set_reduce_scatter_unused_params"):
         network.set_reduce_scatter_unused_params(True)
     elif any(isinstance(inner, nn.ModuleList) for layer in layer_stack(network.model) for inner in layer.modules()):
@@ -100,6 +111,27 @@ def sharded(network: Any, weights: dict[str, Tensor], ranks: Ranks, shards: int,
     return Parallel(network, ranks, shards)
 
 
-def gathered(model: nn.Module) -> dict[str, Any]:
+def _time_exchanges(module: nn.Module, clock: Clock) -> None:
+    """FSDP gathers and reduces in hooks of its own, on the module and on the tensors that enter and leave it."""
+
+    def hook(now: Callable[[], None] | None, on_the_way_back: Callable[[], None] | None) -> Any:
+        def run(_module: nn.Module, *values: Any) -> None:
+            if now:
+                now()
+            first = values[-1][0] if isinstance(values[-1], tuple) and values[-1] else values[-1]
+            if on_the_way_back and isinstance(first, Tensor) and first.requires_grad:
+                first.register_hook(lambda _: on_the_way_back())
+
+        return torch.compiler.disable(run)
+
+    module.register_forward_pre_hook(hook(clock.wait, None), prepend=True)
+    module.register_forward_pre_hook(hook(clock.resume, clock.wait))
+    module.register_forward_hook(hook(None, clock.wait), prepend=True)
+    module.register_forward_hook(hook(None, clock.resume))
+
+
+def gathered(model: nn.Module, *, but_frozen: bool) -> dict[str, Any]:
     """A sharded model's weights, whole on rank 0's host."""
+    if but_frozen:
+        return {name: weight.full_tensor().cpu() for name, weight in stored_tensors(model).items()}  # type: ignore[attr-defined]
     return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))

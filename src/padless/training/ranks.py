@@ -14,11 +14,11 @@ from torch import Tensor
 
 from padless.errors import UserError, cause, described
 from padless.files.ranks import world_size
+from padless.training.clock import Clock
 
 TIMEOUT = timedelta(minutes=30)  # For what all ranks do together.
-PATIENCE = timedelta(
-    days=7
-)  # For a rank that prepares, loads or uploads. Its death closes its sockets, and so is seen.
+# For a rank that prepares, loads or uploads. Its death closes its sockets, and so is seen.
+PATIENCE = timedelta(days=7)
 
 Result = TypeVar("Result")
 
@@ -30,6 +30,7 @@ class Team:
     rank: int = 0
     size: int = 1
     group: Any = None
+    clock: Clock = field(default_factory=Clock)
 
     def each(self, act: Callable[[], Result]) -> list[Result]:
         """Every rank's result. What the user can mend on one rank is raised on all."""
@@ -40,7 +41,8 @@ class Team:
             ours: Any = act()
         except (UserError, OSError) as error:
             ours = error if isinstance(error, UserError) else UserError(described(error))
-        dist.all_gather_object(outcomes, ours, self.group)
+        with self.clock.during("ranks"):
+            dist.all_gather_object(outcomes, ours, self.group)
         if failure := next((outcome for outcome in outcomes if isinstance(outcome, UserError)), None):
             raise failure
         return outcomes
@@ -61,7 +63,8 @@ class Ranks(Team):
     def summed(self, values: Tensor) -> Tensor:
         """In place, on the device."""
         if self.size > 1:
-            dist.all_reduce(values)
+            with self.clock.during("ranks"):
+                dist.all_reduce(values)
         return values
 
     def vote(self, values: list[int]) -> list[int]:
@@ -73,7 +76,8 @@ class Ranks(Team):
         if len(self._votes) == 1:
             return [0] * len(values)
         work, counted = self._votes.pop(0)
-        work.wait(TIMEOUT)
+        with self.clock.during("ranks"):
+            work.wait(TIMEOUT)
         return counted.tolist()
 
 
@@ -93,7 +97,7 @@ def joined(device: torch.device) -> Iterator[Ranks]:
             dist.init_process_group(backend, timeout=TIMEOUT, store=store, rank=rank, world_size=size)
         rank, size = dist.get_rank(), dist.get_world_size()
         main, saving = (dist.new_group(backend="gloo", timeout=PATIENCE) for _ in range(2))
-        yield (ranks := Ranks(rank, size, main, Team(rank, size, saving)))
+        yield (ranks := Ranks(rank, size, main, saving=Team(rank, size, saving)))
         ranks.each(lambda: None)
     except RuntimeError as error:
         if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():

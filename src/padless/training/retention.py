@@ -24,10 +24,10 @@ def prune(folder: Folder, keep_last: int, progress: Progress, damaged: Collectio
             folder.remove(f"{checkpoints.CHECKPOINTS}/{name}", first=checkpoints.MANIFEST)
 
 
-def check_space(run: RunFolder, options: CheckpointOptions, weights: int, states: int, export: Export) -> None:
-    """Refuse a disk that cannot hold the least that the run will write."""
+def check_space(run: RunFolder, options: CheckpointOptions, weights: int, numbers: int, export: Export) -> None:
+    """Refuse a disk that cannot hold the least that the run will write. A checkpoint holds so many `numbers`."""
     there = len(checkpoints.steps_in(run.folder))
-    model, one = weights * DTYPES[export.dtype].itemsize, 4 * weights * (1 + states) * bool(options.keep_last)
+    model, one = weights * DTYPES[export.dtype].itemsize, 4 * numbers * bool(options.keep_last)
     least, most = model + one, model + one * max(1, options.keep_last + 1 - there)
     if run.folder.is_remote:  # Each is only staged on the disk.
         least = most = max(model, one // run.hosts)

@@ -62,8 +62,9 @@ class Saver:
             try:
                 for event in events:
                     if self._is_due(event):
-                        self._collect()
-                        self._pending = thread.submit(self._write, *self._snapshot(copied=True))
+                        with self._ranks.clock.during("saving"):
+                            self._collect()
+                            self._pending = thread.submit(self._write, *self._snapshot(copied=True))
                     elif not self._ranks.rank and time.monotonic() > self._due:
                         self._watch.saves_wanted = self._begun + 1
                     if self._pending and self._pending.done():
@@ -71,6 +72,7 @@ class Saver:
                     yield event
             except (Stopped, ScoringFailed) as stop:
                 stopped = stop
+            self._ranks.clock.enter("saving")
         self._collect()
         if self._saved != progress.step > self._about.definition.first_step and self._may_save():
             failure = self._write(*self._snapshot(copied=False))

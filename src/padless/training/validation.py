@@ -29,7 +29,7 @@ class Validation:
         is_due = not done or step == steps or (every and step % every == 0)
         if not self.evaluate or not is_due or (done and done[-1]["step"] == step):
             return None
-        with self.using(SMOOTHED):
+        with self.parallel.ranks.clock.during("evaluation"), self.using(SMOOTHED):
             done.append({"step": step, **asdict(score := self.evaluate(step))})
             for metric in self.options.metrics or ():
                 if improvements(done, metric)[-1:] == [True]:

@@ -1,0 +1,96 @@
+"""`export`: checkpoints to a model, or a store to Parquet."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from padless.api.networks import unquantised
+from padless.api.sources import find_source
+from padless.config.commands import ExportConfig
+from padless.config.options import ModelOptions
+from padless.errors import UserError, warn
+from padless.files import hub
+from padless.files.folders import Folder, open_folder
+from padless.files.paths import cache_folder
+from padless.models.export import Export
+from padless.models.source import Source, open_source
+from padless.models.weights import allocate, empty_model
+from padless.planning.account import Account, select
+from padless.planning.tables import write_parquet
+from padless.reports.card import card_scores
+from padless.store.copies import store_folder
+from padless.store.store import Store
+from padless.training import checkpoints
+from padless.training.checkpoints import Checkpoint
+from padless.training.definition import Definition
+from padless.training.layout import ADAPTER_MARK, MODEL_MARK
+from padless.training.ranks import Ranks
+
+
+def export(config: ExportConfig) -> int | tuple[int, Account]:
+    """Returns a checkpoint's step or, of a store, the rows written and what became of its tokens."""
+    cache = cache_folder(config.cache_dir)
+    if (out := open_folder(config.out, cache)).names():
+        raise UserError(f"{out}: already holds something. Choose another --out.")
+    if store := len(config.folders) == 1 and store_folder(config.folders[0], cache):
+        return _parquet(config, Store(store), out)
+    return _model(config, out, cache)
+
+
+def _parquet(config: ExportConfig, store: Store, out: Folder) -> tuple[int, Account]:
+    if config.pack and not config.max_length:
+        raise UserError("--pack needs the length of a row. Add --max-length.")
+    data, file = select(store, config.max_length or 2**31 - 1), out.local
+    if held := len(data.store) - data.selection.tally.examples:
+        warn(f"{held:,} examples that the store holds out are not exported.")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    rows = write_parquet(data, file, config.max_length if config.pack else None)
+    out.send(file, "")
+    out.forget("")
+    return rows, data.account
+
+
+def _model(config: ExportConfig, out: Folder, cache: Path) -> int:
+    read = [checkpoints.read_named(folder, cache, Ranks()) for folder in config.folders]
+    about, files = read[-1][0], read[-1][1] / checkpoints.ABOUT_MODEL
+    for folder, (other, _) in zip(config.folders, read, strict=True):
+        if _origin(other.definition) != _origin(about.definition):
+            raise UserError(
+                f"{folder}: is of another model than {config.folders[-1]}. Average the checkpoints of one run."
+            )
+    options, step = about.definition.options, about.progress.step
+    saved = open_source(ModelOptions(name=str(files), trust_remote_code=config.trust_remote_code), options["--task"])
+    plan = Export(options["--save-dtype"], hub.read_files(files, ("**/*",)))
+    plan = plan.in_precision(config.save_dtype or plan.dtype)
+    if len(read) == 1 and config.which == "model":
+        plan = plan.with_card(card_scores(about.progress.evaluations, step))
+    if about.adapter:
+        model = unquantised(_base(about, saved, cache), about.adapter, plan.dtype)
+    elif config.adapter:
+        raise UserError(f"{config.folders[-1]}: is of a run without LoRA, so has no adapter. Leave out --adapter.")
+    else:
+        allocate(model := empty_model(saved), torch.device("cpu"))
+        model.tie_weights()
+    weights = checkpoints.state_of(model.get_base_model() if about.adapter else model)
+    checkpoints.load_mean([path for _, path in read], weights, config.which)
+    with out.writing("", last=ADAPTER_MARK if config.adapter else MODEL_MARK) as target:
+        (plan.save_adapter if config.adapter else plan.save)(model, target.resolve())
+    return step
+
+
+def _base(about: Checkpoint, saved: Source, cache: Path) -> Source:
+    """A LoRA checkpoint holds no frozen weight, so they come from where the run found them."""
+    assert about.base
+    source = find_source(replace(about.base, trust_remote_code=saved.options.trust_remote_code), saved.task, cache)
+    source = source.grown(saved.config.get_text_config().vocab_size)
+    if source.digest() != about.definition.inputs["starting model"]:
+        raise UserError(f"{about.base.name}: has changed since this adapter was trained on it. Restore it.")
+    return source
+
+
+def _origin(run: Definition) -> list[Any]:
+    """Only weights that began alike can be averaged."""
+    seed = [run.options["--seed"]] if run.options["--from-scratch"] or run.options.get("--lora-rank") else None
+    return [run.inputs["starting model"], run.inputs["vocabulary"], run.options.get("--lora-rank"), seed]

@@ -1,0 +1,71 @@
+"""The arithmetic that training needs on real tokens, and the rate at which a device can do it."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from padless.loading.batch import MicroBatch
+from padless.models.layers import layer_stack, weight_count
+
+
+@dataclass(frozen=True)
+class Work:
+    """A weight takes 2 FLOPs forward and 2 for each gradient. Adapters, norms and recomputing are not counted."""
+
+    source: float  # For a token of an encoder-decoder's source,
+    token: float  # any other token,
+    target: float  # a target,
+    sight: float  # and a token that another attends to, in one layer.
+    windows: list[float]  # Of each layer.
+    causal: bool
+
+    @staticmethod
+    def of(model: Any, *, causal: bool, frozen: bool) -> "Work":
+        """From a stock model, which may be empty."""
+        text, each = model.config.get_text_config(), 4 if frozen else 6
+        experts = next(filter(None, (getattr(text, f"num_{name}experts", 0) for name in ("", "local_"))), 1)
+        active = min(1, getattr(text, "num_experts_per_tok", experts) / experts)
+        layers, encoding = layer_stack(model), set(model.get_encoder().modules() if text.is_encoder_decoder else ())
+        sides = [0.0, 0.0]
+        for layer in layers:
+            for name, weight in layer.named_parameters():
+                of_source = layer in encoding or "encoder_attn.k" in name or "encoder_attn.v" in name
+                sides[of_source] += weight.numel() * (weight.ndim > 1) * (active if ".experts." in f".{name}" else 1)
+        window = getattr(text, "sliding_window", None) or np.inf
+        kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * len(layers)
+        windows = [{"sliding_attention": window, "full_attention": np.inf}.get(kind, 0) for kind in kinds]
+        width = (getattr(text, "head_dim", 0) or 0) * getattr(text, "num_attention_heads", 0)
+        width = width or model.get_input_embeddings().weight.shape[1]
+        head = weight_count(model.get_output_embeddings())
+        return Work(each * sides[True], each * sides[False], each * head, 12 * width, windows, causal)
+
+    def __call__(self, batch: MicroBatch) -> float:
+        real = len(batch.example_ids)  # A filler comes after the pieces.
+        lengths = batch.lengths[:real].astype(float)
+        flops = self.token * lengths.sum() + self.target * len(batch.target_ids)
+        if batch.source:  # Half of the layers are taken for each side's.
+            sources = batch.source.lengths[:real].astype(float)
+            sights = (sources**2 + lengths**2 / 2 + sources * lengths).sum() * len(self.windows) / 2
+            return float(flops + self.source * sources.sum() + self.sight * sights)
+        beyond = np.maximum(lengths - np.array(self.windows)[:, None], 0)
+        return float(flops + self.sight * (lengths**2 - beyond**2).sum() / (2 if self.causal else 1))
+
+
+def matrix_rate(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
+    """FLOP/s of `torch.mm` on squares, which grow for as long as there is time, and are then repeated."""
+    size, most = 128, 2048 if device.type == "cpu" else 8192
+    deadline, rates = time.perf_counter() + seconds, list[float]()
+    while True:
+        left = torch.randn(size, size, device=device).to(dtype)
+        (product := left @ left)[0, 0].item()
+        began = time.perf_counter()
+        for _ in range(4):
+            torch.mm(left, left, out=product)
+        product[0, 0].item()
+        rates.append(8 * size**3 / (took := time.perf_counter() - began))
+        if (left_over := deadline - time.perf_counter()) < took:
+            return max(rates)
+        size *= 2 if size < most and left_over > 10 * took else 1

@@ -1,0 +1,42 @@
+"""The tokens that a run's pieces would take in a trainer that pads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from padless.planning.pieces import Pieces
+from padless.store.index import Integers
+
+MOST_PIECES, MOST_STEPS = 2_000_000, 20_000
+GROUPED_BATCHES = 50  # That transformers' length grouping sorts at a time.
+
+
+@dataclass(frozen=True)
+class Costs:
+    batch: int
+    padless: int
+    padding: int  # To the longest of each batch.
+    length_grouping: int
+    padded_to_limit: int
+    is_estimate: bool  # Scaled up from the first steps.
+
+
+def costs(step: Callable[[int], Pieces], numbers: range, batch: int, max_length: int, *, pairs: bool) -> Costs:
+    """Of the steps with these numbers, in their order. Each side of a pair is padded by itself."""
+    steps, seen = list[Pieces](), 0
+    for number in numbers[:MOST_STEPS]:
+        steps.append(step(number))
+        if (seen := seen + len(steps[-1])) > MOST_PIECES:
+            break
+    pieces, scale = Pieces.join(steps), len(numbers) / len(steps)
+    sides = np.stack([pieces.sizes - pieces.targets, pieces.targets] if pairs else [pieces.sizes])
+    grouped = np.lexsort([-pieces.sizes, np.arange(len(pieces)) // (GROUPED_BATCHES * batch)])
+    totals = (sides.sum(), _padded(sides, batch), _padded(sides[:, grouped], batch), sides.size * max_length)
+    padless, padding, grouping, to_limit = (round(int(total) * scale) for total in totals)
+    return Costs(batch, padless, padding, grouping, to_limit, scale > 1)
+
+
+def _padded(sides: Integers, batch: int) -> int:
+    firsts = np.arange(0, sides.shape[1], batch)
+    return int((np.maximum.reduceat(sides, firsts, axis=1) * np.diff(firsts, append=sides.shape[1])).sum())

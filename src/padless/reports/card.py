@@ -1,0 +1,83 @@
+"""A saved model's README.md. It is meant to be published, so it names files without their folders or addresses."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import yaml
+
+from padless.config.commands import TrainConfig
+from padless.config.tree import Leaf, leaves
+from padless.files.urls import is_url, place_of
+from padless.reports.runs import shown
+from padless.reports.scores import describe_score
+from padless.reports.terminal import count, harmless
+from padless.store.manifest import Ledger
+from padless.version import __version__
+
+FILES_NAMED = 5
+_PIPELINES = {"causal": "text-generation", "masked": "fill-mask", "translation": "translation"}
+
+
+def card(config: TrainConfig, steps: int, ledgers: Sequence[Ledger], stops: list[str]) -> str:
+    """All but the scores."""
+    model = config.model
+    head = {"library_name": "transformers", "pipeline_tag": _PIPELINES[config.task], "tags": ["padless"]}
+    head |= {"base_model": model.name} if model.revision and not model.from_scratch else {}
+    origin = _code(model.name if model.revision else _name(model.name))
+    lines = [
+        f"---\n{yaml.safe_dump(head, sort_keys=False)}---\n\n# Model card\n",
+        f"{'Trained from scratch with the config of' if model.from_scratch else 'Tuned from'} {origin}"
+        f"{' with LoRA' * bool(config.lora.rank)} by padless {__version__}, in a run of {count(steps, 'step')}."
+        + f" It stops on {', '.join(map(_code, stops))}."
+        * (config.task == "causal"),
+        "\n## Data\n\n| Files | Records read | Kept | Tokens | Targets |\n|---|---|---|---|---|",
+    ]
+    for data, ledger in zip(config.sources or [config.data], ledgers, strict=True):
+        paths = (*data.paths, *(data.target or ()))
+        names = ", ".join(_code(_name(path)) for path in paths[:FILES_NAMED]) + ", ..." * (len(paths) > FILES_NAMED)
+        numbers = (ledger.records_read, ledger.records_kept, ledger.tokens, ledger.targets)
+        lines.append(f"| {names} | {' | '.join('streamed' if config.plan.stream else f'{n:,}' for n in numbers)} |")
+    lines.append("\n## Settings\n\n| Option | Value |\n|---|---|")
+    lines += [
+        f"| `{leaf.flag}` | {_code(shown(_listed(leaf, config)))} |"
+        for leaf in leaves(TrainConfig)
+        if _is_told(leaf, config)
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def card_scores(evaluations: Sequence[dict[str, Any]], step: int) -> str:
+    """Of the weights of this step, and from before training."""
+    scores = [one for one in evaluations if one is evaluations[0] or one["step"] == step]
+    lines = [f"- Held-out at step {one['step']:,}: {describe_score(one)}" for one in scores]
+    for one in scores[-1:]:
+        lines += [f"  - {_code(name)}: {describe_score(score)}" for name, score in one["sets"].items()]
+        lines += [f"  - {name}: {_code(signature)}" for name, signature in one["signatures"].items()]
+    return (
+        f"\n## Scores\n\nThese are the weights of step {step:,}.\n\n"
+        + "\n".join(lines or ["Nothing was held out."])
+        + "\n"
+    )
+
+
+def _is_told(leaf: Leaf, config: TrainConfig) -> bool:
+    """What defines the run, and is derived or not as usual."""
+    is_own = not (leaf.about.free or leaf.about.names_input or leaf.flag == "--from-checkpoint")
+    return is_own and (leaf.value(config) != leaf.default or leaf.flag in ("--task", "--optimizer", "--seed"))
+
+
+def _listed(leaf: Leaf, config: TrainConfig) -> Any:
+    return list(value) if isinstance(value := leaf.value(config), tuple) else value
+
+
+def _name(path: str) -> str:
+    return PurePosixPath(place_of(path)).name if is_url(path) else Path(path).name or path
+
+
+def _code(text: str) -> str:
+    """A code span, which no content can end and which stays in its cell."""
+    text = harmless(text).replace("\n", "\\n").replace("|", "\\|")
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

@@ -1,0 +1,135 @@
+"""`compare`, `report` and the model card."""
+
+import json
+import os
+import shutil
+import subprocess
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+from huggingface_hub import ModelCard
+
+from padless import api
+from padless.cli.flags import read_command
+from padless.reports.comparison import mean_loss
+from padless.reports.runs import SavedRun
+from tests.support import documents, jsonl, read_jsonl
+
+HOSTILE = "<img src=x onerror=alert(1)>$\\frac$ `|\x1b[31m 中文"
+RECORDS = documents([30, 2, 9, 17, 1, 12, 5, 21])
+
+
+def command(model, out, *flags):
+    return ["train", "--model", model, "--data", jsonl("a.jsonl", RECORDS), "--out", out, "--epochs", 2, *flags]
+
+
+@pytest.fixture
+def runs(cli, llama):
+    """The second is a mixture with a hostile name, field, label and file."""
+    cli(*command(llama, "one", "--step-tokens", 64, "--eval-fraction", 0.2))
+    odd = jsonl("<b>`a|.jsonl", [record | {HOSTILE: 1} for record in RECORDS])
+    sources = [{"name": "a", "data": "a.jsonl"}, {"name": "<i>b", "label": "_" + HOSTILE, "data": odd}]
+    Path("mix.yaml").write_text(json.dumps(sources))
+    cli("train", "--model", llama, "--sources", "mix.yaml", "--out", "<u>two", "--step-tokens", 128, "--lr", 0.01)
+    return "one", "<u>two"
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.attributes, self.text = [], [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.text += data + "\n"
+
+
+def test_loss_at_equal_tokens_weighs_steps_by_their_targets_inside():
+    steps = [{"tokens": 10, "targets": 1, "loss": 4.0}, {"tokens": 20, "targets": 18, "loss": 1.0}]
+    run = SavedRun("", {}, {}, [*steps, {"tokens": 10, "targets": 5, "loss": None}], True)
+    assert (mean_loss(run, 0, 20), mean_loss(run, 20, 40), mean_loss(run, 30, 40)) == (pytest.approx(1.3), 1.0, None)
+
+
+def test_compare_lists_what_differs_and_nothing_else(cli, llama):
+    cli(*command(llama, "one", "--step-tokens", 64))
+    jsonl("a.jsonl", RECORDS)
+    cli(*command(llama, "two", "--step-tokens", 128, "--seed", 1))
+    found, steps = cli.json("compare", "one", "two"), read_jsonl("two/metrics.jsonl")
+    assert found["settings"] == {"seed": [0, 1], "plan.step_tokens": [64, 128]}
+    assert found["tokens_per_update"][1] == sum(step["tokens"] for step in steps) / len(steps)
+    assert found["tokens_per_second"][1] == pytest.approx(
+        sum(s["tokens"] for s in steps[1:]) / sum(s["seconds"] for s in steps[1:])
+    )
+    assert found["loss"][-1]["to"] == found["tokens"][0] == found["tokens"][1]
+    jsonl("a.jsonl", RECORDS[1:])
+    cli("train", "one/run.yaml", "--out", "three")
+    assert cli.json("compare", "one", "three")["settings"] == {"data (content)": ["A", "B"]}
+    assert "holds no run" in cli.fails("compare", "one", "absent") and "second" in cli.fails("compare", "one")
+
+
+def test_the_page_has_every_part_loads_nothing_and_keeps_text_as_text(cli, runs):
+    assert "\x1b" not in (printed := cli("compare", *runs)) and "<img src=x" in printed
+    cli("report", *runs, "--out", "pages/r.html")
+    page = Page(Path("pages/r.html").read_text())
+    titles = ("Loss by source", "Learning rate", "Gradient norm", "Tokens a second", "Where the time went", "Lengths")
+    assert all(
+        title in page.text for title in (*titles, "8 read = 8 kept", "packed: equal", "optimizer.lr", "held out")
+    )
+    assert page.tags.count("svg") == 10 and not {"script", "img", "link", "b", "i", "u"} & {*page.tags}
+    assert all(value.startswith("#") for name, value in page.attributes if name.endswith(("href", "src")))
+    assert "_" + HOSTILE.replace("\x1b", "\\x1b") in page.text and "\x1b" not in page.text
+    assert "ends in .html" in cli.fails("report", "one", "--out", "one/run.json")
+
+
+def test_a_run_in_progress_is_reported_and_left_undisturbed(cli, llama):
+    run = api.train(read_command([*map(str, command(llama, "run", "--step-tokens", 64, "--eval-fraction", 0.2))])[1])
+    for done in range(3):
+        next(run.events)
+        shutil.copytree("run", f"copy{done}")
+        with Path(f"copy{done}/metrics.jsonl").open("a") as metrics:
+            metrics.write('{"step": 9, "lo')
+        cli("report", "run", f"copy{done}")
+        assert (
+            Page(text := Path("report.html").read_text()).text.count(f"unfinished at step {done} of {run.steps}") == 2
+        )
+        assert ("Where the time went" in text) == bool(done)
+    list(run.events)
+    assert len(read_jsonl("run/metrics.jsonl")) == run.steps
+
+
+def test_no_password_of_a_url_is_shown(cli, llama):
+    cli(*command(llama, "run", "--steps", 1))
+    secret = Path("run/run.yaml").read_text().replace("a.jsonl", "https://me:hush@example.org/a.jsonl?token=hush")
+    Path("run/run.yaml").write_text(secret.replace("paths: null", "paths: ['x=s3://me:hush@bucket/b']"))
+    cli("report", "run")
+    assert "example.org/a.jsonl" in (text := Path("report.html").read_text()) and "hush" not in text
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
+def test_chromium_builds_the_page_from_text_alone(cli, runs, tmp_path):
+    cli("report", *runs)
+    quiet = ("gpu", "quic", "background-networking", "component-update", "sync")
+    flags = ["--headless", "--no-first-run", *(f"--disable-{name}" for name in quiet), f"--user-data-dir={tmp_path}/c"]
+    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", *["--no-sandbox"] * (os.geteuid() == 0)]
+    shown = subprocess.run(
+        ["chromium", *flags, "--dump-dom", (tmp_path / "report.html").as_uri()],
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert (page := Page(shown.stdout)).tags.count("svg") == 10 and "img" not in page.tags and "<img src=x" in page.text
+
+
+def test_each_saved_model_has_a_card_with_its_data_settings_and_scores(cli, runs, tmp_path):
+    card, last = ModelCard.load("one/model/README.md"), json.loads(Path("one/run.json").read_text())["evaluations"][-1]
+    assert (card.data.library_name, card.data.pipeline_tag) == ("transformers", "text-generation")
+    assert "| `a.jsonl` | 8 | 8 |" in card.text and "| `--step-tokens` | `64` |" in card.text
+    assert f"step {last['step']}: loss {last['loss']:.4f}" in card.text and str(tmp_path.parent) not in card.text
+    assert "| `` <b>`a\\|.jsonl `` |" in Path("<u>two/model/README.md").read_text()
+    cli("export", f"one/checkpoints/step-{last['step']}", "--out", "again")
+    assert Path("again/README.md").read_text() == Path("one/model/README.md").read_text()
