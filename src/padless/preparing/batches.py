@@ -1,7 +1,7 @@
 """A batch of records to rows of a shard: the work of one process, with every record accounted for."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from padless.encoding.shapes import Chat, Content, Dropped
 from padless.encoding.tokenizer import Rules
 from padless.errors import RecordError, UserError
 from padless.readers.read import Reader
-from padless.readers.record import Record
+from padless.readers.record import Record, malformed
 from padless.store.shards import to_rows
 
 MALFORMED = "malformed"
@@ -55,11 +55,6 @@ class Encoded:
     kept: list[int]  # The place in the batch of each row's record.
 
 
-def malformed(name: str, entry: dict[str, Any]) -> UserError:
-    item = f"record {entry['record']}: " if "record" in entry else ""
-    return UserError(f"{name}:{entry['line']}: {item}{entry['detail']}, or pass --on-error skip.")
-
-
 class BatchEncoder:
     def __init__(self, rules: Rules, options: DataOptions, vocabulary: int) -> None:
         if rules.masks and options.text_unit is None:  # As BERT's corpora are written.
@@ -71,10 +66,11 @@ class BatchEncoder:
         self.encoder: Any = (PairEncoder if rules.sides else MaskedEncoder if rules.masks else Encoder)(rules, options)
         self._options, self._vocabulary = options, vocabulary
         self._rewrite = Rewriter(options) if options.templates or options.transform else None
-        self._known: Collection[str] = self._rewrite.known if self._rewrite else self.encoder.shapes.known
 
     def reader(self) -> Reader:
-        return Reader(self._options, self._known)
+        if self._rewrite:
+            return Reader(self._options, self._rewrite.known)
+        return Reader(self._options, self.encoder.shapes.known, pairs=isinstance(self.encoder, PairEncoder))
 
     def __call__(self, batch: Batch) -> Encoded:
         options, encoder, faults = self._options, self.encoder, dict[int, dict[str, str]]()

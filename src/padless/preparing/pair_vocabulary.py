@@ -1,5 +1,6 @@
 """The vocabulary of a new translation model: its store's, another tool's, or one learnt once from the data."""
 
+import hashlib
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,12 +9,11 @@ from pathlib import Path
 from padless.config.options import DataOptions
 from padless.encoding import vocabularies
 from padless.encoding.pairs import LANGUAGE_CODE, Pair, PairShapes
-from padless.errors import RecordError, UserError
+from padless.errors import UserError
 from padless.files import hub
 from padless.files.atomic import locked, staged_folder
 from padless.files.folders import fetched
 from padless.files.inputs import Input, expand
-from padless.preparing.batches import malformed
 from padless.preparing.groups import digest
 from padless.readers.read import Reader
 from padless.store.copies import store_folder
@@ -22,46 +22,39 @@ from padless.store.manifest import TOKENIZER
 VOCABULARIES = "vocabularies"  # In the cache.
 SAMPLE_PAIRS = 500_000
 _PIECES = (".spm", ".model")
+_DECIDING = (
+    *("vocab_size", "separate_vocabs", "pretokenized", "draw_seed", "source_prefix"),
+    *("format", "encoding", "source_lang", "target_lang", "prompt_field", "answer_field", "literal_quotes"),
+)
 
 
 def pairs_in(inputs: Sequence[Input], options: DataOptions) -> Iterator[Pair]:
     """Empty ones too."""
     shapes = PairShapes(options)
-    reader = Reader(options, shapes.known)
-    for file in inputs:
-        for record in reader.records(file):
-            try:
-                yield shapes.recognise(record.fields(options.max_depth))
-            except RecordError as error:
-                if options.on_error == "stop":
-                    raise malformed(file.name, {**record.where(), "detail": error}) from None
+    return filter(None, Reader(options, shapes.known, pairs=True).parsed(inputs, shapes.recognise))
 
 
 def vocabulary_for(
     tokenizer: str | None, datas: Sequence[DataOptions], cache: Path, given: Sequence[Input] = ()
 ) -> str:
     """A tokenizer's name or folder."""
-    options, named = datas[0], tokenizer and Path(tokenizer).expanduser()
+    options = datas[0]
     files = [Path(fetched(name, cache)).expanduser() for name in options.vocabs or ()]
-    if (
-        named
-        and named.is_file()
-        and (options.pretokenized or named.suffix in _PIECES)
-        and named.name != "tokenizer.json"
-    ):
+    if tokenizer:
+        named = Path(tokenizer).expanduser()
+        is_vocabulary = named.suffix in _PIECES or (options.pretokenized and named.name != "tokenizer.json")
+        if not (is_vocabulary and named.is_file()):
+            return tokenizer
         files = [named]
-    elif tokenizer:
-        return tokenizer
     if not files and (store := len(options.paths) == 1 and not given and store_folder(options.paths[0], cache)):
         return str(store / TOKENIZER)
     sources = [] if files else [(given or expand(data.paths, targets=data.target), data) for data in datas]
-    if once := next(
-        (file for inputs, _ in sources for file in inputs if not file.stamp and not isinstance(file.rows, list)), None
-    ):
+    every = [file for inputs, _ in sources for file in inputs]
+    if once := next((file for file in every if not file.stamp and not isinstance(file.rows, list)), None):
         raise UserError(f"{once.name}: cannot be read twice, as learning a vocabulary needs. Save it as a file.")
     key = [
-        [file.read_bytes().hex() for file in files],
-        [[file.place, file.size, file.stamp or repr(file.rows)] for inputs, _ in sources for file in inputs],
+        [hashlib.sha256(file.read_bytes()).hexdigest() for file in files],
+        [[file.place, file.size, file.stamp or repr(file.rows)] for file in every],
         [[getattr(data, name) for name in _DECIDING] for data in datas],
     ]
     folder = cache / VOCABULARIES / digest(key)[:24]
@@ -70,22 +63,11 @@ def vocabulary_for(
             pairs = (pair for inputs, data in sources for pair in pairs_in(inputs, data) if pair.source and pair.target)
             if options.source_prefix:
                 pairs = (Pair(f"{options.source_prefix.strip()} {pair.source}", pair.target) for pair in pairs)
-            made = (
-                _converted(files)
-                if files
-                else _words(pairs, options)
-                if options.pretokenized
-                else _pieces(pairs, options)
-            )
+            learn = _words if options.pretokenized else _pieces
+            made = _converted(files) if files else learn(pairs, options)
             with staged_folder(folder) as staging:
                 hub.write_files(staging, made)
     return str(folder)
-
-
-_DECIDING = (
-    *("vocab_size", "separate_vocabs", "pretokenized", "draw_seed", "source_prefix"),
-    *("format", "encoding", "source_lang", "target_lang", "prompt_field", "answer_field", "literal_quotes"),
-)
 
 
 def _converted(files: Sequence[Path]) -> dict[str, bytes]:
@@ -104,7 +86,8 @@ def _words(pairs: Iterator[Pair], options: DataOptions) -> dict[str, bytes]:
 
 def _pieces(pairs: Iterator[Pair], options: DataOptions) -> dict[str, bytes]:
     """From a seeded sample, and from every character of all the data."""
-    draws, sample = random.Random(options.draw_seed), list[Pair]()
+    draws = random.Random(options.draw_seed)
+    sample: list[Pair] = []
     codes: set[str] = set()  # Marian's tokenizer reads one such as >>de<< as a single token.
     characters = [set[str]() for _ in range(1 + options.separate_vocabs)]
     for seen, pair in enumerate(pairs):

@@ -17,9 +17,10 @@ from padless.encoding.encoder import Kind
 from padless.encoding.pairs import DIRECTION
 from padless.errors import UserError
 from padless.files.atomic import staged_file
-from padless.preparing.batches import MALFORMED, UNUSED_FIELDS_SHOWN, Counts, malformed
+from padless.preparing.batches import MALFORMED, UNUSED_FIELDS_SHOWN, Counts
 from padless.preparing.duplicates import mark_duplicates
 from padless.preparing.groups import Group, ShardFiles, Summary
+from padless.readers.record import malformed
 from padless.readers.text import LOOKS_LIKE
 from padless.store.manifest import DROPPED, DUPLICATES, Ledger, ShardEntry
 from padless.store.shards import Shard

@@ -12,11 +12,10 @@ from padless.config.options import ReadOptions
 from padless.encoding import bare
 from padless.encoding.shapes import Shapes, texts_of, well_formed
 from padless.encoding.words import parts
-from padless.errors import RecordError, UserError, cause
+from padless.errors import UserError, cause
 from padless.files.atomic import staged_folder
 from padless.files.inputs import Input, expand
 from padless.files.paths import is_vacant
-from padless.preparing.batches import malformed
 from padless.readers.read import Reader
 
 _END = "<|endoftext|>"
@@ -66,15 +65,11 @@ def _untrained(config: TokenizerConfig, extra: list[str]) -> tuple[Any, Any]:
 
 def _texts(inputs: list[Input], options: ReadOptions, counts: Counter[str]) -> Iterator[str]:
     shapes = Shapes(options)
-    reader = Reader(options, shapes.known)
-    for file in inputs:
-        for record in reader.records(file):
-            counts["read"] += 1
-            try:
-                texts = [well_formed(text) for text in texts_of(shapes.recognise(record.fields(options.max_depth)))]
-            except RecordError as error:
-                if options.on_error == "stop":
-                    raise malformed(file.name, {**record.where(), "detail": error}) from None
-                continue
-            counts["used"] += bool(texts)
-            yield from (part for text in texts for part in parts(text))
+
+    def texts_in(record: dict[str, Any]) -> list[str]:
+        return [well_formed(text) for text in texts_of(shapes.recognise(record))]
+
+    for texts in Reader(options, shapes.known).parsed(inputs, texts_in):
+        counts["read"] += 1
+        counts["used"] += bool(texts)
+        yield from (part for text in texts or () for part in parts(text))

@@ -21,12 +21,13 @@ def read_columns(file: Any, parquet: bool, options: ReadOptions, known: Collecti
         schema, batches = _parquet(file, options, known) if parquet else _arrow(file)
         blank, lines = dict.fromkeys(schema.names), count(1)
         wanted = [name for name in schema.names if tidy(name) in known]
+        types = {name: schema.field(name).type for name in wanted}
         for batch in batches:
             batch = batch.select(wanted)
             batch.validate(full=True)
             for start in range(0, batch.num_rows, _ROWS):
                 for row in batch.slice(start, _ROWS).to_pylist():
-                    row = {name: _typed(value, schema.field(name).type) for name, value in row.items()}
+                    row = {name: _typed(value, types[name]) for name, value in row.items()}
                     yield _record(next(lines), blank | row, options, known, drop_nulls=False)
     except Unreadable:
         raise

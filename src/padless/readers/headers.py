@@ -27,7 +27,8 @@ def find_header(head: list[str], known: Collection[str]) -> tuple[int, str, list
         width = len(tables[delimiter][place])
         return width in above or (width == 1 and len(above) > 1)
 
-    sure, doubtful = list[_Line](), list[_Line]()
+    sure: list[_Line] = []
+    doubtful: list[_Line] = []
     for place in sorted(set.intersection(*map(set, tables.values()))):  # Any other line lies inside a quoted cell.
         lines = [
             _Line(place, d, rows[place], sum(name in known for name in {*map(tidy, rows[place])} if name))

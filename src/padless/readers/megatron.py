@@ -13,6 +13,7 @@ MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # The magic, the version, the type's code, the sequences and the documents' edges.
 _TYPES = {1: "u1", 2: "i1", 3: "i2", 4: "i4", 5: "i8", 6: "f8", 7: "f4", 8: "u2"}
 _AT_ONCE = 2**16
+_NOT_WHOLE = "this document holds numbers that are not whole. Give token ids"
 
 
 def read_megatron(index: Any, index_size: int, tokens: Any, tokens_size: int) -> Iterator[Record]:
@@ -31,17 +32,17 @@ def read_megatron(index: Any, index_size: int, tokens: Any, tokens_size: int) ->
     if not sequences:
         return
     kind = np.dtype("<" + _TYPES[code])
-    size, pointer = (int(column(at, of, sequences - 1, sequences)[0]) for at, of in ((0, "i4"), (4 * sequences, "i8")))
+    size = column(0, "i4", sequences - 1, sequences).item()  # Of the last sequence.
+    pointer = column(4 * sequences, "i8", sequences - 1, sequences).item()
     if kind.kind == "f" and size and (tokens_size - pointer) / size in (4, 8):  # Forks differ on these two codes.
         kind = np.dtype(f"<f{(tokens_size - pointer) // size}")
-    if tokens_size != pointer + size * kind.itemsize:
-        raise Unreadable(
-            f"its .bin has {tokens_size:,} bytes for {pointer + size * kind.itemsize:,}. Fetch both again."
-        )
+    if tokens_size != (expected := pointer + size * kind.itemsize):
+        raise Unreadable(f"its .bin has {tokens_size:,} bytes for {expected:,}. Fetch both again.")
 
     line = done = 0
     for first in range(0, max(1, edges), _AT_ONCE):
-        ends = column(12 * sequences, "i8", first, min(edges, first + _AT_ONCE))[not first :]
+        ends = column(12 * sequences, "i8", first, min(edges, first + _AT_ONCE))
+        ends = ends if first else ends[1:]  # The first edge ends nothing.
         if first + _AT_ONCE >= edges and sequences not in ends:  # A writer that left its last document open.
             ends = np.append(ends, sequences)
         if (np.diff(ends, prepend=done) < 0).any() or ends.max(initial=0) > sequences:
@@ -52,10 +53,10 @@ def read_megatron(index: Any, index_size: int, tokens: Any, tokens_size: int) ->
         if (sizes < 0).any() or (pointers != tokens.tell() + totals[:-1] * kind.itemsize).any():
             raise Unreadable("this index is damaged: its sequences do not follow each other. Make it again.")
         for length in np.diff(totals[ends - done], prepend=0).tolist():
-            ids, line = np.frombuffer(tokens.read(length * kind.itemsize), kind), line + 1
-            is_whole = kind.kind != "f" or (np.isfinite(ids) & (ids == ids.round())).all()
-            fault = RecordError("this document holds numbers that are not whole. Give token ids")
-            yield Record(
-                line, 4 * length, {"input_ids": ids.astype(np.int64) if length else None} if is_whole else fault
-            )
+            line += 1
+            ids = np.frombuffer(tokens.read(length * kind.itemsize), kind)
+            if kind.kind != "f" or (np.isfinite(ids) & (ids == ids.round())).all():
+                yield Record(line, 4 * length, {"input_ids": ids.astype(np.int64) if length else None})
+            else:
+                yield Record(line, 4 * length, RecordError(_NOT_WHOLE))
         done += len(sizes)

@@ -18,7 +18,8 @@ def aligned(sources: Iterable[Record], targets: Iterable[Record], names: tuple[s
     pairs = zip_longest(sources, targets)
     for number, (source, target) in enumerate(pairs):
         if source is None or target is None:
-            counts = (number, number + 1 + sum(1 for _ in pairs))[:: 1 if source is None else -1]
+            longer = number + 1 + sum(1 for _ in pairs)
+            counts = (number, longer) if source is None else (longer, number)
             raise UserError(
                 f"{names[0]} has {counts[0]} lines, and {names[1]} has {counts[1]}. "
                 "Line n of one must translate line n of the other: find where they part."

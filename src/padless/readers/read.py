@@ -3,16 +3,16 @@
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 from padless.config.options import ReadOptions
-from padless.errors import UserError, cause
+from padless.errors import RecordError, UserError, cause
 from padless.files.inputs import Input
 from padless.readers import columns, json_text, megatron, parallel, streams, tables, text, tfrecord
-from padless.readers.record import Record, Unreadable, check_size
+from padless.readers.record import Record, Unreadable, check_size, malformed
 
 _SUFFIX = re.compile(r"\.(\w+?)(\.(gz|gzip|zst|zstd|bz2|xz))?$")
 _BY_SUFFIX = {
@@ -31,22 +31,25 @@ _NOT_DATA = {
 }
 JSON_AS_TEXT = "text files that begin like JSON records"
 
+Parsed = TypeVar("Parsed")
+
 
 class Reader:
-    """`known` holds the fields to look for. The counters grow as files are read; whoever reports them clears them."""
+    """The counters grow as files are read; whoever reports them clears them."""
 
-    def __init__(self, options: ReadOptions, known: Collection[str]) -> None:
-        self._options, self._known = options, known
+    def __init__(self, options: ReadOptions, known: Collection[str], *, pairs: bool = False) -> None:
+        """`known` holds the fields to look for. With `pairs`, each line of text or TSV is a source and its target."""
+        self._options, self._known, self._pairs = options, known, pairs
         self.formats: Counter[str] = Counter()
         self.notes: Counter[str] = Counter()
 
     def records(self, source: Input, *, as_lines: bool = False) -> Iterator[Record]:
         """`as_lines` gives each line of text as a record's content, a blank one too."""
-        line = 0
         if source.target and not as_lines:
-            sides = (self.records(side, as_lines=True) for side in (source, source.target))
-            yield from parallel.aligned(next(sides), next(sides), (source.name, source.target.name))
+            sources, targets = self.records(source, as_lines=True), self.records(source.target, as_lines=True)
+            yield from parallel.aligned(sources, targets, (source.name, source.target.name))
             return
+        line = 0
         try:
             with ExitStack() as stack:
                 for record in self._records(source, stack, as_lines):
@@ -56,6 +59,17 @@ class Reader:
         except Unreadable as error:
             place = f":{error.line}:" if error.line else f": after line {line}," if line else ":"
             raise UserError(f"{source.name}{place} {error}") from None
+
+    def parsed(self, inputs: Iterable[Input], parse: Callable[[dict[str, Any]], Parsed]) -> Iterator[Parsed | None]:
+        """What `parse` makes of each record's fields, and None for a malformed record that is skipped."""
+        for file in inputs:
+            for record in self.records(file):
+                try:
+                    yield parse(record.fields(self._options.max_depth))
+                except RecordError as error:
+                    if self._options.on_error == "stop":
+                        raise malformed(file.name, {**record.where(), "detail": error}) from None
+                    yield None
 
     def _records(self, source: Input, stack: ExitStack, as_lines: bool) -> Iterator[Record]:
         options = self._options
@@ -74,16 +88,14 @@ class Reader:
             raise Unreadable(why)
         if as_lines:
             self.formats["text"] += 1
-            return (
-                Record(n, len(line), line.removeprefix("\ufeff"))
-                for n, line in text.lines(text.decoded(chunks, options), options)
-            )
+            lines = text.lines(text.decoded(chunks, options), options)
+            return (Record(number, len(line), line.removeprefix("\ufeff")) for number, line in lines)
         suffix = _SUFFIX.search(source.name.lower())
         magic = next((name for magic, name in _BY_MAGIC.items() if head.startswith(magic)), None)
         kind = magic or options.format or _BY_SUFFIX.get(suffix[1] if suffix else "")
         if kind == "tfrecord" or tfrecord.is_tfrecord(head):
             self.formats["TFRecord"] += 1
-            return tfrecord.read_tfrecord(streams.as_file(chunks), options)
+            return tfrecord.read_tfrecord(streams.ChunkFile(chunks), options)
         if kind in ("parquet", "arrow"):
             self.formats[kind] += 1
             if compressed or not _rewound(file):
@@ -91,17 +103,20 @@ class Reader:
                 file.writelines(chunks)
                 file.seek(0)
             return columns.read_columns(file, kind == "parquet", options, self._known)
+        return self._of_text(text.decoded(chunks, options), kind, is_nameless=source.stamp is None and not suffix)
 
-        texts = text.decoded(chunks, options)
+    def _of_text(self, texts: Iterator[str], kind: str | None, *, is_nameless: bool) -> Iterator[Record]:
+        options = self._options
         start = "".join(streams.gather(texts, 64))
-        texts, like_json = chain([start], texts), bool(json_text.OPENS_RECORDS.match(start))
-        if kind is None and not like_json and start and source.stamp is None and not suffix:
+        texts = chain([start], texts)
+        like_json = bool(json_text.OPENS_RECORDS.match(start))
+        if kind is None and not like_json and start and is_nameless:
             raise Unreadable("has no name to tell its format, and is not JSON. Pass --format text, csv or tsv.")
         kind = "json" if kind == "jsonl" or (kind is None and like_json) else kind or "text"
         self.formats[kind] += 1
         if kind == "json":
             return json_text.read_json(texts, options)
-        if kind != "csv" and "translation" in self._known and "text" not in self._known:
+        if kind != "csv" and self._pairs:
             return parallel.tabbed(text.lines(texts, options), options)
         if kind == "text":
             self.notes[JSON_AS_TEXT] += like_json and not options.format

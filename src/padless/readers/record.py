@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from padless.config.options import ReadOptions
-from padless.errors import RecordError, cause
+from padless.errors import RecordError, UserError, cause
 
 MB = 2**20
 
@@ -36,6 +36,11 @@ class Record(NamedTuple):
         return found
 
 
+def malformed(name: str, entry: dict[str, Any]) -> UserError:
+    item = f"record {entry['record']}: " if "record" in entry else ""
+    return UserError(f"{name}:{entry['line']}: {item}{entry['detail']}, or pass --on-error skip.")
+
+
 def check_size(size: int, line: int, options: ReadOptions) -> None:
     if size > options.max_record_mb * MB:
         raise Unreadable(
@@ -64,10 +69,8 @@ def parse_json(text: str, max_depth: int, what: str = "this line") -> Any:
     if text.count("[") + text.count("{") > max_depth:
         level = [found]
         for _ in range(max_depth):
-            containers = (value.values() if isinstance(value, dict) else value for value in level)
-            level = [
-                v for values in containers if not isinstance(values, str) for v in values if type(v) in (dict, list)
-            ]
+            insides = (one.values() if isinstance(one, dict) else one for one in level if not isinstance(one, str))
+            level = [inner for values in insides for inner in values if type(inner) in (dict, list)]
             if not level:
                 return found
         raise too_deep(max_depth)

@@ -51,7 +51,7 @@ def unpacked(file: Any, max_expansion: int) -> tuple[bytes, Iterator[bytes], boo
     head, chunks = _peeked(_chunks(file, "reading it failed ({}). Run again: finished shards are kept."))
     for name, (magic, opener) in _COMPRESSIONS.items():
         if magic.match(head):
-            source = _Counted(chunks)
+            source = ChunkFile(chunks)
             grown = _chunks(opener(source), f"this is not whole {name} data ({{}}). Fetch or pack the file again.")
             return *_peeked(_bounded(grown, source, max_expansion)), True
     return head, chunks, False
@@ -76,7 +76,7 @@ def too_expansive(max_expansion: int) -> Unreadable:
     return Unreadable(f"it expands to over {max_expansion} times its size. If it should, raise --max-expansion.")
 
 
-def _bounded(chunks: Iterable[bytes], source: "_Counted", max_expansion: int) -> Iterator[bytes]:
+def _bounded(chunks: Iterable[bytes], source: "ChunkFile", max_expansion: int) -> Iterator[bytes]:
     """Chunks are held back while the file is past the limit, so that a refusal waits for no tokenizer."""
     held: list[bytes] = []
     size = waiting = 0
@@ -91,13 +91,8 @@ def _bounded(chunks: Iterable[bytes], source: "_Counted", max_expansion: int) ->
     yield from held
 
 
-def as_file(chunks: Iterator[bytes]) -> io.RawIOBase:
-    """Its `read` gives less than is asked for only at the end."""
-    return _Counted(chunks)
-
-
-class _Counted(io.RawIOBase):
-    """Chunks as the file that a decompressor wants."""
+class ChunkFile(io.RawIOBase):
+    """Chunks as a file, whose `read` gives less than is asked for only at the end."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks, self._rest, self.taken = chunks, memoryview(b""), 0

@@ -52,6 +52,7 @@ def read_table(
 
     quoting: Any = csv.QUOTE_NONE if options.literal_quotes else csv.QUOTE_MINIMAL
     rows = csv.reader(fed(), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True)
+    needed = max(column for column, name in enumerate(names, 1) if name.strip())
     while True:
         first, size = first + len(taken), 0
         taken.clear()
@@ -77,11 +78,10 @@ def read_table(
         if len(names) > 1 and cells == names:
             notes[REPEATED_HEADERS] += 1
         elif len(taken) > 1 or taken[0].strip():
-            yield Record(first, size, _row(cells, names, len(taken)))
+            yield Record(first, size, _row(cells, names, needed, len(taken)))
 
 
-def _row(cells: list[str], names: list[str], lines: int) -> dict[str, str] | RecordError:
-    needed = max(place for place, name in enumerate(names, 1) if name.strip())
+def _row(cells: list[str], names: list[str], needed: int, lines: int) -> dict[str, str] | RecordError:
     if any(map(str.strip, cells)) and (len(cells) < needed or any(map(str.strip, cells[needed:]))):
         span = f", over {lines} lines," * (lines > 1)
         return RecordError(
