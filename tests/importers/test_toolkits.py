@@ -81,6 +81,16 @@ def test_yaml_and_flags_over_it(imported, cli):
     assert "--type is s2s" in cli.fails("import", "marian", "--", "--type", "s2s")
 
 
+def test_files_named_for_the_tool_are_no_commands(imported):
+    Path("marian.yml").write_text("enc-depth: 4\n")
+    tree = imported("marian", "build/marian -c ./marian.yml -t marian.en marian.de -m marian-base.npz")
+    assert tree["model"]["config"]["encoder_layers"] == 4
+    assert (tree["data"]["source"], tree["data"]["target"], tree["out"]) == ("marian.en", "marian.de", "marian-base")
+    preparing = "python -m sockeye.prepare_data -s sockeye.en -t sockeye.de -o shards"
+    tree = imported("sockeye", f"{preparing} /prepared/bin/sockeye-train -o runs/sockeye-base")
+    assert (tree["data"]["source"], tree["out"]) == ("sockeye.en", "runs/sockeye-base")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("tool", "flags"), [("marian", MARIAN), ("sockeye", SOCKEYE)], ids=["marian", "sockeye"])
 def test_english_to_latvian_trains_from_them(imported, cli, tool, flags):

@@ -21,17 +21,18 @@ def convert(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     parser.add_argument("file", type=Path, metavar="FILE")
     parser.add_argument("--run-transforms", action="store_true", help="carry over its Python files, for `train` to run")
     given = parser.parse_args(words)
-    file, run_transforms = given.file.expanduser(), given.run_transforms
+    file = given.file.expanduser()
     try:
         entries = json.loads(read_text(file))
     except ValueError as error:
         raise UserError(f"{file}: is not JSON ({cause(error)}). Give CPM's mixture file.") from None
     if not isinstance(entries, list) or not entries or not all(isinstance(entry, dict) for entry in entries):
         raise UserError(f'{file}: is not a list of objects with "path", "task_name" and "dataset_name". Give one.')
-    sources, notes = [], ["A record longer than --max-length is cut or dropped, and counted; CPM skips it in silence."]
+    sources = []
+    notes = ["A record longer than --max-length is cut or dropped, and counted; CPM skips it in silence."]
     for number, entry in enumerate(entries, 1):
         with naming(f"{file}: entry {number}"):
-            sources.append(_source(entry, file.parent, notes, run_transforms=run_transforms))
+            sources.append(_source(entry, file.parent, notes, run_transforms=given.run_transforms))
     with naming(str(file)):
         from_keywords(TrainConfig, {"model": "-", "out": "-", "sources": sources})
     return {"sources": sources}, notes

@@ -29,7 +29,7 @@ _REASONS = {
 def convert(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     """Our YAML's content, and what could not be carried over."""
     given = read_flags("marian", words, _SHORT)
-    given.one_of("type", "transformer", {"transformer": None})
+    given.choice("type", ["transformer"], "transformer")
     flags: dict[str, Any] = {"task": "translation", "model": "transformer-base", "seed": given.number("seed", 0)}
     if preset := given.get("task"):
         raise UserError(
@@ -37,15 +37,14 @@ def convert(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
         )
     is_half = given.is_on("fp16") or given.many("precision")[:1] == ["float16"]
     flags |= _data(given) | {"model_config": _model(given), "gpu_precision": "fp16" if is_half else "fp32"}
-    flags |= _updates(given, tokens := _step(given, flags)) | _validation(given, tokens)
+    tokens = _step(given, flags)
+    flags |= _updates(given, tokens) | _validation(given, tokens)
     flags |= {"epochs": given.number("after-epochs", 0) or None, "steps": given.number("after-batches", 0) or None}
     for limit in str(given.get("after", "0e")).split(","):
         name, number = ("epochs", limit[:-1]) if limit.endswith("e") else ("steps", limit)
         flags[name] = _steps(Flags("marian", {"after": number}), "after", 0, tokens) or flags[name]
-    flags |= {
-        "save_every": _steps(given, "save-freq", 10000, tokens),
-        "out": str(given.get("model", "")).removesuffix(".npz"),
-    }
+    flags["save_every"] = _steps(given, "save-freq", 10000, tokens)
+    flags["out"] = str(given.get("model", "")).removesuffix(".npz")
     given.check_end(flags)
     given.notes.append("positions are Sockeye's sinusoids, which differ slightly, and the output layer has no bias.")
     return given.tree(flags), given.notes + given.left_out(_REASONS)
@@ -63,9 +62,8 @@ def _data(given: Flags) -> dict[str, Any]:
     for prefix, key in (("", "train-sets"), ("eval_", "valid-sets")):
         if len(files := given.many(key)) > 2:
             raise UserError(f"marian: --{key} has {len(files)} files, and padless one source and one target.")
-        flags |= dict(
-            zip((f"{prefix}source", f"{prefix}target") if files[1:] else (f"{prefix}data",), files, strict=False)
-        )
+        names = ("source", "target") if len(files) == 2 else ("data",)
+        flags |= {prefix + name: file for name, file in zip(names, files, strict=False)}
     given.get("tsv")
     vocabs = list(dict.fromkeys(map(str, given.many("vocabs"))))
     flags |= {"pretokenized": not any(name.endswith(".spm") for name in vocabs), "separate_vocabs": len(vocabs) != 1}
@@ -77,9 +75,7 @@ def _data(given: Flags) -> dict[str, Any]:
 
 
 def _model(given: Flags) -> dict[str, Any]:
-    before, after = (
-        str(given.get(f"transformer-{key}", usual)) for key, usual in (("preprocess", ""), ("postprocess", "dan"))
-    )
+    before, after = str(given.get("transformer-preprocess", "")), str(given.get("transformer-postprocess", "dan"))
     top, embedded = given.get("transformer-postprocess-top", ""), given.get("transformer-postprocess-emb", "d")
     shape = (before.replace("True", "").replace("d", ""), after.replace("d", ""))
     if shape not in (("", "an"), ("n", "a")):
@@ -91,23 +87,21 @@ def _model(given: Flags) -> dict[str, Any]:
         given.notes.append(
             "not carried over: dropout follows the embeddings and each sublayer, and pre-norm alone ends in a norm."
         )
-    ties = [given.is_on(f"tied-embeddings{part}") for part in ("-all", "", "-src")]
-    if not (ties[0] or ties[2]):
+    given.get("tied-embeddings")
+    if not any([given.is_on("tied-embeddings-all"), given.is_on("tied-embeddings-src")]):
         given.notes.append("not carried over: source and target share one table of embeddings.")
-    rate, heads, inner = (
-        given.number("transformer-dropout", 0),
-        given.number("transformer-heads", 8),
-        given.number("transformer-dim-ffn", 2048),
-    )
+    rate = given.number("transformer-dropout", 0)
     return {
         "d_model": given.number("dim-emb", 512),
-        **{"encoder_layers": given.number("enc-depth", 1), "decoder_layers": given.number("dec-depth", 1)},
-        **{"num_attention_heads": heads, "intermediate_size": inner, "normalize_before": "n" in before},
-        "activation_function": given.one_of(
-            "transformer-ffn-activation", "swish", {n: n for n in ("swish", "relu", "gelu")}
-        ),
+        "encoder_layers": given.number("enc-depth", 1),
+        "decoder_layers": given.number("dec-depth", 1),
+        "num_attention_heads": given.number("transformer-heads", 8),
+        "intermediate_size": given.number("transformer-dim-ffn", 2048),
+        "normalize_before": "n" in before,
+        "activation_function": given.choice("transformer-ffn-activation", ("swish", "relu", "gelu"), "swish"),
         "tie_word_embeddings": True,
-        **{"dropout": float(rate), "input_dropout": float(rate * ("d" in before))},
+        "dropout": float(rate),
+        "input_dropout": float(rate * ("d" in before)),
         "attention_dropout": float(given.number("transformer-dropout-attention", 0)),
         "activation_dropout": float(given.number("transformer-dropout-ffn", 0)),
     }
@@ -122,23 +116,22 @@ def _step(given: Flags, flags: dict[str, Any]) -> int:
         devices = 1
     # With --sync-sgd, a batch of a stated size is split over the devices and the delay. A fitted one is each one's.
     times = 1 if given.is_on("sync-sgd") and not given.is_on("mini-batch-fit") else devices * delay
-    how = (
-        f" x {devices} (devices) x {delay} (--optimizer-delay)" if times > 1 else ", which any devices and delay share"
-    )
+    how = ", which any devices and delay share"
+    if times > 1:
+        how = f" x {devices} (devices) x {delay} (--optimizer-delay)"
     if given.is_on("mini-batch-fit"):
-        reckoning = (
-            f"{(batch := _fitting(given, flags)):,}{how}. --workspace is megabytes, not words, so this is a guess "
-        )
-        reckoning += "at what fits in it. Marian's log has the true number: give that as --step-tokens"
+        batch = _fitting(given, flags)
+        reckoning = f"{batch:,}{how}. --workspace is megabytes, not words, so this is a guess at what fits in it. "
+        reckoning += "Marian's log has the true number: give that as --step-tokens"
     elif batch := given.number("mini-batch-words", 0):
         reckoning = f"{batch:,} (--mini-batch-words, which counts source words){how}"
     else:
-        flags["step_examples"] = round((sentences := given.number("mini-batch", 64)) * times)
-        batch, reckoning = (
-            sentences * WORDS_IN_A_SENTENCE,
-            f"{sentences} sentences x {WORDS_IN_A_SENTENCE} (a guess){how}",
-        )
-    given.say_step(tokens := round(batch * times), reckoning, is_estimate=True)
+        sentences = given.number("mini-batch", 64)
+        flags["step_examples"] = round(sentences * times)
+        batch = sentences * WORDS_IN_A_SENTENCE
+        reckoning = f"{sentences} sentences x {WORDS_IN_A_SENTENCE} (a guess){how}"
+    tokens = round(batch * times)
+    given.say_step(tokens, reckoning, is_estimate=True)
     flags["step_tokens"] = None if "step_examples" in flags else tokens
     return tokens
 
@@ -154,7 +147,7 @@ def _fitting(given: Flags, flags: dict[str, Any]) -> int:
 
 
 def _updates(given: Flags, tokens: int) -> dict[str, Any]:
-    given.one_of("optimizer", "adam", {"adam": None})
+    given.choice("optimizer", ["adam"], "adam")
     count, usual = len(given.many("optimizer-params")), enumerate((0.9, 0.999, 1e-8))
     beta1, beta2, eps = (given.number("optimizer-params", value, n) if n < count else value for n, value in usual)
     flags = {"lr": given.number("learn-rate", 1e-4), "betas": [beta1, beta2], "eps": eps, "weight_decay": 0}
@@ -167,9 +160,8 @@ def _updates(given: Flags, tokens: int) -> dict[str, Any]:
     if limit and given.get("cost-type", "ce-sum") != "ce-mean-words":
         given.notes.append(
             f"Marian's --clip-norm {limit} limits the gradient of a summed loss. On a mean that would be "
-            f"{limit / tokens:.1g}, "
-            f"which cuts every update, and which Adam all but undoes. Here {limit} limits the mean's gradient, so "
-            "only spikes are cut."
+            f"{limit / tokens:.1g}, which cuts every update, and which Adam all but undoes. Here {limit} limits the "
+            "mean's gradient, so only spikes are cut."
         )
     is_bare = given.get("exponential-smoothing") is True
     return flags | {"smoothing": 1e-4 if is_bare else given.number("exponential-smoothing", 0) or None}
@@ -182,7 +174,7 @@ def _validation(given: Flags, tokens: int) -> dict[str, Any]:
     if not given.get("valid-sets"):
         return flags
     names, script = given.many("valid-metrics", ["cross-entropy"]), str(given.get("valid-script-path", ""))
-    metrics = [Flags("marian", {"valid-metrics": name}).one_of("valid-metrics", "", _METRICS) for name in names]
+    metrics = [_METRICS[given.among("valid-metrics", name, _METRICS)] for name in names]
     if "command" in metrics and (found := shutil.which(str(Path(script).absolute())) or shutil.which(script)):
         flags["score_command"] = shlex.quote(found)
     elif "command" in metrics:
@@ -192,9 +184,6 @@ def _validation(given: Flags, tokens: int) -> dict[str, Any]:
         given.notes.append(
             "held-out loss is for each token, and Marian's cross-entropy for each sentence. They rank alike."
         )
-    flags |= {
-        "metrics": list(dict.fromkeys(metrics)),
-        "select": metrics[0],
-        "eval_every": _steps(given, "valid-freq", 10000, tokens),
-    }
+    flags |= {"metrics": list(dict.fromkeys(metrics)), "select": metrics[0]}
+    flags["eval_every"] = _steps(given, "valid-freq", 10000, tokens)
     return flags | {"early_stopping": given.number("early-stopping", 10) or None}

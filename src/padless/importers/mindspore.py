@@ -19,6 +19,7 @@ _ACTIVATIONS = {"gelu": "gelu_pytorch_tanh", "fast_gelu": "quick_gelu", "relu": 
 _TYPES = {"mstype.float32": "fp32", "mstype.float16": "fp16", "mstype.bfloat16": "bf16"}
 _MOMENTS = {"lr": "learning_rate", "end_lr": "end_learning_rate"}
 _MOMENTS |= {name: name for name in ("power", "weight_decay", "eps", "warmup_steps", "decay_filter")}
+_SCALING = {"loss_scale": "loss_scale_value", "loss_scale_factor": "scale_factor", "loss_scale_window": "scale_window"}
 _POLYNOMIAL = {"schedule": "polynomial", "betas": [0.9, 0.999]}
 # For each: what it does not state, and our flags for the keys of its block.
 _OPTIMIZERS: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
@@ -54,11 +55,8 @@ def convert(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     network, optimizer = recipe.choice("bert_network", _PRESETS), recipe.choice("optimizer", _OPTIMIZERS)
     if recipe.get("description", "run_pretrain") != "run_pretrain":
         raise UserError(f"{recipe.place}: describes {recipe['description']}. Give the recipe of run_pretrain.")
-    flags: dict[str, Any] = {
-        "task": "masked",
-        "next_sentence": True,
-        "profile": _is_on(recipe, "enable_profiling") or None,
-    }
+    flags: dict[str, Any] = {"task": "masked", "next_sentence": True}
+    flags["profile"] = _is_on(recipe, "enable_profiling") or None
     flags |= _model(recipe, network) | _plan(recipe, network) | _updates(recipe, optimizer) | _places(recipe)
     if _is_on(recipe, "enable_save_ckpt"):
         flags |= {"save_every": recipe["save_checkpoint_steps"], "keep_last": recipe["save_checkpoint_num"]}
@@ -85,21 +83,25 @@ def _read(words: Sequence[str]) -> Settings:
     parser.add_argument("file", metavar="CONFIG", help="pretrain_config.yaml; any of its keys may follow as a flag")
     if not words or words[0].startswith("-"):
         parser.parse_args(words[:1])
-    documents = yaml_documents(file := Path(words[0]).expanduser())
-    (values, helps, choices), flat = (*documents, {}, {})[:3], dict[str, Any]()
+    file = Path(words[0]).expanduser()
+    values, helps, choices = [*yaml_documents(file), {}, {}][:3]
+    flat: dict[str, Any] = {}
     for key, value in values.items():
-        flat |= (
-            {f"{key}.{name}": inner for name, inner in value.items()} if isinstance(value, dict) else {str(key): value}
-        )
+        if isinstance(value, dict):
+            flat |= {f"{key}.{name}": inner for name, inner in value.items()}
+        else:
+            flat[str(key)] = value
     for key, value in flat.items():
         kind = type(value) if type(value) in (int, float) else str
         about = str(helps.get(key, "")).replace("%", "%%")
         parser.add_argument(f"--{key}", dest=key, type=kind, nargs="*" if isinstance(value, list) else None, help=about)
     flat |= {key: value for key, value in vars(parser.parse_args(words)).items() if key in flat and value is not None}
     flat |= {key: str(value).lower() for key, value in flat.items() if key in choices and isinstance(value, bool)}
-    for key in choices.keys() & flat.keys():
-        Settings(str(file), flat).choice(key, choices[key] if isinstance(choices[key], list) else [choices[key]])
-    return Settings(str(file), flat)
+    recipe = Settings(str(file), flat)
+    for key, allowed in choices.items():
+        if key in flat:
+            recipe.among(key, flat[key], allowed if isinstance(allowed, list) else [allowed])
+    return recipe
 
 
 def _is_on(recipe: Settings, key: str) -> bool:
@@ -147,18 +149,14 @@ def _updates(recipe: Settings, optimizer: str) -> dict[str, Any]:
         flags["decay_filter"] = ["(none)"]
     flags |= {"clip_norm": 1.0, "clip_by": "global" if _is_on(recipe, "enable_global_norm") else "tensor"}
     if _is_on(recipe, "enable_lossscale"):
-        keys = {
-            "loss_scale": "loss_scale_value",
-            "loss_scale_factor": "scale_factor",
-            "loss_scale_window": "scale_window",
-        }
-        return flags | {flag: recipe[key] for flag, key in keys.items()}
+        return flags | {flag: recipe[key] for flag, key in _SCALING.items()}
     return flags | {"loss_scale": recipe["Thor.loss_scale"] if optimizer == "Thor" else 1, "fixed_loss_scale": True}
 
 
 def _places(recipe: Settings) -> dict[str, Any]:
     """padless reads and writes object stores itself, so a URL takes the place of its local copy."""
-    on_modelarts, flags = _is_on(recipe, "enable_modelarts"), {"eval_data": recipe.get("data_file")}
+    on_modelarts = _is_on(recipe, "enable_modelarts")
+    flags = {"eval_data": recipe.get("data_file")}
     for flag, own, remote, copy in (
         ("data", "data_dir", "data_url", "data_path"),
         ("out", "save_checkpoint_path", "train_url", "output_path"),

@@ -1,6 +1,6 @@
 """Another tool's settings, and an account of what became of each."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,7 @@ from padless.files.paths import read_text
 
 def yaml_documents(file: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> list[dict[str, Any]]:
     try:
-        documents: list[Any] = [
-            {} if document is None else document for document in yaml.load_all(read_text(file), loader)
-        ]
+        documents: list[Any] = [{} if one is None else one for one in yaml.load_all(read_text(file), loader)]
     except yaml.YAMLError as error:
         raise yaml_error(file, error) from None
     if not documents or not documents[0] or not all(isinstance(document, dict) for document in documents):
@@ -28,8 +26,12 @@ def yaml_documents(file: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) 
 class Settings:
     """Reading a key counts as carrying it over."""
 
+    _REFUSAL = "{key} is {value!r}. Give one of {choices}."
+
     def __init__(self, place: str, values: Mapping[str, Any]) -> None:
-        self.place, self.values, self.notes, self._read = place, values, list[str](), set[str]()
+        self.place, self.values = place, values
+        self.notes: list[str] = []
+        self._read: set[str] = set()
 
     def __getitem__(self, key: str) -> Any:
         if key not in self.values:
@@ -40,9 +42,12 @@ class Settings:
         self._read.add(key)
         return default if self.values.get(key) is None else self.values[key]
 
-    def choice(self, key: str, choices: Any) -> Any:
-        if str(value := self[key]) not in map(str, choices):
-            raise UserError(f"{self.place}: {key} is {value!r}. Give one of {', '.join(map(str, choices))}.")
+    def choice(self, key: str, choices: Collection[Any], default: str | None = None) -> Any:
+        return self.among(key, self[key] if default is None else self.get(key, default), choices)
+
+    def among(self, key: str, value: Any, choices: Collection[Any]) -> Any:
+        if str(value) not in (words := list(map(str, choices))):
+            raise UserError(f"{self.place}: " + self._REFUSAL.format(key=key, value=value, choices=", ".join(words)))
         return value
 
     def whole(self, key: str, default: int | None = None, least: int = 1) -> int:
@@ -52,7 +57,8 @@ class Settings:
 
     def left_out(self, reasons: Mapping[str, str]) -> list[str]:
         """A note for the keys that were never read. `reasons` is keyed by their names, several to an entry."""
-        known, found = {key: why for keys, why in reasons.items() for key in keys.split()}, dict[str, dict[str, None]]()
+        known = {key: why for keys, why in reasons.items() for key in keys.split()}
+        found: dict[str, dict[str, None]] = {}
         for key in (key for key in self.values if key not in self._read):
             name = block if (block := key.partition(".")[0]) in known else key
             found.setdefault(known.get(name, "padless knows no such setting"), {})[name] = None

@@ -9,7 +9,10 @@ from padless.importers.toolkits import WORDS_IN_A_SENTENCE, Flags, read_flags
 
 _SHORT = {"s": "source", "t": "target", "o": "output", "d": "prepared-data", "b": "batch-size"}
 _SHORT |= {"vs": "validation-source", "vt": "validation-target"}
-_METRICS = {name: name for name in ("perplexity", "accuracy", "bleu", "chrf")}
+_ACTIVATIONS = {"relu": "relu", "swish1": "swish", "gelu": "gelu"}
+_UNITS = {"word": "words", "max-word": "words with padding", "sentence": "sentences"}
+_SCHEDULES = {"plateau-reduce": "plateau", "inv-sqrt-decay": "inverse-sqrt", "linear-decay": "polynomial"}
+_SCHEDULES |= {"none": "constant"}
 _REASONS = {
     "bucket-width bucket-scaling no-bucketing batch-sentences-multiple-of": "nothing is padded, so there are no "
     "buckets",
@@ -52,10 +55,7 @@ def _data(given: Flags) -> dict[str, Any]:
 
 
 def _model(given: Flags) -> dict[str, Any]:
-    before, after = (
-        str(given.many(f"transformer-{key}", usual)[0]).split(":")[0]
-        for key, usual in (("preprocess", "n"), ("postprocess", "dr"))
-    )
+    before, after = given.words("transformer-preprocess", "n")[0], given.words("transformer-postprocess", "dr")[0]
     if (before.replace("d", ""), after.replace("d", "")) not in (("n", "r"), ("", "rn")):
         raise UserError(
             f"sockeye: processes sublayers by {before!r} and {after!r}. padless has pre-norm (n, dr) and post-norm "
@@ -66,12 +66,8 @@ def _model(given: Flags) -> dict[str, Any]:
         config[f"{side}_layers"] = given.number("num-layers", 6, place)
         config[f"{side}_attention_heads"] = given.number("transformer-attention-heads", 8, place)
         config[f"{side}_ffn_dim"] = given.number("transformer-feed-forward-num-hidden", 2048, place)
-    activation = Flags(
-        "sockeye", {"activation": str(given.many("transformer-activation-type", "relu")[0]).split(":")[0]}
-    )
-    config["activation_function"] = activation.one_of(
-        "activation", "", {"relu": "relu", "swish1": "swish", "gelu": "gelu"}
-    )
+    activation = given.words(key := "transformer-activation-type", "relu")[0]
+    config["activation_function"] = _ACTIVATIONS[given.among(key, activation, _ACTIVATIONS)]
     rates = {"dropout": "prepost", "attention_dropout": "attention", "activation_dropout": "act"}
     config |= {name: float(given.number(f"transformer-dropout-{key}", 0.1)) for name, key in rates.items()}
     return config | {
@@ -85,13 +81,9 @@ def _step(given: Flags) -> dict[str, Any]:
     size, interval = given.number("batch-size", 4096), given.number("update-interval", 1)
     is_guess = given.is_on("dist") and not given.get("nproc-per-node")
     devices = given.number("nproc-per-node", 1 + is_guess) * given.number("nnodes", 1)
-    unit = given.one_of(
-        "batch-type", "word", {"word": "words", "max-word": "words with padding", "sentence": "sentences"}
-    )
-    total, reckoning = (
-        size * interval * devices,
-        f"{size:,} {unit} x {interval} (--update-interval) x {devices} (devices)",
-    )
+    unit = _UNITS[given.choice("batch-type", _UNITS, "word")]
+    total = size * interval * devices
+    reckoning = f"{size:,} {unit} x {interval} (--update-interval) x {devices} (devices)"
     if is_guess:
         reckoning += (
             f". Each device adds {size * interval:,}; --dist does not say how many there are, so add --nproc_per_node N"
@@ -104,7 +96,7 @@ def _step(given: Flags) -> dict[str, Any]:
 
 
 def _updates(given: Flags) -> dict[str, Any]:
-    given.one_of("optimizer", "adam", {"adam": None})
+    given.choice("optimizer", ["adam"], "adam")
     rate, warmup = given.number("initial-learning-rate", 2e-4), given.number("learning-rate-warmup", 0)
     flags = {"lr": rate, "warmup_steps": warmup, "label_smoothing": given.number("label-smoothing", 0.1)}
     flags |= {"betas": [given.number("optimizer-betas", usual, n) for n, usual in enumerate((0.9, 0.999))]}
@@ -112,17 +104,11 @@ def _updates(given: Flags) -> dict[str, Any]:
     if given.number("weight-decay", 0):
         given.notes.append("not carried over: --weight-decay joins the gradient in Sockeye, and ours is AdamW's.")
     limit = given.number("gradient-clipping-threshold", 1)
-    flags["clip_norm"] = limit * given.one_of("gradient-clipping-type", "none", {"none": 0, "norm": 1})
-    schedules = {
-        "plateau-reduce": "plateau",
-        "inv-sqrt-decay": "inverse-sqrt",
-        "linear-decay": "polynomial",
-        "none": "constant",
-    }
-    flags["schedule"] = schedule = given.one_of("learning-rate-scheduler-type", "plateau-reduce", schedules)
-    if schedule == "inverse-sqrt":  # Sockeye divides by the root of the step from the start.
+    flags["clip_norm"] = limit * (given.choice("gradient-clipping-type", ("none", "norm"), "none") == "norm")
+    flags["schedule"] = _SCHEDULES[given.choice("learning-rate-scheduler-type", _SCHEDULES, "plateau-reduce")]
+    if flags["schedule"] == "inverse-sqrt":  # Sockeye divides by the root of the step from the start.
         flags["lr"] = rate / math.sqrt(max(1, warmup))
-    if schedule == "plateau":
+    if flags["schedule"] == "plateau":
         flags["plateau_factor"] = given.number("learning-rate-reduce-factor", 0.9)
         flags["plateau_patience"] = given.number("learning-rate-reduce-num-not-improved", 8)
         given.notes.append("not carried over: on a plateau the rate falls, but the best weights are not loaded again.")
@@ -130,10 +116,11 @@ def _updates(given: Flags) -> dict[str, Any]:
 
 
 def _validation(given: Flags) -> dict[str, Any]:
-    flags = {"save_every": (every := given.number("checkpoint-interval", 4000))}
+    every = given.number("checkpoint-interval", 4000)
+    flags = {"save_every": every}
     if not given.get("validation-source"):
         return flags
-    metric = given.one_of("optimized-metric", "perplexity", _METRICS)
+    metric = given.choice("optimized-metric", ("perplexity", "accuracy", "bleu", "chrf"), "perplexity")
     decoded = ["bleu", "chrf"] * bool(given.number("decode-and-evaluate", 500))
     given.notes += ["all held-out lines are translated, not a sample of them."] * bool(decoded)
     flags |= {"metrics": list(dict.fromkeys([metric, *decoded])), "select": metric, "eval_every": every}
