@@ -138,7 +138,7 @@ def encode(stock, record, **settings):
     """The example, and the encoder that made it."""
     data = options.DataOptions(paths=("test",), **settings)
     encoder = Encoder(Tokenizer("test", stock, {}).rules(data.document_end), data)
-    return encoder.encode([encoder.draft(record)])[0], encoder
+    return encoder.encode([encoder.draft_of(encoder.shapes.recognise(record))])[0], encoder
 
 
 def stored(*paths, stock=None, given=(), **settings):

@@ -3,7 +3,7 @@ from datetime import date
 
 import pytest
 
-from padless.encoding.encoder import Kind
+from padless.encoding.example import Kind
 from padless.encoding.shapes import Dropped
 from padless.errors import RecordError
 from tests.support import chat, encode, stock_tokenizer, trained_texts

@@ -9,6 +9,7 @@ import json
 import re
 import secrets
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ _HIDDEN = re.compile(rf"{SECRET}t(\d+)x")
 class Controls:
     def __init__(self, backend: str, template_text: str, *, parse_typed: bool) -> None:
         """`backend` is the content of a tokenizer.json."""
+        self._anew = partial(Controls, backend, template_text, parse_typed=parse_typed)
         state = json.loads(backend)
         state |= {"post_processor": None, "padding": None, "truncation": None}
         if state["model"].get("dropout"):  # BPE's, which would give other ids each time.
@@ -64,6 +66,10 @@ class Controls:
         self._slips = np.zeros(len(self._real), bool)
         if not parse_typed:
             self._slips[[own[name] for name, number in self.ids.items() if number != self.unknown]] = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Each process builds its own, around its own secret."""
+        return self._anew, ()
 
     def hide(self, value: Any) -> Any:
         """Disguise the control tokens typed anywhere in a JSON value, so that a template takes them for text."""

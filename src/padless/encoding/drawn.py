@@ -9,12 +9,12 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import accumulate, count
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from padless.config.options import DataOptions
-from padless.encoding.messages import shown
+from padless.encoding.messages import Message, shown
 from padless.encoding.shapes import Chat, value_at
 from padless.errors import RecordError, UserError, cause
 from padless.readers.record import tidy
@@ -53,10 +53,9 @@ class Rewriter:
     """A record's own fields to those of a known shape, by a template or by the user's function."""
 
     def __init__(self, options: DataOptions) -> None:
-        self._templates, self._transform = [_template(text) for text in options.templates or ()], options.transform
-        paths = (
-            found[1] for t in self._templates for text in t.values() for found in _FIELD.finditer(text) if found[1]
-        )
+        self._templates = [_template(text) for text in options.templates or ()]
+        self._transform = options.transform
+        paths = (path for parts in self._templates for text in parts.values() for path in _FIELD.findall(text) if path)
         self.known: Collection[str] = {tidy(name) for path in paths for name in (path, path.partition(".")[0])}
         if self._transform:
             self.known = _Everything()
@@ -75,13 +74,9 @@ class Rewriter:
                 item = value_at(found[1], fields)
             except RecordError as error:
                 raise RecordError(f"template {number + 1} does not fit this record, which {error}") from None
-            return (
-                ""
-                if item is None
-                else item
-                if isinstance(item, str)
-                else json.dumps(item, ensure_ascii=False, default=str)
-            )
+            if item is None or isinstance(item, str):
+                return item or ""
+            return json.dumps(item, ensure_ascii=False, default=str)
 
         return {_PARTS[part]: _FIELD.sub(value, text) for part, text in self._templates[number].items()}
 
@@ -123,14 +118,16 @@ def _template(text: str) -> dict[str, str]:
 def demonstrated(query: Chat, draws: Draws, pool: Sequence[Chat], weights: Sequence[float]) -> tuple[Chat, bool]:
     """With k others of `pool` before it, untrained, and whether the pool had so many. None has its question."""
     edges = list(accumulate(weights))
-    wanted, chosen = bisect_right(edges, draws.uniform("demonstrations") * edges[-1]), list[list[dict[str, Any]]]()
+    wanted = bisect_right(edges, draws.uniform("demonstrations") * edges[-1])
+    chosen: list[list[Message]] = []
     system, own = _split(query)
     order: dict[int, int] = {}  # A Fisher-Yates shuffle, of which only the swaps that are made are kept.
-    for number in count():
-        if len(chosen) == wanted or number == len(pool):
+    for number in range(len(pool)):
+        if len(chosen) == wanted:
             break
         other = number + int(draws.uniform("demonstration", number) * (len(pool) - number))
-        order[other], picked = order.get(number, number), order.get(other, other)
+        picked = order.get(other, other)
+        order[other] = order.get(number, number)
         if (turns := _split(pool[picked])[1])[:1] != own[:1]:
             chosen.append(turns)
     shots = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turns in chosen for turn in turns]
@@ -138,6 +135,6 @@ def demonstrated(query: Chat, draws: Draws, pool: Sequence[Chat], weights: Seque
     return chat, len(chosen) == wanted
 
 
-def _split(chat: Chat) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+def _split(chat: Chat) -> tuple[list[Message], list[Message]]:
     opening = int(chat.messages[0]["role"] == "system")
     return chat.messages[:opening], chat.messages[opening:]

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from enum import IntEnum
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -14,8 +13,9 @@ from numpy.typing import NDArray
 
 from padless.config.options import DataOptions
 from padless.encoding.controls import Controls
+from padless.encoding.example import Example, Kind
 from padless.encoding.messages import is_trained
-from padless.encoding.ready import POSITIONS, ready_ids
+from padless.encoding.ready import POSITIONS, columns_of, ready_ids
 from padless.encoding.shapes import (
     Chat,
     Content,
@@ -42,26 +42,6 @@ EMPTY_QUESTIONS = "user turns with no text"
 PLAIN_CHATS = "chats in the plain format, as the tokenizer has no chat template"
 
 
-class Kind(IntEnum):
-    DOCUMENT = 0  # Split when overlong.
-    CHAT = 1  # Cut after a whole answer when overlong. A joined prompt and completion is a chat of one turn.
-    MASKABLE = 2  # A document for masked training.
-    MASKED = 3  # One that came with its masks. Dropped when overlong.
-    PAIR = 4  # A source, and its target after the one cut. Dropped when overlong.
-
-
-@dataclass(frozen=True)
-class Example:
-    kind: Kind
-    ids: NDArray[np.uint32]
-    trained: NDArray[np.bool_]
-    cuts: NDArray[np.int64]  # The length up to the end of each trained turn or, for masked training, each sentence.
-    unknown: int = 0  # Tokens that stand for text which the vocabulary cannot spell.
-    # For masked training:
-    joined: NDArray[np.bool_] | None = None  # The tokens that go on with a word,
-    ready: NDArray[np.int64] | None = None  # and what `ready_masks` gives.
-
-
 @dataclass(frozen=True)
 class Draft:
     """A record as the text to tokenize, so that many can be tokenized in one call."""
@@ -85,14 +65,11 @@ class Encoder:
         self.notes: Counter[str] = Counter()
         self.stops: set[int] = set()
         self._rules, self._options = rules, options
+        self._opening = [] if rules.start is None else [rules.start]
         self._template = Template(rules.templates, rules.special_tokens, options.template_args)
         self._template_text = self._template.text
         with suppress(RecordError):  # The sample shows tokens that the template puts together from parts.
             self._template_text += self._template.render(SAMPLE)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Each process builds its own of the two below, around its own secret."""
-        return {name: value for name, value in vars(self).items() if name not in ("_controls", "_turns")}
 
     @cached_property
     def _controls(self) -> Controls:
@@ -101,9 +78,6 @@ class Encoder:
     @cached_property
     def _turns(self) -> Turns:
         return Turns(self._template, self._controls.pattern)
-
-    def draft(self, record: dict[str, Any]) -> Draft | Example | Dropped:
-        return self.draft_of(self.shapes.recognise(record))
 
     def draft_of(self, content: Content) -> Draft | Example | Dropped:
         least = self._options.min_characters
@@ -116,7 +90,7 @@ class Encoder:
             case Ids(fields) if fields.get(POSITIONS):
                 raise UserError("this record comes with masks, which only an encoder can train on. Add --task masked.")
             case Ids(fields):
-                return self._ready(*ready_ids(fields, self._controls.size))
+                return self._ready(*ready_ids(columns_of(fields), self._controls.size))
             case Document(text):
                 draft: Draft | Dropped = self._framed(Draft(Kind.DOCUMENT, text))
             case Chat() if self._options.plain_prompts or (content.joinable and not self._rules.has_template):
@@ -137,12 +111,12 @@ class Encoder:
             return self._templated(chat)  # Only a template can place a system prompt, tools or more turns.
         prompt, answer = texts_of(chat)
         prompt += "" if chat.joinable else "\n\n"
-        start, end = 0 if self._options.train_on == "all" else len(prompt), len(prompt + answer)
-        return self._framed(Draft(Kind.CHAT, prompt + answer, [(start, end)]))
+        start = 0 if self._options.train_on == "all" else len(prompt)
+        return self._framed(Draft(Kind.CHAT, prompt + answer, [(start, len(prompt) + len(answer))]))
 
     def _templated(self, chat: Chat) -> Draft | Dropped:
         everything = self._options.train_on == "all"
-        answers = [place for place, message in enumerate(chat.messages) if message["role"] == "assistant"]
+        answers = {place for place, message in enumerate(chat.messages) if message["role"] == "assistant"}
         first = {"all": 0, "answers": chat.prompt, "last": max([chat.prompt, *answers])}[self._options.train_on]
         messages = [m | {"weight": 0} if n < first and n in answers else m for n, m in enumerate(chat.messages)]
         if not everything and not any(map(is_trained, messages)):
@@ -171,7 +145,7 @@ class Encoder:
         """The ids that an answer to `text`, or the rest of it, would have followed in training."""
         if text != text.encode(errors="replace").decode():
             raise UserError("The prompt is not UTF-8 text. Check the terminal's encoding.")
-        opening = [] if chat or self._rules.start is None else [self._rules.start]
+        opening = [] if chat else self._opening
         if chat:
             question = self._hidden(Chat([{"role": "user", "content": text}]))
             text, _ = self._controls.reveal(self._template.render(question, prompt=True))
@@ -212,17 +186,15 @@ class Encoder:
                 first += swallowed_space
                 self.notes[SEAMS] += not swallowed_space
             trained[first:last] = True
-        return self._example(
-            Kind.CHAT, ids, trained, np.unique(np.searchsorted(starts, draft.ends)), framed=draft.framed
-        )
+        cuts = np.unique(np.searchsorted(starts, draft.ends))
+        return self._example(Kind.CHAT, ids, trained, cuts, framed=draft.framed)
 
     def _ready(self, ids: NDArray[np.uint32], trained: NDArray[np.bool_]) -> Example | Dropped:
         self.stops.add(self._rules.end)
         if trained[1:].all():
             return self._example(Kind.DOCUMENT, ids, trained, (), framed=False)
-        return self._example(
-            Kind.CHAT, ids, trained, 2 + np.flatnonzero(trained[1:] & ~np.append(trained[2:], False)), framed=False
-        )
+        cuts = 2 + np.flatnonzero(trained[1:] & ~np.append(trained[2:], False))  # After each run of targets.
+        return self._example(Kind.CHAT, ids, trained, cuts, framed=False)
 
     def _example(
         self, kind: Kind, ids: NDArray[np.uint32], trained: NDArray[np.bool_], cuts: Any, *, framed: bool
@@ -231,9 +203,8 @@ class Encoder:
             return Dropped("empty")
         unknown = self._unknown(ids)
         if framed:
-            opening = [] if self._rules.start is None else [self._rules.start]
-            ids = np.concatenate([opening, ids, [self._rules.end]], dtype=np.uint32, casting="unsafe")
-            trained = np.concatenate([np.zeros(len(opening), bool), trained, [True]])
+            ids = np.concatenate([self._opening, ids, [self._rules.end]], dtype=np.uint32, casting="unsafe")
+            trained = np.concatenate([np.zeros(len(self._opening), bool), trained, [True]])
             cuts = [len(ids)] * (kind == Kind.CHAT)
         trained[0] = False
         if not trained.any():

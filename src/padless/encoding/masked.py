@@ -7,8 +7,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from padless.encoding.encoder import Draft, Encoder, Example, Kind
-from padless.encoding.ready import ready_ids, ready_masks, with_positions
+from padless.encoding.encoder import Draft, Encoder
+from padless.encoding.example import Example, Kind
+from padless.encoding.ready import columns_of, ready_ids, ready_masks, with_positions
 from padless.encoding.shapes import Dropped, Ids, Written, texts_of, well_formed
 
 OWN_MASKS = "records that keep their own masks"
@@ -30,23 +31,24 @@ class MaskedEncoder(Encoder):
         if not isinstance(content, Ids):
             return self._framed(Draft(Kind.MASKABLE, well_formed("\n\n".join(texts_of(content)))))
         assert self._rules.masks
-        ids, _ = ready_ids(fields := with_positions(content.fields, self._rules.masks.mask), self._controls.size)
-        if masks := ready_masks(fields, ids, self._controls.size):
+        columns = with_positions(columns_of(content.fields), self._rules.masks.mask)
+        ids, _ = ready_ids(columns, self._controls.size)
+        if masks := ready_masks(columns, ids, self._controls.size):
             self.notes.update({OWN_MASKS: 1, FOREIGN_START: int(self._rules.start not in ids[:1])})
             masked, ready = masks
             cuts, joined = np.array([len(ids)]), np.zeros(len(ids), bool)
             example = Example(Kind.MASKED, ids, masked, cuts, self._unknown(ids), joined, ready)
             return example if masked.any() else Dropped("no target")
-        ids = ids[len(ids) and int(ids[0] == self._rules.start) : len(ids) - int(self._rules.end in ids[-1:])]
+        ids = ids[int(self._rules.start in ids[:1]) : len(ids) - int(self._rules.end in ids[-1:])]
         return self._maskable(ids, self._inner_pieces[ids], np.zeros(0, np.int64))
 
     def _encoded(self, drafts: Sequence[Draft]) -> list[Example | Dropped]:
         found = []
+        pattern = _LINE_END if self._options.sentences == "lines" else _SENTENCE_END
         every = self._controls.tokenize.tokens([draft.text for draft in drafts], words=True)
         for draft, tokens in zip(drafts, every, strict=True):
             ids, origins = self._controls.real_ids(tokens[:, 0].astype(np.uint32))
             starts, ends, joined = tokens[origins, 1:].T
-            pattern = _LINE_END if self._options.sentences == "lines" else _SENTENCE_END
             stops = [end.end() for end in pattern.finditer(draft.text) if not (end.groups("") or [""])[0].islower()]
             joined = self._chinese_words(draft.text, starts, ends, joined > 0)
             found.append(self._maskable(ids, joined, np.searchsorted(starts, stops)))

@@ -11,7 +11,7 @@ import numpy as np
 
 from padless.config.options import DataOptions, ReadOptions
 from padless.encoding.controls import Controls
-from padless.encoding.encoder import Example, Kind
+from padless.encoding.example import Example, Kind
 from padless.encoding.messages import as_text, decoded, shown, tidied
 from padless.encoding.shapes import Dropped, has_characters, value_at, well_formed
 from padless.encoding.sides import Side
@@ -35,18 +35,18 @@ class PairShapes:
 
     def __init__(self, options: ReadOptions) -> None:
         self._languages = (options.source_lang, options.target_lang)
-        self._paths = (options.prompt_field, options.answer_field)
+        self._paths = [path for path in (options.prompt_field, options.answer_field) if path]
         self._shapes = [*SIDES, ("prompt", "completion"), ("input", "output")]
         self._shapes += [(tidy(options.source_lang), tidy(options.target_lang))] * all(self._languages)
         self.known = {"translation", *(name for shape in self._shapes for name in shape)}
-        self.known |= {tidy(path.partition(".")[0]) for path in self._paths if path}
+        self.known |= {tidy(path.partition(".")[0]) for path in self._paths}
         self.found: Counter[str] = Counter()
         self.unused: Counter[str] = Counter()
 
     def recognise(self, record: dict[str, Any]) -> Pair:
         named = tidied({name: value for name, value in record.items() if tidy(name) in self.known})
-        if paths := list(filter(None, self._paths)):
-            shape, texts = "/".join(paths), [value_at(path, record) for path in paths]
+        if self._paths:
+            shape, texts = "/".join(self._paths), [value_at(path, record) for path in self._paths]
         elif "translation" in named:
             shape, texts = self._by_language(decoded(named["translation"], '"translation"'))
         elif sides := next((sides for sides in self._shapes if named.keys() >= {*sides}), None):
@@ -69,7 +69,7 @@ class PairShapes:
         ]
         if len(keys) == 2 and not any(self._languages):
             chosen = [*keys]
-        if None in chosen or not all(self._languages) == any(self._languages):
+        if None in chosen or all(self._languages) != any(self._languages):
             raise RecordError(
                 f'its "translation" has the languages {shown(keys)}. Choose two with --source-lang and --target-lang, '
                 "or with --prompt-field translation.NAME and --answer-field translation.NAME"
@@ -82,11 +82,10 @@ class PairEncoder:
 
     def __init__(self, rules: Rules, options: DataOptions) -> None:
         assert rules.sides
-        self.shapes, self.notes, self.stops = PairShapes(options), Counter[str](), set[int]()
+        self.shapes = PairShapes(options)
+        self.notes: Counter[str] = Counter()
+        self.stops: set[int] = set()
         self.sides, self._rules, self._options = rules.sides, rules, options
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_controls"}
 
     @cached_property
     def _controls(self) -> Controls:
@@ -100,10 +99,8 @@ class PairEncoder:
 
     def encode(self, drafts: Sequence[Pair | Dropped]) -> list[Example | Dropped]:
         pairs = [draft for draft in drafts if isinstance(draft, Pair)]
-        sources, targets = (
-            self.ids([p.source for p in pairs], self.sides[0]),
-            self.ids([p.target for p in pairs], self.sides[1]),
-        )
+        sources = self.ids([pair.source for pair in pairs], self.sides[0])
+        targets = self.ids([pair.target for pair in pairs], self.sides[1])
         found = map(self._example, sources, targets)
         return [next(found) if isinstance(draft, Pair) else draft for draft in drafts]
 
@@ -111,13 +108,8 @@ class PairEncoder:
         """Without the side's frame."""
         if not side.pieces:
             return [self._controls.real_ids(ids)[0].tolist() for ids in self._controls.tokenize.ids(texts)]
-        import sentencepiece
-
         codes = [code[0] if (code := LANGUAGE_CODE.match(text)) and code[0] in side.ids else "" for text in texts]
-        model = sentencepiece.SentencePieceProcessor(model_proto=side.pieces)
-        split = model.encode(
-            [text[len(code) :] for code, text in zip(codes, texts, strict=True)], out_type=str, num_threads=1
-        )
+        split = side.processor.encode(list(map(str.removeprefix, texts, codes)), out_type=str, num_threads=1)
         return [
             [side.ids.get(piece, side.unknown) for piece in [code] * bool(code) + pieces]
             for code, pieces in zip(codes, split, strict=True)

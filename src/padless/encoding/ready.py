@@ -8,14 +8,25 @@ from numpy.typing import NDArray
 from padless.encoding.messages import decoded, shown
 from padless.errors import RecordError
 
+Columns = dict[str, NDArray[np.int64]]
+
 NO_LABEL = -100
 POSITIONS = "masked_lm_positions"
 MASK_FIELDS = ("input_mask", "segment_ids", POSITIONS, "masked_lm_ids", "masked_lm_weights", "next_sentence_labels")
 
 
-def ready_ids(fields: dict[str, Any], vocabulary: int) -> tuple[NDArray[np.uint32], NDArray[np.bool_]]:
+def columns_of(fields: dict[str, Any]) -> Columns:
+    """Less those that a table leaves blank."""
+    return {
+        name: value if isinstance(value, np.ndarray) else _integers(value, name)  # A binary file gives arrays.
+        for name, value in fields.items()
+        if isinstance(value, np.ndarray) or value not in (None, "")
+    }
+
+
+def ready_ids(columns: Columns, vocabulary: int) -> tuple[NDArray[np.uint32], NDArray[np.bool_]]:
     """The ids as they are, less any padding, and which of them are trained."""
-    columns = {name: column for name, column in _columns(fields).items() if name not in MASK_FIELDS[2:]}
+    columns = {name: column for name, column in columns.items() if name not in MASK_FIELDS[2:]}
     if len(columns.pop("seq_lengths", ())) > 1:
         raise RecordError('holds several examples ("seq_lengths"), which would read each other. Give them unpacked')
     ids = columns["input_ids"]
@@ -31,28 +42,25 @@ def ready_ids(fields: dict[str, Any], vocabulary: int) -> tuple[NDArray[np.uint3
     return _known(ids[real], vocabulary).astype(np.uint32), trained[real]
 
 
-def with_positions(fields: dict[str, Any], mask: int) -> dict[str, Any]:
+def with_positions(columns: Columns, mask: int) -> Columns:
     """A record that is masked as transformers' collator does it, in BERT's form."""
-    columns = _columns(fields)
     if POSITIONS in columns or "labels" not in columns or mask not in columns["input_ids"]:
-        return fields
+        return columns
     (positions,) = np.nonzero(columns["labels"] != NO_LABEL)
-    masks = {
-        POSITIONS: positions,
-        "masked_lm_ids": columns["labels"][positions],
-        "masked_lm_weights": positions * 0 + 1,
-    }
+    answers, weights = columns["labels"][positions], np.ones_like(positions)
+    masks = {POSITIONS: positions, "masked_lm_ids": answers, "masked_lm_weights": weights}
     return {name: column for name, column in columns.items() if name != "labels"} | masks
 
 
 def ready_masks(
-    fields: dict[str, Any], ids: NDArray[np.uint32], vocabulary: int
+    columns: Columns, ids: NDArray[np.uint32], vocabulary: int
 ) -> tuple[NDArray[np.bool_], NDArray[np.int64]] | None:
     """Of one of BERT's records: which of its `ids` are masked, and all else that it says, for `unpacked_masks`."""
-    if POSITIONS not in (columns := _columns(fields)):
+    if POSITIONS not in columns:
         return None
     positions, answers = columns[POSITIONS], columns.get("masked_lm_ids", ())
-    weights, pair = columns.get("masked_lm_weights", positions > 0), columns.get("next_sentence_labels", [NO_LABEL])
+    weights = columns.get("masked_lm_weights", positions > 0)
+    pair = columns.get("next_sentence_labels", [NO_LABEL])
     if not len(positions) == len(answers) == len(weights) or not np.isin(weights, (0, 1)).all():
         raise RecordError(f'each of its "{POSITIONS}" needs one of "masked_lm_ids" and a weight of 0 or 1. Fix it')
     positions, answers = positions[weights > 0], _known(np.asarray(answers, np.int64)[weights > 0], vocabulary)
@@ -78,18 +86,7 @@ def _known(ids: NDArray[np.int64], vocabulary: int) -> NDArray[np.int64]:
     return ids
 
 
-def _columns(fields: dict[str, Any]) -> dict[str, NDArray[np.int64]]:
-    given = {
-        name: value
-        for name, value in fields.items()
-        if value is not None and not (isinstance(value, str) and not value)
-    }
-    return {name: _integers(value, name) for name, value in given.items()}
-
-
 def _integers(value: Any, name: str) -> NDArray[np.int64]:
-    if isinstance(value, np.ndarray):  # From a binary file.
-        return value
     value = decoded(value, f'"{name}"')
     if name == "next_sentence_labels" and not isinstance(value, list):
         value = [value]

@@ -82,8 +82,12 @@ class Shapes:
         self._paths = tuple(filter(None, (options.text_field, options.prompt_field, options.answer_field)))
         if self._paths:
             self._shapes = {"/".join(self._paths): (tuple(map(tidy, self._paths)), _CHAT_FIELDS)}
-        self.known = {name for shape in self._shapes.values() for names in shape for name in names}
-        self.known |= {tidy(path.partition(".")[0]) for path in self._paths}
+        self._needed = {shape: set(own) for shape, (own, _) in self._shapes.items()}
+        self._used = {
+            shape: {*own, *extras, *(tidy(name.partition(".")[0]) for name in own)}
+            for shape, (own, extras) in self._shapes.items()
+        }
+        self.known = set[str]().union(*self._used.values())
         self.found: Counter[str] = Counter()
         self.unused: Counter[str] = Counter()
 
@@ -91,8 +95,7 @@ class Shapes:
         named = tidied({name: value for name, value in record.items() if tidy(name) in self.known})
         named |= {tidy(path): value_at(path, record) for path in self._paths}
         shape = self._choose(named, record)
-        own, extras = self._shapes[shape]
-        used = {*own, *extras, *(name.partition(".")[0] for name in own)}
+        own, used = self._shapes[shape][0], self._used[shape]
         self.found[shape] += 1
         self.unused.update(name for name in record if tidy(name) not in used)
         named = {name: value for name, value in named.items() if name in used}
@@ -110,7 +113,7 @@ class Shapes:
         return Document(as_text(trained, f'"{own[0]}"'))
 
     def _choose(self, named: dict[str, Any], record: dict[str, Any]) -> str:
-        present = {shape: own for shape, (own, _) in self._shapes.items() if named.keys() >= set(own)}
+        present = {shape: self._shapes[shape][0] for shape, needed in self._needed.items() if named.keys() >= needed}
         if len(present) == 1:
             return next(iter(present))
         if not present:
@@ -123,8 +126,7 @@ class Shapes:
         }
         if filled.get("alpaca") == (True, True):
             filled.pop("input/output", None)
-        answered = [shape for shape in filled if filled[shape][0]]
-        rivals = [shape for shape in answered if filled[shape][1]]
+        rivals = [shape for shape in filled if all(filled[shape])]
         if len(rivals) > 1:
             first, second = (" and ".join(map(shown, present[shape])) for shape in rivals[:2])
             raise RecordError(
@@ -153,23 +155,22 @@ def value_at(path: str, record: dict[str, Any]) -> Any:
 
 
 def _is_blank(value: Any) -> bool:
-    return (
-        not value or value.isspace()
-        if isinstance(value, str)
-        else value is None or (isinstance(value, list) and not value)
-    )
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or (isinstance(value, list) and not value)
 
 
 def _pair(prompt: Any, answer: Any, named: dict[str, Any], own: tuple[str, ...]) -> Content:
     is_instruction = own[0] in ("instruction", "question")
-    if holds_messages(prompt):
+    is_prompt_chat, is_answer_chat = holds_messages(prompt), holds_messages(answer)
+    if is_prompt_chat:
         asked = read_messages(prompt)
     else:
         parts = [(own[0], prompt), *((name, named.get(name)) for name in ("input", "context") if is_instruction)]
         texts = [as_text(text, f'"{name}"') for name, text in parts if text is not None]
         text = "\n\n".join(filter(str.strip, texts)) if is_instruction else "".join(texts)
         asked = [{"role": "user", "content": text}]
-    if holds_messages(answer):
+    if is_answer_chat:
         answered = read_messages(answer)
     else:
         text = str(answer) if type(answer) is int else as_text(answer, f'"{own[1]}"')
@@ -180,7 +181,7 @@ def _pair(prompt: Any, answer: Any, named: dict[str, Any], own: tuple[str, ...])
         raise RecordError('"history" is not a list of [question, answer] pairs. Fix it')
     roles = ("user", "assistant")
     earlier = read_messages([{"role": r, "content": c} for turn in history for r, c in zip(roles, turn, strict=True)])
-    joinable = not (is_instruction or holds_messages(prompt) or holds_messages(answer))
+    joinable = not (is_instruction or is_prompt_chat or is_answer_chat)
     return _chat(earlier + asked + answered, named, prompt=0 if earlier else len(asked), joinable=joinable)
 
 

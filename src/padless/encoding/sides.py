@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from padless.errors import UserError, suggestion
@@ -18,6 +19,12 @@ class Side:
     # Of a tokenizer that is built on SentencePiece itself, as Marian's is:
     pieces: bytes = b""
     ids: dict[str, int] = field(default_factory=dict)
+
+    @cached_property
+    def processor(self) -> Any:
+        import sentencepiece
+
+        return sentencepiece.SentencePieceProcessor(model_proto=self.pieces)
 
     def framed(self, ids: list[int]) -> list[int]:
         return self.before + ids + self.after
@@ -51,7 +58,7 @@ def with_languages(
     known = getattr(stock, "lang_code_to_token", None) or stock.get_added_vocab()
     for flag, key, given in (("--source-lang", "src_lang", source), ("--target-lang", "tgt_lang", target)):
         if (code := given or saved.get(key)) not in known:
-            hint = suggestion(code or "en", known) or f" One is {next(iter(sorted(known)[-1:]), '')}."
+            hint = suggestion(code or "en", known) or f" One is {max(known, default='')}."
             raise UserError(f"{name}: needs {flag}, and one of its own codes; it is {code}.{hint}")
         setattr(stock, key, code)
         saved[key] = code
@@ -74,9 +81,8 @@ def sides_of(name: str, stock: Any, prefix: str) -> tuple[Side, Side]:
         if stock.unk_token_id in before:
             raise UserError(f"{name}: cannot spell --source-prefix {prefix}. Give one in the vocabulary's tokens.")
         pieces: tuple[Any, ...] = ()
-        if processor := not hasattr(stock, "backend_tokenizer") and getattr(
-            stock, model, getattr(stock, "sp_model", None)
-        ):
+        processor = getattr(stock, model, getattr(stock, "sp_model", None))
+        if processor and not hasattr(stock, "backend_tokenizer"):
             pieces = (processor.serialized_model_proto(), getattr(stock, ids, None) or stock.get_vocab())
         sides.append(Side(before, after, -1 if stock.unk_token_id is None else stock.unk_token_id, *pieces))
     return sides[0], sides[1]
@@ -85,5 +91,5 @@ def sides_of(name: str, stock: Any, prefix: str) -> tuple[Side, Side]:
 def joined(text: str) -> str:
     """Text that is split into pieces, by SentencePiece or by BPE with @@, as it was before."""
     if "\u2581" in text:
-        return "".join(text.split(" ")).replace("\u2581", " ").strip()
+        return text.replace(" ", "").replace("\u2581", " ").strip()
     return re.sub(r"@@( |$)", "", text)

@@ -20,6 +20,7 @@ _MARK = re.compile(rf"{SECRET}(open|close|call)(\d+)x")
 _QUESTION, _ANSWER = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
 SAMPLE = Chat([_QUESTION, _ANSWER, _QUESTION, _ANSWER])
 _NO_TOOLS = "Pass --chat-template plain, or a file with one that has and whose special tokens this tokenizer knows"
+_INTERLEAVED = f"the chat template puts another message inside an answer. {REMEDY}"
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,8 @@ class Turns:
         try:
             text, plain = self._render(marked), self._render(chat)
         except RecordError:
-            if "tool" not in self._template.text and any(
-                m["role"] == "tool" or "tool_calls" in m for m in chat.messages
-            ):
+            uses_tools = any(message["role"] == "tool" or "tool_calls" in message for message in chat.messages)
+            if uses_tools and "tool" not in self._template.text:
                 raise RecordError(f"the chat template has no place for tools. {_NO_TOOLS}") from None
             raise
         if _MARK.sub("", text) != plain:
@@ -68,7 +68,7 @@ class Turns:
                 if stop is None:
                     raise RecordError(f"the chat template ends an answer with no special token to stop on. {REMEDY}")
                 if any(int(mark[2]) != place for mark in _MARK.finditer(text, start, stop.end())):
-                    raise RecordError(f"the chat template puts another message inside an answer. {REMEDY}")
+                    raise RecordError(_INTERLEAVED)
                 spans.append((start, stop.end(), is_trained(message)))
                 # An earlier answer may close with a token that also occurs inside answers (gpt-oss): no stop, that one.
                 if place == last or message.get("tool_calls"):
@@ -79,7 +79,7 @@ class Turns:
         parts, done = [], 0
         for start, end, trained in sorted(spans):
             if start < done:
-                raise RecordError(f"the chat template puts another message inside an answer. {REMEDY}")
+                raise RecordError(_INTERLEAVED)
             parts += [Part(text[done:start], everything, False), Part(text[start:end], trained, trained)]
             done = end
         parts.append(Part(text[done:], everything, False))

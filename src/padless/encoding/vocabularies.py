@@ -27,21 +27,22 @@ def learn_pieces(texts: Sequence[str], characters: set[str], size: int) -> bytes
     texts = [text[:1000] for text in texts]
     if (needed := len(characters) + 4 + 256 * (size >= BYTES_FROM)) > size:
         raise UserError(f"--vocab-size is {size}, but single characters alone need {needed}. Give more.")
-    settings: dict[str, Any] = {
-        "model_type": "bpe",
-        "vocab_size": size - 1,
-        "hard_vocab_limit": False,
-        "minloglevel": 2,
-    }
-    settings |= {"character_coverage": 1.0, "normalization_rule_name": "identity", "byte_fallback": size >= BYTES_FROM}
-    settings |= {
-        "eos_id": 0,
-        "unk_id": 1,
-        "bos_id": -1,
-        "user_defined_symbols": sorted(characters & {"\t", "\n", "\r"}),
-    }
-    lines, model = iter([*texts, *sorted(characters)]), io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=model, **settings)
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([*texts, *sorted(characters)]),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=size - 1,
+        hard_vocab_limit=False,
+        minloglevel=2,
+        character_coverage=1.0,
+        normalization_rule_name="identity",
+        byte_fallback=size >= BYTES_FROM,
+        eos_id=0,
+        unk_id=1,
+        bos_id=-1,
+        user_defined_symbols=sorted(characters & {"\t", "\n", "\r"}),
+    )
     return model.getvalue()
 
 

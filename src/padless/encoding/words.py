@@ -55,13 +55,15 @@ class Words:
         spaces = np.flatnonzero(data[2:] == 32) + 2
         is_start = np.zeros(len(data) + 1, bool)
         is_start[edges] = is_start[spaces[(data[spaces - 1] > 32) & ~_WIDE_SPACE[data[spaces - 2]]]] = True
-        starts, known = np.flatnonzero(is_start).astype(np.int64), len(self._words)
+        starts = np.flatnonzero(is_start).astype(np.int64)
 
         # Arrow numbers words as they first appear, so those that we know keep their numbers.
+        known = len(self._words)
         coded = pa.concat_arrays([self._words, _strings(data, starts)]).dictionary_encode()
         numbers = np.frombuffer(coded.indices.buffers()[1], np.int32, len(coded))[known:]
         ids, counts = self._tokenize(coded.dictionary[known:].to_pylist())
-        self._words, self._calls = coded.dictionary, self._calls + 1
+        self._words = coded.dictionary
+        self._calls += 1
         self._ids, self._counts = np.append(self._ids, ids), np.append(self._counts, counts)
         self._last_call = np.append(self._last_call, np.zeros_like(counts))
         self._last_call[numbers] = self._calls

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from padless.encoding.encoder import Kind
+from padless.encoding.example import Kind
 from padless.errors import UserError
 from padless.loading.batch import MicroBatch, collate
 from padless.planning.draws import Purpose, draw, order

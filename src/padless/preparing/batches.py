@@ -7,7 +7,8 @@ from typing import Any
 
 from padless.config.options import DataOptions
 from padless.encoding.drawn import FEWER, Draws, Rewriter, demonstrated
-from padless.encoding.encoder import Draft, Encoder, Example
+from padless.encoding.encoder import Draft, Encoder
+from padless.encoding.example import Example
 from padless.encoding.masked import MaskedEncoder
 from padless.encoding.pairs import PairEncoder
 from padless.encoding.shapes import Chat, Content, Dropped
@@ -63,17 +64,18 @@ class BatchEncoder:
             raise UserError(
                 f"--{given.replace('_', '-')} belongs to translation. Add --task translation, or leave it out."
             )
-        self.encoder: Any = (PairEncoder if rules.sides else MaskedEncoder if rules.masks else Encoder)(rules, options)
+        self._encoder: Any = (PairEncoder if rules.sides else MaskedEncoder if rules.masks else Encoder)(rules, options)
         self._options, self._vocabulary = options, vocabulary
         self._rewrite = Rewriter(options) if options.templates or options.transform else None
 
     def reader(self) -> Reader:
         if self._rewrite:
             return Reader(self._options, self._rewrite.known)
-        return Reader(self._options, self.encoder.shapes.known, pairs=isinstance(self.encoder, PairEncoder))
+        return Reader(self._options, self._encoder.shapes.known, pairs=isinstance(self._encoder, PairEncoder))
 
     def __call__(self, batch: Batch) -> Encoded:
-        options, encoder, faults = self._options, self.encoder, dict[int, dict[str, str]]()
+        options, encoder = self._options, self._encoder
+        faults: dict[int, dict[str, str]] = {}
         draws: dict[int, Draws] = {}
 
         def each(stage: Callable[[int, Any], Any], items: list[Any]) -> list[Any]:
@@ -96,6 +98,9 @@ class BatchEncoder:
                 draws[place] = Draws(options.draw_seed, record.item or record.line, fields)
             return encoder.shapes.recognise(self._rewrite(fields, draws[place]) if self._rewrite else fields)
 
+        def is_held(place: int) -> bool:
+            return place in draws and draws[place].uniform("hold-out") < options.hold_out
+
         def with_demonstrations(place: int, content: Content) -> Draft | Example | Dropped:
             if not isinstance(content, Chat):
                 raise UserError("--demonstrations needs prompts with answers, and this record has none. Leave it out.")
@@ -108,11 +113,12 @@ class BatchEncoder:
         drafts: list[Any] = [record for _, record in batch.records]
         if options.demonstrations:
             # A record that is filtered out, or at fault, must be no other's demonstration.
-            alone = each(lambda _, content: encoder.draft_of(content), list(contents := each(recognised, drafts)))
+            contents = each(recognised, drafts)
+            alone = each(lambda _, content: encoder.draft_of(content), list(contents))
             alone = encoder.encode(alone) if options.min_tokens else alone
             encoder.notes.clear()
             usable = (n for n, draft in enumerate(alone) if not isinstance(draft, Dropped))
-            pool = [contents[n] for n in usable if draws[n].uniform("hold-out") >= options.hold_out]
+            pool = [contents[n] for n in usable if not is_held(n)]
             drafts = each(with_demonstrations, contents)
         else:
             drafts = each(lambda place, record: encoder.draft_of(recognised(place, record)), drafts)
@@ -121,16 +127,19 @@ class BatchEncoder:
         for place, ((file, record), result) in enumerate(zip(batch.records, encoder.encode(drafts), strict=True)):
             if isinstance(result, Example):
                 examples.append(result)
-                places.append(
-                    (file, record.line, place in draws and draws[place].uniform("hold-out") < options.hold_out)
-                )
+                places.append((file, record.line, is_held(place)))
                 kept.append(place)
             else:
                 dropped.append({"file": file, **record.where(), "reason": result.reason, **faults.get(place, {})})
-        unused = Counter(dict(encoder.shapes.unused.most_common(UNUSED_FIELDS_SHOWN)))
-        reasons, stops = Counter(entry["reason"] for entry in dropped), Counter(sorted(encoder.stops))
-        encoder.shapes.unused.clear()
-        encoder.stops.clear()
-        counts = drained(dropped=reasons, shapes=encoder.shapes.found, unused=unused, notes=encoder.notes, stops=stops)
+        counts = self._counted(Counter(entry["reason"] for entry in dropped))
         counts["records", "read"] = len(batch.records)
         return Encoded(to_rows(examples, places, self._vocabulary) if examples else None, dropped, counts, kept)
+
+    def _counted(self, reasons: Counter[str]) -> Counts:
+        """What the encoder has counted since the last batch."""
+        encoder = self._encoder
+        unused = Counter(dict(encoder.shapes.unused.most_common(UNUSED_FIELDS_SHOWN)))
+        stops = Counter(sorted(encoder.stops))
+        encoder.shapes.unused.clear()
+        encoder.stops.clear()
+        return drained(dropped=reasons, shapes=encoder.shapes.found, unused=unused, notes=encoder.notes, stops=stops)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from padless.config.options import DataOptions
-from padless.encoding.encoder import Kind
+from padless.encoding.example import Kind
 from padless.encoding.pairs import DIRECTION
 from padless.errors import UserError
 from padless.files.atomic import staged_file
@@ -54,16 +54,17 @@ def checked(groups: Sequence[Group], options: DataOptions) -> Finished:
             f"{groups[0].inputs[0].name}: holds both {directions[0]} and {directions[1]}, by the order of their keys. "
             "Choose with --source-lang and --target-lang."
         )
-    if not any(summary.rows for _, _, summary in shards):
-        for group, shard, summary in shards:
-            for entry in _dropped(shard, summary):
-                reasons = ", ".join(f"{count} {reason}" for reason, count in _part(_counts(shards), "dropped").items())
-                raise UserError(
-                    f"{group.inputs[entry['file']].name}:{entry['line']}: {entry.get('detail', entry['reason'])}. "
-                    f"No record has a target to train on ({reasons}). Give texts or chats with answers, or filter less."
-                )
+    if any(summary.rows for _, _, summary in shards):
+        return shards
+    dropped = ((group, entry) for group, shard, summary in shards for entry in _dropped(shard, summary))
+    if (first := next(dropped, None)) is None:
         raise UserError(f"{groups[0].inputs[0].name}: is empty. Give a file that holds records.")
-    return shards
+    group, entry = first
+    reasons = ", ".join(f"{count} {reason}" for reason, count in _part(_counts(shards), "dropped").items())
+    raise UserError(
+        f"{group.inputs[entry['file']].name}:{entry['line']}: {entry.get('detail', entry['reason'])}. "
+        f"No record has a target to train on ({reasons}). Give texts or chats with answers, or filter less."
+    )
 
 
 def sum_up(shards: Finished, folder: Path, *, deduplicate: bool) -> Sum:
@@ -73,7 +74,8 @@ def sum_up(shards: Finished, folder: Path, *, deduplicate: bool) -> Sum:
         digests = (Shard(shard.rows).column("digest") for _, shard, summary in shards if summary.rows)
         mark_duplicates(digests, sum(summary.rows for _, _, summary in shards), folder / DUPLICATES)
 
-    counts, content, entries, first_row = _counts(shards), hashlib.sha256(), [], 0
+    counts, content = _counts(shards), hashlib.sha256()
+    entries, first_row = [], 0
     totals: Counter[str] = Counter()
     with staged_file(folder / DROPPED) as log:
         for group, shard, summary in shards:

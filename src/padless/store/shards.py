@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from padless.encoding.encoder import Example, Kind
+from padless.encoding.example import Example, Kind
 from padless.errors import UserError, cause
 from padless.files.atomic import staged_file
 from padless.store.index import Integers
@@ -35,8 +35,8 @@ def to_rows(examples: Sequence[Example], places: Sequence[tuple[int, int, bool]]
         "file": _flat(files, np.uint32),
         "line": _flat(lines, np.int64),
     }
-    for name, dtype in _OF_MASKED.items() if examples[0].joined is not None else ():
-        columns[name] = _ragged([getattr(example, name) for example in examples], dtype)
+    if examples[0].joined is not None:
+        columns |= {name: _ragged([getattr(one, name) for one in examples], kind) for name, kind in _OF_MASKED.items()}
     return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
 
 
@@ -58,9 +58,8 @@ def _digest(example: Example) -> bytes:
     found = hashlib.blake2b(np.packbits(example.trained).tobytes(), digest_size=_DIGEST_BYTES)
     found.update(example.ids.astype("<u4", copy=False).data)
     if example.joined is not None and example.ready is not None:
-        found.update(
-            np.packbits(example.joined).tobytes() + np.append(example.cuts, example.ready).astype("<i8").tobytes()
-        )
+        found.update(np.packbits(example.joined).tobytes())
+        found.update(np.append(example.cuts, example.ready).astype("<i8").tobytes())
     return found.digest()
 
 
@@ -134,7 +133,8 @@ class Shard:
 
     def span(self, example: int, start: int, size: int) -> tuple[NDArray[np.integer], NDArray[np.bool_] | None]:
         """Some of an example's ids, and which are trained: None for a document, in which all but the first are."""
-        at = self._offsets.item(row := self._at(example)) + start
+        row = self._at(example)
+        at = self._offsets.item(row) + start
         if self._columns["kind"].item(row) == Kind.DOCUMENT:
             return self._ids[at : at + size], None
         return self._ids[at : at + size], _flags(self._trained_bits, at, size)
@@ -143,7 +143,8 @@ class Shard:
         return _flags(self._joined_bits, self._offsets.item(self._at(example)) + start, size)
 
     def ready(self, example: int) -> NDArray[np.integer]:
-        return self._ready[slice(*self._ready_offsets[self._at(example) :][:2])]
+        row = self._at(example)
+        return self._ready[self._ready_offsets[row] : self._ready_offsets[row + 1]]
 
 
 def _flags(bits: NDArray[np.uint8], at: int, size: int) -> NDArray[np.bool_]:

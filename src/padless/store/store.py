@@ -3,13 +3,14 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from padless.encoding.encoder import Kind
+from padless.encoding.example import Kind
 from padless.errors import UserError
 from padless.store.index import Index, Integers
 from padless.store.manifest import DUPLICATES, Ledger, ShardEntry, read_manifest
@@ -21,7 +22,7 @@ BLOCK_EXAMPLES = 2**14
 _SPLITTABLE = (Kind.DOCUMENT, Kind.MASKABLE)
 
 
-def open_shard(folder: Path, entry: ShardEntry, first_row: int) -> Shard:
+def _open_shard(folder: Path, entry: ShardEntry, first_row: int) -> Shard:
     if entry.examples == entry.rows:
         return Shard(folder / entry.file)
     duplicates = np.fromfile(folder / DUPLICATES, bool, entry.rows, offset=first_row)
@@ -35,7 +36,8 @@ def index_of(slices: Sequence[tuple[Shard, slice]], first: int, *, marked: bool 
         return np.concatenate([shard.column(name, examples) for shard, examples in slices])
 
     counts, cuts, targets = map(np.concatenate, zip(*(shard.cuts(examples) for shard, examples in slices), strict=True))
-    offsets, held = np.concatenate([[0], counts.cumsum()]), column("held") > 0 if marked else None
+    offsets = np.append(0, counts.cumsum())
+    held = column("held") > 0 if marked else None
     return Index(first, column("length"), np.isin(column("kind"), _SPLITTABLE), offsets, cuts, targets, held)
 
 
@@ -44,13 +46,12 @@ class Store:
         self.folder = folder
         self.manifest = read_manifest(folder)
         shards = self.manifest.shards
-        self._firsts = np.cumsum([0, *(entry.examples for entry in shards)], dtype=np.int64)
-        self._edges = self._firsts.tolist()
+        self._firsts = list(accumulate((entry.examples for entry in shards), initial=0))
         self.hold_out: float = self.manifest.key["options"].get("hold_out", 0)
-        first_rows = np.cumsum([0, *(entry.rows for entry in shards)]).tolist()
+        first_rows = list(accumulate((entry.rows for entry in shards), initial=0))
 
         def opened(number: int) -> Shard:
-            return open_shard(folder, shards[number], first_rows[number])
+            return _open_shard(folder, shards[number], first_rows[number])
 
         # A pass over the index lets go of each shard, or all of the index would stay in this process's memory.
         self._shard, self._passing = lru_cache(OPEN_SHARDS)(opened), lru_cache(2)(opened)
@@ -61,7 +62,7 @@ class Store:
         return self.manifest.ledger
 
     def __len__(self) -> int:
-        return int(self._firsts[-1])
+        return self._firsts[-1]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self.folder,)
@@ -69,8 +70,8 @@ class Store:
     def __fspath__(self) -> str:
         return str(self.folder)
 
-    def _holder(self, examples: Any) -> Any:
-        return np.searchsorted(self._firsts, examples, "right") - 1
+    def _holder(self, example: int) -> int:
+        return bisect_right(self._firsts, example) - 1
 
     def _slices(self, block: int) -> list[tuple[Shard, slice]]:
         start, stop = block * BLOCK_EXAMPLES, min(len(self), (block + 1) * BLOCK_EXAMPLES)
@@ -85,8 +86,8 @@ class Store:
 
     def locate(self, example: int) -> tuple[Shard, int]:
         """Its shard, and its number there."""
-        number = bisect_right(self._edges, example) - 1
-        return self._shard(number), example - self._edges[number]
+        number = self._holder(example)
+        return self._shard(number), example - self._firsts[number]
 
     def example(self, example: int) -> tuple[Integers, NDArray[np.bool_]]:
         """Its ids, and which are trained."""
@@ -98,6 +99,6 @@ class Store:
         return map(self.example, range(len(self)))
 
     def place(self, example: int) -> str:
-        number = int(self._holder(example))
+        number = self._holder(example)
         file, line = (self._shard(number).column(name, example - self._firsts[number]) for name in ("file", "line"))
         return f"{self.manifest.files[self.manifest.shards[number].first_input + int(file)]}:{line}"
