@@ -10,7 +10,8 @@ from padless.config.options import DataOptions
 from padless.encoding.tokenizer import Tokenizer
 from padless.files.folders import Folder
 from padless.files.paths import cache_folder
-from padless.preparing.prepare import STORES, Pinned, open_data
+from padless.preparing.opening import Pinned, open_data
+from padless.preparing.prepare import STORES
 from padless.store.copies import upload
 from padless.store.manifest import MANIFEST, is_store, read_manifest
 from padless.store.store import Store

@@ -27,7 +27,7 @@ from padless.planning.account import Data, check_pairs, overlap, select
 from padless.planning.micro import Layout, deal, imbalance
 from padless.planning.mixture import Mixture, MixturePlan, Part, epochs_by_label
 from padless.planning.plan import Plan
-from padless.preparing.prepare import alike
+from padless.preparing.opening import alike
 from padless.store.copies import store_folder
 from padless.store.manifest import Ledger
 from padless.training.loop import Progress

@@ -29,7 +29,7 @@ from padless.models.source import open_source
 from padless.models.weights import allocate, empty_model, load_model
 from padless.planning.account import Account, select
 from padless.planning.tables import write_parquet
-from padless.preparing.prepare import open_data
+from padless.preparing.opening import open_data
 from padless.probing.probe import Verdict
 from padless.readers.read import Reader
 from padless.store.copies import store_folder

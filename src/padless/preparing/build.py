@@ -35,7 +35,9 @@ class _Tag:
 def build_shards(groups: Sequence[Group], encode: BatchEncoder, options: DataOptions) -> None:
     if options.max_tokens:
         with FileLock(groups[0].shard(0).lock):
-            return None if groups[0].finished() else _build_capped(groups[0], encode, options, options.max_tokens)
+            if not groups[0].finished():
+                _build_capped(groups[0], encode, options, options.max_tokens)
+        return
     ours, ranks = rank(), world_size()
     # Its own groups first, and then the others', from the end at which they will arrive last.
     order = [*groups[ours::ranks], *(group for n, group in reversed([*enumerate(groups)]) if n % ranks != ours)]
@@ -65,8 +67,10 @@ def _build_capped(group: Group, encode: BatchEncoder, options: DataOptions, room
         for (batch, counts, last), part in results:
             while (ends := lengths_of(part.rows).cumsum()).max(initial=0) > room:
                 part = encode(replace(batch, records=batch.records[: part.kept[int((ends <= room).sum())]]))
-                counts["notes", CAPPED], last = 1, True
-            room, size = room - int(ends.max(initial=0)), size + batch.size
+                counts["notes", CAPPED] = 1
+                last = True
+            room -= int(ends.max(initial=0))
+            size += batch.size
             if last and room == options.max_tokens and counts["notes", CAPPED]:
                 raise UserError(f"--max-tokens is {room}, which is less than the first example. Raise it.")
             parts.append(replace(part, counts=counts + part.counts))
@@ -92,7 +96,8 @@ def _claimed(
                 total += batch.size
                 ends_shard = ends_group or total >= grouping.SHARD_BYTES
                 if lock:
-                    records, size = records + len(batch.records), size + batch.size
+                    records += len(batch.records)
+                    size += batch.size
                     yield _Tag(shard, lock, counts, ends_shard, ends_group), batch
                 if (now := time.monotonic()) > told + _SECONDS_BETWEEN_LINES:
                     at, told = next(iter(batch.names.values()), ""), now

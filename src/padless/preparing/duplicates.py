@@ -18,7 +18,8 @@ def mark_duplicates(shards: Iterable[Digests], total: int, file: Path) -> None:
         with file.open("wb") as zeros:  # Written out, as a full disk under a memory map would end the process.
             for digests in shards:
                 zeros.write(bytes(len(digests)))
-                numbers = np.arange(first, first := first + len(digests), dtype=np.uint64)
+                numbers = np.arange(first, first + len(digests), dtype=np.uint64)
+                first += len(digests)
                 rows = np.column_stack([digests.view(np.uint64).reshape(-1, 2), numbers])
                 owners = (rows[:, 0] % parts).astype(np.intp)
                 edges = np.bincount(owners, minlength=parts).cumsum()[:-1]

@@ -2,18 +2,18 @@
 
 import json
 import shutil
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from padless.config.commands import PrepareConfig
-from padless.config.options import DataOptions, ReadOptions
+from padless.config.options import DataOptions
 from padless.config.tree import leaves
 from padless.encoding.encoder import PLAIN_CHATS
 from padless.encoding.sides import settings_in, with_languages, with_settings
 from padless.encoding.tokenizer import Tokenizer, load_tokenizer
-from padless.errors import UserError, warn
+from padless.errors import UserError
 from padless.files import hub
 from padless.files.atomic import locked
 from padless.files.folders import fetched, open_folder
@@ -26,8 +26,8 @@ from padless.preparing.build import build_shards
 from padless.preparing.groups import SHARD_FILE, Group, digest, make_groups
 from padless.preparing.pair_vocabulary import vocabulary_for
 from padless.preparing.summing import checked, sum_up
-from padless.store.copies import store_folder, upload
-from padless.store.manifest import MANIFEST, SHARDS, TOKENIZER, Ledger, Manifest, is_store, read_manifest
+from padless.store.copies import upload
+from padless.store.manifest import MANIFEST, SHARDS, TOKENIZER, Manifest, is_store, read_manifest
 from padless.store.store import Store
 
 ENCODING_RULES = 2  # Raise this with any change that gives a record other ids or targets: cached stores are rebuilt.
@@ -44,16 +44,6 @@ _IN_OTHER_PARTS = (
     "pretokenized",
     "source_prefix",
 )
-_READING = {leaf.path[0] for leaf in leaves(ReadOptions)}
-
-
-@dataclass(frozen=True)
-class Pinned:
-    """The store that a run began with."""
-
-    key: dict[str, Any]
-    sources: list[str]
-    open: Callable[[], Store | None]
 
 
 def tokenizer_for(
@@ -90,10 +80,11 @@ def prepare_as_told(config: PrepareConfig, given: Sequence[Input] = ()) -> tuple
     if not out.is_remote:
         return prepare(options, tokenizer, out.local, given), tokenizer
     if (names := out.names()) and MARKER not in names:
-        raise UserError(f"{out}: already holds something that is not a store. Choose another --out.")
+        raise _occupied(out)
     if MANIFEST in names:
         _check_replaceable(str(out), json.loads(out.read(MANIFEST) or "")["sources"], options)
-    store = _cached(given or raw_inputs(options), options, tokenizer, cache)
+    key, groups = planned(given or raw_inputs(options), options, tokenizer, cache / SHARDS)
+    store = cached(cache, key, groups, options, tokenizer)
     if not rank():
         upload(store, out)
     return store, tokenizer
@@ -104,10 +95,10 @@ def prepare(options: DataOptions, tokenizer: Tokenizer, out: Path, given: Sequen
     out = out.expanduser().resolve()
     inputs = given or raw_inputs(options, out)
     if not is_vacant(out) and not (out / MARKER).exists():
-        raise UserError(f"{out}: already holds something that is not a store. Choose another --out.")
+        raise _occupied(out)
     if is_store(out):
         _check_replaceable(str(out), read_manifest(out).sources, options)
-    key, groups = _planned(inputs, options, tokenizer, out / SHARDS)
+    key, groups = planned(inputs, options, tokenizer, out / SHARDS)
     is_new = not out.exists()
     try:
         store = _build(out, key, groups, options, tokenizer)
@@ -120,53 +111,12 @@ def prepare(options: DataOptions, tokenizer: Tokenizer, out: Path, given: Sequen
     return store
 
 
-def open_data(
-    options: DataOptions,
-    tokenizer: Tokenizer,
-    cache: Path,
-    out: Path | None = None,
-    pinned: Pinned | None = None,
-) -> Store:
-    """The store that `options.paths` names, or else the cached store of the files that it names."""
-    if len(options.paths) == 1 and (folder := store_folder(options.paths[0], cache)):
-        return _fitting(Store(folder), options, tokenizer)
-    try:
-        inputs = raw_inputs(options, *(cache / name for name in (STORES, SHARDS, "remote")), *[out] if out else [])
-    except UserError as error:
-        if not (pinned and pinned.sources == list(map(place_of, options.paths)) and (store := pinned.open())):
-            raise
-        warn(f"the run goes on with the store that it began with, since {str(error).partition('. ')[0]}.")
-        return _fitting(store, options, tokenizer)
-    return _cached(inputs, options, tokenizer, cache, pinned)
-
-
-def _cached(
-    inputs: Sequence[Input],
-    options: DataOptions,
-    tokenizer: Tokenizer,
-    cache: Path,
-    pinned: Pinned | None = None,
-) -> Store:
-    key, groups = _planned(inputs, options, tokenizer, cache / SHARDS)
-    # A run keeps its store, even where a later padless would encode the same files otherwise.
-    parts = key.keys() - {"rules", "shards"}
-    if pinned and all(pinned.key.get(part) == key[part] for part in parts) and (store := pinned.open()):
-        return store
+def cached(cache: Path, key: dict[str, Any], groups: list[Group], options: DataOptions, tokenizer: Tokenizer) -> Store:
     return _build(cache / STORES / digest(key)[:24], key, groups, options, tokenizer)
 
 
-def alike(store: Store, options: DataOptions) -> DataOptions:
-    """For other files, to be encoded as the store was, which need not be as the flags say."""
-    stored = store.manifest.key["options"]
-    settings: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
-    return replace(options, **{name: value for name, value in settings.items() if name not in {*_READING, "transform"}})
-
-
-def as_used(tokenizer: Tokenizer, ledger: Ledger, key: dict[str, Any]) -> Tokenizer:
-    """With the plain format as its chat template, if chats were written in that."""
-    return (
-        tokenizer.with_template(None, key["options"].get("document_end")) if PLAIN_CHATS in ledger.notes else tokenizer
-    )
+def _occupied(out: object) -> UserError:
+    return UserError(f"{out}: already holds something that is not a store. Choose another --out.")
 
 
 def _check_replaceable(out: str, sources: list[str], options: DataOptions) -> None:
@@ -185,15 +135,17 @@ def raw_inputs(options: DataOptions, *own: Path) -> list[Input]:
 def settings_of(options: DataOptions) -> dict[str, Any]:
     """Only those not at their defaults, so that a new option leaves older keys as they are."""
     chosen = ((leaf.path[0], leaf.value(options), leaf) for leaf in leaves(DataOptions) if not leaf.about.free)
-    code = options.transform and digest(Path(options.transform).expanduser().read_bytes().hex())
-    return {
-        name: code if name == "transform" else list(value) if isinstance(value, tuple) else value
+    settings = {
+        name: list(value) if isinstance(value, tuple) else value
         for name, value, leaf in chosen
         if value != leaf.default and name not in _IN_OTHER_PARTS
     }
+    if options.transform:
+        settings["transform"] = digest(Path(options.transform).expanduser().read_bytes().hex())
+    return settings
 
 
-def _planned(
+def planned(
     inputs: Sequence[Input], options: DataOptions, tokenizer: Tokenizer, shards: Path
 ) -> tuple[dict[str, Any], list[Group]]:
     if world_size() > 1 and (unstamped := next((file for file in inputs if file.stamp is None), None)):
@@ -203,12 +155,8 @@ def _planned(
         )
     settings = settings_of(options)
     key = {"rules": ENCODING_RULES, "task": tokenizer.task, **tokenizer.digests(options.document_end)}
-    groups = make_groups(
-        inputs,
-        [key, {k: v for k, v in settings.items() if k not in _AFTER_SHARDS}],
-        shards,
-        as_one=bool(options.max_tokens),
-    )
+    of_shards = {name: value for name, value in settings.items() if name not in _AFTER_SHARDS}
+    groups = make_groups(inputs, [key, of_shards], shards, as_one=bool(options.max_tokens))
     files, names = digest([group.stamps for group in groups]), digest([group.name for group in groups])
     return key | {"options": settings, "files": files, "shards": names}, groups
 
@@ -228,7 +176,9 @@ def _build(folder: Path, key: dict[str, Any], groups: list[Group], options: Data
             (folder / MANIFEST).unlink(missing_ok=True)
             total = sum_up(shards, folder, deduplicate=options.deduplicate)
             shutil.rmtree(folder / TOKENIZER, ignore_errors=True)
-            hub.write_files(folder / TOKENIZER, as_used(tokenizer, total.ledger, key).standalone_files())
+            if PLAIN_CHATS in total.ledger.notes:  # It is saved with the format that the chats were written in.
+                tokenizer = tokenizer.with_template(None, options.document_end)
+            hub.write_files(folder / TOKENIZER, tokenizer.standalone_files())
             Manifest(
                 task=key["task"],
                 key=key,
@@ -251,27 +201,3 @@ def _remove_unused(out: Path, groups: Sequence[Group]) -> None:
     for file in (out / SHARDS).glob("*"):
         if (ours := SHARD_FILE.fullmatch(file.name)) and (ours[1] not in names or file.suffix in (".lock", ".partial")):
             file.unlink(missing_ok=True)
-
-
-def _fitting(store: Store, options: DataOptions, tokenizer: Tokenizer) -> Store:
-    key = store.manifest.key
-    if key["task"] != tokenizer.task:
-        raise UserError(
-            f"{store.folder}: was prepared for --task {key['task']}, and this is {tokenizer.task}. Make both alike."
-        )
-    ours = tokenizer.digests(key["options"].get("document_end"))
-    if key["vocabulary"] != ours["vocabulary"]:
-        raise UserError(
-            f"{store.folder}: was prepared with a tokenizer whose vocabulary differs from that of {tokenizer.name}. "
-            "Prepare it again with this one."
-        )
-    if store.ledger.chats and key["chat template"] != ours["chat template"]:
-        raise UserError(
-            f"{store.folder}: was prepared with another chat template than that of {tokenizer.name}. Prepare it again, "
-            f"or train and save with its own: --tokenizer {store.folder / TOKENIZER}"
-        )
-    for name, value in settings_of(options).items():
-        if name not in _READING and value != key["options"].get(name):
-            flag = "--" + name.replace("_", "-")
-            raise UserError(f"{store.folder}: was prepared without this {flag}. Prepare it again with the flag.")
-    return store
