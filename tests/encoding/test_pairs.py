@@ -10,6 +10,7 @@ import pytest
 import transformers
 
 from padless.preparing import pair_vocabulary
+from tests import support
 from tests.support import jsonl, read_jsonl
 from tests.translators import files, sentences
 
@@ -41,13 +42,16 @@ def test_every_form_gives_the_same_pairs(pairs):
     Path("b.tsv").write_text("id\tde\ten\n" + "".join(f"7\t{target}\t{source}\n" for source, target in rows))
     pandas.DataFrame(rows, columns=["Source", "Target"]).to_csv("c.tsv", sep="\t", index=False)
     pandas.DataFrame(rows, columns=["src", "tgt"]).to_csv("d.tsv", sep="\t", index=False, quoting=csv.QUOTE_ALL)
+    Path("e.tsv").write_text("text\ttranslated\n" + Path("a.tsv").read_text())
+    pandas.DataFrame(rows).to_csv("f.tsv", sep="\t", index=False, header=False, quoting=csv.QUOTE_ALL)
     languages = ("--source-lang", "en", "--target-lang", "de")
     for number, flags in enumerate(
         [
             files(SIDES),
             ("--source", "one.en", "two.en.gz", "--target", "one.de", "two.de.gz"),
-            *(("--data", f"{name}.tsv") for name in "acd"),
+            *(("--data", f"{name}.tsv") for name in "acdf"),
             ("--data", "b.tsv", *languages),
+            ("--data", "e.tsv", "--prompt-field", "text", "--answer-field", "translated"),
             ("--data", jsonl("a.jsonl", [{"translation": {"en": s, "de": t}} for s, t in rows])),
             ("--data", jsonl("b.jsonl", [{"translation": {"de": t, "fr": "", "en": s}} for s, t in rows]), *languages),
         ]
@@ -72,6 +76,21 @@ def test_a_character_outside_the_sample_is_kept_and_ids_are_the_stock_tokenizers
 def test_a_prefix_is_in_a_new_vocabulary(pairs, flags):
     _, (sources, _) = pairs(*files(sentences([2])), "--source-prefix", *flags)
     assert sources[0].replace(" ", "") == (flags[0] + sentences([2])[0][0]).replace(" ", "")
+
+
+@pytest.mark.parametrize("sides", [[["a", "b", "", " "], ["A", "B"]], [["a", "b"], ["A", "B", ""]]])
+def test_blank_lines_at_the_end_of_one_file_are_passed_over(pairs, sides):
+    assert pairs(*files(sides), "--pretokenized")[1] == [["a", "b"], ["A", "B"]]
+
+
+def test_quoted_speech_among_plain_lines_keeps_its_quotes(pairs):
+    Path("a.tsv").write_text('"Go."\t"Geh."\nNo.\tNein.\n')
+    assert pairs("--data", "a.tsv", "--pretokenized")[1] == [['"Go."', "No."], ['"Geh."', "Nein."]]
+
+
+def test_a_field_named_translation_makes_no_pairs_for_another_task():
+    Path("a.tsv").write_text("id\ttranslation\tnote\n1\tone cat\tx\n")
+    assert support.texts(support.stored("a.tsv", text_field="translation")) == ["one cat"]
 
 
 def test_pairs_are_dropped_together_and_counted(pairs):
@@ -100,6 +119,7 @@ def test_word_vocabularies_keep_their_ids(pairs, name, content, ids):
 def test_bad_input_is_named(pairs, cli, llama):
     assert "a.en has 3 lines, and a.de has 5" in pairs.fails(*files([["a"] * 3, ["b"] * 5]))
     assert "a.en has 4 lines, and a.de has 3" in pairs.fails(*files([["a"] * 4, ["b"] * 3]))
+    assert "a.en has 2 lines, and a.de has 3" in pairs.fails(*files([["a", "b"], ["A", "", "B"]]))
     Path("v.yml").write_text("a: 0\n<unk>: 1\n")
     assert "v.yml: lacks the special token </s>" in pairs.fails(*files(SIDES), "--pretokenized", "--vocabs", "v.yml")
     assert "single characters alone need" in pairs.fails(*files(SIDES), "--vocab-size", 9)
