@@ -26,7 +26,7 @@ def test_lengths_targets_and_costs_are_those_worked_by_hand(cli):
         "padded_to_limit": 80,
     }
     assert found["costs"] == costs | {"batch": 2, "is_estimate": False}
-    assert found["examples"][0] == {"place": "a.jsonl:1", "ids": [0, 1], "trained": [0, 1]}
+    assert found["examples"][0] == {"place": f"{Path.cwd()}/a.jsonl:1", "ids": [0, 1], "trained": [0, 1]}
 
 
 @pytest.mark.parametrize("job", ["causal", "mixture", "masked", "translation"])

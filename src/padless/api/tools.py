@@ -22,7 +22,7 @@ from padless.models.devices import choose_device
 from padless.models.layers import positions_of
 from padless.models.weights import load_model
 from padless.planning.account import Account, select
-from padless.preparing.prepare import open_data
+from padless.preparing.opening import open_data
 from padless.probing.probe import Verdict
 from padless.readers.read import Reader
 from padless.store.copies import store_folder

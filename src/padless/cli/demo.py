@@ -12,6 +12,7 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 from padless import api
 from padless.cli.models import run_train
 from padless.config import commands, options
+from padless.encoding import bare
 from padless.errors import UserError
 from padless.files.paths import is_vacant
 from padless.reports.terminal import harmless
@@ -65,7 +66,7 @@ def _write_start(folder: Path, texts: list[str]) -> None:
     trained = tokenizers.ByteLevelBPETokenizer()
     trained.train_from_iterator(texts, vocab_size=VOCABULARY, special_tokens=[END], show_progress=False)
     backend = tokenizers.Tokenizer.from_str(trained.to_str())
-    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END).save_pretrained(folder)
+    bare.save(PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END), folder)
     LlamaConfig(
         vocab_size=VOCABULARY,
         hidden_size=128,

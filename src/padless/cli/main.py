@@ -57,6 +57,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 def _own_process(name: str, config: object) -> None:
     """What the command may do to its process, and a library may not."""
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # Its encoding may be ASCII.
     handler = logging.StreamHandler()
     handler.setFormatter(_Harmless())
     logger = logging.getLogger("padless")

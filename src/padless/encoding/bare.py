@@ -78,3 +78,14 @@ def _sentencepiece(file: Path) -> Any:
             "Upgrade transformers, or give --tokenizer the model's folder."
         )
     return stock
+
+
+def class_name(stock: Any) -> str:
+    """One that transformers 4 knows too."""
+    return "PreTrainedTokenizerFast" if (name := type(stock).__name__) == "TokenizersBackend" else name
+
+
+def save(stock: Any, folder: Path) -> None:
+    stock.save_pretrained(folder)
+    file = folder / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | {"tokenizer_class": class_name(stock)}, indent=2))

@@ -136,7 +136,7 @@ class Tokenizer:
         settings = json.loads(self.files.get("tokenizer_config.json", b"{}"))
         if "tokenizer_class" in settings:
             return self.files
-        named = {"tokenizer_class": type(self.stock).__name__, "model_input_names": self.stock.model_input_names}
+        named = {"tokenizer_class": bare.class_name(self.stock), "model_input_names": self.stock.model_input_names}
         settings = named | self.stock.special_tokens_map | settings
         return self.files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
 
@@ -176,7 +176,7 @@ def load_tokenizer(
         path, folder = Path(name).expanduser(), hub.locate(name, revision)
         try:
             if path.is_file() and not (path.name == "tokenizer.json" and (folder / "tokenizer_config.json").exists()):
-                bare.from_file(path, lower_case=lower_case).save_pretrained(folder := Path(scratch))
+                bare.save(bare.from_file(path, lower_case=lower_case), folder := Path(scratch))
             if not hub.read_files(folder, hub.TOKENIZER_FILES):
                 raise UserError(f"{name}: holds no tokenizer. {remedy}")
             with warnings.catch_warnings():
@@ -185,7 +185,7 @@ def load_tokenizer(
             if not hasattr(stock, "backend_tokenizer") and type(stock).__name__ not in _ON_SENTENCEPIECE:
                 raise UserError(f"{name}: {type(stock).__name__} is not built on the tokenizers library. {remedy}")
             if lower_case:
-                bare.lower_cased(stock, name).save_pretrained(folder := Path(scratch))
+                bare.save(bare.lower_cased(stock, name), folder := Path(scratch))
         except UserError:
             raise
         except Exception as error:  # tokenizers raises plain `Exception` on a damaged file.

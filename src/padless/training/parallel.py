@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
 
 from padless.config.options import TrainingMachineOptions
 from padless.errors import UserError
@@ -118,8 +119,8 @@ def _time_exchanges(module: nn.Module, clock: Clock) -> None:
         def run(_module: nn.Module, *values: Any) -> None:
             if now:
                 now()
-            first = values[-1][0] if isinstance(values[-1], tuple) and values[-1] else values[-1]
-            if on_the_way_back and isinstance(first, Tensor) and first.requires_grad:
+            tensors = (leaf for leaf in tree_leaves(values[-1]) if isinstance(leaf, Tensor) and leaf.requires_grad)
+            if on_the_way_back and (first := next(tensors, None)) is not None:
                 first.register_hook(lambda _: on_the_way_back())
 
         return torch.compiler.disable(run)
