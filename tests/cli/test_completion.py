@@ -22,7 +22,7 @@ def test_bash_completes_commands_flags_words_and_files(cli, typed, offered):
     Path("script").write_text(cli("completion", "bash"))
     Path("notes.jsonl").touch()
     words = f"COMP_WORDS=(padless {typed}); COMP_CWORD={len(typed.split())}"
-    ask = f'source script; {words}; _shtab_padless; echo "${{COMPREPLY[@]}}"'
+    ask = f'source ./script; {words}; _shtab_padless; echo "${{COMPREPLY[@]}}"'
     assert subprocess.run(["bash", "-c", ask], capture_output=True, text=True).stdout.split() == offered
 
 

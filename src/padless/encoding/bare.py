@@ -1,5 +1,6 @@
 """A tokenizer from one file alone: a tokenizer.json, a SentencePiece model, or BERT's vocab.txt."""
 
+import json
 import re
 import shutil
 import tempfile
