@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 .NOTPARALLEL:
-.PHONY: demo test test-slow lint bench gpu-check
+.PHONY: demo test test-slow lint wheel-check bench gpu-check
 
 demo: .venv/.installed
 	$(BIN)/padless demo
@@ -21,7 +21,10 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: bench-race bench-optimizers bench-translation bench-prepare bench-scale bench-engine
+wheel-check:
+	.ci/wheel build/venv
+
+bench: bench-race bench-optimizers bench-translation bench-prepare bench-scale bench-engine bench-headlines
 
 bench-%: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.$* $(BENCH_FLAGS)
@@ -29,7 +32,7 @@ bench-%: .venv/.installed-dev
 # A GPU machine may have no network, so its own Python serves if that has what is needed.
 gpu-check:
 	@python=$(PYTHON); \
-	$$python -c "import accelerate, braceexpand, google.protobuf, loky, psutil, pyarrow, pydantic, pytest, sentencepiece, transformers, webencodings" 2>/dev/null \
+	$$python -c "import accelerate, braceexpand, google.protobuf, loky, peft, psutil, pyarrow, pydantic, pytest, sentencepiece, transformers, webencodings" 2>/dev/null \
 		|| { $(MAKE) .venv/.installed-dev || exit; python=$(BIN)/python; }; \
 	export PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} HF_HUB_OFFLINE=1; \
 	$$python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device.')" \

@@ -70,10 +70,11 @@ def run(workload: Workload, setting: Setting, folder: Path, device: str) -> dict
             ids, labels = (torch.tensor([example[key]], device=device) for key in ("input_ids", "labels"))
             count = int((labels != -100).sum())
             loss, targets = loss + model(input_ids=ids, labels=labels).loss.item() * count, targets + count
+    # Activations are the peak less fp32 weights and, of those that are trained, gradients and two moments.
     return {
         "speed": clock.timed_tokens / (clock.ended - clock.started),
         "memory": peak,
-        "activations": peak - 16 * model.num_parameters(),  # Less fp32 weights, gradients and two moments.
+        "activations": peak - (4 if workload.lora_rank else 16) * model.num_parameters(),
         "loss": loss / targets,
     }
 
@@ -94,6 +95,7 @@ def _padless(workload, setting, folder, steps, clock, out):
         data=options.DataOptions(paths=(str(folder / "store"),)),
         out=out,
         task=workload.task,
+        lora=options.LoraOptions(rank=workload.lora_rank),
         plan=options.PlanOptions(max_length=workload.max_length, step_tokens=workload.step_tokens, epochs=1),
         optimizer=options.OptimizerOptions(lr=LR, schedule="constant", warmup_steps=0),
         checkpoints=options.CheckpointOptions(keep_last=0),
@@ -118,6 +120,11 @@ def _peer(workload, setting, folder, steps, clock, out):
     options = dict(setting.options)
     attention = options.pop("attention", "sdpa")
     model = _auto_class(workload).from_pretrained(folder / "model", attn_implementation=attention)
+    if rank := workload.lora_rank:
+        import peft
+
+        lora = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+        model = peft.get_peft_model(model, lora)
     options |= {
         "output_dir": out,
         "use_cpu": clock.device == "cpu",
@@ -149,7 +156,7 @@ def _peer(workload, setting, folder, steps, clock, out):
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
     clock.timed_tokens = int(clock.timed_tokens)
-    model.save_pretrained(f"{out}/model")
+    (model.merge_and_unload() if workload.lora_rank else model).save_pretrained(f"{out}/model")
 
 
 def _trainer(workload, setting, folder, steps, model, options):

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
-from benchmarks import data
+from benchmarks import data, headlines
 
 SOURCE = "text/enwiki.jsonl.gz"
 OURS, BARE, MAP = "padless", "`encode_batch_fast` loop", "`datasets.map`"
@@ -122,6 +122,10 @@ def race(file: Path, tokenizer: str, rounds: int) -> list[str]:
             field[name] = {best: field[name][best]}
             results[name].append(tried[best])
     our_seconds, size = median(run["seconds"] for run in results[OURS]), file.stat().st_size
+    medians = {
+        key: {name: median(run[key] for run in runs) for name, runs in results.items()} for key in ("seconds", "memory")
+    }
+    headlines.record("prepare", {name: 1 / seconds for name, seconds in medians["seconds"].items()}, medians["memory"])
     head = ["| Tool | Setting | MB/s (range) | padless is | Peak memory | Tokens |", "|---|---|---|---|---|---|"]
     return head + [row(name, *field[name], runs, size, our_seconds) for name, runs in results.items()]
 

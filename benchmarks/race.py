@@ -15,13 +15,13 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
-from benchmarks import contenders, head, workloads
+from benchmarks import contenders, head, headlines, workloads
 from benchmarks.contenders import Setting
 from benchmarks.workloads import Workload
 
 FLAT, PADDED, TRL = "Trainer, flattening", "Trainer, plain padding", "TRL, packing"
 GROUPED, ALLOCATOR = "Trainer, length-grouped", ", with our allocator settings"
-TUNED = FLAT + ALLOCATOR
+TUNED, PEFT = FLAT + ALLOCATOR, "Trainer, PEFT and flattening"
 BERT = {"task": "masked", "layers": 4, "max_length": 512}
 MARIAN = {"task": "translation", "layers": 6, "max_length": 256, "step_tokens": 25000}
 
@@ -33,6 +33,7 @@ def cpu_races(native_bf16: bool) -> dict[str, tuple[Workload, dict[str, list[Set
     ours = {"padless": [Setting("padless")]}
     trl = {TRL: [Setting("trl", batch=1)]}
     text = {FLAT: flat(1, 2, 4), TUNED: flat(2, 4, allocator=True), PADDED: [Setting("padding", batch=2)]}
+    lora = {PEFT: flat(1, 2, 4), PEFT + ALLOCATOR: flat(2, 4, allocator=True)}
     masked = {
         GROUPED: [Setting("grouped", batch=batch) for batch in (4, 8, 16)],
         GROUPED + ALLOCATOR: [Setting("grouped", batch=8, allocator=True)],
@@ -42,6 +43,7 @@ def cpu_races(native_bf16: bool) -> dict[str, tuple[Workload, dict[str, list[Set
         "text": (Workload("text", steps=3), ours | text | trl),
         "long": (Workload("long", steps=2, max_length=8192, step_tokens=8192), ours | trl),
         "chat": (Workload("chat", steps=3, chats=True), ours | {FLAT: flat(2, 4)}),
+        "lora": (Workload("text", steps=3, lora_rank=16), ours | lora),
         "masked": (Workload("masked", steps=5, **BERT), ours | masked),
     }
     if native_bf16:
@@ -64,6 +66,7 @@ def gpu_races() -> dict[str, tuple[Workload, dict[str, list[Setting]]]]:
         "text": race("text", [None]),
         "chat": race("chat", [None], chats=True),
         "long": race("long", [None, 22], max_length=8192, step_tokens=8192),
+        "lora": race("text", [None], peer=(PEFT, "flattening"), lora_rank=16),
         "masked": race("masked", [None, 96, 48], peer=(GROUPED, "grouped"), step_tokens=32768, **BERT),
         "translation": race("translation", [None, 430, 215], 20, (GROUPED, "grouped"), **MARIAN),
         "large": race("large", [22], 5, step_tokens=32768, layers=30),
@@ -75,7 +78,7 @@ def apart(function, *arguments):
         return process.submit(function, *arguments).result()
 
 
-def race(workload: Workload, field: dict[str, list[Setting]], device: str, rounds: int) -> str:
+def race(job: str, workload: Workload, field: dict[str, list[Setting]], device: str, rounds: int) -> str:
     results: dict[str, list[dict]] = {}
     chosen, rates = dict(field), []
     with tempfile.TemporaryDirectory() as scratch:
@@ -99,6 +102,8 @@ def race(workload: Workload, field: dict[str, list[Setting]], device: str, round
         workloads.tokens_of(workload, example) for example in timed
     )
     medians = {name: {key: median(run[key] for run in runs) for key in runs[0]} for name, runs in results.items()}
+    if device == "cpu":
+        headlines.record(job, *({name: row[key] for name, row in medians.items()} for key in ("speed", "memory")))
     memory, title = ("activations", "Activations") if device == "cuda" else ("memory", "Peak memory")
     lines = [
         f"{workload.layers} layers, limit {workload.max_length:,}, {workload.step_tokens:,} tokens a step, "
@@ -147,7 +152,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
-    usual = ["text", "chat", "long", "bf16", "masked", "translation", "head"]
+    usual = ["text", "chat", "long", "lora", "bf16", "masked", "translation", "head"]
     parser.add_argument(
         "--only", nargs="+", choices=[*usual, "large"], default=usual, help="large and translation need CUDA"
     )
@@ -159,7 +164,7 @@ def main() -> None:
     print(description, flush=True)
     for name, (workload, field) in (gpu_races() if arguments.device == "cuda" else cpu_races(native_bf16)).items():
         if name in arguments.only:
-            print(f"\n### {name}\n\n{race(workload, field, arguments.device, arguments.rounds)}", flush=True)
+            print(f"\n### {name}\n\n{race(name, workload, field, arguments.device, arguments.rounds)}", flush=True)
     if "head" in arguments.only:
         print(f"\n### head\n\n{heads(arguments.device)}")
 

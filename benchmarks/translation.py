@@ -20,7 +20,7 @@ from pathlib import Path
 import sacrebleu
 import sentencepiece
 
-from benchmarks import data
+from benchmarks import data, headlines
 from padless.encoding.sides import joined
 from padless.encoding.vocabularies import learn_pieces
 
@@ -172,6 +172,7 @@ def main() -> None:
     print(
         "| Trainer | Setting | Preparing | An epoch | Target tokens/s | Updates an epoch | BLEU |\n" + "|---" * 7 + "|"
     )
+    speeds = {}
     for tool in arguments.only:
         tried = SETTINGS[tool]
         setting = min(tried, key=lambda one: trained(tool, "trial", 1, one)[1]) if tried[1:] else tried[0]
@@ -179,6 +180,9 @@ def main() -> None:
         prepared, seconds, updates, score = trained(tool, "train", epochs, setting)
         speed = f"{seconds / epochs:.0f} s | {targets * epochs / seconds:,.0f} | {updates / epochs:.0f}"
         print(f"| {tool} | `{setting}` | {prepared:.0f} s | {speed} | {score} |", flush=True)
+        speeds[tool.capitalize() if tool in PACKAGES else tool] = epochs / seconds
+    if "padless" in speeds:
+        headlines.record("translation", speeds)
 
 
 if __name__ == "__main__":

@@ -43,6 +43,7 @@ class Workload:
     chats: bool = False
     random_ids: bool = False
     task: str = "causal"
+    lora_rank: int | None = None
 
 
 def build(workload: Workload, folder: Path) -> None:
@@ -172,4 +173,6 @@ def model_flops(workload: Workload, examples: list[dict]) -> float:
     lengths = np.array([len(example["input_ids"]) for example in examples])
     targets = sum(label != -100 for example in examples for label in example["labels"])
     body = workload.layers * (layer * lengths.sum() + sides * hidden * (lengths**2).sum())
-    return 6.0 * (body + config["vocab_size"] * hidden * targets)
+    flops = 6.0 * (body + config["vocab_size"] * hidden * targets)
+    attention = 6.0 * workload.layers * sides * hidden * (lengths**2).sum()
+    return attention + (flops - attention) * (4 / 6 if workload.lora_rank else 1)  # A frozen weight has no gradient.

@@ -174,3 +174,23 @@ def test_two_gpus_give_the_cpus_weights(llama, flags):
         relative(flat(load("run/model").state_dict().values()) - flat(load(llama).state_dict().values()), expected)
         < 1e-5
     )
+
+
+@pytest.mark.parametrize("frozen", ["fp32", "bf16", "4bit"])
+def test_lora_gives_the_cpus_merge(llama, frozen):
+    if frozen == "4bit":
+        pytest.importorskip("bitsandbytes")
+    lora, plan = options.LoraOptions(rank=4, frozen=frozen), {"epochs": 3, "step_tokens": 9999}
+    before = flat(load(llama).state_dict().values())
+    cpu, cuda = (
+        flat(train(llama, RECORDS, device, plan=plan, optimizer=SGD, machine={"device": device}, lora=lora)[1].values())
+        for device in ("cpu", "cuda")
+    )
+    assert relative(cuda - before, cpu - before) < 1e-3
+
+
+def test_the_devices_clock_accounts_for_the_steps(llama):
+    account = train(llama, RECORDS, plan={"steps": 50}, machine={"device": "cuda"})[0].time
+    inside = sum(account["seconds"][part] for part in ("data", "forward", "backward", "optimizer"))
+    assert inside == pytest.approx(account["step_seconds"], rel=0.2)
+    assert 0 < account["flop_rate"] < account["matrix_rate"]
