@@ -97,7 +97,7 @@ class OptionalModel(ModelOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class InspectConfig(TrainConfig):
-    """Show what `train` would make of the data, without loading any weights. It takes train's options."""
+    """Show what `train` would make of the data, without loading any weights."""
 
     model: OptionalModel = OptionalModel()
     out: str = option("is not used", "", free=True)

@@ -38,10 +38,10 @@ def card(config: TrainConfig, steps: int, ledgers: Sequence[Ledger], stops: list
         paths = (*data.paths, *(data.target or ()))
         names = ", ".join(_code(_name(path)) for path in paths[:FILES_NAMED]) + ", ..." * (len(paths) > FILES_NAMED)
         numbers = (ledger.records_read, ledger.records_kept, ledger.tokens, ledger.targets)
-        lines.append(f"| {names} | {' | '.join('streamed' if config.plan.stream else f'{n:,}' for n in numbers)} |")
+        lines.append(_row(names, *("streamed" if config.plan.stream else f"{number:,}" for number in numbers)))
     lines.append("\n## Settings\n\n| Option | Value |\n|---|---|")
     lines += [
-        f"| `{leaf.flag}` | {_code(shown(_listed(leaf, config)))} |"
+        _row(_code(leaf.flag), _code(shown(leaf.value(config))))
         for leaf in leaves(TrainConfig)
         if _is_told(leaf, config)
     ]
@@ -68,8 +68,8 @@ def _is_told(leaf: Leaf, config: TrainConfig) -> bool:
     return is_own and (leaf.value(config) != leaf.default or leaf.flag in ("--task", "--optimizer", "--seed"))
 
 
-def _listed(leaf: Leaf, config: TrainConfig) -> Any:
-    return list(value) if isinstance(value := leaf.value(config), tuple) else value
+def _row(*cells: str) -> str:
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 
 def _name(path: str) -> str:
@@ -77,7 +77,7 @@ def _name(path: str) -> str:
 
 
 def _code(text: str) -> str:
-    """A code span, which no content can end and which stays in its cell."""
-    text = harmless(text).replace("\n", "\\n").replace("|", "\\|")
+    """A code span, which no content can end."""
+    text = harmless(text).replace("\n", "\\n")
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

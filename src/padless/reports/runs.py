@@ -103,6 +103,6 @@ def _public(value: Any) -> Any:
 
 def shown(value: Any) -> str:
     """A setting, as it would be typed."""
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return " ".join(map(shown, value))
     return value if isinstance(value, str) else "-" if value is None else json.dumps(value)

@@ -107,9 +107,10 @@ def sharded(network: Any, weights: dict[str, Tensor], ranks: Ranks, shards: int,
     elif any(isinstance(inner, nn.ModuleList) for layer in layer_stack(network.model) for inner in layer.modules()):
         raise UserError("Sharding a model whose experts are separate modules needs torch 2.13. Upgrade torch.")
     allocate(network, device)
-    # Not strict, since a module that has two names, as PEFT's tied rows do, is listed under the first alone.
+    # A tensor that has two names is filled under the first: torch leaves the second whole where a module is shared.
+    firsts = {name for name, _ in (*network.model.named_parameters(), *network.model.named_buffers())}
     options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True, strict=False)
-    set_model_state_dict(network.model, dict(weights), options=options)
+    set_model_state_dict(network.model, {name: weights[name] for name in weights if name in firsts}, options=options)
     return Parallel(network, ranks, shards)
 
 
