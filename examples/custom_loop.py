@@ -3,7 +3,7 @@
 import sys
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import padless
 
@@ -18,3 +18,4 @@ for step in padless.Loader(store, max_length=256, step_tokens=8192, micro_tokens
     optimizer.step()
     optimizer.zero_grad()
 model.save_pretrained("tuned")
+AutoTokenizer.from_pretrained(name).save_pretrained("tuned")

@@ -3,7 +3,7 @@
 import sys
 
 import torch
-from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import padless
 
@@ -17,3 +17,4 @@ padless.attach(trainer, loader)
 
 trainer.train()
 trainer.save_model("tuned")
+AutoTokenizer.from_pretrained(name).save_pretrained("tuned")
