@@ -1,0 +1,99 @@
+"""The guides and the README, followed in order from an empty folder.
+
+A tiny model lies in a folder that has the name of each real one, so the commands stay as they are printed. Only the
+runs are made shorter.
+"""
+
+import io
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from padless.cli.flags import read_command
+from tests.encoders import save_encoder
+from tests.pages import EXAMPLES, GUIDES, ROOT, arguments, blocks, lines, name_of, words
+from tests.support import read_jsonl, save_model, stock_tokenizer
+from tests.translators import TINY
+
+RECORDS, STEPS = 30, 3
+
+
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hub")
+    for name, tokenizer in {"SmolLM2-135M": stock_tokenizer(template=None), "SmolLM2-135M-Instruct": None}.items():
+        save_model(folder / "HuggingFaceTB" / name, tokenizer=tokenizer, max_position_embeddings=2048)
+    save_encoder(folder / "google-bert" / "bert-base-uncased", max_position_embeddings=512)
+    return folder
+
+
+@pytest.fixture
+def follow(stand_ins, cli, monkeypatch):
+    """Runs a line of the shell, which must succeed."""
+    for owner in stand_ins.iterdir():
+        Path(owner.name).symlink_to(owner)
+
+    def run(line):
+        program, *rest = words(line)
+        if program == "python":
+            monkeypatch.setattr(sys, "argv", rest)
+            runpy.run_path(rest[0], run_name="__main__")
+            for file in Path().glob("*.*"):
+                if rest[0].endswith("sample_data.py") and file.suffix != ".txt":
+                    file.write_bytes(b"".join(file.read_bytes().splitlines(keepends=True)[:RECORDS]))
+        elif program == "torchrun":
+            launch(shortened(arguments(line)))
+        else:
+            assert program in ("padless", "echo"), line
+            monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(f"{rest[0]}\n".encode())))
+            cli(*shortened(arguments(line)))
+
+    return run
+
+
+def shortened(given):
+    """A time limit, if there is one, ends the run early."""
+    if given[0] != "train":
+        return given
+    is_large = read_command(given)[1].model.name.startswith("transformer-")
+    stop = ["--time-limit", "0.001s"] * ("--time-limit" in given)
+    return [*given, "--steps", str(STEPS), *TINY * is_large, *stop]
+
+
+def launch(given):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    command = [*launcher, "--nproc-per-node", "2", "-m", "padless", *given, "--device", "cpu"]
+    done = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert ("Stopped by" in done.stdout) == ("--time-limit" in given), done.stdout
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("guide", GUIDES, ids=name_of)
+def test_a_guide_ends_in_a_model(guide, follow, prepare):
+    for language, block in blocks(guide):
+        if language == "sh":
+            for line in lines(block):
+                follow(line)
+        elif language == "python":
+            exec(block, {"__name__": "__main__"})
+        elif language == "jsonl":
+            Path("shown").write_text(block, encoding="utf-8")
+            assert prepare("shown", out="shown-store")["records_kept"] == len(lines(block))
+    assert [*Path().glob("*/model/model.safetensors"), *Path().glob("*/model.safetensors")]
+    for metrics in Path().glob("*/metrics.jsonl"):
+        assert [line["step"] for line in read_jsonl(metrics)] == list(range(1, STEPS + 1))
+
+
+def test_the_readme_ends_in_a_model(follow):
+    """On the files of the guides. `padless demo` has a test of its own."""
+    for kind in ("documents", "chats", "paragraphs", "pairs"):
+        follow(f'python "{EXAMPLES}/sample_data.py" {kind}')
+    for line in (line for _, block in blocks(ROOT / "README.md") for line in lines(block)):
+        if (given := arguments(line)) and given[0] != "demo" and "..." not in given:
+            follow(line.replace(" examples/", " $EXAMPLES/"))
+    assert list(Path().glob("*/model/model.safetensors"))
