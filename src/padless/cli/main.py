@@ -13,7 +13,13 @@ from padless.reports.terminal import harmless
 
 ECHO_SECONDS = 5  # A later rank waits with its error: if the first has it too, torchrun ends the others meanwhile.
 _MODULES = {"prepare": "stores", "show": "stores", "tokenizer": "stores", "demo": "demo", "import": "imports"}
-_MODULES |= {"translate": "translate"}
+_MODULES |= {
+    "translate": "translate",
+    "inspect": "inspection",
+    "report": "runs",
+    "compare": "runs",
+    "completion": "completion",
+}
 
 
 class _Harmless(logging.Formatter):
@@ -51,6 +57,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 def _own_process(name: str, config: object) -> None:
     """What the command may do to its process, and a library may not."""
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # Its encoding may be ASCII.
     handler = logging.StreamHandler()
     handler.setFormatter(_Harmless())
     logger = logging.getLogger("padless")
