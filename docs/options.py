@@ -42,9 +42,7 @@ def command(name: str) -> list[str]:
     sentences = [" ".join((COMMANDS[name].__doc__ or "").split())]
     if relative := earlier_relative(name):
         own = [leaf for leaf in own if leaf not in LEAVES[relative]]
-        sentences.append(
-            f"It takes the options of [`{relative}`](#padless-{relative}){', and those below' * bool(own)}."
-        )
+        sentences.append(f"Only what differs from [`{relative}`](#padless-{relative}) stands here.")
     if actions := re.search(r"^  \{(\w+)\}", usage, re.M):
         sentences.append(f"It is called as `padless {name} {actions[1]}`.")
     if "RUN.yaml" in usage:
@@ -53,7 +51,7 @@ def command(name: str) -> list[str]:
         sentences.append("With `--json` it prints only JSON.")
     if found := [each for each in sections([name]) if not relative or each not in sections([relative])]:
         sentences.append(f"Sections: {', '.join(f'[{each}](#{each})' for each in found)}.")
-    return [f"### padless {name}", wrapped(" ".join(sentences)), *table(own, of_a_run="RUN.yaml" in usage)]
+    return [f"### padless {name}", wrapped(" ".join(sentences)), *table(own, of_a_run=name == "train")]
 
 
 def earlier_relative(name: str) -> str | None:
@@ -81,12 +79,12 @@ def section(name: str) -> list[str]:
         group += [leaf] * (leaf not in group)
     parts = [f"### {name}"]
     for takers, found in groups.items():
-        parts += [f"For {', '.join(f'`{taker}`' for taker in takers)}:", *table(found, of_a_run=True)]
+        parts += [f"For {', '.join(f'`{taker}`' for taker in takers)}:", *table(found, of_a_run="train" in takers)]
     return parts
 
 
 def table(found: list[Leaf], *, of_a_run: bool) -> list[str]:
-    """Only a command that takes a run's YAML has keys, or a run to define."""
+    """Only the options of `train` have keys in a run's YAML, and a run to define."""
     rows = [["Flag", "YAML key", "Default", "Defines the run", "Meaning"], ["---"] * 5, *map(row, found)]
     rows = rows if of_a_run else [cells[::2] for cells in rows]
     return ["\n".join(f"| {' | '.join(cells)} |" for cells in rows)] * bool(found)
@@ -114,7 +112,7 @@ def choices(kind: object) -> list[str]:
 def default(leaf: Leaf) -> str:
     if isinstance(leaf.default, bool):
         return "on" if leaf.default else "off"
-    return "required" if leaf.default is MISSING else "" if leaf.default in (None, ()) else f"`{leaf.default}`"
+    return "required" if leaf.default is MISSING else "" if leaf.default in (None, (), "") else f"`{leaf.default}`"
 
 
 def wrapped(text: str) -> str:
