@@ -40,7 +40,7 @@ def words(line):
 
 def arguments(line):
     """Those that the line gives to padless, by itself, in a pipe or under torchrun. None if it does not call it."""
-    if not (found := re.search(r"(?:^|[|(] ?|&& |-m )padless (.*)", line)):
+    if not (found := re.search(r"(?:^|[|(] ?|&& |-m )padless ([a-z-].*)", line)):
         return None
     given = words(found[1].removesuffix(')"').removesuffix(")"))
     return given[: next((n for n, word in enumerate(given) if word in ("<", ">", ">>", "|", "&&")), None)]

@@ -55,7 +55,7 @@ def test_every_command_parses(page):
         if given := arguments(line):
             check_command(given, is_whole=True)
     for span in spans(page, "code_inline"):
-        if (given := arguments(span.content)) and {"COMMAND", "TOOL"}.isdisjoint(given):
+        if (given := arguments(span.content)) and "TOOL" not in given:
             check_command(given, is_whole=False)
 
 
