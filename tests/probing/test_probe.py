@@ -137,6 +137,13 @@ def test_a_leak_far_below_the_tolerance_is_found():
     assert "would read another" in verdict(model).reason
 
 
+def test_a_faint_leak_through_a_second_call_of_the_embedding_is_found():
+    model, seen = tiny_model(), []
+    model.register_forward_pre_hook(lambda _, __, inputs: seen.append(inputs["input_ids"]), with_kwargs=True)
+    model.model.norm.register_forward_hook(lambda *call: call[2] + 1e-9 * model.model.embed_tokens(seen[-1]).cumsum(1))
+    assert "would read another" in verdict(model).reason
+
+
 def test_an_unknown_attention_argument_is_a_failure():
     model = tiny_model()
     attention = model.model.layers[1].self_attn
