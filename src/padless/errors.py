@@ -30,7 +30,7 @@ def naming(entry: str) -> Iterator[None]:
 
 
 def install_command(extra: str) -> str:
-    return f'In padless\'s folder, run: pip install ".[{extra}]"'
+    return f'Run: pip install "padless[{extra}]"'
 
 
 def need_extra(extra: str, module: str, asker: str) -> None:

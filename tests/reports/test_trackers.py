@@ -94,4 +94,4 @@ def test_nor_does_one_that_fails_later(train, monkeypatch, caplog, fault):
 
 def test_a_missing_extra_names_its_install_command(train, cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    assert 'pip install ".[wandb]"' in train(1, "wandb", run=cli.fails)
+    assert 'pip install "padless[wandb]"' in train(1, "wandb", run=cli.fails)

@@ -12,6 +12,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from padless import UserError, api
+from padless.cli.flags import read_command
 from tests import encoders, faults, translators
 from tests.processes import run, start
 from tests.support import (
@@ -29,6 +31,7 @@ from tests.support import (
     stock_loss,
     stock_tokenizer,
     stored,
+    tiny_model,
 )
 
 RECORDS = [*documents([30, 2, 9, 17, 1, 12]), chat(sentence(20), "red"), chat("ping", sentence(9))]
@@ -140,6 +143,22 @@ def test_no_widened_weight_is_kept_for_the_way_back():
     assert sum(kept) == sum(weight.nbytes for weight in layer.parameters()) == 256 * 256 * 4.5 / 8
 
 
+def test_nor_is_one_kept_by_compiled_layers(monkeypatch):
+    from padless.models.frozen import compact
+    from padless.models.layers import compile_layers
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager_decomp_partition"))
+    monkeypatch.setattr(torch._functorch.config, "cse", True)
+    layer, kept = (model := tiny_model()).model.layers[0], []
+    layer.forward = layer.mlp.forward
+    for linear in (layer.mlp.up_proj, layer.mlp.gate_proj, layer.mlp.down_proj):
+        compact(linear, "4bit", torch.device("cpu"))
+    compile_layers(model)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.numel()), lambda _: None):
+        layer(torch.ones(3, 32, requires_grad=True))
+    assert 0 < max(kept) < 32 * 48
+
+
 def test_the_head_computes_no_gradient_for_frozen_rows():
     from torch.utils.flop_counter import FlopCounterMode
 
@@ -184,6 +203,39 @@ def test_a_checkpoint_exports_from_any_folder_while_its_base_is_unchanged(cli, m
     assert adapter("adapter").equal(adapter("../run/adapter"))
     save_model("../model", vocab_size=len(stock_tokenizer()), initializer_range=0.5)
     assert "has changed since" in cli.fails("export", "../run/checkpoints/step-2", "--out", "other")
+    shutil.rmtree("../model")
+    cli("export", "../run/checkpoints/step-2", "--out", "still", "--adapter")
+    assert adapter("still").equal(adapter("adapter"))
+
+
+def test_a_source_that_changes_during_the_run_costs_the_merge_and_not_the_adapter():
+    run = api.train(read_command([*map(str, command(save_model("model"), "--steps", 2))])[1])
+    save_model("model", initializer_range=0.5)
+    with pytest.raises(UserError, match="has changed since"):
+        list(run.events)
+    assert adapter().any() and not Path("run/model").exists()
+
+
+def test_a_fork_whose_data_needs_blank_rows_is_refused(cli):
+    (model := load(save_model("model"))).lm_head.weight.data[len(stock_tokenizer()) - 1] = 0
+    model.save_pretrained("model")
+    cli(*command("model", "--steps", 1, records=RECORDS[:3]))
+    forking = ("--steps", 2, "--from-checkpoint", "run/checkpoints/step-1")
+    cli(*command("model", *forking, out="fork", records=RECORDS[1:4]))
+    assert "forked adapter does not train" in cli.fails(*command("model", *forking, "--step-tokens", 99, out="chats"))
+
+
+def test_shards_translate_with_the_rounded_weights_and_trained_rows_of_one_process():
+    model, sides = translators.tiny_translator("bart", init_std=0.3), translators.sentences([3, 5, 8, 2])
+    model.lm_head.weight.data[model.config.eos_token_id] = 0
+    model.save_pretrained(translators.save_translator("model", "bart"))
+    flags = (*translators.files(sides), *translators.files(sides, "b", "--eval-"), *MACHINE, *SGD, "--dropout", 0)
+    flags += ("--lora-rank", 2, "--frozen-dtype", "4bit", "--steps", 2, "--beam-size", 1, "--shard")
+    for ranks in (1, 2):
+        run("train", "--model", "model", *flags, "--out", ranks, ranks=ranks)
+    assert json.loads(Path("2/run.json").read_text())["lora"]["rows"] == [model.config.eos_token_id]
+    for step in (0, 2):
+        assert len({Path(f"{ranks}/translations/step-{step}.txt").read_text() for ranks in (1, 2)}) == 1
 
 
 def answer(folder):
@@ -242,4 +294,4 @@ def test_what_cannot_work_is_refused_with_its_remedy(cli, llama, monkeypatch):
     cli(*command(llama, "--steps", 1))
     assert "give its merge" in cli.fails("generate", "--model", shutil.move("run/adapter", "adapter"), "--prompt", "a")
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
-    assert 'pip install ".[4bit]"' in cli.fails(*command(llama, "--frozen-dtype", "4bit", out="other"))
+    assert 'pip install "padless[4bit]"' in cli.fails(*command(llama, "--frozen-dtype", "4bit", out="other"))

@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 
-from padless.api.networks import unquantised
 from padless.api.sources import find_source
+from padless.api.whole import adapter_alone, merge
 from padless.config.commands import ExportConfig
-from padless.config.options import ModelOptions
+from padless.config.options import LoraOptions, ModelOptions
 from padless.errors import UserError, warn
 from padless.files import hub
 from padless.files.folders import Folder, open_folder
 from padless.files.paths import cache_folder
+from padless.models.adapters import Adapter, adapt
 from padless.models.export import Export
 from padless.models.source import Source, open_source
-from padless.models.weights import allocate, empty_model
+from padless.models.weights import allocate, empty_model, stored_tensors
 from padless.planning.account import Account, select
 from padless.planning.tables import write_parquet
 from padless.reports.card import card_scores
@@ -24,7 +25,6 @@ from padless.store.copies import store_folder
 from padless.store.store import Store
 from padless.training import checkpoints
 from padless.training.checkpoints import Checkpoint
-from padless.training.definition import Definition
 from padless.training.layout import ADAPTER_MARK, MODEL_MARK
 from padless.training.ranks import Ranks
 
@@ -56,7 +56,7 @@ def _model(config: ExportConfig, out: Folder, cache: Path) -> int:
     read = [checkpoints.read_named(folder, cache, Ranks()) for folder in config.folders]
     about, files = read[-1][0], read[-1][1] / checkpoints.ABOUT_MODEL
     for folder, (other, _) in zip(config.folders, read, strict=True):
-        if _origin(other.definition) != _origin(about.definition):
+        if _origin(other) != _origin(about):
             raise UserError(
                 f"{folder}: is of another model than {config.folders[-1]}. Average the checkpoints of one run."
             )
@@ -66,31 +66,43 @@ def _model(config: ExportConfig, out: Folder, cache: Path) -> int:
     plan = plan.in_precision(config.save_dtype or plan.dtype)
     if len(read) == 1 and config.which == "model":
         plan = plan.with_card(card_scores(about.progress.evaluations, step))
-    if about.adapter:
-        model = unquantised(_base(about, saved, cache), about.adapter, plan.dtype)
-    elif config.adapter:
+    if config.adapter and not about.lora:
         raise UserError(f"{config.folders[-1]}: is of a run without LoRA, so has no adapter. Leave out --adapter.")
+    paths = [path for _, path in read]
+    if about.lora:
+        model = _of_lora(config, about, saved, paths, plan)
     else:
         allocate(model := empty_model(saved), torch.device("cpu"))
         model.tie_weights()
-    weights = checkpoints.state_of(model.get_base_model() if about.adapter else model)
-    checkpoints.load_mean([path for _, path in read], weights, config.which)
+        checkpoints.load_mean(paths, checkpoints.state_of(model), config.which)
     with out.writing("", last=ADAPTER_MARK if config.adapter else MODEL_MARK) as target:
         (plan.save_adapter if config.adapter else plan.save)(model, target.resolve())
     return step
 
 
-def _base(about: Checkpoint, saved: Source, cache: Path) -> Source:
-    """A LoRA checkpoint holds no frozen weight, so they come from where the run found them."""
-    assert about.base
-    source = find_source(replace(about.base, trust_remote_code=saved.options.trust_remote_code), saved.task, cache)
-    source = source.grown(saved.config.get_text_config().vocab_size)
-    if source.digest() != about.definition.inputs["starting model"]:
-        raise UserError(f"{about.base.name}: has changed since this adapter was trained on it. Restore it.")
-    return source
+def _of_lora(config: ExportConfig, about: Checkpoint, saved: Source, paths: list[Path], plan: Export) -> Any:
+    """Its checkpoint holds no frozen weight, so for a merge those come from where the run found them."""
+    assert about.lora
+    options, base = about.definition.options, about.lora["base"]
+    lora = LoraOptions(**{name: options[f"--lora-{name}"] for name in ("rank", "alpha", "dropout")})
+    adapter = Adapter(lora, saved.task, about.lora["rows"], options["--next-sentence"])
+    adapt(empty := empty_model(saved), adapter, torch.device("cpu"))
+    trained = {name: torch.empty(weight.shape) for name, weight in stored_tensors(empty).items()}
+    checkpoints.load_mean(paths, {checkpoints.WEIGHTS + name: mean for name, mean in trained.items()}, config.which)
+    if config.adapter:
+        return adapter_alone(saved, adapter, base, options["--revision"], trained)
+    named = {name: options[f"--{name}"] for name in ("revision", "tokenizer", "weights")}
+    changes = options["--model-config"] and tuple(options["--model-config"])
+    model = replace(saved.options, name=base, config=changes, **named)
+    source = find_source(model, saved.task, cache_folder(config.cache_dir)).grown(
+        saved.config.get_text_config().vocab_size
+    )
+    return merge(source, about.definition.inputs["starting model"], adapter, trained, plan.dtype)
 
 
-def _origin(run: Definition) -> list[Any]:
+def _origin(about: Checkpoint) -> list[Any]:
     """Only weights that began alike can be averaged."""
-    seed = [run.options["--seed"]] if run.options["--from-scratch"] or run.options.get("--lora-rank") else None
-    return [run.inputs["starting model"], run.inputs["vocabulary"], run.options.get("--lora-rank"), seed]
+    options, inputs = about.definition.options, about.definition.inputs
+    lora = about.lora and [about.lora["rows"], options["--lora-rank"], options["--lora-alpha"]]
+    seed = [options["--seed"]] if options["--from-scratch"] or lora else None
+    return [inputs["starting model"], inputs["vocabulary"], lora, seed]

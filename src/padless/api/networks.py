@@ -7,20 +7,20 @@ from typing import Any
 import torch
 
 from padless.attention.dropout import quicken_dropout
-from padless.config.options import Frozen, MachineOptions, Precision, TrainingMachineOptions
-from padless.errors import inform
+from padless.config.options import MachineOptions, TrainingMachineOptions
+from padless.errors import UserError, inform
 from padless.models import devices
 from padless.models.adapters import Adapter, adapt
 from padless.models.layers import attention_par, checkpoint_activations, compile_layers, first_layers
 from padless.models.rows import blank_rows, start_rows
 from padless.models.source import Source, rope_barrier
-from padless.models.weights import empty_model, load_model, stored_tensors
+from padless.models.weights import empty_model, load_model
 from padless.planning.micro import Layout
 from padless.probing.probe import Verdict, probe
 from padless.tasks.kinds import NETWORKS
 from padless.tasks.network import Network
 from padless.training import memory
-from padless.training.parallel import Parallel, gathered, replicated, sharded
+from padless.training.parallel import Parallel, replicated, sharded
 from padless.training.ranks import Ranks
 
 _HOST = torch.device("cpu")
@@ -38,6 +38,7 @@ class Recipe:
     pairs: bool = False
     adapter: Adapter | None = None
     maybe_blank: tuple[int, ...] = ()  # Rows that the adapter also trains, from a new start, if they are blank.
+    is_fork: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,6 @@ class Built:
         return self.network.model
 
 
-def frozen_type(adapter: Adapter, precision: Precision) -> Frozen:
-    """Autocast would round the weights to bf16 in every pass."""
-    return adapter.options.frozen or ("bf16" if precision == "bf16" else "fp32")
-
-
 def build(
     source: Source, machine: MachineOptions, device: torch.device, ranks: Ranks, max_length: int, recipe: Recipe
 ) -> Built:
@@ -67,7 +63,7 @@ def build(
     devices.tune_process(device)
     precision, shards = devices.choose_precision(machine.precision, device, machine.gpu_precision), recipe.shards
     training = machine if isinstance(machine, TrainingMachineOptions) else None
-    models, adapter, par = _models(source, recipe, precision, device, ranks)
+    models, adapter, par = _models(source, recipe, device, ranks)
     for model in models if training and training.activation_checkpointing else ():
         checkpoint_activations(model)
 
@@ -104,11 +100,11 @@ def build(
 
 
 def _models(
-    source: Source, recipe: Recipe, precision: Precision, device: torch.device, ranks: Ranks
+    source: Source, recipe: Recipe, device: torch.device, ranks: Ranks
 ) -> tuple[list[Any], Adapter | None, float]:
     """The loaded one and, to be sharded, an empty one, which is all that later ranks then have."""
     adapter, whole = recipe.adapter, list[Any]()
-    frozen = frozen_type(adapter, precision) if adapter else None
+    frozen = adapter.options.frozen if adapter else None
     home = _HOST if adapter or recipe.shards > 1 else device
 
     def load() -> None:
@@ -120,37 +116,17 @@ def _models(
     ranks.each(load)
     models = whole + [empty_model(source, dropout=recipe.dropout) for _ in range(recipe.shards > 1)]
     par = attention_par(models[0])
-    if adapter and frozen:
+    if adapter:
         if blank := ranks.first(lambda: blank_rows(whole[0], recipe.maybe_blank)):
+            if recipe.is_fork:
+                raise UserError(
+                    f"{source.options.name} has never learnt the ids {blank}, and the forked adapter does not train "
+                    "them. Leave out --from-checkpoint, and give --model that run's merged model."
+                )
             inform(f"{source.options.name} has never learnt the ids {blank}, so their rows start anew and are trained.")
             adapter = replace(adapter, rows=sorted({*adapter.rows, *blank}))
         for model in models:
             if blank and model in whole:
                 start_rows(model, blank)
-            adapt(model, adapter, frozen, device, recipe.seed)
+            adapt(model, adapter, device, recipe.seed)
     return models, adapter, par
-
-
-def unquantised(source: Source, adapter: Adapter, precision: Precision) -> Any:
-    """The source anew under an untrained adapter, for a merge that is to be saved in `precision`."""
-    frozen: Frozen = "bf16" if source.precision == precision == "bf16" else "fp32"
-    adapted = adapt(load_model(source, _HOST, frozen=frozen), adapter, frozen, _HOST)
-    adapted.active_peft_config.base_model_name_or_path = source.address
-    adapted.active_peft_config.revision = source.revision
-    return adapted
-
-
-def whole_model(built: Built, precision: Precision = "fp32") -> Any:
-    """A model of its own with the weights as they are now. Every rank calls this, and rank 0 alone gets it."""
-    is_sharded, frozen = built.parallel.shards > 1, bool(built.adapter)
-    weights = gathered(built.model, but_frozen=frozen) if is_sharded else built.model.state_dict()
-    if built.parallel.ranks.rank:
-        return None
-    if built.adapter:
-        adapted = unquantised(built.source, built.adapter, precision)
-        for name, weight in stored_tensors(adapted.get_base_model()).items():
-            weight.detach().copy_(weights[name])
-        return adapted
-    (model := empty_model(built.source)).load_state_dict(weights, assign=True)
-    model.tie_weights()
-    return model

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from padless.api.networks import Built, Recipe, build, frozen_type
+from padless.api.networks import Built, Recipe, build
 from padless.api.outlines import Outline
 from padless.api.supplies import used_tokenizer
 from padless.config.options import TrainingMachineOptions
@@ -40,15 +40,16 @@ class Ready:
 def ready(ours: Outline, run: RunFolder, ranks: Ranks, device: torch.device) -> Ready:
     """All that needs memory. What cannot fit is refused before it is loaded."""
     config, source, data, empty = ours.config, ours.source, ours.data, empty_model(ours.source)
-    machine, recipe = _machine(ours, empty, ranks, device), _recipe(ours, ranks)
-    assert config.plan.max_length and machine.precision
+    machine = _machine(ours, empty, ranks, device)
+    recipe = _recipe(ours, ranks, machine.precision)
+    assert config.plan.max_length
     export, weights = _export(ours, empty), weight_count(empty)
     work = Work.of(empty, causal=config.task == "causal", frozen=bool(recipe.adapter))
     if recipe.adapter:
-        adapt(empty, recipe.adapter, frozen := frozen_type(recipe.adapter, machine.precision), device)
+        adapt(empty, recipe.adapter, device)
     states = STATES[config.optimizer.name] + bool(config.optimizer.smoothing)
     numbers = _trained(empty) * (1 + states + len(config.eval.metrics or ()))
-    ranks.each(lambda: memory.check_fit(config.model.name, weights, empty, device, states, recipe.shards, ranks.size))
+    ranks.each(lambda: memory.check_fit(source, weights, empty, device, states, recipe.shards, ranks.size))
     ranks.first(lambda: check_space(run, config.checkpoints, weights, numbers, export))
     built = build(source, machine, device, ranks, config.plan.max_length, recipe)
     if is_thor := config.optimizer.name == "thor":  # Every row of a layer counts towards its factors.
@@ -65,7 +66,12 @@ def ready(ours: Outline, run: RunFolder, ranks: Ranks, device: torch.device) -> 
     built = replace(built, layout=replace(built.layout, micro_tokens=tokens))
     lora = None
     if built.adapter:
-        lora = {"trained": _trained(built.model), "of": weights, "frozen": frozen, "rows": built.adapter.rows}
+        lora = {
+            "trained": _trained(built.model),
+            "of": weights,
+            "frozen": built.adapter.options.frozen,
+            "rows": built.adapter.rows,
+        }
     return Ready(built, updater, export, replace(machine, micro_tokens=tokens, compile=built.compiled), work, lora)
 
 
@@ -73,7 +79,7 @@ def _trained(model: Any) -> int:
     return sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
 
 
-def _recipe(ours: Outline, ranks: Ranks) -> Recipe:
+def _recipe(ours: Outline, ranks: Ranks, precision: str | None) -> Recipe:
     """A run that goes on from a checkpoint trains the rows that it trained."""
     config, pairs = ours.config, ours.config.masking.next_sentence
     shards = shard_count(config.machine, ranks.size)
@@ -82,12 +88,16 @@ def _recipe(ours: Outline, ranks: Ranks) -> Recipe:
         return recipe
     if config.lora.frozen == "4bit":
         need_extra("4bit", "bitsandbytes", "--frozen-dtype 4bit")
-    if ours.start and (earlier := ours.start.about.adapter):
-        return replace(recipe, adapter=replace(earlier, options=config.lora))
+    # Autocast would round the frozen weights to bf16 in every pass.
+    options = replace(config.lora, frozen=config.lora.frozen or ("bf16" if precision == "bf16" else "fp32"))
     has_chats = any(ledger.chats for ledger in ours.data.ledgers)
     framing = {*ours.data.stop_ids, *(ours.tokenizer.written_ids() if has_chats else ())}
-    adapter = Adapter(config.lora, config.task, list(ours.source.added_ids), pairs)
-    return replace(recipe, adapter=adapter, maybe_blank=tuple(sorted(framing.union(ours.source.added_ids))))
+    rows, maybe_blank = list(ours.source.added_ids), framing.union(ours.source.added_ids)
+    if ours.start and ours.start.about.lora:
+        rows = ours.start.about.lora["rows"]
+        maybe_blank = set() if ours.start.is_own else framing.difference(rows)
+    adapter = Adapter(options, config.task, rows, pairs)
+    return replace(recipe, adapter=adapter, maybe_blank=tuple(sorted(maybe_blank)), is_fork=bool(ours.start))
 
 
 def _export(ours: Outline, empty: Any) -> Export:

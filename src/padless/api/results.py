@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from padless.api.networks import Built, whole_model
+from padless.api.networks import Built
 from padless.api.outlines import Outline
 from padless.api.scoring import Scorer, TextScorer
+from padless.api.whole import Weights, adapter_alone, current_weights, merge, whole_model
 from padless.config.commands import TrainConfig
 from padless.config.options import METRICS, OF_TRANSLATIONS
 from padless.evaluation.choosing import best_of
@@ -35,18 +37,28 @@ def evaluation(ours: Outline, run: RunFolder, scorer: Scorer) -> Callable[[int],
     return evaluate
 
 
-def save_models(validation: Validation, built: Built, export: Export, run: RunFolder, progress: loop.Progress) -> None:
-    """The best by each metric, and then the result, which with LoRA comes after its adapter."""
-    options, done = validation.options, progress.evaluations
-    metrics: dict[str, str | None] = {f"best-{metric}": metric for metric in options.metrics or ()}
-    for name, metric in (metrics | {MODEL: options.select if options.select in METRICS else None}).items():
-        step = best_of(done, metric)["step"] if metric else progress.step
+def save_models(ours: Outline, validation: Validation, built: Built, export: Export, run: RunFolder, last: int) -> None:
+    """Any adapter, the best model by each metric, and then the result. `last` is the step that the run has reached."""
+    options, source, done = validation.options, ours.source, validation.evaluations
+
+    def save(name: str, plan: Export, weights: Weights, folder: Path) -> None:
+        if built.adapter is None:
+            plan.save(whole_model(built, weights), folder)
+        elif name == ADAPTER:
+            plan.save_adapter(adapter_alone(source, built.adapter, source.address, source.revision, weights), folder)
+        else:
+            plan.save(
+                merge(source, ours.definition.inputs["starting model"], built.adapter, weights, plan.dtype), folder
+            )
+
+    chosen = options.select if options.select in METRICS else None
+    best = [(f"best-{metric}", metric) for metric in options.metrics or ()]
+    for name, metric in (*[(ADAPTER, chosen)] * bool(built.adapter), *best, (MODEL, chosen)):
+        plan = export.with_card(card_scores(done, best_of(done, metric)["step"] if metric else last))
         with validation.using(f"best-{metric}" if metric else SMOOTHED):
-            model, scored = whole_model(built, export.dtype), export.with_card(card_scores(done, step))
-            if built.adapter and name == MODEL:
-                built.parallel.ranks.first(partial(run.write_model, ADAPTER, partial(scored.save_adapter, model)))
-            built.parallel.ranks.first(partial(run.write_model, name, partial(scored.save, model)))
-            del model
+            write = partial(save, name, plan, current_weights(built, but_frozen=True))
+            built.parallel.ranks.first(partial(run.write_model, name, write))
+        del write
 
 
 def result_of(config: TrainConfig, progress: loop.Progress) -> dict[str, Any]:

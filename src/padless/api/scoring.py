@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from padless.api.networks import Built, whole_model
+from padless.api.networks import Built
+from padless.api.whole import current_weights, whole_model
 from padless.config import defaults
 from padless.config.options import DataOptions, SearchOptions
 from padless.encoding.tokenizer import Tokenizer
@@ -17,7 +18,6 @@ from padless.evaluation.translating import Translator, command_score, corpus_sco
 from padless.files.inputs import expand
 from padless.loading.feed import Feed
 from padless.loading.steps import Step
-from padless.models.adapters import merged
 from padless.models.layers import positions_of
 from padless.planning.account import Data
 from padless.planning.plan import Plan
@@ -84,7 +84,8 @@ class TextScorer:
         ranks, model = built.parallel.ranks, built.model
         share, was_training = slice(ranks.rank, None, ranks.size), model.training
         if built.parallel.shards > 1:
-            model, share = merged(whole_model(built)), slice(0 if ranks.rank else None)
+            weights, share = current_weights(built, but_frozen=False), slice(0 if ranks.rank else None)
+            model = None if ranks.rank else whole_model(built, weights)
         try:
             with autocast(device, built.network.precision), torch.compiler.set_stance("force_eager"):
                 return self._translator(model and model.to(device).eval(), sources, share, ranks.gather)

@@ -14,14 +14,13 @@ from padless.api.scoring import Scorer
 from padless.api.supplies import Stored, Streamed
 from padless.api.timing import Meter
 from padless.config.commands import TrainConfig
-from padless.config.options import ModelOptions, TrainingMachineOptions
+from padless.config.options import TrainingMachineOptions
 from padless.encoding.tokenizer import Tokenizer
 from padless.files.folders import Folder, open_folder
 from padless.files.paths import cache_folder
 from padless.files.ranks import local_rank
 from padless.files.urls import is_url
 from padless.models import devices
-from padless.models.source import Source
 from padless.optim.averaging import Copies
 from padless.optim.scale import loss_scale
 from padless.probing.probe import Verdict
@@ -75,10 +74,9 @@ def _train(config: TrainConfig) -> Generator[Any]:
         numbers = range(progress.step + definition.offset, definition.steps + definition.offset)
         feed = data.feed(numbers, progress, built.layout, device, ranks, watch)
         seen = {name: data.also_trained(held) for name, held in data.held_out.items()}
-        base = _base(config.model, ours.source) if built.adapter else None
-        about = checkpoints.Checkpoint(
-            definition, chosen(made.machine, ranks, device), progress, 0, {}, built.adapter, base
-        )
+        base = config.model.name if is_url(config.model.name) else ours.source.address
+        lora = {"base": base, "rows": built.adapter.rows} if built.adapter else None
+        about = checkpoints.Checkpoint(definition, chosen(made.machine, ranks, device), progress, 0, {}, lora)
         shape = (ranks.size, built.parallel.shards)
         yield (
             run := Run(config, ours.tokenizer, data, seen, definition.steps, progress, *shape, built.verdict, made.lora)
@@ -103,7 +101,7 @@ def _train(config: TrainConfig) -> Generator[Any]:
                     yield event
                 if not isinstance(event, Stopped):
                     with ranks.clock.during("saving"):
-                        save_models(validation, built, made.export, out, progress)
+                        save_models(ours, validation, built, made.export, out, progress.step)
                 run.time.update(meter.account(config))
                 out.update_summary()
 
@@ -121,11 +119,6 @@ def _state(ours: Outline, made: Ready, folder: Folder) -> tuple[dict[str, Tensor
     if start and not start.is_own:
         copies.begin_anew()
     return tensors | copies.state(), copies
-
-
-def _base(options: ModelOptions, source: Source) -> ModelOptions:
-    """By which the frozen weights are found again, from any working folder."""
-    return replace(options, name=options.name if is_url(options.name) else source.address, tokenizer=None)
 
 
 def _progress(ours: Outline, machine: TrainingMachineOptions) -> loop.Progress:

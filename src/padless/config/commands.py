@@ -100,7 +100,7 @@ class InspectConfig(TrainConfig):
     """Show what `train` would make of the data, without loading any weights."""
 
     model: OptionalModel = OptionalModel()
-    out: str = option("is not used", "", free=True)
+    out: str = option("the run's folder, which is never read as data", "", free=True)
     limit: int = option("examples to show", 3, least=0, free=True, also=("examples",))
     padded_batch: int = option("pieces in a batch of the padded trainers whose cost is shown", 8, least=1, free=True)
 

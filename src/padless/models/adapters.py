@@ -1,7 +1,7 @@
 """LoRA through PEFT. It changes a stock model in place, so the model trains on the same path as any other."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,19 +25,21 @@ class Adapter:
     rows: list[int]  # Of the embedding and the head.
     pairs: bool = False  # The pooler and the next-sentence head, whole.
 
+    def on(self, frozen: Frozen) -> "Adapter":
+        return replace(self, options=replace(self.options, frozen=frozen))
 
-def adapt(model: Any, adapter: Adapter, frozen: Frozen, device: torch.device, seed: int = 0) -> Any:
+
+def adapt(model: Any, adapter: Adapter, device: torch.device, seed: int = 0) -> Any:
     """Returns PEFT's wrapper, by which the adapter is saved. All but the frozen linear weights end in fp32."""
     from peft import LoraConfig, get_peft_model
     from peft.tuners.lora import LoraLayer
 
-    layers = _linear_layers(model)
+    layers, frozen = _linear_layers(model), adapter.options.frozen or "fp32"
     wide = getattr(model, "_keep_in_fp32_modules", None) or ()  # T5 rounds activations to these weights' type.
     kinds = {
         layer: "fp32" if frozen == "bf16" and name.split(".")[-1] in wide else frozen for name, layer in layers.items()
     }
-    narrow = {layer.weight for layer in kinds}
-    for weight in (weight for weight in model.parameters() if weight not in narrow):
+    for weight in set(model.parameters()) - {layer.weight for layer in kinds}:
         weight.data = weight.data.float()
     config = LoraConfig(
         r=adapter.options.rank or 0,
@@ -56,11 +58,11 @@ def adapt(model: Any, adapter: Adapter, frozen: Frozen, device: torch.device, se
         layer.reset_lora_parameters(_NAME, True)
     for layer, kind in kinds.items():
         compact(layer, kind, device)
+    for name, kept in list(model.named_buffers()):  # Of an empty model: the rows as they were, for undoing a merge.
+        if kept.is_meta:
+            owner, _, key = name.rpartition(".")
+            model.get_submodule(owner)[key] = torch.zeros(kept.shape)
     return adapted
-
-
-def merged(model: Any) -> Any:
-    return model.merge_and_unload() if hasattr(model, "merge_and_unload") else model
 
 
 def stock_head(model: Any) -> Any:
@@ -68,10 +70,16 @@ def stock_head(model: Any) -> Any:
     return getattr(head := model.get_output_embeddings(), "original_module", head)
 
 
-def trained_rows(head: Any) -> tuple[list[int], Tensor] | None:
-    """Of a frozen head: their numbers and their values."""
-    rows = getattr(head, "token_adapter", None)
-    return rows and (rows.token_indices[_NAME], rows.trainable_tokens_delta[_NAME])
+def trained_rows(model: Any) -> tuple[list[int], Tensor] | None:
+    """Of a frozen head: their numbers and their values.
+
+    They are written into its weight, whose own values PEFT no longer reads there. Its way would copy the whole weight.
+    """
+    if not (rows := getattr(model.get_output_embeddings(), "token_adapter", None)):
+        return None
+    numbers, values = rows.token_indices[_NAME], rows.trainable_tokens_delta[_NAME]
+    stock_head(model).weight.data[numbers] = values.detach()
+    return numbers, values
 
 
 def _linear_layers(model: Any) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError
 from padless.files import hub
 from padless.files.atomic import staged_folder
-from padless.models.adapters import merged
 from padless.models.devices import DTYPES
 from padless.models.encoders import drop_blank_pair_head
 from padless.models.source import Source
@@ -33,8 +32,7 @@ class Export:
         return Export(dtype, self.files | {"config.json": _encoded(config)})
 
     def save(self, model: Any, folder: Path) -> None:
-        """Leaves `model` in the saved precision, with any adapter merged."""
-        model = merged(model)
+        """Leaves `model` in the saved precision."""
         # transformers refuses to save some generation configs that it loads, so it is given a blank one.
         model.generation_config = GenerationConfig()
         if not all(weight.isfinite().all() for weight in model.to(DTYPES[self.dtype]).parameters()):

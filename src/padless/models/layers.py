@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any
 
 import torch
+import torch._functorch.config
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -79,6 +80,8 @@ def checkpoint_activations(model: Any) -> None:
 def compile_layers(model: Any) -> Callable[[], None]:
     """Layers share their code, so this compiles one of each kind, for any number of tokens. Returns its undoing."""
     layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    if any(hasattr(module, "full_shape") for module in model.modules()):
+        torch._functorch.config.cse = False  # It would keep each widened frozen weight, to spare widening it again.
     for layer in layers:
         layer.compile(dynamic=True)
 

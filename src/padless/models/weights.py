@@ -66,8 +66,7 @@ def allocate(model: nn.Module, device: torch.device) -> None:
     buffers = dict(model.named_buffers(remove_duplicate=False))
     model.to_empty(device=device)
     for name, buffer in model.named_buffers(remove_duplicate=False):
-        if not buffers[name].is_meta:
-            buffer.copy_(buffers[name])
+        buffer.copy_(buffers[name])
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:

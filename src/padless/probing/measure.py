@@ -43,21 +43,26 @@ def _square(gradient: Tensor | None) -> float:
 
 
 def alone(network: Network, pieces: Tokens, precision: Precision) -> Measurement:
-    with autocast(network.model.device, precision):
-        losses = [network.alone(pieces[n : n + 1]) for n in range(len(pieces.lengths))]
-    return _measure(network, losses)
+    def loss(piece: int) -> Tensor:
+        with autocast(network.model.device, precision):
+            return network.alone(pieces[piece : piece + 1])
+
+    return _measure(network, map(loss, range(len(pieces.lengths))))
 
 
 def together(network: Network, pieces: Tokens, layout: Layout) -> Measurement:
     sums = network(collate(pieces, counts := pieces.counts(), layout, network.model.device))
-    return _measure(network, [sums[name] for name in counts])
+    return _measure(network, [torch.stack([sums[name] for name in counts]).sum()])
 
 
 def _measure(module: nn.Module, losses: Iterable[Tensor]) -> Measurement:
+    """Each loss goes back before the next is made, so that one graph exists at a time."""
     try:
-        total = torch.stack(list(losses)).sum()
-        total.backward()
-        return Measurement(total.item(), [parameter.grad for parameter in module.parameters()])
+        total = 0.0
+        for loss in losses:
+            loss.backward()
+            total += loss.item()
+        return Measurement(total, [parameter.grad for parameter in module.parameters()])
     finally:
         module.zero_grad()
 

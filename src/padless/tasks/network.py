@@ -50,20 +50,10 @@ class Network(nn.Module):
         if self.rule is None:
             total, each, hits = logits_loss(scored, batch.target_ids, z_loss, smoothing)
         else:
-            head, gain = self.model.get_output_embeddings(), loss_scale / max(1, batch.counts.get("loss", 1))
-            bias = self.model.final_logits_bias[0] if self.rule.is_offset else stock_head(self.model).bias
-            total, each, hits = head_loss(
-                scored,
-                head.weight,
-                bias,
-                batch.target_ids,
-                self.rule,
-                DTYPES[self.precision],
-                gain,
-                z_loss,
-                smoothing,
-                trained_rows(head),
-            )
+            head, gain = stock_head(self.model), loss_scale / max(1, batch.counts.get("loss", 1))
+            bias, dtype = self.model.final_logits_bias[0] if self.rule.is_offset else head.bias, DTYPES[self.precision]
+            rest = (gain, z_loss, smoothing, trained_rows(self.model))
+            total, each, hits = head_loss(scored, head.weight, bias, batch.target_ids, self.rule, dtype, *rest)
         sums = {"loss": total} | sums
         if smoothing:
             sums["cross_entropy"] = each.sum().detach()

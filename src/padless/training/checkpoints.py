@@ -14,16 +14,13 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from pydantic import TypeAdapter
 from torch import Tensor, nn
 
-from padless.config.options import ModelOptions
 from padless.errors import UserError, cause, described
 from padless.files import hub
 from padless.files.atomic import sync_folder
 from padless.files.folders import Folder, open_folder
 from padless.files.ranks import local_rank, local_world_size
-from padless.models.adapters import Adapter
 from padless.models.export import Export
 from padless.models.weights import local, stored_tensors
 from padless.optim.scale import LossScale
@@ -51,8 +48,7 @@ class Checkpoint:
     progress: Progress
     metrics_bytes: int
     checksums: dict[str, str]
-    adapter: Adapter | None = None  # With LoRA, the checkpoint holds what this trains,
-    base: ModelOptions | None = None  # and the other weights are this model's.
+    lora: dict[str, Any] | None = None  # The `rows` that are trained, and the `base` that has the frozen weights.
 
 
 def name_of(step: int) -> str:
@@ -179,10 +175,7 @@ def _parse(manifest: bytes, shown: str) -> Checkpoint:
     if checksum != _digest(content):
         raise ValueError
     progress = Progress(**content["progress"] | {"scale": LossScale(**content["progress"]["scale"])})
-    content |= {"definition": Definition(**content["definition"]), "progress": progress}
-    for name, kind in (("adapter", Adapter), ("base", ModelOptions)):
-        content[name] = content.get(name) and TypeAdapter(kind).validate_python(content[name])
-    return Checkpoint(**content)
+    return Checkpoint(**content | {"definition": Definition(**content["definition"]), "progress": progress})
 
 
 def _changed(path: Path, files: Iterable[str], checksums: dict[str, str]) -> list[str]:

@@ -13,6 +13,7 @@ from padless.errors import UserError
 from padless.files.ranks import local_world_size
 from padless.loading.batch import collate
 from padless.models.layers import layer_stack
+from padless.models.source import Source
 from padless.planning.micro import Layout
 from padless.tasks.network import Network
 from padless.training.parallel import Parallel
@@ -42,7 +43,9 @@ def free_bytes(device: torch.device) -> int:
     return free // local_world_size()
 
 
-def check_fit(name: str, weights: int, empty: Any, device: torch.device, states: int, shards: int, ranks: int) -> None:
+def check_fit(
+    source: Source, weights: int, empty: Any, device: torch.device, states: int, shards: int, ranks: int
+) -> None:
     """Before any weight is loaded. It counts only what is certain, so it refuses nothing that would fit."""
     stack, trained = layer_stack(empty), sum(weight.numel() for weight in empty.parameters() if weight.requires_grad)
     # While it computes, a rank holds one layer, and all that lies outside the layers, whole and with gradients.
@@ -51,16 +54,17 @@ def check_fit(name: str, weights: int, empty: Any, device: torch.device, states:
     if (needed := state // shards + whole * (shards > 1)) > free:
         enough = -(-state // max(1, free // 2 - whole))
         sharding = f"shard it over about {enough} GPUs (torchrun and --shard{'-size' * (1 < shards < ranks)})"
+        is_plain = all(weight.ndim < 3 and "scales" not in name for name, weight in stack.named_parameters())
+        can_adapt = is_plain and not source.options.from_scratch
         fitting = {
             sharding: free // 2 > whole,
             "pass --optimizer momentum": (_bytes(empty) + 4 * trained) // shards < free < state // shards,
-            "pass --lora-rank 16 --frozen-dtype 4bit": weights < free
-            and not any("scales" in n for n, _ in stack.named_parameters()),
+            "pass --lora-rank 16 --frozen-dtype 4bit": can_adapt and weights < free,
         }
         remedies = [remedy for remedy, helps in fitting.items() if helps]
         raise UserError(
-            f"{name}: its {weights / 1e9:.2f} billion weights need {needed / 1e9:.1f} GB on each rank with their "
-            f"gradients and optimizer state, and {device} has {free / 1e9:.1f} GB free. "
+            f"{source.options.name}: its {weights / 1e9:.2f} billion weights need {needed / 1e9:.1f} GB on each rank "
+            f"with their gradients and optimizer state, and {device} has {free / 1e9:.1f} GB free. "
             f"To make it fit, {', or '.join([*remedies, 'choose a smaller --model'])}."
         )
 

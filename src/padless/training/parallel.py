@@ -11,16 +11,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd import Variable
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 from padless.config.options import TrainingMachineOptions
 from padless.errors import UserError
 from padless.models.layers import layer_stack
-from padless.models.weights import allocate, stored_tensors
+from padless.models.weights import allocate
 from padless.training.clock import Clock
 from padless.training.ranks import Ranks
 
@@ -109,6 +110,7 @@ def sharded(network: Any, weights: dict[str, Tensor], ranks: Ranks, shards: int,
     allocate(network, device)
     # A tensor that has two names is filled under the first: torch leaves the second whole where a module is shared.
     firsts = {name for name, _ in (*network.model.named_parameters(), *network.model.named_buffers())}
+    assert ranks.rank or all(name in weights for name, _ in network.model.named_parameters())
     options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True, strict=False)
     set_model_state_dict(network.model, {name: weights[name] for name in weights if name in firsts}, options=options)
     return Parallel(network, ranks, shards)
@@ -133,8 +135,11 @@ def _time_exchanges(module: nn.Module, clock: Clock) -> None:
     module.register_forward_hook(hook(None, clock.resume))
 
 
-def gathered(model: nn.Module, *, but_frozen: bool) -> dict[str, Any]:
-    """A sharded model's weights, whole on rank 0's host."""
-    if but_frozen:
-        return {name: weight.full_tensor().cpu() for name, weight in stored_tensors(model).items()}  # type: ignore[attr-defined]
-    return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+def gathered(tensors: dict[str, Tensor], ranks: Ranks) -> dict[str, Tensor]:
+    """Those that are sharded come whole to rank 0's host. Every rank calls this, and the others get none."""
+    found = {}
+    for name, tensor in tensors.items():
+        whole = tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+        if not ranks.rank:
+            found[name] = whole.cpu() if isinstance(tensor, DTensor) else whole
+    return found
