@@ -117,7 +117,7 @@ def test_folders_and_globs_of_an_object_store(tmp_path):
 def test_a_missing_driver_names_its_install_command(monkeypatch, scheme, package):
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, scheme, raising=False)  # If it was loaded before.
-    with pytest.raises(UserError, match=f"pip install {package}"):
+    with pytest.raises(UserError, match=rf"pip install .padless\[{scheme}]"):
         stored(f"{scheme}://bucket/a.jsonl")
 
 

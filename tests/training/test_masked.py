@@ -129,7 +129,9 @@ def test_a_pooler_that_is_not_trained_is_kept_and_none_is_added(bert, cli):
         assert before.keys() == after.keys() == saved(f"{out}/exported").keys()
         unchanged = {name for name in before if before[name].equal(after[name])}
         assert {name for name in before if "pooler" in name or "seq_rel" in name} <= unchanged < before.keys()
-        assert {file.name for file in model.iterdir()} == {file.name for file in Path(out, "model").iterdir()}
+        assert {"README.md", *(file.name for file in model.iterdir())} == {
+            file.name for file in Path(out, "model").iterdir()
+        }
         configs = [json.loads(Path(folder, "config.json").read_text()) for folder in (model, f"{out}/model")]
         assert configs[0].items() <= configs[1].items()
 

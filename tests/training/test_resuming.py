@@ -46,7 +46,7 @@ def saved():
 def test_a_checkpoint_holds_only_safetensors_and_text_and_exports_to_the_model(cli, command):
     cli(*command)
     folder = Path("run/checkpoints/step-3")
-    assert {file.suffix for file in folder.rglob("*") if file.is_file()} <= {".safetensors", ".json", ".jinja"}
+    assert {file.suffix for file in folder.rglob("*") if file.is_file()} <= {".safetensors", ".json", ".jinja", ".md"}
     assert json.loads((folder / "checkpoint.json").read_text())["format"] == 1
     cli("export", folder, "--out", "exported")
     for file in Path("run/model").iterdir():

@@ -96,12 +96,18 @@ class Source:
                 own = load_tokenizer(str(self.folder)).vocabulary
         if moved := sum(tokenizer.vocabulary.get(token) != number for token, number in own.items()):
             warn(f"{tokenizer.name} lacks, or gives other ids to, {moved:,} of the model's own tokens.")
-        if tokenizer.size > rows and (moved or not may_grow):
+        beyond = {token for token, number in tokenizer.vocabulary.items() if number >= rows}
+        is_extension = not moved and (beyond - tokenizer.stock.get_added_vocab().keys()).isdisjoint(own)
+        if beyond and not (may_grow and (self.options.from_scratch or is_extension)):
             raise UserError(
                 f"{tokenizer.name}: the tokenizer has {tokenizer.size} ids, but the embedding of {self.options.name} "
                 f"has {rows} rows. Use the model's own tokenizer, which `train` can extend with --add-tokens."
             )
-        added = [] if moved else sorted(n for token, n in tokenizer.vocabulary.items() if token not in own or n >= rows)
+        added = (
+            []
+            if moved
+            else sorted(n for token, n in tokenizer.vocabulary.items() if token not in own or token in beyond)
+        )
         return replace(self.grown(tokenizer.size), added_ids=added)
 
     def grown(self, size: int) -> "Source":

@@ -7,6 +7,7 @@ from padless.reports.terminal import Rows, count
 
 NAMES = {"ranks": "waiting on other ranks"}
 DOMINANT = 0.25  # A share of the time that is too much for anything but the forward and the backward pass.
+LAST_SAVE = 30  # Seconds that a short run may spend on its one checkpoint and its model, without comment.
 SMALL_STEP = {"cpu": 256, "mps": 1024, "cuda": 4096}  # Tokens on a rank that leave its matrix products narrow.
 
 
@@ -40,7 +41,7 @@ def advice(account: dict[str, Any], config: TrainConfig, *, padded: bool) -> lis
     found = [
         f"{NAMES.get(part, part).capitalize()} took {share:.0%}. {remedies[part]}"
         for part, share in shares.items()
-        if share > DOMINANT
+        if share > DOMINANT and (part != "saving" or config.checkpoints.save_every or seconds[part] > LAST_SAVE)
     ]
     if tokens / ranks < SMALL_STEP[machine.device or "cpu"] and not any(larger in line for line in found):
         found.append(f"A step gives each rank only {tokens // ranks:,} tokens, which leaves its device idle. {larger}.")
