@@ -51,3 +51,8 @@ def test_another_tokenizer_does_not_make_a_trained_model_grow(cli):
     assert f"has {SIZE} rows" in train(cli.fails, model, "--tokenizer", "other")
     train(cli, model, "--tokenizer", "other", "--from-scratch", "--steps", 1)
     assert len(load("run/model").lm_head.weight) == SIZE + 3
+
+
+@pytest.mark.parametrize(("token", "message"), [("Zürich", "would write it as Z"), ("endfor", "chat template's code")])
+def test_a_token_that_would_not_come_back_is_refused(cli, llama, token, message):
+    assert message in train(cli.fails, llama, "--add-tokens", "中文", token)

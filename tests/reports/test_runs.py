@@ -95,7 +95,7 @@ def test_a_run_in_progress_is_reported_and_left_undisturbed(cli, llama):
             metrics.write('{"step": 9, "lo')
         cli("report", "run", f"copy{done}")
         assert (
-            Page(text := Path("report.html").read_text()).text.count(f"unfinished at step {done} of {run.steps}") == 2
+            Page(text := Path("report.html").read_text()).text.count(f"unfinished at step {done} of {run.steps}") == 4
         )
         assert ("Where the time went" in text) == bool(done)
     list(run.events)
@@ -133,3 +133,30 @@ def test_each_saved_model_has_a_card_with_its_data_settings_and_scores(cli, runs
     assert "| `` <b>`a\\|.jsonl `` |" in Path("<u>two/model/README.md").read_text()
     cli("export", f"one/checkpoints/step-{last['step']}", "--out", "again")
     assert Path("again/README.md").read_text() == Path("one/model/README.md").read_text()
+
+
+def test_the_scores_of_the_average_are_not_given_for_other_weights(cli, llama):
+    cli(*command(llama, "run", "--steps", 2, "--smoothing", 0.1, "--eval-fraction", 0.2))
+    cli("export", "run/checkpoints/step-2", "--out", "raw")
+    assert "Held-out" in Path("run/model/README.md").read_text() and "Held-out" not in Path("raw/README.md").read_text()
+
+
+def test_a_run_that_stopped_early_is_compared_by_the_model_that_it_kept(cli, llama):
+    cli(*command(llama, "run", "--lr", 3, "--eval-fraction", 0.2, "--eval-every", 1, "--early-stopping", 1))
+    found, scores = cli.json("compare", "run", "run"), json.loads(Path("run/run.json").read_text())["evaluations"]
+    assert found["held_out_loss"][0] == min(score["loss"] for score in scores[1:]) < scores[-1]["loss"]
+    assert found["states"][0].startswith("stopped early")
+
+
+def test_a_damaged_file_is_named(cli, llama):
+    cli(*command(llama, "run", "--steps", 3))
+    for name, place, old, new in [
+        ("metrics.jsonl", ":2", '{"step": 2', "X"),
+        ("metrics.jsonl", ":3", '"step": 3,', ""),
+        ("run.json", "", '"lengths"', '"lenghts"'),
+        ("run.json", "", "{", ""),
+        ("run.yaml", "", "model:", "- ["),
+    ]:
+        Path("run", name).write_text((whole := Path("run", name).read_text()).replace(old, new))
+        assert f"run/{name}{place}: is not as padless wrote it" in cli.fails("report", "run")
+        Path("run", name).write_text(whole)

@@ -64,7 +64,7 @@ def _model(config: ExportConfig, out: Folder, cache: Path) -> int:
     saved = open_source(ModelOptions(name=str(files), trust_remote_code=config.trust_remote_code), options["--task"])
     plan = Export(options["--save-dtype"], hub.read_files(files, ("**/*",)))
     plan = plan.in_precision(config.save_dtype or plan.dtype)
-    if len(read) == 1 and config.which == "model":
+    if len(read) == 1 and config.which == "model" and not options["--smoothing"]:  # The scores are the average's.
         plan = plan.with_card(card_scores(about.progress.evaluations, step))
     if config.adapter and not about.lora:
         raise UserError(f"{config.folders[-1]}: is of a run without LoRA, so has no adapter. Leave out --adapter.")

@@ -107,7 +107,7 @@ def _export(ours: Outline, empty: Any) -> Export:
         tokenizer = replace(tokenizer, files=with_settings(tokenizer.files, max_length=config.plan.max_length))
     export = plan_export(ours.source, empty, tokenizer, ours.data.stop_ids, config.save_dtype)
     stops = tokenizer.stock.convert_ids_to_tokens(ours.data.stop_ids)
-    return export.with_card(card(config, ours.definition.steps, ours.data.ledgers, stops))
+    return export.with_card(card(config, ours.definition.steps, ours.definition.first_step, ours.data.ledgers, stops))
 
 
 def _machine(ours: Outline, empty: Any, ranks: Ranks, device: torch.device) -> TrainingMachineOptions:

@@ -45,7 +45,7 @@ class Meter:
         torch.zeros(1, device=self._device).item()  # The device has then passed the clock's marks.
         clock.take()
         with suppress(torch.OutOfMemoryError):
-            rate = matrix_rate(self._device, DTYPES[self._built.network.precision], min(1, self._seconds / 50))
+            rate = matrix_rate(self._device, DTYPES[self._built.network.precision], min(1, 0.05 + self._seconds / 50))
         totals, flops, rates = zip(*self._ranks.gather((clock.totals, self._flops, rate)), strict=True)
         found = {
             "steps": self._steps,

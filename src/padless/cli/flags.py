@@ -70,6 +70,8 @@ def read_command(arguments: list[str]) -> tuple[str, Any, bool]:
         hint = f" Did you mean {near.flag}?" if (near := nearest(word, leaves(kind))) else ""
         raise UserError(f"{word} is not an option of {given.command}.{hint} See `padless {given.command} --help`.")
     flags = {leaf.path: value for leaf in leaves(kind) if (value := getattr(given, ".".join(leaf.path))) is not None}
+    if file and Path(file, "run.yaml").is_file():
+        file = str(Path(file, "run.yaml"))
     if given.command == "inspect" and file and not file.lower().endswith((".yaml", ".yml")):
         flags["data", "paths"], file = [file, *flags.get(("data", "paths"), ())], None
     return given.command, parse(kind, flags, Path(file) if file else None), getattr(given, "json", False)

@@ -357,7 +357,7 @@ class OptimizerOptions(Section):
     )
     warmup_steps: int | None = option("over which the rate rises (default: 2% of the run; masked 6%)", None, least=0)
     decay_steps: int | None = option(
-        "in which it falls: wsd's last (default: 10% of the run), or polynomial's first (default: all)", None, least=0
+        "in which it falls: wsd's last, or polynomial's first (default: 10% of the run; polynomial all)", None, least=0
     )
     plateau_factor: float | None = option(
         "of plateau: what the rate is multiplied by (default: 0.9)", None, least=1e-9, below=1

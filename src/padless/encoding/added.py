@@ -1,6 +1,7 @@
 """Tokens added to a tokenizer."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,8 +22,16 @@ def with_tokens(
     vocabulary = stock.get_vocab()
     if known := [token for token in tokens if token in vocabulary]:
         warn(f"--add-tokens: {name} already has {' '.join(known)}.")
-    new = (token for token in dict.fromkeys(tokens) if token not in vocabulary)
-    stock.add_tokens([AddedToken(token, normalized=False, special=token in written) for token in new])
+    for token in (token for token in dict.fromkeys(tokens) if token not in vocabulary):
+        if token in written and re.fullmatch(r"[\w\s]+", token):
+            raise UserError(
+                f"--add-tokens {token}: occurs in the chat template's code, which would make it a control token. "
+                "Leave it out, or write it as a marker such as <word>."
+            )
+        stock.add_tokens([AddedToken(token, normalized=False, special=token in written)])
+        # A byte-level decoder takes each letter of Latin-1, in an added token too, for a byte.
+        if "\ufffd" in (decoded := stock.decode([stock.convert_tokens_to_ids(token)])) and "\ufffd" not in token:
+            raise UserError(f"--add-tokens {token}: {name} would write it as {decoded}. Leave it out, or respell it.")
     state = json.loads(stock.backend_tokenizer.to_str())
     added = state["added_tokens"]
     documents = {"tokenizer.json": json.loads(files.get("tokenizer.json", b"{}")) or state}

@@ -20,7 +20,7 @@ FILES_NAMED = 5
 _PIPELINES = {"causal": "text-generation", "masked": "fill-mask", "translation": "translation"}
 
 
-def card(config: TrainConfig, steps: int, ledgers: Sequence[Ledger], stops: list[str]) -> str:
+def card(config: TrainConfig, steps: int, first_step: int, ledgers: Sequence[Ledger], stops: list[str]) -> str:
     """All but the scores."""
     model = config.model
     head = {"library_name": "transformers", "pipeline_tag": _PIPELINES[config.task], "tags": ["padless"]}
@@ -29,9 +29,9 @@ def card(config: TrainConfig, steps: int, ledgers: Sequence[Ledger], stops: list
     lines = [
         f"---\n{yaml.safe_dump(head, sort_keys=False)}---\n\n# Model card\n",
         f"{'Trained from scratch with the config of' if model.from_scratch else 'Tuned from'} {origin}"
-        f"{' with LoRA' * bool(config.lora.rank)} by padless {__version__}, in a run of {count(steps, 'step')}."
-        + f" It stops on {', '.join(map(_code, stops))}."
-        * (config.task == "causal"),
+        f"{' with LoRA' * bool(config.lora.rank)} by padless {__version__}, in a run planned for {count(steps, 'step')}."
+        + f" It was forked from another after step {first_step:,}; the settings below are its own." * bool(first_step)
+        + f" It stops on {', '.join(map(_code, stops))}." * (config.task == "causal"),
         "\n## Data\n\n| Files | Records read | Kept | Tokens | Targets |\n|---|---|---|---|---|",
     ]
     for data, ledger in zip(config.sources or [config.data], ledgers, strict=True):

@@ -1,24 +1,52 @@
 """A run's folder, read back. The run may still be going."""
 
 import json
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import yaml
 from numpy.typing import NDArray
+from pydantic import PositiveFloat, PositiveInt, TypeAdapter
 
 from padless.config.commands import TrainConfig
+from padless.config.options import SourceOptions
 from padless.config.parsing import as_tree
+from padless.config.tree import leaves
 from padless.errors import UserError
 from padless.files.folders import open_folder
 from padless.files.paths import cache_folder
 from padless.files.urls import is_url, place_of
-from padless.training.layout import CONFIG, METRICS, MODEL, MODEL_MARK, read_summary
+from padless.planning.account import Account
+from padless.training.definition import Definition
+from padless.training.layout import CONFIG, METRICS, MODEL, MODEL_MARK, SUMMARY, read_summary
 
 Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class _Step:
+    """What the reports cannot do without, here and below."""
+
+    step: int
+    tokens: PositiveInt
+    targets: int
+    seconds: PositiveFloat
+    loss: float | None
+
+
+@dataclass(frozen=True)
+class _Summary:
+    steps: int
+    model: dict[str, Any]
+    probe: dict[str, Any]
+    definition: Definition
+    evaluations: list[dict[str, Any]]
+    held_out: dict[str, Account]
+    data: Account | None = None
+    sources: dict[str, Account] | None = None
 
 
 @dataclass(frozen=True)
@@ -47,7 +75,11 @@ class SavedRun:
     @property
     def state(self) -> str:
         last = self.steps[-1]["step"] if self.steps else 0
-        return f"{'finished' if self.is_finished else 'unfinished'} at step {last:,} of {self.summary['steps']:,}"
+        word = "unfinished" if not self.is_finished else "stopped early" if last < self.summary["steps"] else "finished"
+        text = f"{word} at step {last:,} of {self.summary['steps']:,}"
+        if self.is_finished and (kept := self.summary["model"]["step"]) != last:
+            text += f", keeping step {kept:,}"
+        return text + ", with a loss that is not finite" * any(step["loss"] is None for step in self.steps[-1:])
 
     def time(self) -> dict[str, Any] | None:
         """The account with which its last command ended or, until then, the first rank's sums."""
@@ -61,23 +93,41 @@ class SavedRun:
 
 def read_run(name: str) -> SavedRun:
     folder = open_folder(name, cache_folder(None))
-    if (summary := read_summary(folder)) is None:
+    if SUMMARY not in folder.names():
         raise UserError(f"{folder}: holds no run. Give the --out of a `padless train` that has begun its steps.")
-    try:
-        settings = flattened(yaml.safe_load(folder.read(CONFIG) or b"{}"))
-    except (yaml.YAMLError, AttributeError):
-        raise UserError(f"{folder}/{CONFIG}: is not as padless wrote it. Restore it, or delete it.") from None
-    steps = []
-    for line in (folder.read(METRICS) or b"").splitlines():
-        with suppress(ValueError):  # The last may be half written.
+    with _unedited(f"{folder}/{SUMMARY}"):
+        summary = read_summary(folder) or {}
+        TypeAdapter(_Summary).validate_python(summary)
+    with _unedited(f"{folder}/{CONFIG}"):
+        settings = _settings(yaml.safe_load(folder.read(CONFIG) or b"{}"))
+    steps, step_type = [], TypeAdapter(_Step)
+    for number, line in enumerate((folder.read(METRICS) or b"").split(b"\n")[:-1], 1):  # The last may be half written.
+        with _unedited(f"{folder}/{METRICS}:{number}"):
             steps.append(json.loads(line))
-    settings.pop("format", None)
-    return SavedRun(str(folder), summary, _public(settings), steps, MODEL_MARK in folder.names(MODEL))
+            step_type.validate_python(steps[-1])
+    return SavedRun(str(folder), summary, settings, steps, MODEL_MARK in folder.names(MODEL))
+
+
+@contextmanager
+def _unedited(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, AttributeError, yaml.YAMLError):
+        raise UserError(f"{place}: is not as padless wrote it. Restore it from a copy.") from None
+
+
+def _settings(tree: dict[str, Any]) -> dict[str, Any]:
+    """Of a source, only what is not as usual."""
+    usual = {leaf.keyword: leaf.default for leaf in leaves(SourceOptions)}
+    sources = [
+        {key: value for key, value in one.items() if value != usual.get(key)} for one in tree.get("sources") or ()
+    ]
+    return _public(flattened(tree | {"format": None, "sources": sources or None}))
 
 
 def settings_of(config: TrainConfig) -> dict[str, Any]:
     """Those that are set."""
-    return {key: value for key, value in _public(flattened(as_tree(config))).items() if value is not None}
+    return {key: value for key, value in _settings(as_tree(config)).items() if value is not None}
 
 
 def flattened(tree: Mapping[str, Any], joint: str = ".") -> dict[str, Any]:

@@ -7,7 +7,7 @@ from padless.reports.terminal import Rows, count
 
 NAMES = {"ranks": "waiting on other ranks"}
 DOMINANT = 0.25  # A share of the time that is too much for anything but the forward and the backward pass.
-LAST_SAVE = 30  # Seconds that a short run may spend on its one checkpoint and its model, without comment.
+ONCE = 30  # Seconds that a short run may spend, without comment, on saving or scoring that does not recur.
 SMALL_STEP = {"cpu": 256, "mps": 1024, "cuda": 4096}  # Tokens on a rank that leave its matrix products narrow.
 
 
@@ -32,16 +32,17 @@ def advice(account: dict[str, Any], config: TrainConfig, *, padded: bool) -> lis
         else "The store is slow to read. Keep it on a local disk, by --cache-dir or by `padless prepare --out`.",
         "ranks": _of_waiting(account, config, larger),
         "optimizer": f"A step of {tokens:,} tokens is too small for this model. {larger}.",
-        "evaluation": "Raise --eval-every, or hold out less.",
+        "evaluation": "Raise --eval-every, or hold out less." if config.eval.every else "Hold out less.",
         "saving": "Raise --save-every, or give --out a faster disk."
         if config.checkpoints.save_every
         else "Give --out a faster disk, or pass --keep-last 0 if the run need not be resumed.",
     }
     shares = {part: seconds[part] / sum(seconds.values()) for part in sorted(remedies, key=lambda part: -seconds[part])}
+    recurs = {"saving": config.checkpoints.save_every, "evaluation": config.eval.every}
     found = [
         f"{NAMES.get(part, part).capitalize()} took {share:.0%}. {remedies[part]}"
         for part, share in shares.items()
-        if share > DOMINANT and (part != "saving" or config.checkpoints.save_every or seconds[part] > LAST_SAVE)
+        if share > DOMINANT and (recurs.get(part, True) or seconds[part] > ONCE)
     ]
     if tokens / ranks < SMALL_STEP[machine.device or "cpu"] and not any(larger in line for line in found):
         found.append(f"A step gives each rank only {tokens // ranks:,} tokens, which leaves its device idle. {larger}.")
@@ -63,6 +64,7 @@ def _of_waiting(account: dict[str, Any], config: TrainConfig, larger: str) -> st
         if reads[slowest] - min(reads) > lead / 2:
             return f"Rank {slowest} reads its data slowly. Give --cache-dir a local disk on its machine."
         return f"Rank {slowest} is slowest. Check its device or, if a step holds few pieces, {larger.lower()}."
-    if config.machine.shard or config.machine.shard_size:
+    has_passes = account["tokens"] / account["steps"] / len(waits) > (config.machine.micro_tokens or 0)
+    if has_passes and (config.machine.shard or config.machine.shard_size):
         return "Shards are exchanged in every pass. Raise --micro-tokens, or give --shard-size one machine's ranks."
     return f"Gradients are exchanged in every step. {larger}."
