@@ -29,7 +29,7 @@ def card(config: TrainConfig, steps: int, first_step: int, ledgers: Sequence[Led
     lines = [
         f"---\n{yaml.safe_dump(head, sort_keys=False)}---\n\n# Model card\n",
         f"{'Trained from scratch with the config of' if model.from_scratch else 'Tuned from'} {origin}"
-        f"{' with LoRA' * bool(config.lora.rank)} by padless {__version__}, in a run planned for {count(steps, 'step')}."
+        f"{' with LoRA' * bool(config.lora.rank)} by padless {__version__}, in a run set to {count(steps, 'step')}."
         + f" It was forked from another after step {first_step:,}; the settings below are its own." * bool(first_step)
         + f" It stops on {', '.join(map(_code, stops))}." * (config.task == "causal"),
         "\n## Data\n\n| Files | Records read | Kept | Tokens | Targets |\n|---|---|---|---|---|",
