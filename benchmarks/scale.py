@@ -1,6 +1,7 @@
-"""Planning a huge store, dealing steps to many ranks, two processes against one, and the cost of resuming."""
+"""Planning a huge store, dealing steps to many ranks, two processes against one, resuming and streaming."""
 
 import argparse
+import gzip
 import json
 import os
 import shutil
@@ -57,9 +58,33 @@ def planning(folder: Path) -> None:
     print("| Examples | Steps | Seconds to the first | Peak memory |\n|---|---|---|---|", flush=True)
     for examples in (10**8, 10**9):
         replace(store.manifest, shards=store.manifest.shards * (examples // rows)).write(store.folder)
-        code = f"from benchmarks.scale import first_step; first_step({str(store.folder)!r})"
-        # Through a shell, as a forked process would inherit this one's peak.
-        subprocess.run(["sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", code], check=True)
+        alone(first_step, store.folder)
+
+
+def alone(function, path: Path) -> None:
+    """Through a shell, as a forked process would inherit this one's peak."""
+    code = f"from benchmarks.scale import {function.__name__} as run; run({str(path)!r})"
+    subprocess.run(["sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", code], check=True)
+
+
+def streamed(file: str) -> None:
+    """A pass with no model, imports included. Run in a process of its own."""
+    import resource
+
+    began = time.perf_counter()
+    import padless
+
+    ends = [time.perf_counter() - began for _ in padless.Stream(file, tokenizer=data.SMOL)]
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    print(f"| {Path(file).stat().st_size / 1e6:.0f} MB | {ends[0]:.1f} | {ends[-1]:.1f} | {peak / 1e9:.2f} GB |")
+
+
+def streaming(folder: Path) -> None:
+    content = gzip.decompress((data.FOLDER / "text/enwiki.jsonl.gz").read_bytes())
+    print("| Input | Seconds to the first step | To the last | Peak memory |\n|---|---|---|---|", flush=True)
+    for times in (2, 20):
+        (file := folder / "data.jsonl").write_bytes(content * times)
+        alone(streamed, file)
 
 
 def dealing(folder: Path) -> None:
@@ -84,18 +109,8 @@ def dealing(folder: Path) -> None:
 def two_ranks(folder: Path) -> None:
     workloads.build(workloads.Workload("text", steps=1, step_tokens=16384), folder)
     command = ["train", "--model", folder / "model", "--data", folder / "store", "--out", folder / "run"]
-    command += [
-        "--step-tokens",
-        16384,
-        "--max-length",
-        2048,
-        "--keep-last",
-        0,
-        "--device",
-        "cpu",
-        "--precision",
-        "fp32",
-    ]
+    command += ["--step-tokens", 16384, "--max-length", 2048, "--keep-last", 0]
+    command += ["--device", "cpu", "--precision", "fp32"]
     steps: dict[int, list[dict]] = {1: [], 2: []}
     for ranks in (1, 2, 2, 1, 1, 2):
         padless(*command, ranks=ranks)
@@ -134,7 +149,7 @@ def resuming(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {"planning": planning, "dealing": dealing, "ranks": two_ranks, "resuming": resuming}
+    parts = {"planning": planning, "dealing": dealing, "ranks": two_ranks, "resuming": resuming, "streaming": streaming}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     for name in parser.parse_args().only:
