@@ -67,7 +67,7 @@ def test_compare_lists_what_differs_and_nothing_else(cli, llama):
     )
     assert found["loss"][-1]["to"] == found["tokens"][0] == found["tokens"][1]
     jsonl("a.jsonl", RECORDS[1:])
-    cli("train", "one/run.yaml", "--out", "three")
+    cli("train", "one", "--out", "three")
     assert cli.json("compare", "one", "three")["settings"] == {"data (content)": ["A", "B"]}
     assert "holds no run" in cli.fails("compare", "one", "absent") and "second" in cli.fails("compare", "one")
 

@@ -23,8 +23,6 @@ from padless.training import memory
 from padless.training.parallel import Parallel, replicated, sharded
 from padless.training.ranks import Ranks
 
-_HOST = torch.device("cpu")
-
 
 @dataclass(frozen=True)
 class Recipe:
@@ -81,7 +79,7 @@ def build(
                 require_packed=machine.require_packed,
                 compile=bool(training and training.compile),
             )
-            model.to(_HOST if shards > 1 else device)
+            model.to(devices.HOST if shards > 1 else device)
         attention = model.config.get_text_config()._attn_implementation
         return attention, found.network.rule, found.layout, found.verdict, found.compiled
 
@@ -105,7 +103,7 @@ def _models(
     """The loaded one and, to be sharded, an empty one, which is all that later ranks then have."""
     adapter, whole = recipe.adapter, list[Any]()
     frozen = adapter.options.frozen if adapter else None
-    home = _HOST if adapter or recipe.shards > 1 else device
+    home = devices.HOST if adapter or recipe.shards > 1 else device
 
     def load() -> None:
         if recipe.shards == 1 or not ranks.rank:

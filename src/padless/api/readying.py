@@ -15,7 +15,7 @@ from padless.models import devices
 from padless.models.adapters import Adapter, adapt
 from padless.models.export import Export, plan_export
 from padless.models.flops import Work
-from padless.models.layers import weight_count
+from padless.models.layers import trained_count, weight_count
 from padless.models.weights import empty_model
 from padless.optim.thor import Thor
 from padless.optim.updater import STATES, Updater
@@ -48,7 +48,7 @@ def ready(ours: Outline, run: RunFolder, ranks: Ranks, device: torch.device) -> 
     if recipe.adapter:
         adapt(empty, recipe.adapter, device)
     states = STATES[config.optimizer.name] + bool(config.optimizer.smoothing)
-    numbers = _trained(empty) * (1 + states + len(config.eval.metrics or ()))
+    numbers = trained_count(empty) * (1 + states + len(config.eval.metrics or ()))
     ranks.each(lambda: memory.check_fit(source, weights, empty, device, states, recipe.shards, ranks.size))
     ranks.first(lambda: check_space(run, config.checkpoints, weights, numbers, export))
     built = build(source, machine, device, ranks, config.plan.max_length, recipe)
@@ -67,16 +67,12 @@ def ready(ours: Outline, run: RunFolder, ranks: Ranks, device: torch.device) -> 
     lora = None
     if built.adapter:
         lora = {
-            "trained": _trained(built.model),
+            "trained": trained_count(built.model),
             "of": weights,
             "frozen": built.adapter.options.frozen,
             "rows": built.adapter.rows,
         }
     return Ready(built, updater, export, replace(machine, micro_tokens=tokens, compile=built.compiled), work, lora)
-
-
-def _trained(model: Any) -> int:
-    return sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
 
 
 def _recipe(ours: Outline, ranks: Ranks, precision: str | None) -> Recipe:
@@ -97,7 +93,8 @@ def _recipe(ours: Outline, ranks: Ranks, precision: str | None) -> Recipe:
         rows = ours.start.about.lora["rows"]
         maybe_blank = set() if ours.start.is_own else framing.difference(rows)
     adapter = Adapter(options, config.task, rows, pairs)
-    return replace(recipe, adapter=adapter, maybe_blank=tuple(sorted(maybe_blank)), is_fork=bool(ours.start))
+    is_fork = bool(ours.start and not ours.start.is_own)
+    return replace(recipe, adapter=adapter, maybe_blank=tuple(sorted(maybe_blank)), is_fork=is_fork)
 
 
 def _export(ours: Outline, empty: Any) -> Export:

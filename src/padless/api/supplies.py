@@ -188,6 +188,10 @@ def supply(config: TrainConfig, stores: Stores, max_length: int) -> Stored | Str
     return found
 
 
+def held_out_accounts(found: Stored | Streamed, overlaps: dict[str, int | None]) -> dict[str, Any]:
+    return {name: asdict(data.account) | {"also_in_training": overlaps[name]} for name, data in found.held_out.items()}
+
+
 def used_tokenizer(found: Stored | Streamed, tokenizer: Tokenizer) -> Tokenizer:
     """With the plain format as its chat template, if chats were written in that."""
     if any(PLAIN_CHATS in ledger.notes for ledger in found.ledgers):

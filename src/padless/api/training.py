@@ -11,7 +11,7 @@ from padless.api.outlines import Outline, outline
 from padless.api.readying import Ready, chosen, ready
 from padless.api.results import evaluation, result_of, save_models
 from padless.api.scoring import Scorer
-from padless.api.supplies import Stored, Streamed
+from padless.api.supplies import Stored, Streamed, held_out_accounts
 from padless.api.timing import Meter
 from padless.config.commands import TrainConfig
 from padless.config.options import TrainingMachineOptions
@@ -131,10 +131,6 @@ def _progress(ours: Outline, machine: TrainingMachineOptions) -> loop.Progress:
 
 
 def _summary(ours: Outline, run: Run) -> dict[str, Any]:
-    held_out = {
-        name: {**asdict(data.account), "also_in_training": run.also_in_training[name]}
-        for name, data in run.data.held_out.items()
-    }
     return {
         "steps": run.steps,
         "ranks": run.ranks,
@@ -143,7 +139,7 @@ def _summary(ours: Outline, run: Run) -> dict[str, Any]:
         "lora": run.lora,
         "time": run.time,
         **run.data.account(),
-        "held_out": held_out,
+        "held_out": held_out_accounts(run.data, run.also_in_training),
         "definition": asdict(ours.definition),
         "stores": ours.stores.pins(),
     }

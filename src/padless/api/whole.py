@@ -2,18 +2,17 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from padless.api.networks import Built
 from padless.config.options import Precision
 from padless.errors import UserError
 from padless.models.adapters import Adapter, adapt
+from padless.models.devices import HOST
 from padless.models.source import Source
 from padless.models.weights import empty_model, load_model, stored_tensors
 from padless.training.parallel import gathered
 
-_HOST = torch.device("cpu")
 Weights = dict[str, Tensor]
 
 
@@ -28,7 +27,7 @@ def whole_model(built: Built, weights: Weights) -> Any:
     """As it trains."""
     model = empty_model(built.source)
     if built.adapter:
-        adapt(model, built.adapter, _HOST)
+        adapt(model, built.adapter, HOST)
     model.load_state_dict(weights, assign=True)
     if not built.adapter:
         model.tie_weights()
@@ -37,7 +36,7 @@ def whole_model(built: Built, weights: Weights) -> Any:
 
 def adapter_alone(source: Source, adapter: Adapter, base: str, revision: str | None, trained: Weights) -> Any:
     """On an empty model, so that it can be saved whatever has become of its `base`."""
-    adapted = adapt(model := empty_model(source), adapter.on("fp32"), _HOST)
+    adapted = adapt(model := empty_model(source), adapter.on("fp32"), HOST)
     model.load_state_dict(trained, assign=True, strict=False)
     adapted.active_peft_config.base_model_name_or_path, adapted.active_peft_config.revision = base, revision
     return adapted
@@ -48,7 +47,7 @@ def merge(source: Source, digest: str, adapter: Adapter, trained: Weights, preci
     if source.digest() != digest:
         raise UserError(f"{source.options.name}: has changed since the adapter was trained on it. Restore it.")
     adapter = adapter.on("bf16" if source.precision == precision == "bf16" else "fp32")
-    adapted = adapt(model := load_model(source, _HOST, frozen=adapter.options.frozen), adapter, _HOST)
+    adapted = adapt(model := load_model(source, HOST, frozen=adapter.options.frozen), adapter, HOST)
     for name, weight in stored_tensors(model).items():
         weight.detach().copy_(trained[name])
     return adapted.merge_and_unload()

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from padless.attention.autocast import computing_dtype
 from padless.attention.hook import ISOLATED
 from padless.config import defaults
 from padless.errors import UserError, warn
@@ -33,12 +34,11 @@ class Wrapped(nn.Module):
     def forward(self, batch: MicroBatch) -> Tensor:
         model = self.network.model
         _check_fit(self.network, batch)
-        kind = model.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else model.dtype
+        dtype = computing_dtype(model.device, model.dtype)
         self.network.precision = next(name for name, known in DTYPES.items() if known == dtype)
         # The chunked head reads the weight alone, so it would pass over an adapter that has been put there since.
         self.network.rule = self._rule if type(model.get_output_embeddings()) is nn.Linear else None
-        with torch.autocast(kind, enabled=False):
+        with torch.autocast(model.device.type, enabled=False):
             parts = [self.network(part.to(model.device)) for part in self._laid_out(batch)]
         shares = [sums[name] / max(1, count) for sums in parts for name, count in batch.counts.items()]
         return torch.stack(shares).sum() * (dist.get_world_size() if dist.is_initialized() else 1)

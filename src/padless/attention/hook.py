@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from padless.attention import grouped, varlen
+from padless.attention.autocast import computing_dtype
 from padless.attention.boundaries import Boundaries
 from padless.attention.settings import Settings
 
@@ -59,8 +59,7 @@ def isolated_attention(
             raise Unsupported(f"its attention takes `{name}`, which padless does not know")
 
     # Under autocast, rotary embeddings leave queries and keys in fp32.
-    device = query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    dtype = computing_dtype(query.device, value.dtype)
     query, key, value = (x.to(dtype).squeeze(0).transpose(0, 1) for x in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal

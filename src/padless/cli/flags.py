@@ -12,6 +12,7 @@ from padless.config.arguments import Parser
 from padless.config.parsing import parse
 from padless.config.tree import Leaf, Section, leaves, nearest
 from padless.errors import UserError, suggestion
+from padless.training.layout import CONFIG
 
 COMMANDS: dict[str, type[Section]] = {
     "train": commands.TrainConfig,
@@ -43,7 +44,9 @@ def command_line() -> Parser:
     for name, kind in COMMANDS.items():
         command = parsers.add_parser(name, help=kind.__doc__, description=kind.__doc__)
         if name == "train":
-            command.add_argument("file", nargs="?", metavar="RUN.yaml", help="options; flags override it")
+            command.add_argument(
+                "file", nargs="?", metavar="RUN.yaml", help="options, or a run's folder; flags override them"
+            )
         if name == "inspect":
             command.add_argument("file", nargs="?", metavar="RUN.yaml|DATA", help="train's options, or data or a store")
         if name == "tokenizer":
@@ -70,8 +73,8 @@ def read_command(arguments: list[str]) -> tuple[str, Any, bool]:
         hint = f" Did you mean {near.flag}?" if (near := nearest(word, leaves(kind))) else ""
         raise UserError(f"{word} is not an option of {given.command}.{hint} See `padless {given.command} --help`.")
     flags = {leaf.path: value for leaf in leaves(kind) if (value := getattr(given, ".".join(leaf.path))) is not None}
-    if file and Path(file, "run.yaml").is_file():
-        file = str(Path(file, "run.yaml"))
+    if file and Path(file, CONFIG).is_file():
+        file = str(Path(file, CONFIG))
     if given.command == "inspect" and file and not file.lower().endswith((".yaml", ".yml")):
         flags["data", "paths"], file = [file, *flags.get(("data", "paths"), ())], None
     return given.command, parse(kind, flags, Path(file) if file else None), getattr(given, "json", False)

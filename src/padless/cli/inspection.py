@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from padless import api
+from padless.api.supplies import held_out_accounts
 from padless.cli.models import data_rows
 from padless.config.commands import InspectConfig
 from padless.files.strict_json import to_json
@@ -26,11 +27,8 @@ def run_inspect(config: InspectConfig, *, as_json: bool = False) -> None:
     if as_json:
         plan = {"steps": found.steps, "epoch_steps": data.epoch_steps, "step_tokens": data.step_tokens}
         plan |= {"max_length": data.options.max_length}
-        held_out = {
-            name: asdict(held.account) | {"also_in_training": overlaps[name]} for name, held in data.held_out.items()
-        }
         examples = [example for part in parts for example in _examples(part.data, config.limit)]
-        others = {"held_out": held_out, "costs": asdict(found.costs), "examples": examples}
+        others = {"held_out": held_out_accounts(data, overlaps), "costs": asdict(found.costs), "examples": examples}
         print(to_json({**plan, "target_share": share, **data.account(), **others}))
         return
     rows = data_rows(data, found.tokenizer, found.steps, overlaps)

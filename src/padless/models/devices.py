@@ -10,6 +10,7 @@ from padless.config.options import Precision
 from padless.errors import UserError, warn
 from padless.files.ranks import local_rank, local_world_size, world_size
 
+HOST = torch.device("cpu")
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Tokens x layers x width from which compiling earns back its start-up on an H100: 6M tokens of SmolLM2-135M.
 COMPILE_FROM = 1e11

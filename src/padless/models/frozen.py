@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from padless.attention.autocast import computing_dtype
 from padless.config.options import Frozen
 
 BLOCK = 64  # NF4 weights that share a scale.
@@ -63,8 +64,7 @@ class _Product(torch.autograd.Function):
 @cache
 def _widening(stock: Any) -> type:
     def forward(self: Any, inputs: Tensor) -> Tensor:
-        kind = inputs.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else inputs.dtype
+        dtype = computing_dtype(inputs.device, inputs.dtype)
         if self.scales is None and dtype == self.weight.dtype:
             return stock.forward(self, inputs)
         return _Product.apply(inputs.to(dtype), self.weight, self.scales, self)

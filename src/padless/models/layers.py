@@ -18,6 +18,10 @@ def weight_count(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
+def trained_count(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
+
+
 def _stacks(model: Any) -> list[nn.ModuleList]:
     """ModernBERT's "decoder" is its head."""
     bodies = [model if isinstance(model.get_decoder(), nn.Linear) else model.get_decoder()]

@@ -21,6 +21,8 @@ def _tables(model: Any) -> list[Tensor]:
 @torch.no_grad()
 def blank_rows(model: Any, ids: Sequence[int]) -> list[int]:
     """Those of `ids` that are near zero, or a twin of another row, in either table."""
+    if not ids:
+        return []
     found = torch.zeros(len(ids), dtype=torch.bool)
     for table in (table.float() for table in _tables(model)):
         norms, rows = table.norm(dim=1), list(ids)

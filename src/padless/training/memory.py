@@ -12,7 +12,7 @@ from padless.config.options import Precision
 from padless.errors import UserError
 from padless.files.ranks import local_world_size
 from padless.loading.batch import collate
-from padless.models.layers import layer_stack
+from padless.models.layers import layer_stack, trained_count
 from padless.models.source import Source
 from padless.planning.micro import Layout
 from padless.tasks.network import Network
@@ -47,7 +47,7 @@ def check_fit(
     source: Source, weights: int, empty: Any, device: torch.device, states: int, shards: int, ranks: int
 ) -> None:
     """Before any weight is loaded. It counts only what is certain, so it refuses nothing that would fit."""
-    stack, trained = layer_stack(empty), sum(weight.numel() for weight in empty.parameters() if weight.requires_grad)
+    stack, trained = layer_stack(empty), trained_count(empty)
     # While it computes, a rank holds one layer, and all that lies outside the layers, whole and with gradients.
     whole = _bytes(empty) - _bytes(stack) + max(map(_bytes, stack), default=0)
     state, free = _bytes(empty) + 4 * trained * states, free_bytes(device)

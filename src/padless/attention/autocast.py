@@ -1,0 +1,7 @@
+"""The type in which products are being computed."""
+
+import torch
+
+
+def computing_dtype(device: torch.device, otherwise: torch.dtype) -> torch.dtype:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else otherwise
