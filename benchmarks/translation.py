@@ -16,6 +16,7 @@ import tempfile
 import time
 from datetime import datetime
 from pathlib import Path
+from statistics import median
 
 import sacrebleu
 import sentencepiece
@@ -147,7 +148,8 @@ def split_texts() -> dict[str, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=4, help="of padless and Sockeye; Marian runs one")
+    parser.add_argument("--rounds", type=int, default=3, help="of one epoch each, in alternating order")
+    parser.add_argument("--epochs", type=int, default=4, help="of one more run, untimed, for BLEU; 0 leaves it out")
     parser.add_argument("--only", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--peers", type=Path, default=Path(".venv/peers"), help="where they are installed")
     arguments = parser.parse_args()
@@ -159,28 +161,37 @@ def main() -> None:
             peers,
         )
 
-    def trained(tool: str, name: str, epochs: int, setting: str) -> tuple:
+    def trained(tool: str, name: str, epochs: int, setting: str, scored: bool = False) -> tuple:
         with tempfile.TemporaryDirectory() as scratch:
             for file, text in texts.items():
                 Path(scratch, file).write_text(text)
             found = globals()[tool](Path(scratch), peers, name, epochs, setting)
-            print(f"  {tool}, {name}, {setting}: {found}", file=sys.stderr, flush=True)
-            return *found, bleu(tool, Path(scratch), peers) if epochs > 1 else ""
+            print(f"  {tool}, {name}, {epochs} epochs, {setting}: {found}", file=sys.stderr, flush=True)
+            return *found, bleu(tool, Path(scratch), peers) if scored else ""
+
+    def fastest(tool: str) -> str:
+        tried = SETTINGS[tool]
+        return min(tried, key=lambda one: trained(tool, "trial", 1, one)[1]) if tried[1:] else tried[0]
+
+    chosen = {tool: fastest(tool) for tool in arguments.only}
+    results: dict[str, list[tuple]] = {tool: [] for tool in chosen}
+    for number in range(arguments.rounds):
+        for tool in reversed(chosen) if number % 2 else chosen:
+            results[tool].append(trained(tool, "train", 1, chosen[tool]))
 
     targets = len(texts["train.de"].split()) + texts["train.de"].count("\n")
     print(f"{targets:,} target tokens an epoch\n")
     print(
-        "| Trainer | Setting | Preparing | An epoch | Target tokens/s | Updates an epoch | BLEU |\n" + "|---" * 7 + "|"
+        "| Trainer | Setting | Preparing | An epoch (range) | Target tokens/s | Updates | BLEU |\n" + "|---" * 7 + "|"
     )
     speeds = {}
-    for tool in arguments.only:
-        tried = SETTINGS[tool]
-        setting = min(tried, key=lambda one: trained(tool, "trial", 1, one)[1]) if tried[1:] else tried[0]
-        epochs = 1 if tool == "marian" else arguments.epochs
-        prepared, seconds, updates, score = trained(tool, "train", epochs, setting)
-        speed = f"{seconds / epochs:.0f} s | {targets * epochs / seconds:,.0f} | {updates / epochs:.0f}"
-        print(f"| {tool} | `{setting}` | {prepared:.0f} s | {speed} | {score} |", flush=True)
-        speeds[tool.capitalize() if tool in PACKAGES else tool] = epochs / seconds
+    for tool, setting in chosen.items():
+        prepared, seconds, updates, _ = zip(*results[tool], strict=True)
+        scored = arguments.epochs and tool != "marian"
+        score = trained(tool, "train", arguments.epochs, setting, scored=True)[-1] if scored else ""
+        speed = speeds[tool.capitalize() if tool in PACKAGES else tool] = targets / median(seconds)
+        epoch = f"{median(seconds):.0f} s ({min(seconds):.0f} to {max(seconds):.0f}) | {speed:,.0f} | {median(updates)}"
+        print(f"| {tool} | `{setting}` | {median(prepared):.0f} s | {epoch} | {score} |", flush=True)
     if "padless" in speeds:
         headlines.record("translation", speeds)
 
