@@ -14,6 +14,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import data, headlines
+from benchmarks.rounds import spread, turns
 
 SOURCE = "text/enwiki.jsonl.gz"
 OURS, BARE, MAP = "padless", "`encode_batch_fast` loop", "`datasets.map`"
@@ -91,7 +92,7 @@ def repeated(file: Path, content: bytes, megabytes: int) -> Path:
 def row(name: str, setting: str, runs: list[dict], size: int, our_seconds: float) -> str:
     speeds, seconds = [size / 1e6 / run["seconds"] for run in runs], median(run["seconds"] for run in runs)
     return (
-        f"| {name} | {setting} | {median(speeds):.1f} ({min(speeds):.1f} to {max(speeds):.1f}) "
+        f"| {name} | {setting} | {spread(speeds, '.1f')} "
         f"| {seconds / our_seconds:.2f}x | {median(run['memory'] for run in runs) / 1e9:.2f} GB "
         f"| {runs[0]['tokens']:,} |"
     )
@@ -113,8 +114,8 @@ def race(file: Path, tokenizer: str, rounds: int) -> list[str]:
         MAP: {f"num_proc {n or None}": lambda n=n: mapped(n) for n in (0, os.cpu_count())},
     }
     results: dict[str, list[dict]] = {name: [] for name in field}
-    for number in range(rounds):
-        for name in reversed(field) if number % 2 else field:
+    for order in turns(field, rounds):
+        for name in order:
             tried = {setting: run() for setting, run in field[name].items()}
             for setting, result in tried.items():
                 print(f"  {name} {setting}: {result['seconds']:.1f} s", file=sys.stderr, flush=True)

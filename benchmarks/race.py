@@ -17,6 +17,7 @@ from statistics import median
 
 from benchmarks import contenders, head, headlines, workloads
 from benchmarks.contenders import Setting
+from benchmarks.rounds import spread, turns
 from benchmarks.workloads import Workload
 
 FLAT, PADDED, TRL = "Trainer, flattening", "Trainer, plain padding", "TRL, packing"
@@ -85,9 +86,9 @@ def race(job: str, workload: Workload, field: dict[str, list[Setting]], device: 
         folder = Path(scratch)
         apart(workloads.build, workload, folder)
         steps = json.loads((folder / "examples.json").read_text())["steps"][workload.warm_steps :]
-        for number in range(rounds):
+        for order in turns(field, rounds):
             rates.append(apart(contenders.matrix_rate, field["padless"][0].precision, device))
-            for name in reversed(field) if number % 2 else field:
+            for name in order:
                 tried = [
                     (apart(contenders.run, workload, setting, folder, device), setting) for setting in chosen[name]
                 ]
@@ -115,7 +116,7 @@ def race(job: str, workload: Workload, field: dict[str, list[Setting]], device: 
         speeds, setting = [run["speed"] for run in results[name]], chosen[name][0]
         lines.append(
             f"| {name} | {setting} "
-            f"| {row['speed']:,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f}) "
+            f"| {spread(speeds, ',.0f')} "
             f"| {medians['padless']['speed'] / row['speed']:.2f}x | {row[memory] / 1e9:.2f} GB "
             f"| {row['speed'] * flops_a_token / median(rates):.0%} | {row['loss']:.4f} |"
         )

@@ -16,6 +16,7 @@ from statistics import median
 import numpy as np
 
 from benchmarks import data, workloads
+from benchmarks.rounds import spread
 
 STEP_TOKENS, LIMIT = 4 * 2**20, 8192
 # Weights in the layers and the head, over layers x width.
@@ -121,7 +122,7 @@ def two_ranks(folder: Path) -> None:
     for ranks, found in speeds.items():
         waiting = max(line["data_seconds"] / line["seconds"] for line in steps[ranks])
         print(
-            f"| {ranks} | {median(found):.0f} ({min(found):.0f} to {max(found):.0f}) "
+            f"| {ranks} | {spread(found, '.0f')} "
             f"| {median(found) / median(speeds[1]):.2f}x | {waiting:.3%} | {steps[ranks][0]['loss']:.6f} |"
         )
 
@@ -143,7 +144,7 @@ def resuming(folder: Path) -> None:
             found.append(padless(*command, "--out", folder / str(step), "--steps", step + more))
     print("| Resumed at step | Seconds (range) |\n|---|---|")
     for step, found in seconds.items():
-        print(f"| {step:,} | {median(found):.2f} ({min(found):.2f} to {max(found):.2f}) |")
+        print(f"| {step:,} | {spread(found, '.2f')} |")
     waited, spent = np.sum([(line["data_seconds"], line["seconds"]) for line in metrics(folder / "100000")], axis=0)
     print(f"\nIts steps took {spent / 100:.1f} ms, and {waited / spent:.2%} of that was waiting for data.")
 

@@ -22,6 +22,7 @@ import sacrebleu
 import sentencepiece
 
 from benchmarks import data, headlines
+from benchmarks.rounds import spread, turns
 from padless.encoding.sides import joined
 from padless.encoding.vocabularies import learn_pieces
 
@@ -175,8 +176,8 @@ def main() -> None:
 
     chosen = {tool: fastest(tool) for tool in arguments.only}
     results: dict[str, list[tuple]] = {tool: [] for tool in chosen}
-    for number in range(arguments.rounds):
-        for tool in reversed(chosen) if number % 2 else chosen:
+    for order in turns(chosen, arguments.rounds):
+        for tool in order:
             results[tool].append(trained(tool, "train", 1, chosen[tool]))
 
     targets = len(texts["train.de"].split()) + texts["train.de"].count("\n")
@@ -190,7 +191,7 @@ def main() -> None:
         scored = arguments.epochs and tool != "marian"
         score = trained(tool, "train", arguments.epochs, setting, scored=True)[-1] if scored else ""
         speed = speeds[tool.capitalize() if tool in PACKAGES else tool] = targets / median(seconds)
-        epoch = f"{median(seconds):.0f} s ({min(seconds):.0f} to {max(seconds):.0f}) | {speed:,.0f} | {median(updates)}"
+        epoch = f"{spread(seconds, '.0f')} s | {speed:,.0f} | {median(updates)}"
         print(f"| {tool} | `{setting}` | {median(prepared):.0f} s | {epoch} | {score} |", flush=True)
     if "padless" in speeds:
         headlines.record("translation", speeds)
