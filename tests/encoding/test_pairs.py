@@ -78,6 +78,19 @@ def test_a_prefix_is_in_a_new_vocabulary(pairs, flags):
     assert sources[0].replace(" ", "") == (flags[0] + sentences([2])[0][0]).replace(" ", "")
 
 
+@pytest.mark.parametrize("fields", [("source", "target"), ("word", "wort")])
+@pytest.mark.parametrize("flag", ["--templates", "--transform"])
+def test_a_new_vocabulary_is_of_the_rewritten_records_and_follows_an_edit(pairs, fields, flag):
+    data = jsonl("a.jsonl", [dict(zip(fields, ("cat", "Katze"), strict=True))])
+    for mark in "§¶":
+        template = {"prompt": f"{mark} {{{fields[0]}}}", "answer": f"{{{fields[1]}}}!"}
+        made = f"dict(source={mark!a} + ' ' + data[{fields[0]!r}], target=data[{fields[1]!r}] + '!')"
+        Path("own.py").write_text(f"def transform(data, num_sample, rng): return {made}")
+        rewrite = json.dumps(template) if flag == "--templates" else "own.py"
+        ledger, texts = pairs("--data", data, flag, rewrite, "--vocab-size", 60, out=f"store{ord(mark)}")
+        assert (texts, ledger["unknown_tokens"]) == ([[f"{mark} cat"], ["Katze!"]], 0)
+
+
 @pytest.mark.parametrize("sides", [[["a", "b", "", " "], ["A", "B"]], [["a", "b"], ["A", "B", ""]]])
 def test_blank_lines_at_the_end_of_one_file_are_passed_over(pairs, sides):
     assert pairs(*files(sides), "--pretokenized")[1] == [["a", "b"], ["A", "B"]]

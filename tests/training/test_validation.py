@@ -77,6 +77,14 @@ def test_bleu_and_chrf_are_sacrebleus_on_joined_text_with_every_line(cli, scored
     assert score["signatures"]["bleu"].startswith("nrefs:1|case:mixed|eff:no|tok:13a")
 
 
+def test_held_out_files_are_translated_as_the_templates_write_them(cli):
+    flags = ("--task", "translation", "--model", save_translator("start"), "--precision", "fp32", "--beam-size", 1)
+    backwards = jsonl("a.jsonl", [{"source": target, "target": source} for source, target in zip(*SIDES, strict=True)])
+    turned = ("--data", backwards, "--templates", json.dumps({"prompt": "{target}", "answer": "{source}"}))
+    plain, rewritten = (cli.json("eval", *flags, *data)["chrf"] for data in (files(SIDES), turned))
+    assert rewritten == plain != cli.json("eval", *flags, "--data", backwards)["chrf"]
+
+
 @pytest.mark.parametrize(("bad", "message"), [("1 / 0", "ended with status 1"), ("'BLEU = high'", "printed no number")])
 def test_a_scoring_command_that_fails_keeps_the_checkpoint(cli, scored, bad, message):
     flags = (*scored[:-2], "--steps", 4, "--eval-every", 2, *scripted(1, 2))

@@ -21,7 +21,7 @@ from padless.loading.steps import Step
 from padless.models.layers import positions_of
 from padless.planning.account import Data
 from padless.planning.plan import Plan
-from padless.preparing.pair_vocabulary import pairs_in
+from padless.preparing.contents import pairs_in
 from padless.tasks.network import autocast
 
 HELD_OUT = "held-out"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from padless.config.options import DataOptions
-from padless.encoding.drawn import FEWER, Draws, Rewriter, demonstrated
+from padless.encoding.drawn import FEWER, Draws, demonstrated
 from padless.encoding.encoder import Draft, Encoder
 from padless.encoding.example import Example
 from padless.encoding.masked import MaskedEncoder
@@ -14,7 +14,7 @@ from padless.encoding.pairs import PairEncoder
 from padless.encoding.shapes import Chat, Content, Dropped
 from padless.encoding.tokenizer import Rules
 from padless.errors import RecordError, UserError
-from padless.readers.read import Reader
+from padless.preparing.contents import Contents
 from padless.readers.record import Record, malformed
 from padless.store.shards import to_rows
 
@@ -66,12 +66,7 @@ class BatchEncoder:
             )
         self._encoder: Any = (PairEncoder if rules.sides else MaskedEncoder if rules.masks else Encoder)(rules, options)
         self._options, self._vocabulary = options, vocabulary
-        self._rewrite = Rewriter(options) if options.templates or options.transform else None
-
-    def reader(self) -> Reader:
-        if self._rewrite:
-            return Reader(self._options, self._rewrite.known)
-        return Reader(self._options, self._encoder.shapes.known, pairs=isinstance(self._encoder, PairEncoder))
+        self.contents = Contents(self._encoder.shapes, options)
 
     def __call__(self, batch: Batch) -> Encoded:
         options, encoder = self._options, self._encoder
@@ -93,10 +88,10 @@ class BatchEncoder:
             return items
 
         def recognised(place: int, record: Record) -> Content:
-            fields = record.fields(options.max_depth)
-            if self._rewrite or options.demonstrations or options.hold_out:
-                draws[place] = Draws(options.draw_seed, record.item or record.line, fields)
-            return encoder.shapes.recognise(self._rewrite(fields, draws[place]) if self._rewrite else fields)
+            content, drawn = self.contents(record)
+            if drawn:
+                draws[place] = drawn
+            return content
 
         def is_held(place: int) -> bool:
             return place in draws and draws[place].uniform("hold-out") < options.hold_out

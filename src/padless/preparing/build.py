@@ -42,7 +42,7 @@ def build_shards(groups: Sequence[Group], encode: BatchEncoder, options: DataOpt
     # Its own groups first, and then the others', from the end at which they will arrive last.
     order = [*groups[ours::ranks], *(group for n, group in reversed([*enumerate(groups)]) if n % ranks != ours)]
     while order := [group for group in order if not group.finished()]:
-        reader = encode.reader()
+        reader = encode.contents.reader()
         busy: list[FileLock] = []
         parts: list[Encoded] = []
         with ExitStack() as locks:
@@ -62,7 +62,7 @@ def build_shards(groups: Sequence[Group], encode: BatchEncoder, options: DataOpt
 def _build_capped(group: Group, encode: BatchEncoder, options: DataOptions, room: int) -> None:
     """In order and in one process's care, since each shard's room follows from those before it."""
     shards, parts, size = map(group.shard, count()), [], 0
-    batches = ((tag, tag[0]) for tag in _batches(group, encode.reader()))
+    batches = ((tag, tag[0]) for tag in _batches(group, encode.contents.reader()))
     with closing(encoded(encode, batches, options.workers)) as results:
         for (batch, counts, last), part in results:
             while (ends := lengths_of(part.rows).cumsum()).max(initial=0) > room:

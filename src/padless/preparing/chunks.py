@@ -48,7 +48,7 @@ def chunks(
 ) -> Iterator[Chunk]:
     """From `start` on. Of each file, every `stripe[1]`th record is taken. A chunk depends on where it starts alone."""
     parts: list[tuple[dict[int, str], Encoded]] = []
-    batches = _batches(files, stripe, start, encode.reader(), buffer_bytes)
+    batches = _batches(files, stripe, start, encode.contents.reader(), buffer_bytes)
     for (names, notes, following), part in encoded(encode, batches, options.workers):
         part.counts.update(notes)
         parts.append((names, part))

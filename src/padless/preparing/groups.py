@@ -11,6 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from padless.config.options import DataOptions
 from padless.files.atomic import write_text
 from padless.files.inputs import Input
 from padless.preparing.batches import Counts, Encoded
@@ -23,6 +24,10 @@ _OPENING_BYTES = 2**10  # What opening a file costs.
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def transform_digest(options: DataOptions) -> str | None:
+    return digest(Path(options.transform).expanduser().read_bytes().hex()) if options.transform else None
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from padless.config.options import DataOptions
 from padless.encoding import vocabularies
-from padless.encoding.pairs import LANGUAGE_CODE, Pair, PairShapes
+from padless.encoding.pairs import LANGUAGE_CODE, Pair
 from padless.errors import UserError
 from padless.files import hub
 from padless.files.atomic import locked, staged_folder
 from padless.files.folders import fetched
 from padless.files.inputs import Input, expand
-from padless.preparing.groups import digest
-from padless.readers.read import Reader
+from padless.preparing.contents import pairs_in
+from padless.preparing.groups import digest, transform_digest
 from padless.store.copies import store_folder
 from padless.store.manifest import TOKENIZER
 
@@ -23,15 +23,9 @@ VOCABULARIES = "vocabularies"  # In the cache.
 SAMPLE_PAIRS = 500_000
 _PIECES = (".spm", ".model")
 _DECIDING = (
-    *("vocab_size", "separate_vocabs", "pretokenized", "draw_seed", "source_prefix"),
+    *("vocab_size", "separate_vocabs", "pretokenized", "draw_seed", "source_prefix", "templates"),
     *("format", "encoding", "source_lang", "target_lang", "prompt_field", "answer_field", "literal_quotes"),
 )
-
-
-def pairs_in(inputs: Sequence[Input], options: DataOptions) -> Iterator[Pair]:
-    """Empty ones too."""
-    shapes = PairShapes(options)
-    return filter(None, Reader(options, shapes.known, pairs=True).parsed(inputs, shapes.recognise))
 
 
 def vocabulary_for(
@@ -55,7 +49,7 @@ def vocabulary_for(
     key = [
         [hashlib.sha256(file.read_bytes()).hexdigest() for file in files],
         [[file.place, file.size, file.stamp or repr(file.rows)] for file in every],
-        [[getattr(data, name) for name in _DECIDING] for data in datas],
+        [[transform_digest(data), *(getattr(data, name) for name in _DECIDING)] for data in datas],
     ]
     folder = cache / VOCABULARIES / digest(key)[:24]
     with locked(folder.with_suffix(".lock"), wait=True):

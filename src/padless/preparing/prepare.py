@@ -23,7 +23,7 @@ from padless.files.ranks import rank, world_size
 from padless.files.urls import place_of
 from padless.preparing.batches import BatchEncoder
 from padless.preparing.build import build_shards
-from padless.preparing.groups import SHARD_FILE, Group, digest, make_groups
+from padless.preparing.groups import SHARD_FILE, Group, digest, make_groups, transform_digest
 from padless.preparing.pair_vocabulary import vocabulary_for
 from padless.preparing.summing import checked, sum_up
 from padless.store.copies import upload
@@ -143,7 +143,7 @@ def settings_of(options: DataOptions) -> dict[str, Any]:
         if value != leaf.default and name not in _IN_OTHER_PARTS
     }
     if options.transform:
-        settings["transform"] = digest(Path(options.transform).expanduser().read_bytes().hex())
+        settings["transform"] = transform_digest(options)
     return settings
 
 

@@ -17,6 +17,7 @@ from padless.files.atomic import staged_folder
 from padless.files.inputs import Input, expand
 from padless.files.paths import is_vacant
 from padless.readers.read import Reader
+from padless.readers.record import Record
 
 _END = "<|endoftext|>"
 _BERT_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
@@ -66,8 +67,8 @@ def _untrained(config: TokenizerConfig, extra: list[str]) -> tuple[Any, Any]:
 def _texts(inputs: list[Input], options: ReadOptions, counts: Counter[str]) -> Iterator[str]:
     shapes = Shapes(options)
 
-    def texts_in(record: dict[str, Any]) -> list[str]:
-        return [well_formed(text) for text in texts_of(shapes.recognise(record))]
+    def texts_in(record: Record) -> list[str]:
+        return [well_formed(text) for text in texts_of(shapes.recognise(record.fields(options.max_depth)))]
 
     for texts in Reader(options, shapes.known).parsed(inputs, texts_in):
         counts["read"] += 1

@@ -60,12 +60,12 @@ class Reader:
             place = f":{error.line}:" if error.line else f": after line {line}," if line else ":"
             raise UserError(f"{source.name}{place} {error}") from None
 
-    def parsed(self, inputs: Iterable[Input], parse: Callable[[dict[str, Any]], Parsed]) -> Iterator[Parsed | None]:
-        """What `parse` makes of each record's fields, and None for a malformed record that is skipped."""
+    def parsed(self, inputs: Iterable[Input], parse: Callable[[Record], Parsed]) -> Iterator[Parsed | None]:
+        """What `parse` makes of each record, and None for a malformed one that is skipped."""
         for file in inputs:
             for record in self.records(file):
                 try:
-                    yield parse(record.fields(self._options.max_depth))
+                    yield parse(record)
                 except RecordError as error:
                     if self._options.on_error == "stop":
                         raise malformed(file.name, {**record.where(), "detail": error}) from None
