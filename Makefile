@@ -10,10 +10,11 @@ demo: .venv/.installed
 
 # Tiny models gain nothing from threads, so the cores go to whole tests instead.
 test: .venv/.installed-dev
-	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not slow and not gpu"
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not slow and not gpu"
 
+# Two at most, for the memory that real models take.
 test-slow: .venv/.installed-dev
-	$(BIN)/python -m pytest -q -m slow
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 2 --dist worksteal -m slow
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
