@@ -26,7 +26,7 @@ def test_bert_continued_on_wikipedia_fills_masks(cli):
     first = json.loads(Path("run/run.json").read_text())["evaluations"][0]
     assert (first["accuracy"] > 0.5, first["next_sentence_accuracy"] > 0.85) == (True, True)
     best = transformers.pipeline("fill-mask", "run/model")("The capital of France is [MASK].")[0]
-    assert best["token_str"].lower() == "paris"
+    assert best["token_str"] == ("paris" if model == data.BERT else "Paris")
     assert not transformers.BertForPreTraining.from_pretrained("run/model", output_loading_info=True)[1]["missing_keys"]
 
 

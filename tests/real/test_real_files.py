@@ -46,9 +46,10 @@ def test_every_file_prepares_with_no_flag_and_its_ledger_adds_up(prepare, name):
     assert len(found) + len(read_jsonl("store/dropped.jsonl")) == records
 
 
-@pytest.mark.parametrize("names", [(data.SMOL,), UNCASED, ("google-t5/t5-small",)], ids=["smol", "bert", "t5"])
-def test_real_text_has_the_tokenizers_own_ids(prepare, names):
-    tokenizer = served(*names)
+@pytest.mark.parametrize("tokenizer", [data.SMOL, data.BERT, "google-t5/t5-small"])
+def test_real_text_has_the_tokenizers_own_ids(prepare, tokenizer):
+    if tokenizer == data.BERT:
+        tokenizer = served(*UNCASED)
     files = [real(f"text/{name}") for name in ("enwiki.jsonl.gz", "zhwiki.jsonl.gz", "wikitext2_test.txt.gz")]
     texts = [record["text"] for file in files[:2] for record in data.read(file)]
     texts.append(gzip.decompress(files[2].read_bytes()).decode().replace("\r\n", "\n"))
