@@ -1,0 +1,93 @@
+"""What the first release wrote opens, and its runs go on to the losses that it reached."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import padless
+from tests import processes
+from tests.release.record import ids_of
+from tests.release.recorded import RELEASED
+from tests.support import load, read_jsonl
+
+pytestmark = pytest.mark.usefixtures("released")
+RUNS = RELEASED["runs"]
+
+
+def command(name):
+    return ["train", *RUNS[name]["flags"].split(), "--out", f"runs/{name}"]
+
+
+def check_ending(name):
+    assert [line["loss"] for line in read_jsonl(f"runs/{name}/metrics.jsonl")] == pytest.approx(
+        RUNS[name]["losses"], rel=1e-5
+    )
+    scores = json.loads(Path(f"runs/{name}/run.json").read_bytes())["evaluations"]
+    assert [score["loss"] for score in scores] == pytest.approx(RUNS[name]["scores"], rel=1e-5)
+    assert Path(f"runs/{name}/model/model.safetensors").is_file()
+
+
+@pytest.mark.parametrize("name", RELEASED["stores"])
+def test_a_store_opens_whole(cli, name):
+    recorded = RELEASED["stores"][name]
+    shown = [json.loads(line) for line in cli("show", f"stores/{name}", "--json").splitlines()]
+    for example, expected in zip(shown, recorded["examples"], strict=True):
+        assert example.items() >= expected.items()
+    (account,) = padless.Loader(f"stores/{name}").ledger.values()
+    assert vars(account.ledger).items() >= recorded["ledger"].items()
+
+
+@pytest.mark.parametrize("name", sorted(RUNS.keys() - {"sharded"}))
+def test_a_half_finished_run_goes_on(cli, name):
+    assert "step 3" in cli(*command(name))
+    check_ending(name)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_sharded_run_goes_on(ranks):
+    assert "step 4" in processes.run(*command("sharded"), ranks=ranks)
+    check_ending("sharded")
+
+
+@pytest.mark.parametrize("name", ["documents", "mixture", "masked", "translation"])
+def test_a_runs_yaml_resumes_it(cli, name):
+    assert "step 3" in cli("train", f"runs/{name}/run.yaml")
+    check_ending(name)
+
+
+@pytest.mark.parametrize("kind", RELEASED["loaders"])
+def test_a_loaders_state_leads_to_the_steps_that_followed(kind):
+    recorded = RELEASED["loaders"][kind]
+    loader = getattr(padless, kind)(**recorded["arguments"])
+    loader.load_state_dict(json.loads(Path(f"{kind}.json").read_bytes()))
+    assert ids_of(loader) == recorded["steps"]
+
+
+def test_a_checkpoint_is_exported_and_forked(cli):
+    cli("export", "runs/documents/checkpoints/step-3", "--out", "exported")
+    assert load("exported").config.hidden_size == 16
+    cli(*command("chats")[:-1], "fork", "--from-checkpoint", "runs/chats/checkpoints/step-3")
+    assert [line["loss"] for line in read_jsonl("fork/metrics.jsonl")] == pytest.approx(
+        RUNS["chats"]["losses"][3:], rel=1e-5
+    )
+
+
+def test_a_finished_run_stays_finished_and_is_reported(cli):
+    assert "already finished" in cli("train", "runs/finished/run.yaml")
+    cli("report", "runs/finished", "runs/translation", "runs/mixture", "runs/stream", "--out", "page.html")
+    assert "runs/finished" in Path("page.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("file", "field", "name"),
+    [
+        ("stores/masked/store.json", "end_id", "masked"),
+        ("runs/chats/checkpoints/step-3/checkpoint.json", "metrics_bytes", "chats"),
+    ],
+)
+def test_control_a_stored_field_under_another_name_does_not_open(cli, file, field, name):
+    text = Path(file).read_text()
+    Path(file).write_text(re.sub(f'"{field}"', '"renamed"', text))
+    assert "damaged" in cli.fails(*command(name))
