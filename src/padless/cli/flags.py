@@ -34,6 +34,7 @@ COMMANDS: dict[str, type[Section]] = {
 _WITH_JSON = ("inspect", "prepare", "show", "compare", "eval", "verify")
 _LISTED = {"template_args": "NAME=VALUE", "special_tokens": "TOKEN", "templates": "JSON", "demonstrations": "X"}
 _LISTED |= {"config": "NAME=VALUE", "betas": "X", "decay_filter": "WORD", "metrics": "METRIC", "add_tokens": "TOKEN"}
+_LISTED |= {"ignore_fields": "NAME"}
 _PLACEHOLDERS = {int: "N", float: "X"}
 
 

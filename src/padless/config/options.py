@@ -117,6 +117,9 @@ class ReadOptions(Section):
     text_field: str | None = option("the field, or dotted path, that holds the text or the messages", None)
     prompt_field: str | None = option("the field, or dotted path, that holds the prompt", None)
     answer_field: str | None = option("the field, or dotted path, that holds the answer", None)
+    ignore_fields: tuple[str, ...] | None = option(
+        "fields that mean nothing in this data, at any depth of a record, such as label", None
+    )
     on_error: Literal["stop", "skip"] = option("what to do with a malformed record", "stop")
     max_record_mb: int = option("refuse a larger record", 256, least=1, free=True)
     max_depth: int = option("refuse a record whose JSON nests deeper", 100, least=1, below=301, free=True)

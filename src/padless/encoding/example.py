@@ -22,6 +22,9 @@ class Example:
     trained: NDArray[np.bool_]
     cuts: NDArray[np.int64]  # The length up to the end of each trained turn or, for masked training, each sentence.
     unknown: int = 0  # Tokens that stand for text which the vocabulary cannot spell.
+    # Where each sequence but the first begins, if the record makes several that must not read each other. They lie end
+    # to end in `ids`, and `cuts` count from the start of the first.
+    breaks: tuple[int, ...] = ()
     # For masked training:
     joined: NDArray[np.bool_] | None = None  # The tokens that go on with a word,
     ready: NDArray[np.int64] | None = None  # and what `ready_masks` gives.

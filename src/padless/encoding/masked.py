@@ -37,7 +37,7 @@ class MaskedEncoder(Encoder):
             self.notes.update({OWN_MASKS: 1, FOREIGN_START: int(self._rules.start not in ids[:1])})
             masked, ready = masks
             cuts, joined = np.array([len(ids)]), np.zeros(len(ids), bool)
-            example = Example(Kind.MASKED, ids, masked, cuts, self._unknown(ids), joined, ready)
+            example = Example(Kind.MASKED, ids, masked, cuts, self._unknown(ids), joined=joined, ready=ready)
             return example if masked.any() else Dropped("no target")
         ids = ids[int(self._rules.start in ids[:1]) : len(ids) - int(self._rules.end in ids[-1:])]
         return self._maskable(ids, self._inner_pieces[ids], np.zeros(0, np.int64))
@@ -88,4 +88,5 @@ class MaskedEncoder(Encoder):
             return Dropped("no target" if len(ids) else "empty")
         cuts = 1 + np.union1d(stops[stops > 0], [len(ids)]).astype(np.int64)
         joined = np.concatenate([[False], joined, [False]])
-        return Example(Kind.MASKABLE, framed, maskable, cuts, self._unknown(ids), joined, np.zeros(0, np.int64))
+        no_masks = np.zeros(0, np.int64)
+        return Example(Kind.MASKABLE, framed, maskable, cuts, self._unknown(ids), joined=joined, ready=no_masks)

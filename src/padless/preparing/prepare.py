@@ -30,7 +30,7 @@ from padless.store.copies import upload
 from padless.store.manifest import MANIFEST, SHARDS, TOKENIZER, Manifest, is_store, read_manifest
 from padless.store.store import Store
 
-ENCODING_RULES = 3  # Raise this with any change that gives a record other ids or targets: cached stores are rebuilt.
+ENCODING_RULES = 4  # Raise this with any change that gives a record other ids or targets: cached stores are rebuilt.
 STORES = "stores"  # In the cache.
 _AFTER_SHARDS = ("on_error", "deduplicate")  # Options that change a store, and none of its shards.
 # Options that the key holds by what they lead to: the files, the template, the vocabulary.
