@@ -57,6 +57,6 @@ def test_a_store_needs_nothing_else_and_its_text_stays_text(cli, prepare):
     prepare(jsonl("a.jsonl", [chat("[bold]ping\x1b[31m", "pong"), {"text": sentence(400)}]))
     printed = cli("inspect", "store")
     assert "[bold]ping\\x1b[31m" in printed and "\x1b" not in printed and "⟦pong<|im_end|>⟧" in printed
-    assert "characters ...]" in printed
+    assert "tokens ...]" in printed
     assert "0 steps" not in cli("inspect", encoders.masked_store(encoders.articles([3, 4]), "masked").folder)
     assert "--tokenizer" in cli.fails("inspect", "a.jsonl")

@@ -14,7 +14,7 @@ from padless.reports.inspection import cost_rows, length_rows
 from padless.reports.settings import plan_row
 from padless.reports.terminal import console, labelled
 
-LONGEST_RUN = 400  # Characters of an example's text that are shown at a stretch.
+LONGEST_RUN = 100  # Tokens of an example that are shown at a stretch.
 
 
 def run_inspect(config: InspectConfig, *, as_json: bool = False) -> None:
@@ -52,6 +52,4 @@ def _spread(data: Data, limit: int) -> list[int]:
 
 
 def _examples(data: Data, limit: int) -> list[dict[str, Any]]:
-    return [
-        {"place": data.store.place(n), **as_record(data.store, *data.store.example(n))} for n in _spread(data, limit)
-    ]
+    return [{"place": data.store.place(n), **as_record(data.store, n)} for n in _spread(data, limit)]

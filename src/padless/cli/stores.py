@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict
-from itertools import islice
 
 from padless.config.commands import PrepareConfig, ShowConfig, TokenizerConfig
 from padless.encoding.tokenizer import load_tokenizer
@@ -44,8 +43,8 @@ def run_tokenizer(config: TokenizerConfig) -> None:
 def run_show(config: ShowConfig, *, as_json: bool = False) -> None:
     store = Store(open_folder(config.store, cache_folder(config.cache_dir)).fetch())
     if as_json:
-        for ids, trained in islice(store, config.limit):
-            print(json.dumps(as_record(store, ids, trained)))
+        for example in range(len(store))[: config.limit]:
+            print(json.dumps(as_record(store, example)))
         return
     tokenizer, terminal = load_tokenizer(str(store.folder / TOKENIZER)).stock, console()
     limit = EXAMPLES_SHOWN if config.limit is None else config.limit

@@ -116,6 +116,7 @@ def shares(
             kinds = {"stored/chats": Kind.CHAT, "stored/pairs": Kind.PAIR}
             counts.update({name: int((store.shard.column("kind") == kind).sum()) for name, kind in kinds.items()})
             counts.update({f"stored/{name}": int(store.shard.column(name).sum()) for name in ("targets", "unknown")})
+            counts["stored/breaks"] = len(index.breaks)
         ends = (amounts := pieces.amounts(objective.unit)).cumsum()
         while taken < max(1, len(pieces)):  # A chunk without pieces is taken once too, for its counts.
             if not taken:

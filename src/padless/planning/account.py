@@ -26,7 +26,7 @@ class Account:
     tally: Tally
     first_cut: list[str]  # File and line of the first few chats that were cut,
     first_dropped: list[str]  # and dropped.
-    lengths: dict[str, int]  # The examples of up to each power of two; of a pair, its longer side.
+    lengths: dict[str, int]  # The examples of up to each power of two, by their longest sequence or side.
 
 
 @dataclass(frozen=True)
@@ -119,6 +119,7 @@ def counted(counts: Mapping[str, int]) -> Account:
         documents=tally.examples - stored["chats"] - stored["pairs"],
         pairs=stored["pairs"],
         chats=stored["chats"],
+        sequences=tally.examples + stored["breaks"],
         tokens=tally.tokens_stored,
         targets=stored["targets"],
         unknown_tokens=stored["unknown"],

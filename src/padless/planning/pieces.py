@@ -1,7 +1,7 @@
 """Examples to pieces: text is split, and a chat is cut after a whole answer or dropped."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -75,7 +75,7 @@ class Tally:
 class Made:
     pieces: Pieces
     tally: Tally
-    cut: Integers  # The examples that lost their end.
+    cut: Integers  # The examples that lost some of their tokens, but not all.
     dropped: Integers
     bound: int = 0  # On the size of a piece in any epoch, where that may exceed the largest of these.
     lengths: Integers | None = None  # Of the examples, as the limit sees them, where that is not their stored length.
@@ -91,39 +91,82 @@ def places_in_runs(counts: Integers) -> Integers:
     return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
 
 
+@dataclass(frozen=True)
+class _Sequences:
+    """Stored sequences, before any is split or cut."""
+
+    owners: Integers  # The example's place in the index.
+    starts: Integers  # In that example.
+    lengths: Integers
+
+    @staticmethod
+    def of(index: Index) -> "_Sequences":
+        bases = index.lengths.cumsum() - index.lengths
+        firsts = np.insert(bases, np.searchsorted(bases, index.breaks), index.breaks)
+        owners = np.searchsorted(bases, firsts, "right") - 1
+        return _Sequences(owners, firsts - bases[owners], np.diff(firsts, append=index.lengths.sum()))
+
+    def __getitem__(self, which: NDArray[np.bool_]) -> "_Sequences":
+        return _Sequences(self.owners[which], self.starts[which], self.lengths[which])
+
+
 def make_pieces(index: Index, chosen: NDArray[np.bool_], max_length: int, *, bos: bool) -> Made:
-    documents, chats = (np.flatnonzero(chosen & kind) for kind in (index.splittable, ~index.splittable))
+    """The pieces of the chosen examples. `max_length` applies to each of an example's sequences."""
+    sequences = _Sequences.of(index)
+    is_document = index.splittable[sequences.owners]
+    is_chosen = chosen[sequences.owners]
+    split, later = _split(sequences[is_chosen & is_document], max_length, bos=bos)
+    pieces = Pieces.join([split, _cut(index, sequences[is_chosen & ~is_document], max_length)])
 
-    # A later piece repeats BOS and the last token before it, so that its first new token has something to follow.
-    repeated = 1 + bos
-    stride = max_length - repeated
-    counts = 1 + -(-np.maximum(index.lengths[documents] - max_length, 0) // stride)
-    owners, numbers = np.repeat(documents, counts), places_in_runs(counts)
-    later = numbers > 0
-    starts = np.where(later, max_length + (numbers - 1) * stride - 1, 0)
-    stored = np.minimum(index.lengths[owners], max_length + numbers * stride) - starts
-    split = Pieces(owners + index.first, starts, stored + (later & bos), later & bos, stored - 1)
-
-    fitting = np.concatenate([[0], np.cumsum(index.cuts <= max_length)])
-    turns = fitting[index.cut_offsets[chats + 1]] - fitting[index.cut_offsets[chats]]
-    kept, dropped = chats[turns > 0], chats[turns == 0]
-    last = index.cut_offsets[kept] + turns[turns > 0] - 1
-    overlong = index.lengths[kept] > max_length
-    sizes = np.where(overlong, index.cuts[last], index.lengths[kept])
-    whole = Pieces(kept + index.first, np.zeros_like(kept), sizes, np.zeros(len(kept), bool), index.cut_targets[last])
-
-    pieces = Pieces.join([split, whole])
+    added = np.zeros_like(pieces.sizes)
+    added[: len(split)][later] = 2 if bos else 1
+    kept = np.zeros_like(index.lengths)  # Of each example's stored tokens.
+    np.add.at(kept, pieces.examples, pieces.sizes - added)
+    cut = np.flatnonzero((kept > 0) & (kept < index.lengths))
+    dropped = np.flatnonzero(chosen & (kept == 0))
     tally = Tally(
         examples=int(chosen.sum()),
         pieces=len(pieces),
         targets=int(pieces.targets.sum()),
         tokens_stored=int(index.lengths[chosen].sum()),
-        tokens_added=int(later.sum()) * repeated,
+        tokens_added=int(added.sum()),
         tokens_planned=int(pieces.sizes.sum()),
-        tokens_cut=int((index.lengths[kept] - sizes).sum()),
+        tokens_cut=int((index.lengths - kept)[cut].sum()),
         tokens_dropped=int(index.lengths[dropped].sum()),
-        documents_split=int((counts > 1).sum()),
-        examples_cut=int(overlong.sum()),
+        documents_split=len(np.unique(split.examples[later])),
+        examples_cut=len(cut),
         examples_dropped=len(dropped),
     )
-    return Made(pieces, tally, kept[overlong] + index.first, dropped + index.first)
+    longest = np.maximum.reduceat(sequences.lengths, np.flatnonzero(sequences.starts == 0))
+    pieces = replace(pieces, examples=pieces.examples + index.first)
+    return Made(pieces, tally, cut + index.first, dropped + index.first, lengths=longest)
+
+
+def _split(documents: _Sequences, max_length: int, *, bos: bool) -> tuple[Pieces, NDArray[np.bool_]]:
+    """Pieces that hold each target once, and which of them go on from an earlier one."""
+    # A later piece repeats BOS and the last token before it, so that its first new token has something to follow.
+    stride = max_length - (2 if bos else 1)
+    counts = 1 + -(-np.maximum(documents.lengths - max_length, 0) // stride)
+    numbers = places_in_runs(counts)
+    later = numbers > 0
+    starts = np.where(later, max_length + (numbers - 1) * stride - 1, 0)
+    stored = np.minimum(documents.lengths.repeat(counts), max_length + numbers * stride) - starts
+    prefixed = later & bos
+    starts += documents.starts.repeat(counts)
+    return Pieces(documents.owners.repeat(counts), starts, stored + prefixed, prefixed, stored - 1), later
+
+
+def _cut(index: Index, chats: _Sequences, max_length: int) -> Pieces:
+    """Each sequence whole or, if it is overlong, up to its last cut that fits. One with no such cut is left out."""
+    bases = index.lengths.cumsum() - index.lengths
+    cuts = index.cuts + bases.repeat(np.diff(index.cut_offsets))  # Counted through all examples, so they rise.
+    begins = bases[chats.owners] + chats.starts
+    first = np.searchsorted(cuts, begins, "right")
+    last = np.searchsorted(cuts, begins + np.minimum(chats.lengths, max_length), "right") - 1
+    fits = last >= first
+    chats, first, last = chats[fits], first[fits], last[fits]
+    sizes = np.where(chats.lengths > max_length, index.cuts[last] - chats.starts, chats.lengths)
+    earlier_targets = np.where(first > index.cut_offsets[chats.owners], index.cut_targets[first - 1], 0)
+    return Pieces(
+        chats.owners, chats.starts, sizes, np.zeros(len(sizes), bool), index.cut_targets[last] - earlier_targets
+    )

@@ -91,6 +91,7 @@ def sum_up(shards: Finished, folder: Path, *, deduplicate: bool) -> Sum:
                 totals.update({name: int(rows.column(name, kept).sum()) for name in ("length", "targets", "unknown")})
                 kinds = rows.column("kind", kept)
                 totals.update(chats=int((kinds == Kind.CHAT).sum()), pairs=int((kinds == Kind.PAIR).sum()))
+                totals["breaks"] += int(rows.breaks()[0][kept].sum())
                 file = Path(os.path.relpath(shard.rows, folder)).as_posix()
                 entries.append(ShardEntry(file, summary.size, summary.rows, int(kept.sum()), group.first))
                 first_row += summary.rows
@@ -106,6 +107,7 @@ def sum_up(shards: Finished, folder: Path, *, deduplicate: bool) -> Sum:
         documents=examples - totals["chats"] - totals["pairs"],
         pairs=totals["pairs"],
         chats=totals["chats"],
+        sequences=examples + totals["breaks"],
         tokens=totals["length"],
         targets=totals["targets"],
         unknown_tokens=totals["unknown"],

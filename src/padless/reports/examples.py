@@ -1,9 +1,10 @@
 """Examples as text, with the trained parts marked."""
 
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from rich.console import Console
 from rich.text import Text
@@ -14,34 +15,58 @@ from padless.store.store import Store
 BRACKETS = ("⟦", "⟧")  # Where there is no colour.
 
 
-def as_record(store: Store, ids: NDArray[Any], trained: NDArray[Any]) -> dict[str, list[int]]:
+def as_record(store: Store, example: int) -> dict[str, list[int]]:
+    """What `show --json` prints of it: `ids` and `trained`, with a pair's `source_ids` or any `breaks`."""
+    ids, trained = store.example(example)
     first = int(trained.argmax()) if store.ledger.pairs else 0
-    source = {"source_ids": ids[:first].tolist()} if first else {}
-    return {"ids": ids[first:].tolist(), "trained": trained[first:].astype(int).tolist(), **source}
+    record = {"ids": ids[first:].tolist(), "trained": trained[first:].view(np.uint8).tolist()}
+    if first:
+        record["source_ids"] = ids[:first].tolist()
+    *breaks, _ = accumulate(len(ids) for ids, _ in store.sequences(example))
+    if breaks:
+        record["breaks"] = breaks
+    return record
 
 
 def print_examples(
     terminal: Console, store: Store, tokenizer: Any, examples: Iterable[int], longest: int | None = None
 ) -> None:
+    """Each sequence under a heading of its own. With `longest`, long ones are abridged, as `marked` does it."""
     colour = terminal.color_system is not None and not terminal.no_color
     for example in examples:
-        ids, trained = store.example(example)
-        terminal.print(
-            harmless(f"{store.place(example)}: {len(ids):,} tokens, {trained.sum():,} trained"), style="bold"
-        )
-        terminal.print(marked(tokenizer, ids.tolist(), trained.tolist(), colour=colour, longest=longest), end="\n\n")
+        sequences = store.sequences(example)
+        for number, (ids, trained) in enumerate(sequences, start=1):
+            place = store.place(example)
+            if len(sequences) > 1:
+                place += f", sequence {number} of {len(sequences)}"
+            terminal.print(harmless(f"{place}: {len(ids):,} tokens, {trained.sum():,} trained"), style="bold")
+            terminal.print(marked(tokenizer, ids, trained, colour=colour, longest=longest), end="\n\n")
 
 
-def marked(tokenizer: Any, ids: list[int], trained: list[bool], *, colour: bool, longest: int | None = None) -> Text:
-    """A stretch of more than `longest` characters loses its middle."""
-    text, done, start = Text(), "", 0
-    for is_trained, run in groupby(trained):
-        start += len(list(run))
-        # Decoded from the beginning, because a run alone may lose its first space or begin inside a character.
-        so_far = tokenizer.decode(ids[:start], clean_up_tokenization_spaces=False)
-        so_far = so_far.rstrip("\ufffd") if start < len(ids) else so_far
-        part, done = harmless(so_far[len(done) :]), so_far
-        if longest and len(part) > longest:
-            part = f"{part[: longest // 2]} [... {len(part) - longest:,} characters ...] {part[-longest // 2 :]}"
-        text.append(part.join(BRACKETS) if is_trained and not colour else part, "bold green" if is_trained else "dim")
+def marked(
+    tokenizer: Any, ids: NDArray[np.integer], trained: NDArray[np.bool_], *, colour: bool, longest: int | None = None
+) -> Text:
+    """The text of one sequence. A run of more than `longest` tokens, all trained or all not, loses its middle."""
+
+    def decoded(start: int, stop: int) -> str:
+        found = tokenizer.decode(ids[start:stop].tolist(), clean_up_tokenization_spaces=False)
+        return found.rstrip("\ufffd") if stop < len(ids) else found
+
+    text = Text()
+    context = 0  # A run alone may lose its first space or begin inside a character, so it is decoded after the last.
+    changes = 1 + np.flatnonzero(trained[1:] != trained[:-1])
+    for start, stop in pairwise([0, *changes.tolist(), len(ids)]):
+        before = len(decoded(context, start))
+        if longest and stop - start > longest:
+            half = longest // 2
+            head = decoded(context, start + half)[before:]
+            context = stop - half
+            part = f"{head} [... {stop - start - 2 * half:,} tokens ...] {decoded(context, stop)}"
+        else:
+            part = decoded(context, stop)[before:]
+            context = start
+        part = harmless(part)
+        if trained[start] and not colour:
+            part = part.join(BRACKETS)
+        text.append(part, "bold green" if trained[start] else "dim")
     return text

@@ -41,6 +41,8 @@ def store_rows(ledger: Ledger, folder: str, label: str = "Records") -> Rows:
         )
     kinds = ((ledger.documents, "document"), (ledger.chats, "chat"), (ledger.pairs, "pair"))
     examples = " and ".join(count(number, noun) for number, noun in kinds if number)
+    if ledger.sequences > ledger.records_kept:
+        examples += f" in {ledger.sequences:,} sequences"
     unknown = f"{ledger.unknown_tokens:,} unknown" + f", {ledger.unknown_share:.2%}" * bool(ledger.unknown_tokens)
     tokens = f"{examples}, {count(ledger.tokens, 'token')} ({unknown}), {count(ledger.targets, 'target')}"
     notes = [

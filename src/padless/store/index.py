@@ -1,6 +1,6 @@
 """What the planner needs to know of examples: sizes, never tokens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,3 +19,5 @@ class Index:
     cuts: Integers  # The lengths to which a chat may be cut, or at which sentences end; rising.
     cut_targets: Integers  # The targets that it then holds.
     held: NDArray[np.bool_] | None = None  # Those that were marked as held out when the store was prepared.
+    # Where each sequence begins that is not its example's first, counted through all the examples, end to end.
+    breaks: Integers = field(default_factory=lambda: np.zeros(0, np.int64))

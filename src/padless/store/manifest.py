@@ -9,7 +9,7 @@ from padless.encoding.tokenizer import MaskTokens
 from padless.errors import UserError
 from padless.files.atomic import staged_file
 
-STORE_FORMAT = 1
+STORE_FORMAT = 2
 MANIFEST = "store.json"
 DROPPED = "dropped.jsonl"
 DUPLICATES = "duplicates.bin"  # A byte for each row of the shards: 1 where an earlier row is the same example.
@@ -34,6 +34,7 @@ class Ledger:
     shapes: dict[str, int]  # Records.
     unused_fields: list[str]
     notes: dict[str, int]
+    sequences: int  # More than the records kept, where some make several.
     pairs: int = 0
 
 
@@ -59,9 +60,10 @@ class Manifest:
     shards: list[ShardEntry]
     files: list[str]
     masks: MaskTokens | None = None
+    format: int = STORE_FORMAT  # That of its shards, so a copy keeps it.
 
     def encoded(self) -> bytes:
-        return (json.dumps({"format": STORE_FORMAT, **asdict(self)}, indent=2) + "\n").encode()
+        return (json.dumps({"format": self.format, **asdict(self)}, indent=2) + "\n").encode()
 
     def write(self, folder: Path) -> None:
         with staged_file(folder / MANIFEST) as stream:
@@ -81,8 +83,11 @@ def read_manifest(folder: Path) -> Manifest:
         raise UserError(f"{folder}: is not a store (it has no {MANIFEST}). Make one with `padless prepare`.")
     try:
         content = json.loads((folder / MANIFEST).read_bytes())
-        if (version := content.pop("format")) != STORE_FORMAT:
+        version = content["format"]
+        if version > STORE_FORMAT:
             raise UserError(f"{folder}: has format {version}, and this padless reads {STORE_FORMAT}. Upgrade padless.")
+        if version == 1:  # Each example was one sequence.
+            content["ledger"]["sequences"] = content["ledger"]["records_kept"]
         shards = [ShardEntry(**entry) for entry in content["shards"]]
         masks = content.get("masks") and MaskTokens(**content["masks"])
         return Manifest(**content | {"ledger": Ledger(**content["ledger"]), "shards": shards, "masks": masks})

@@ -27,6 +27,7 @@ def to_rows(examples: Sequence[Example], places: Sequence[tuple[int, int, bool]]
         "trained": _ragged([example.trained for example in examples], np.bool_),
         "cuts": _ragged([example.cuts for example in examples], np.int64),
         "cut_targets": _ragged([_cut_targets(example) for example in examples], np.int64),
+        "breaks": _ragged([example.breaks for example in examples], np.int64),
         "kind": _flat([example.kind for example in examples], np.uint8),
         "targets": _flat([np.count_nonzero(example.trained) for example in examples], np.int64),
         "unknown": _flat([example.unknown for example in examples], np.int64),
@@ -57,6 +58,8 @@ def write_shard(file: Path, parts: Sequence[Any]) -> None:
 def _digest(example: Example) -> bytes:
     found = hashlib.blake2b(np.packbits(example.trained).tobytes(), digest_size=_DIGEST_BYTES)
     found.update(example.ids.astype("<u4", copy=False).data)
+    if example.breaks:
+        found.update(np.array(example.breaks, "<i8").data)
     if example.joined is not None and example.ready is not None:
         found.update(np.packbits(example.joined).tobytes())
         found.update(np.append(example.cuts, example.ready).astype("<i8").tobytes())
@@ -78,7 +81,7 @@ def _flat(values: Any, dtype: type) -> Any:
     return _wrapped(pa.from_numpy_dtype(dtype), len(values), data)
 
 
-def _ragged(rows: Sequence[NDArray[Any]], dtype: type) -> Any:
+def _ragged(rows: Sequence[Any], dtype: type) -> Any:
     offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
     values: NDArray[Any] = np.concatenate(rows, dtype=dtype, casting="unsafe")
     return pa.LargeListArray.from_arrays(_flat(offsets, np.int64), _flat(values, dtype))
@@ -110,6 +113,9 @@ class Shard:
             self._ready_offsets, self._ready = _view(columns["ready"].offsets), _view(columns["ready"].values, np.int32)
         self._cut_offsets = _view(columns["cuts"].offsets)
         self._cuts, self._cut_targets = _view(columns["cuts"].values), _view(columns["cut_targets"].values)
+        self._break_offsets, self._breaks = None, np.zeros(0, np.int64)
+        if "breaks" in columns.schema.names:  # Format 1 has none.
+            self._break_offsets, self._breaks = _view(columns["breaks"].offsets), _view(columns["breaks"].values)
         types = {"kind": np.uint8, "held": np.uint8, "digest": f"S{_DIGEST_BYTES}", "file": np.uint32}
         names = (*types, "targets", "unknown", "line")
         self._columns = {name: _view(columns[name], types.get(name, np.int64)) for name in names}
@@ -125,11 +131,15 @@ class Shard:
 
     def cuts(self, examples: slice) -> tuple[Integers, Integers, Integers]:
         """The number of cuts of each example, and then all of theirs: the lengths, and the targets."""
-        rows = self._at(examples)
-        firsts = self._cut_offsets[:-1][rows]
-        counts = self._cut_offsets[1:][rows] - firsts
-        places = np.arange(counts.sum()) + np.repeat(firsts - (counts.cumsum() - counts), counts)
+        counts, places = _items(self._cut_offsets, self._at(examples))
         return counts, self._cuts[places], self._cut_targets[places]
+
+    def breaks(self, examples: slice = slice(None)) -> tuple[Integers, Integers]:
+        """The number of later sequences in each example, and then where each of those begins in its example."""
+        if self._break_offsets is None:
+            return np.zeros(len(self.column("kind", examples)), np.int64), self._breaks
+        counts, places = _items(self._break_offsets, self._at(examples))
+        return counts, self._breaks[places]
 
     def span(self, example: int, start: int, size: int) -> tuple[NDArray[np.integer], NDArray[np.bool_] | None]:
         """Some of an example's ids, and which are trained: None for a document, in which all but the first are."""
@@ -145,6 +155,13 @@ class Shard:
     def ready(self, example: int) -> NDArray[np.integer]:
         row = self._at(example)
         return self._ready[self._ready_offsets[row] : self._ready_offsets[row + 1]]
+
+
+def _items(offsets: Integers, rows: Any) -> tuple[Integers, Integers]:
+    """For some rows of a column of lists: the length of each list, and the places of all their items."""
+    firsts = offsets[:-1][rows]
+    counts = offsets[1:][rows] - firsts
+    return counts, np.arange(counts.sum()) + np.repeat(firsts - (counts.cumsum() - counts), counts)
 
 
 def _flags(bits: NDArray[np.uint8], at: int, size: int) -> NDArray[np.bool_]:

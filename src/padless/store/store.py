@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,10 @@ def index_of(slices: Sequence[tuple[Shard, slice]], first: int, *, marked: bool 
     counts, cuts, targets = map(np.concatenate, zip(*(shard.cuts(examples) for shard, examples in slices), strict=True))
     offsets = np.append(0, counts.cumsum())
     held = column("held") > 0 if marked else None
-    return Index(first, column("length"), np.isin(column("kind"), _SPLITTABLE), offsets, cuts, targets, held)
+    lengths = column("length")
+    counts, breaks = map(np.concatenate, zip(*(shard.breaks(examples) for shard, examples in slices), strict=True))
+    breaks += np.repeat(lengths.cumsum() - lengths, counts)
+    return Index(first, lengths, np.isin(column("kind"), _SPLITTABLE), offsets, cuts, targets, held, breaks)
 
 
 class Store:
@@ -89,11 +92,23 @@ class Store:
         number = self._holder(example)
         return self._shard(number), example - self._firsts[number]
 
-    def example(self, example: int) -> tuple[Integers, NDArray[np.bool_]]:
-        """Its ids, and which are trained."""
+    def sequences(self, example: int) -> list[tuple[NDArray[np.integer], NDArray[np.bool_]]]:
+        """The ids of each of its sequences, as they lie in the shard, and which are trained."""
         shard, number = self.locate(example)
-        ids, trained = shard.span(number, 0, int(shard.column("length", number)))
-        return ids.astype(np.int64), np.arange(len(ids)) > 0 if trained is None else trained
+        _, breaks = shard.breaks(slice(number, number + 1))
+        sequences = []
+        for start, stop in pairwise([0, *breaks.tolist(), int(shard.column("length", number))]):
+            ids, trained = shard.span(number, start, stop - start)
+            if trained is None:
+                trained = np.ones(len(ids), bool)
+                trained[0] = False
+            sequences.append((ids, trained))
+        return sequences
+
+    def example(self, example: int) -> tuple[Integers, NDArray[np.bool_]]:
+        """Its ids, and which are trained. Its sequences lie end to end."""
+        ids, trained = zip(*self.sequences(example), strict=True)
+        return np.concatenate(ids, dtype=np.int64), np.concatenate(trained)
 
     def __iter__(self) -> Iterator[tuple[Integers, NDArray[np.bool_]]]:
         return map(self.example, range(len(self)))
