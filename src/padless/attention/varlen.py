@@ -16,7 +16,9 @@ _OPTIONS: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signa
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _runs_on(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    if device.type != "cuda" or not torch.backends.cuda.is_flash_attention_available():
+        return False
+    return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def serves(query: Tensor, value: Tensor, settings: Settings) -> bool:

@@ -18,6 +18,7 @@ from padless.models.weights import is_out_of_memory
 from padless.planning.micro import Layout
 from padless.planning.reading import Tokens
 from padless.probing.measure import Errors, Measurement, alone, leaks, reads_ahead, together
+from padless.probing.rounding import full_fp32, rounding_settings
 from padless.probing.windows import narrowed_windows
 from padless.tasks.kinds import NETWORKS
 from padless.tasks.network import Network
@@ -69,15 +70,17 @@ def probe(
     pieces = network.sample(
         np.minimum(LENGTHS, min(max_length, layout.barrier or max_length)), np.random.default_rng(0)
     )
-    if not network.reads_ahead and reads_ahead(model, torch.from_numpy(pieces[:1].ids)):
-        raise unsuited(name, task, "its tokens see the tokens after them")
+    with full_fp32(model.device):
+        if not network.reads_ahead and reads_ahead(model, torch.from_numpy(pieces[:1].ids)):
+            raise unsuited(name, task, "its tokens see the tokens after them")
     failures: list[str] = []
     with narrowed_windows(model, max_length):
-        reference = alone(network, pieces, "fp32")
+        with full_fp32(model.device):
+            reference = alone(network, pieces, "fp32")
         if not math.isfinite(reference.loss):
             raise UserError(f"{name}: its loss is not finite before any training. Check its weights for NaN.")
         limit = TOLERANCE
-        if precision != "fp32":
+        if precision != "fp32" or rounding_settings(model.device):
             # The stock loss's own error can be near zero by luck, so both errors are held to that of its gradient.
             limit += HALF_PRECISION_SLACK * alone(network, pieces, precision).against(reference).gradient
             if not math.isfinite(limit):
@@ -117,9 +120,10 @@ def _check(
         network.model.config.get_text_config()._attn_implementation,
     ):
         raise _Mismatch("its attention cannot be replaced")
-    if not layout.padded and leaks(network, pieces, layout):
-        raise _Mismatch("one example would read another")
-    errors = _within(TOLERANCE, together(network, pieces, layout).against(reference), "from each example alone")
+    with full_fp32(network.model.device):
+        if not layout.padded and leaks(network, pieces, layout):
+            raise _Mismatch("one example would read another")
+        errors = _within(TOLERANCE, together(network, pieces, layout).against(reference), "from each example alone")
     network.precision = precision
     if precision != "fp32":
         _within(limit, together(network, pieces, layout).against(reference), f"too much in {precision}")

@@ -48,7 +48,10 @@ class MaskedNetwork(Network):
         if batch.token_type_ids is not None:
             inputs |= self._typed(batch.token_type_ids.view_as(inputs["input_ids"]))
 
-        wanted, targets = torch.cat([batch.target_places, batch.pair_places]), len(batch.target_places)
+        targets = len(batch.target_places)
+        wanted = batch.target_places
+        if len(batch.pair_places):
+            wanted = torch.cat([wanted, batch.pair_places])
         if "boundaries" in inputs and 0 < len(wanted) < batch.input_ids.numel() and not batch.every_token:
             inputs["boundaries"].wanted = wanted
 
@@ -63,9 +66,10 @@ class MaskedNetwork(Network):
         if PAIR_LOSS not in batch.counts:
             return scored, {}
         logits = pair_head(self.model)(states[0][targets:, None]).float()
+        labels = batch.pair_labels.to(logits.device)  # A filler has none, and leaves the empty tensor on the host.
         return scored, {
-            PAIR_LOSS: F.cross_entropy(logits, batch.pair_labels, reduction="sum"),
-            "next_sentence_accuracy": (logits.argmax(1) == batch.pair_labels).sum(dtype=torch.float32),
+            PAIR_LOSS: F.cross_entropy(logits, labels, reduction="sum"),
+            "next_sentence_accuracy": (logits.argmax(1) == labels).sum(dtype=torch.float32),
         }
 
     def _typed(self, types: Tensor) -> dict[str, Tensor]:
