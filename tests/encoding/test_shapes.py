@@ -138,7 +138,8 @@ def test_a_record_with_nothing_to_learn_is_dropped_with_its_reason(record, reaso
         ({"input_ids": [5, 6], "labels": [5]}, 'has 2 "input_ids" and 1 "labels"'),
         ({"input_ids": [5, 9999]}, "has the id 9999"),
         ({"input_ids": [5, 6.5]}, "not a list of whole numbers"),
-        ({"input_ids": [5, 6, 7, 8], "seq_lengths": [2, 2]}, "several examples"),
+        ({"input_ids": [5, 6, 7, 8], "seq_lengths": [2, 3]}, "add up to 5, for 4 ids"),
+        ({"input_ids": [5, 6, 7], "position_ids": [0, 1, 9]}, "skip some positions"),
     ],
 )
 def test_a_malformed_record_names_its_fault(record, message):

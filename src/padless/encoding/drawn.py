@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from padless.config.options import DataOptions
-from padless.encoding.messages import Message, shown
+from padless.encoding.fields import shown
+from padless.encoding.messages import Message
 from padless.encoding.shapes import Chat, value_at
 from padless.errors import RecordError, UserError, cause
 from padless.readers.record import tidy

@@ -61,7 +61,8 @@ class Encoder:
     """`notes` and `stops` grow as records are encoded; whoever reports them clears them."""
 
     def __init__(self, rules: Rules, options: DataOptions) -> None:
-        self.shapes = Shapes(options)
+        joins_prompts = options.plain_prompts or not rules.has_template
+        self.shapes = Shapes(options, template="".join(rules.templates.values()), joins_prompts=joins_prompts)
         self.notes: Counter[str] = Counter()
         self.stops: set[int] = set()
         self._rules, self._options = rules, options
@@ -189,12 +190,14 @@ class Encoder:
         cuts = np.unique(np.searchsorted(starts, draft.ends))
         return self._example(Kind.CHAT, ids, trained, cuts, framed=draft.framed)
 
-    def _ready(self, ids: NDArray[np.uint32], trained: NDArray[np.bool_]) -> Example | Dropped:
+    def _ready(self, ids: NDArray[np.uint32], trained: NDArray[np.bool_], breaks: tuple[int, ...]) -> Example | Dropped:
         self.stops.add(self._rules.end)
-        if trained[1:].all():
-            return self._example(Kind.DOCUMENT, ids, trained, (), framed=False)
-        cuts = 2 + np.flatnonzero(trained[1:] & ~np.append(trained[2:], False))  # After each run of targets.
-        return self._example(Kind.CHAT, ids, trained, cuts, framed=False)
+        if np.count_nonzero(trained[1:]) == len(ids) - 1 - len(breaks):
+            example = self._example(Kind.DOCUMENT, ids, trained, (), framed=False)
+        else:
+            cuts = 2 + np.flatnonzero(trained[1:] & ~np.append(trained[2:], False))  # After each run of targets.
+            example = self._example(Kind.CHAT, ids, trained, cuts, framed=False)
+        return replace(example, breaks=breaks) if isinstance(example, Example) else example
 
     def _example(
         self, kind: Kind, ids: NDArray[np.uint32], trained: NDArray[np.bool_], cuts: Any, *, framed: bool

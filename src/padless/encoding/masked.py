@@ -11,6 +11,7 @@ from padless.encoding.encoder import Draft, Encoder
 from padless.encoding.example import Example, Kind
 from padless.encoding.ready import columns_of, ready_ids, ready_masks, with_positions
 from padless.encoding.shapes import Dropped, Ids, Written, texts_of, well_formed
+from padless.errors import RecordError
 
 OWN_MASKS = "records that keep their own masks"
 FOREIGN_START = "of those, records that do not begin as this tokenizer begins a text"
@@ -32,7 +33,9 @@ class MaskedEncoder(Encoder):
             return self._framed(Draft(Kind.MASKABLE, well_formed("\n\n".join(texts_of(content)))))
         assert self._rules.masks
         columns = with_positions(columns_of(content.fields), self._rules.masks.mask)
-        ids, _ = ready_ids(columns, self._controls.size)
+        ids, _, breaks = ready_ids(columns, self._controls.size)
+        if breaks:
+            raise RecordError("holds several sequences, which would read each other. Give them unpacked")
         if masks := ready_masks(columns, ids, self._controls.size):
             self.notes.update({OWN_MASKS: 1, FOREIGN_START: int(self._rules.start not in ids[:1])})
             masked, ready = masks

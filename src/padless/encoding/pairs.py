@@ -12,7 +12,7 @@ import numpy as np
 from padless.config.options import DataOptions, ReadOptions
 from padless.encoding.controls import Controls
 from padless.encoding.example import Example, Kind
-from padless.encoding.messages import as_text, decoded, shown, tidied
+from padless.encoding.fields import as_text, decoded, shown, tidied
 from padless.encoding.shapes import Dropped, has_characters, value_at, well_formed
 from padless.encoding.sides import Side
 from padless.encoding.tokenizer import Rules

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from padless.encoding.messages import decoded, shown
+from padless.encoding.fields import decoded, refusal, shown
 from padless.errors import RecordError
 
 Columns = dict[str, NDArray[np.int64]]
@@ -13,33 +13,65 @@ Columns = dict[str, NDArray[np.int64]]
 NO_LABEL = -100
 POSITIONS = "masked_lm_positions"
 MASK_FIELDS = ("input_mask", "segment_ids", POSITIONS, "masked_lm_ids", "masked_lm_weights", "next_sentence_labels")
+_LOSS_MASKS = ("completion_mask", "assistant_masks", "assistant_tokens_mask", "loss_mask", "response_mask")
+_NOT_READ = ("shift_labels", "decoder_input_ids", "cu_seqlens", "cu_seq_lens_q", "document_ids", "loss_weights")
+ID_FIELDS = ("labels", "attention_mask", "position_ids", "seq_lengths", *_LOSS_MASKS, *MASK_FIELDS, *_NOT_READ)
 
 
 def columns_of(fields: dict[str, Any]) -> Columns:
     """Less those that a table leaves blank."""
-    return {
-        name: value if isinstance(value, np.ndarray) else _integers(value, name)  # A binary file gives arrays.
-        for name, value in fields.items()
-        if isinstance(value, np.ndarray) or value not in (None, "")
-    }
+    given = {name: value for name, value in fields.items() if isinstance(value, np.ndarray) or value not in (None, "")}
+    for name in _NOT_READ:
+        if name in given:
+            raise refusal(name, "is not read", 'Say it with "labels", or with "position_ids" that restart')
+    # A binary file gives arrays.
+    return {name: value if isinstance(value, np.ndarray) else _integers(value, name) for name, value in given.items()}
 
 
-def ready_ids(columns: Columns, vocabulary: int) -> tuple[NDArray[np.uint32], NDArray[np.bool_]]:
-    """The ids as they are, less any padding, and which of them are trained."""
+def ready_ids(columns: Columns, vocabulary: int) -> tuple[NDArray[np.uint32], NDArray[np.bool_], tuple[int, ...]]:
+    """The ids as they are, less any padding; which of them are trained; and where each later sequence begins."""
     columns = {name: column for name, column in columns.items() if name not in MASK_FIELDS[2:]}
-    if len(columns.pop("seq_lengths", ())) > 1:
-        raise RecordError('holds several examples ("seq_lengths"), which would read each other. Give them unpacked')
+    lengths = columns.pop("seq_lengths", None)
     ids = columns["input_ids"]
     if name := next((name for name, column in columns.items() if len(column) != len(ids)), None):
         raise RecordError(f'has {len(ids)} "input_ids" and {len(columns[name])} "{name}". Give one for each id')
-    real = columns.get("attention_mask", columns.get("input_mask", np.ones_like(ids))) != 0
+    mask = columns.get("attention_mask", columns.get("input_mask", np.ones_like(ids)))
+    real = mask != 0
     labels = columns.get("labels", ids)
     trained = (labels != NO_LABEL) & real
     if (labels != ids)[trained].any():
         raise RecordError(f'its "labels" differ from its "input_ids". Give each id itself, unshifted, or {NO_LABEL}')
-    for name in columns.keys() & {"completion_mask", "assistant_masks"}:
+    for name in columns.keys() & _LOSS_MASKS:
         trained &= columns[name] != 0
-    return _known(ids[real], vocabulary).astype(np.uint32), trained[real]
+    known, trained = _known(ids[real], vocabulary).astype(np.uint32), trained[real]
+    breaks = _breaks(mask, columns.get("position_ids"), lengths)
+    if not len(breaks):
+        return known, trained, ()
+    starts = np.append(0, breaks)
+    trained[starts] = False
+    sizes = np.diff(starts, append=len(known))
+    has_targets = np.logical_or.reduceat(trained, starts)  # A sequence with none is padding.
+    kept = has_targets.repeat(sizes)
+    return known[kept], trained[kept], tuple(sizes[has_targets].cumsum()[:-1].tolist())
+
+
+def _breaks(
+    mask: NDArray[np.int64], positions: NDArray[np.int64] | None, lengths: NDArray[np.int64] | None
+) -> NDArray[np.intp]:
+    """Among the real tokens. A packed row numbers its sequences in its mask, restarts positions, or lists lengths."""
+    real = mask != 0
+    is_break = np.diff(mask[real]) != 0
+    if positions is not None:
+        steps = np.diff(positions[real])
+        if (steps > 1).any():
+            raise refusal("position_ids", "skip some positions", "Count up by one in each sequence")
+        is_break |= steps < 1
+    if lengths is not None and len(lengths):
+        if (lengths < 0).any() or lengths.sum() not in (len(mask), real.sum()):
+            raise refusal("seq_lengths", f"add up to {lengths.sum()}, for {len(mask)} ids", "Give the true ones")
+        owners = np.repeat(np.arange(len(lengths)), lengths)
+        is_break |= np.diff(owners[real] if len(owners) == len(mask) else owners) != 0
+    return np.flatnonzero(is_break) + 1
 
 
 def with_positions(columns: Columns, mask: int) -> Columns:

@@ -4,43 +4,65 @@ import re
 import string
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from padless.config.options import ReadOptions
-from padless.encoding.messages import (
-    MESSAGE_FIELDS,
-    Message,
+from padless.encoding.fields import (
+    MEDIA,
+    PREFERENCES,
+    VERDICTS,
+    Fields,
+    as_number,
     as_text,
+    check_is_an_example,
     decoded,
-    from_sharegpt,
-    holds_messages,
-    read_messages,
-    read_tools,
+    ignored_names,
+    is_blank,
+    refusal,
     shown,
     tidied,
 )
-from padless.encoding.ready import MASK_FIELDS
+from padless.encoding.messages import (
+    MESSAGE_FIELDS,
+    REASONING,
+    Message,
+    from_bare_functions,
+    holds_messages,
+    is_trained,
+    read_messages,
+    read_tools,
+    with_reasoning,
+)
+from padless.encoding.ready import ID_FIELDS
 from padless.errors import RecordError
 from padless.readers.record import tidy, unknown_shape
 
-_CHAT_FIELDS = ("system", "tools", "chat_template_kwargs")
-_INSTRUCTION_FIELDS = ("input", "context", "history", *_CHAT_FIELDS)
+_SYSTEM = ("system", "system_prompt", "system_message")
+_REASONING = (*REASONING, "thought", "cot", "complex_cot", "chain_of_thought")
+_CHAT_FIELDS = (*_SYSTEM, "tools", "functions", "chat_template_kwargs")
+_PAIR_FIELDS = ("history", *_REASONING, *_CHAT_FIELDS)
+_INSTRUCTION_FIELDS = ("input", "context", *_PAIR_FIELDS)
+_INSTRUCTIONS = ("instruction", "question")
 # For each shape: the fields that make it, the last of which holds what is trained, and those that it also reads.
 _SHAPES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "text": (("text",), ()),
     "messages": (("messages",), _CHAT_FIELDS),
     "sharegpt": (("conversations",), _CHAT_FIELDS),
-    "input_ids": (
-        ("input_ids",),
-        ("labels", "attention_mask", "completion_mask", "assistant_masks", "seq_lengths", *MASK_FIELDS),
-    ),
-    "prompt/completion": (("prompt", "completion"), _CHAT_FIELDS),
-    "prompt/response": (("prompt", "response"), _CHAT_FIELDS),
-    "input/output": (("input", "output"), _CHAT_FIELDS),
+    "input_ids": (("input_ids",), ID_FIELDS),
+    "prompt/completion": (("prompt", "completion"), _PAIR_FIELDS),
+    "prompt/response": (("prompt", "response"), _PAIR_FIELDS),
+    "input/output": (("input", "output"), _PAIR_FIELDS),
     "question/answer": (("question", "answer"), _INSTRUCTION_FIELDS),
     "alpaca": (("instruction", "output"), _INSTRUCTION_FIELDS),
     "dolly": (("instruction", "response"), _INSTRUCTION_FIELDS),
 }
+# Fields that belong in a chat. One that its shape does not read is refused, unless the chat holds its text already.
+_OF_THE_PROMPT = ("instruction", "input", "context", "contexts", "passage", "choices", "options", "history")
+_OF_THE_ANSWER = ("response", "completion", "output", "answer")  # Beside a chat that ends in a question.
+_OF_THE_TEMPLATE = ("documents", "enable_thinking", "reasoning_effort")
+_OF_THE_CALLS = ("tool_calls", "function_call", "loss_mask")
+_OF_SOME_TEMPLATES = ("tools", "functions", "function_calls", "tool_responses", "tool_plan", "channel")  # In a message.
 _PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}]+")
 
 
@@ -77,40 +99,121 @@ Content = Written | Ids | Dropped
 class Shapes:
     """The counters grow as records are recognised; whoever reports them clears them."""
 
-    def __init__(self, options: ReadOptions) -> None:
+    def __init__(self, options: ReadOptions, *, template: str = "", joins_prompts: bool = True) -> None:
+        """`template` is the chat template's text. With `joins_prompts`, a prompt and its completion go without it."""
+        self._template, self._joins_prompts = template, joins_prompts
+        self._ignored = ignored_names(options.ignore_fields)
         self._shapes = {name: fields for name, fields in _SHAPES.items() if options.shape in (None, name)}
         self._paths = tuple(filter(None, (options.text_field, options.prompt_field, options.answer_field)))
         if self._paths:
-            self._shapes = {"/".join(self._paths): (tuple(map(tidy, self._paths)), _CHAT_FIELDS)}
+            own = tuple(map(tidy, self._paths))
+            extras = _INSTRUCTION_FIELDS if own[0] in _INSTRUCTIONS else _PAIR_FIELDS
+            self._shapes = {"/".join(self._paths): (own, _CHAT_FIELDS if options.text_field else extras)}
         self._needed = {shape: set(own) for shape, (own, _) in self._shapes.items()}
         self._used = {
-            shape: {*own, *extras, *(tidy(name.partition(".")[0]) for name in own)}
+            shape: {*own, *extras, *(tidy(name.partition(".")[0]) for name in own)} - self._ignored
             for shape, (own, extras) in self._shapes.items()
         }
-        self.known = set[str]().union(*self._used.values())
+        # Whoever names one side of a comparison has said what to do with the other.
+        names_a_side = not PREFERENCES.isdisjoint(tidy(path.partition(".")[0]) for path in self._paths)
+        self._comparing = frozenset() if names_a_side else PREFERENCES
+        watched = {*self._comparing, *VERDICTS, *MEDIA, *_REASONING}
+        watched.update(_OF_THE_PROMPT, _OF_THE_ANSWER, _OF_THE_TEMPLATE, _OF_THE_CALLS)
+        self.known = watched.union(*self._used.values()) - self._ignored
         self.found: Counter[str] = Counter()
         self.unused: Counter[str] = Counter()
 
     def recognise(self, record: dict[str, Any]) -> Content:
         named = tidied({name: value for name, value in record.items() if tidy(name) in self.known})
+        if not self._comparing.isdisjoint(named):
+            check_is_an_example({name: named[name] for name in self._comparing.intersection(named)})
         named |= {tidy(path): value_at(path, record) for path in self._paths}
         shape = self._choose(named, record)
-        own, used = self._shapes[shape][0], self._used[shape]
+        used = self._used[shape]
         self.found[shape] += 1
         self.unused.update(name for name in record if tidy(name) not in used)
-        named = {name: value for name, value in named.items() if name in used}
+        content = self._content(shape, {name: value for name, value in named.items() if name in used})
+        unused = {name: value for name, value in named.items() if name not in used and not is_blank(value)}
+        if isinstance(content, Chat | Ids):  # A document is whole without its label or its picture.
+            check_is_an_example(unused)
+        if isinstance(content, Chat):
+            _check_is_whole(content, unused, self._template)
+        return content
 
-        if _is_blank(trained := named[own[-1]]):
-            return Dropped("empty" if _is_blank(named[own[0]]) else "empty answer")
+    def _content(self, shape: str, named: Fields) -> Content:
+        own = self._shapes[shape][0]
+        if is_blank(trained := named[own[-1]]):
+            return Dropped("empty" if is_blank(named[own[0]]) else "empty answer")
         if len(own) == 2:
-            return _pair(named[own[0]], trained, named, own)
+            return self._pair(own, named)
         if own == ("input_ids",):
             return Ids(named)
         if shape in ("messages", "sharegpt") or (self._paths and holds_messages(trained)):
-            messages = read_messages(trained)
-            self.unused.update(f"{own[0]}.{name}" for name in sorted(set().union(*messages) - MESSAGE_FIELDS))
-            return _chat(messages, named, sharegpt=own == ("conversations",))
+            return self._chat(self._messages(own[0], trained), named, sharegpt=own == ("conversations",))
         return Document(as_text(trained, f'"{own[0]}"'))
+
+    def _messages(self, field: str, found: Any) -> list[Message]:
+        messages = read_messages(found, self._ignored)
+        self.unused.update(f"{field}.{name}" for name in sorted(set().union(*messages) - MESSAGE_FIELDS))
+        return messages
+
+    def _pair(self, own: tuple[str, ...], named: Fields) -> Content:
+        prompt, answer = named[own[0]], named[own[1]]
+        others = {name: value for name, value in named.items() if name not in own and not is_blank(value)}
+        is_instruction = own[0] in _INSTRUCTIONS
+        joinable = not (is_instruction or holds_messages(prompt) or holds_messages(answer))
+        if joinable and self._joins_prompts and prompt == "" and not others:
+            return Document(as_text(answer, f'"{own[1]}"'))  # Nothing comes before it, so it may be split.
+
+        if holds_messages(prompt):
+            asked = self._messages(own[0], prompt)
+        else:
+            asked = [{"role": "user", "content": "" if prompt is None else as_text(prompt, f'"{own[0]}"')}]
+        for name in ("input", "context"):
+            if name in others and asked:
+                texts = (asked[-1]["content"], as_text(others[name], f'"{name}"'))
+                asked[-1]["content"] = "\n\n".join(filter(str.strip, texts))
+        if holds_messages(answer):
+            answered = self._messages(own[1], answer)
+        else:
+            text = str(answer) if type(answer) is int else as_text(answer, f'"{own[1]}"')
+            answered = [{"role": "assistant", "content": text}]
+        if answered and answered[0]["role"] in ("system", "user"):
+            asked, answered = _parted(answered, asked, own)
+        for name in _REASONING:
+            is_text = name in others and as_number(others[name]) is None  # Some data sets write "on" or "off" there.
+            if is_text and answered and not _says(answered, others[name]):
+                if "reasoning_content" in answered[-1]:
+                    raise refusal(name, "differs from the reasoning that the answer has", "Keep one")
+                answered[-1] = with_reasoning(answered[-1], as_text(others[name], f'"{name}"'))
+
+        earlier = _history(others.get("history", []))
+        return self._chat(earlier + asked + answered, others, prompt=0 if earlier else len(asked), joinable=joinable)
+
+    def _chat(
+        self, messages: list[Message], named: Fields, *, prompt: int = 0, joinable: bool = False, sharegpt: bool = False
+    ) -> Content:
+        if not messages:
+            return Dropped("empty")
+        for name in (name for name in _SYSTEM if not is_blank(named.get(name))):
+            if messages[0]["role"] != "system":
+                messages = [{"role": "system", "content": as_text(named[name], f'"{name}"')}, *messages]
+                prompt += 1
+            elif messages[0]["content"] != named[name]:
+                raise RecordError(f'has a "{name}" field and a different system message. Keep one')
+        if any(is_trained(message) and _is_silent(message) for message in messages[prompt:]):
+            return Dropped("empty answer")
+        if any(message["role"] == "user" and _is_silent(message) for message in messages[:-1]):
+            return Dropped("empty question")
+        tools = read_tools(named.get("tools"), "tools")
+        functions = read_tools(named.get("functions"), "functions")
+        if sharegpt or functions:
+            tools = from_bare_functions(messages, [*(tools or ()), *(functions or ())] or None)
+        arguments = decoded(named.get("chat_template_kwargs") or {}, '"chat_template_kwargs"')
+        if not isinstance(arguments, dict):
+            raise RecordError('"chat_template_kwargs" is not an object. Fix it')
+        arguments = {name: value for name, value in arguments.items() if tidy(name) not in self._ignored}
+        return Chat(messages, tools, arguments, prompt, joinable and len(messages) == 2 and not tools)
 
     def _choose(self, named: dict[str, Any], record: dict[str, Any]) -> str:
         present = {shape: self._shapes[shape][0] for shape, needed in self._needed.items() if named.keys() >= needed}
@@ -121,9 +224,7 @@ class Shapes:
             hint = f". If {shown(inner)} holds the records, save that list by itself" if inner else ""
             raise RecordError(unknown_shape(list(record)) + hint)
         # In a table of several shapes each row has all the columns, and most are empty.
-        filled = {
-            shape: (not _is_blank(named[own[-1]]), not _is_blank(named[own[0]])) for shape, own in present.items()
-        }
+        filled = {shape: (not is_blank(named[own[-1]]), not is_blank(named[own[0]])) for shape, own in present.items()}
         if filled.get("alpaca") == (True, True):
             filled.pop("input/output", None)
         rivals = [shape for shape in filled if all(filled[shape])]
@@ -142,7 +243,7 @@ def value_at(path: str, record: dict[str, Any]) -> Any:
         return whole[0]
     value: Any = record
     for place, step in enumerate(steps := path.split(".")):
-        if _is_blank(value) or _is_blank(value := decoded(value, shown(".".join(steps[:place])))):
+        if is_blank(value) or is_blank(value := decoded(value, shown(".".join(steps[:place])))):
             return None
         fields = {str(n): item for n, item in enumerate(value)} if isinstance(value, list) else value
         names = list(fields) if isinstance(fields, dict) else []
@@ -154,55 +255,56 @@ def value_at(path: str, record: dict[str, Any]) -> Any:
     return value
 
 
-def _is_blank(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value or value.isspace()
-    return value is None or (isinstance(value, list) and not value)
+def _is_silent(message: Message) -> bool:
+    return not message["content"].strip() and "tool_calls" not in message
 
 
-def _pair(prompt: Any, answer: Any, named: dict[str, Any], own: tuple[str, ...]) -> Content:
-    is_instruction = own[0] in ("instruction", "question")
-    is_prompt_chat, is_answer_chat = holds_messages(prompt), holds_messages(answer)
-    if is_prompt_chat:
-        asked = read_messages(prompt)
-    else:
-        parts = [(own[0], prompt), *((name, named.get(name)) for name in ("input", "context") if is_instruction)]
-        texts = [as_text(text, f'"{name}"') for name, text in parts if text is not None]
-        text = "\n\n".join(filter(str.strip, texts)) if is_instruction else "".join(texts)
-        asked = [{"role": "user", "content": text}]
-    if is_answer_chat:
-        answered = read_messages(answer)
-    else:
-        text = str(answer) if type(answer) is int else as_text(answer, f'"{own[1]}"')
-        answered = [{"role": "assistant", "content": text}]
-
-    history = decoded(named.get("history") or [], '"history"')
+def _history(found: Any) -> list[Message]:
+    history = decoded(found, '"history"')
     if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
         raise RecordError('"history" is not a list of [question, answer] pairs. Fix it')
     roles = ("user", "assistant")
-    earlier = read_messages([{"role": r, "content": c} for turn in history for r, c in zip(roles, turn, strict=True)])
-    joinable = not (is_instruction or is_prompt_chat or is_answer_chat)
-    return _chat(earlier + asked + answered, named, prompt=0 if earlier else len(asked), joinable=joinable)
+    return read_messages([{"role": r, "content": c} for turn in history for r, c in zip(roles, turn, strict=True)])
 
 
-def _chat(
-    messages: list[Message], named: dict[str, Any], *, prompt: int = 0, joinable: bool = False, sharegpt: bool = False
-) -> Content:
-    if not messages:
-        return Dropped("empty")
-    if not _is_blank(system := named.get("system")):
-        if messages[0]["role"] != "system":
-            messages, prompt = [{"role": "system", "content": as_text(system, '"system"')}, *messages], prompt + 1
-        elif messages[0]["content"] != system:
-            raise RecordError('has a "system" field and a different system message. Keep one')
-    if any(m["role"] == "assistant" and not m["content"].strip() and not m.get("tool_calls") for m in messages):
-        return Dropped("empty answer")
-    tools = read_tools(named.get("tools"))
-    arguments = decoded(named.get("chat_template_kwargs") or {}, '"chat_template_kwargs"')
-    if not isinstance(arguments, dict):
-        raise RecordError('"chat_template_kwargs" is not an object. Fix it')
-    tools = from_sharegpt(messages, tools) if sharegpt else tools
-    return Chat(messages, tools, arguments, prompt, joinable and len(messages) == 2 and not tools)
+def _parted(whole: list[Message], asked: list[Message], own: tuple[str, ...]) -> tuple[list[Message], list[Message]]:
+    """The prompt and the answer of an answer field that holds the whole chat, with `asked` in it."""
+    said = [(message["role"], message["content"].strip()) for message in whole]
+    wanted = [(message["role"], message["content"].strip()) for message in asked]
+    for end in range(len(wanted), len(said) + 1):
+        if said[end - len(wanted) : end] == wanted:
+            return whole[:end], whole[end:]
+    raise RecordError(f'its "{own[1]}" is a whole chat, and "{own[0]}" is not part of it. Pass --text-field {own[1]}')
+
+
+def _says(messages: list[Message], value: Any) -> bool:
+    """Whether the messages hold all the text in a field's value."""
+    if isinstance(value, dict | list):
+        return all(_says(messages, inner) for inner in (value.values() if isinstance(value, dict) else value))
+    texts = (message.get(name, "") for message in messages for name in ("role", "content", "reasoning_content"))
+    return not isinstance(value, str) or any(value.strip() in text for text in texts)
+
+
+def _check_is_whole(chat: Chat, unused: Fields, template: str) -> None:
+    """Refuse a chat whose record says more than would be trained."""
+    for name, value in unused.items():
+        is_missing = name in _OF_THE_PROMPT or (name in _REASONING and as_number(value) is None)
+        is_missing = is_missing or (name in _OF_THE_ANSWER and chat.messages[-1]["role"] != "assistant")
+        if is_missing and not _says(chat.messages, value):
+            raise refusal(name, "would be left out of the chat", "Put it into a message, by --templates if need be")
+        if name in _OF_THE_TEMPLATE and name not in chat.arguments:
+            raise refusal(name, "would not reach the chat template", 'Put it into "chat_template_kwargs"')
+        if name in _OF_THE_CALLS:
+            raise refusal(name, "belongs to a message, and it is unclear to which", "Put it into that message")
+    for name in _OF_SOME_TEMPLATES:
+        if any(name in message for message in chat.messages) and template and not _reads(template, name):
+            raise refusal(name, "stands in a message, where the chat template does not read it", "Give one that does")
+
+
+@cache
+def _reads(template: str, name: str) -> bool:
+    """Whether the template looks this field up in anything, as in `message.name` or `message["name"]`."""
+    return bool(re.search(rf"""\.{name}\b|["']{name}["']""", template))
 
 
 def texts_of(content: Content) -> list[str]:

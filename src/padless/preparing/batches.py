@@ -116,7 +116,7 @@ class BatchEncoder:
             pool = [contents[n] for n in usable if not is_held(n)]
             drafts = each(with_demonstrations, contents)
         else:
-            drafts = each(lambda place, record: encoder.draft_of(recognised(place, record)), drafts)
+            drafts = each(lambda _, content: encoder.draft_of(content), each(recognised, drafts))
 
         examples, places, dropped, kept = [], [], [], []
         for place, ((file, record), result) in enumerate(zip(batch.records, encoder.encode(drafts), strict=True)):

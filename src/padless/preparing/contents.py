@@ -5,11 +5,12 @@ from typing import Any
 
 from padless.config.options import DataOptions
 from padless.encoding.drawn import Draws, Rewriter
+from padless.encoding.fields import RECORD_SWITCHES, VERDICTS, ignored_names, is_switched_on
 from padless.encoding.pairs import Pair, PairShapes
-from padless.encoding.shapes import Shapes
+from padless.encoding.shapes import Dropped, Shapes
 from padless.files.inputs import Input
 from padless.readers.read import Reader
-from padless.readers.record import Record
+from padless.readers.record import Record, tidy
 
 
 class Contents:
@@ -18,23 +19,39 @@ class Contents:
     def __init__(self, shapes: Shapes | PairShapes, options: DataOptions) -> None:
         self._shapes, self._options = shapes, options
         self._rewrite = Rewriter(options) if options.templates or options.transform else None
+        ignored = ignored_names(options.ignore_fields)
+        as_text = self._rewrite.known if self._rewrite else shapes.known
+        self._switches = {name for name in RECORD_SWITCHES - ignored if name not in as_text}
+        self._verdicts = {name for name in VERDICTS - ignored if name not in as_text}  # To pass a template by.
 
     def reader(self) -> Reader:
-        if self._rewrite:
+        if self._options.transform and self._rewrite:
             return Reader(self._options, self._rewrite.known)
-        return Reader(self._options, self._shapes.known, pairs=isinstance(self._shapes, PairShapes))
+        if self._rewrite:
+            return Reader(self._options, {*self._rewrite.known, *self._switches, *self._verdicts})
+        known = {*self._shapes.known, *self._switches}
+        return Reader(self._options, known, pairs=isinstance(self._shapes, PairShapes))
 
     def __call__(self, record: Record) -> tuple[Any, Draws | None]:
         """With the record's draws, if any option uses them."""
         options = self._options
         fields = record.fields(options.max_depth)
-        if not (self._rewrite or options.demonstrations or options.hold_out):
-            return self._shapes.recognise(fields), None
-        draws = Draws(options.draw_seed, record.item or record.line, fields)
-        return self._shapes.recognise(self._rewrite(fields, draws) if self._rewrite else fields), draws
+        switches = {tidy(name): value for name, value in fields.items() if tidy(name) in self._switches}
+        if switches and is_switched_on(switches) is False:
+            return Dropped("weight 0"), None
+        draws = None
+        if self._rewrite or options.demonstrations or options.hold_out:
+            draws = Draws(options.draw_seed, record.item or record.line, fields)
+        if switches:
+            fields = {name: value for name, value in fields.items() if tidy(name) not in switches}
+        if self._rewrite and draws:
+            verdicts = {name: value for name, value in fields.items() if tidy(name) in self._verdicts}
+            fields = self._rewrite(fields, draws) | verdicts
+        return self._shapes.recognise(fields), draws
 
 
 def pairs_in(inputs: Sequence[Input], options: DataOptions) -> Iterator[Pair]:
     """Empty ones too."""
     contents = Contents(PairShapes(options), options)
-    return filter(None, contents.reader().parsed(inputs, lambda record: contents(record)[0]))
+    found = contents.reader().parsed(inputs, lambda record: contents(record)[0])
+    return (pair for pair in found if isinstance(pair, Pair))
