@@ -3,13 +3,15 @@
 import copy
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from transformers.integrations import hub_kernels
 
 from padless.config.options import Frozen
 from padless.errors import UserError, cause, warn
@@ -36,17 +38,20 @@ def load_model(
 ) -> Any:
     """The stock model, seen to run. It is in fp32, unless it is to be `frozen` in less: then as its files hold it."""
     config, options = _working_config(source, dropout), source.options
-    with _blaming_the_config(source):
-        kind = _model_class(source, config)
-        torch.manual_seed(seed)  # New weights are drawn on the CPU, so that they are the same for every device.
-        model = _new(kind, source, config) if options.from_scratch else None
-    if model and is_flat(model):
-        draw_weights(model)
-    model, missing = (model, list(model.state_dict())) if model else _pretrained(kind, source, config, frozen)
-    if (fresh := start_pair_head(model, missing, wanted=pairs)) and pairs and not options.from_scratch:
-        warn(f"{options.name} has no {' and no '.join(fresh)}, so it gets fresh weights for that.")
-    with _blaming_the_config(source), torch.no_grad():
-        model.to(device).eval()(**trial_inputs(model, 2))
+    with _building(source):
+        with _blaming_the_config(source):
+            kind = _model_class(source, config)
+        torch.default_generator.manual_seed(seed)  # New weights are drawn on the CPU, the same for every device.
+        if options.from_scratch:
+            model = _drawn(kind, source, config)
+            missing = list(model.state_dict())
+        else:
+            model, missing = _pretrained(kind, source, config, frozen)
+        fresh = start_pair_head(model, missing, wanted=pairs)
+        if fresh and pairs and not options.from_scratch:
+            warn(f"{options.name} has no {' and no '.join(fresh)}, so it gets fresh weights for that.")
+        with _blaming_the_config(source), torch.no_grad():
+            model.to(device).eval()(**trial_inputs(model, 2))
     return model
 
 
@@ -57,7 +62,8 @@ def empty_model(source: Source, *, dropout: float | None = None) -> Any:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
     config = _working_config(source, dropout)
-    with _blaming_the_config(source), nn.modules.module.register_module_parameter_registration_hook(emptied):
+    emptying = nn.modules.module.register_module_parameter_registration_hook
+    with _building(source), _blaming_the_config(source), emptying(emptied):
         return _new(_model_class(source, config), source, config)
 
 
@@ -89,6 +95,18 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
+def _building(source: Source) -> Iterator[None]:
+    """Build a model without moving the caller's random generator, or fetching code that nobody asked for."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        if not source.options.trust_remote_code:
+            # On CUDA, RWKV, YOSO and MRA fetch a kernel as they are built, whatever `use_kernels` says.
+            refusal = ImportError("a kernel from the Hub is fetched only with --trust-remote-code")
+            stack.enter_context(mock.patch.object(hub_kernels, "get_kernel", side_effect=refusal))
+        yield
+
+
+@contextmanager
 def _blaming_the_config(source: Source) -> Iterator[None]:
     try:
         yield
@@ -103,7 +121,8 @@ def _working_config(source: Source, dropout: float | None) -> Any:
     """The config to train with. The saved model gets the source's own."""
     config = copy.deepcopy(source.config)
     for part in (config, config.get_text_config()):
-        part.return_dict, part._attn_implementation = True, None
+        part.return_dict = True
+        part._attn_implementation = part._experts_implementation = None  # Either may name a kernel on the Hub.
         for name in _EXTRA_OUTPUTS:
             if getattr(part, name, False):
                 setattr(part, name, False)
@@ -128,6 +147,15 @@ def _new(kind: Any, source: Source, config: Any) -> Any:
     return kind._from_config(config, dtype=torch.float32)
 
 
+def _drawn(kind: Any, source: Source, config: Any) -> Any:
+    """A model with random weights."""
+    with _blaming_the_config(source):
+        model = _new(kind, source, config)
+    if is_flat(model):
+        draw_weights(model)
+    return model
+
+
 def _pretrained(kind: Any, source: Source, config: Any, frozen: Frozen | None) -> tuple[Any, list[str]]:
     """And the names of the weights that it lacks, and may."""
     options = source.options
@@ -141,6 +169,7 @@ def _pretrained(kind: Any, source: Source, config: Any, frozen: Frozen | None) -
             place,
             config=with_rows(config, source.stored_rows) if source.stored_rows else config,
             output_loading_info=True,
+            use_kernels=False,  # Else each `train()` and `eval()` on a GPU swaps in layers fetched from the Hub.
             ignore_mismatched_sizes=True,  # To be named below.
             dtype=DTYPES[source.precision if frozen in ("bf16", "4bit") else "fp32"],
             trust_remote_code=options.trust_remote_code,
