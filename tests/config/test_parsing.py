@@ -8,6 +8,7 @@ from padless.config.options import ModelOptions, PlanOptions
 from padless.errors import UserError
 
 YAML = "model:\n  name: a\n  from_scratch: true\ndata: b.jsonl\nout: 007\noptimizer:\n  lr: 2e-4\n"
+MULTIPLYING = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 30))
 
 
 def read(text, *flags):
@@ -38,6 +39,17 @@ def test_flags_override_the_yaml_and_model_replaces_its_section():
         ("", ["--out", ""], "--out is empty"),
         ("  shedule: linear\n", [], "run.yaml: optimizer.shedule is not an option. Did you mean optimizer.schedule"),
         ("", ["--learning-rate", "1"], "Did you mean --lr"),
+        ("", ["--max-steps", "1"], r"Did you mean --steps\?"),
+        ("", ["--batch-size", "1"], "Did you mean --step-examples"),
+        ("", ["--num_train_epochs", "1"], "Did you mean --epochs"),
+        ("", ["--logging-steps", "1"], r"is not an option of train\. See"),
+        ("", ["--tokens", "999999T"], "--tokens is .* below 1,000,000,000,000,000"),
+        ("", ["--tokens", "_K"], "--tokens is '_K'"),
+        ("", ["--max-length", "9" * 20], "--max-length is .* below"),
+        pytest.param("seed: " + "[" * 3000, [], "run.yaml:8: .*nest", id="unclosed"),
+        pytest.param("seed: " + "[" * 400 + "]" * 400, [], "run.yaml:8: it nests over 50 levels", id="deep"),
+        pytest.param(MULTIPLYING, [], r"run.yaml:\d+: its aliases multiply", id="aliases"),
+        ("sources: &all [*all]\n", [], "run.yaml:8: its aliases multiply"),
         ("plan: 3\n", [], "plan is not an option"),
         ("epochs: 2\n", [], "Did you mean plan.epochs"),
         ("seed: 1.5\n", [], "run.yaml: seed is '1.5'"),
@@ -68,3 +80,13 @@ def test_a_missing_option_is_named():
 def test_the_default_step_shrinks_on_small_data_but_not_below_a_piece(chats, tokens, expected):
     plan = defaults.plan(PlanOptions(), defaults.job("causal", chats), tokens=tokens, longest=900)
     assert (plan.step_tokens, plan.epochs) == expected
+
+
+def test_an_alias_stands_for_its_anchor():
+    config = read(YAML + "plan: {steps: &n 7}\ncheckpoints: {save_every: *n}\n")
+    assert (config.plan.steps, config.checkpoints.save_every) == (7, 7)
+
+
+def test_a_run_that_would_never_end_is_refused(cli, llama):
+    Path("a.txt").write_text("red cat")
+    assert "times over" in cli.fails("inspect", "--model", llama, "--data", "a.txt", "--tokens", "999T")

@@ -11,13 +11,14 @@ from padless.api.stores import Stores
 from padless.api.supplies import Stored, Streamed, supply
 from padless.config import defaults
 from padless.config.commands import TrainConfig
-from padless.config.options import OptimizerOptions
+from padless.config.options import MOST_EPOCHS, OptimizerOptions
 from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError, warn
 from padless.files.folders import Folder
 from padless.files.paths import cache_folder
 from padless.models.source import Source
 from padless.optim.schedules import rate
+from padless.planning.mixture import MixturePlan
 from padless.training import checkpoints
 from padless.training.checkpoints import Checkpoint
 from padless.training.definition import Definition, check_same, fork_offset, inherit, options_of
@@ -145,7 +146,12 @@ def last_step(data: Stored | Streamed, offset: int) -> int:
         limits.append(-(-options.tokens // data.step_tokens))
     if options.epochs and data.epoch_steps:
         limits.append(options.epochs * data.epoch_steps - offset)
-    return min(limit for limit in limits if limit is not None)
+    steps = min(limit for limit in limits if limit is not None)
+    if isinstance(data, Stored):
+        passes = max(data.plan.passes(steps)) if isinstance(data.plan, MixturePlan) else steps / data.plan.epoch_steps
+        if passes >= MOST_EPOCHS:
+            raise UserError(f"This run would read its data {passes:,.0f} times over. Lower --tokens or --steps.")
+    return steps
 
 
 def _why_not_so_long(steps: int, earlier: Definition, saved: list[int], optimizer: OptimizerOptions) -> str | None:

@@ -33,6 +33,8 @@ Tracker = Literal["tensorboard", "wandb", "mlflow"]
 METRICS = ("loss", "perplexity", "accuracy", "bleu", "chrf", "command")
 OF_TRANSLATIONS = METRICS[3:]
 
+# Far above any real run. Beyond them a slip of the finger would only hang.
+MOST_EPOCHS, MOST_STEPS, MOST_STEP_TOKENS, MOST_TOKENS = 10**6, 10**9, 10**10, 10**15
 _NAME = r"(?!\.)[^/\\*?\[=]+"  # Of a source or a held-out set, which also names a folder.
 TOKENIZER_HELP = "a name on the Hugging Face Hub, a folder, or a tokenizer.json, SentencePiece .model or vocab.txt"
 REMOTE_CODE_HELP = "run the Python code that comes with the model or tokenizer"
@@ -202,6 +204,8 @@ def check_weight(share: float | None, repeats: float | None) -> None:
     for name, weight in (("share", share), ("repeats", repeats)):
         if weight is not None and not 0 < weight < math.inf:
             raise UserError(f"{name} is {weight}. Give a number above 0, or leave the source out.")
+    if repeats and repeats >= MOST_EPOCHS:
+        raise UserError(f"repeats is {repeats}. Give a number below {MOST_EPOCHS:,}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -234,7 +238,9 @@ class HeldOutOptions(Section):
     source: tuple[str, ...] | None = option("the same, as --source", None, flag="--eval-source", names_input=True)
     target: tuple[str, ...] | None = option("the same, as --target", None, flag="--eval-target", names_input=True)
     fraction: float = option("share of --data to hold out instead", 0.0, flag="--eval-fraction", least=0, below=1)
-    every: int | None = option("also score every so many steps", None, flag="--eval-every", least=1, free=True)
+    every: int | None = option(
+        "also score every so many steps", None, flag="--eval-every", least=1, free=True, also=("eval-steps",)
+    )
     metrics: tuple[str, ...] | None = option(
         f"keep the best model by each of these: {', '.join(METRICS)} (default: none; translation loss bleu chrf)", None
     )
@@ -321,20 +327,40 @@ class MaskingOptions(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class PlanOptions(Section):
-    max_length: int | None = option(MAX_LENGTH_HELP, None, least=3)
+    max_length: int | None = option(
+        MAX_LENGTH_HELP, None, least=3, also=("max-seq-length", "block-size", "cutoff-len", "sequence-len")
+    )
     step_tokens: int | None = option(
         "tokens, or in translation target tokens, in a step (default: by the kind and size of the data)",
         None,
         least=1,
         counted=True,
-        also=("batch-size",),
+        below=MOST_STEP_TOKENS,
+        also=("tokens-per-batch", "max-tokens-per-batch", "mini-batch-words"),
     )
-    step_examples: int | None = option("pieces in a step, in place of --step-tokens", None, least=1)
+    step_examples: int | None = option(
+        "the batch size: pieces in a step on all ranks, in place of --step-tokens",
+        None,
+        least=1,
+        also=("batch-size", "global-batch-size", "train-batch-size", "per-device-train-batch-size"),
+    )
     epochs: int | None = option(
-        "passes over the data (default: 1 for documents, 2 for chats, 3 masked, 10 translation)", None, least=1
+        "passes over the data (default: 1 for documents, 2 for chats, 3 masked, 10 translation)",
+        None,
+        least=1,
+        below=MOST_EPOCHS,
+        also=("num-train-epochs", "num-epochs", "max-epochs"),
     )
-    steps: int | None = option("steps to run; with --epochs, whichever ends first", None, least=1)
-    tokens: int | None = option("tokens to train on, such as 20B, in place of --steps", None, least=1, counted=True)
+    steps: int | None = option(
+        "steps to run; with --epochs, whichever ends first",
+        None,
+        least=1,
+        below=MOST_STEPS,
+        also=("max-steps", "num-steps", "train-steps", "max-updates"),
+    )
+    tokens: int | None = option(
+        "tokens to train on, such as 20B, in place of --steps", None, least=1, below=MOST_TOKENS, counted=True
+    )
     shares_of: Literal["tokens", "examples"] = option("what the sources' shares are shares of", "tokens")
     shuffle: bool = option("the data; without, it is read in its own order", True)
     stream: bool = option("tokenize on the fly, with no store; needs --steps or --tokens", False, also=("streaming",))
@@ -454,14 +480,22 @@ class MachineOptions(Section):
     gpu_precision: Precision | None = option(
         "in place of --precision: this on a GPU, and fp32 on a CPU", None, free=True
     )
-    micro_tokens: int | None = option("tokens in a forward pass; changes no result", None, least=1, free=True)
+    micro_tokens: int | None = option(
+        "tokens in a forward pass; changes no result",
+        None,
+        least=1,
+        free=True,
+        also=("gradient-accumulation-steps", "micro-batch-size"),
+    )
     require_packed: bool = option("stop if the model fails the probe, instead of padding", False, free=True)
     cache_dir: str | None = option(CACHE_HELP, None, free=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingMachineOptions(MachineOptions):
-    activation_checkpointing: bool = option("recompute each layer's activations to save memory", False, free=True)
+    activation_checkpointing: bool = option(
+        "recompute each layer's activations to save memory", False, free=True, also=("gradient-checkpointing",)
+    )
     compile: bool | None = option("torch.compile the layers (default: in long runs on CUDA)", None, free=True)
     shard: bool = option("spread weights and optimizer state over the ranks", False, free=True, also=("fsdp",))
     shard_size: int | None = option("shard inside groups of so many ranks, each with a copy", None, least=1, free=True)

@@ -15,7 +15,8 @@ from padless.config.commands import CONFIG_FORMAT, TrainConfig
 from padless.config.defaults import OWNERS
 from padless.config.options import SourceOptions
 from padless.config.tree import Config, Leaf, as_keywords, leaves, nearest
-from padless.errors import UserError, cause, naming, suggestion
+from padless.config.yaml_text import load_document
+from padless.errors import UserError, naming
 from padless.files.paths import read_text
 from padless.files.urls import is_url
 
@@ -45,10 +46,11 @@ class _TextLoader(yaml.SafeLoader):
     }
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for place, (key, _) in enumerate(node.value):
-            if key.value in keys[:place]:
+        seen: set[str] = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(key.value)
         return super().construct_mapping(node, deep)
 
 
@@ -104,7 +106,8 @@ def from_keywords(kind: type[Config], keywords: Mapping[str, Any], file: Path | 
     """Each keyword is a flag, written with underscores."""
     known = {leaf.keyword: leaf for leaf in leaves(kind)}
     if (name := next((name for name in keywords if name not in known), None)) is not None:
-        raise UserError(f"{name} is not an option.{suggestion(str(name), known)}")
+        near = nearest(str(name), known.values())
+        raise UserError(f"{name} is not an option." + (f" Did you mean {near.keyword}?" if near else ""))
     return parse(kind, {known[name].path: value for name, value in keywords.items() if value is not None}, file)
 
 
@@ -133,15 +136,7 @@ def _sources(entries: Any, shared: dict[str, Any]) -> tuple[SourceOptions, ...]:
 
 
 def _document(file: Path) -> Any:
-    try:
-        return yaml.load(read_text(file), _TextLoader)
-    except yaml.YAMLError as error:
-        raise yaml_error(file, error) from None
-
-
-def yaml_error(file: Path, error: yaml.YAMLError) -> UserError:
-    mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or cause(error)
-    return UserError(f"{file}:{mark.line + 1 if mark else 1}: {problem}. Fix the YAML.")
+    return load_document(read_text(file), file, _TextLoader)
 
 
 def _read(file: Path, known: Mapping[tuple[str, ...], Leaf]) -> dict[tuple[str, ...], Any]:
@@ -169,7 +164,7 @@ def _prepared(leaf: Leaf, value: Any) -> Any:
     """An option that takes several words also takes one alone, a mapping for NAME=VALUE, or mappings for JSON."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if leaf.about.counted and (found := re.fullmatch(r"([\d_]+(?:\.\d+)?) ?([KMBGT])", str(value).upper())):
+    if leaf.about.counted and (found := re.fullmatch(r"(\d(?:_?\d){0,30}(?:\.\d+)?) ?([KMBGT])", str(value).upper())):
         return round(float(found[1]) * _MULTIPLES[found[2]])
     if not leaf.takes_many:
         return value

@@ -76,8 +76,10 @@ class Section:
             value, least, below = leaf.value(self), leaf.about.least, leaf.about.below
             if (value in ("", ()) and value != leaf.default) or (isinstance(value, tuple) and "" in value):
                 raise UserError(f"{leaf.flag} is empty. Give it a value.")
+            if isinstance(value, int):
+                below = min(below, 2**63 if value >= 2**63 else math.inf)  # NumPy's and torch's largest.
             if value is not None and least is not None and not least <= value < below:
-                limit = f" and below {below}" if below < math.inf else ""
+                limit = f" and below {below:,}" if below < math.inf else ""
                 raise UserError(f"{leaf.flag} is {value}. Give a number of at least {least}{limit}.")
 
     def changed(self) -> list[str]:
@@ -95,7 +97,8 @@ def nearest(word: str, known: Iterable[Leaf]) -> Leaf | None:
         for leaf in known
         for name in (leaf.path[-1], leaf.flag, *leaf.about.also)
     }
-    found = difflib.get_close_matches(word.lower().strip("-").replace("_", "-"), names, n=1)
+    # Only a slip of a letter or two: `max-steps` is near enough to `save-steps` for difflib's usual cutoff.
+    found = difflib.get_close_matches(word.lower().strip("-").replace("_", "-"), names, n=1, cutoff=0.8)
     return names[found[0]] if found else None
 
 

@@ -3,7 +3,7 @@
 import re
 import string
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -78,6 +78,7 @@ class Chat:
     arguments: dict[str, Any] = field(default_factory=dict)  # For the template.
     prompt: int = 0  # So many of the first messages are a prompt, whose answers are only context.
     joinable: bool = False  # A prompt and its completion, which need no template: one is the other's continuation.
+    separator: str | None = None  # Between a question and its answer, with no template. None if they came as messages.
 
 
 @dataclass(frozen=True)
@@ -160,9 +161,10 @@ class Shapes:
     def _pair(self, own: tuple[str, ...], named: Fields) -> Content:
         prompt, answer = named[own[0]], named[own[1]]
         others = {name: value for name, value in named.items() if name not in own and not is_blank(value)}
-        is_instruction = own[0] in _INSTRUCTIONS
-        joinable = not (is_instruction or holds_messages(prompt) or holds_messages(answer))
-        if joinable and self._joins_prompts and prompt == "" and not others:
+        separator: str | None = "\n\n" if own[0] in _INSTRUCTIONS else ""
+        if holds_messages(prompt) or holds_messages(answer):
+            separator = None
+        if separator == "" and self._joins_prompts and prompt == "" and not others:
             return Document(as_text(answer, f'"{own[1]}"'))  # Nothing comes before it, so it may be split.
 
         if holds_messages(prompt):
@@ -188,11 +190,12 @@ class Shapes:
                 answered[-1] = with_reasoning(answered[-1], as_text(others[name], f'"{name}"'))
 
         earlier = _history(others.get("history", []))
-        return self._chat(earlier + asked + answered, others, prompt=0 if earlier else len(asked), joinable=joinable)
+        chat = self._chat(earlier + asked + answered, others, prompt=0 if earlier else len(asked))
+        if not isinstance(chat, Chat):
+            return chat
+        return replace(chat, separator=separator, joinable=separator == "" and own == ("prompt", "completion"))
 
-    def _chat(
-        self, messages: list[Message], named: Fields, *, prompt: int = 0, joinable: bool = False, sharegpt: bool = False
-    ) -> Content:
+    def _chat(self, messages: list[Message], named: Fields, *, prompt: int = 0, sharegpt: bool = False) -> Content:
         if not messages:
             return Dropped("empty")
         for name in (name for name in _SYSTEM if not is_blank(named.get(name))):
@@ -213,7 +216,7 @@ class Shapes:
         if not isinstance(arguments, dict):
             raise RecordError('"chat_template_kwargs" is not an object. Fix it')
         arguments = {name: value for name, value in arguments.items() if tidy(name) not in self._ignored}
-        return Chat(messages, tools, arguments, prompt, joinable and len(messages) == 2 and not tools)
+        return Chat(messages, tools, arguments, prompt)
 
     def _choose(self, named: dict[str, Any], record: dict[str, Any]) -> str:
         present = {shape: self._shapes[shape][0] for shape, needed in self._needed.items() if named.keys() >= needed}

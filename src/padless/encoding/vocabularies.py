@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from padless.config.parsing import yaml_error
+from padless.config.yaml_text import load_document
 from padless.encoding.sides import with_settings
 from padless.errors import UserError, cause
 from padless.files.paths import read_text
@@ -74,10 +74,8 @@ def read_words(file: Path) -> list[str]:
         words = [line.strip(" ") for line in text.split("\n") if line.strip(" ")]
     else:
         try:
-            ids = json.loads(text) if file.suffix == ".json" else yaml.load(text, yaml.CBaseLoader)
+            ids = json.loads(text) if file.suffix == ".json" else load_document(text, file, yaml.CBaseLoader)
             words = sorted(ids, key=lambda word: int(ids[word]))
-        except yaml.YAMLError as error:
-            raise yaml_error(file, error) from None
         except (ValueError, TypeError, KeyError):
             raise UserError(f"{file}: does not map tokens to ids. Give Marian's or Sockeye's vocabulary.") from None
     if missing := [token for token in (END, UNKNOWN) if token not in words]:

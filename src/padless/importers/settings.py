@@ -7,17 +7,15 @@ from typing import Any
 import yaml
 
 from padless.config.commands import TrainConfig
-from padless.config.parsing import from_keywords, yaml_error
+from padless.config.parsing import from_keywords
 from padless.config.tree import leaves
+from padless.config.yaml_text import load_documents
 from padless.errors import UserError, naming
 from padless.files.paths import read_text
 
 
 def yaml_documents(file: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> list[dict[str, Any]]:
-    try:
-        documents: list[Any] = [{} if one is None else one for one in yaml.load_all(read_text(file), loader)]
-    except yaml.YAMLError as error:
-        raise yaml_error(file, error) from None
+    documents: list[Any] = [{} if one is None else one for one in load_documents(read_text(file), file, loader)]
     if not documents or not documents[0] or not all(isinstance(document, dict) for document in documents):
         raise UserError(f"{file}: holds no lines such as `key: value`. Give the tool's YAML configuration.")
     return documents
