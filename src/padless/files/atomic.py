@@ -1,15 +1,37 @@
 """Writes that leave either the whole result or none of it."""
 
 import os
+import re
 import shutil
+import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
-from padless.errors import UserError
+from padless.errors import UserError, inform, warn
+
+QUIET_SECONDS = 5.0  # For which a lock is awaited without a word.
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Raise any failure of the disk in the block as an `OSError` that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+    except UserError:
+        raise
+    except Exception as error:  # safetensors and tokenizers give only Rust's words for it.
+        number = re.search(r"\(os error (\d+)\)", str(error))
+        if not number:
+            raise
+        raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from None
 
 
 def sync_folder(folder: Path) -> None:
@@ -26,8 +48,9 @@ def staged_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(leftover, ignore_errors=True)
     staging.mkdir(parents=True)
     try:
-        yield staging
-        sync_folder(staging)
+        with writing_to(folder):
+            yield staging
+            sync_folder(staging)
         if folder.exists():
             folder.rename(replaced)
         staging.rename(folder)
@@ -40,14 +63,11 @@ def staged_folder(folder: Path) -> Iterator[Path]:
 def staged_file(file: Path) -> Iterator[BinaryIO]:
     staging = file.with_name(f".{file.name}.partial")
     try:
-        with staging.open("wb") as stream:
+        with writing_to(file), staging.open("wb") as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
         staging.replace(file)
-    except OSError as error:
-        error.filename = error.filename or str(file)
-        raise
     finally:
         staging.unlink(missing_ok=True)
 
@@ -61,15 +81,43 @@ def taken(folder: str) -> UserError:
     return UserError(f"{folder}: another padless is writing here. Wait, or choose another --out.")
 
 
+def has_flock(folder: Path) -> bool:
+    """Whether locks in this folder die with their process. Some network and FUSE file systems have no such locks."""
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    with tempfile.TemporaryFile(dir=folder, prefix=".lock-") as probe:
+        try:
+            fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return False
+    return True
+
+
+def new_lock(file: Path) -> BaseFileLock:
+    """Return a lock that raises `Timeout` if it is taken. Without `flock`, the file's being there is the lock."""
+    kind = FileLock if has_flock(file.parent) else SoftFileLock
+    return kind(file, timeout=0)
+
+
 @contextmanager
 def locked(file: Path, *, wait: bool, shown: str = "") -> Iterator[None]:
-    """Hold a lock that dies with its process."""
+    """Hold a lock. Unless told to `wait`, refuse one that is taken."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(file, blocking=wait)
+    lock = new_lock(file)
     try:
-        lock.acquire()
+        lock.acquire(timeout=QUIET_SECONDS if wait else 0)
     except Timeout:
-        raise taken(shown or str(file.parent)) from None
+        if not wait:
+            raise taken(shown or str(file.parent)) from None
+        if isinstance(lock, SoftFileLock):
+            warn(
+                f"waiting for {file}. Here a lock outlives a killed process: if no other padless is running, delete it."
+            )
+        else:
+            inform(f"Waiting for another padless, which holds {file}.")
+        lock.acquire(timeout=-1)
     try:
         yield
     finally:

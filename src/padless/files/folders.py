@@ -33,6 +33,14 @@ class Folder:
             return (self.local / name).read_bytes()
         return None
 
+    def head(self, name: str, length: int) -> bytes:
+        """Return a file's first bytes."""
+        with (self.local / name).open("rb") as stream:
+            return stream.read(length)
+
+    def size(self, name: str) -> int:
+        return (self.local / name).stat().st_size
+
     def write(self, name: str, content: bytes) -> None:
         """All of it or nothing."""
         with staged_file(self.local / name) as stream:
@@ -81,11 +89,11 @@ class RemoteFolder(Folder):
         super().__init__(cache / "remote" / key, place_of(url))
         with reaching(url, "opened"):
             self._system, root = fsspec.core.url_to_fs(url)
-        self._url, self._root = url.rstrip("/"), root.rstrip("/")
+        self._root = root.rstrip("/")
 
     def _call(self, verb: str, name: str, act: Callable[[str], Any], *, may_lack: bool = False) -> Any:
         path = f"{self._root}/{name}".rstrip("/")
-        with reaching(f"{self._url}/{name}".rstrip("/"), verb):
+        with reaching(f"{self}/{name}".rstrip("/"), verb):
             for pause in (*RETRY_SECONDS, None):
                 try:
                     self._system.invalidate_cache()
@@ -102,6 +110,12 @@ class RemoteFolder(Folder):
     def read(self, name: str) -> bytes | None:
         return self._call("fetched", name, self._system.cat_file, may_lack=True)
 
+    def head(self, name: str, length: int) -> bytes:
+        return self._call("fetched", name, lambda path: self._system.cat_file(path, start=0, end=length))
+
+    def size(self, name: str) -> int:
+        return self._call("fetched", name, self._system.size)
+
     def write(self, name: str, content: bytes) -> None:
         self._call("written", name, lambda path: self._system.pipe_file(path, content))
 
@@ -111,7 +125,19 @@ class RemoteFolder(Folder):
 
     def remove(self, name: str, *, first: str | None = None) -> None:
         for each in (f"{name}/{first}", name) if first else (name,):
-            self._call("removed", each, lambda path: self._system.rm(path, recursive=True), may_lack=True)
+            self._call("removed", each, self._remove_tree, may_lack=True)
+
+    def _remove_tree(self, path: str) -> None:
+        """File by file, because fsspec's `rm` takes a name such as `run[1]` for a pattern."""
+        if self._system.isfile(path):
+            self._system.rm_file(path)
+            return
+        for name, info in sorted(self._system.find(path, withdirs=True, detail=True).items(), reverse=True):
+            with suppress(FileNotFoundError):
+                if info["type"] != "directory":
+                    self._system.rm_file(name)
+                elif not self._system.async_impl:  # An object store's folder goes with its last file.
+                    self._system.rmdir(name)
 
     def send(self, file: Path, name: str) -> None:
         self._call("written", name, lambda path: self._system.put_file(str(file), path))
@@ -124,19 +150,25 @@ class RemoteFolder(Folder):
     def fetch(self, name: str = "") -> Path:
         """Only what has changed is downloaded, by one process of the host."""
         listed = self._call("fetched", name, lambda path: self._system.find(path, detail=True))
-        base = self._root.rpartition("/")[0] if self._root in listed else self._root  # The URL may be a single file.
-        files = {path[len(base) + 1 :]: (path, stamp_of(info)) for path, info in listed.items() if path[-1] != "/"}
+        if self._root in listed:  # The URL is a single file.
+            name = str(self).rpartition("/")[2]
+            files = {name: (self._root, stamp_of(listed[self._root]))}
+        else:
+            start = len(self._root) + 1
+            files = {path[start:]: (path, stamp_of(info)) for path, info in listed.items() if path[-1] != "/"}
         if not files or any(".." in file.split("/") or file.startswith("/") for file in files):
             raise UserError(f"{self}/{name}: holds no files, or some that no disk could. Check the address.")
         with locked(self.local.with_suffix(".lock"), wait=True):
             record = self.local.with_suffix(".json")
-            stamps = json.loads(record.read_bytes()) if record.exists() else {}
+            stamps = {}
+            with suppress(FileNotFoundError, ValueError):  # Without it, all is fetched again.
+                stamps = json.loads(record.read_bytes())
 
             def download(file: str) -> None:
                 (path, stamp), target = files[file], self.local / file
                 if stamp is None or stamps.get(file) != stamp or not target.exists():
                     target.parent.mkdir(parents=True, exist_ok=True)
-                    self._call("fetched", name, lambda _: self._system.get_file(path, f"{target}.partial"))
+                    self._call("fetched", "", lambda _: self._system.get_file(path, f"{target}.partial"))
                     Path(f"{target}.partial").replace(target)
 
             for stale in filter(Path.is_file, list((self.local / name).rglob("*"))):
@@ -145,7 +177,7 @@ class RemoteFolder(Folder):
             with ThreadPoolExecutor(8) as threads:
                 list(threads.map(download, files))
             write_text(record, json.dumps(stamps | {file: stamp for file, (_, stamp) in files.items()}))
-        return self.local / (name if base == self._root else next(iter(files)))
+        return self.local / name
 
 
 def open_folder(name: str, cache: Path) -> Folder:

@@ -1,7 +1,7 @@
 """One writer for a folder, among any hosts, with no lock that outlives its holder.
 
 The holder rewrites a small file every few seconds. Whoever sees that file stand still may take over; no clocks are
-compared. On the holder's own host a lock of the operating system gives the answer at once.
+compared. On the holder's own host a lock of the operating system, where there is one, gives the answer at once.
 """
 
 import json
@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from padless.errors import UserError, inform
-from padless.files.atomic import locked, taken
+from padless.files.atomic import has_flock, locked, taken
 from padless.files.folders import Folder
 
 LEASE, LOCK = ".lease", ".lock-"
@@ -60,9 +60,15 @@ def leased(folder: Folder) -> Iterator[Callable[..., None]]:
             if is_new:
                 folder.local.rmdir()
 
-    with locked(lock, wait=False, shown=str(folder)), ExitStack() as ending:
+    folder.local.mkdir(parents=True, exist_ok=True)
+    can_lock = has_flock(folder.local)
+    with ExitStack() as ending:
+        if can_lock:
+            ending.enter_context(locked(lock, wait=False, shown=str(folder)))
         ending.callback(tidy)
-        if (theirs := _holder(folder)) and theirs.get("lock") != ours["lock"]:
+        theirs = _holder(folder)
+        is_known_dead = can_lock and theirs.get("lock") == ours["lock"]
+        if theirs and not is_known_dead:
             _await_silence(folder, theirs)
         write()
         (thread := threading.Thread(target=beat, name="padless-lease", daemon=True)).start()
@@ -71,8 +77,8 @@ def leased(folder: Folder) -> Iterator[Callable[..., None]]:
 
 
 def _holder(folder: Folder) -> dict[str, Any]:
-    with suppress(ValueError):
-        return json.loads(folder.read(LEASE) or "{}")
+    with suppress(ValueError, TypeError):
+        return dict(json.loads(folder.read(LEASE) or "{}"))
     return {}
 
 

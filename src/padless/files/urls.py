@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from padless.errors import UserError, cause, install_command
+from padless.redaction import REDACTED, public_url
 
 _VERSION_KEYS = ("ETag", "Last-Modified", "md5Hash", "generation", "blob_id", "mtime", "LastModified", "created")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs"}
@@ -19,7 +20,7 @@ def is_url(path: str) -> bool:
 def place_of(path: str) -> str:
     """Absolute, and with no password or query."""
     if is_url(path):
-        return re.sub(r"(?<=://)[^/@]*:[^/@]*@|(?<=\w)\?[^/]*=.*", "", path)
+        return public_url(path)
     return path if path == "-" else str(Path(path).expanduser().absolute())
 
 
@@ -32,12 +33,14 @@ def stamp_of(info: dict[str, Any]) -> str | None:
 def reaching(url: str, verb: str) -> Iterator[None]:
     """Turn any driver's failure into a message: the URL "cannot be" `verb`."""
     shown, scheme = place_of(url), url.partition(":")[0]
+    if url.endswith(REDACTED):
+        raise UserError(f"{shown}: had a password or a query, which padless never saves. Give the whole URL again.")
     try:
         yield
     except ImportError as error:
         remedy = install_command(_EXTRAS[scheme]) if scheme in _EXTRAS else cause(error)
         raise UserError(f"{shown}: the driver for {scheme} is not installed. {remedy}") from None
     except Exception as error:  # Each driver has exceptions of its own.
-        why = cause(error.__cause__ or error).replace(url, shown)
+        why = cause(str(error.__cause__ or error).replace(url, shown) or type(error).__name__)
         why = "no such file" if isinstance(error, FileNotFoundError) and not error.__cause__ else why
         raise UserError(f"{shown}: cannot be {verb} ({why}). Check the address and your credentials.") from None

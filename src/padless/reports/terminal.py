@@ -4,6 +4,8 @@ import re
 
 from rich.console import Console
 
+from padless.redaction import public_text
+
 Rows = list[tuple[str, str]]  # Each a label, which may be empty, and its text.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -18,7 +20,7 @@ def harmless(text: str) -> str:
 
 
 def labelled(rows: Rows) -> str:
-    return harmless("\n".join(f"{label:<10}{text}" for label, text in rows))
+    return harmless("\n".join(f"{label:<10}{public_text(text)}" for label, text in rows))
 
 
 def count(number: int, noun: str) -> str:
