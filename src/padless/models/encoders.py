@@ -1,7 +1,7 @@
 """A stock masked model with BERT's pooler and next-sentence head, under BERT's names.
 
 Every model gets both, so that those of its source are never lost. Where they are neither there nor asked for, they
-are all zeros, and are left out of the saved model.
+are all zeros, and are left out of the saved model. A model whose body has a pooler of another form gets neither.
 """
 
 from collections.abc import Collection
@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import nn
+
+from padless.errors import UserError
 
 _PARTS = {"pooler": ".pooler.dense.", "next-sentence head": "cls.seq_relationship."}
 
@@ -20,9 +22,12 @@ def with_pair_head(stock: type) -> Any:
 
     def construct(self: Any, config: Any) -> None:
         stock.__init__(self, config)  # type: ignore[misc]
-        self.base_model.pooler = BertPooler(config)
+        body, text = self.base_model, config.get_text_config()
+        if hasattr(body, "pooler_activation") or isinstance(getattr(body, "pooler", None), nn.Linear):
+            return
+        body.pooler = BertPooler(text)
         self.cls = getattr(self, "cls", nn.Module())
-        self.cls.seq_relationship = nn.Linear(config.hidden_size, 2)
+        self.cls.seq_relationship = nn.Linear(text.hidden_size, 2)
 
     # transformers looks a class up by its name and its module.
     return type(stock.__name__, (stock,), {"__init__": construct, "__module__": stock.__module__})
@@ -37,6 +42,10 @@ def pair_head(model: Any) -> Any:
 @torch.no_grad()
 def start_pair_head(model: Any, missing: Collection[str], *, wanted: bool) -> list[str]:
     """Fill in the parts whose weights are `missing`, and name them."""
+    if wanted and not pair_head(model):
+        raise UserError(
+            f"{type(model).__name__} has no place for BERT's next-sentence head. Leave out --next-sentence."
+        )
     fresh = [part for part, mark in _PARTS.items() if any(mark in name for name in missing)]
     for name, weight in model.named_parameters():
         if any(_PARTS[part] in name for part in fresh):

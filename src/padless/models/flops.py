@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ class Work:
     source: float  # For a token of an encoder-decoder's source,
     token: float  # any other token,
     target: float  # a target,
-    sight: float  # and a token that another attends to, in one layer.
+    sights: list[float]  # and a token that another attends to, in each layer.
     windows: list[float]  # Of each layer.
     causal: bool
 
@@ -26,21 +27,24 @@ class Work:
     def of(model: Any, *, causal: bool, frozen: bool) -> "Work":
         """From a stock model, which may be empty."""
         text, each = model.config.get_text_config(), 4 if frozen else 6
-        experts = next(filter(None, (getattr(text, f"num_{name}experts", 0) for name in ("", "local_"))), 1)
-        active = min(1, getattr(text, "num_experts_per_tok", experts) / experts)
-        layers, encoding = layer_stack(model), set(model.get_encoder().modules() if text.is_encoder_decoder else ())
+        layers = layer_stack(model)
+        encoding = set(model.get_encoder().modules() if model.config.is_encoder_decoder else ())
+        configs = list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text]
+        active = np.mean([_active_share(config) for config in configs])
         sides = [0.0, 0.0]
         for layer in layers:
             for name, weight in layer.named_parameters():
                 of_source = layer in encoding or "encoder_attn.k" in name or "encoder_attn.v" in name
                 sides[of_source] += weight.numel() * (weight.ndim > 1) * (active if ".experts." in f".{name}" else 1)
-        window = getattr(text, "sliding_window", None) or np.inf
+        sights, windows = [], []
         kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * len(layers)
-        windows = [{"sliding_attention": window, "full_attention": np.inf}.get(kind, 0) for kind in kinds]
-        width = (getattr(text, "head_dim", 0) or 0) * getattr(text, "num_attention_heads", 0)
-        width = width or model.get_input_embeddings().weight.shape[1]
+        for kind, config in zip(kinds, cycle(configs)):
+            width = _size(config, "head_dim") * _size(config, "num_attention_heads")
+            sights.append(12 * (width or model.get_input_embeddings().weight.shape[1]))
+            window = _size(config, "sliding_window") or np.inf
+            windows.append({"sliding_attention": window, "full_attention": np.inf}.get(kind, 0))
         head = weight_count(model.get_output_embeddings())
-        return Work(each * sides[True], each * sides[False], each * head, 12 * width, windows, causal)
+        return Work(each * sides[True], each * sides[False], each * head, sights, windows, causal)
 
     def __call__(self, batch: MicroBatch) -> float:
         real = len(batch.example_ids)  # A filler comes after the pieces.
@@ -48,10 +52,22 @@ class Work:
         flops = self.token * lengths.sum() + self.target * len(batch.target_ids)
         if batch.source:  # Half of the layers are taken for each side's.
             sources = batch.source.lengths[:real].astype(float)
-            sights = (sources**2 + lengths**2 / 2 + sources * lengths).sum() * len(self.windows) / 2
-            return float(flops + self.source * sources.sum() + self.sight * sights)
+            seen = (sources**2 + lengths**2 / 2 + sources * lengths).sum() / 2
+            return float(flops + self.source * sources.sum() + sum(self.sights) * seen)
         beyond = np.maximum(lengths - np.array(self.windows)[:, None], 0)
-        return float(flops + self.sight * (lengths**2 - beyond**2).sum() / (2 if self.causal else 1))
+        seen = (lengths**2 - beyond**2).sum(1) / (2 if self.causal else 1)
+        return float(flops + np.dot(self.sights, seen))
+
+
+def _size(config: Any, name: str) -> float:
+    """Return a config's number, the mean where it lists one for each layer, or 0."""
+    return float(np.mean(getattr(config, name, None) or 0))
+
+
+def _active_share(config: Any) -> float:
+    """Return the share of the experts that a token goes through."""
+    experts = _size(config, "num_experts") or _size(config, "num_local_experts") or 1
+    return min(1, (_size(config, "num_experts_per_tok") or experts) / experts)
 
 
 def matrix_rate(device: torch.device, dtype: torch.dtype, seconds: float) -> float:

@@ -1,6 +1,6 @@
 """What is done to each layer of a stock model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
@@ -41,6 +41,13 @@ def trial_inputs(model: Any, tokens: int) -> dict[str, Any]:
     return {"input_ids": ids, "use_cache": False} | (
         {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     )
+
+
+def decoder_start(model: Any, frame_end: Sequence[int]) -> int:
+    """Return the id that an encoder-decoder puts before a target that ends in `frame_end`."""
+    if getattr(model.config, "decoder_start_token_id", None) is not None:
+        return model.config.decoder_start_token_id
+    return int(model.prepare_decoder_input_ids_from_labels(labels=torch.tensor([frame_end]))[0, 0])
 
 
 def positions_of(model: Any) -> int | None:
@@ -84,10 +91,11 @@ def checkpoint_activations(model: Any) -> None:
 def compile_layers(model: Any) -> Callable[[], None]:
     """Layers share their code, so this compiles one of each kind, for any number of tokens. Returns its undoing."""
     layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
-    if any(hasattr(module, "full_shape") for module in model.modules()):
-        torch._functorch.config.cse = False  # It would keep each widened frozen weight, to spare widening it again.
+    widens_weights = any(hasattr(module, "full_shape") for module in model.modules())
     for layer in layers:
         layer.compile(dynamic=True)
+        if widens_weights:  # This pass would keep each widened frozen weight, to spare widening it again.
+            layer._compiled_call_impl = torch._functorch.config.patch(cse=False)(layer._compiled_call_impl)
 
     def undo() -> None:
         for layer in layers:
