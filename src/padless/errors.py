@@ -1,15 +1,21 @@
 """The errors that a user can mend."""
 
 import difflib
+import errno
 import importlib.util
 import logging
 import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from padless.redaction import public_text
+
 
 class UserError(Exception):
     """Bad input. The message gives the cause, the place and a remedy; the command prints it and exits with 2."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(public_text(message))
 
 
 class RecordError(UserError):
@@ -40,12 +46,12 @@ def need_extra(extra: str, module: str, asker: str) -> None:
 
 def warn(message: str) -> None:
     """For what is allowed, but is more often a mistake. Unless logging is set up, it goes to standard error."""
-    logging.getLogger("padless").warning("Note: %s", message)
+    logging.getLogger("padless").warning("Note: %s", public_text(message))
 
 
 def inform(message: str) -> None:
     """How a long job is getting on. The command shows it; in Python, set the logger `padless` to INFO."""
-    logging.getLogger("padless").info(message)
+    logging.getLogger("padless").info(public_text(message))
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -57,11 +63,12 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def described(error: UserError | OSError) -> str:
     if not isinstance(error, OSError):
         return str(error)
-    return (
-        f"{error.filename or 'A file'}: {error.strerror or error}. Check the path, its permissions and the free space."
-    )
+    remedy = "Check the path, its permissions and the free space."
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        remedy = "Make room, and run the same command again."
+    return public_text(f"{error.filename or 'A file'}: {error.strerror or error}. {remedy}")
 
 
-def cause(error: BaseException) -> str:
+def cause(error: BaseException | str) -> str:
     """A library's message, cut to fit inside one of ours."""
     return textwrap.shorten(str(error).strip() or type(error).__name__, 300).rstrip(".")
