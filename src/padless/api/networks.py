@@ -11,6 +11,7 @@ from padless.config.options import MachineOptions, TrainingMachineOptions
 from padless.errors import UserError, inform
 from padless.models import devices
 from padless.models.adapters import Adapter, adapt
+from padless.models.experts import autocast_experts
 from padless.models.layers import attention_par, checkpoint_activations, compile_layers, first_layers
 from padless.models.rows import blank_rows, start_rows
 from padless.models.source import Source, rope_barrier
@@ -64,6 +65,8 @@ def build(
     models, adapter, par = _models(source, recipe, device, ranks)
     for model in models if training and training.activation_checkpointing else ():
         checkpoint_activations(model)
+    for model in models if precision != "fp32" else ():
+        autocast_experts(model)
 
     def choose() -> tuple[Any, ...]:
         micro_tokens = machine.micro_tokens or memory.usual_micro_tokens(device, precision, source.task)

@@ -1,11 +1,12 @@
 """The trained model as a stock folder that differs from its source in the weights and the stop tokens alone."""
 
+import copy
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import GenerationConfig
+from transformers import CONFIG_MAPPING, GenerationConfig
 
 from padless.config.options import Precision
 from padless.encoding.sides import Side
@@ -15,6 +16,7 @@ from padless.files import hub
 from padless.files.atomic import staged_folder
 from padless.models.devices import DTYPES
 from padless.models.encoders import drop_blank_pair_head
+from padless.models.layers import decoder_start
 from padless.models.source import Source
 
 CARD = "README.md"
@@ -63,7 +65,7 @@ def plan_export(source: Source, model: Any, tokenizer: Tokenizer, stop_ids: list
     if model.can_generate():
         documents["generation_config.json"] = _generation(source, stop_ids)
     if sides := tokenizer.rules().sides if tokenizer.task == "translation" else None:
-        usual = {"decoder_start_token_id": source.config.decoder_start_token_id, "max_length": 512}
+        usual = {"decoder_start_token_id": decoder_start(model, sides[1].after), "max_length": 512}
         own = start_of_generation(source.config, tokenizer.stock, sides[1])
         documents["generation_config.json"] = usual | documents["generation_config.json"] | own
     files = hub.read_files(source.folder, hub.COMPANION_FILES)
@@ -92,12 +94,25 @@ def _servable(config: dict[str, Any], dtype: str, *, top: bool = True) -> dict[s
     rope = config.get("rope_parameters") or {}
     older = {}
     if "sliding_attention" in rope:
-        older["rope_local_base_freq"] = rope["sliding_attention"].get("rope_theta")
-    rope = rope.get("full_attention", rope)
+        older["rope_local_base_freq"] = (rope["sliding_attention"] or {}).get("rope_theta")
+    rope = rope.get("full_attention", rope) or {}  # Layers without rotary positions have none.
     older |= {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     if rope.get("rope_type", "default") != "default":
         older["rope_scaling"] = {key: value for key, value in rope.items() if key not in older}
-    return config | {key: value for key, value in older.items() if value is not None and key not in config}
+    extended = config | {key: value for key, value in older.items() if value is not None and key not in config}
+    return extended if _has_same_rope(config, extended) else config
+
+
+def _has_same_rope(config: dict[str, Any], extended: dict[str, Any]) -> bool:
+    """Whether transformers reads both alike. Where layers differ, it may take an older name for all of them."""
+    if extended == config or config.get("model_type", "") not in CONFIG_MAPPING:
+        return True
+    kind = CONFIG_MAPPING[config["model_type"]]
+    try:
+        first, second = (kind.from_dict(copy.deepcopy(each)).rope_parameters for each in (config, extended))
+    except Exception:  # Config classes validate with exceptions of their own.
+        return False
+    return first == second
 
 
 def _generation(source: Source, stop_ids: list[int]) -> dict[str, Any]:

@@ -18,13 +18,13 @@ from padless.errors import UserError, cause, warn
 from padless.models.devices import DTYPES
 from padless.models.encoders import is_of_pair_head, start_pair_head, with_pair_head
 from padless.models.flat import draw_weights, is_flat
-from padless.models.layers import trial_inputs
 from padless.models.mindspore import read_weights
 from padless.models.rows import start_rows
 from padless.models.source import Source, auto_class, unsuited, with_rows
+from padless.models.trial import try_out
 
 _DROPOUT = re.compile(r"(dropout|dropout_rate|dropout_prob|dropout_p|pdrop)$")
-_EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+_EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states")
 
 
 def load_model(
@@ -50,8 +50,8 @@ def load_model(
         fresh = start_pair_head(model, missing, wanted=pairs)
         if fresh and pairs and not options.from_scratch:
             warn(f"{options.name} has no {' and no '.join(fresh)}, so it gets fresh weights for that.")
-        with _blaming_the_config(source), torch.no_grad():
-            model.to(device).eval()(**trial_inputs(model, 2))
+        with _blaming_the_config(source):
+            try_out(model.to(device).eval(), options.name)
     return model
 
 
@@ -111,7 +111,7 @@ def _blaming_the_config(source: Source) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Sizes that do not go together fail in any way.
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or isinstance(error, UserError):
             raise
         failure = f"{type(error).__name__}: {cause(error)}"
         raise UserError(f"{source.options.name}: the model does not run ({failure}). Check its config.") from None
@@ -120,14 +120,15 @@ def _blaming_the_config(source: Source) -> Iterator[None]:
 def _working_config(source: Source, dropout: float | None) -> Any:
     """The config to train with. The saved model gets the source's own."""
     config = copy.deepcopy(source.config)
-    for part in (config, config.get_text_config()):
+    parts = (getattr(config, name, None) for name in config.sub_configs)  # Such as an encoder's and a decoder's.
+    for part in (config, config.get_text_config(), *filter(None, parts)):
         part.return_dict = True
         part._attn_implementation = part._experts_implementation = None  # Either may name a kernel on the Hub.
         for name in _EXTRA_OUTPUTS:
             if getattr(part, name, False):
                 setattr(part, name, False)
         for name, value in list(vars(part).items()):
-            if dropout is not None and _DROPOUT.search(name) and isinstance(value, int | float):
+            if dropout is not None and _DROPOUT.search(name) and type(value) in (int, float):  # Not a switch.
                 setattr(part, name, dropout)
     return config
 

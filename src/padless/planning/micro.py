@@ -21,6 +21,7 @@ class Layout:
     attention_par: float = math.inf  # The length at which a piece's attention costs as much as all else.
     in_order: bool = False  # Keep the pieces as they come, though like lengths together are faster.
     rows: tuple[int, int] | None = None  # Each micro-batch is so many rows of this length.
+    one_by_one: bool = False  # One piece a micro-batch, for a model whose result even padding would change.
 
     def costs(self, pieces: Pieces) -> NDArray[np.float64]:
         return pieces.sizes * (1 + pieces.sizes / self.attention_par)
@@ -66,7 +67,9 @@ def micro_batches(pieces: Pieces, layout: Layout) -> list[Pieces]:
     batches, start = [], 0
     while start < len(pieces):
         longest = int(pieces.sizes[start])
-        if layout.padded:
+        if layout.one_by_one:
+            stop = start + 1
+        elif layout.padded:
             stop = start + layout.micro_tokens // longest
         else:
             stop = int(np.searchsorted(ends, ends[start] - longest + layout.micro_tokens, "right"))
