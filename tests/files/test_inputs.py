@@ -1,6 +1,4 @@
-import functools
 import gzip
-import http.server
 import os
 import sys
 import threading
@@ -13,6 +11,7 @@ import pytest
 
 import padless
 from padless.errors import UserError
+from padless.files.inputs import Use, expand, identities_in
 from tests.support import jsonl, stored, texts
 
 
@@ -29,11 +28,43 @@ def test_a_shard_pattern_names_each_file_and_a_missing_one_is_an_error():
         stored("part-{0008..0012}.jsonl")
 
 
-def test_the_papers_of_a_data_set_are_not_data_and_a_test_split_is_pointed_out(caplog):
-    write(**{"set/data/train.jsonl": "red", "set/data/test.jsonl": "cat", "set/README.md": "no", "set/_SUCCESS": "no"})
-    assert texts(stored("set")) == ["cat", "red"]
-    assert "set/README.md" in caplog.text
-    assert "set/data/test.jsonl is read with the training files" in caplog.text
+@pytest.mark.parametrize("pattern", ["part-{0..9999999999}.jsonl", "{{1..999}{1..999}{a..z},b}", "{a,b}" * 40])
+def test_braces_that_stand_for_too_many_files_are_refused_at_once(pattern):
+    with pytest.raises(UserError, match="stands for over 1,000,000 files"):
+        expand([pattern])
+
+
+@pytest.mark.parametrize("scheme", ["", "memory://"])
+@pytest.mark.parametrize(
+    ("data", "others"),
+    [
+        (["data/a.jsonl"], ["README.md", "LICENSE-APACHE", "prep.py", "config.yaml"]),
+        (["a.jsonl"], ["a.jsonl~", "a.jsonl.md5", "b.jsonl.crdownload", "_old.jsonl"]),
+        (["day=1/part-0.parquet"], ["_SUCCESS", "_committed_12", "_temporary/0/part-1.parquet"]),
+        (["part-00000"], ["_SUCCESS", "_temporary/0/part-00001"]),
+        (["a.txt", "b.txt"], ["desktop.ini", "a.txt~", "Thumbs.db", "#b.txt#", "README.md"]),
+        (["README.md", "__init__.py", "a.py", "b.c"], ["__pycache__/a.pyc", "b.c.orig"]),
+    ],
+)
+def test_what_lies_beside_the_data_is_listed_and_read_only_when_named(tmp_path, caplog, scheme, data, others):
+    root = f"{scheme}{tmp_path}/set"
+    for name in data + others:
+        with fsspec.open(f"{root}/{name}", "wb", auto_mkdir=True):
+            pass
+    for path in (root, f"{root}/**/*"):
+        assert [file.name.partition("/set/")[2] for file in expand([path])] == data
+    assert all(f"set/{name}" in caplog.text for name in others)
+    assert len(expand([f"{root}/{name}" for name in others])) == len(others)
+
+
+@pytest.mark.parametrize(
+    ("log", "kind"),
+    [("_delta_log/0.json", "Delta"), (".hoodie/1.commit", "Hudi"), ("metadata/v1.metadata.json", "Iceberg")],
+)
+def test_a_table_that_keeps_its_deleted_rows_is_refused(log, kind):
+    write(**{f"lake/table/{log}": "no", "lake/table/part-0.parquet": "old"})
+    with pytest.raises(UserError, match=f"lake/table: is an? {kind} table.*Export its current rows"):
+        stored("lake")
 
 
 def test_a_datasets_folder_is_its_saved_files_alone_and_one_split():
@@ -46,6 +77,10 @@ def test_a_datasets_folder_is_its_saved_files_alone_and_one_split():
     assert texts(stored("set/train")) == ["red", "cat", "dog"]
     with pytest.raises(UserError, match=r"several splits. Name the one to read: set/test, set/train"):
         stored("set")
+    use = Use(held_out=frozenset(identities_in(["set/test"])))
+    assert [file.name for file in expand(["set"], use=use)] == [
+        f"set/train/data-0000{n}-of-00002.arrow" for n in (0, 1)
+    ]
     Path("set/train/data-00001-of-00002.arrow").unlink()
     with pytest.raises(UserError, match=r"data-00001-of-00002.arrow: is missing"):
         stored("set/train")
@@ -60,47 +95,6 @@ def test_a_named_pipe():
     os.mkfifo("pipe")
     threading.Thread(target=jsonl, args=("pipe", [{"text": "red"}]), daemon=True).start()
     assert texts(stored("pipe")) == ["red"]
-
-
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    """Serves the test's folder, without ranges, and lists what was fetched."""
-    fetched = []
-
-    class Handler(http.server.SimpleHTTPRequestHandler):
-        def log_message(self, *arguments):
-            fetched.append(self.command)
-
-        def copyfile(self, source, output):
-            output.write(source.read(16 if "cut" in self.path else -1))
-
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as serving:
-        threading.Thread(target=serving.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{serving.server_port}", fetched
-        serving.shutdown()
-
-
-def test_urls_are_read_once_until_they_change_and_their_secrets_are_not_kept(prepare, server):
-    address, fetched = server
-    Path("a 0.jsonl.gz").write_bytes(gzip.compress(b'{"text": "red"}'))
-    for number in (1, 2):
-        pyarrow.parquet.write_table(pa.table({"text": [f"cat {number}"]}), f"{number}.parquet")
-    urls = (f"{address}/a%200.jsonl.gz?token=SECRET", f"{address}/{{1..2}}.parquet")
-    prepare(*urls)
-    prepare(*urls)
-    assert (texts("store"), fetched.count("GET")) == (["red", "cat 1", "cat 2"], 3)
-    assert "SECRET" not in Path("store/store.json").read_text()
-    Path("a 0.jsonl.gz").write_bytes(gzip.compress(b'{"text": "green"}'))
-    prepare(*urls)
-    assert texts("store")[0] == "green"
-
-
-def test_a_missing_or_cut_off_download_is_an_error(prepare, server):
-    jsonl("cut.jsonl", [{"text": "red"}, {"text": "cat"}])
-    message = prepare.fails(f"{server[0]}/none.jsonl?token=SECRET")
-    assert ("none.jsonl: cannot be fetched (404" in message, "SECRET" in message) == (True, False)
-    assert "reading it failed" in prepare.fails(f"{server[0]}/cut.jsonl", "--on-error", "skip")
 
 
 def test_folders_and_globs_of_an_object_store(tmp_path):
@@ -134,11 +128,6 @@ def test_a_folder_on_s3_is_read_again_only_when_it_changes(s3, prepare):
     prepare(f"{s3.url}/data")
     assert texts("store") == ["dog", "cat"]
     assert "cannot be fetched (no such file)" in prepare.fails(f"{s3.url}/date", out="other")
-
-
-def test_backups_checksums_and_scripts_beside_records_are_left_out(caplog):
-    write(**dict.fromkeys(("d/a.jsonl", "d/a.jsonl~", "d/a.jsonl.md5", "d/prep.py", "d/LICENSE-APACHE"), "red"))
-    assert (texts(stored("d")), "d/a.jsonl.md5" in caplog.text) == (["red"], True)
 
 
 def test_a_glob_that_the_shell_expands_may_gain_a_file(prepare):

@@ -1,9 +1,11 @@
+import csv
 import gzip
 import io
 import json
 import lzma
 import sys
 import tarfile
+import textwrap
 import tracemalloc
 from pathlib import Path
 
@@ -12,8 +14,11 @@ import pyarrow.parquet
 import pytest
 
 import padless
+from padless.config.options import ReadOptions
 from padless.errors import UserError
+from padless.files.inputs import expand, from_python
 from padless.readers import streams
+from padless.readers.read import Reader
 from tests.support import examples, jsonl, read_jsonl, stock_tokenizer, stored, texts
 
 
@@ -37,6 +42,7 @@ def saved(name, content):
         ("a.txt", "a\rb\r\nc\n", ["a\rb\nc\n"]),
         ("a.txt", "a\rb\r", ["a\nb\n"]),
         ("a.txt", "PAR1 is a receptor", ["PAR1 is a receptor"]),
+        ("a.txt", "x^2 + y^2 is a circle", ["x^2 + y^2 is a circle"]),
         ("a.py", "import os\n", ["import os\n"]),
         ("wiki_00", '{"text": "red"}\n', ["red"]),
         ("a.jsonl", '[{"text": "red"},\n{"text": "cat"},]', ["red", "cat"]),
@@ -61,7 +67,11 @@ def tar():
     [
         ("a.txt", "red\r\ncafé\r\n".encode("cp1252"), r"a.txt:2: the byte 0xe9 is not UTF-8 text.*--encoding"),
         ("a.txt", "red\rblue\rcafé".encode("cp1252"), r"a.txt:3: .*--encoding"),
-        ("a.jsonl", b'{"text": "red"}\n' * 30_000 + b'{"text": "\xe9"}', r"a.jsonl:30001: .*--encoding"),
+        (
+            "a.jsonl",
+            (b'{"text": "red"}' + b" " * 999 + b"\n") * 300 + b'{"text": "\xe9"}',
+            r"a.jsonl:301: .*--encoding",
+        ),
         ("a.txt", "red\ncat".encode("utf-16") + b"\x00\xd8a\x00", r"a.txt:2: .*--encoding"),
         ("a.txt", "red\n".encode("utf-16-le"), r"a.txt:1: .*NUL.*--encoding"),
         ("a.csv", "id,text\n1,red\n2,a, b\n", r"a.csv:3: this row has 3 cells, and the header has 2"),
@@ -87,6 +97,8 @@ def tar():
         ("a.parquet", b"PAR1\x15cut", "not a whole Parquet file"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
+        ("a.jsonl.lz4", pa.compress(b'{"text": "a"}', "lz4", asbytes=True), "is packed with LZ4"),
+        ("a.npy", b"\x93NUMPY\x01\0", "is a NumPy"),
         ("a.tar.gz", tar(), "is a tar archive"),
     ],
     ids=lambda value: value[:40] if isinstance(value, str) else "",
@@ -117,6 +129,24 @@ def test_text_that_looks_like_many_documents_gets_a_hint(cli, prepare, between, 
     assert (ledger["records_kept"], ledger["notes"], prepare(file, "--text-unit", "file")["notes"]) == (20, {}, {})
 
 
+SENTENCE = "The kestrel hovers over the verge, and the heron waits in the shallows for an hour. "
+
+
+@pytest.mark.parametrize(
+    ("text", "notes"),
+    [
+        ("\n".join([SENTENCE * 100] * 12), ["text files that look like a document a line"]),
+        ("\n".join([SENTENCE * 100] * 3), ["text files that look like a document a line"]),
+        ("\n".join([SENTENCE] * 12), ["text files that look like a document a line"]),
+        (textwrap.fill(SENTENCE * 50, 72), []),
+        ("\n\n".join([textwrap.fill(SENTENCE * 4, 80)] * 12), []),
+    ],
+    ids=["articles", "few articles", "sentences", "wrapped", "wrapped paragraphs"],
+)
+def test_long_lines_get_the_hint_and_wrapped_prose_does_not(text, notes):
+    assert list(stored(saved("a.txt", text)).ledger.notes) == notes
+
+
 def test_standard_input(prepare, monkeypatch):
     def pipe(content):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
@@ -142,8 +172,6 @@ def calls(*arguments):
 def test_each_tool_call_renders_as_it_does_alone(container):
     import datasets
     import pandas
-
-    from padless.files.inputs import from_python
 
     arguments = [{"city": "X"}, {"n": 3}, *[{"n": "three"}] * (container != "parquet")]
     records, stock, given = calls(*arguments), stock_tokenizer(template=None), ()
@@ -194,12 +222,12 @@ def test_python_objects(llama):
         ("a.jsonl", '{"text": "', "red "),
         ("a.json", '[{"text": "', "red "),
         ("a.txt", "", "red\n"),
-        ("a.csv", 'id,text\n1,"', "red\n"),
+        ("a.csv", 'id,text\n1,"', "red " * 9 + "\n"),
         ("a.csv", "id,text\n1,", "red "),
     ],
 )
 def test_a_record_past_the_limit_is_refused_in_bounded_memory(name, opening, filler):
-    saved(name, opening + filler * 2**23)
+    saved(name, opening + filler * (2**25 // len(filler)))
     stored(jsonl("warm.jsonl", [{"text": "red"}]))
     tracemalloc.start()
     with pytest.raises(UserError, match=rf"{name}:\d: this record is larger than 1 MB.*--max-record-mb"):
@@ -207,6 +235,25 @@ def test_a_record_past_the_limit_is_refused_in_bounded_memory(name, opening, fil
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2**25  # The size of the file.
+
+
+@pytest.mark.parametrize("limit", [16, 256])
+def test_a_quote_that_is_never_closed_is_refused_without_being_parsed(limit):
+    saved("a.csv", 'id,text\n1,"open\n' + ('2,"",' + "red " * 50 + "\n") * 2**17)  # 27 MB.
+    tracemalloc.start()
+    with pytest.raises(UserError, match=rf"a.csv:2: a quote opens here and is not closed within {limit} MB"):
+        stored("a.csv", max_record_mb=limit)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 40 * 2**20  # `csv` alone would hold four times the file.
+
+
+def test_a_quoted_cell_of_megabytes_is_read():
+    book = ('She said "red". ' * 50 + "\n") * 4000
+    with Path("a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("id", "text"), (1, book), (2, "cat")])
+    records = Reader(ReadOptions(), ["text"]).records(expand(["a.csv"])[0])
+    assert [record.content["text"] for record in records] == [book, "cat"]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json"])

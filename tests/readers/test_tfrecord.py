@@ -1,11 +1,18 @@
 import gzip
 import struct
+import zlib
 from pathlib import Path
 
+import google_crc32c
 import pytest
 import transformers
 
 import padless
+from padless.config.options import ReadOptions
+from padless.errors import UserError
+from padless.files.inputs import expand
+from padless.readers import streams
+from padless.readers.read import Reader
 from tests.encoders import SPECIAL, pieces_of
 
 
@@ -41,10 +48,40 @@ def integers(record, name):
     return values
 
 
-@pytest.mark.parametrize("name", ["a.tfrecord", "part-00001", "a.gz"])
-def test_records_train_as_they_are_in_every_epoch(records, name):
-    Path(name).write_bytes((gzip.compress if name == "a.gz" else bytes)(b"".join(records)))
-    store = padless.prepare(name, tokenizer="words", out="store", task="masked")
+def framed(text):
+    """A `tf.train.Example` with one feature, as TensorFlow's documentation lays a record out."""
+
+    def field(number, content):
+        return bytes([number << 3 | 2, len(content)]) + content
+
+    def checked(content):
+        crc = google_crc32c.value(content)
+        return content + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+
+    example = field(1, field(1, field(1, b"text") + field(2, field(1, field(1, text.encode())))))
+    return checked(struct.pack("<Q", len(example))) + checked(example)
+
+
+def texts_in(name):
+    return [record.content["text"] for record in Reader(ReadOptions(), ()).records(expand([name])[0])]
+
+
+@pytest.mark.parametrize("name", ["a.tfrecord", "part-00001"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, zlib.compress, lambda content: zlib.compress(content, 3)])
+def test_any_name_and_each_of_tensorflows_compressions(monkeypatch, name, pack):
+    monkeypatch.setattr(streams, "CHUNK", 64)
+    texts = [f"line {number}" for number in range(200)]
+    packed = pack(b"".join(map(framed, texts)))
+    Path(name).write_bytes(packed * 2)
+    assert texts_in(name) == texts * 2
+    Path(name).write_bytes(packed[:-3])
+    with pytest.raises(UserError, match=r"cut off|not whole"):
+        texts_in(name)
+
+
+def test_records_train_as_they_are_in_every_epoch(records):
+    Path("part-00001").write_bytes(b"".join(records))
+    store = padless.prepare("part-00001", tokenizer="words", out="store", task="masked")
     loader = padless.Loader(store, next_sentence=True, shuffle=False)
     for _ in range(2):
         pieces = [piece for step in loader for piece in pieces_of(step)]

@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,15 +14,45 @@ from padless.errors import UserError, warn
 from padless.files.urls import is_url
 
 if TYPE_CHECKING:
-    from padless.files.inputs import Input
+    from padless.files.inputs import Input, Use
 
+_OF_RECORDS = re.compile(
+    r"\.(jsonl?|jsonlines|ndjson|csv|tsv|parquet|arrow|feather|idx|tfrecords?|mindrecord\d*)(\.\w+)?$", re.I
+)
+_PLAIN = re.compile(r"(\.txt(\.\w+)?|(^|/)[^./]+)$", re.I)  # Text, or a shard with no suffix.
+_SHARD = re.compile(r"(.*\.mindrecord)\d+")
+# Beside data, these describe or make it. In a folder of source code or of Markdown, they are the data.
 _PAPERS = re.compile(
-    r"(readme|licen[cs]e(-[a-z]+)?)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json|_success|_(common_)?metadata"
-    r"|.*(~|\.(bak|md5|sha\d*|crc|lock|py|sh|ipynb))|(md5|sha\d*)sums(\.txt)?",
+    r"(readme|licen[cs]e(-[a-z]+)?)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json"
+    r"|.*\.(py|sh|ipynb|ya?ml|toml|cfg|ini|cff|log|png|jpe?g)",
     re.I,
 )
-_OF_RECORDS = re.compile(r"\.(jsonl?|jsonlines|ndjson|csv|tsv|parquet|arrow|feather|idx|tfrecords?)(\.\w+)?$", re.I)
-_HELD_OUT = re.compile(r"(?<![a-z])(test|valid|validation|val|dev|eval)(?![a-z])", re.I)
+# What editors, file managers, downloads and Spark leave behind.
+_LITTER = re.compile(
+    r"desktop\.ini|(eh)?thumbs\.db|icon\r|(md5|sha\d*)sums(\.txt)?|_[\w-]*|#.*#|~\$.*|.*(~|:zone\.identifier|\$folder\$)"
+    r"|.*\.(bak|orig|swp|tmp|partial|crdownload|incomplete|pyc|md5|sha\d*|crc|lock)",
+    re.I,
+)
+_WORKING_FOLDER = re.compile(r"(^|/)(_[^/]*|\$RECYCLE\.BIN)/")
+# These tables keep the files of their older versions, and only a log tells which are current.
+_TABLE_LOGS = {
+    "a Delta": re.compile(r"(^|/)_delta_log/"),
+    "a Hudi": re.compile(r"(^|/)\.hoodie/"),
+    "an Iceberg": re.compile(r"(^|/)metadata/[^/]*\.metadata\.json$"),
+}
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a file or folder is passed over without a word. Hudi's log is looked at, to be refused."""
+    return name == "__MACOSX" or (name.startswith(".") and name != ".hoodie")
+
+
+def holds_records(file: "Input") -> bool:
+    return bool(_OF_RECORDS.search(file.name))
+
+
+def is_paper(file: "Input") -> bool:
+    return bool(_PAPERS.fullmatch(file.below.rpartition("/")[2]))
 
 
 def refuse_pickles(names: Iterable[str]) -> None:
@@ -32,64 +63,136 @@ def refuse_pickles(names: Iterable[str]) -> None:
 
 
 def by_their_indexes(paths: list[str]) -> Iterator[str]:
-    """A Megatron data set may be named by its .idx, its .bin, both, or what they have in common."""
+    """A Megatron data set may be named by its .idx, its .bin, both, or what they have in common.
+
+    MindRecord's index, the .db beside each file, is not needed.
+    """
+    named = set(paths)
     for path in paths:
+        if path.endswith(".db") and path.removesuffix(".db") in named:
+            continue
         index = path.removesuffix(".bin") + ".idx"
         is_part = path.endswith(".bin")
         if not is_url(path):
             there = Path(index).expanduser()
             is_part = is_part or not Path(path).expanduser().exists()
             is_part = is_part and (there.is_file() or bool(glob.glob(str(there), recursive=True)))  # noqa: PTH207
-        if not is_part or index not in paths:
+        if not is_part or index not in named:
             yield index if is_part else path
 
 
-def paired(listed: dict[str, "Input"], listing: Callable[[str], dict[str, "Input"]]) -> dict[str, "Input"]:
-    refuse_pickles(file.name for file in listed.values())
-    for identity, file in list(listed.items()):
-        if file.name.endswith(".idx"):
-            ((other, tokens),) = listing(file.name.removesuffix(".idx") + ".bin").items()
+def paired(files: list["Input"], listing: Callable[[str], list["Input"]]) -> list["Input"]:
+    """The files, with each Megatron .bin folded into its .idx, and without MindRecord's indexes."""
+    refuse_pickles(file.name for file in files)
+    found = {file.identity: file for file in files}
+    names = {file.name for file in files}
+    for file in files:
+        if file.name.endswith(".db") and file.name.removesuffix(".db") in names:
+            del found[file.identity]
+        elif file.name.endswith(".idx"):
+            (tokens,) = listing(file.name.removesuffix(".idx") + ".bin")
             stamp = file.stamp and tokens.stamp and f"{file.stamp} {tokens.stamp}"
-            listed[identity] = replace(file, size=file.size + tokens.size, stamp=stamp, tokens=tokens)
-            listed.pop(other, None)
-    return listed
+            found[file.identity] = replace(file, size=file.size + tokens.size, stamp=stamp, tokens=tokens)
+            found.pop(tokens.identity, None)
+    return list(found.values())
 
 
-def without_papers(files: list["Input"]) -> list["Input"]:
-    """A published data set comes with files that describe it, and `datasets` leaves caches beside its own."""
-    if len(files) < 2 or not any(_OF_RECORDS.search(file.name) for file in files):
-        return files
+def data_among(files: list["Input"], use: "Use") -> list["Input"]:
+    """Of the files in one folder or glob, those that hold data. The others are listed in a note."""
+    _refuse_versioned_tables(files)
+    files = _without_caches(files, use)
+    litter = [file for file in files if _is_litter(file)]
+    files = left_out(files, litter, use, "not read unless named, as they seem to be leftovers, checksums or backups")
+
+    papers = [file for file in files if is_paper(file)]
+    others = [file for file in files if not is_paper(file)]
+    has_records = any(map(holds_records, others))
+    if has_records or len(papers) <= sum(bool(_PLAIN.search(file.below)) for file in others):
+        files = left_out(files, papers, use, "not read unless named, as they seem to describe or make the data")
+    texts = [file for file in others if not holds_records(file)]
+    if has_records and texts:
+        warn(f"read as well as the files of records beside them: {some_names(texts)}")
+    return files
+
+
+def note_missing_shards(files: list["Input"]) -> None:
+    """MindSpore reads all shards of a set when it is given one. Here each file stands for itself."""
+    names = {file.name for file in files}
+    sets = {_SHARD.sub(r"\1", file.name): file for file in reversed(files) if _SHARD.fullmatch(file.name)}
+    for file in sets.values():
+        folder, slash, name = file.name.rpartition("/")
+        shards = _shard_names(file)
+        missing = [shard for shard in shards if folder + slash + shard not in names]
+        if missing and name in shards:
+            warn(
+                f"{file.name}: is one of {len(shards)} shards, of which {len(missing)} are not read, such as "
+                f"{missing[0]}. Name them all, or their folder."
+            )
+
+
+def _shard_names(file: "Input") -> list[str]:
+    """From a MindRecord's header. One that cannot be read is reported by its reader."""
+    assert file.open
+    with suppress(OSError, ValueError, LookupError, TypeError), file.open() as stream:
+        size = int.from_bytes(stream.read(8), "little")
+        return list(json.loads(stream.read(min(size, file.size)))["shard_addresses"])
+    return []
+
+
+def left_out(files: list["Input"], unwanted: list["Input"], use: "Use", why: str) -> list["Input"]:
+    """`files` without the `unwanted`, which a note lists. A resumed run keeps those that it began with."""
+    unwanted = [file for file in unwanted if file.place not in use.begun_with]
+    if unwanted:
+        warn(f"{why}: {some_names(unwanted)}")
+    identities = {file.identity for file in unwanted}
+    return [file for file in files if file.identity not in identities]
+
+
+def some_names(files: list["Input"]) -> str:
+    names = ", ".join(file.name for file in files[:5])
+    return f"{names} and {len(files) - 5:,} more" if len(files) > 5 else names
+
+
+def _is_litter(file: "Input") -> bool:
+    """Arrow and Spark pass over any name that begins with an underscore. Here a text such as `__init__.py` stays."""
+    name = file.below.rpartition("/")[2]
+    if name.startswith("_") and holds_records(file):
+        return True
+    return bool(_LITTER.fullmatch(name) or _WORKING_FOLDER.search(file.below))
+
+
+def _refuse_versioned_tables(files: list["Input"]) -> None:
+    for kind, log in _TABLE_LOGS.items():
+        for file in files:
+            found = log.search(file.below)
+            if found:
+                table = file.name.removesuffix(file.below[found.start() :]).rstrip("/") or "."
+                raise UserError(
+                    f"{table}: is {kind} table, whose files may hold rows that were since changed or deleted. "
+                    "Export its current rows as Parquet or JSONL, and name those."
+                )
+
+
+def _without_caches(files: list["Input"], use: "Use") -> list["Input"]:
+    """Of a folder that `datasets` saved, only the files that its state.json lists."""
     parts = [os.path.split(file.name) for file in files]
-    names, saved = set(parts), {}
+    names = set(parts)
+    saved, unscored = {}, []
     for file, (folder, name) in zip(files, parts, strict=True):
         if name == "state.json" and (folder, "dataset_info.json") in names:
             saved[folder] = _saved_files(file)
-    for folder, name in parts:
-        if name == "dataset_dict.json" and len(splits := [f for f in saved if f.startswith(folder)]) > 1:
+            if file.identity not in use.held_out:
+                unscored.append(folder)
+    for folder in (folder for folder, name in parts if name == "dataset_dict.json"):
+        splits = [split for split in unscored if split.startswith(folder)]
+        if len(splits) > 1:
             raise UserError(f"{folder or '.'}: holds several splits. Name the one to read: {', '.join(splits)}.")
-    if missing := [f"{folder}/{name}" for folder in saved for name in saved[folder] if (folder, name) not in names]:
+    missing = [f"{folder}/{name}" for folder in saved for name in saved[folder] if (folder, name) not in names]
+    if missing:
         raise UserError(f"{missing[0]}: is missing, though state.json lists it. Save or fetch the data set again.")
-
-    kept, papers = [], []
-    for file, (folder, name) in zip(files, parts, strict=True):
-        if name in saved[folder] if folder in saved else not _PAPERS.fullmatch(name):
-            kept.append(file)
-        elif folder not in saved:
-            papers.append(file.name)
-    if papers:
-        warn(f"not read unless named, as they seem to describe, check or back up the data: {_some(papers)}")
-    if texts := [file.name for file in kept if not _OF_RECORDS.search(file.name)]:
-        warn(f"read as well as the files of records beside them: {_some(texts)}")
-    shared = len(os.path.commonprefix([file.name for file in kept]).rpartition("/")[0])  # noqa: RUF071
-    if any("train" in file.name[shared:] for file in kept) and (
-        held := next((file.name for file in kept if _HELD_OUT.search(file.name, shared)), None)
-    ):
-        warn(f"{held} is read with the training files beside it. To keep it out, name those alone.")
-    return kept
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + ", ..." * (len(names) > 3)
+    return [
+        file for file, (folder, name) in zip(files, parts, strict=True) if folder not in saved or name in saved[folder]
+    ]
 
 
 def _saved_files(state: "Input") -> list[str]:

@@ -1,25 +1,31 @@
 """What the words after --data stand for: files, here or remote, listed without reading them."""
 
 import glob
+import math
 import os
 import re
 import stat
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import chain, islice
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import Any
 
 from braceexpand import braceexpand
 
 from padless.errors import UserError, suggestion
-from padless.files.conventions import by_their_indexes, paired, without_papers
+from padless.files.conventions import by_their_indexes, data_among, is_hidden, note_missing_shards, paired
+from padless.files.downloads import Download, HttpDownload, retried
+from padless.files.splits import without_held_out
 from padless.files.urls import is_url, place_of, reaching, stamp_of
 
 MARKER = ".padless"  # In a folder that padless wrote, which is never data.
+_RUN_FILES = ("run.json", "run.yaml")  # Nor is a folder that holds both of these.
+_MOST_NAMES = 10**6  # That braces may stand for.
+_SCHEMES = {"s3a": "s3", "gcs": "gs"}  # Second names.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +38,22 @@ class Input:
     rows: Iterable[Any] = ()  # or else these are the records.
     tokens: "Input | None" = None  # The .bin of a Megatron index. `size` is that of both.
     target: "Input | None" = None  # Its translation, line by line. `size` and `stamp` are those of both.
+    identity: str = field(default="", repr=False)  # The same however the file is named. It may hold a URL's secrets.
+    below: str = ""  # Its path inside the folder or glob that found it. A file that is named itself has none.
+
+
+@dataclass(frozen=True)
+class Use:
+    """What files are listed for, which decides those that are left out."""
+
+    is_scored: bool = False  # They are to be scored or translated, not trained on.
+    own: tuple[str | Path, ...] = ()  # The folders that padless writes, which may lie inside one of data.
+    held_out: frozenset[str] = frozenset()  # The identities of the files that the run is scored on.
+    begun_with: frozenset[str] = frozenset()  # The places of the files that a resumed run has read.
+
+
+TRAINING = Use()
+SCORING = Use(is_scored=True)
 
 
 def from_python(data: Any) -> tuple[list[str], list[Input]]:
@@ -53,26 +75,47 @@ def from_python(data: Any) -> tuple[list[str], list[Input]]:
     return ["-"], [Input("data", "data", rows=data)]
 
 
-def expand(paths: Sequence[str], own: Collection[Path] = (), targets: Sequence[str] | None = None) -> list[Input]:
-    """In the order given, and sorted inside each folder or glob. Our `own` folders may lie inside one of data."""
+def expand(
+    paths: Sequence[str], own: Collection[Path] = (), targets: Sequence[str] | None = None, use: Use = TRAINING
+) -> list[Input]:
+    """The files to read: in the order given, and sorted inside each folder or glob."""
+    use = replace(use, own=(*use.own, *own))
+    files = _data_files(paths, use)
+    if not use.is_scored:
+        note_missing_shards(files)
     if targets:
-        return _with_targets(expand(paths, own), expand(targets, own))
-    skipped = {str(folder.resolve()) for folder in own}
+        files = _with_targets(files, _data_files(targets, use))
+    return without_held_out(files, use)
+
+
+def identity_of(name: str | Path) -> str:
+    """One spelling for all the names of a file or folder."""
+    name = os.fspath(name).removeprefix("file://")
+    if not is_url(name):
+        return str(Path(name).expanduser().resolve())
+    scheme, _, path = name.partition("://")
+    return f"{_SCHEMES.get(scheme, scheme)}://{path.strip('/')}"
+
+
+def identities_in(paths: Sequence[str]) -> set[str]:
+    """Of all the files that `paths` name. A path that cannot be listed is reported by whoever reads it."""
+    found: set[str] = set()
+    for path in _spelled_out(paths):
+        with suppress(UserError):
+            found.update(file.identity for file in _listing(path, ()))
+    return found
+
+
+def _data_files(paths: Sequence[str], use: Use) -> list[Input]:
+    listing = partial(_listing, own=tuple(f"{identity_of(folder)}/" for folder in use.own))
     found: dict[str, Input] = {}
-
-    def listing(path: str) -> dict[str, Input]:
-        return _remote(path) if is_url(path) else _local(path, skipped)
-
-    for path in by_their_indexes([name for pattern in paths for name in _spelled_out(pattern)]):
-        listed = paired(listing(path), listing)
-        if not listed:
+    for path in _spelled_out(paths):
+        files = data_among(paired(listing(path), listing), use)
+        if not files:
             raise UserError(f"{path}: holds no file of data. Name a file, or a folder of them.")
-        kept = {id(file) for file in without_papers(list(listed.values()))}
-        for identity, file in listed.items():
-            if identity in found:
+        for file in files:
+            if found.setdefault(file.identity, file) is not file:
                 raise UserError(f"{file.name}: this file is named twice, which would train it twice. Name it once.")
-            if id(file) in kept:
-                found[identity] = file
     return list(found.values())
 
 
@@ -93,43 +136,96 @@ def _with_targets(sources: list[Input], targets: list[Input]) -> list[Input]:
     ]
 
 
-def _spelled_out(pattern: str) -> Iterable[str]:
+def _spelled_out(patterns: Sequence[str]) -> Iterator[str]:
+    return by_their_indexes([name for pattern in patterns for name in _without_braces(pattern)])
+
+
+def _without_braces(pattern: str) -> Iterable[str]:
     """`part-{00..07}.jsonl` or `{a,b}.csv`. A real name may hold braces, so it is tried first."""
     if not re.search(r"\{.*(\.\.|,).*\}", pattern) or os.path.lexists(pattern):
         return [pattern]
+    # Counted first, because braceexpand holds each range in memory.
+    if math.prod(map(_choices, re.findall(r"\{([^{}]*)\}", pattern))) > _MOST_NAMES:
+        raise UserError(f"{pattern}: stands for over {_MOST_NAMES:,} files. Check its range, or name their folder.")
     try:
         return braceexpand(pattern, escape=False)
     except ValueError:
         raise UserError(f"{pattern}: no such file, and its braces do not pair up. Check the path.") from None
 
 
-def _local(name: str, skipped: set[str]) -> dict[str, Input]:
-    """By real path."""
-    if name == "-":
-        return {name: Input("standard input", name, open=lambda: nullcontext(sys.stdin.buffer))}
+def _choices(inside_braces: str) -> float:
+    numbers = re.fullmatch(r"(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?", inside_braces)
+    if numbers:
+        first, last, step = map(float, numbers.groups("1"))
+        return 1 + abs(last - first) / max(1, step)
+    letters = re.match(r"(\w)\.\.(\w)", inside_braces)
+    return 1 + (abs(ord(letters[1]) - ord(letters[2])) if letters else inside_braces.count(","))
+
+
+def _listing(path: str, own: tuple[str, ...]) -> list[Input]:
+    """Every file that `path` names, but for hidden ones and those in padless's folders. `own` each end in a slash."""
+    if path == "-":
+        return [Input("standard input", path, open=lambda: nullcontext(sys.stdin.buffer), identity=path)]
+    if f"{identity_of(path)}/".startswith(own):
+        raise UserError(f"{path}: lies in a folder that padless writes. Keep the data apart from --out.")
+    if not is_url(path):
+        files = _local(path, own)
+    else:
+        with reaching(path, "fetched"):
+            files = _on_the_web(path) if path.startswith(("http:", "https:")) else _remote(path)
+    return [file for file in files if not file.identity.startswith(own)]
+
+
+def _is_ours(names: Collection[str]) -> bool:
+    """Whether a folder that holds these names is a store or a run."""
+    return MARKER in names or all(name in names for name in _RUN_FILES)
+
+
+def _lies_in_ours(root: str, below: str, is_ours: Callable[[str], bool]) -> bool:
+    """Whether any folder from `root`, which is empty or ends in a slash, down to the file is a store or a run."""
+    folders = below.split("/")[:-1]
+    return any(is_ours(root + "/".join(folders[:depth])) for depth in range(len(folders) + 1))
+
+
+def _fixed_part(pattern: str) -> str:
+    """The folders of a glob that come before its first wildcard, each with its slash."""
+    return "".join(f"{part}/" for part in takewhile(lambda part: not glob.has_magic(part), pattern.split("/")[:-1]))
+
+
+def _local(name: str, own: tuple[str, ...]) -> list[Input]:
     path = Path(name).expanduser()
-    if any(path.resolve().is_relative_to(folder) for folder in skipped):
-        raise UserError(f"{name}: lies in a folder that padless writes. Keep the data apart from --out.")
     if path.is_fifo():
-        return {name: Input(name, place_of(name), open=partial(open, path, "rb"))}
-    # A real name may hold brackets, so it is tried before globbing.
-    matches = [str(path)] if path.exists() else sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
-    if not matches:
-        siblings = (str(other) for other in path.parent.glob("*"))
-        raise UserError(f"{name}: no such file or folder. Check the path.{suggestion(str(path), siblings)}")
+        return [Input(name, place_of(name), open=partial(open, path, "rb"), identity=name)]
+    if path.exists():  # A real name may hold brackets, so it is tried before globbing.
+        root, matches = os.path.join(path, ""), [str(path)]  # noqa: PTH118
+    else:
+        root, matches = _fixed_part(path.as_posix()), sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
+        if not matches:
+            siblings = (str(other) for other in path.parent.glob("*"))
+            raise UserError(f"{name}: no such file or folder. Check the path.{suggestion(str(path), siblings)}")
+        is_ours = cache(lambda folder: _is_ours(os.listdir(folder or ".")))  # noqa: PTH208
+        matches = [match for match in matches if not _lies_in_ours(root, Path(match[len(root) :]).as_posix(), is_ours)]
+
     here, found = Path.cwd(), dict[str, Input]()
     for match in matches:
-        for file, real, status in _below(match, os.path.realpath(match), skipped):
-            # The time of the last change of status catches an edit that put the time of modification back.
-            stamp = f"{status.st_mtime_ns} {status.st_ctime_ns}"
+        for file, real, status in _below(match, os.path.realpath(match), own):
             place = os.path.join(here, file)  # noqa: PTH118
-            entry = Input(file.removeprefix("./"), place, status.st_size, stamp, partial(open, place, "rb"))
+            entry = Input(
+                name=file.removeprefix("./"),
+                place=place,
+                size=status.st_size,
+                # The time of the last change of status catches an edit that put the time of modification back.
+                stamp=f"{status.st_mtime_ns} {status.st_ctime_ns}",
+                open=partial(open, place, "rb"),
+                identity=real,
+                below=file[len(root) :].replace(os.sep, "/"),
+            )
             if found.setdefault(real, entry).place != place:
                 raise UserError(f"{file}: is {found[real].name} again, which would train it twice. Remove the link.")
-    return found
+    return list(found.values())
 
 
-def _below(path: str, real: str, skipped: set[str]) -> Iterator[tuple[str, str, os.stat_result]]:
+def _below(path: str, real: str, own: tuple[str, ...]) -> Iterator[tuple[str, str, os.stat_result]]:
     """On strings, since `Path` would take seconds over 100,000 files."""
     try:
         status = os.stat(path)  # noqa: PTH116
@@ -139,42 +235,63 @@ def _below(path: str, real: str, skipped: set[str]) -> Iterator[tuple[str, str, 
         yield path, real, status
     elif not stat.S_ISDIR(status.st_mode):
         raise UserError(f"{path}: is a pipe, a device or a broken link. Put a regular file in its place.")
-    elif real not in skipped and not Path(path, MARKER).exists():
+    elif f"{real}/" not in own:
         with os.scandir(path) as entries:
             listed = sorted((entry.name, entry.path, entry.is_symlink()) for entry in entries)
+        if _is_ours([name for name, _, _ in listed]):
+            return
         for name, inner, is_link in listed:
-            if not name.startswith(".") and name != "__MACOSX":
-                yield from _below(inner, os.path.realpath(inner) if is_link else f"{real}{os.sep}{name}", skipped)
+            if not is_hidden(name):
+                yield from _below(inner, os.path.realpath(inner) if is_link else f"{real}{os.sep}{name}", own)
 
 
-def _remote(url: str) -> dict[str, Input]:
+def _on_the_web(url: str) -> list[Input]:
+    import aiohttp
     import fsspec
 
-    shown, scheme = place_of(url), url.partition(":")[0]
-    with reaching(url, "fetched"):
-        if scheme in ("http", "https"):
-            import aiohttp
-
-            # One request for the whole file, as not every server gives ranges. aiohttp would end it after five minutes.
-            session = {"timeout": aiohttp.ClientTimeout(sock_connect=60, sock_read=300), "trust_env": True}
-            system = fsspec.filesystem(scheme, client_kwargs=session, encoded="%" in url)
-            return {url: _remote_file(shown, system.info(url), partial(system.open, url, block_size=0))}
-        system, path = fsspec.core.url_to_fs(url)
-        system.invalidate_cache()
-        found = {}
-        for root, about in (
-            {path: system.info(path)} if system.exists(path) else system.glob(path, detail=True)
-        ).items():
-            for file, info in sorted(
-                ({root: about} if about["type"] == "file" else system.find(root, detail=True)).items()
-            ):
-                if "/." not in file[len(root) :] and not file.endswith("/"):
-                    name = shown if file == path else place_of(system.unstrip_protocol(file))
-                    found[name] = _remote_file(name, info, partial(system.open, file))
-        if not found:
-            system.info(path)  # Raises with the reason, which `exists` keeps to itself.
-        return found
+    # aiohttp would end a request after five minutes.
+    session = {"timeout": aiohttp.ClientTimeout(sock_connect=60, sock_read=300), "trust_env": True}
+    system = fsspec.filesystem(url.partition(":")[0], client_kwargs=session, encoded="%" in url)
+    name = place_of(url)
+    info = retried(name, partial(system.info, url), was_reached=False)
+    opener = partial(HttpDownload, system, url, name, info)
+    return [Input(name, name, info.get("size") or 0, stamp_of(info), opener, identity=identity_of(url))]
 
 
-def _remote_file(name: str, info: dict[str, Any], opener: Callable[[], Any]) -> Input:
-    return Input(name, name, info.get("size") or 0, stamp_of(info), opener)
+def _remote(url: str) -> list[Input]:
+    import fsspec
+
+    system, path = fsspec.core.url_to_fs(url)
+    system.invalidate_cache()
+    if system.exists(path):
+        root, matches = f"{path.rstrip('/')}/", {path: system.info(path)}
+    else:
+        root, matches = _fixed_part(path), system.glob(path, detail=True)
+    if not matches:
+        system.info(path)  # Raises with the reason, which `exists` keeps to itself.
+
+    infos: dict[str, dict[str, Any]] = {}
+    names: dict[str, set[str]] = {}  # In each folder that has been listed.
+    for match, info in matches.items():
+        inside = {} if info["type"] == "file" else system.find(match, detail=True)
+        infos |= {match: info} if info["type"] == "file" else dict(sorted(inside.items()))
+        for file in inside:
+            folder, _, name = file.rpartition("/")
+            names.setdefault(folder, set()).add(name)
+
+    @cache
+    def is_ours(folder: str) -> bool:
+        folder = folder.rstrip("/")
+        return _is_ours(names.get(folder) or [name.rpartition("/")[2] for name in system.ls(folder, detail=False)])
+
+    files = []
+    for file, info in infos.items():
+        below = file[len(root) :]
+        if file.endswith("/") or any(map(is_hidden, below.split("/"))):
+            continue
+        if not (below and _lies_in_ours(root, below, is_ours)):
+            name = place_of(system.unstrip_protocol(file) if below else url)
+            opener = partial(Download, system, file, name, info)
+            size = info.get("size") or 0
+            files.append(Input(name, name, size, stamp_of(info), opener, identity=identity_of(name), below=below))
+    return files

@@ -8,9 +8,10 @@ from typing import Any
 import pyarrow as pa
 
 from padless.config.options import ReadOptions
-from padless.errors import RecordError, cause
+from padless.errors import RecordError, UserError, cause
+from padless.readers.expansion import GuardedArrowFile, decoded_bytes, row_group_bytes
 from padless.readers.record import MB, Record, Unreadable, tidy, too_deep
-from padless.readers.streams import FREE_EXPANSION, too_expansive
+from padless.readers.streams import bounded
 
 _ROWS = 256  # Turned into Python objects at a time, or fewer if they are large.
 
@@ -18,48 +19,67 @@ _ROWS = 256  # Turned into Python objects at a time, or fewer if they are large.
 def read_columns(file: Any, parquet: bool, options: ReadOptions, known: Collection[str]) -> Iterator[Record]:
     """Only the columns that we look for are read; the others appear by name alone."""
     try:
-        schema, batches = _parquet(file, options, known) if parquet else _arrow(file)
+        schema, batches = _parquet(file, options, known) if parquet else _arrow(file, options, known)
         blank, lines = dict.fromkeys(schema.names), count(1)
         wanted = [name for name in schema.names if tidy(name) in known]
         types = {name: schema.field(name).type for name in wanted}
         for batch in batches:
-            batch = batch.select(wanted)
-            batch.validate(full=True)
-            for start in range(0, batch.num_rows, _ROWS):
-                for row in batch.slice(start, _ROWS).to_pylist():
-                    row = {name: _typed(value, types[name]) for name, value in row.items()}
-                    yield _record(next(lines), blank | row, options, known, drop_nulls=False)
-    except Unreadable:
+            for row in batch.select(wanted).to_pylist():
+                row = {name: _typed(value, types[name]) for name, value in row.items()}
+                yield _record(next(lines), blank | row, options, known, drop_nulls=False)
+    except (Unreadable, UserError):
         raise
-    except Exception as error:  # Arrow's own, and a remote driver's.
+    except Exception as error:  # Arrow's own.
         kind = "Parquet" if parquet else "Arrow"
         raise Unreadable(f"this is not a whole {kind} file ({cause(error)}). Fetch or save it again.") from None
+
+
+def _rows_at_once(rows: int, size: int) -> int:
+    return min(_ROWS, 1 + rows * MB // max(1, size))
 
 
 def _parquet(file: Any, options: ReadOptions, known: Collection[str]) -> tuple[Any, Iterator[Any]]:
     import pyarrow.parquet
 
     # With a buffer, and nothing read ahead, memory follows the size of a page and not that of a row group.
-    table = pyarrow.parquet.ParquetFile(file, buffer_size=MB, pre_buffer=False)
+    table = pyarrow.parquet.ParquetFile(file, buffer_size=MB, pre_buffer=False, page_checksum_verification=True)
     names = [name for name in table.schema_arrow.names if tidy(name) in known] or table.schema_arrow.names[:1]
+    leaves = [leaf for leaf, path in enumerate(table.reader.column_paths) if path[0] in names]
 
-    def batches() -> Iterator[Any]:
+    def groups() -> Iterator[tuple[tuple[int, int], int, int]]:
+        packed = 0
         for number in range(table.num_row_groups):
             group = table.metadata.row_group(number)
-            packed = sum(group.column(column).total_compressed_size for column in range(group.num_columns))
-            if group.total_byte_size > max(FREE_EXPANSION, options.max_expansion * packed):
-                raise too_expansive(options.max_expansion)
-            rows = min(_ROWS, 1 + group.num_rows * MB // max(1, group.total_byte_size))
+            packed += sum(group.column(leaf).total_compressed_size for leaf in range(group.num_columns))
+            size = row_group_bytes(file, table.metadata, number, leaves, options.max_expansion)
+            yield (number, _rows_at_once(group.num_rows, size)), size, packed
+
+    def batches() -> Iterator[Any]:
+        for number, rows in bounded(groups(), options.max_expansion):
             yield from table.iter_batches(rows, [number], names, use_threads=False)
 
     return table.schema_arrow, batches()
 
 
-def _arrow(file: Any) -> tuple[Any, Iterator[Any]]:
+def _arrow(file: Any, options: ReadOptions, known: Collection[str]) -> tuple[Any, Iterator[Any]]:
     is_stream = file.read(6) != b"ARROW1"
     file.seek(0)
-    reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
-    return reader.schema, iter(reader) if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+    guarded = GuardedArrowFile(file, options.max_expansion)
+    reader = pa.ipc.open_stream(guarded) if is_stream else pa.ipc.open_file(guarded)
+    names = [name for name in reader.schema.names if tidy(name) in known]
+
+    def sized() -> Iterator[tuple[tuple[Any, int], int, int]]:
+        for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+            batch = batch.select(names)
+            batch.validate(full=True)
+            size = sum(map(decoded_bytes, batch.columns))
+            yield (batch, _rows_at_once(batch.num_rows, size)), size, guarded.taken
+
+    def batches() -> Iterator[Any]:
+        for batch, rows in bounded(sized(), options.max_expansion):
+            yield from (batch.slice(start, rows) for start in range(0, batch.num_rows, rows))
+
+    return reader.schema, batches()
 
 
 def _typed(value: Any, kind: Any) -> Any:

@@ -1,18 +1,17 @@
-"""Sentence pairs from two line-aligned files, or from one with a tab in each line."""
+"""Sentence pairs from two line-aligned files, and the names under which a table holds its two sides."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice, zip_longest
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from itertools import chain, zip_longest
 
-from padless.config.options import ReadOptions
-from padless.errors import RecordError, UserError
-from padless.readers.record import Record, Unreadable, tidy
+from padless.errors import UserError
+from padless.readers.record import Record, tidy
 
 SIDES = (("source", "target"), ("src", "tgt"), ("src", "trg"))
-# Sentences begin with quotes, so those are text unless they are doubled inside, as a spreadsheet writes them.
-_QUOTED, _ALWAYS_QUOTED = re.compile(r'"[^"]*(""[^"]*)+"'), re.compile(r'"[^"]*(""[^"]*)*"')
-_QUOTING_WITHIN = 30  # Lines. Where every cell of these is in quotes, a program put them there.
+_LANGUAGE = re.compile(r"(?P<language>[a-z]+)([-_](?P<script>[a-z]{4}))?([-_](?!id)[a-z]{2})?")
 
 
 def aligned(sources: Iterable[Record], targets: Iterable[Record], names: tuple[str, str]) -> Iterator[Record]:
@@ -33,30 +32,53 @@ def aligned(sources: Iterable[Record], targets: Iterable[Record], names: tuple[s
         yield Record(source.line, source.size + target.size, {"source": source.content, "target": target.content})
 
 
-def tabbed(lines: Iterator[tuple[int, str]], options: ReadOptions) -> Iterator[Record]:
-    """A first line that names both sides, or both languages, is a header."""
-    chosen = ((options.source_lang, options.target_lang), (options.prompt_field, options.answer_field))
-    named = [*SIDES, *((tidy(source), tidy(target)) for source, target in chosen if source and target)]
-    header: list[str] | None = None  # Empty once a pair has come before any.
-    names = ["source", "target"]
-    head = list(islice(lines, _QUOTING_WITHIN))
-    firsts = (cell for _, line in head if line.strip() for cell in line.split("\t"))
-    quoted = _ALWAYS_QUOTED if all(map(_ALWAYS_QUOTED.fullmatch, firsts)) else _QUOTED
-    for number, line in chain(head, lines):
-        if not line.strip() or (cells := line.removeprefix("\ufeff").split("\t")) == header:
-            continue
-        words = [] if header else [tidy(cell.strip('"')) for cell in cells]
-        if sides := next((sides for sides in named if sides[0] in words and sides[1] in words), None):
-            if header is not None:
-                raise Unreadable("this is a header, and lines above it were read as pairs. Remove those.", number)
-            roles = {} if options.prompt_field else dict(zip(sides, names, strict=True))
-            header, names = cells, [roles.get(word, word) for word in words]
-            quoted = _ALWAYS_QUOTED if cells[0][:1] == '"' else quoted
-        elif len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
-            fault = f"this line has {len(cells) - 1} tabs, not {len(names) - 1}. Give source, tab and target"
-            yield Record(number, len(line), RecordError(f"{fault}, or two files with --source and --target"))
-        else:
-            header = header or []
-            if not options.literal_quotes:
-                cells = [cell[1:-1].replace('""', '"') if quoted.fullmatch(cell) else cell for cell in cells]
-            yield Record(number, len(line), dict(zip(names, cells, strict=False)))
+def language_columns(names: Iterable[str]) -> list[str]:
+    """Those that name a language, as `en`, `pt-BR`, `deu_Latn` and `English` do. Beside two such, `id` is a number."""
+    found = [name for name in names if is_language(name)]
+    return [name for name in found if tidy(name) != "id"] if len(found) > 2 else found
+
+
+def is_language(name: str) -> bool:
+    parts = _LANGUAGE.fullmatch(tidy(name))
+    if parts and parts["script"]:
+        return parts["script"] in _subtags("script") and len(parts["language"]) <= 3
+    return bool(parts and parts["language"] in _languages())
+
+
+@cache
+def _subtags(kind: str) -> dict[str, list[str]]:
+    """The names of each code in IANA's registry."""
+    from langcodes.registry_parser import parse_registry
+
+    return {tidy(entry["Subtag"]): entry["Description"] for entry in parse_registry() if entry["Type"] == kind}
+
+
+@cache
+def _languages() -> set[str]:
+    """The codes and English names of those with a two-letter code. Nearly any three letters are some other's code."""
+    import langcodes
+
+    names = set()
+    for code, descriptions in _subtags("language").items():
+        if len(code) == 2:
+            names |= {code, *map(tidy, descriptions)}
+            language = langcodes.Language.make(code)
+            with suppress(LookupError):
+                names |= {language.to_alpha3(), language.to_alpha3(variant="B")}
+    return names
+
+
+class WithLanguages(Collection[str]):
+    """The fields to look for in parallel text: the known ones, and any that is named for a language."""
+
+    def __init__(self, known: Collection[str]) -> None:
+        self._known = known
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._known or is_language(str(name))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._known)
+
+    def __len__(self) -> int:
+        return len(self._known)

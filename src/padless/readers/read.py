@@ -11,15 +11,16 @@ from typing import Any, TypeVar
 from padless.config.options import ReadOptions
 from padless.errors import RecordError, UserError, cause
 from padless.files.inputs import Input
-from padless.readers import columns, json_text, megatron, parallel, streams, tables, text, tfrecord
+from padless.readers import columns, json_text, megatron, mindrecord, parallel, streams, tabbed, tables, text, tfrecord
 from padless.readers.record import Record, Unreadable, check_size, malformed
 
-_SUFFIX = re.compile(r"\.(\w+?)(\.(gz|gzip|zst|zstd|bz2|xz))?$")
+_SUFFIX = re.compile(r"\.(\w+?)(?:(?<=mindrecord)\d+)?(\.(gz|gzip|zst|zstd|bz2|xz))?$")
 _BY_SUFFIX = {
     **dict.fromkeys(("json", "jsonl", "ndjson", "jsonlines"), "json"),
     **dict.fromkeys(("txt", "text", "md"), "text"),
     **dict.fromkeys(("arrow", "feather"), "arrow"),
     **dict.fromkeys(("tfrecord", "tfrecords"), "tfrecord"),
+    "mindrecord": "mindrecord",
     **{name: name for name in ("csv", "tsv", "parquet")},
 }
 _BY_MAGIC = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
@@ -27,6 +28,12 @@ _NOT_DATA = {
     rb"PK\x03\x04": "is a ZIP archive, a workbook or a Word file. Unpack it, or save it as CSV or text.",
     rb"(?s).{257}ustar(\x0000|  \x00)": "is a tar archive. Unpack it, and name its folder.",
     rb"%PDF-\d": "is a PDF. Extract its text first.",
+    rb"7z\xbc\xaf\x27\x1c|Rar!\x1a\x07": "is a 7-Zip or RAR archive. Unpack it, and name its folder.",
+    rb"\x04\x22\x4d\x18|\xff\x06\0\0sNaPpY": "is packed with LZ4 or Snappy. Unpack it, or pack it with gzip or zstd.",
+    rb"SQLite format 3\0": "is an SQLite database. Export it as CSV; of MindRecord, name the file beside this index.",
+    rb"\x93NUMPY|\x89HDF\r\n|Obj\x01|\xd0\xcf\x11\xe0": (
+        "is a NumPy, HDF5, Avro or old Office file. Save its records as JSONL, CSV or Parquet."
+    ),
     rb"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`.",
 }
 JSON_AS_TEXT = "text files that begin like JSON records"
@@ -39,7 +46,8 @@ class Reader:
 
     def __init__(self, options: ReadOptions, known: Collection[str], *, pairs: bool = False) -> None:
         """`known` holds the fields to look for. With `pairs`, each line of text or TSV is a source and its target."""
-        self._options, self._known, self._pairs = options, known, pairs
+        self._options, self._pairs = options, pairs
+        self._known = parallel.WithLanguages(known) if pairs else known
         self.formats: Counter[str] = Counter()
         self.notes: Counter[str] = Counter()
 
@@ -77,7 +85,7 @@ class Reader:
             return columns.read_rows(source.rows, options, self._known)
         try:
             file = stack.enter_context(source.open())
-        except Exception as error:  # Each remote driver has exceptions of its own.
+        except OSError as error:
             raise Unreadable(f"cannot be opened ({cause(error)}). Check the path and its permissions.") from None
         if source.tokens and source.tokens.open:
             self.formats["Megatron"] += 1
@@ -96,6 +104,11 @@ class Reader:
         if kind == "tfrecord" or tfrecord.is_tfrecord(head):
             self.formats["TFRecord"] += 1
             return tfrecord.read_tfrecord(streams.ChunkFile(chunks), options)
+        if mindrecord.is_mindrecord(head):
+            self.formats["MindRecord"] += 1
+            return mindrecord.read_mindrecord(streams.ChunkFile(chunks), options, self._known)
+        if kind == "mindrecord":
+            raise Unreadable("has no MindRecord header. Write it again, unencrypted, and end with `commit()`.")
         if kind in ("parquet", "arrow"):
             self.formats[kind] += 1
             if compressed or not _rewound(file):
@@ -115,13 +128,13 @@ class Reader:
         kind = "json" if kind == "jsonl" or (kind is None and like_json) else kind or "text"
         self.formats[kind] += 1
         if kind == "json":
-            return json_text.read_json(texts, options)
+            return json_text.read_json(texts, options, self._known)
         if kind != "csv" and self._pairs:
-            return parallel.tabbed(text.lines(texts, options), options)
+            return tabbed.read_pairs(text.lines(texts, options), options, self.notes)
         if kind == "text":
             self.notes[JSON_AS_TEXT] += like_json and not options.format
             return text.documents(texts, options, self.notes)
-        return tables.read_table(text.lines(texts, options), options, self._known, self.notes)
+        return tables.read_table(texts, options, self._known, self.notes)
 
 
 def _rewound(file: Any) -> bool:

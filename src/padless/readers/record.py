@@ -23,6 +23,7 @@ class Record(NamedTuple):
     size: int  # In characters or bytes.
     content: str | dict[str, Any] | RecordError  # JSON stays text until a worker parses it.
     item: int | None = None  # Its number in a JSON array, which may be all on one line.
+    field: str | None = None  # What its JSON stands for, in a file of bare texts or bare lists of messages.
 
     def where(self) -> dict[str, int]:
         return {"line": self.line} | ({"record": self.item} if self.item else {})
@@ -31,9 +32,14 @@ class Record(NamedTuple):
         if isinstance(self.content, RecordError):
             raise self.content
         found = parse_json(self.content, max_depth) if isinstance(self.content, str) else self.content
-        if not isinstance(found, dict):
-            raise RecordError('this record is not a JSON object. Write each as one, such as {"text": "..."}')
-        return found
+        if isinstance(found, dict):
+            return found
+        if self.field and isinstance(found, str if self.field == "text" else list):
+            return {self.field: found}
+        raise RecordError(
+            'this record is not a JSON object. Write each as one, such as {"text": "..."} (from pandas: '
+            'to_json(orient="records", lines=True))'
+        )
 
 
 def malformed(name: str, entry: dict[str, Any]) -> UserError:
@@ -41,11 +47,11 @@ def malformed(name: str, entry: dict[str, Any]) -> UserError:
     return UserError(f"{name}:{entry['line']}: {item}{entry['detail']}, or pass --on-error skip.")
 
 
-def check_size(size: int, line: int, options: ReadOptions) -> None:
+def check_size(size: int, line: int | None, options: ReadOptions) -> None:
     if size > options.max_record_mb * MB:
         raise Unreadable(
             f"this record is larger than {options.max_record_mb} MB. Split it (in plain text: --text-unit line or "
-            "paragraph), or raise --max-record-mb.",
+            'paragraph; from pandas: to_json(orient="records", lines=True)), or raise --max-record-mb.',
             line,
         )
 
@@ -85,7 +91,12 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique)
+def _constant(word: str) -> float | None:
+    """pandas holds an empty field as NaN, and Python's `json` writes it so."""
+    return None if word == "NaN" else float(word)
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique, parse_constant=_constant)
 
 
 def tidy(name: Any) -> str:

@@ -6,17 +6,20 @@ import io
 import lzma
 import re
 import sys
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any, TypeVar
 
-from padless.errors import cause
+from padless.errors import UserError, cause
 from padless.readers.record import MB, Unreadable
+from padless.readers.tfrecord import is_tfrecord
 
 CHUNK = 2**18
 FREE_EXPANSION = 64 * MB  # However well it is compressed, this much is read: a short file may repeat itself.
 
 Chunk = TypeVar("Chunk", str, bytes)
+Item = TypeVar("Item")
 
 
 def _zstd(stream: Any) -> Any:
@@ -28,11 +31,35 @@ def _zstd(stream: Any) -> Any:
     return zstd.open(stream, options={zstd.DecompressionParameter.window_log_max: 31})
 
 
-_COMPRESSIONS: dict[str, tuple[re.Pattern[bytes], Callable[[Any], Any]]] = {
-    "gzip": (re.compile(rb"\x1f\x8b"), gzip.open),
-    "zstd": (re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"), _zstd),
-    "bz2": (re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"), bz2.open),
-    "xz": (re.compile(rb"\xfd7zXZ\x00"), lzma.open),
+def _is_zlib(head: bytes) -> bool:
+    """Text may begin as zlib does, with `x^`, so only what TensorFlow packs so is taken for it."""
+    try:
+        return is_tfrecord(zlib.decompressobj().decompress(head, 16))
+    except zlib.error:
+        return False
+
+
+def _inflated(stream: Any) -> Iterator[bytes]:
+    """The standard library has no file object for zlib. Streams that were joined by `cat` follow each other."""
+    packed = stream.read(CHUNK)
+    while packed:
+        inflater = zlib.decompressobj()
+        while not inflater.eof:
+            chunk = inflater.decompress(packed, CHUNK)
+            if chunk:
+                yield chunk
+            elif not (packed or inflater.eof):
+                raise EOFError("it ends too early")
+            packed = inflater.unused_data or inflater.unconsumed_tail or stream.read(CHUNK)
+
+
+# Whether a file's first bytes are of each kind, and what opens it.
+_COMPRESSIONS: dict[str, tuple[Callable[[bytes], Any], Callable[[Any], Any]]] = {
+    "gzip": (re.compile(rb"\x1f\x8b\x08").match, gzip.open),
+    "zstd": (re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18").match, _zstd),
+    "bz2": (re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)").match, bz2.open),
+    "xz": (re.compile(rb"\xfd7zXZ\x00").match, lzma.open),
+    "zlib": (_is_zlib, lambda stream: ChunkFile(_inflated(stream))),
 }
 
 
@@ -49,11 +76,12 @@ def gather(chunks: Iterator[Chunk], size: int) -> list[Chunk]:
 def unpacked(file: Any, max_expansion: int) -> tuple[bytes, Iterator[bytes], bool]:
     """The first bytes, all the chunks, and whether the file was compressed. Its content tells that, not its name."""
     head, chunks = _peeked(_chunks(file, "reading it failed ({}). Run again: finished shards are kept."))
-    for name, (magic, opener) in _COMPRESSIONS.items():
-        if magic.match(head):
+    for name, (is_packed_so, opener) in _COMPRESSIONS.items():
+        if is_packed_so(head):
             source = ChunkFile(chunks)
             grown = _chunks(opener(source), f"this is not whole {name} data ({{}}). Fetch or pack the file again.")
-            return *_peeked(_bounded(grown, source, max_expansion)), True
+            sized = ((chunk, len(chunk), source.taken) for chunk in grown)
+            return *_peeked(bounded(sized, max_expansion)), True
     return head, chunks, False
 
 
@@ -66,7 +94,7 @@ def _chunks(file: Any, failure: str) -> Iterator[bytes]:
     try:
         while chunk := file.read(CHUNK):
             yield chunk
-    except Unreadable:
+    except (Unreadable, UserError):
         raise
     except Exception as error:  # Each decompressor and each remote driver has exceptions of its own.
         raise Unreadable(failure.format(cause(error))) from None
@@ -76,14 +104,18 @@ def too_expansive(max_expansion: int) -> Unreadable:
     return Unreadable(f"it expands to over {max_expansion} times its size. If it should, raise --max-expansion.")
 
 
-def _bounded(chunks: Iterable[bytes], source: "ChunkFile", max_expansion: int) -> Iterator[bytes]:
-    """Chunks are held back while the file is past the limit, so that a refusal waits for no tokenizer."""
-    held: list[bytes] = []
-    size = waiting = 0
-    for chunk in chunks:
-        held.append(chunk)
-        size, waiting = size + len(chunk), waiting + len(chunk)
-        if size <= max_expansion * source.taken:
+def bounded(parts: Iterable[tuple[Item, int, int]], max_expansion: int) -> Iterator[Item]:
+    """The parts of a file, given each with its expanded size and the bytes of the file that are taken so far.
+
+    They are held back while the file is past the limit, so that a refusal waits for no tokenizer.
+    """
+    held: list[Item] = []
+    expanded = waiting = 0
+    for part, size, taken in parts:
+        held.append(part)
+        expanded += size
+        waiting += size
+        if expanded <= max_expansion * taken:
             yield from held
             held, waiting = [], 0
         elif waiting > FREE_EXPANSION:

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from typing import Any
@@ -10,23 +10,59 @@ from typing import Any
 from padless.config.options import ReadOptions
 from padless.errors import RecordError
 from padless.readers.headers import DELIMITERS, find_header
-from padless.readers.record import Record, Unreadable, check_size
+from padless.readers.record import MB, Record, Unreadable, check_size
+from padless.readers.text import lines
 
 TITLE_LINES = "lines above a header, left out"
 REPEATED_HEADERS = "repeated headers, left out"
 SPACED = "tables in which the space after each delimiter was left out"
 JOINED = "rows in which a quote joins lines that could each be a row"
-_HEADER_WITHIN = 30
+HEADER_WITHIN = 30
 _CR = "\ud800"  # Stands for a CR, which `csv` would take for a line end. Decoded text holds no lone surrogate.
 _QUOTES = 'Double each " inside a quoted cell, pass --literal-quotes if no cell is quoted'
 
 
+class _Text:
+    """A table's text in chunks, which can look ahead for the end of a quoted cell.
+
+    `csv` takes four bytes a character, so a quote that is never closed must not reach it.
+    """
+
+    def __init__(self, chunks: Iterator[str]) -> None:
+        self._chunks = chunks
+        self._ahead: deque[str] = deque()
+        self._current = ""
+
+    def __iter__(self) -> Iterator[str]:
+        for chunk in self._chunks:
+            self._ahead.append(chunk)
+            while self._ahead:
+                self._current = self._ahead.popleft()
+                yield self._current
+
+    def has_quote_within(self, size: int) -> bool:
+        """Whether a quote that is not doubled comes in about the next `size` characters."""
+        if any(map(_has_lone_quote, (self._current, *self._ahead))):
+            return True
+        for chunk in self._chunks:
+            self._ahead.append(chunk)
+            size -= len(chunk)
+            if _has_lone_quote(chunk) or size < 0:
+                return size >= 0
+        return False
+
+
+def _has_lone_quote(text: str) -> bool:
+    return '"' in text.replace('""', "")
+
+
 def read_table(
-    lines: Iterator[tuple[int, str]], options: ReadOptions, known: Collection[str], notes: Counter[str]
+    chunks: Iterator[str], options: ReadOptions, known: Collection[str], notes: Counter[str]
 ) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)  # Our own limit is on the row.
-    texts = (line.removeprefix("\ufeff").replace("\r", _CR) for _, line in lines)
-    head = list(islice(texts, _HEADER_WITHIN))
+    text = _Text(chunks)
+    texts = (line.removeprefix("\ufeff").replace("\r", _CR) for _, line in lines(text, options))
+    head = list(islice(texts, HEADER_WITHIN))
     if not any(map(str.strip, head)):
         head += islice(filter(str.strip, texts), 1)
         if not any(map(str.strip, head)):
@@ -47,7 +83,16 @@ def read_table(
         nonlocal size
         for line in chain(head[place + 1 :], texts):
             taken.append(line)
-            check_size(size := size + len(line) + 1, first, options)
+            megabytes_before = size // MB
+            size += len(line) + 1
+            check_size(size, first, options)
+            is_long_cell = len(taken) > HEADER_WITHIN and size // MB > megabytes_before
+            if is_long_cell and not text.has_quote_within(options.max_record_mb * MB):
+                raise Unreadable(
+                    f"a quote opens here and is not closed within {options.max_record_mb} MB. {_QUOTES}, or raise "
+                    "--max-record-mb.",
+                    first,
+                )
             yield line + "\n"
 
     quoting: Any = csv.QUOTE_NONE if options.literal_quotes else csv.QUOTE_MINIMAL
@@ -81,9 +126,9 @@ def read_table(
             yield Record(first, size, _row(cells, names, needed, len(taken)))
 
 
-def _row(cells: list[str], names: list[str], needed: int, lines: int) -> dict[str, str] | RecordError:
+def _row(cells: list[str], names: list[str], needed: int, line_count: int) -> dict[str, str] | RecordError:
     if any(map(str.strip, cells)) and (len(cells) < needed or any(map(str.strip, cells[needed:]))):
-        span = f", over {lines} lines," * (lines > 1)
+        span = f", over {line_count} lines," if line_count > 1 else ""
         return RecordError(
             f"this row{span} has {len(cells)} cells, and the header has {needed}. "
             "Put quotes around each cell that holds the delimiter or a line end"

@@ -4,7 +4,7 @@ import codecs
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby
+from itertools import chain, groupby, pairwise
 
 import webencodings
 
@@ -13,7 +13,11 @@ from padless.errors import cause
 from padless.readers.record import MB, Record, Unreadable, check_size
 
 LOOKS_LIKE = {unit: f"text files that look like a document a {unit}" for unit in ("line", "paragraph")}
-_HINT_FROM = 10  # Lines or paragraphs.
+_HINT_FROM = 10  # Lines or paragraphs,
+_LONG_DOCUMENT = 2000  # or fewer of so many characters.
+_SAMPLE_LINES = 500
+_WRAP_WIDTHS = range(30, 133)
+_SENTENCE_END = re.compile(r"[.!?\u3002\uff01\uff1f\u0964]\W*$")
 _CRLF = re.compile(r"\r\r?\n")  # A CRLF written in text mode on Windows has two CRs.
 _REMEDY = "Pass the file's encoding, such as --encoding cp1252 or utf-16-le; if it is not text, leave it out."
 
@@ -92,7 +96,8 @@ def documents(texts: Iterable[str], options: ReadOptions, notes: Counter[str]) -
     else:
         record = _joined(((1, text) for text in texts), "", options)
         assert isinstance(record.content, dict)
-        if options.text_unit is None and (unit := _likely_unit(record.content["text"][: 2**16])):
+        unit = None if options.text_unit else _likely_unit(record.content["text"][: 4 * MB])
+        if unit:
             notes[LOOKS_LIKE[unit]] += 1
         yield record
 
@@ -107,6 +112,21 @@ def _joined(parts: Iterable[tuple[int, str]], between: str, options: ReadOptions
 
 
 def _likely_unit(text: str) -> str | None:
-    if text.count("\n\n") >= _HINT_FROM:
-        return "paragraph"
-    return "line" if text.count("\n") >= _HINT_FROM else None
+    """What a document seems to be, if the text seems to hold several."""
+    sample = [line.rstrip() for line in text.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]]
+    filled = [line for line in sample if line]
+    long_lines = sum(len(line) >= _LONG_DOCUMENT for line in filled)
+    if (len(filled) < _HINT_FROM and long_lines < 2) or _is_wrapped(sample):
+        return None
+    paragraphs = sum(is_filled for is_filled, _ in groupby(sample, key=bool))
+    return "paragraph" if paragraphs >= _HINT_FROM else "line"
+
+
+def _is_wrapped(sample: list[str]) -> bool:
+    """Whether most lines that another follows run to one width, and end inside a sentence."""
+    inner = [line for line, following in pairwise(sample) if line and following]
+    if not inner:
+        return False
+    width = sorted(map(len, inner))[len(inner) * 9 // 10]
+    broken = [line for line in inner if len(line) > 0.75 * width and not _SENTENCE_END.search(line[-8:])]
+    return width in _WRAP_WIDTHS and len(broken) > len(inner) / 2

@@ -1,0 +1,33 @@
+"""A whole table saved as one JSON object, as pandas' `to_json` saves it unless told otherwise."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from padless.readers.record import tidy
+
+_ROW_NUMBER = re.compile(r"-?\d+")
+
+
+def rows_of(table: dict[str, Any], known: Collection[str]) -> list[dict[str, Any]] | None:
+    """Its rows, or None if it is an ordinary record."""
+    values = list(table.values())
+    if values and all(isinstance(value, dict) for value in values):
+        if _are_row_numbers(table):  # orient="index"
+            return values
+        if _are_row_numbers(values[0]) and all(column.keys() == values[0].keys() for column in values):
+            return [{name: column[row] for name, column in table.items()} for row in values[0]]  # orient="columns"
+
+    data = table.get("data")
+    if not isinstance(data, list) or table.keys() - {"data", "schema", "columns", "index"}:
+        return None
+    names = table.get("columns")
+    if isinstance(names, list) and all(isinstance(row, list) and len(row) == len(names) for row in data):
+        return [dict(zip(map(str, names), row, strict=True)) for row in data]  # orient="split"
+    if all(isinstance(row, dict) and any(tidy(name) in known for name in row) for row in data):
+        return data  # orient="table"
+    return None
+
+
+def _are_row_numbers(names: Collection[str]) -> bool:
+    return bool(names) and all(map(_ROW_NUMBER.fullmatch, names))
