@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 
@@ -20,6 +21,11 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 def pytest_make_parametrize_id(val):
     """An archive holds its time of making, and workers that name a test differently refuse to start."""
     return "bytes" if isinstance(val, bytes) else None
+
+
+def pytest_collection_finish():
+    """torch and transformers leave a million objects, which every full collection would walk again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

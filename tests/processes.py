@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_MODELS = [f"transformers.models.{kind}.modeling_{kind}" for kind in ("llama", "bert")]
-_CONTEXT.set_forkserver_preload(["padless.cli.models", "torch._dynamo", "peft", *_MODELS, "tests.support"])
+_CONTEXT.set_forkserver_preload(["tests.preloaded"])
 
 
 def free_port():

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,31 @@ def test_a_loaders_state_leads_to_the_steps_that_followed(kind):
     loader = getattr(padless, kind)(**recorded["arguments"])
     loader.load_state_dict(json.loads(Path(f"{kind}.json").read_bytes()))
     assert ids_of(loader) == recorded["steps"]
+
+
+@pytest.mark.parametrize("name", ["chats", "mixture"])
+def test_a_run_whose_store_is_gone_goes_on_where_its_records_encode_as_they_did(cli, name):
+    shutil.rmtree("cache")
+    cli(*command(name))
+    check_ending(name)
+
+
+@pytest.mark.parametrize("name", ["reasoning", "documents"])
+def test_a_run_whose_store_is_gone_is_told_how_to_fork_where_they_do_not(cli, name):
+    """The first has turns that are now trained apart, and the second held out examples whose copies it trained."""
+    shutil.rmtree("cache")
+    message, checkpoint = cli.fails(*command(name)), f"runs/{name}/checkpoints/step-3"
+    assert "now encode otherwise" in message
+    assert f"--from-checkpoint {checkpoint}" in message
+    cli(*command(name)[:-1], "fork", "--from-checkpoint", checkpoint)
+    assert [line["step"] for line in read_jsonl("fork/metrics.jsonl")] == [4, 5, 6]
+
+
+def test_a_run_whose_files_were_touched_goes_on_from_the_store_that_the_message_names(cli):
+    Path("reasoning.jsonl").touch()
+    store = re.search(r"began with the store (\S+),", cli.fails(*command("reasoning")))[1]
+    cli(*[store if word == "reasoning.jsonl" else word for word in command("reasoning")])
+    check_ending("reasoning")
 
 
 def test_a_checkpoint_is_exported_and_forked(cli):

@@ -67,8 +67,16 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
         )
     max_length = max_length_of(source, config.plan.max_length)
     stores = Stores(config, tokenizer, run.folder, run.earlier["stores"] if earlier else {})
-    data = supply(config, stores, max_length)
+    newest = f"{run.folder}/{checkpoints.name_of(saved[-1])}" if saved else None
+    try:
+        data = supply(config, stores, max_length)
+    except UserError as error:
+        if not stores.lost:
+            raise
+        raise UserError(f"{stores.explain_loss(newest)}\n{error}") from None
     inputs = _inputs(source, tokenizer, data)
+    if earlier and stores.lost and any(earlier.inputs[part] != inputs[part] for part in ("data", "held-out data")):
+        raise UserError(stores.explain_loss(newest))
     if any(theirs != inputs for theirs in ranks.each(lambda: inputs)):
         raise UserError("The ranks read different data or models. Give every machine the same files, or URLs.")
     model = replace(config.model, revision=source.revision, from_scratch=source.options.from_scratch)
@@ -111,7 +119,6 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
     definition = Definition(options_of(config), inputs, steps, first_step, offset)
 
     if earlier:
-        newest = f"{run.folder}/{checkpoints.name_of(saved[-1])}" if saved else None
         check_same(str(run.folder), earlier, definition, newest, _why_not_so_long(steps, earlier, saved, optimizer))
         if finished and steps == earlier.steps:
             return None

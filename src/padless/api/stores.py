@@ -1,5 +1,6 @@
 """The stores that a run pins, and their copies beside it in an object store."""
 
+import shlex
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from padless.encoding.tokenizer import Tokenizer
 from padless.files.folders import Folder
 from padless.files.paths import cache_folder
 from padless.preparing.opening import Pinned, open_data
-from padless.preparing.prepare import STORES
+from padless.preparing.prepare import ENCODING_RULES, STORES
 from padless.store.copies import upload
 from padless.store.manifest import MANIFEST, is_store, read_manifest
 from padless.store.store import Store
@@ -26,12 +27,28 @@ class Stores:
     folder: Folder | None
     pinned: dict[str, Any]
     opened: dict[str, Store] = field(default_factory=dict)
+    lost: dict[str, str] = field(default_factory=dict)  # The folders of pinned stores that no encoder can make again.
 
     def open(self, role: str, options: DataOptions) -> Store:
         found, cache = self.pinned.get(role), cache_folder(self.config.machine.cache_dir)
         pin = found and Pinned(found["key"], found["sources"], partial(self._reopen, Path(found["folder"]), role))
-        self.opened[role] = open_data(options, self.tokenizer, cache, self.folder.local if self.folder else None, pin)
-        return self.opened[role]
+        if pin and pin.is_outdated:
+            self.lost[role] = found["folder"]
+        store = open_data(options, self.tokenizer, cache, self.folder.local if self.folder else None, pin)
+        if store.manifest.key["rules"] != ENCODING_RULES:
+            self.lost.pop(role, None)
+        self.opened[role] = store
+        return store
+
+    def explain_loss(self, checkpoint: str | None) -> str:
+        """What to tell a run whose data has changed while a store of it is `lost`."""
+        store = next(iter(self.lost.values()))
+        fork = f"fork the run: give another --out and --from-checkpoint {shlex.quote(checkpoint or '')}"
+        return (
+            f"{self.folder}: began with the store {store}, which an earlier padless made. That store is gone, or its "
+            "files have been touched since, and their records now encode otherwise. Give --data that store, or "
+            f"{fork if checkpoint else 'start anew with another --out'}"
+        )
 
     def pins(self) -> dict[str, Any]:
         """What lets a later command find them without reading the data."""

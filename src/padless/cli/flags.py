@@ -38,12 +38,15 @@ _LISTED |= {"ignore_fields": "NAME"}
 _PLACEHOLDERS = {int: "N", float: "X"}
 
 
-def command_line() -> Parser:
+def command_line(only: str | None = None) -> Parser:
+    """The parser of all commands or, since building them takes time, of `only` one."""
     parser = Parser(prog="padless", description=padless.__doc__)
     parser.add_argument("--version", action="version", version=f"padless {padless.__version__}")
     parsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, kind in COMMANDS.items():
         command = parsers.add_parser(name, help=kind.__doc__, description=kind.__doc__)
+        if only not in (None, name):
+            continue
         if name == "train":
             command.add_argument(
                 "file", nargs="?", metavar="RUN.yaml", help="options, or a run's folder; flags override them"
@@ -67,7 +70,7 @@ def read_command(arguments: list[str]) -> tuple[str, Any, bool]:
         raise UserError(f"{arguments[0]} is not a command.{suggestion(arguments[0], COMMANDS)} See `padless --help`.")
     if arguments[:1] == ["import"] and len(arguments) > 2:
         return "import", replace(read_command(arguments[:2])[1], words=tuple(arguments[2:])), False
-    given, unknown = command_line().parse_known_args(arguments or ["--help"])
+    given, unknown = command_line(arguments[0] if arguments else None).parse_known_args(arguments or ["--help"])
     kind, file = COMMANDS[given.command], getattr(given, "file", None)
     if unknown:
         word = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]

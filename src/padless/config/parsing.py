@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import MISSING, asdict
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from padless.config.commands import CONFIG_FORMAT, TrainConfig
 from padless.config.defaults import OWNERS
 from padless.config.options import SourceOptions
-from padless.config.tree import Config, Leaf, as_keywords, leaves, nearest
+from padless.config.tree import Config, Leaf, Section, as_keywords, leaves, nearest
 from padless.config.yaml_text import load_document
 from padless.errors import UserError, naming
 from padless.files.paths import read_text
@@ -92,7 +93,7 @@ def parse(kind: type[Config], flags: Mapping[tuple[str, ...], Any], file: Path |
     if "given" in kind.__dataclass_fields__:
         tree["given"] = {known[path].flag for path in values}
     try:
-        return TypeAdapter(kind).validate_python(tree)
+        return _validator(kind).validate_python(tree)
     except ValidationError as errors:
         error = errors.errors()[0]
         leaf = next(leaf for path, leaf in known.items() if error["loc"][: len(path)] == path)
@@ -100,6 +101,11 @@ def parse(kind: type[Config], flags: Mapping[tuple[str, ...], Any], file: Path |
             raise UserError(f"{leaf.flag} is missing. Give {leaf.about.help}.") from None
         place = leaf.flag if leaf.path in flags else f"{file}: {'.'.join(leaf.path)}"
         raise UserError(f"{place} is {error['input']!r}. {error['msg']}.") from None
+
+
+@cache
+def _validator(kind: type[Section]) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
 
 
 def from_keywords(kind: type[Config], keywords: Mapping[str, Any], file: Path | None = None) -> Config:

@@ -1,6 +1,6 @@
 """The store that a run reads: the one that it names, if that fits, or else the cached one of its files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,10 @@ from padless.config.options import DataOptions, ReadOptions
 from padless.config.tree import leaves
 from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError, warn
+from padless.files.inputs import Input, expand
 from padless.files.urls import place_of
-from padless.preparing.prepare import STORES, cached, planned, raw_inputs, settings_of
+from padless.preparing.groups import digest, make_groups
+from padless.preparing.prepare import ENCODING_RULES, STORES, cached, planned, raw_inputs, settings_of
 from padless.store.copies import store_folder
 from padless.store.manifest import SHARDS, TOKENIZER
 from padless.store.store import Store
@@ -25,6 +27,11 @@ class Pinned:
     key: dict[str, Any]
     sources: list[str]
     open: Callable[[], Store | None]
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether an earlier padless made it, by other rules."""
+        return self.key["rules"] != ENCODING_RULES
 
 
 def open_data(
@@ -41,11 +48,24 @@ def open_data(
         warn(f"the run goes on with the store that it began with, since {str(error).partition('. ')[0]}.")
         return _fitting(store, options, tokenizer)
     key, groups = planned(inputs, options, tokenizer, cache / SHARDS)
-    # A run keeps its store, even where a later padless would encode the same files otherwise.
-    parts = key.keys() - {"rules", "shards"}
-    if pinned and all(pinned.key.get(part) == key[part] for part in parts) and (store := pinned.open()):
+    store = _unchanged(pinned, key, inputs) if pinned else None
+    return cached(cache, key, groups, options, tokenizer) if store is None else store
+
+
+def _unchanged(pinned: Pinned, key: dict[str, Any], inputs: Sequence[Input]) -> Store | None:
+    """The pinned store, if it is there and of these very files, though a later padless may read them otherwise."""
+    parts = key.keys() - {"rules", "shards", "files"} - ({"tokenizer"} if pinned.is_outdated else set())
+    store = pinned.open() if all(pinned.key.get(part) == key[part] for part in parts) else None
+    if store is None or pinned.key["files"] == key["files"]:
         return store
-    return cached(cache, key, groups, options, tokenizer)
+    if not (pinned.is_outdated and {file.place for file in inputs} < set(store.manifest.files)):
+        return None
+    try:  # It holds files that are now passed over, such as backups.
+        then = [file for place in store.manifest.files for file in expand([place])]
+    except UserError:
+        return None
+    groups = make_groups(then, None, store.folder, as_one="max_tokens" in key["options"])
+    return store if digest([group.stamps for group in groups]) == pinned.key["files"] else None
 
 
 def alike(store: Store, options: DataOptions) -> DataOptions:

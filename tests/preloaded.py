@@ -1,0 +1,18 @@
+"""What a process of the tests needs, imported once in the server from which they are all forked."""
+
+import gc
+import importlib
+
+import numpy.ma  # noqa: F401
+import peft  # noqa: F401
+import pyarrow.compute  # noqa: F401
+import torch._dynamo  # noqa: F401
+
+import padless.cli.models  # noqa: F401
+import tests.support  # noqa: F401
+from padless.cli.flags import read_command
+
+for kind in ("llama", "bert", "marian"):
+    importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
+read_command(["train", "--model", "m", "--data", "d", "--out", "o"])  # Builds the config's validator.
+gc.freeze()  # Or each fork's first collection would copy every page that holds an object.
