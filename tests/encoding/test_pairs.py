@@ -141,8 +141,6 @@ def test_bad_input_is_named(pairs, cli, llama):
     assert "Add --task translation" in cli.fails(
         "prepare", *files(SIDES), "--task", "causal", "--tokenizer", llama, "--out", "bad"
     )
-    Path("a.tsv").write_text("My\ttitle\nsource\ttarget\na\tb\n")
-    assert "a.tsv:2: this is a header" in pairs.fails("--data", "a.tsv")
     both = jsonl("a.jsonl", [{"translation": {"en": "a", "de": "b"}}, {"translation": {"de": "b", "en": "a"}}])
     assert "Choose with --source-lang" in pairs.fails("--data", both)
     Path("a.de").write_bytes(b"a\n\xe4\nc\n")

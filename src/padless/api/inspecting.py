@@ -14,6 +14,7 @@ from padless.errors import UserError, warn
 from padless.files.folders import fetched, open_folder
 from padless.files.paths import cache_folder
 from padless.planning.costs import Costs, costs
+from padless.preparing.held_out import training_use
 from padless.preparing.pair_vocabulary import vocabulary_for
 from padless.preparing.prepare import tokenizer_for
 from padless.store.copies import store_folder
@@ -37,7 +38,7 @@ def inspect(config: InspectConfig) -> Inspection:
     if store and "--task" not in config.given:
         config = replace(config, task=read_manifest(store).task)  # type: ignore[arg-type]
     if config.model.name:
-        source, tokenizer = find_model(config.model, config.task, cache, config.data, datas)
+        source, tokenizer = find_model(config.model, config.task, cache, config.data, datas, training_use(config))
         max_length = max_length_of(source, config.plan.max_length)
     else:
         tokenizer = _tokenizer(config, store, cache)

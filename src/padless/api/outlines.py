@@ -19,6 +19,7 @@ from padless.files.paths import cache_folder
 from padless.models.source import Source
 from padless.optim.schedules import rate
 from padless.planning.mixture import MixturePlan
+from padless.preparing.held_out import training_use
 from padless.training import checkpoints
 from padless.training.checkpoints import Checkpoint
 from padless.training.definition import Definition, check_same, fork_offset, inherit, options_of
@@ -60,7 +61,8 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
         start = Start(*checkpoints.read_named(config.from_checkpoint, cache, ranks), is_own=False)
         config = inherit(config, start.about.definition, fork=True)
 
-    source, tokenizer = find_model(config.model, config.task, cache, config.data, config.sources or [config.data])
+    datas = config.sources or [config.data]
+    source, tokenizer = find_model(config.model, config.task, cache, config.data, datas, training_use(config))
     if config.lora.rank and source.options.from_scratch:
         raise UserError(
             f"{config.model.name} starts from random weights, which LoRA would freeze. Leave out --lora-rank."

@@ -15,7 +15,7 @@ from padless.config.options import DataOptions, SearchOptions
 from padless.encoding.tokenizer import Tokenizer
 from padless.evaluation.scores import Score, pooled, score
 from padless.evaluation.translating import Translator, command_score, corpus_scores
-from padless.files.inputs import expand
+from padless.files.inputs import SCORING, expand
 from padless.loading.feed import Feed
 from padless.loading.steps import Step
 from padless.models.layers import positions_of
@@ -103,7 +103,7 @@ class TextScorer:
     def _read(self, data: Data, options: DataOptions | None) -> tuple[list[list[int]], list[str]]:
         translator = self._translator
         if options:
-            pairs = list(pairs_in(expand(options.paths, targets=options.target), options))
+            pairs = list(pairs_in(expand(options.paths, targets=options.target, use=SCORING), options))
             return translator.encoded([pair.source for pair in pairs]), [
                 translator.plain(pair.target) for pair in pairs
             ]

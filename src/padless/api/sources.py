@@ -9,6 +9,7 @@ from padless.config.options import DataOptions, ModelOptions
 from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError
 from padless.files.folders import fetched
+from padless.files.inputs import TRAINING, Use
 from padless.models.layers import positions_of
 from padless.models.source import PRESETS, Source, is_preset, open_source
 from padless.models.weights import empty_model
@@ -16,19 +17,26 @@ from padless.preparing.pair_vocabulary import vocabulary_for
 from padless.preparing.prepare import tokenizer_for
 
 
-def find_source(options: ModelOptions, task: str, cache: Path, datas: Sequence[DataOptions] = ()) -> Source:
+def find_source(
+    options: ModelOptions, task: str, cache: Path, datas: Sequence[DataOptions] = (), use: Use = TRAINING
+) -> Source:
     """A new translation model takes its vocabulary from `datas`."""
     tokenizer, weights = (name and fetched(name, cache) for name in (options.tokenizer, options.weights))
     if task == "translation" and datas and is_preset(options.name):
-        tokenizer = vocabulary_for(tokenizer, datas, cache)
+        tokenizer = vocabulary_for(tokenizer, datas, cache, use=use)
     return open_source(replace(options, name=fetched(options.name, cache), tokenizer=tokenizer, weights=weights), task)
 
 
 def find_model(
-    options: ModelOptions, task: str, cache: Path, data: DataOptions, trained_on: Sequence[DataOptions] = ()
+    options: ModelOptions,
+    task: str,
+    cache: Path,
+    data: DataOptions,
+    trained_on: Sequence[DataOptions] = (),
+    use: Use = TRAINING,
 ) -> tuple[Source, Tokenizer]:
     """One that is to be `trained_on` some data grows to fit its tokenizer."""
-    source = find_source(options, task, cache, trained_on)
+    source = find_source(options, task, cache, trained_on, use)
     options = source.options
     if source.folder in PRESETS.values() and not options.tokenizer:
         raise UserError(f"{options.name}: is a preset, with no tokenizer. Add --tokenizer, or give a trained model.")

@@ -1,8 +1,8 @@
 """The stores that a run pins, and their copies beside it in an object store."""
 
 import shlex
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,9 @@ from padless.config.commands import TrainConfig
 from padless.config.options import DataOptions
 from padless.encoding.tokenizer import Tokenizer
 from padless.files.folders import Folder
+from padless.files.inputs import SCORING, Use
 from padless.files.paths import cache_folder
+from padless.preparing.held_out import training_use
 from padless.preparing.opening import Pinned, open_data
 from padless.preparing.prepare import ENCODING_RULES, STORES
 from padless.store.copies import upload
@@ -29,12 +31,17 @@ class Stores:
     opened: dict[str, Store] = field(default_factory=dict)
     lost: dict[str, str] = field(default_factory=dict)  # The folders of pinned stores that no encoder can make again.
 
+    @cached_property
+    def training(self) -> Use:
+        return training_use(self.config)
+
     def open(self, role: str, options: DataOptions) -> Store:
         found, cache = self.pinned.get(role), cache_folder(self.config.machine.cache_dir)
         pin = found and Pinned(found["key"], found["sources"], partial(self._reopen, Path(found["folder"]), role))
         if pin and pin.is_outdated:
-            self.lost[role] = found["folder"]
-        store = open_data(options, self.tokenizer, cache, self.folder.local if self.folder else None, pin)
+            self.lost[role] = self.pinned[role]["folder"]
+        use = self.training if role.startswith("training") else replace(SCORING, own=self.training.own)
+        store = open_data(options, self.tokenizer, cache, use, pin)
         if store.manifest.key["rules"] != ENCODING_RULES:
             self.lost.pop(role, None)
         self.opened[role] = store

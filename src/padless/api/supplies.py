@@ -121,7 +121,7 @@ class Streamed:
             if given:
                 raise UserError(f"{flag} needs a store, and --stream makes none. Leave one of them out.")
         settings = {name: value for name, value in as_keywords(config.data).items() if name != "chat_template"}
-        settings |= as_keywords(config.masking)
+        settings |= as_keywords(config.masking) | {"use": stores.training}
         made = partial(Stream, settings.pop("data"), tokenizer=stores.tokenizer, max_length=max_length, **settings)
         sample, self.stop_ids = made().sample()
         if config.masking.next_sentence and sample.tally.examples == 1:

@@ -16,7 +16,7 @@ from padless.errors import warn
 from padless.evaluation.generation import complete
 from padless.evaluation.scores import Score
 from padless.evaluation.translating import Translator
-from padless.files.inputs import expand
+from padless.files.inputs import SCORING, expand
 from padless.files.paths import cache_folder
 from padless.models.devices import choose_device
 from padless.models.layers import positions_of
@@ -38,7 +38,7 @@ def evaluate(config: EvalConfig) -> tuple[Score, Account, Verdict]:
         max_length = max_length_of(source, config.max_length)
         if source.options.from_scratch:
             warn(f"{config.model.name} is scored with random weights.")
-        data = select(open_data(config.data, tokenizer, cache), max_length, config.masking)
+        data = select(open_data(config.data, tokenizer, cache, SCORING), max_length, config.masking)
         built = build(source, machine, device, ranks, max_length, Recipe(pairs=config.masking.next_sentence))
         if not machine.micro_tokens:  # Scoring keeps no activations, so it needs less than the probe's gradients took.
             built = replace(built, layout=replace(built.layout, micro_tokens=min(built.layout.micro_tokens, 8192)))
@@ -71,7 +71,7 @@ def generator(config: GenerateConfig) -> Callable[[str], str]:
 def translations(config: TranslateConfig, *, one_by_one: bool = False) -> Iterator[str]:
     """A line for each line. Unless `one_by_one`, many are read at once, so that like lengths share a batch."""
     read = {name: getattr(config, name) for name in ("encoding", "source_lang", "target_lang", "source_prefix")}
-    options, inputs = DataOptions(**read), expand(config.files or ("-",))
+    options, inputs = DataOptions(**read), expand(config.files or ("-",), use=SCORING)
     source, tokenizer = find_model(config.model, "translation", cache_folder(config.cache_dir), options)
     model = load_model(source, choose_device(config.device)).eval()
     max_length = max_length_of(source, config.max_length or settings_in(tokenizer.files).get("max_length"))

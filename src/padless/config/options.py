@@ -14,7 +14,7 @@ from padless.errors import UserError
 Task = Literal["causal", "masked", "translation"]
 Precision = Literal["fp32", "bf16", "fp16"]
 Schedule = Literal["cosine", "linear", "constant", "wsd", "polynomial", "inverse-sqrt", "plateau"]
-Format = Literal["jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "tfrecord"]
+Format = Literal["jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "tfrecord", "mindrecord"]
 Shape = Literal[
     "text",
     "messages",

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import MISSING, asdict
 from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import yaml
 from pydantic import TypeAdapter, ValidationError
@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from padless.config.commands import CONFIG_FORMAT, TrainConfig
 from padless.config.defaults import OWNERS
 from padless.config.options import SourceOptions
-from padless.config.tree import Config, Leaf, Section, as_keywords, leaves, nearest
+from padless.config.tree import Config, Leaf, as_keywords, leaves, nearest
 from padless.config.yaml_text import load_document
 from padless.errors import UserError, naming
 from padless.files.paths import read_text
@@ -93,7 +93,7 @@ def parse(kind: type[Config], flags: Mapping[tuple[str, ...], Any], file: Path |
     if "given" in kind.__dataclass_fields__:
         tree["given"] = {known[path].flag for path in values}
     try:
-        return _validator(kind).validate_python(tree)
+        return _validator(cast(type, kind)).validate_python(tree)
     except ValidationError as errors:
         error = errors.errors()[0]
         leaf = next(leaf for path, leaf in known.items() if error["loc"][: len(path)] == path)
@@ -104,7 +104,7 @@ def parse(kind: type[Config], flags: Mapping[tuple[str, ...], Any], file: Path |
 
 
 @cache
-def _validator(kind: type[Section]) -> TypeAdapter[Any]:
+def _validator(kind: type) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 

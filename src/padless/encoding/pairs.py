@@ -17,7 +17,7 @@ from padless.encoding.shapes import Dropped, has_characters, value_at, well_form
 from padless.encoding.sides import Side
 from padless.encoding.tokenizer import Rules
 from padless.errors import RecordError
-from padless.readers.parallel import SIDES
+from padless.readers.parallel import SIDES, language_columns
 from padless.readers.record import tidy
 
 DIRECTION = "translation from "  # How the ledger's name for a shape begins, where a record holds its languages.
@@ -51,13 +51,16 @@ class PairShapes:
             shape, texts = self._by_language(decoded(named["translation"], '"translation"'))
         elif sides := next((sides for sides in self._shapes if named.keys() >= {*sides}), None):
             shape, texts = "/".join(sides), [named[side] for side in sides]
+        elif len(language_columns(record)) > 1:
+            named |= {tidy(name): record[name] for name in language_columns(record)}
+            shape, texts = self._by_language({name: record[name] for name in language_columns(record)})
         else:
             raise RecordError(
                 f'has neither "translation" nor "source" and "target" among {shown(list(record))}. '
                 "Name the two with --prompt-field and --answer-field"
             )
         self.found[shape] += 1
-        self.unused.update(name for name in record if tidy(name) not in self.known)
+        self.unused.update(name for name in record if tidy(name) not in self.known and tidy(name) not in named)
         return Pair(*("" if text is None else well_formed(as_text(text, "a side")).strip() for text in texts))
 
     def _by_language(self, texts: Any) -> tuple[str, list[Any]]:

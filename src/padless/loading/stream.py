@@ -19,7 +19,7 @@ from padless.config.tree import leaves
 from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError
 from padless.files.folders import fetched
-from padless.files.inputs import Input, from_python
+from padless.files.inputs import TRAINING, Input, Use, from_python
 from padless.files.paths import cache_folder
 from padless.loading.batch import MicroBatch, collate
 from padless.loading.feed import Feed
@@ -85,6 +85,7 @@ class Stream(IterableDataset[Any]):
         shuffle: bool = True,
         buffer_mb: float = BUFFER_MB,
         device: torch.device | str = "cpu",
+        use: Use = TRAINING,
         **options: Any,
     ) -> None:
         paths, given = (["-"], []) if callable(data) else from_python(data)
@@ -104,7 +105,7 @@ class Stream(IterableDataset[Any]):
         if min(seed, micro_tokens or 0) < 0:
             raise UserError(f"seed is {seed} and micro_tokens {micro_tokens}. Give no negative number.")
         self.layout, self.device = Layout(micro_tokens or max_length, in_order=not shuffle), torch.device(device)
-        self._source: Records | list[Input] = data if callable(data) else raw_inputs(config.data)
+        self._source: Records | list[Input] = data if callable(data) else raw_inputs(config.data, use)
         rules, self._seed = tokenizer.rules(config.data.document_end), seed if shuffle else None
         self._objective = objective_for(tokenizer.task, max_length, rules.start, rules.end, rules.masks, masking, seed)
         self._encode = BatchEncoder(rules, config.data, tokenizer.size)

@@ -1,6 +1,6 @@
 """The store that a run reads: the one that it names, if that fits, or else the cached one of its files."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,9 @@ from padless.config.options import DataOptions, ReadOptions
 from padless.config.tree import leaves
 from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError, warn
-from padless.files.inputs import Input, expand
+from padless.files.inputs import TRAINING, Use
 from padless.files.urls import place_of
-from padless.preparing.groups import digest, make_groups
+from padless.preparing.held_out import check_apart
 from padless.preparing.prepare import ENCODING_RULES, STORES, cached, planned, raw_inputs, settings_of
 from padless.store.copies import store_folder
 from padless.store.manifest import SHARDS, TOKENIZER
@@ -35,37 +35,32 @@ class Pinned:
 
 
 def open_data(
-    options: DataOptions, tokenizer: Tokenizer, cache: Path, out: Path | None = None, pinned: Pinned | None = None
+    options: DataOptions, tokenizer: Tokenizer, cache: Path, use: Use = TRAINING, pinned: Pinned | None = None
 ) -> Store:
     """The store that `options.paths` names, or else the cached store of the files that it names."""
     if len(options.paths) == 1 and (folder := store_folder(options.paths[0], cache)):
-        return _fitting(Store(folder), options, tokenizer)
+        named = Store(folder)
+        if not pinned:
+            check_apart(named, use)
+        return _fitting(named, options, tokenizer)
+    earlier = pinned.open() if pinned else None
+    own = (*use.own, *(cache / name for name in (STORES, SHARDS, "remote")))
+    begun_with = frozenset(earlier.manifest.files if earlier else ())
     try:
-        inputs = raw_inputs(options, *(cache / name for name in (STORES, SHARDS, "remote")), *[out] if out else [])
+        inputs = raw_inputs(options, replace(use, own=own, begun_with=begun_with))
     except UserError as error:
-        if not (pinned and pinned.sources == list(map(place_of, options.paths)) and (store := pinned.open())):
+        if not (pinned and earlier and pinned.sources == list(map(place_of, options.paths))):
             raise
         warn(f"the run goes on with the store that it began with, since {str(error).partition('. ')[0]}.")
-        return _fitting(store, options, tokenizer)
+        return _fitting(earlier, options, tokenizer)
     key, groups = planned(inputs, options, tokenizer, cache / SHARDS)
-    store = _unchanged(pinned, key, inputs) if pinned else None
-    return cached(cache, key, groups, options, tokenizer) if store is None else store
-
-
-def _unchanged(pinned: Pinned, key: dict[str, Any], inputs: Sequence[Input]) -> Store | None:
-    """The pinned store, if it is there and of these very files, though a later padless may read them otherwise."""
-    parts = key.keys() - {"rules", "shards", "files"} - ({"tokenizer"} if pinned.is_outdated else set())
-    store = pinned.open() if all(pinned.key.get(part) == key[part] for part in parts) else None
-    if store is None or pinned.key["files"] == key["files"]:
-        return store
-    if not (pinned.is_outdated and {file.place for file in inputs} < set(store.manifest.files)):
-        return None
-    try:  # It holds files that are now passed over, such as backups.
-        then = [file for place in store.manifest.files for file in expand([place])]
-    except UserError:
-        return None
-    groups = make_groups(then, None, store.folder, as_one="max_tokens" in key["options"])
-    return store if digest([group.stamps for group in groups]) == pinned.key["files"] else None
+    # A run keeps its store, even where a later padless would encode the same files otherwise.
+    parts = key.keys() - {"rules", "shards"}
+    if pinned and pinned.is_outdated:
+        parts.remove("tokenizer")  # How a tokenizer is loaded is one of the rules.
+    if pinned and earlier and all(pinned.key.get(part) == key[part] for part in parts):
+        return earlier
+    return cached(cache, key, groups, options, tokenizer)
 
 
 def alike(store: Store, options: DataOptions) -> DataOptions:

@@ -13,7 +13,7 @@ from padless.errors import UserError
 from padless.files import hub
 from padless.files.atomic import locked, staged_folder
 from padless.files.folders import fetched
-from padless.files.inputs import Input, expand
+from padless.files.inputs import TRAINING, Input, Use, expand
 from padless.preparing.contents import pairs_in
 from padless.preparing.groups import digest, transform_digest
 from padless.store.copies import store_folder
@@ -29,7 +29,7 @@ _DECIDING = (
 
 
 def vocabulary_for(
-    tokenizer: str | None, datas: Sequence[DataOptions], cache: Path, given: Sequence[Input] = ()
+    tokenizer: str | None, datas: Sequence[DataOptions], cache: Path, given: Sequence[Input] = (), use: Use = TRAINING
 ) -> str:
     """A tokenizer's name or folder."""
     options = datas[0]
@@ -42,7 +42,7 @@ def vocabulary_for(
         files = [named]
     if not files and (store := len(options.paths) == 1 and not given and store_folder(options.paths[0], cache)):
         return str(store / TOKENIZER)
-    sources = [] if files else [(given or expand(data.paths, targets=data.target), data) for data in datas]
+    sources = [] if files else [(given or expand(data.paths, targets=data.target, use=use), data) for data in datas]
     every = [file for inputs, _ in sources for file in inputs]
     if once := next((file for file in every if not file.stamp and not isinstance(file.rows, list)), None):
         raise UserError(f"{once.name}: cannot be read twice, as learning a vocabulary needs. Save it as a file.")

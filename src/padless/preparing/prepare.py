@@ -17,7 +17,7 @@ from padless.errors import UserError
 from padless.files import hub
 from padless.files.atomic import locked
 from padless.files.folders import fetched, open_folder
-from padless.files.inputs import MARKER, Input, expand
+from padless.files.inputs import MARKER, Input, Use, expand
 from padless.files.paths import cache_folder, is_vacant
 from padless.files.ranks import rank, world_size
 from padless.files.urls import place_of
@@ -85,7 +85,7 @@ def prepare_as_told(config: PrepareConfig, given: Sequence[Input] = ()) -> tuple
         raise _occupied(out)
     if MANIFEST in names:
         _check_replaceable(str(out), json.loads(out.read(MANIFEST) or "")["sources"], options)
-    key, groups = planned(given or raw_inputs(options), options, tokenizer, cache / SHARDS)
+    key, groups = planned(given or raw_inputs(options, Use(own=(config.out,))), options, tokenizer, cache / SHARDS)
     store = cached(cache, key, groups, options, tokenizer)
     if not rank():
         upload(store, out)
@@ -95,7 +95,7 @@ def prepare_as_told(config: PrepareConfig, given: Sequence[Input] = ()) -> tuple
 def prepare(options: DataOptions, tokenizer: Tokenizer, out: Path, given: Sequence[Input] = ()) -> Store:
     """Make `out` the store of this data. An older store of these paths is replaced; anything else is refused."""
     out = out.expanduser().resolve()
-    inputs = given or raw_inputs(options, out)
+    inputs = given or raw_inputs(options, Use(own=(out,)))
     if not is_vacant(out) and not (out / MARKER).exists():
         raise _occupied(out)
     if is_store(out):
@@ -127,11 +127,11 @@ def _check_replaceable(out: str, sources: list[str], options: DataOptions) -> No
         raise UserError(f"{out}: already holds a store of other files. Choose another --out, or delete it.")
 
 
-def raw_inputs(options: DataOptions, *own: Path) -> list[Input]:
+def raw_inputs(options: DataOptions, use: Use) -> list[Input]:
     for path in options.paths:
         if is_store(Path(path).expanduser()):
             raise UserError(f"{path}: is a store already, which `train` and `eval` take alone. Name its files instead.")
-    return expand(options.paths, own, options.target)
+    return expand(options.paths, targets=options.target, use=use)
 
 
 def settings_of(options: DataOptions) -> dict[str, Any]:
