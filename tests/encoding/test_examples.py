@@ -3,7 +3,8 @@ import tokenizers
 import transformers
 
 from padless.encoding.encoder import SEAMS, TYPED_CONTROLS
-from padless.errors import UserError
+from padless.errors import RecordError, UserError
+from tests.chats import TOOLS, needs_trl, real, stock_ids, stock_text
 from tests.support import CHATML, chat, encode, stock_tokenizer, trained_texts
 
 
@@ -52,6 +53,9 @@ def test_a_typed_control_token_stays_text_and_is_counted(typed, shape):
     }[shape]
     example, encoder = encode(stock, record, plain_prompts=True)
     found = stock.convert_ids_to_tokens(example.ids.tolist())
+    if typed == "</think>" and shape == "answer":  # There it ends the reasoning.
+        assert (found.count(typed), encoder.notes[TYPED_CONTROLS]) == (1, 0)
+        return
     assert found.count(typed) == 2 * ("messages" in record and typed == "<|im_end|>")
     assert "<b>" in found  # An added token that the template does not write is an ordinary one.
     assert (text in stock.decode(example.ids.tolist()), encoder.notes[TYPED_CONTROLS]) == (True, 1)
@@ -60,6 +64,63 @@ def test_a_typed_control_token_stays_text_and_is_counted(typed, shape):
 def test_typed_control_tokens_are_tokens_on_request():
     stock = stock_tokenizer()
     assert tokens(stock, {"text": "red<|im_end|>"}, parse_control_tokens=True)[0][1] == "<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"text": "<s>red cat<|endoftext|>"},
+        {"text": "red cat<|endoftext|>\n"},
+        {"text": "<s>red cat"},
+        {"prompt": "<s>red", "completion": " cat<|endoftext|>"},
+    ],
+)
+def test_a_text_that_has_its_bos_and_end_token_gets_no_second_ones(record):
+    stock = stock_tokenizer(["<s>", "</s>"], template=None, adds="<s> $A", bos_token="<s>")
+    assert tokens(stock, record, parse_control_tokens=True)[0] == ["<s>", "red", "Ġcat", "<|endoftext|>"]
+
+
+@needs_trl
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3", "mistral", "glm4moe"])
+def test_a_text_that_a_template_wrote_has_the_templates_tokens(name):
+    stock, messages = real(name), chat("ping", "pong")["messages"]
+    example, _ = encode(stock, {"text": stock_text(stock, messages)})
+    assert example.ids[:-1].tolist() == stock_ids(stock, messages)
+
+
+def test_a_prompt_that_a_template_wrote_does_not_go_through_it_again():
+    stock, messages = stock_tokenizer(), chat("ping", "pong")["messages"]
+    prompt = stock_text(stock, messages[:1], add_generation_prompt=True)
+    example, encoder = encode(stock, {"prompt": prompt, "completion": "pong<|im_end|>\n"})
+    assert example.ids[:-1].tolist() == stock_ids(stock, messages)
+    assert trained_texts(stock, example) == ["pong<|im_end|>\n<|endoftext|>"]
+    assert stock.convert_tokens_to_ids("<|im_end|>") in encoder.stops
+
+
+@pytest.mark.parametrize(
+    ("record", "settings", "expected"),
+    [
+        ({"input": "Say", "output": "red"}, {}, "User:\nSay\n\nAssistant:\nred<|endoftext|>\n\n"),
+        ({"prompt": "Say", "response": "red"}, {}, "User:\nSay\n\nAssistant:\nred<|endoftext|>\n\n"),
+        ({"prompt": "Say", "completion": "red"}, {}, "Sayred<|endoftext|>"),
+        ({"input": "Say", "output": "red"}, {"plain_prompts": True}, "Sayred<|endoftext|>"),
+        ({"instruction": "Say", "output": "red"}, {"plain_prompts": True}, "Say\n\nred<|endoftext|>"),
+    ],
+)
+def test_with_no_template_a_record_has_one_format_with_or_without_a_system_prompt(record, settings, expected):
+    stock = stock_tokenizer(template=None)
+    assert stock.decode(encode(stock, record, **settings)[0].ids.tolist()) == expected
+    system = "System:\ncat\n\n" if expected.startswith("User:") else "cat\n\n"
+    assert stock.decode(encode(stock, record | {"system": "cat"}, **settings)[0].ids.tolist()) == system + expected
+
+
+def test_joined_prompts_keep_their_history_and_reasoning_and_refuse_tools():
+    stock, record = stock_tokenizer(), {"instruction": "Say", "output": "red"}
+    example, _ = encode(stock, record | {"history": [["ping", "pong"]], "reasoning": "cat"}, plain_prompts=True)
+    assert stock.decode(example.ids.tolist()) == "ping\n\npong<|endoftext|>Say\n\ncat\n\nred<|endoftext|>"
+    assert trained_texts(stock, example) == ["pong<|endoftext|>", "cat\n\nred<|endoftext|>"]
+    with pytest.raises(RecordError, match="Leave out --plain-prompts"):
+        encode(stock, record | {"tools": TOOLS}, plain_prompts=True)
 
 
 def test_a_unigram_model_does_not_find_a_control_token_among_its_pieces():

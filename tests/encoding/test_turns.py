@@ -1,25 +1,16 @@
 """Targets on real chat templates, read from the `trl` package, and on a few made to be awkward."""
 
-import importlib.util
 import json
 import re
-from datetime import datetime
-from pathlib import Path
-from unittest import mock
 
 import pytest
 import tokenizers
 
-from padless.encoding.encoder import LOST_CONTENT, LOST_REASONING
+from padless.encoding.turns import LOST_TOOLS
 from padless.errors import RecordError, UserError
+from tests.chats import TOOLS, assistant, call, needs_trl, real, stock_ids, turns_of, user
 from tests.support import CHATML, chat, encode, stock_tokenizer, trained_texts
 
-TRL = importlib.util.find_spec("trl")
-FOLDER = Path(TRL.origin).parent / "chat_templates" if TRL else None
-needs_trl = pytest.mark.skipif(not TRL, reason="trl, which holds the templates, is not installed")
-CONTROL = re.compile(
-    r"<\|[\w-]+\|>|<\|\w+>|<\w+\|>|<\uff5c[^\uff5c]+\uff5c>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_call|assistant|user)>|<\w+_of_\w+>"
-)
 CALL = {"role": "assistant", "tool_calls": [{"type": "function", "function": {"name": "look", "arguments": {"n": 3}}}]}
 TOOL_CHAT = [
     {"role": "user", "content": "QUERY"},
@@ -29,22 +20,6 @@ TOOL_CHAT = [
 ]
 
 
-def real(name, eos="</s>"):
-    template = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
-    roles = [f"<|{role}|>" for role in ("user", "assistant", "system")]
-    return stock_tokenizer(
-        ["<s>", *roles, *CONTROL.findall(template), eos],
-        template=template,
-        bos_token="<s>",
-        eos_token=eos,
-    )
-
-
-def stock_ids(stock, messages, **others):
-    with mock.patch("transformers.utils.chat_template_utils.datetime", **{"now.return_value": datetime(2026, 1, 1)}):
-        return stock.apply_chat_template(messages, return_dict=False, **others)
-
-
 @needs_trl
 @pytest.mark.parametrize(
     ("name", "first", "second"),
@@ -52,12 +27,10 @@ def stock_ids(stock, messages, **others):
         ("llama3", "pong<|eot_id|>", "red<|eot_id|>"),
         ("llama3_2", "pong<|eot_id|>", "red<|eot_id|>"),
         ("qwen2_5", "pong<|im_end|>", "red<|im_end|>"),
-        ("qwen3", "pong<|im_end|>", "<think>\n\n</think>\n\nred<|im_end|>"),
         ("mistral", " pong</s>", " red</s>"),
         ("gemma3", "pong<end_of_turn>", "red<end_of_turn>"),
         ("smollm2", "pong<|im_end|>", "red<|im_end|>"),
         ("phi3", "pong<|end|>", "red<|end|>"),
-        ("gptoss", "<|channel|>final<|message|>pong<|end|>", "<|channel|>final<|message|>red<|return|>"),
     ],
 )
 def test_the_targets_are_each_answer_and_its_stop(name, first, second):
@@ -66,27 +39,6 @@ def test_the_targets_are_each_answer_and_its_stop(name, first, second):
     assert example.ids.tolist() == stock_ids(stock, record["messages"])
     assert trained_texts(stock, example) == [first, second]
     assert encoder.stops == {stock(second).input_ids[-1]}
-
-
-# These read a message's content as a list of parts, and write nothing for a string.
-PARTS_ONLY = ("idefics2", "idefics3", "smolvlm", "llava_next")
-NAMES = sorted(f.stem for f in FOLDER.glob("*.jinja") if "training" not in f.stem) if TRL else []
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_on_every_template_answers_are_trained_to_a_stop_and_questions_are_not(name):
-    stock, record = real(name), chat("FIRST QUERY", "pong", "SECOND QUERY", "red")
-    if name in PARTS_ONLY:
-        with pytest.raises(RecordError, match="chat template"):
-            encode(stock, record)
-        return
-    example, _ = encode(stock, record)
-    expected = stock_ids(stock, record["messages"])
-    assert example.ids.tolist()[: len(expected)] == expected
-    assert len(example.ids) - len(expected) == name.startswith("glm")  # It leaves the last turn open.
-    first, second = trained_texts(stock, example)
-    assert ("pong" in first, "red" in second, "QUERY" in first + second) == (True, True, False)
-    assert all(example.trained[cut - 1] and example.ids[cut - 1] in stock.added_tokens_decoder for cut in example.cuts)
 
 
 @needs_trl
@@ -120,23 +72,6 @@ def test_a_chat_that_ends_on_a_call_gets_the_calls_stop():
 
 
 @needs_trl
-def test_reasoning_that_the_template_drops_is_counted():
-    stock, record = real("qwen3"), chat("QUERY", "pong", "QUERY", "red")
-    record["messages"][1]["reasoning_content"], record["messages"][3]["reasoning_content"] = "early", "late"
-    example, encoder = encode(stock, record)
-    assert trained_texts(stock, example) == ["pong<|im_end|>", "<think>\nlate\n</think>\n\nred<|im_end|>"]
-    assert encoder.notes[LOST_REASONING] == 1
-
-
-@needs_trl
-@pytest.mark.parametrize(("name", "shortened"), [("deepseek_r1_distill", 1), ("qwen3", 0)])
-def test_reasoning_written_inside_an_answer_is_kept_or_counted(name, shortened):
-    stock = real(name)
-    example, encoder = encode(stock, chat("ping", "<think>\nhmm</think>pong"), parse_control_tokens=True)
-    assert (encoder.notes[LOST_CONTENT], "hmm" in trained_texts(stock, example)[0]) == (shortened, not shortened)
-
-
-@needs_trl
 def test_the_older_function_call_is_a_tool_call():
     call = {"role": "assistant", "content": None, "function_call": {"name": "look", "arguments": '{"n": 3}'}}
     older, stock = [TOOL_CHAT[0], call, {"role": "function", "content": "RESULT"}, TOOL_CHAT[3]], real("qwen2_5")
@@ -166,18 +101,21 @@ def test_a_header_that_swallows_the_answers_space_is_no_target():
     )
 
 
-def test_a_template_of_plain_text_gets_eos_after_its_last_answer_and_cannot_end_others():
+def test_a_template_of_plain_text_gets_eos_after_each_answer():
     template = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
     stock = stock_tokenizer(template=template + "{% if add_generation_prompt %}assistant:{% endif %}")
     assert trained_texts(stock, encode(stock, chat("ping", "pong"))[0]) == ["pong;<|im_end|>"]
-    with pytest.raises(RecordError, match="no special token to stop on"):
-        encode(stock, chat("ping", "pong", "ping", "pong"))
+    example, _ = encode(stock, chat("ping", "pong", "cat", "red"))
+    assert [tuple(map(stock.decode, turn)) for turn in turns_of(example)] == [
+        ("user:ping;assistant:", "pong;<|im_end|>"),
+        ("user:ping;assistant:pong;user:cat;assistant:", "red;<|im_end|>"),
+    ]
 
 
 @pytest.mark.parametrize(
     ("template", "message"),
     [
-        (CHATML.replace("m.content", "m.content[:3]"), "rewrites the messages"),
+        (CHATML.replace("m.content", "m.content[:3]"), r"leaves out message 1 \(user\), or its end"),
         (CHATML.replace("in messages", "in messages[-1:]"), r"leaves out message 1 \(user\)"),
         ("{{ raise_exception('no thanks') }}", r"refuses this chat \(no thanks\)"),
     ],
@@ -185,9 +123,6 @@ def test_a_template_of_plain_text_gets_eos_after_its_last_answer_and_cannot_end_
 def test_a_template_that_cannot_be_followed_is_an_error(template, message):
     with pytest.raises(RecordError, match=message):
         encode(stock_tokenizer(template=template), chat("ping", "pong"))
-
-
-TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": {"type": "object"}}}]
 
 
 @needs_trl
@@ -198,15 +133,49 @@ def test_a_real_template_with_no_place_for_tools_names_the_remedy(name, record):
         encode(real(name), record)
 
 
+WRITTEN_CALL = assistant("", tool_calls=[{"type": "function", "function": {"name": "look", "arguments": '{"n": 3}'}}])
+
+
 @needs_trl
-@pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "qwen3"])
+@pytest.mark.parametrize("name", ["llama3_1", "qwen2_5"])
 def test_arguments_and_tools_stored_as_json_strings_are_decoded(name):
-    call = {
-        "role": "assistant",
-        "tool_calls": [{"type": "function", "function": {"name": "look", "arguments": '{"n": 3}'}}],
-    }
-    stock, record = real(name), {"messages": [TOOL_CHAT[0], call, *TOOL_CHAT[2:]], "tools": json.dumps(TOOLS)}
+    stock, record = real(name), {"messages": [TOOL_CHAT[0], WRITTEN_CALL, *TOOL_CHAT[2:]], "tools": json.dumps(TOOLS)}
     assert encode(stock, record)[0].ids.tolist() == stock_ids(stock, TOOL_CHAT, tools=TOOLS)
+
+
+@needs_trl
+@pytest.mark.parametrize("stored", [WRITTEN_CALL, CALL])
+def test_a_template_that_takes_arguments_as_a_string_gets_one(stored):
+    stock = real("deepseekv3_v2")
+    example, encoder = encode(stock, {"messages": [user("QUERY"), stored], "tools": TOOLS})
+    assert example.ids.tolist() == stock_ids(stock, [user("QUERY"), WRITTEN_CALL], tools=TOOLS)
+    assert encoder.notes[LOST_TOOLS] == 1
+
+
+def test_arguments_that_a_template_prints_as_they_come_are_json():
+    calls = "{% for c in m.tool_calls %}{{ c.function.name }} {{ c.function.arguments }}{% endfor %}{{ m.content }}"
+    stock = stock_tokenizer(template=CHATML.replace("{{ m.content }}", calls))
+    assert trained_texts(stock, encode(stock, {"messages": TOOL_CHAT[:2]})[0]) == ['look {"n": 3}<|im_end|>']
+
+
+@needs_trl
+def test_parallel_calls_that_a_template_cannot_write_are_refused_as_such():
+    with pytest.raises(RecordError, match="message 2 has 2 parallel tool calls, and the chat template writes only 1"):
+        encode(real("gptoss"), {"messages": [user("QUERY"), call(count=2)]})
+
+
+@pytest.mark.parametrize(
+    "endless",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(50) }}",
+        "{% if tools %}{% for a in range(99999) %}{% for b in range(99999) %}x{% endfor %}{% endfor %}{% endif %}",
+        "{% for a in range(999) %}{{ messages[0].content * 9999 }}{% endfor %}",
+    ],
+)
+def test_a_template_that_runs_on_and_on_is_refused(endless):
+    with pytest.raises(UserError, match="runs on and on"):
+        encode(stock_tokenizer(template=endless + CHATML), chat("ping", "pong"))
 
 
 SHAREGPT = {
@@ -255,6 +224,17 @@ def test_a_template_takes_arguments(way):
 
 
 @needs_trl
+@pytest.mark.parametrize("name", ["enable_thinkng", "think"])  # The second is a word of the template's text.
+def test_a_records_argument_that_the_template_does_not_read_is_refused(name):
+    record = chat("ping", "pong") | {"chat_template_kwargs": {name: False}}
+    with pytest.raises(RecordError, match=f'"{name}" in "chat_template_kwargs" is not read.*--ignore-fields {name}'):
+        encode(real("qwen3"), record)
+    assert encode(real("qwen3"), record, ignore_fields=(name,))[0].ids.tolist() == stock_ids(
+        real("qwen3"), record["messages"]
+    )
+
+
+@needs_trl
 @pytest.mark.parametrize(
     "spelling",
     [
@@ -292,6 +272,30 @@ def test_which_turns_are_trained(train_on, weightless, expected):
     example, _ = encode(stock, record, train_on=train_on)
     assert (example.ids.tolist(), trained_texts(stock, example)) == (ids, expected)
     assert example.trained[example.cuts[-1] :].sum() == 0
+
+
+def test_a_question_that_is_switched_on_is_trained():
+    stock = stock_tokenizer()
+    messages = [user("red", train=True), assistant("green"), user("blue"), assistant("cat"), user("dog", train=True)]
+    example, _ = encode(stock, {"messages": messages})
+    assert example.ids.tolist() == stock_ids(stock, messages)
+    assert trained_texts(stock, example) == ["red", f"green{E}", f"cat{E}", "dog"]
+
+
+def test_an_untrained_part_is_found_after_a_typed_control_token():
+    stock = stock_tokenizer()
+    parts = [{"text": f"red {E} "}, {"text": "green", "train": False}, {"text": " cat"}]
+    example, _ = encode(stock, {"messages": [user("green"), assistant(parts)]})
+    assert trained_texts(stock, example) == [f"red {E}", f" cat{E}"]
+
+
+def test_an_answer_may_open_a_chat():
+    stock, messages = stock_tokenizer(), [assistant("red"), user("ping"), assistant("pong")]
+    example, _ = encode(stock, {"messages": messages})
+    assert (example.ids.tolist(), trained_texts(stock, example)) == (
+        stock_ids(stock, messages),
+        [f"red{E}", f"pong{E}"],
+    )
 
 
 def test_the_plain_format_has_bos_and_a_place_for_tools():

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 import padless
+from padless.encoding.drawn import NO_ROOM
 from padless.planning.account import select
-from tests.support import documents, examples, jsonl, stock_tokenizer, stored, texts
+from tests.support import chat, documents, examples, jsonl, stock_tokenizer, stored, texts
 
 PAIRS = [{"prompt": f"q{n}", "completion": f"a{n}"} for n in range(400)]
 
@@ -42,6 +43,25 @@ def test_demonstrations_are_untrained_other_records_and_never_held_out_ones():
         select(store, 999, hold_out=0.5)
 
 
+def test_demonstrations_of_joined_prompts_are_joined_too():
+    stock = stock_tokenizer()
+    store = stored(jsonl("a.jsonl", PAIRS[:2]), demonstrations=(0, 1), plain_prompts=True)
+    assert [(stock.decode(ids), stock.decode(ids[trained])) for ids, trained in store] == [
+        ("q1a1\n\nq0a0<|endoftext|>", "a0<|endoftext|>"),
+        ("q0a0\n\nq1a1<|endoftext|>", "a1<|endoftext|>"),
+    ]
+
+
+def test_there_are_only_as_many_demonstrations_as_leave_room_for_the_query():
+    stock = stock_tokenizer()
+    two_pairs = len(stock.apply_chat_template(chat("q0", "a0", "q1", "a1")["messages"], return_dict=False))
+    store = stored(jsonl("a.jsonl", PAIRS[:9]), demonstrations=(0, 0, 0, 1), demonstrations_within=two_pairs + 5)
+    assert [(len(ids), stock.decode(ids[trained])) for ids, trained in store] == [
+        (two_pairs, f"a{number}<|im_end|>") for number in range(9)
+    ]
+    assert store.ledger.notes == {NO_ROOM: 9}
+
+
 def test_too_few_records_for_the_demonstrations_are_counted():
     (note,) = stored(jsonl("a.jsonl", PAIRS[:2]), demonstrations=(0, 0, 1)).ledger.notes.items()
     assert ("fewer demonstrations" in note[0], note[1]) == (True, 2)
@@ -51,7 +71,7 @@ def test_too_few_records_for_the_demonstrations_are_counted():
 def test_a_capped_source_is_read_only_that_far(monkeypatch, shard_bytes):
     monkeypatch.setattr("padless.preparing.build.BATCH_BYTES", 500)
     monkeypatch.setattr("padless.preparing.groups.SHARD_BYTES", shard_bytes)
-    whole = examples(stored(jsonl("a.jsonl", documents([9] * 30))))
+    whole = examples(stored(jsonl("a.jsonl", documents([9] * 30)), workers=1))
     Path("b.jsonl").write_text(Path("a.jsonl").read_text() + "not JSON\n")
     Path("c.jsonl").write_bytes(b"\xff\xfe\xfd")
     store = stored("a.jsonl", "b.jsonl", "c.jsonl", max_tokens=595, workers=1)

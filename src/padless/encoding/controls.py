@@ -8,7 +8,7 @@ data holds. The template's control tokens are replaced by their stand-ins, and t
 import json
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import partial
 from typing import Any
 
@@ -71,15 +71,27 @@ class Controls:
         """Each process builds its own, around its own secret."""
         return self._anew, ()
 
-    def hide(self, value: Any) -> Any:
-        """Disguise the control tokens typed anywhere in a JSON value, so that a template takes them for text."""
+    def hide(self, value: Any, keep: Container[str] = ()) -> Any:
+        """Disguise the control tokens typed anywhere in a JSON value, so that a template takes them for text.
+
+        Those in `keep` stay tokens.
+        """
+        if self._parse_typed:
+            return value
         if isinstance(value, dict):
-            return {self.hide(key): self.hide(inner) for key, inner in value.items()}
+            return {self.hide(key, keep): self.hide(inner, keep) for key, inner in value.items()}
         if isinstance(value, list):
-            return [self.hide(inner) for inner in value]
-        if isinstance(value, str) and not self._parse_typed:
-            return self.pattern.sub(lambda match: f"{SECRET}t{self.ids[match[0]]}x", value)
+            return [self.hide(inner, keep) for inner in value]
+        if isinstance(value, str) and self.pattern.search(value):
+            return self.pattern.sub(lambda match: match[0] if match[0] in keep else _hidden(self.ids[match[0]]), value)
         return value
+
+    def hidden_offset(self, text: str, offset: int, keep: Container[str] = ()) -> int:
+        """Where an offset into `text` lies once that is hidden. One inside a control token moves to its start."""
+        for control in self.pattern.finditer(text):
+            if control.start() < offset < control.end():
+                offset = control.start()
+        return len(self.hide(text[:offset], keep))
 
     def reveal(self, rendered: str) -> tuple[str, int]:
         """The text to tokenize for a template's output, and the number of typed control tokens in it."""
@@ -109,6 +121,10 @@ class Controls:
         return [
             token.id for letter in self._backend.id_to_token(number) for token in self._backend.model.tokenize(letter)
         ]
+
+
+def _hidden(number: int) -> str:
+    return f"{SECRET}t{number}x"
 
 
 def _stand_in(number: int) -> str:

@@ -21,6 +21,7 @@ from padless.errors import RecordError, UserError, cause
 from padless.readers.record import tidy
 
 FEWER = "records with fewer demonstrations than drawn, for lack of other records near them"
+NO_ROOM = "records with fewer demonstrations than drawn, so that the query fits"
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _PARTS = {"prompt": "prompt", "answer": "completion", "system": "system", "text": "text"}
 
@@ -116,12 +117,14 @@ def _template(text: str) -> dict[str, str]:
     )
 
 
-def demonstrated(query: Chat, draws: Draws, pool: Sequence[Chat], weights: Sequence[float]) -> tuple[Chat, bool]:
-    """With k others of `pool` before it, untrained, and whether the pool had so many. None has its question."""
+def demonstrations(
+    query: Chat, draws: Draws, pool: Sequence[Chat], weights: Sequence[float]
+) -> tuple[list[Chat], bool]:
+    """k others of `pool`, and whether it had so many. None has the query's question."""
     edges = list(accumulate(weights))
     wanted = bisect_right(edges, draws.uniform("demonstrations") * edges[-1])
-    chosen: list[list[Message]] = []
-    system, own = _split(query)
+    chosen: list[Chat] = []
+    question = _split(query)[1][:1]
     order: dict[int, int] = {}  # A Fisher-Yates shuffle, of which only the swaps that are made are kept.
     for number in range(len(pool)):
         if len(chosen) == wanted:
@@ -129,11 +132,17 @@ def demonstrated(query: Chat, draws: Draws, pool: Sequence[Chat], weights: Seque
         other = number + int(draws.uniform("demonstration", number) * (len(pool) - number))
         picked = order.get(other, other)
         order[other] = order.get(number, number)
-        if (turns := _split(pool[picked])[1])[:1] != own[:1]:
-            chosen.append(turns)
-    shots = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turns in chosen for turn in turns]
-    chat = replace(query, messages=system + shots + own, prompt=query.prompt + len(shots), joinable=False)
-    return chat, len(chosen) == wanted
+        if _split(pool[picked])[1][:1] != question:
+            chosen.append(pool[picked])
+    return chosen, len(chosen) == wanted
+
+
+def demonstrated(query: Chat, shots: Sequence[Chat]) -> Chat:
+    """The query with the turns of these chats before it, untrained."""
+    system, own = _split(query)
+    turns = [turn for shot in shots for turn in _split(shot)[1]]
+    turns = [turn | {"weight": 0} if turn["role"] == "assistant" or "weight" in turn else turn for turn in turns]
+    return replace(query, messages=system + turns + own, prompt=query.prompt + len(turns))
 
 
 def _split(chat: Chat) -> tuple[list[Message], list[Message]]:

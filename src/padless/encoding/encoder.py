@@ -1,11 +1,10 @@
 """Records to examples."""
 
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,8 @@ from numpy.typing import NDArray
 from padless.config.options import DataOptions
 from padless.encoding.controls import Controls
 from padless.encoding.example import Example, Kind
+from padless.encoding.joined import joined
+from padless.encoding.markup import Markup
 from padless.encoding.messages import is_trained
 from padless.encoding.ready import POSITIONS, columns_of, ready_ids
 from padless.encoding.shapes import (
@@ -31,15 +32,17 @@ from padless.encoding.shapes import (
 from padless.encoding.template import Template
 from padless.encoding.tokenizer import Rules
 from padless.encoding.tokenizing import Tokens
-from padless.encoding.turns import SAMPLE, Turns
-from padless.errors import RecordError, UserError
+from padless.encoding.turns import Text, Turns, weighted
+from padless.encoding.typed import hidden
+from padless.errors import UserError
 
 TYPED_CONTROLS = "control tokens kept as text"
+TEMPLATED = "texts that a chat template wrote, whose control tokens are read as tokens"
 SEAMS = "trained tokens that begin in the prompt"
-LOST_REASONING = "reasonings left out by the template"
-LOST_CONTENT = "answers that the template shortens"
-EMPTY_QUESTIONS = "user turns with no text"
 PLAIN_CHATS = "chats in the plain format, as the tokenizer has no chat template"
+JOINED_PROMPTS = "prompts joined to their answers as they are"
+SEPARATED_PROMPTS = "prompts joined to their answers by a blank line"
+_CHARACTERS_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -51,10 +54,7 @@ class Draft:
     spans: Sequence[tuple[int, int]] = ()  # The trained characters of a chat,
     ends: Sequence[int] = ()  # and where it may be cut.
     framed: bool = True  # Whether it takes a document's first and last tokens.
-
-
-def _squeezed(text: str) -> str:
-    return "".join(text.split())
+    later: Sequence["Draft"] = ()  # A chat's other sequences.
 
 
 class Encoder:
@@ -68,17 +68,20 @@ class Encoder:
         self._rules, self._options = rules, options
         self._opening = [] if rules.start is None else [rules.start]
         self._template = Template(rules.templates, rules.special_tokens, options.template_args)
-        self._template_text = self._template.text
-        with suppress(RecordError):  # The sample shows tokens that the template puts together from parts.
-            self._template_text += self._template.render(SAMPLE)
+        self._everything = options.train_on == "all"
 
     @cached_property
     def _controls(self) -> Controls:
-        return Controls(self._rules.backend, self._template_text, parse_typed=self._options.parse_control_tokens)
+        written = self._template.text + self._template.samples
+        return Controls(self._rules.backend, written, parse_typed=self._options.parse_control_tokens)
+
+    @cached_property
+    def _markup(self) -> Markup:
+        return Markup(self._template, self._controls.pattern)
 
     @cached_property
     def _turns(self) -> Turns:
-        return Turns(self._template, self._controls.pattern)
+        return Turns(self._markup, self.notes, everything=self._everything)
 
     def draft_of(self, content: Content) -> Draft | Example | Dropped:
         least = self._options.min_characters
@@ -92,55 +95,71 @@ class Encoder:
                 raise UserError("this record comes with masks, which only an encoder can train on. Add --task masked.")
             case Ids(fields):
                 return self._ready(*ready_ids(columns_of(fields), self._controls.size))
+            case Document(text) if self._markup.wrote(text):
+                self._note_templated(text)
+                return Draft(Kind.DOCUMENT, self._controls.reveal(well_formed(self._trimmed(text)))[0])
             case Document(text):
-                draft: Draft | Dropped = self._framed(Draft(Kind.DOCUMENT, text))
-            case Chat() if self._options.plain_prompts or (content.joinable and not self._rules.has_template):
-                draft = self._joined(content)
+                text = self._trimmed(text) if self._options.parse_control_tokens else text
+                return self._framed(Draft(Kind.DOCUMENT, well_formed(text)))
             case Chat():
-                draft = self._templated(content)
-        if isinstance(draft, Draft):
-            well_formed(draft.text)
-        return draft
+                return self._chat_draft(weighted(content, self._options.train_on))
 
     def _framed(self, draft: Draft) -> Draft:
         self.notes[TYPED_CONTROLS] += self._controls.count_typed(draft.text)
         self.stops.add(self._rules.end)
         return draft
 
-    def _joined(self, chat: Chat) -> Draft | Dropped:
-        if chat.prompt != 1 or len(chat.messages) != 2 or chat.tools or chat.messages[1].keys() != {"role", "content"}:
-            return self._templated(chat)  # Only a template can place a system prompt, tools or more turns.
-        prompt, answer = texts_of(chat)
-        prompt += "" if chat.joinable else "\n\n"
-        start = 0 if self._options.train_on == "all" else len(prompt)
-        return self._framed(Draft(Kind.CHAT, prompt + answer, [(start, len(prompt) + len(answer))]))
+    def _trimmed(self, text: str) -> str:
+        """Without the line end that a file has after a text's own end token."""
+        return text.rstrip() if text.rstrip().endswith(self._end_token) else text
 
-    def _templated(self, chat: Chat) -> Draft | Dropped:
-        everything = self._options.train_on == "all"
-        answers = {place for place, message in enumerate(chat.messages) if message["role"] == "assistant"}
-        first = {"all": 0, "answers": chat.prompt, "last": max([chat.prompt, *answers])}[self._options.train_on]
-        messages = [m | {"weight": 0} if n < first and n in answers else m for n, m in enumerate(chat.messages)]
-        if not everything and not any(map(is_trained, messages)):
+    @cached_property
+    def _end_token(self) -> str:
+        return next(token for token, number in self._controls.vocabulary.items() if number == self._rules.end)
+
+    def _note_templated(self, text: str) -> None:
+        self.notes[TEMPLATED] += 1
+        self.stops.add(self._rules.end)
+        if self._markup.stop and self._markup.stop in text:
+            self.stops.add(self._controls.ids[self._markup.stop])
+
+    def _chat_draft(self, chat: Chat) -> Draft | Dropped:
+        """Its format follows from its shape and the options alone, so all records of a shape share one."""
+        if not self._everything and not any(message.get("weight", is_trained(message)) for message in chat.messages):
             return Dropped("no assistant turn")
-        chat = self._hidden(replace(chat, messages=messages))
-        rendered = self._turns.split(chat, everything=everything)
+        if chat.separator is not None and self._markup.wrote(chat.messages[0]["content"]):
+            self._note_templated(chat.messages[-1]["content"])
+            return self._joined(replace(chat, separator=""))
+        is_joined = self._options.plain_prompts or (chat.joinable and not self._rules.has_template)
+        if is_joined and chat.separator is not None:
+            self.notes[SEPARATED_PROMPTS if chat.separator else JOINED_PROMPTS] += 1
+            return self._joined(hidden(chat, self._controls, self._markup))
 
-        whole = _squeezed("".join(part.text for part in rendered.parts))
-        for message in chat.messages:
-            self.notes[LOST_REASONING] += _squeezed(message.get("reasoning_content", "")) not in whole
-            self.notes[LOST_CONTENT] += message["role"] == "assistant" and _squeezed(message["content"]) not in whole
-            self.notes[EMPTY_QUESTIONS] += message["role"] == "user" and not message["content"].strip()
-        texts, typed = zip(*(self._controls.reveal(part.text) for part in rendered.parts), strict=True)
-        self.notes.update({TYPED_CONTROLS: sum(typed), PLAIN_CHATS: int(not self._rules.has_template)})
-        self.stops.update(self._controls.ids[stop] for stop in rendered.stops)
-        placed = list(zip(rendered.parts, texts, accumulate(map(len, texts)), strict=True))
-        spans = [(end - len(text), end) for part, text, end in placed if part.trained and text]
-        ends = [end for part, _, end in placed if part.ends_answer] + [placed[-1][2]] * everything
-        return Draft(Kind.CHAT, "".join(texts), spans, ends, framed=False)
+        chat = replace(chat, arguments=self._template.checked(chat.arguments))
+        first, *later = map(self._revealed, self._turns.split(hidden(chat, self._controls, self._markup)))
+        self.stops.update(self._controls.ids[stop] for stop in self._turns.stops)
+        self._turns.stops.clear()
+        if not self._rules.has_template:
+            self.notes[PLAIN_CHATS] += 1
+        return replace(first, later=later)
 
-    def _hidden(self, chat: Chat) -> Chat:
-        hide = self._controls.hide
-        return replace(chat, messages=hide(chat.messages), tools=hide(chat.tools), arguments=hide(chat.arguments))
+    def _joined(self, chat: Chat) -> Draft:
+        self.stops.add(self._rules.end)
+        return replace(self._revealed(joined(chat, self._end_token, everything=self._everything)), framed=True)
+
+    def _revealed(self, text: Text) -> Draft:
+        """Stand-ins and disguises differ in length from what they replace, so each stretch is revealed apart."""
+        changes = 1 + np.flatnonzero(text.trained[1:] != text.trained[:-1])
+        edges = sorted({0, *changes.tolist(), *text.ends, len(text.text)})
+        stretches = []
+        for start, end in pairwise(edges):
+            stretch, typed = self._controls.reveal(text.text[start:end])
+            stretches.append(stretch)
+            self.notes[TYPED_CONTROLS] += typed
+        moved = dict(zip(edges, accumulate(map(len, stretches), initial=0), strict=True))
+        spans = [(moved[start], moved[end]) for start, end in pairwise(edges) if text.trained[start]]
+        ends = [moved[end] for end in text.ends] + [end for _, end in spans[-1:]]
+        return Draft(Kind.CHAT, well_formed("".join(stretches)), spans, ends, framed=False)
 
     def prompt(self, text: str, *, chat: bool) -> list[int]:
         """The ids that an answer to `text`, or the rest of it, would have followed in training."""
@@ -148,7 +167,7 @@ class Encoder:
             raise UserError("The prompt is not UTF-8 text. Check the terminal's encoding.")
         opening = [] if chat else self._opening
         if chat:
-            question = self._hidden(Chat([{"role": "user", "content": text}]))
+            question = hidden(Chat([{"role": "user", "content": text}]), self._controls, self._markup)
             text, _ = self._controls.reveal(self._template.render(question, prompt=True))
         (tokens,) = self._controls.tokenize.tokens([text])
         return opening + self._controls.real_ids(tokens[:, 0].astype(np.uint32))[0].tolist()
@@ -164,8 +183,14 @@ class Encoder:
     def _encoded(self, drafts: Sequence[Draft]) -> list[Example | Dropped]:
         tokenize = self._controls.tokenize
         documents = iter(tokenize.ids([draft.text for draft in drafts if draft.kind == Kind.DOCUMENT]))
-        chats = iter(tokenize.tokens([draft.text for draft in drafts if draft.kind == Kind.CHAT]))
-        return [self._chat(d, next(chats)) if d.kind == Kind.CHAT else self._document(next(documents)) for d in drafts]
+        texts = [each.text for draft in drafts if draft.kind == Kind.CHAT for each in (draft, *draft.later)]
+        chats = chain.from_iterable(map(tokenize.tokens, _in_batches(texts)))
+        return [
+            _end_to_end([self._chat(each, next(chats)) for each in (draft, *draft.later)])
+            if draft.kind == Kind.CHAT
+            else self._document(next(documents))
+            for draft in drafts
+        ]
 
     def _unknown(self, ids: NDArray[np.uint32]) -> int:
         """In some vocabularies the unknown token is the end token, and never stands for text."""
@@ -176,6 +201,7 @@ class Encoder:
         return self._example(Kind.DOCUMENT, ids, np.ones(len(ids), bool), (), framed=True)
 
     def _chat(self, draft: Draft, tokens: Tokens) -> Example | Dropped:
+        tokens = self._parted(draft, tokens)
         ids, origins = self._controls.real_ids(tokens[:, 0].astype(np.uint32))
         starts, ends = tokens[origins, 1:].T
         trained = np.zeros(len(ids), bool)
@@ -189,6 +215,27 @@ class Encoder:
             trained[first:last] = True
         cuts = np.unique(np.searchsorted(starts, draft.ends))
         return self._example(Kind.CHAT, ids, trained, cuts, framed=draft.framed)
+
+    def _parted(self, draft: Draft, tokens: Tokens) -> Tokens:
+        """A prompt ends in `<think>\\n`, and an empty reasoning begins with `\\n`. Served, those are two tokens."""
+        for seam, _ in reversed(draft.spans):
+            if not draft.text[seam - 1 : seam + 1].isspace():
+                continue
+            place = int(np.searchsorted(tokens[:, 2], seam, "right"))
+            if not 0 < place < len(tokens) - 1:
+                continue
+            _, start, end = tokens[place].tolist()
+            around, _ = self._controls.real_ids(tokens[[place - 1, place + 1], 0].astype(np.uint32))
+            if (
+                start < seam
+                and draft.text[start:end].isspace()
+                and all(map(self._controls.is_control, around.tolist()))
+            ):
+                before, after = self._controls.tokenize.tokens([draft.text[start:seam], draft.text[seam:end]])
+                before[:, 1:] += start
+                after[:, 1:] += seam
+                tokens = np.concatenate([tokens[:place], before, after, tokens[place + 1 :]])
+        return tokens
 
     def _ready(self, ids: NDArray[np.uint32], trained: NDArray[np.bool_], breaks: tuple[int, ...]) -> Example | Dropped:
         self.stops.add(self._rules.end)
@@ -206,10 +253,45 @@ class Encoder:
             return Dropped("empty")
         unknown = self._unknown(ids)
         if framed:
-            ids = np.concatenate([self._opening, ids, [self._rules.end]], dtype=np.uint32, casting="unsafe")
-            trained = np.concatenate([np.zeros(len(self._opening), bool), trained, [True]])
-            cuts = [len(ids)] * (kind == Kind.CHAT)
+            # Where control tokens are read as tokens, a text may have these already.
+            opening = [] if self._is_typed(ids[0], self._rules.start) else self._opening
+            closing = [] if self._is_typed(ids[-1], self._rules.end) else [self._rules.end]
+            cuts = [cut + len(opening) for cut in cuts if cut < len(ids)]
+            ids = np.concatenate([opening, ids, closing], dtype=np.uint32, casting="unsafe")
+            trained = np.concatenate([np.zeros(len(opening), bool), trained, np.ones(len(closing), bool)])
+            if kind == Kind.CHAT:
+                cuts.append(len(ids))
         trained[0] = False
         if not trained.any():
             return Dropped("no target")
         return Example(kind, ids, trained, np.array(cuts, np.int64), unknown)
+
+    def _is_typed(self, number: np.uint32, control: int | None) -> bool:
+        return number == control and self._controls.is_control(int(number))
+
+
+def _in_batches(texts: list[str]) -> Iterator[list[str]]:
+    """A chat's sequences repeat its history, so they may be far longer than the records that they come from."""
+    start = size = 0
+    for end, text in enumerate(texts, 1):
+        size += len(text)
+        if size >= _CHARACTERS_AT_ONCE or end == len(texts):
+            yield texts[start:end]
+            start = end
+            size = 0
+
+
+def _end_to_end(sequences: list[Example | Dropped]) -> Example | Dropped:
+    """One example of a chat's sequences, less those that have no target."""
+    kept = [sequence for sequence in sequences if isinstance(sequence, Example)]
+    if len(kept) <= 1:
+        return (kept or sequences)[0]
+    starts = list(accumulate((len(sequence.ids) for sequence in kept[:-1]), initial=0))
+    return Example(
+        Kind.CHAT,
+        np.concatenate([sequence.ids for sequence in kept]),
+        np.concatenate([sequence.trained for sequence in kept]),
+        np.concatenate([sequence.cuts + start for sequence, start in zip(kept, starts, strict=True)]),
+        sum(sequence.unknown for sequence in kept),
+        breaks=tuple(starts[1:]),
+    )

@@ -1,179 +1,198 @@
-"""Where the assistant's turns lie in a rendered chat, on any template.
+"""A chat as texts with their targets: each assistant turn once, as the model will have to write it when serving."""
 
-Rendering one message at a time does not work: templates drop earlier reasoning, move the system prompt and close the
-last turn differently. So the whole chat is rendered once with a mark in each message, and the marks are the anchors.
-A turn starts where the generation prompt after the message before it ends, and runs through its stop token.
-"""
-
-import os
-import re
+from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cached_property
 
-from padless.encoding.controls import SECRET
+import numpy as np
+from numpy.typing import NDArray
+
+from padless.encoding.marks import REWRITTEN, Renderings, content_span
+from padless.encoding.markup import Markup
 from padless.encoding.messages import Message, is_trained
+from padless.encoding.sequences import Sequence, Turn, sequences_of
 from padless.encoding.shapes import Chat
-from padless.encoding.template import REMEDY, Template
+from padless.encoding.template import REMEDY
 from padless.errors import RecordError
 
-_MARK = re.compile(rf"{SECRET}(open|close|call)(\d+)x")
-_QUESTION, _ANSWER = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
-SAMPLE = Chat([_QUESTION, _ANSWER, _QUESTION, _ANSWER])
+LOST_REASONING = "reasonings left out, as the template's prompt turns thinking off"
+ADDED_REASONING = "reasonings written before their answers, where the template has no place for them"
+LOST_CONTENT = "answers that the template shortens"
+LOST_TOOLS = "chats whose tools the template calls but does not list"
 _NO_TOOLS = "Pass --chat-template plain, or a file with one that has and whose special tokens this tokenizer knows"
-_INTERLEAVED = f"the chat template puts another message inside an answer. {REMEDY}"
 
 
 @dataclass(frozen=True)
-class Part:
+class Text:
+    """One sequence of a chat."""
+
     text: str
-    trained: bool
-    ends_answer: bool
+    trained: NDArray[np.bool_]  # For each character.
+    ends: list[int]  # Of its trained answers, where it may be cut.
 
 
-@dataclass(frozen=True)
-class Rendered:
-    parts: list[Part]
-    stops: set[str]  # The tokens on which generation should end.
+def weighted(chat: Chat, train_on: str) -> Chat:
+    """With a weight of 0 on the answers that --train-on omits, and on those in its prompt unless they have a weight."""
+    answers = [place for place, message in enumerate(chat.messages) if message["role"] == "assistant"]
+    messages = list(chat.messages)
+    for place in answers:
+        if train_on == "last" and place != answers[-1]:
+            messages[place] = messages[place] | {"weight": 0}
+        elif train_on != "all" and place < chat.prompt:
+            messages[place] = {"weight": 0} | messages[place]
+    return replace(chat, messages=messages)
 
 
 class Turns:
-    def __init__(self, template: Template, controls: re.Pattern[str]) -> None:
-        self._template, self._render, self._controls = template, template.render, controls
+    """`notes` and `stops` grow as chats are split."""
 
-    def split(self, chat: Chat, *, everything: bool = False) -> Rendered:
-        """The answers are trained, or with `everything` all the text; a message of weight 0 never is."""
-        marked = _marked(chat)
+    def __init__(self, markup: Markup, notes: Counter[str], *, everything: bool) -> None:
+        """The answers are trained, or with `everything` all the text. A message's weight overrides either."""
+        self.stops: set[str] = set()  # The tokens on which generation should end.
+        self._markup = markup
+        self._notes = notes
+        self._everything = everything
+
+    def split(self, chat: Chat) -> list[Text]:
+        renderings = Renderings(self._markup.template, self._markup.tags, chat)
+        self._check_messages(renderings)
+        places = [
+            place
+            for place, message in enumerate(chat.messages)
+            if is_trained(message) or (self._everything and message["role"] == "assistant")
+        ]
+        if chat.tools:
+            self._check_tools(renderings, places)
+        sequences = sequences_of(self._markup, renderings, places)
+
+        # The last sequence runs to the end of the chat if it can. If not, what is left to train gets one of its own.
+        whole = Sequence(renderings.whole, len(chat.messages), len(renderings.whole))
+        rest = chat.messages[sequences[-1].count :] if sequences else chat.messages
+        if sequences and whole.text.startswith(sequences[-1].text):
+            sequences[-1] = replace(whole, turns=sequences[-1].turns)
+        elif any(message.get("weight", self._everything) for message in rest):
+            sequences.append(whole)
+        before = [Sequence(), *sequences]
+        return [self._text(renderings, sequence, before[number]) for number, sequence in enumerate(sequences)]
+
+    def _check_messages(self, renderings: Renderings) -> None:
+        """Refuse a chat of which the template leaves out a message or a call."""
+        messages = renderings.chat.messages
         try:
-            text, plain = self._render(marked), self._render(chat)
+            offsets = renderings.whole_layout.offsets
         except RecordError:
-            uses_tools = any(message["role"] == "tool" or "tool_calls" in message for message in chat.messages)
-            if uses_tools and "tool" not in self._template.text:
+            uses_tools = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
+            if uses_tools and "tool" not in self._markup.template.text:
                 raise RecordError(f"the chat template has no place for tools. {_NO_TOOLS}") from None
             raise
-        if _MARK.sub("", text) != plain:
-            raise RecordError(f"the chat template rewrites the messages, so the answers cannot be found. {REMEDY}")
-        if chat.tools and plain == self._render(replace(chat, tools=None)):
+        for place, message in enumerate(messages):
+            written = [(place, f"call{number}") in offsets for number in range(len(message.get("tool_calls", ())))]
+            if any(written) and not all(written):
+                raise RecordError(
+                    f"message {place + 1} has {len(written)} parallel tool calls, and the chat template writes only "
+                    f"{sum(written)} a turn. Give each call a turn of its own, or give another --chat-template"
+                )
+            if not all(written):
+                raise RecordError(f"the chat template has no place for tool calls. {_NO_TOOLS}")
+            if not written and renderings.has_content(place) and (place, "end") not in offsets:
+                raise RecordError(
+                    f"the chat template leaves out message {place + 1} ({message['role']}), or its end. {REMEDY}"
+                )
+
+    def _check_tools(self, renderings: Renderings, places: list[int]) -> None:
+        """Some templates write calls, and leave it to the system prompt to describe the tools."""
+        chat = renderings.chat
+        count = max(places[0], 1) if places else len(chat.messages)
+        without = replace(chat, messages=chat.messages[:count], tools=None)
+        if renderings.text(count, prompt=True) != self._markup.template.render(without, prompt=True):
+            return
+        if not self._markup.writes_calls:
             raise RecordError(f"the chat template has no place for tools. {_NO_TOOLS}")
+        self._notes[LOST_TOOLS] += 1
 
-        anchors = [_anchor(text, marked, place) for place in range(len(chat.messages))]
-        last = max((place for place, message in enumerate(chat.messages) if is_trained(message)), default=None)
-        spans, stops = [], set()
-        for place, message in enumerate(chat.messages):
-            if is_trained(message) or (everything and message["role"] == "assistant"):
-                start = self._start(text, marked, place, anchors)
-                stop = self._stop(text, marked, place)
-                if stop is None and place == len(anchors) - 1:
-                    text += self._missing_stop(chat)
-                    stop = list(self._controls.finditer(text, start))[-1]
-                if stop is None:
-                    raise RecordError(f"the chat template ends an answer with no special token to stop on. {REMEDY}")
-                if any(int(mark[2]) != place for mark in _MARK.finditer(text, start, stop.end())):
-                    raise RecordError(_INTERLEAVED)
-                spans.append((start, stop.end(), is_trained(message)))
-                # An earlier answer may close with a token that also occurs inside answers (gpt-oss): no stop, that one.
-                if place == last or message.get("tool_calls"):
-                    stops.add(stop[0])
-            elif everything and message.get("weight") == 0 and (opening := _mark("open", place)) in text:
-                spans.append((text.index(opening), text.index(_mark("close", place)), False))
+    def _text(self, renderings: Renderings, sequence: Sequence, before: Sequence) -> Text:
+        """With targets in the messages that the sequence `before` it does not hold."""
+        messages = renderings.chat.messages
+        trained = np.zeros(len(sequence.text), bool)
+        weighted = [
+            place
+            for place in range(before.count, sequence.count)
+            if "weight" in messages[place] and messages[place]["role"] != "assistant"
+        ]
+        if self._everything:
+            trained[self._end_of(before, sequence, renderings) :] = True
+        if weighted:
+            layout = sequence.layout(renderings)
+            for place in weighted:
+                self._weigh(trained, sequence.text, messages[place], *content_span(layout, place))
+        ends = []
+        for place, turn in sorted(sequence.turns.items()):
+            self._weigh(trained, sequence.text, messages[place], turn.start, turn.end)
+            if is_trained(messages[place]):
+                self._count(messages[place], turn, sequence.text[turn.start : turn.end])
+                ends.append(turn.end)
+        return Text(sequence.text, trained, ends)
 
-        parts, done = [], 0
-        for start, end, trained in sorted(spans):
-            if start < done:
-                raise RecordError(_INTERLEAVED)
-            parts += [Part(text[done:start], everything, False), Part(text[start:end], trained, trained)]
-            done = end
-        parts.append(Part(text[done:], everything, False))
-        return Rendered([replace(part, text=_MARK.sub("", part.text)) for part in parts], stops)
+    def _end_of(self, before: Sequence, sequence: Sequence, renderings: Renderings) -> int:
+        """Where the last answer of the sequence `before` ends in this one, which has it as history."""
+        if not before.turns:
+            return 0
+        layout = sequence.layout(renderings)
+        start = max((offset for (place, _), offset in layout.offsets.items() if place < before.count), default=0)
+        following = [offset for (place, _), offset in layout.offsets.items() if place >= before.count]
+        following += [turn.start for turn in sequence.turns.values()]
+        end = min((offset for offset in following if offset >= start), default=len(sequence.text))
+        stops = (before.turns[before.count - 1].stop, self._markup.history_stop)
+        controls = self._markup.controls.finditer(sequence.text, start, end)
+        return next((control.end() for control in controls if control[0] in stops), end)
 
-    def _start(self, text: str, marked: Chat, place: int, anchors: list[str | None]) -> int:
-        before = anchors[place - 1] if place else None
-        if before is not None:
-            return self._agreement(text, before, self._up_to(marked, place, prompt=True))
-        if _mark("open", place) not in text:
-            raise RecordError("a tool call opens the chat. Put a user's message before it")
-        return text.index(_mark("open", place))
+    def _weigh(self, trained: NDArray[np.bool_], text: str, message: Message, start: int, end: int) -> None:
+        """Set the targets of a message that lies from `start` to `end`."""
+        trained[start:end] = message.get("weight", 1)
+        if "untrained" not in message:
+            return
+        for first, last in self._untrained(text[start:end], message):
+            # A word's token holds the space before it, which would make that token a target.
+            has_space = text.endswith(" ", start, start + first)
+            trained[start + first - int(has_space) : start + last] = False
 
-    def _stop(self, text: str, marked: Chat, place: int) -> re.Match[str] | None:
-        anchor = _anchor(text, marked, place)
-        assert anchor is not None
-        following = self._controls_after(text, anchor)
-        usual, closed = self._closers
-        if stop := next((control for control in following if control[0] in usual), None):
-            return stop
-        # A tool call may have a stop of its own: the turn's last token, or the next opener if turns are left open.
-        end = self._agreement(text, anchor, self._up_to(marked, place + 1))
-        if closed:
-            return next((control for control in reversed(following) if control.end() <= end), None)
-        return next((control for control in following if control.start() >= end), None)
+    def _untrained(self, written: str, message: Message) -> list[tuple[int, int]]:
+        """Where the untrained spans of a message's content lie in what is `written` for it."""
+        content = message["content"]
+        find = written.find if "tool_calls" in message else written.rfind  # Calls follow it, reasoning comes first.
+        for form in (content, content.strip()):
+            start = find(form)
+            if start >= 0:
+                trimmed = content.index(form)
+                spans = np.clip(np.array(message["untrained"]).reshape(-1, 2) - trimmed, 0, len(form))
+                return [(start + first, start + last) for first, last in spans.tolist()]
 
-    def _missing_stop(self, chat: Chat) -> str:
-        """What would follow the last answer of a template that leaves turns open."""
-        reply = {"role": "tool", "content": "R"} if chat.messages[-1].get("tool_calls") else _QUESTION
-        longer = _marked(replace(chat, messages=[*chat.messages, reply]))
-        stop = self._stop(self._render(longer), longer, len(chat.messages) - 1)
-        if stop is None and self._template.eos is None:
-            raise RecordError(f"neither the chat template nor the tokenizer has a token to stop on. {REMEDY}")
-        return stop[0] if stop else self._template.eos
+        # The template lays out the reasoning in its own way, so each stretch is looked for in turn.
+        found = []
+        done = end = 0
+        for first, last in message["untrained"]:
+            for stretch in (content[done:first], content[first:last]):
+                words = stretch.strip()
+                if words not in written[end:]:
+                    words = words.removeprefix(self._markup.tags.opening.strip()).strip()  # The prompt has it.
+                start = written.find(words, end)
+                if start < 0:
+                    raise RecordError(REWRITTEN)
+                end = start + len(words)
+            found.append((start, end))
+            done = last
+        return found
 
-    @cached_property
-    def _closers(self) -> tuple[set[str], bool]:
-        """The tokens that end a plain answer, and whether the template writes one after the last."""
-        text = self._render(_marked(SAMPLE))
-        inner, last = ([control[0] for control in self._controls_after(text, _mark("close", n))] for n in (1, 3))
-        usual: set[str] = set()
-        for following in (inner, last):
-            if following and not usual.intersection(following):
-                usual.add(self._template.eos if self._template.eos in following else following[0])
-        return usual, bool(last)
-
-    def _controls_after(self, text: str, anchor: str) -> list[re.Match[str]]:
-        start = text.find(anchor) + len(anchor)
-        limit = next((mark.start() for mark in _MARK.finditer(text, start) if mark[0] != anchor), len(text))
-        return list(self._controls.finditer(text, start, limit)) if anchor in text else []
-
-    def _up_to(self, marked: Chat, place: int, *, prompt: bool = False) -> str:
-        return self._render(replace(marked, messages=marked.messages[:place]), prompt=prompt)
-
-    def _agreement(self, text: str, anchor: str, other: str) -> int:
-        """The place in `text` up to which it goes on after `anchor` as `other` does, never inside a control token."""
-        start = text.index(anchor) + len(anchor)
-        tail = other.partition(anchor)[2]
-        end = start + len(os.path.commonprefix([text[start : start + len(tail)], tail]))  # noqa: RUF071
-        crossed = next((control for control in self._controls.finditer(text, start) if control.end() > end), None)
-        return min(end, crossed.start()) if crossed else end
+    def _count(self, message: Message, turn: Turn, written: str) -> None:
+        tags = self._markup.tags
+        self.stops.add(turn.stop)
+        if turn.adds_reasoning and tags.closing.strip() not in self._markup.template.text:
+            self._notes[ADDED_REASONING] += 1
+        if not _holds(written, tags.reasoning_in(message)):
+            self._notes[LOST_REASONING] += 1
+        if not _holds(written, tags.answer_in(message)):
+            self._notes[LOST_CONTENT] += 1
 
 
-def _mark(kind: str, place: int) -> str:
-    return f"{SECRET}{kind}{place}x"
-
-
-def _marked(chat: Chat) -> Chat:
-    return replace(chat, messages=[_marked_message(message, place) for place, message in enumerate(chat.messages)])
-
-
-def _marked_message(message: Message, place: int) -> Message:
-    marked, content = dict(message), message["content"]
-    # Marks go inside the white space, which templates trim. Templates test whether these two roles have content.
-    if content.strip() or message["role"] not in ("assistant", "system"):
-        end = len(content.rstrip())
-        start = end - len(content.strip())
-        opening = _mark("open", place) if message["role"] == "assistant" or message.get("weight") == 0 else ""
-        marked["content"] = content[:start] + opening + content[start:end] + _mark("close", place) + content[end:]
-    if message.get("tool_calls"):
-        *earlier, call = message["tool_calls"]
-        function = call["function"] | {"name": call["function"]["name"] + _mark("call", place)}
-        marked["tool_calls"] = [*earlier, call | {"function": function}]
-    return marked
-
-
-def _anchor(text: str, marked: Chat, place: int) -> str | None:
-    """The last mark of a message. None for an empty system message, which has none."""
-    message, close = marked.messages[place], _mark("close", place)
-    if message.get("tool_calls"):
-        if (call := _mark("call", place)) not in text:
-            raise RecordError(f"the chat template has no place for tool calls. {_NO_TOOLS}")
-        after = _MARK.search(text, text.index(call) + len(call))
-        return close if after and after[0] == _mark("open", place) else call
-    if close in message["content"] and close not in text:
-        raise RecordError(f"the chat template leaves out message {place + 1} ({message['role']}). {REMEDY}")
-    return close if close in text else None
+def _holds(text: str, part: str) -> bool:
+    """White space aside."""
+    return part in text or "".join(part.split()) in "".join(text.split())

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from padless.config.options import DataOptions
-from padless.encoding.drawn import FEWER, Draws, demonstrated
+from padless.encoding.drawn import FEWER, NO_ROOM, Draws, demonstrated, demonstrations
 from padless.encoding.encoder import Draft, Encoder
 from padless.encoding.example import Example
 from padless.encoding.masked import MaskedEncoder
@@ -101,9 +103,9 @@ class BatchEncoder:
                 raise UserError("--demonstrations needs prompts with answers, and this record has none. Leave it out.")
             if isinstance(alone[place], Dropped):
                 return alone[place]
-            chat, is_whole = demonstrated(content, draws[place], pool, options.demonstrations or ())
+            shots, is_whole = demonstrations(content, draws[place], pool, options.demonstrations or ())
             encoder.notes[FEWER] += not is_whole
-            return encoder.draft_of(chat)
+            return self._fitted(content, shots)
 
         drafts: list[Any] = [record for _, record in batch.records]
         if options.demonstrations:
@@ -129,6 +131,22 @@ class BatchEncoder:
         counts = self._counted(Counter(entry["reason"] for entry in dropped))
         counts["records", "read"] = len(batch.records)
         return Encoded(to_rows(examples, places, self._vocabulary) if examples else None, dropped, counts, kept)
+
+    def _fitted(self, query: Chat, shots: list[Chat]) -> Draft | Example | Dropped:
+        """The query after as many of its demonstrations as leave it whole within --demonstrations-within."""
+        encoder = self._encoder
+        limit = self._options.demonstrations_within
+        if limit is None:
+            return encoder.draft_of(demonstrated(query, shots))
+        notes = encoder.notes.copy()
+        for count in range(len(shots), -1, -1):
+            encoder.notes.clear()  # Only the last attempt counts.
+            (example,) = encoder.encode([encoder.draft_of(demonstrated(query, shots[:count]))])
+            if isinstance(example, Dropped) or np.diff([0, *example.breaks, len(example.ids)]).max() <= limit:
+                break
+        encoder.notes.update(notes)
+        encoder.notes[NO_ROOM] += count < len(shots)
+        return example
 
     def _counted(self, reasons: Counter[str]) -> Counts:
         """What the encoder has counted since the last batch."""
