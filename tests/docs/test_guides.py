@@ -5,15 +5,14 @@ runs are made shorter.
 """
 
 import io
-import os
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from padless.cli.flags import read_command
+from tests import processes
 from tests.encoders import save_encoder
 from tests.pages import EXAMPLES, GUIDES, ROOT, arguments, blocks, lines, name_of, words
 from tests.support import read_jsonl, save_model, stock_tokenizer
@@ -65,11 +64,9 @@ def shortened(given):
 
 
 def launch(given):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    command = [*launcher, "--nproc-per-node", "2", "-m", "padless", *given, "--device", "cpu"]
-    done = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert ("Stopped by" in done.stdout) == ("--time-limit" in given), done.stdout
+    """On two ranks. `torchrun` itself has tests of its own."""
+    printed = processes.run(*given, "--device", "cpu", ranks=2)
+    assert ("Stopped by" in printed) == ("--time-limit" in given), printed
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -28,6 +28,7 @@ FILES = {
     "chat/mtbench101.jsonl.gz": ("messages", 1388),
     "chat/glaive_sharegpt.json.gz": ("sharegpt", 300),
     "chat/openai_tools.jsonl": ("messages", 86),
+    "chat/reasoning_tools.jsonl.gz": ("messages", 50),
 }
 
 
@@ -44,6 +45,20 @@ def test_every_file_prepares_with_no_flag_and_its_ledger_adds_up(prepare, name):
     found = examples("store")
     assert (len(found), sum(len(ids) for ids, _ in found)) == (ledger["records_kept"], ledger["tokens"])
     assert len(found) + len(read_jsonl("store/dropped.jsonl")) == records
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["hh_harmless.jsonl", "ifbench.json", "openai_pairs.jsonl", "sharegpt_pairs.json", "ultrafeedback.eval.jsonl"],
+)
+def test_preference_data_is_refused_as_such(prepare, name):
+    assert "makes this preference data" in prepare.fails(real(f"preference/{name}.gz"))
+
+
+def test_no_answer_that_is_labelled_bad_is_trained(prepare):
+    file = real("preference/kto.json.gz")
+    assert "marks a bad answer" in prepare.fails(file)
+    assert prepare(file, "--on-error", "skip")["records_dropped"]["malformed"] == 150
 
 
 @pytest.mark.parametrize("tokenizer", [data.SMOL, data.BERT, "google-t5/t5-small"])
