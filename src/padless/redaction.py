@@ -7,7 +7,8 @@ REDACTED = "#redacted"  # Ends a stored URL that has lost a secret. Without it, 
 
 _SCHEME = r"[a-z][a-z0-9+]{0,30}://"
 # An unescaped password may hold a slash, so a colon that no port follows begins one.
-_USER = re.compile(rf"({_SCHEME})([^/?#]*|[^/:@\[]*:(?!:|\d*(?:[/?#]|::|$))[^@]*)@", re.IGNORECASE)
+_WITH_SLASH = r"[^/:@\[]*:(?!:|\d*(?:[/?#]|::|$))[^@]*(?:@[^/?#]*)?"
+_USER = re.compile(rf"({_SCHEME})([^/?#]*|{_WITH_SLASH})@", re.IGNORECASE)
 _WEB_QUERY = re.compile(r"(https?://[^?#]*)[?#].*", re.IGNORECASE | re.DOTALL)
 _OTHER_QUERY = re.compile(r"\?[^/?]*=.*", re.DOTALL)  # Here a bare question mark is a wildcard.
 # Before the @, these have a container, a repository or an account's name.

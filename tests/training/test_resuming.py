@@ -47,7 +47,7 @@ def test_a_checkpoint_holds_only_safetensors_and_text_and_exports_to_the_model(c
     cli(*command)
     folder = Path("run/checkpoints/step-3")
     assert {file.suffix for file in folder.rglob("*") if file.is_file()} <= {".safetensors", ".json", ".jinja", ".md"}
-    assert json.loads((folder / "checkpoint.json").read_text())["format"] == 1
+    assert json.loads((folder / "checkpoint.json").read_text())["format"] == 2
     cli("export", folder, "--out", "exported")
     for file in Path("run/model").iterdir():
         assert Path("exported", file.name).read_bytes() == file.read_bytes()
@@ -98,8 +98,8 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_used(cli, command, 
 def test_with_no_whole_checkpoint_or_a_newer_format_nothing_starts_over(cli, command):
     broken_off(*command, after=1)
     file = Path("run/checkpoints/step-1/checkpoint.json")
-    file.write_text(file.read_text().replace('"format": 1', '"format": 2'))
-    assert "has format 2, and this padless reads 1" in cli.fails(*command)
+    file.write_text(file.read_text().replace('"format": 2', '"format": 3'))
+    assert "has format 3, and this padless reads 2" in cli.fails(*command)
     file.unlink()
     assert "No earlier one is left" in cli.fails(*command)
 

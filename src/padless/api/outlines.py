@@ -1,9 +1,7 @@
 """What a `train` command means, given what its --out already holds: a new run, a resumed one, or a fork."""
 
 import shutil
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from padless.api.sources import find_model, max_length_of
@@ -11,30 +9,19 @@ from padless.api.stores import Stores
 from padless.api.supplies import Stored, Streamed, supply
 from padless.config import defaults
 from padless.config.commands import TrainConfig
-from padless.config.options import MOST_EPOCHS, OptimizerOptions
+from padless.config.options import MOST_EPOCHS, PlanOptions
 from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError, warn
-from padless.files.folders import Folder
 from padless.files.paths import cache_folder
 from padless.models.source import Source
 from padless.optim.schedules import rate
 from padless.planning.mixture import MixturePlan
 from padless.preparing.held_out import training_use
 from padless.training import checkpoints
-from padless.training.checkpoints import Checkpoint
-from padless.training.definition import Definition, check_same, fork_offset, inherit, options_of
+from padless.training.definition import Definition, check_same, fork_offset, inherit, left_to_fit, options_of
 from padless.training.folder import RunFolder
 from padless.training.ranks import Ranks
-
-
-@dataclass(frozen=True)
-class Start:
-    """The checkpoint that a run goes on from."""
-
-    about: Checkpoint
-    path: Path
-    is_own: bool
-    damaged: Sequence[int] = ()  # The steps of later ones.
+from padless.training.resuming import Start, earlier_run, newest_whole, why_not_so_long
 
 
 @dataclass(frozen=True)
@@ -50,16 +37,17 @@ class Outline:
 
 def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None:
     """None if the folder holds this very run, finished."""
-    cache, finished = cache_folder(config.machine.cache_dir), run.has_model()
-    saved = ranks.first(lambda: checkpoints.steps_in(run.folder))
-    # A run that left neither a model nor a checkpoint gives way.
-    earlier = Definition(**run.earlier["definition"]) if finished or saved else None
-    config, start = replace(config, from_checkpoint=config.from_checkpoint and config.from_checkpoint.rstrip("/")), None
+    cache = cache_folder(config.machine.cache_dir)
+    earlier = earlier_run(run, ranks)
+    config = replace(config, from_checkpoint=config.from_checkpoint and config.from_checkpoint.rstrip("/"))
+    start = inherited_plan = None
     if earlier:
-        config = inherit(config, earlier, fork=False)
+        config = inherit(config, earlier.definition, fork=False)
     elif config.from_checkpoint:
         start = Start(*checkpoints.read_named(config.from_checkpoint, cache, ranks), is_own=False)
-        config = inherit(config, start.about.definition, fork=True)
+        inherited_plan = inherit(config, start.about.definition, fork=True).plan
+        config = inherit(config, start.about.definition, fork=True, but=start.about.definition.fitted)
+    fitted = left_to_fit(config)
 
     datas = config.sources or [config.data]
     source, tokenizer = find_model(config.model, config.task, cache, config.data, datas, training_use(config))
@@ -68,16 +56,22 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
             f"{config.model.name} starts from random weights, which LoRA would freeze. Leave out --lora-rank."
         )
     max_length = max_length_of(source, config.plan.max_length)
-    stores = Stores(config, tokenizer, run.folder, run.earlier["stores"] if earlier else {})
-    newest = f"{run.folder}/{checkpoints.name_of(saved[-1])}" if saved else None
+    stores = Stores(config, tokenizer, run.folder, earlier.stores if earlier else {})
+    newest = f"{run.folder}/{checkpoints.name_of(earlier.saved[-1])}" if earlier and earlier.saved else None
     try:
         data = supply(config, stores, max_length)
     except UserError as error:
         if not stores.lost:
             raise
         raise UserError(f"{stores.explain_loss(newest)}\n{error}") from None
+    if start and inherited_plan and _keeps_its_parents_plan(start.about.definition, inherited_plan, data):
+        data = supply(replace(config, plan=inherited_plan), stores, max_length_of(source, inherited_plan.max_length))
     inputs = _inputs(source, tokenizer, data)
-    if earlier and stores.lost and any(earlier.inputs[part] != inputs[part] for part in ("data", "held-out data")):
+    if (
+        earlier
+        and stores.lost
+        and any(earlier.definition.inputs[part] != inputs[part] for part in ("data", "held-out data"))
+    ):
         raise UserError(stores.explain_loss(newest))
     if any(theirs != inputs for theirs in ranks.each(lambda: inputs)):
         raise UserError("The ranks read different data or models. Give every machine the same files, or URLs.")
@@ -90,7 +84,10 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
         lora=defaults.lora(config.lora),
     )
 
-    first_step, offset = (earlier.first_step, earlier.offset) if earlier else (0, config.skip_steps)
+    first_step, offset = 0, config.skip_steps
+    if earlier:
+        first_step, offset = earlier.definition.first_step, earlier.definition.offset
+        fitted = earlier.definition.fitted_after(options_of(config))
     if start:
         parent, first_step = start.about.definition, start.about.progress.step
         offset += fork_offset(
@@ -118,13 +115,13 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
         optimizer = replace(optimizer, decay_steps=min(optimizer.decay_steps, steps - first_step))  # No sudden drop.
     held_out = defaults.held_out(config.eval, config.task, optimizer.schedule, steps, is_there=bool(data.held_out))
     config = replace(config, optimizer=optimizer, eval=held_out)
-    definition = Definition(options_of(config), inputs, steps, first_step, offset)
+    definition = Definition(options_of(config), inputs, steps, first_step, offset, fitted)
 
     if earlier:
-        check_same(str(run.folder), earlier, definition, newest, _why_not_so_long(steps, earlier, saved, optimizer))
-        if finished and steps == earlier.steps:
+        check_same(str(run.folder), earlier.definition, definition, newest, why_not_so_long(steps, earlier, optimizer))
+        if earlier.is_finished and steps == earlier.definition.steps:
             return None
-        start = _newest_whole(run.folder, saved, ranks)
+        start = earlier.start or newest_whole(run.folder, earlier.saved, ranks)
     if (warmup := optimizer.warmup_steps or 0) > steps:
         warn(
             f"warm-up outlasts the run: {warmup:,} steps of {steps:,}, so the rate only reaches "
@@ -135,6 +132,12 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
     if held_out.command and not shutil.which(program := held_out.words[0]):
         warn(f"--score-command: {program} is no program here, so the first score will stop the run.")
     return Outline(config, source, tokenizer, data, stores, definition, start)
+
+
+def _keeps_its_parents_plan(parent: Definition, inherited: PlanOptions, data: Stored | Streamed) -> bool:
+    """Whether a fork, planned with its own defaults, must be planned again: on the same data, it keeps its order."""
+    is_same_data = data.digest == parent.inputs["data"] and inherited.max_length == parent.options["--max-length"]
+    return is_same_data and bool(parent.fitted) and inherited != data.options
 
 
 def _inputs(source: Source, tokenizer: Tokenizer, data: Stored | Streamed) -> dict[str, Any]:
@@ -161,29 +164,3 @@ def last_step(data: Stored | Streamed, offset: int) -> int:
         if passes >= MOST_EPOCHS:
             raise UserError(f"This run would read its data {passes:,.0f} times over. Lower --tokens or --steps.")
     return steps
-
-
-def _why_not_so_long(steps: int, earlier: Definition, saved: list[int], optimizer: OptimizerOptions) -> str | None:
-    """A run may take another length while every rate so far would have been the same."""
-    if steps == earlier.steps:
-        return None
-    if not saved:
-        return "it kept no checkpoint"
-    if steps < saved[-1]:
-        return f"it has reached step {saved[-1]}"
-    is_level = rate(saved[-1], optimizer, steps) == rate(saved[-1], optimizer, earlier.steps)
-    return None if is_level else "its rate has begun to decay"
-
-
-def _newest_whole(folder: Folder, saved: list[int], ranks: Ranks) -> Start:
-    for step in reversed(saved):
-        try:
-            return Start(
-                *checkpoints.read(folder, checkpoints.name_of(step), ranks), True, saved[saved.index(step) + 1 :]
-            )
-        except checkpoints.Damaged as damage:
-            if step == saved[0]:
-                remedy = f"Restore it, or delete {folder}/{checkpoints.CHECKPOINTS} to start over."
-                raise UserError(f"{damage} No earlier one is left. {remedy}") from None
-            warn(f"{damage} The one before it is used.")
-    raise AssertionError

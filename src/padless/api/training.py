@@ -1,6 +1,6 @@
 """`train`: an outline, a network, the loop and the run's folder, put together."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,20 +16,22 @@ from padless.api.timing import Meter
 from padless.config.commands import TrainConfig
 from padless.config.options import TrainingMachineOptions
 from padless.encoding.tokenizer import Tokenizer
+from padless.errors import warn
 from padless.files.folders import Folder, open_folder
 from padless.files.paths import cache_folder
-from padless.files.ranks import local_rank
+from padless.files.ranks import local_rank, world_size
 from padless.files.urls import is_url
 from padless.models import devices
 from padless.optim.averaging import Copies
 from padless.optim.scale import loss_scale
+from padless.optim.schedules import rate
 from padless.probing.probe import Verdict
 from padless.reports.trackers import check_trackers, tracked
 from padless.training import checkpoints, loop
 from padless.training.folder import claimed
 from padless.training.profiling import profiled
 from padless.training.ranks import joined
-from padless.training.saving import Event, Saver
+from padless.training.saving import Event, Saver, failing_together
 from padless.training.validation import Validation
 from padless.training.watch import Stopped, Watch
 
@@ -43,13 +45,16 @@ class Run:
     data: Stored | Streamed
     also_in_training: dict[str, int | None]  # Of each held-out set's examples. A stream cannot tell.
     steps: int
+    offset: int  # Step n trains on the plan's step n + offset.
+    highest_rate: float | None  # Of a fork, whose schedule may be past its peak.
     progress: loop.Progress  # As it goes.
     ranks: int
     shards: int
     verdict: Verdict
     lora: dict[str, Any] | None  # What is trained, and how the rest is kept.
+    watch: Watch
+    events: Generator[Event] = field(default_factory=lambda: (event for event in list[Event]()))
     time: dict[str, Any] = field(default_factory=dict)  # Where it went, once the events have ended.
-    events: Iterator[Event] = field(default_factory=lambda: iter(()))
 
 
 def train(config: TrainConfig) -> Run | None:
@@ -62,6 +67,8 @@ def train(config: TrainConfig) -> Run | None:
 def _train(config: TrainConfig) -> Generator[Any]:
     """Yields the run, and then its events, so that the ranks and the folder are held from first to last."""
     check_trackers(config)
+    if world_size() == 1 and config.machine.shard:
+        warn("--shard does nothing in one process. Start with torchrun to spread the model.")
     device = devices.choose_device(config.machine.device)
     folder = open_folder(config.out, cache_folder(config.machine.cache_dir))
     with joined(device) as ranks, claimed(folder, ranks) as out:
@@ -73,14 +80,28 @@ def _train(config: TrainConfig) -> Generator[Any]:
         tensors, copies = _state(ours, made, folder)
         numbers = range(progress.step + definition.offset, definition.steps + definition.offset)
         feed = data.feed(numbers, progress, built.layout, device, ranks, watch)
+        batches = failing_together(feed, ranks, is_stream=config.plan.stream)
         seen = {name: data.also_trained(held) for name, held in data.held_out.items()}
         base = config.model.name if is_url(config.model.name) else ours.source.address
         lora = {"base": base, "rows": built.adapter.rows} if built.adapter else None
-        about = checkpoints.Checkpoint(definition, chosen(made.machine, ranks, device), progress, 0, {}, lora)
-        shape = (ranks.size, built.parallel.shards)
-        yield (
-            run := Run(config, ours.tokenizer, data, seen, definition.steps, progress, *shape, built.verdict, made.lora)
+        machine = chosen(made.machine, ranks, device)
+        about = checkpoints.Checkpoint(definition, machine, progress, 0, {}, ours.stores.pins(), lora)
+        run = Run(
+            config=config,
+            tokenizer=ours.tokenizer,
+            data=data,
+            also_in_training=seen,
+            steps=definition.steps,
+            offset=definition.offset,
+            highest_rate=_highest_rate(ours),
+            progress=progress,
+            ranks=ranks.size,
+            shards=built.parallel.shards,
+            verdict=built.verdict,
+            lora=made.lora,
+            watch=watch,
         )
+        yield run
         resumed = ours.start if ours.start and ours.start.is_own else None
         with watch.listening():
             kept = resumed.about.metrics_bytes if resumed else 0
@@ -91,7 +112,7 @@ def _train(config: TrainConfig) -> Generator[Any]:
                 config.eval, config.optimizer, built.parallel, copies, progress.evaluations, evaluate
             )
             meter = Meter(built, made.work, device)
-            steps = loop.train(built.parallel, made.updater, progress, feed, seed=config.seed, validation=validation)
+            steps = loop.train(built.parallel, made.updater, progress, batches, seed=config.seed, validation=validation)
             steps = profiled(steps, len(numbers), folder, ranks.rank) if config.machine.profile else steps
             saved, damaged = (progress.step, resumed.damaged) if resumed else (0, ())
             saver = Saver(out, config.checkpoints, about, made.export, tensors, built.parallel, watch, saved, damaged)
@@ -102,8 +123,18 @@ def _train(config: TrainConfig) -> Generator[Any]:
                 if not isinstance(event, Stopped):
                     with ranks.clock.during("saving"):
                         save_models(ours, validation, built, made.export, out, progress.step)
+                    saver.tidy()
                 run.time.update(meter.account(config))
                 out.update_summary()
+
+
+def _highest_rate(ours: Outline) -> float | None:
+    """Return the highest learning rate that a fork has ahead of it, or None for any other run."""
+    options, definition = ours.config.optimizer, ours.definition
+    if not definition.first_step:
+        return None
+    end_of_warmup = min(options.warmup_steps or 0, definition.steps)
+    return rate(max(definition.first_step + 1, end_of_warmup), options, definition.steps)
 
 
 def _state(ours: Outline, made: Ready, folder: Folder) -> tuple[dict[str, Tensor], Copies]:

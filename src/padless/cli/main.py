@@ -3,6 +3,7 @@
 import importlib
 import logging
 import os
+import signal
 import sys
 import time
 
@@ -20,6 +21,13 @@ _MODULES |= {
     "compare": "runs",
     "completion": "completion",
 }
+
+
+class Signalled(Exception):
+    """A run has caught a signal, and saved. The command ends with the status by which a shell reports that signal."""
+
+    def __init__(self, number: int) -> None:
+        self.status = 128 + number
 
 
 class _Harmless(logging.Formatter):
@@ -50,8 +58,10 @@ def main(arguments: list[str] | None = None) -> int:
         if error.errno is None:
             raise
         return _fail(described(error))
+    except Signalled as signalled:
+        return signalled.status
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT
     return 0
 
 

@@ -1,7 +1,7 @@
 """A saved model's README.md. It is meant to be published, so it names files without their folders or addresses."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -60,6 +60,15 @@ def card_scores(evaluations: Sequence[dict[str, Any]], step: int) -> str:
         + "\n".join(lines or ["Nothing was held out."])
         + "\n"
     )
+
+
+def without_secrets(text: str, options: Mapping[str, Any]) -> str:
+    """Return a stored card without the queries that a checkpoint of format 1 has in the names of its files."""
+    for data in [options, *(options["--sources"] or ())]:
+        for key in ("--data", "--target", "data", "target"):
+            for url in filter(is_url, data.get(key) or ()):
+                text = text.replace(PurePosixPath(url).name, _name(url))
+    return text
 
 
 def _is_told(leaf: Leaf, config: TrainConfig) -> bool:

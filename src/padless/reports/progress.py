@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -40,7 +40,10 @@ def ending_lines(config: TrainConfig, progress: loop.Progress, steps: int, resul
     return [*lines, f"The result has the {'smoothed ' * result['smoothed']}weights of step {result['step']}, {why}."]
 
 
-def follow(events: Iterable[Event], steps: int, console: Console) -> tuple[list[Evaluated], Stopped | None]:
+def follow(
+    events: Iterable[Event], steps: int, say: Callable[[str], None], console: Console
+) -> tuple[list[Evaluated], Stopped | None]:
+    """Read all events, with a bar if `console` is a terminal. Return the scores, and whatever stopped the run."""
     recent: deque[Stepped] = deque(maxlen=20)
     evaluations, printed, first, stopped = [], -float("inf"), None, None
     columns = (BarColumn(bar_width=20), TextColumn("{task.description}"))
@@ -52,13 +55,13 @@ def follow(events: Iterable[Event], steps: int, console: Console) -> tuple[list[
                 continue
             if isinstance(event, Evaluated):
                 evaluations.append(event)
-                console.print(f"Held-out at step {event.step}: {describe_score(vars(event.score))}")
+                say(f"Held-out at step {event.step}: {describe_score(vars(event.score))}")
                 for name, score in event.score.sets.items():
-                    console.print(f"  {harmless(name)}: {describe_score(vars(score))}")
+                    say(f"  {harmless(name)}: {describe_score(vars(score))}")
                 continue
             if event.skipped:
                 scale = f" at a loss scale of {event.loss_scale:,.0f}" * (event.loss_scale > 1)
-                console.print(f"Step {event.step} made no update: its loss or gradient is not finite{scale}.")
+                say(f"Step {event.step} made no update: its loss or gradient is not finite{scale}.")
             if event.step == (first := first or event.step) + 1:
                 recent.clear()  # The first step warms up, and would skew the rate.
             recent.append(event)
@@ -68,6 +71,6 @@ def follow(events: Iterable[Event], steps: int, console: Console) -> tuple[list[
             line = f"step {event.step}/{steps}  loss {event.loss:.4f}  {speed:,.0f} tokens/s  {left} left"
             bar.update(task, completed=event.step, description=line)
             if not console.is_terminal and (event.step == steps or time.monotonic() > printed + SECONDS_BETWEEN_LINES):
-                console.print(line)
+                say(line)
                 printed = time.monotonic()
     return evaluations, stopped

@@ -1,13 +1,11 @@
 """A run's folder, read back. The run may still be going."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import yaml
 from numpy.typing import NDArray
 from pydantic import PositiveFloat, PositiveInt, TypeAdapter
 
@@ -15,11 +13,13 @@ from padless.config.commands import TrainConfig
 from padless.config.options import SourceOptions
 from padless.config.parsing import as_tree
 from padless.config.tree import leaves
-from padless.errors import UserError
-from padless.files.folders import open_folder
+from padless.config.yaml_text import load_document
+from padless.errors import UserError, warn
+from padless.files.folders import Folder, open_folder
 from padless.files.paths import cache_folder
-from padless.files.urls import is_url, place_of
 from padless.planning.account import Account
+from padless.redaction import redacted
+from padless.reports.terminal import count
 from padless.training.definition import Definition
 from padless.training.layout import CONFIG, METRICS, MODEL, MODEL_MARK, SUMMARY, read_summary
 
@@ -92,28 +92,45 @@ class SavedRun:
 
 
 def read_run(name: str) -> SavedRun:
+    """Return all that is whole of the run's files, and name what is not."""
     folder = open_folder(name, cache_folder(None))
-    if SUMMARY not in folder.names():
+    if {SUMMARY, METRICS}.isdisjoint(folder.names()):
         raise UserError(f"{folder}: holds no run. Give the --out of a `padless train` that has begun its steps.")
-    with _unedited(f"{folder}/{SUMMARY}"):
-        summary = read_summary(folder) or {}
-        TypeAdapter(_Summary).validate_python(summary)
-    with _unedited(f"{folder}/{CONFIG}"):
-        settings = _settings(yaml.safe_load(folder.read(CONFIG) or b"{}"))
-    steps, step_type = [], TypeAdapter(_Step)
-    for number, line in enumerate((folder.read(METRICS) or b"").split(b"\n")[:-1], 1):  # The last may be half written.
-        with _unedited(f"{folder}/{METRICS}:{number}"):
-            steps.append(json.loads(line))
-            step_type.validate_python(steps[-1])
-    return SavedRun(str(folder), summary, settings, steps, MODEL_MARK in folder.names(MODEL))
-
-
-@contextmanager
-def _unedited(place: str) -> Iterator[None]:
+    summary = redacted(read_summary(folder))
     try:
-        yield
-    except (ValueError, AttributeError, yaml.YAMLError):
-        raise UserError(f"{place}: is not as padless wrote it. Restore it from a copy.") from None
+        TypeAdapter(_Summary).validate_python(summary)
+    except ValueError:
+        raise UserError(
+            f"{folder}/{SUMMARY}: is not as padless wrote it. Restore it from a copy, or delete it and run the same "
+            "`padless train` again, which writes it from a checkpoint."
+        ) from None
+    is_finished = MODEL_MARK in folder.names(MODEL) and not summary["earlier_model"]
+    return SavedRun(str(folder), summary, _read_settings(folder), _read_steps(folder), is_finished)
+
+
+def _read_settings(folder: Folder) -> dict[str, Any]:
+    try:
+        return _settings(load_document((folder.read(CONFIG) or b"").decode(), CONFIG))
+    except (UserError, ValueError, TypeError, AttributeError):
+        warn(f"{folder}/{CONFIG}: is missing or damaged, so the run's settings are left out.")
+        return {}
+
+
+def _read_steps(folder: Folder) -> list[dict[str, Any]]:
+    steps, damaged = [], []
+    step_type = TypeAdapter(_Step)
+    lines = (folder.read(METRICS) or b"").split(b"\n")[:-1]  # The last may be half written.
+    for number, line in enumerate(lines, 1):
+        try:
+            step = json.loads(line)
+            step_type.validate_python(step)
+        except ValueError:
+            damaged.append(number)
+        else:
+            steps.append(step)
+    if damaged:
+        warn(f"{folder}/{METRICS}:{damaged[0]}: is damaged. The figures leave out {count(len(damaged), 'such line')}.")
+    return steps
 
 
 def _settings(tree: dict[str, Any]) -> dict[str, Any]:
@@ -122,7 +139,7 @@ def _settings(tree: dict[str, Any]) -> dict[str, Any]:
     sources = [
         {key: value for key, value in one.items() if value != usual.get(key)} for one in tree.get("sources") or ()
     ]
-    return _public(flattened(tree | {"format": None, "sources": sources or None}))
+    return flattened(redacted(tree | {"format": None, "sources": sources or None}))
 
 
 def settings_of(config: TrainConfig) -> dict[str, Any]:
@@ -139,16 +156,6 @@ def flattened(tree: Mapping[str, Any], joint: str = ".") -> dict[str, Any]:
         inner = flattened(value, joint) if isinstance(value, dict) else {"": value}
         found |= {joint.join(filter(None, (key, name))): leaf for name, leaf in inner.items()}
     return found
-
-
-def _public(value: Any) -> Any:
-    """Without the passwords and signatures in URLs."""
-    if isinstance(value, dict):
-        return {key: _public(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return list(map(_public, value))
-    name, is_named, path = value.partition("=") if isinstance(value, str) and not is_url(value) else ("", "", value)
-    return name + is_named + place_of(path) if isinstance(path, str) and is_url(path) else value
 
 
 def shown(value: Any) -> str:

@@ -30,21 +30,24 @@ def lora_rows(lora: Mapping[str, Any] | None) -> Rows:
 
 
 def plan_row(
-    plan: PlanOptions, task: str, seed: int, steps: int, step_tokens: int, epoch_steps: int | None
+    plan: PlanOptions, task: str, seed: int, steps: int, step_tokens: int, epoch_steps: int | None, offset: int = 0
 ) -> tuple[str, str]:
     pieces = f"up to {plan.step_examples:,} pieces, " if plan.step_examples else ""
     size = f"{pieces}about {step_tokens:,} {'target ' * (task == 'translation')}tokens"
-    epochs = f"epochs {steps / epoch_steps:.3g}, " if epoch_steps else ""
+    epochs = f"epochs {(steps + offset) / epoch_steps:.3g}, " if epoch_steps else ""
     return "Plan", f"{count(steps, 'step')} of {size}, {epochs}max length {plan.max_length:,}, seed {seed}"
 
 
-def setting_rows(config: TrainConfig, *, draws_masks: bool) -> Rows:
+def setting_rows(config: TrainConfig, *, draws_masks: bool, highest_rate: float | None) -> Rows:
     optimizer, machine, masks = config.optimizer, config.machine, config.masking
     masking = f"{masks.rate:.0%} of the tokens" + ", in whole words" * masks.whole_word
     masking += f", at most {masks.max_predictions} a piece" * bool(masks.max_predictions)
     masking = f"{masking}, drawn anew in each epoch" if draws_masks else "each record's own"
     masking += "; sentence pairs" if masks.next_sentence else "; no sentence pairs (--next-sentence)"
-    updates = f"{optimizer.name}, rate {optimizer.lr:g}, {count(optimizer.warmup_steps or 0, 'warm-up step')}, "
+    rate = f"rate {optimizer.lr:g}"
+    if highest_rate not in (None, optimizer.lr):
+        rate = f"rate {highest_rate:.3g} at most after the fork, on a schedule whose peak is {optimizer.lr:g}"
+    updates = f"{optimizer.name}, {rate}, {count(optimizer.warmup_steps or 0, 'warm-up step')}, "
     updates += f"{optimizer.schedule}, weight decay {optimizer.weight_decay:g}, clip norm {optimizer.clip_norm:g}"
     passes = f"{machine.device}, {machine.precision}, micro-batches of {machine.micro_tokens:,} tokens"
     passes += ", activation checkpointing" * machine.activation_checkpointing + ", compiled" * bool(machine.compile)

@@ -4,6 +4,7 @@ import re
 
 from rich.console import Console
 
+from padless.errors import inform, warn
 from padless.redaction import public_text
 
 Rows = list[tuple[str, str]]  # Each a label, which may be empty, and its text.
@@ -21,6 +22,15 @@ def harmless(text: str) -> str:
 
 def labelled(rows: Rows) -> str:
     return harmless("\n".join(f"{label:<10}{public_text(text)}" for label, text in rows))
+
+
+def log_rows(rows: Rows) -> None:
+    """Say through `logging` what the command prints. Its notes are warnings."""
+    for label, text in rows:
+        if label == "Note":
+            warn(harmless(text))
+        else:
+            inform(labelled([(label, text)]))
 
 
 def count(number: int, noun: str) -> str:

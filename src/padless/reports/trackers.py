@@ -4,6 +4,7 @@ import math
 import os
 import re
 import secrets
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -12,13 +13,15 @@ from dataclasses import asdict, dataclass
 from itertools import takewhile
 from pathlib import PurePosixPath
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Literal
 
 from padless.config.commands import TrainConfig
 from padless.errors import UserError, cause, need_extra, warn
 from padless.files.folders import Folder
+from padless.redaction import redacted
 from padless.reports.runs import flattened, settings_of
 from padless.training.loop import Evaluated, Stepped
+from padless.training.watch import Stopped
 
 PATIENCE = 30  # Seconds that a run's end waits for its trackers.
 RUN_ID = "tracker-id"  # A file, by which a resumed run goes on as the same run in its trackers.
@@ -27,12 +30,13 @@ Log = Callable[[Points], None]
 Events = Iterable[Stepped | Evaluated]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Run:
     folder: Folder
     id: str
     settings: dict[str, Any]
     step: int  # After which it goes on.
+    status: Literal["FINISHED", "KILLED", "FAILED"] = "FINISHED"  # How it ended, in MLflow's words.
 
     @property
     def name(self) -> str:
@@ -65,12 +69,13 @@ def _wandb(run: _Run) -> Iterator[Log]:
 
     # It neither takes over the terminal, nor waits there for a key.
     settings = wandb.Settings(console="off", quiet=True, login_timeout=1, finish_timeout=PATIENCE)
+    if redacted(sys.argv) != sys.argv:
+        settings.x_disable_meta = True  # Its metadata has the command line.
     ours = {"project": "padless", "name": run.name, "dir": run.folder.local}
     usual: dict[str, Any] = {key: value for key, value in ours.items() if f"WANDB_{key.upper()}" not in os.environ}
-    with wandb.init(
-        id=run.id, resume="allow", reinit="create_new", config=run.settings, settings=settings, **usual
-    ) as theirs:
-        yield log
+    theirs = wandb.init(id=run.id, resume="allow", reinit="create_new", config=run.settings, settings=settings, **usual)
+    yield log
+    theirs.finish(exit_code=0 if run.status == "FINISHED" else 1)
 
 
 @contextmanager
@@ -93,7 +98,7 @@ def _mlflow(run: _Run) -> Iterator[Log]:
         number = client.create_run(experiment, tags={"padless": run.id}, run_name=run.name).info.run_id
         client.log_batch(number, params=[Param(key, str(value)[:6000]) for key, value in run.settings.items()])
     yield log
-    client.set_terminated(number)
+    client.set_terminated(number, run.status)
 
 
 _TRACKERS = {"tensorboard": _tensorboard, "wandb": _wandb, "mlflow": _mlflow}
@@ -108,21 +113,31 @@ def check_trackers(config: TrainConfig) -> None:
 def tracked(config: TrainConfig, folder: Folder, step: int, *, is_on: bool) -> Iterator[Callable[[Events], Events]]:
     """Yields what passes events on, and to the trackers. The run goes on after `step`."""
     threads: dict[threading.Thread, SimpleQueue[Any]] = {}
-    if config.trackers and is_on:
-        run = _Run(folder, _run_id(folder, step), settings_of(config), step)
-        for name in dict.fromkeys(config.trackers):
-            thread = threading.Thread(None, _serve, name, (name, run, queue := SimpleQueue[Any]()), daemon=True)
-            threads[thread] = queue
-            thread.start()
+    if not (config.trackers and is_on):
+        yield lambda events: events
+        return
+    run = _Run(folder, _run_id(folder, step), settings_of(config), step)
+    for name in dict.fromkeys(config.trackers):
+        queue = SimpleQueue[Any]()
+        thread = threading.Thread(target=_serve, name=name, args=(name, run, queue), daemon=True)
+        threads[thread] = queue
+        thread.start()
 
     def tracking(events: Events) -> Events:
-        for event in events:
-            for thread in filter(threading.Thread.is_alive, threads):
-                threads[thread].put((event.step, _values(event)))
-            yield event
+        try:
+            for event in events:
+                for thread in filter(threading.Thread.is_alive, threads):
+                    threads[thread].put((event.step, _values(event)))
+                yield event
+        except Stopped:
+            run.status = "KILLED"
+            raise
 
     try:
         yield tracking
+    except BaseException as error:
+        run.status = "FAILED" if isinstance(error, Exception) else "KILLED"
+        raise
     finally:
         deadline = time.monotonic() + PATIENCE
         for queue in threads.values():

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shlex
 import shutil
 import warnings
 from collections import ChainMap
@@ -16,7 +17,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 
-from padless.errors import UserError, cause, described
+from padless.errors import UserError, cause
 from padless.files import hub
 from padless.files.atomic import sync_folder
 from padless.files.folders import Folder, open_folder
@@ -24,11 +25,12 @@ from padless.files.ranks import local_rank, local_world_size
 from padless.models.export import Export
 from padless.models.weights import local, stored_tensors
 from padless.optim.scale import LossScale
-from padless.training.definition import Definition
+from padless.redaction import redacted
+from padless.training.definition import Definition, upgraded_definition
 from padless.training.loop import Progress
 from padless.training.ranks import Team
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 CHECKPOINTS, MANIFEST, ABOUT_MODEL, WEIGHTS = "checkpoints", "checkpoint.json", "about", "model/"
 FILE_BYTES = 2**28  # The writer builds each file in memory.
 
@@ -48,6 +50,7 @@ class Checkpoint:
     progress: Progress
     metrics_bytes: int
     checksums: dict[str, str]
+    stores: dict[str, Any]  # The run's pins, as in its summary.
     lora: dict[str, Any] | None = None  # The `rows` that are trained, and the `base` that has the frozen weights.
 
 
@@ -106,7 +109,7 @@ def write(
         return {file: _checksum(staging / file) for file in names}
 
     def commit(checksums: dict[str, str]) -> None:
-        content = asdict(replace(about, checksums=checksums))
+        content = redacted(asdict(replace(about, checksums=checksums)))
         manifest = json.dumps({"format": CHECKPOINT_FORMAT, **content, "checksum": _digest(content)}, indent=2).encode()
         check_lease()
         if folder.is_remote:
@@ -131,16 +134,16 @@ def _save(tensors: dict[str, Tensor], files: dict[str, int], staging: Path, team
         dcp.save(tensors, storage_writer=writer, process_group=team.group, no_dist=team.size == 1)
     except dcp.CheckpointException as failure:  # Raised on every rank, and no `Exception`.
         error, _ = next(iter(failure.failures.values()))
-        raise UserError(described(error) if isinstance(error, OSError) else cause(error)) from None
+        raise UserError(cause(error)) from None
 
 
 def read_named(name: str, cache: Path, team: Team) -> tuple[Checkpoint, Path]:
     """One that the user has named."""
     if MANIFEST not in (folder := open_folder(name, cache)).names():
         steps = steps_in(folder)
-        remedy = (
-            f"Did you mean {folder}/{name_of(steps[-1])}?" if steps else "Give one such as run/checkpoints/step-100."
-        )
+        remedy = "Give one such as run/checkpoints/step-100."
+        if steps:
+            remedy = f"Did you mean {shlex.quote(f'{folder}/{name_of(steps[-1])}')}?"
         raise UserError(f"{folder}: is no checkpoint, as it holds no {MANIFEST}. {remedy}")
     return read(folder, "", team)
 
@@ -174,6 +177,8 @@ def _parse(manifest: bytes, shown: str) -> Checkpoint:
         raise UserError(f"{shown}: has format {version}, and this padless reads {CHECKPOINT_FORMAT}. Upgrade padless.")
     if checksum != _digest(content):
         raise ValueError
+    if version == 1:
+        content |= {"definition": upgraded_definition(content["definition"]), "stores": {}}
     progress = Progress(**content["progress"] | {"scale": LossScale(**content["progress"]["scale"])})
     return Checkpoint(**content | {"definition": Definition(**content["definition"]), "progress": progress})
 

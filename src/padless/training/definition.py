@@ -1,6 +1,8 @@
 """What makes a run the run that it is, and how a later command relates to it."""
 
 import json
+import shlex
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +11,7 @@ from padless.config.defaults import OWNERS
 from padless.config.options import ReadOptions, SearchOptions
 from padless.config.tree import Leaf, as_keywords, leaves, with_values
 from padless.errors import UserError
+from padless.redaction import redacted
 
 _DEFINING = {leaf.flag: leaf for leaf in leaves(TrainConfig) if not leaf.about.free}
 _SAVING = {"--save-every", "--save-minutes", "--keep-last", "--keep-every"}
@@ -53,6 +56,7 @@ _OF_THE_ORDER: tuple[str, ...] = (
     "--buffer-mb",
 )
 _OF_THE_ORDER += ("--step-examples",)
+_FITTED = ("--max-length", "--step-tokens", "--epochs")  # Their defaults follow from the data.
 
 
 @dataclass(frozen=True)
@@ -62,23 +66,45 @@ class Definition:
     steps: int
     first_step: int  # A fork begins after this step; any other run after 0.
     offset: int  # Step n trains on the plan's step n + offset.
+    fitted: list[str]  # The flags that nobody gave, and whose values were made to suit this run's data.
 
     def changes(self, options: dict[str, Any], inputs: dict[str, Any]) -> dict[str, str]:
         """Each in words, by its input or flag. An option that is newer than the run was at its default."""
         found = {part: f"its {part} has changed" for part, value in inputs.items() if self.inputs.get(part) != value}
+        before, now = redacted(self.options), redacted(options)
         for flag, leaf in _DEFINING.items():
-            if not leaf.about.names_input and (old := self.options.get(flag, leaf.default)) != options[flag]:
-                found[flag] = f"{flag} was {json.dumps(old)} and is now {json.dumps(options[flag])}"
+            old = before.get(flag, leaf.default)
+            if not leaf.about.names_input and old != now[flag]:
+                found[flag] = f"{flag} was {json.dumps(old)} and is now {json.dumps(now[flag])}"
         return found
+
+    def fitted_after(self, options: dict[str, Any]) -> list[str]:
+        """Return the flags that still count as fitted in a run that goes on from this one with these options."""
+        return [flag for flag in self.fitted if self.options[flag] == options[flag]]
+
+
+def upgraded_definition(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return a definition of format 1 as one of format 2.
+
+    That format does not say which flags were given. A step that other data might not fit into counts as fitted.
+    """
+    step_tokens = stored["options"]["--step-tokens"]
+    is_small = step_tokens and step_tokens < stored["options"]["--max-length"]
+    return stored | {"fitted": ["--step-tokens"] if is_small else []}
+
+
+def left_to_fit(config: TrainConfig) -> list[str]:
+    """Return the flags that the config leaves to the data."""
+    return [flag for flag in _FITTED if _DEFINING[flag].value(config) is None]
 
 
 def options_of(config: TrainConfig) -> dict[str, Any]:
     return json.loads(json.dumps({flag: leaf.value(config) for flag, leaf in _REMEMBERED.items()}, default=as_keywords))
 
 
-def inherit(config: TrainConfig, earlier: Definition, *, fork: bool) -> TrainConfig:
+def inherit(config: TrainConfig, earlier: Definition, *, fork: bool, but: Collection[str] = ()) -> TrainConfig:
     """What the command leaves unsaid is as the earlier run resolved it, whatever the defaults have become."""
-    ours = options_of(config)
+    ours = redacted(options_of(config))
     said = (
         config.given
         | {"--data", "--target", "--sources"}
@@ -86,8 +112,9 @@ def inherit(config: TrainConfig, earlier: Definition, *, fork: bool) -> TrainCon
     )
     said = said.union(
         *(group for group in _ALTERNATIVES if group & said),
-        *(group for flag, group in _DESCRIBING.items() if ours[flag] != earlier.options[flag]),
+        *(group for flag, group in _DESCRIBING.items() if ours[flag] != redacted(earlier.options[flag])),
         _FORKING if fork else (),
+        but,
     )
     for flag in {"--schedule", "--optimizer"} & said:
         if (before := earlier.options[flag]) != ours[flag]:
@@ -114,11 +141,13 @@ def check_same(out: str, earlier: Definition, ours: Definition, checkpoint: str 
     if not changes and not obstacle:
         return
     reason = "; ".join(changes.values()) or f"{'; '.join(lengths)}, but {obstacle}"
-    forking = f" To go on from it with the change, give another --out and --from-checkpoint {checkpoint}"
+    forking = (
+        f" To go on from it with the change, give another --out and --from-checkpoint {shlex.quote(checkpoint or '')}"
+    )
     forking = _ANEW if changes.keys() & {*_OF_THE_WEIGHTS} else forking
     raise UserError(
         f"{out}: already holds another run: {reason}. Undo that to keep to it, or choose another --out."
-        + forking * bool(checkpoint)
+        + (forking if checkpoint else "")
     )
 
 

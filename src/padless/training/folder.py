@@ -11,11 +11,14 @@ import yaml
 
 from padless.config.commands import CONFIG_FORMAT, TrainConfig
 from padless.config.parsing import as_tree
-from padless.errors import UserError
+from padless.errors import UserError, described
+from padless.files.atomic import writing_to
 from padless.files.folders import Folder
 from padless.files.lease import is_lease_file, leased
 from padless.files.ranks import local_world_size
 from padless.files.strict_json import to_json
+from padless.redaction import redacted
+from padless.training import checkpoints
 from padless.training.layout import (
     ADAPTER,
     ADAPTER_MARK,
@@ -36,6 +39,7 @@ class RunFolder:
     def __init__(self, folder: Folder, team: Team, check_lease: Callable[..., None], earlier: dict[str, Any]) -> None:
         self.folder, self.earlier, self.hosts = folder, earlier, max(1, team.size // local_world_size())
         self.metrics_bytes = 0
+        self.earlier_model: int | None = earlier.get("earlier_model")  # The step of one that is yet to be replaced.
         self._team, self.check_lease = team, check_lease
         self._summary: Callable[[], dict[str, Any]] = dict
         self._progress, self._unwritten = Progress(), b""
@@ -49,16 +53,16 @@ class RunFolder:
     ) -> None:
         """Make the folder that of a run at `progress`, whose metrics then had this size."""
         self.check_lease()
-        self.folder.remove(MODEL, first=MODEL_MARK)  # Of the shorter run that this one extends.
-        self.folder.remove(ADAPTER, first=ADAPTER_MARK)
+        if not self.earlier_model and MODEL_MARK in self.folder.names(MODEL):
+            self.earlier_model = progress.step
         self._summary, self._progress = summary, progress
         self._write_summary()
-        text = yaml.safe_dump({"format": CONFIG_FORMAT, **as_tree(config)}, sort_keys=False, allow_unicode=True)
-        self.folder.write(CONFIG, text.encode())
+        tree = {"format": CONFIG_FORMAT, **redacted(as_tree(config))}
+        self.folder.write(CONFIG, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True).encode())
         file = self.folder.local / METRICS
-        if self.folder.is_remote:
-            file.write_bytes(self.folder.read(METRICS) or b"")
-        with file.open("ab+") as metrics:
+        with writing_to(file), file.open("wb+" if self.folder.is_remote else "ab+") as metrics:
+            if self.folder.is_remote:
+                metrics.write(self.folder.read(METRICS) or b"")
             start = metrics.seek(max(0, min(metrics.tell(), metrics_bytes) - 2**16))
             self.metrics_bytes = start + metrics.read(metrics_bytes - start).rfind(b"\n") + 1  # Even if it was edited.
             metrics.truncate(self.metrics_bytes)
@@ -77,8 +81,9 @@ class RunFolder:
     def settle(self) -> None:
         """Put the metrics and the summary beyond the reach of a crash."""
         self.check_lease()
-        self._append("")
-        with (self.folder.local / METRICS).open("rb+") as metrics:
+        file = self.folder.local / METRICS
+        with writing_to(file), file.open("rb+") as metrics:
+            self._append("")
             os.fsync(metrics.fileno())
             if self.folder.is_remote:
                 self.folder.write(METRICS, metrics.read())
@@ -96,10 +101,22 @@ class RunFolder:
         self.folder.write(f"{TRANSLATIONS}/step-{step}.txt", content)
 
     def write_model(self, name: str, save: Callable[[Path], None]) -> None:
-        """`MODEL` comes last, and finishes the run."""
-        self.settle()
-        with self.folder.writing(name, last=ADAPTER_MARK if name == ADAPTER else MODEL_MARK) as path:
-            save(path)
+        """`MODEL` comes last, and finishes the run. Each takes the place of an earlier one only once it is whole."""
+        mark = ADAPTER_MARK if name == ADAPTER else MODEL_MARK
+        try:
+            self.settle()
+            with self.folder.writing(name, last=mark) as path:
+                save(path)
+                # An upload replaces one file at a time, and the shards of two models must never load as one.
+                if self.folder.is_remote and any(path.glob("*.index.json")):
+                    self.folder.remove(name, first=mark)
+            if name == MODEL and self.earlier_model:
+                self.earlier_model = None
+                self._write_summary()
+        except OSError as error:
+            saved = checkpoints.steps_in(self.folder)
+            start = f"from the checkpoint of step {saved[-1]}" if saved else "from the start, as it has no checkpoint"
+            raise UserError(f"{described(error)} The run then goes on {start}.") from None
 
     def _append(self, line: str) -> None:
         with self._writing:
@@ -111,15 +128,21 @@ class RunFolder:
             self._unwritten = b""
 
     def _write_summary(self) -> None:
-        results = {"skipped_steps": self._progress.skipped, "evaluations": list(self._progress.evaluations)}
-        content = (to_json({"padless_run": RUN_FORMAT, **self._summary(), **results}, 2) + "\n").encode()
+        summary = {
+            "padless_run": RUN_FORMAT,
+            **self._summary(),
+            "earlier_model": self.earlier_model,
+            "skipped_steps": self._progress.skipped,
+            "evaluations": list(self._progress.evaluations),
+        }
+        content = (to_json(redacted(summary), 2) + "\n").encode()
         with self._summarising:
             self.folder.write(SUMMARY, content)
 
 
 @contextmanager
 def claimed(folder: Folder, team: Team) -> Iterator[RunFolder]:
-    """The folder, held against other runs. It is vacant, or holds the run whose summary is `earlier`."""
+    """The folder, held against other runs. It is vacant or holds a run, whose summary, unless lost, is `earlier`."""
     checks: list[Callable[..., None]] = []
     with ExitStack() as held:
 
@@ -143,6 +166,13 @@ def _check_shared(folder: Folder) -> None:
 def _earlier_run(folder: Folder) -> dict[str, Any]:
     if all(is_lease_file(name) or name == f".{SUMMARY}.partial" for name in folder.names()):
         return {}
-    if (summary := read_summary(folder)) is None:
+    summary = read_summary(folder)
+    if summary is None and not _has_traces_of_a_run(folder):
         raise UserError(f"{folder}: already holds something that is not a padless run. Choose another --out.")
-    return summary
+    return summary or {}
+
+
+def _has_traces_of_a_run(folder: Folder) -> bool:
+    if any(checkpoints.MANIFEST in folder.names(checkpoints.name_of(step)) for step in checkpoints.steps_in(folder)):
+        return True
+    return METRICS in folder.names() and (folder.read(CONFIG) or b"").startswith(b"format: ")

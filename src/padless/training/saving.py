@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from padless.config.options import CheckpointOptions
-from padless.errors import UserError, described, warn
+from padless.errors import UserError, cause, described, warn
 from padless.evaluation.translating import ScoringFailed
 from padless.models.export import Export
 from padless.training import checkpoints
@@ -19,12 +20,39 @@ from padless.training.checkpoints import Checkpoint
 from padless.training.folder import RunFolder
 from padless.training.loop import Evaluated, Progress, Stepped
 from padless.training.parallel import Parallel
+from padless.training.ranks import Ranks
 from padless.training.retention import prune
 from padless.training.watch import Stopped, Watch
 
 LONGEST_PAUSE = 600  # Seconds between the attempts at a save that keeps failing.
 
 Event = Stepped | Evaluated | Stopped
+Item = TypeVar("Item")
+
+
+class DataFailed(UserError):
+    """The data cannot be read on. It is raised on every rank, so that the run can still be saved."""
+
+
+def failing_together(feed: Iterable[tuple[Any, Any]], ranks: Ranks, *, is_stream: bool) -> Iterable[tuple[Any, Any]]:
+    """Return the same steps and micro-batches, with their errors as `DataFailed` wherever all ranks can learn of them.
+
+    A stream's ranks meet before each step. Those of a store do not, and would be waiting for gradients.
+    """
+
+    def sharing_errors(items: Iterable[Item]) -> Iterator[Item]:
+        try:
+            yield from items
+        except DataFailed:
+            raise
+        except (UserError, OSError) as error:
+            failure = DataFailed(described(error))
+            ranks.gather(failure)  # In place of this rank's part of the step. The others raise it too.
+            raise failure from None
+
+    if ranks.size > 1 and not is_stream:
+        return feed
+    return ((step, sharing_errors(batches)) for step, batches in sharing_errors(feed))
 
 
 class Saver:
@@ -53,9 +81,9 @@ class Saver:
         self._pending: Future[str | None] | None = None
 
     def following(self, events: Iterable[Stepped | Evaluated]) -> Iterator[Event]:
-        """Pass the loop's events on, and save after its last step or when it is stopped."""
+        """Pass the loop's events on, and save after its last step, when it is stopped, or when its data fails."""
         progress = self._about.progress
-        stopped: Stopped | ScoringFailed | None = None
+        stopped: Stopped | UserError | None = None
         # A new thread would reach for the first GPU, whichever is this rank's.
         gpu = next((tensor.device for tensor in self._tensors.values() if tensor.is_cuda), None)
         with ThreadPoolExecutor(1, "padless-save", partial(torch.cuda.set_device, gpu) if gpu else None) as thread:
@@ -70,7 +98,7 @@ class Saver:
                     if self._pending and self._pending.done():
                         self._collect()
                     yield event
-            except (Stopped, ScoringFailed) as stop:
+            except (Stopped, ScoringFailed, DataFailed) as stop:
                 stopped = stop
             self._ranks.clock.enter("saving")
         self._collect()
@@ -81,13 +109,20 @@ class Saver:
                     f"Stopped by {stopped.cause}, but {failure} The same command goes on from step {self._saved}."
                 )
             if failure:
-                warn(f"{failure} The run cannot be extended from its end.")
-        elif self._saved and not self._ranks.rank:
-            self._prune(progress)
-        if isinstance(stopped, ScoringFailed):
+                warn(failure if stopped else f"{failure} The run cannot be extended from its end.")
+        else:
+            self.tidy()
+        if isinstance(stopped, DataFailed) and self._saved:
+            raise UserError(f"{stopped} The same command then goes on from the checkpoint of step {self._saved}.")
+        if isinstance(stopped, UserError):
             raise stopped
         if stopped:
             yield Stopped(stopped.cause, self._saved)
+
+    def tidy(self) -> None:
+        """Remove the checkpoints that are no longer needed."""
+        if self._saved and self._options.keep_last and not self._ranks.rank:
+            self._prune(self._about.progress)
 
     def _may_save(self) -> bool:
         """While steps fail, the weights may be at fault, and must not displace earlier ones."""
@@ -119,7 +154,7 @@ class Saver:
             team.first(self._run.settle)
             checkpoints.write(self._run.folder, about, self._export, tensors, team, self._run.check_lease)
         except (UserError, OSError) as error:
-            return f"the checkpoint of step {step} could not be saved ({described(error).rstrip('.')})."
+            return f"the checkpoint of step {step} could not be saved ({cause(error)})."
         self._saved, self._about.progress.milestones = step, about.progress.milestones
         self._damaged.discard(step)
         if not team.rank:
@@ -141,6 +176,6 @@ class Saver:
     def _prune(self, progress: Progress) -> None:
         try:
             self._run.check_lease()
-            prune(self._run.folder, self._options.keep_last, progress, self._damaged)
+            prune(self._run, self._options.keep_last, progress, self._damaged)
         except (UserError, OSError) as error:
-            warn(f"older checkpoints could not be removed ({described(error).rstrip('.')}).")
+            warn(f"older checkpoints could not be removed ({cause(error)}).")

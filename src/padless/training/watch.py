@@ -25,26 +25,37 @@ class Stopped(Exception):
 class Watch:
     def __init__(self, ranks: Ranks, seconds: float | None) -> None:
         self.saves_wanted = self.saves_agreed = 0  # Counts, so that a vote which comes late starts no second save.
-        self._ranks, self._signal = ranks, 0
+        self.signal = 0  # One that was caught, here or on another rank. The caller gives it its effect afterwards.
+        self._ranks = ranks
         self._deadline = float("inf") if seconds is None else time.monotonic() + seconds
 
     def __call__(self) -> None:
         """Every rank calls this before each of its passes."""
-        ours = self._signal or _TIME_IS_UP * (time.monotonic() > self._deadline)
+        ours = self.signal or (_TIME_IS_UP if time.monotonic() > self._deadline else 0)
         stop, self.saves_agreed = self._ranks.vote([ours, self.saves_wanted])
+        if stop == _TIME_IS_UP:
+            raise Stopped("--time-limit")
         if stop:
-            raise Stopped("--time-limit" if stop == _TIME_IS_UP else signal.Signals(stop).name)
+            self.signal = stop
+            raise Stopped(signal.Signals(stop).name)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        def note(number: int, _frame: Any) -> None:
-            self._signal = number
-            if number == signal.SIGINT and self._ranks.size == 1:
-                signal.signal(number, signal.SIG_DFL)  # A second Ctrl-C does not wait.
+        """Catch the signals that stop a run, and put the host's handlers back afterwards."""
+        before: dict[int, Any] = {}
 
-        ours = _SIGNALS if threading.current_thread() is threading.main_thread() else []
-        before = {number: signal.signal(number, note) for number in ours}
+        def note(number: int, _frame: Any) -> None:
+            self.signal = number
+            if number == signal.SIGINT and self._ranks.size == 1:
+                signal.signal(number, before[number])  # A second Ctrl-C does not wait.
+
+        if threading.current_thread() is threading.main_thread():
+            handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+            # None is a handler that Python did not set, and so could not put back.
+            before = {number: handler for number, handler in handlers.items() if handler is not None}
         try:
+            for number in before:
+                signal.signal(number, note)
             yield
         finally:
             for number, handler in before.items():

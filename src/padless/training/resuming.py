@@ -1,0 +1,105 @@
+"""The run that a folder already holds, and the checkpoint from which it goes on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from padless.config.options import OptimizerOptions
+from padless.errors import UserError, warn
+from padless.files.folders import Folder
+from padless.optim.schedules import rate
+from padless.training import checkpoints
+from padless.training.checkpoints import Checkpoint
+from padless.training.definition import Definition
+from padless.training.folder import RunFolder
+from padless.training.layout import MODEL, SUMMARY
+from padless.training.ranks import Ranks
+from padless.training.saved_models import damaged_file
+
+
+@dataclass(frozen=True)
+class Start:
+    """The checkpoint that a run goes on from."""
+
+    about: Checkpoint
+    path: Path
+    is_own: bool
+    damaged: Sequence[int] = ()  # The steps of later ones.
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The run that the folder holds."""
+
+    definition: Definition
+    stores: dict[str, Any]  # Its pins.
+    saved: list[int]  # The steps of its checkpoints, rising.
+    is_finished: bool
+    start: Start | None = None  # If it had to be read already.
+
+
+def earlier_run(run: RunFolder, ranks: Ranks) -> Earlier | None:
+    """Return None if the folder has neither a model nor a checkpoint: such a run gives way to any command."""
+    folder, summary = run.folder, run.earlier
+    has_model = run.has_model()
+    saved = ranks.first(lambda: checkpoints.steps_in(folder))
+    if not has_model and not saved:
+        return None
+    if not summary:
+        _check_repairable(folder, saved, f"{folder}/{SUMMARY}: is missing or damaged")
+        start = newest_whole(folder, saved, ranks)
+        return Earlier(start.about.definition, start.about.stores, saved, is_finished=False, start=start)
+    is_finished = has_model and not summary["earlier_model"]
+    if has_model and not is_finished and not saved:
+        raise _without_checkpoint(folder, f"{folder}/{MODEL}: is that of a shorter run")
+    damaged = ranks.first(lambda: _damaged_model_file(folder, saved)) if is_finished else None
+    if damaged:
+        _check_repairable(folder, saved, f"{folder}/{damaged}: is missing or damaged")
+    return Earlier(Definition(**summary["definition"]), summary["stores"], saved, is_finished and not damaged)
+
+
+def _damaged_model_file(folder: Folder, saved: list[int]) -> str | None:
+    expected = folder.names(f"{checkpoints.name_of(saved[-1])}/{checkpoints.ABOUT_MODEL}") if saved else []
+    return damaged_file(folder, expected)
+
+
+def _check_repairable(folder: Folder, saved: list[int], fault: str) -> None:
+    if not saved:
+        raise _without_checkpoint(folder, fault)
+    warn(f"{fault}. It is written again, from the newest checkpoint.")
+
+
+def _without_checkpoint(folder: Folder, fault: str) -> UserError:
+    return UserError(
+        f"{fault}, and the run has no checkpoint to go on from. To train again, move {folder}/{MODEL} away, or choose "
+        "another --out."
+    )
+
+
+def why_not_so_long(steps: int, earlier: Earlier, optimizer: OptimizerOptions) -> str | None:
+    """Return what keeps the run from taking this length. It may, while every rate so far would have been the same."""
+    if steps == earlier.definition.steps:
+        return None
+    if not earlier.saved:
+        return "it kept no checkpoint"
+    newest = earlier.saved[-1]
+    if steps < newest:
+        return f"it has reached step {newest}"
+    is_level = rate(newest, optimizer, steps) == rate(newest, optimizer, earlier.definition.steps)
+    return None if is_level else "its rate has begun to decay"
+
+
+def newest_whole(folder: Folder, saved: list[int], ranks: Ranks) -> Start:
+    """Return the newest checkpoint that is not damaged, and name those that are."""
+    for step in reversed(saved):
+        try:
+            about, path = checkpoints.read(folder, checkpoints.name_of(step), ranks)
+        except checkpoints.Damaged as damage:
+            if step == saved[0]:
+                remedy = f"Restore it, or delete {folder}/{checkpoints.CHECKPOINTS} to start over."
+                raise UserError(f"{damage} No earlier one is left. {remedy}") from None
+            warn(f"{damage} The one before it is used.")
+        else:
+            return Start(about, path, is_own=True, damaged=[later for later in saved if later > step])
+    raise AssertionError
