@@ -52,12 +52,15 @@ def test_each_shape_is_named_and_gives_the_ids_of_its_chat(shape, record, messag
 @pytest.mark.parametrize("plain_prompts", [False, True])
 def test_a_system_prompt_is_never_dropped(record, plain_prompts):
     expected = STOCK.apply_chat_template([SYSTEM, *chat("ping", "pong")["messages"]], return_dict=False)
+    if plain_prompts and "conversations" not in record:
+        separator = "\n\n" if "instruction" in record else ""
+        expected = STOCK(f"dog\n\nping{separator}pong<|endoftext|>").input_ids
     assert encode(STOCK, record, plain_prompts=plain_prompts)[0].ids.tolist() == expected
 
 
 def test_with_no_template_a_completion_is_joined_and_an_instruction_takes_the_plain_format():
     stock = stock_tokenizer(template=None)
-    joined, _ = encode(stock, {"input": "ping", "output": " pong"})
+    joined, _ = encode(stock, {"prompt": "ping", "completion": " pong"})
     instructed, _ = encode(stock, {"instruction": "ping", "output": "pong"})
     plainly, _ = encode(stock, {"instruction": "ping", "output": "pong"}, plain_prompts=True)
     assert [stock.decode(example.ids.tolist()) for example in (joined, instructed, plainly)] == [

@@ -180,6 +180,9 @@ class DataOptions(ReadOptions):
         "run this Python file's transform(data, num_sample, rng) on each record", None, names_input=True
     )
     demonstrations: tuple[float, ...] | None = option("the weights of 0, 1, 2... other records put before each", None)
+    demonstrations_within: int | None = option(
+        "use fewer demonstrations where an example would have more tokens (default: --max-length)", None, least=2
+    )
     hold_out: float = option("share of the records to mark as held out, never a demonstration", 0.0, least=0, below=1)
     draw_seed: int = option("of each record's template, demonstrations and holding out", 0, least=0)
     workers: int | None = option(

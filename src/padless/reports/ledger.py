@@ -7,6 +7,7 @@ from padless.encoding.encoder import PLAIN_CHATS, TYPED_CONTROLS
 from padless.encoding.masked import FOREIGN_START, OWN_MASKS
 from padless.encoding.template import PLAIN_FORMAT
 from padless.encoding.tokenizer import Tokenizer
+from padless.encoding.turns import ADDED_REASONING, LOST_REASONING
 from padless.planning.account import Account
 from padless.readers.read import JSON_AS_TEXT
 from padless.readers.tables import JOINED
@@ -18,6 +19,8 @@ _UNFIT = {"pair": "a side does not fit", "chat": "no answer ends", "record": "th
 _HINTS = {
     TYPED_CONTROLS: "--parse-control-tokens reads them as tokens",
     PLAIN_CHATS: f"{PLAIN_FORMAT}; it is saved with the model, and --chat-template gives another",
+    ADDED_REASONING: "--ignore-fields with the reasoning's name leaves them out",
+    LOST_REASONING: "--template-args turns it on, by a name such as enable_thinking=true",
     OWN_MASKS: "the flags for masks do not touch them",
     FOREIGN_START: "check that --tokenizer is the one that made them",
     JOINED: "if they are rows, pass --literal-quotes",
