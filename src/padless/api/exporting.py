@@ -15,12 +15,13 @@ from padless.files import hub
 from padless.files.folders import Folder, open_folder
 from padless.files.paths import cache_folder
 from padless.models.adapters import Adapter, adapt
-from padless.models.export import Export
+from padless.models.export import CARD, Export
 from padless.models.source import Source, open_source
 from padless.models.weights import allocate, empty_model, stored_tensors
 from padless.planning.account import Account, select
 from padless.planning.tables import write_parquet
-from padless.reports.card import card_scores
+from padless.redaction import redacted
+from padless.reports.card import card_scores, without_secrets
 from padless.store.copies import store_folder
 from padless.store.store import Store
 from padless.training import checkpoints
@@ -62,7 +63,8 @@ def _model(config: ExportConfig, out: Folder, cache: Path) -> int:
             )
     options, step = about.definition.options, about.progress.step
     saved = open_source(ModelOptions(name=str(files), trust_remote_code=config.trust_remote_code), options["--task"])
-    plan = Export(options["--save-dtype"], hub.read_files(files, ("**/*",)))
+    stored = hub.read_files(files, ("**/*",))
+    plan = Export(options["--save-dtype"], stored | {CARD: without_secrets(stored[CARD].decode(), options).encode()})
     plan = plan.in_precision(config.save_dtype or plan.dtype)
     if len(read) == 1 and config.which == "model" and not options["--smoothing"]:  # The scores are the average's.
         plan = plan.with_card(card_scores(about.progress.evaluations, step))
@@ -90,7 +92,7 @@ def _of_lora(config: ExportConfig, about: Checkpoint, saved: Source, paths: list
     trained = {name: torch.empty(weight.shape) for name, weight in stored_tensors(empty).items()}
     checkpoints.load_mean(paths, {checkpoints.WEIGHTS + name: mean for name, mean in trained.items()}, config.which)
     if config.adapter:
-        return adapter_alone(saved, adapter, base, options["--revision"], trained)
+        return adapter_alone(saved, adapter, redacted(base), options["--revision"], trained)
     named = {name: options[f"--{name}"] for name in ("revision", "tokenizer", "weights")}
     changes = options["--model-config"] and tuple(options["--model-config"])
     model = replace(saved.options, name=base, config=changes, **named)

@@ -4,8 +4,8 @@ from dataclasses import asdict
 from typing import Any
 
 from padless import api
+from padless.api.narration import data_rows
 from padless.api.supplies import held_out_accounts
-from padless.cli.models import data_rows
 from padless.config.commands import InspectConfig
 from padless.files.strict_json import to_json
 from padless.planning.account import Data

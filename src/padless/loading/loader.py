@@ -15,6 +15,7 @@ from padless.files import ranks
 from padless.files.folders import open_folder
 from padless.files.paths import cache_folder
 from padless.loading.steps import Step
+from padless.notes import Notes
 from padless.planning.account import Account, select
 from padless.planning.micro import Layout
 from padless.planning.mixture import Mixture, Part
@@ -106,6 +107,9 @@ class Loader:
             **({"step_examples": step_examples} if step_examples else {}),
             **({"masking": [*asdict(masks).values(), seed]} if task == "masked" else {}),
         }
+        if self.rank == 0:
+            for account in self.ledger.values():
+                Notes().tell(account, is_whole=True)
 
     def __len__(self) -> int:
         """The steps of an epoch, the same on every rank."""

@@ -26,6 +26,7 @@ from padless.loading.feed import Feed
 from padless.loading.loader import STATE_FORMAT, PathLike, check_state, place_among_ranks
 from padless.loading.shares import Share, shares
 from padless.loading.steps import FILLER, added, means
+from padless.notes import Notes
 from padless.planning.account import Account, counted
 from padless.planning.draws import Purpose, order
 from padless.planning.micro import Layout
@@ -121,6 +122,7 @@ class Stream(IterableDataset[Any]):
             **({"masking": [*asdict(masking).values(), seed]} if rules.masks else {}),
         }
         self._state: dict[str, Any] = {"epoch": 0, "workers": None, "readers": {}, "counts": {}, "dropped": []}
+        self._notes = Notes()
 
     def __iter__(self) -> Iterator[Any]:
         if worker := get_worker_info():
@@ -170,11 +172,14 @@ class Stream(IterableDataset[Any]):
         while True:
             share = next(remaining, None)
             told = (gather or _gather)(share and (self.rank, len(share.batches), replace(share, batches=[])))
-            if not (told := [item for item in told if item]):
-                self._state |= {"epoch": self._state["epoch"] + 1, "readers": {}}
-                return
+            told = [item for item in told if item]
             for rank, _, theirs in told:
                 self._note(rank, theirs)
+            if self.rank == 0 and self._state["epoch"] == 0:
+                self._notes.tell(self.ledger, is_whole=not told)
+            if not told:
+                self._state |= {"epoch": self._state["epoch"] + 1, "readers": {}}
+                return
             if passes := max(count for _, count, _ in told):
                 batches = share.batches if share else []
                 batches += [collate(FILLER, {}, self.layout, torch.device("cpu"))] * (passes - len(batches))

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from itertools import count
+from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, Timeout
 
 from padless.config.options import DataOptions
 from padless.errors import UserError, inform
+from padless.files.atomic import locked, new_lock
 from padless.files.ranks import rank, world_size
 from padless.preparing import groups as grouping
 from padless.preparing.batches import Batch, BatchEncoder, Counts, Encoded, drained
@@ -26,7 +28,7 @@ _SECONDS_BETWEEN_LINES = 10
 @dataclass(frozen=True)
 class _Tag:
     shard: ShardFiles
-    lock: FileLock
+    lock: BaseFileLock
     counts: Counts  # The reader's.
     ends_shard: bool
     ends_group: bool
@@ -34,7 +36,7 @@ class _Tag:
 
 def build_shards(groups: Sequence[Group], encode: BatchEncoder, options: DataOptions) -> None:
     if options.max_tokens:
-        with FileLock(groups[0].shard(0).lock):
+        with locked(groups[0].shard(0).lock, wait=True):
             if not groups[0].finished():
                 _build_capped(groups[0], encode, options, options.max_tokens)
         return
@@ -43,7 +45,7 @@ def build_shards(groups: Sequence[Group], encode: BatchEncoder, options: DataOpt
     order = [*groups[ours::ranks], *(group for n, group in reversed([*enumerate(groups)]) if n % ranks != ours)]
     while order := [group for group in order if not group.finished()]:
         reader = encode.contents.reader()
-        busy: list[FileLock] = []
+        busy: list[Path] = []
         parts: list[Encoded] = []
         with ExitStack() as locks:
             batches = _claimed(order, reader, locks, busy)
@@ -54,8 +56,8 @@ def build_shards(groups: Sequence[Group], encode: BatchEncoder, options: DataOpt
                     tag.lock.release()
                     parts = []
         # Only now, with no lock held. One whose holder has died is free, and the next round does that shard.
-        for lock in busy:
-            with lock.acquire(blocking=True):
+        for file in busy:
+            with locked(file, wait=True):
                 pass
 
 
@@ -82,7 +84,7 @@ def _build_capped(group: Group, encode: BatchEncoder, options: DataOptions, room
 
 
 def _claimed(
-    groups: Sequence[Group], reader: Reader, locks: ExitStack, busy: list[FileLock]
+    groups: Sequence[Group], reader: Reader, locks: ExitStack, busy: list[Path]
 ) -> Iterator[tuple[_Tag, Batch]]:
     """The batches of each shard that nobody has made or is making. The records of the others are passed over."""
     records = size = 0
@@ -106,14 +108,14 @@ def _claimed(
                 break
 
 
-def _claim(shard: ShardFiles, locks: ExitStack, busy: list[FileLock]) -> FileLock | None:
+def _claim(shard: ShardFiles, locks: ExitStack, busy: list[Path]) -> BaseFileLock | None:
     if shard.summary():
         return None
-    lock = FileLock(shard.lock, blocking=False)
+    lock = new_lock(shard.lock)
     try:
         locks.enter_context(lock)
     except Timeout:
-        busy.append(lock)
+        busy.append(shard.lock)
         return None
     if shard.summary():
         lock.release()

@@ -1,5 +1,6 @@
 """The store that a run reads: the one that it names, if that fits, or else the cached one of its files."""
 
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -85,7 +86,7 @@ def _fitting(store: Store, options: DataOptions, tokenizer: Tokenizer) -> Store:
     if store.ledger.chats and key["chat template"] != ours["chat template"]:
         raise UserError(
             f"{store.folder}: was prepared with another chat template than that of {tokenizer.name}. Prepare it again, "
-            f"or train and save with its own: --tokenizer {store.folder / TOKENIZER}"
+            f"or train and save with its own: --tokenizer {shlex.quote(str(store.folder / TOKENIZER))}"
         )
     for name, value in settings_of(options).items():
         if name not in _READING and value != key["options"].get(name):

@@ -8,6 +8,8 @@ from typing import Any
 from padless.encoding.tokenizer import MaskTokens
 from padless.errors import UserError
 from padless.files.atomic import staged_file
+from padless.files.urls import is_url
+from padless.redaction import public_url
 
 STORE_FORMAT = 2
 MANIFEST = "store.json"
@@ -88,6 +90,8 @@ def read_manifest(folder: Path) -> Manifest:
             raise UserError(f"{folder}: has format {version}, and this padless reads {STORE_FORMAT}. Upgrade padless.")
         if version == 1:  # Each example was one sequence.
             content["ledger"]["sequences"] = content["ledger"]["records_kept"]
+            for names in ("sources", "files"):  # A URL could keep a token.
+                content[names] = [public_url(name) if is_url(name) else name for name in content[names]]
         shards = [ShardEntry(**entry) for entry in content["shards"]]
         masks = content.get("masks") and MaskTokens(**content["masks"])
         return Manifest(**content | {"ledger": Ledger(**content["ledger"]), "shards": shards, "masks": masks})

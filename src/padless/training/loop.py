@@ -14,7 +14,6 @@ from torch import Tensor
 from padless.errors import UserError
 from padless.evaluation.scores import Score
 from padless.loading.batch import MicroBatch
-from padless.loading.feed import Feed
 from padless.loading.steps import Step
 from padless.models.devices import seed_device
 from padless.models.weights import local
@@ -70,7 +69,7 @@ def train(
     parallel: Parallel,
     updater: Updater,
     progress: Progress,
-    feed: Feed,
+    feed: Iterable[tuple[Step, Iterator[MicroBatch]]],
     *,
     seed: int,
     validation: Validation,
