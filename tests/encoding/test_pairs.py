@@ -9,6 +9,11 @@ import pandas
 import pytest
 import transformers
 
+import padless
+from padless.config.options import ReadOptions
+from padless.encoding import vocabularies
+from padless.encoding.pairs import Pair, PairShapes
+from padless.files import hub
 from padless.preparing import pair_vocabulary
 from tests import support
 from tests.support import jsonl, read_jsonl
@@ -145,3 +150,55 @@ def test_bad_input_is_named(pairs, cli, llama):
     assert "Choose with --source-lang" in pairs.fails("--data", both)
     Path("a.de").write_bytes(b"a\n\xe4\nc\n")
     assert "a.de:2: the byte 0xe4" in pairs.fails("--source", "a.en", "--target", "a.de")
+
+
+@pytest.mark.parametrize(
+    ("code", "keys", "expected"),
+    [
+        ("est_Latn", ["es", "et"], "et"),
+        ("est_Latn", ["es"], None),
+        ("spa_Latn", ["sp", "es"], "es"),
+        ("jpn_Jpan", ["ja", "ko"], "ja"),
+        ("arb_Arab", ["ar", "ary"], "ar"),
+        ("de_DE", ["d", "de"], "de"),
+        ("de", ["deu_Latn", "den"], "deu_Latn"),
+        ("zho_Hant", ["zh_CN", "zh_TW"], "zh_TW"),
+        ("pt", ["pt_BR", "pt_PT"], None),
+        ("pt_BR", ["pt_PT"], None),
+        ("Deutsch", ["de", "deutsch"], "deutsch"),
+        ("en_GB", ["fr"], None),
+    ],
+)
+def test_a_language_code_finds_the_key_of_its_own_language_or_is_refused(code, keys, expected):
+    shapes = PairShapes(ReadOptions(source_lang="eng_Latn", target_lang=code))
+    record = {"translation": {key: f"in {key}" for key in ["en", *keys]}}
+    if expected:
+        assert shapes.recognise(record) == Pair("in en", f"in {expected}")
+    else:
+        with pytest.raises(padless.UserError, match="Choose two with --source-lang"):
+            shapes.recognise(record)
+
+
+def t5():
+    entries = ["<pad>", "</s>", "<unk>", "▁", "▁red", "▁cat", *"adeirstx_01>/", "<extra_id_1>", "<extra_id_0>"]
+    return transformers.T5Tokenizer(vocab=[(entry, -1.0) for entry in entries], extra_ids=2)
+
+
+def marian():
+    model = vocabularies.learn_pieces(["red cat"], set("red cat</s>"), 40)
+    hub.write_files(Path("marian"), vocabularies.of_pieces(model, model))
+    stock = transformers.AutoTokenizer.from_pretrained("marian")
+    stock.add_tokens(["<extra_id_0>", "<extra_id_1>"])
+    return stock
+
+
+@pytest.mark.parametrize("make", [t5, marian])
+def test_added_tokens_in_a_pair_are_tokens_and_an_end_token_is_text_unless_asked(pairs, make):
+    (stock := make()).save_pretrained("own")
+    sides = [["red <extra_id_0> cat", "red</s>"], ["<extra_id_0> cat<extra_id_1>", "cat </s> red"]]
+    expected = stock(sides[0], text_target=sides[1])
+    ledger, _ = pairs(*files(sides), "--tokenizer", "own")
+    assert [pairs.shown[0]["source_ids"], pairs.shown[0]["ids"]] == [expected.input_ids[0], expected.labels[0]]
+    assert (pairs.shown[1]["ids"].count(stock.eos_token_id), ledger["notes"]) == (1, {"control tokens kept as text": 2})
+    pairs(*files(sides), "--tokenizer", "own", "--parse-control-tokens", out="parsed")
+    assert [pairs.shown[1]["source_ids"], pairs.shown[1]["ids"]] == [stock("red").input_ids, expected.labels[1]]

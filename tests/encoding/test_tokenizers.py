@@ -5,12 +5,18 @@ from pathlib import Path
 
 import pytest
 import sentencepiece
+import tokenizers
 import transformers
+from tokenizers import pre_tokenizers
 
+from padless.encoding.pipeline import note_forced_class
 from padless.encoding.tokenizer import load_tokenizer
+from padless.files import hub
 from tests.support import CHATML, chat, documents, examples, jsonl, sentence, stock_tokenizer
 
 TEXTS = ["red cat  runs\nunder the table", " Colour: ｂｌｕｅ é 東 ", "ping </s> pong <s>"]  # noqa: RUF001
+STEPS = "Steps:\n\n1. Take 2024 Eggs"
+BERT_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 ZEBRAS = " zebra zebras zebraic zebrafish zebrine zebra"
 
 
@@ -47,19 +53,21 @@ def test_a_tokenizer_json_serves_alone(prepare, data, name):
     assert examples("store")[0][0] == [*stock(TEXTS[0]).input_ids, 0]
 
 
-@pytest.mark.parametrize(("flags", "first", "unknown"), [([], 1, 2), (["--lower-case"], 6, 1)])
-def test_berts_vocab_txt_with_and_without_lower_casing(prepare, caplog, flags, first, unknown):
-    entries = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "\u2028", "red", "cat", "##s"]
+@pytest.mark.parametrize(
+    ("capitals", "flags", "first", "unknown"),
+    [(["Blue"], [], 1, 2), (["Blue"], ["--lower-case"], 6, 1), ([], [], 6, 1)],
+)
+def test_berts_vocab_txt_lower_cases_if_asked_or_if_it_has_no_capitals(prepare, capitals, flags, first, unknown):
+    entries = [*BERT_TOKENS, "\u2028", "red", "cat", "##s", *capitals]
     Path("vocab.txt").write_bytes("\r\n".join([*entries, ""]).encode("utf-8-sig"))
     ledger = prepare(jsonl("a.jsonl", [{"text": "Red cats dog"}]), *flags, tokenizer="vocab.txt")
     assert examples("store")[0][0] == [2, first, 7, 8, 1, 3]
     assert (ledger["unknown_tokens"], ledger["unknown_share"]) == (unknown, unknown / 6)
     assert transformers.AutoTokenizer.from_pretrained("store/tokenizer")("Red").input_ids == [2, first, 3]
-    assert ("Pass --lower-case" in caplog.text) == (not flags)
 
 
 def test_lower_casing_is_set_on_a_wordpiece_folder_and_refused_elsewhere(prepare, data):
-    vocabulary = {name: n for n, name in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "red"])}
+    vocabulary = {name: n for n, name in enumerate([*BERT_TOKENS, "red"])}
     transformers.BertTokenizer(vocab=vocabulary, do_lower_case=False).save_pretrained("cased")
     assert "needs a WordPiece tokenizer" in prepare.fails(data, "--lower-case")
     prepare(jsonl("a.jsonl", [{"text": "RED"}]), "--lower-case", tokenizer="cased")
@@ -116,8 +124,102 @@ def test_a_tokenizer_that_cannot_be_trained_says_why(cli, records, flags, messag
     assert not Path("new").exists()
 
 
-def test_a_template_in_json_is_unwrapped_and_its_foreign_tokens_are_pointed_out(llama, caplog):
+def test_a_template_in_json_is_unwrapped_and_its_foreign_tokens_must_be_added(prepare, data, llama):
     template = CHATML.replace("<|im_start|>", "<|start_header_id|>")
     Path("chat_template.json").write_text(json.dumps({"chat_template": template}))
-    assert load_tokenizer(str(llama), chat_template="chat_template.json").template == template
-    assert "writes <|start_header_id|>, which" in caplog.text
+    assert "Pass --add-tokens '<|start_header_id|>'." in prepare.fails(data, "--chat-template", "chat_template.json")
+    tokenizer = load_tokenizer(str(llama), chat_template="chat_template.json", add_tokens=["<|start_header_id|>"])
+    assert tokenizer.template == template
+
+
+def trained(cli, texts, *flags):
+    cli("tokenizer", "train", "--data", jsonl("a.jsonl", [{"text": text} for text in texts]), "--out", "new", *flags)
+    return transformers.AutoTokenizer.from_pretrained("new")
+
+
+@pytest.mark.parametrize("kind", ["wordpiece", "bpe"])
+@pytest.mark.parametrize(("flags", "expected"), [([], "कल कुल कूल été"), (["--strip-accents"], "कल कल कल ete")])
+def test_lower_casing_keeps_marks_unless_asked(cli, kind, flags, expected):
+    stock = trained(cli, ["कल कुल कूल Été"], "--kind", kind, "--lower-case", *flags)
+    assert stock.decode(stock("कल कुल कूल Été").input_ids, skip_special_tokens=True) == expected
+
+
+@pytest.mark.parametrize(("word", "capitals"), [("été", []), ("été", ["Red"]), ("ete", []), ("ete", ["Red"])])
+def test_lower_casing_strips_marks_only_for_a_vocabulary_that_has_none(word, capitals):
+    Path("vocab.txt").write_text("\n".join([*BERT_TOKENS, word, *capitals]), encoding="utf-8")
+    hub.write_files(Path("saved"), load_tokenizer("vocab.txt", lower_case=True).files)
+    assert transformers.AutoTokenizer.from_pretrained("saved").tokenize("Été") == [word]
+
+
+def test_a_new_wordpiece_tokenizer_spells_a_long_run_without_spaces(cli, prepare):
+    thai = "ภาษาไทยเป็นภาษาที่มีระดับเสียงของคำแน่นอน" * 9
+    stock = trained(cli, [thai], "--kind", "wordpiece", "--vocab-size", 80)
+    assert prepare("a.jsonl", "--task", "masked", tokenizer="new")["unknown_tokens"] == 0
+    ((ids, _),) = examples("store")
+    assert ids == stock(thai).input_ids
+    assert stock.decode(ids[1:-1]).replace(" ", "") == thai
+    assert stock("ภ", "ภ").token_type_ids == [0, 0, 0, 1, 1]
+
+
+def test_a_masked_text_is_framed_once_and_one_of_unknown_words_is_dropped_as_such(prepare, bert):
+    data = jsonl("a.jsonl", [{"text": "[CLS] red cat [SEP]"}, {"text": "ภาษา"}])
+    ledger = prepare(data, "--task", "masked", "--parse-control-tokens", tokenizer=bert)
+    assert examples("store")[0][0] == transformers.AutoTokenizer.from_pretrained(bert)("red cat").input_ids
+    assert ledger["records_dropped"] == {"only unknown or special tokens": 1}
+
+
+def splitting_digits(backend):
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Digits(individual_digits=True), backend.pre_tokenizer]
+    )
+
+
+def adding_a_space(backend):
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+
+
+def lower_casing(backend):
+    backend.normalizer = tokenizers.normalizers.Lowercase()
+
+
+def save_under_class(name, change):
+    """A folder whose tokenizer.json has a step that its class lacks. Returns the ids that the file gives `STEPS`."""
+    backend = tokenizers.ByteLevelBPETokenizer()
+    backend.train_from_iterator([STEPS] * 9, special_tokens=["<|endoftext|>"], show_progress=False)
+    backend = tokenizers.Tokenizer.from_str(backend.to_str())
+    change(backend)
+    hub.write_files(Path("own"), {"tokenizer_config.json": json.dumps({"tokenizer_class": name}).encode()})
+    backend.save("own/tokenizer.json")
+    return backend.encode(STEPS).ids
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [("GPT2Tokenizer", splitting_digits), ("GPT2Tokenizer", adding_a_space), ("Qwen2Tokenizer", lower_casing)],
+)
+def test_the_ids_are_those_of_tokenizer_json_whatever_its_class_would_build(prepare, name, change):
+    expected = save_under_class(name, change)
+    rebuilt = transformers.AutoTokenizer.from_pretrained("own")
+    assert rebuilt(STEPS).input_ids != expected
+    prepare(jsonl("a.jsonl", [{"text": STEPS}]), tokenizer="own")
+    saved = transformers.AutoTokenizer.from_pretrained("store/tokenizer")
+    assert examples("store")[0][0][:-1] == saved(STEPS).input_ids == expected
+    assert (saved.special_tokens_map, saved.get_vocab()) == (rebuilt.special_tokens_map, rebuilt.get_vocab())
+    config = json.loads(Path("store/tokenizer/tokenizer_config.json").read_bytes())  # As transformers 4 needs it.
+    assert config["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert config.get("add_prefix_space", False) == (change is adding_a_space)
+
+
+def test_a_class_that_builds_what_its_file_says_is_kept(bert):
+    assert load_tokenizer(str(bert)).files == hub.read_files(bert, hub.TOKENIZER_FILES)
+
+
+@pytest.mark.parametrize(("model_type", "is_forced"), [("llama", False), ("qwen2", True)])
+def test_an_architecture_that_forces_another_class_is_pointed_out(caplog, model_type, is_forced):
+    expected = save_under_class("GPT2Tokenizer", lower_casing)
+    files = load_tokenizer("own").files | {"config.json": json.dumps({"model_type": model_type}).encode()}
+    note_forced_class(files)
+    hub.write_files(Path("saved"), files)
+    assert (transformers.AutoTokenizer.from_pretrained("saved")(STEPS).input_ids != expected) == is_forced
+    assert ("PreTrainedTokenizerFast.from_pretrained" in caplog.text) == is_forced
+    assert transformers.PreTrainedTokenizerFast.from_pretrained("saved")(STEPS).input_ids == expected

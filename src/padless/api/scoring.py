@@ -14,7 +14,8 @@ from padless.config import defaults
 from padless.config.options import DataOptions, SearchOptions
 from padless.encoding.tokenizer import Tokenizer
 from padless.evaluation.scores import Score, pooled, score
-from padless.evaluation.translating import Translator, command_score, corpus_scores
+from padless.evaluation.text_scores import command_score, corpus_scores
+from padless.evaluation.translating import Translator
 from padless.files.inputs import SCORING, expand
 from padless.loading.feed import Feed
 from padless.loading.steps import Step
@@ -70,11 +71,11 @@ class TextScorer:
             every = [list(chain(*sets.values())) for sets in (texts, references)]
             save(content := "".join(text + "\n" for text in every[0]).encode())
             sets = {
-                name: replace(one, **corpus_scores(metrics, texts[name], references[name], self.language))
+                name: replace(one, **corpus_scores(metrics, texts[name], references[name]))
                 for name, one in found.sets.items()
             }
             own = command_score(command, content) if command else None
-            return replace(found, sets=sets, command=own, **corpus_scores(metrics, every[0], every[1], self.language))
+            return replace(found, sets=sets, command=own, **corpus_scores(metrics, every[0], every[1]))
 
         return ranks.first(scores)
 
@@ -88,9 +89,10 @@ class TextScorer:
             model = None if ranks.rank else whole_model(built, weights)
         try:
             with autocast(device, built.network.precision), torch.compiler.set_stance("force_eager"):
-                return self._translator(model and model.to(device).eval(), sources, share, ranks.gather)
+                translations = self._translator(model and model.to(device).eval(), sources, share, ranks.gather)
         finally:
             built.model.train(was_training)
+        return [translation.text for translation in translations]
 
     @cached_property
     def _translator(self) -> Translator:

@@ -4,7 +4,7 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
-from padless import api
+from padless.api.translating import translations
 from padless.config.commands import TranslateConfig
 from padless.errors import UserError
 from padless.files.atomic import staged_file
@@ -15,6 +15,6 @@ def run_translate(config: TranslateConfig) -> None:
     if config.out and (out := Path(config.out).expanduser()).exists():
         raise UserError(f"{config.out}: is there already. Choose another --out.")
     with staged_file(out) if config.out else nullcontext(sys.stdout.buffer) as stream:
-        for line in api.translations(config, one_by_one=not config.files and sys.stdin.isatty()):
+        for line in translations(config, one_by_one=not config.files and sys.stdin.isatty()):
             stream.write(((harmless(line) if stream.isatty() else line) + "\n").encode())
             stream.flush()

@@ -42,7 +42,7 @@ class MaskedEncoder(Encoder):
             cuts, joined = np.array([len(ids)]), np.zeros(len(ids), bool)
             example = Example(Kind.MASKED, ids, masked, cuts, self._unknown(ids), joined=joined, ready=ready)
             return example if masked.any() else Dropped("no target")
-        ids = ids[int(self._rules.start in ids[:1]) : len(ids) - int(self._rules.end in ids[-1:])]
+        ids = ids[self._within_frame(ids)]
         return self._maskable(ids, self._inner_pieces[ids], np.zeros(0, np.int64))
 
     def _encoded(self, drafts: Sequence[Draft]) -> list[Example | Dropped]:
@@ -51,11 +51,18 @@ class MaskedEncoder(Encoder):
         every = self._controls.tokenize.tokens([draft.text for draft in drafts], words=True)
         for draft, tokens in zip(drafts, every, strict=True):
             ids, origins = self._controls.real_ids(tokens[:, 0].astype(np.uint32))
-            starts, ends, joined = tokens[origins, 1:].T
+            inner = self._within_frame(ids)
+            starts, ends, joined = tokens[origins, 1:][inner].T
             stops = [end.end() for end in pattern.finditer(draft.text) if not (end.groups("") or [""])[0].islower()]
             joined = self._chinese_words(draft.text, starts, ends, joined > 0)
-            found.append(self._maskable(ids, joined, np.searchsorted(starts, stops)))
+            found.append(self._maskable(ids[inner], joined, np.searchsorted(starts, stops)))
         return found
+
+    def _within_frame(self, ids: NDArray[np.uint32]) -> slice:
+        """All but a start and an end token that the record brings itself."""
+        first = 1 if self._rules.start in ids[:1] else 0
+        last = -1 if self._rules.end in ids[-1:] else None
+        return slice(first, last)
 
     def _chinese_words(
         self, text: str, starts: NDArray[np.int64], ends: NDArray[np.int64], joined: NDArray[np.bool_]
@@ -88,7 +95,7 @@ class MaskedEncoder(Encoder):
         assert self._rules.masks and self._rules.start is not None
         framed = np.concatenate([[self._rules.start], ids, [self._rules.end]], dtype=np.uint32, casting="unsafe")
         if not (maskable := ~np.isin(framed, self._rules.masks.special)).any():
-            return Dropped("no target" if len(ids) else "empty")
+            return Dropped("only unknown or special tokens" if len(ids) else "empty")
         cuts = 1 + np.union1d(stops[stops > 0], [len(ids)]).astype(np.int64)
         joined = np.concatenate([[False], joined, [False]])
         no_masks = np.zeros(0, np.int64)

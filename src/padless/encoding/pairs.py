@@ -1,9 +1,9 @@
 """Records to examples for translation. An example is its source's ids and then its target's, which are trained."""
 
-import re
+import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +11,10 @@ import numpy as np
 
 from padless.config.options import DataOptions, ReadOptions
 from padless.encoding.controls import Controls
+from padless.encoding.encoder import TYPED_CONTROLS
 from padless.encoding.example import Example, Kind
 from padless.encoding.fields import as_text, decoded, shown, tidied
+from padless.encoding.languages import key_of
 from padless.encoding.shapes import Dropped, has_characters, value_at, well_formed
 from padless.encoding.sides import Side
 from padless.encoding.tokenizer import Rules
@@ -21,7 +23,6 @@ from padless.readers.parallel import SIDES, language_columns
 from padless.readers.record import tidy
 
 DIRECTION = "translation from "  # How the ledger's name for a shape begins, where a record holds its languages.
-LANGUAGE_CODE = re.compile(r">>.*?<<")  # Marian's, at the start of a text.
 
 
 @dataclass(frozen=True)
@@ -64,15 +65,12 @@ class PairShapes:
         return Pair(*("" if text is None else well_formed(as_text(text, "a side")).strip() for text in texts))
 
     def _by_language(self, texts: Any) -> tuple[str, list[Any]]:
-        """Unless told, from the first of two to the second. The key `de` also answers to `deu_Latn` and `de_DE`."""
+        """The shape's name and the two texts. Unless told, from the first of two keys to the second."""
         keys = list(texts) if isinstance(texts, dict) else []
-        chosen = [
-            max((key for key in keys if tidy(language).startswith(tidy(key))), key=len, default=None)
-            for language in self._languages
-        ]
+        chosen = [key_of(language, keys) if language else None for language in self._languages]
         if len(keys) == 2 and not any(self._languages):
             chosen = [*keys]
-        if None in chosen or all(self._languages) != any(self._languages):
+        if None in chosen or chosen[0] == chosen[1]:
             raise RecordError(
                 f'its "translation" has the languages {shown(keys)}. Choose two with --source-lang and --target-lang, '
                 "or with --prompt-field translation.NAME and --answer-field translation.NAME"
@@ -88,11 +86,19 @@ class PairEncoder:
         self.shapes = PairShapes(options)
         self.notes: Counter[str] = Counter()
         self.stops: set[int] = set()
-        self.sides, self._rules, self._options = rules.sides, rules, options
+        self._rules = rules
+        self._options = options
+        self.sides = rules.sides
+        if options.parse_control_tokens:
+            source, target = (replace(side, controls={}, added=side.added | side.controls) for side in rules.sides)
+            self.sides = (source, target)
 
     @cached_property
     def _controls(self) -> Controls:
-        return Controls(self._rules.backend, "", parse_typed=self._options.parse_control_tokens)
+        state = json.loads(self._rules.backend)
+        for token in state["added_tokens"]:
+            token["special"] = token["content"] in self.sides[0].controls
+        return Controls(json.dumps(state), "", parse_typed=False)
 
     def draft_of(self, pair: Pair) -> Pair | Dropped:
         if not (pair.source and pair.target):
@@ -102,6 +108,8 @@ class PairEncoder:
 
     def encode(self, drafts: Sequence[Pair | Dropped]) -> list[Example | Dropped]:
         pairs = [draft for draft in drafts if isinstance(draft, Pair)]
+        text = "\n".join(f"{pair.source}\n{pair.target}" for pair in pairs)
+        self.notes[TYPED_CONTROLS] += sum(text.count(token) for token in self.sides[0].controls)
         sources = self.ids([pair.source for pair in pairs], self.sides[0])
         targets = self.ids([pair.target for pair in pairs], self.sides[1])
         found = map(self._example, sources, targets)
@@ -109,14 +117,24 @@ class PairEncoder:
 
     def ids(self, texts: Sequence[str], side: Side) -> list[list[int]]:
         """Without the side's frame."""
-        if not side.pieces:
-            return [self._controls.real_ids(ids)[0].tolist() for ids in self._controls.tokenize.ids(texts)]
-        codes = [code[0] if (code := LANGUAGE_CODE.match(text)) and code[0] in side.ids else "" for text in texts]
-        split = side.processor.encode(list(map(str.removeprefix, texts, codes)), out_type=str, num_threads=1)
-        return [
-            [side.ids.get(piece, side.unknown) for piece in [code] * bool(code) + pieces]
-            for code, pieces in zip(codes, split, strict=True)
-        ]
+        rows = self._piece_ids(texts, side) if side.pieces else self._backend_ids(texts)
+        return [side.without_typed_frame(row) for row in rows]
+
+    def _backend_ids(self, texts: Sequence[str]) -> list[list[int]]:
+        return [self._controls.real_ids(ids)[0].tolist() for ids in self._controls.tokenize.ids(texts)]
+
+    def _piece_ids(self, texts: Sequence[str], side: Side) -> list[list[int]]:
+        splits = [side.whole_tokens.split(text) for text in texts]  # Text and whole tokens, in turn.
+        stretches = [stretch for split in splits for stretch in split[::2]]
+        pieces = iter(side.processor.encode(stretches, out_type=str, num_threads=1))
+        rows = []
+        for split in splits:
+            row = [side.ids.get(piece, side.unknown) for piece in next(pieces)]
+            for token in split[1::2]:
+                row.append(side.added[token] if token in side.added else side.ids[token])
+                row += [side.ids.get(piece, side.unknown) for piece in next(pieces)]
+            rows.append(row)
+        return rows
 
     def _example(self, source: list[int], target: list[int]) -> Example | Dropped:
         shorter, longer = sorted((len(source), len(target)))

@@ -9,6 +9,9 @@ from typing import Any
 from padless.errors import UserError, suggestion
 
 SETTINGS, SETTINGS_FORMAT = "tokenizer_translation.json", 1  # Ours, among a tokenizer's files.
+LANGUAGE_CODE = re.compile(r">>.*?<<")  # Marian's, at the start of a text.
+# The seam between two pieces of a word, as subword-nmt, OpenNMT and WordPiece mark it.
+_JOINT = re.compile(r"@@(?: |$)| ?\uffed ?| ##(?=[^\s#])")
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,8 @@ class Side:
     before: list[int]
     after: list[int]
     unknown: int
+    controls: dict[str, int]  # The tokens that begin, end and pad a sequence. Typed in a text, they stay text.
+    added: dict[str, int]  # All other added tokens, such as T5's <extra_id_0>. Typed in a text, they are tokens.
     # Of a tokenizer that is built on SentencePiece itself, as Marian's is:
     pieces: bytes = b""
     ids: dict[str, int] = field(default_factory=dict)
@@ -25,6 +30,22 @@ class Side:
         import sentencepiece
 
         return sentencepiece.SentencePieceProcessor(model_proto=self.pieces)
+
+    @cached_property
+    def whole_tokens(self) -> re.Pattern[str]:
+        """Matches, as its one group, what SentencePiece must not split: an added token, or a leading language code."""
+        added = [re.escape(token) for token in sorted(self.added, key=len, reverse=True)]
+        codes = ["^" + re.escape(token) for token in self.ids if LANGUAGE_CODE.fullmatch(token)]
+        return re.compile(f"({'|'.join(added + codes) or '(?!)'})")
+
+    def without_typed_frame(self, ids: list[int]) -> list[int]:
+        """A text's ids, less any of the frame's own tokens that are typed at its edges."""
+        if ids and ids[:1] == self.before[:1] and ids[0] in self.added.values():
+            ids = ids[1:]
+        for number in reversed(self.after):
+            if ids[-1:] == [number]:
+                ids = ids[:-1]
+        return ids
 
     def framed(self, ids: list[int]) -> list[int]:
         return self.before + ids + self.after
@@ -68,6 +89,13 @@ def with_languages(
 def sides_of(name: str, stock: Any, prefix: str) -> tuple[Side, Side]:
     if stock.eos_token_id is None or stock.pad_token_id is None:
         raise UserError(f"{name}: lacks an end or a padding token. Give a translation model's tokenizer, or none.")
+    controls = {
+        token: stock.convert_tokens_to_ids(token)
+        for token in (stock.bos_token, stock.eos_token, stock.pad_token)
+        if token
+    }
+    added = {token: number for token, number in stock.get_added_vocab().items() if token not in controls}
+    unknown = -1 if stock.unk_token_id is None else stock.unk_token_id
     sides = []
     for role, model, ids in (("text", "spm_source", "encoder"), ("text_target", "spm_target", "target_encoder")):
         inner, whole = (stock(**{role: "a"}, add_special_tokens=framed).input_ids for framed in (False, True))
@@ -84,12 +112,13 @@ def sides_of(name: str, stock: Any, prefix: str) -> tuple[Side, Side]:
         processor = getattr(stock, model, getattr(stock, "sp_model", None))
         if processor and not hasattr(stock, "backend_tokenizer"):
             pieces = (processor.serialized_model_proto(), getattr(stock, ids, None) or stock.get_vocab())
-        sides.append(Side(before, after, -1 if stock.unk_token_id is None else stock.unk_token_id, *pieces))
+        sides.append(Side(before, after, unknown, controls, added, *pieces))
     return sides[0], sides[1]
 
 
 def joined(text: str) -> str:
-    """Text that is split into pieces, by SentencePiece or by BPE with @@, as it was before."""
-    if "\u2581" in text:
-        return text.replace(" ", "").replace("\u2581", " ").strip()
-    return re.sub(r"@@( |$)", "", text)
+    """Text that is split into pieces, as it was before."""
+    for space in ("\u2581", "</w>"):  # Where these stand for the spaces, every real space is a seam.
+        if space in text:
+            return text.replace(" ", "").replace(space, " ").strip()
+    return _JOINT.sub("", text)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shlex
 import tempfile
 import warnings
 from collections.abc import Sequence
@@ -14,9 +15,10 @@ from typing import Any
 
 from padless.encoding import bare
 from padless.encoding.added import with_tokens
+from padless.encoding.pipeline import class_name, follow_pipeline
 from padless.encoding.sides import Side, settings_in, sides_of
 from padless.encoding.template import plain_template
-from padless.errors import UserError, cause, suggestion, warn
+from padless.errors import UserError, cause, suggestion
 from padless.files import hub
 from padless.files.paths import read_text
 
@@ -136,7 +138,7 @@ class Tokenizer:
         settings = json.loads(self.files.get("tokenizer_config.json", b"{}"))
         if "tokenizer_class" in settings:
             return self.files
-        named = {"tokenizer_class": bare.class_name(self.stock), "model_input_names": self.stock.model_input_names}
+        named = {"tokenizer_class": class_name(self.stock), "model_input_names": self.stock.model_input_names}
         settings = named | self.stock.special_tokens_map | settings
         return self.files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
 
@@ -176,29 +178,31 @@ def load_tokenizer(
         path, folder = Path(name).expanduser(), hub.locate(name, revision)
         try:
             if path.is_file() and not (path.name == "tokenizer.json" and (folder / "tokenizer_config.json").exists()):
-                bare.save(bare.from_file(path, lower_case=lower_case), folder := Path(scratch))
-            if not hub.read_files(folder, hub.TOKENIZER_FILES):
+                bare.save(bare.from_file(path), folder := Path(scratch))
+            files = hub.read_files(folder, hub.TOKENIZER_FILES)
+            if not files:
                 raise UserError(f"{name}: holds no tokenizer. {remedy}")
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")  # Marian's never calls it.
                 stock = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
             if not hasattr(stock, "backend_tokenizer") and type(stock).__name__ not in _ON_SENTENCEPIECE:
                 raise UserError(f"{name}: {type(stock).__name__} is not built on the tokenizers library. {remedy}")
-            if lower_case:
-                bare.save(bare.lower_cased(stock, name), folder := Path(scratch))
+            files = follow_pipeline(stock, files)
         except UserError:
             raise
         except Exception as error:  # tokenizers raises plain `Exception` on a damaged file.
             raise UserError(f"{name}: the tokenizer does not load ({cause(error)}). {remedy}") from None
-        files = hub.read_files(folder, hub.TOKENIZER_FILES)
+    if lower_case:
+        files = bare.lower_cased(name, stock, files)
     text = _read_template(chat_template) if chat_template and chat_template != "plain" else ""
     if add_tokens:
         files = with_tokens(name, stock, files, add_tokens, f"{text or stock.chat_template or ''} {document_end or ''}")
     tokenizer = Tokenizer(name, stock, files, is_extended=bool(add_tokens))
     if foreign := [token for token in dict.fromkeys(_MARKER.findall(text)) if token not in tokenizer.vocabulary]:
-        warn(
-            f"{chat_template} writes {' '.join(foreign[:4])}, which {name} lacks: they will be trained as plain text, "
-            "unless --add-tokens names them."
+        raise UserError(
+            f"{chat_template}: writes control tokens that {name} lacks. Pass --add-tokens "
+            f"{shlex.join([*add_tokens, *foreign])}. If they are meant as plain text, save the template as "
+            "chat_template.jinja in a copy of the tokenizer's folder, and give that as --tokenizer."
         )
     return tokenizer.with_template(text, document_end) if chat_template else tokenizer
 

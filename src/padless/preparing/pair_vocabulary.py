@@ -8,7 +8,8 @@ from pathlib import Path
 
 from padless.config.options import DataOptions
 from padless.encoding import vocabularies
-from padless.encoding.pairs import LANGUAGE_CODE, Pair
+from padless.encoding.pairs import Pair
+from padless.encoding.sides import LANGUAGE_CODE
 from padless.errors import UserError
 from padless.files import hub
 from padless.files.atomic import locked, staged_folder

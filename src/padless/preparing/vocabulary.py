@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from padless.config.commands import TokenizerConfig
 from padless.config.options import ReadOptions
@@ -40,11 +40,8 @@ def train_tokenizer(config: TokenizerConfig) -> tuple[int, Counter[str]]:
         raise UserError(f"{inputs[0].name}: holds no text to learn from. Give texts or chats.")
     if (size := backend.get_vocab_size()) > config.vocab_size:
         raise UserError(f"--vocab-size is {config.vocab_size}, but single characters alone need {size}. Give more.")
-    if config.kind == "wordpiece":
-        stock = bare.wordpiece(backend.get_vocab(), lower_case=config.lower_case)
-        stock.add_tokens(extra, special_tokens=True)
-    else:
-        stock = bare.from_backend(backend)
+    inputs_of_bert = {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}
+    stock = bare.from_backend(backend, **inputs_of_bert if config.kind == "wordpiece" else {})
     with staged_folder(out) as staging:
         bare.save(stock, staging)
     return size, counts
@@ -53,15 +50,35 @@ def train_tokenizer(config: TokenizerConfig) -> tuple[int, Counter[str]]:
 def _untrained(config: TokenizerConfig, extra: list[str]) -> tuple[Any, Any]:
     sizes: dict[str, Any] = {"vocab_size": config.vocab_size, "show_progress": False}
     if config.kind == "wordpiece":
-        backend = bare.wordpiece({name: n for n, name in enumerate(_BERT_TOKENS)}, lower_case=config.lower_case)
-        return backend.backend_tokenizer, trainers.WordPieceTrainer(special_tokens=_BERT_TOKENS + extra, **sizes)
+        return _wordpiece(config), trainers.WordPieceTrainer(special_tokens=_BERT_TOKENS + extra, **sizes)
     # Over bytes, so that any text can be spelled, and comes back as it was.
     backend = Tokenizer(models.BPE() if config.kind == "bpe" else models.Unigram())
-    backend.normalizer = normalizers.Lowercase() if config.lower_case else None
+    backend.normalizer = _normalizer(config)
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     trainer = trainers.BpeTrainer if config.kind == "bpe" else trainers.UnigramTrainer
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     return backend, trainer(special_tokens=[_END, *extra], initial_alphabet=alphabet, **sizes)
+
+
+def _wordpiece(config: TokenizerConfig) -> Tokenizer:
+    """BERT's, but a run without spaces is cut into words, since WordPiece takes a longer one for unknown."""
+    vocabulary = {name: number for number, name in enumerate(_BERT_TOKENS)}
+    stock = bare.wordpiece(vocabulary, lower_case=config.lower_case, strip_accents=config.strip_accents)
+    backend = stock.backend_tokenizer
+    longest_word = Regex(f".{{1,{backend.model.max_input_chars_per_word}}}")
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [backend.pre_tokenizer, pre_tokenizers.Split(longest_word, "isolated")]
+    )
+    return backend
+
+
+def _normalizer(config: TokenizerConfig) -> normalizers.Normalizer | None:
+    steps = []
+    if config.strip_accents:
+        steps += [normalizers.NFD(), normalizers.StripAccents()]
+    if config.lower_case:
+        steps.append(normalizers.Lowercase())
+    return normalizers.Sequence(steps) if steps else None
 
 
 def _texts(inputs: list[Input], options: ReadOptions, counts: Counter[str]) -> Iterator[str]:
