@@ -158,6 +158,14 @@ def test_a_system_prompt_reasoning_and_context_beside_a_question_are_used():
     )
 
 
+@pytest.mark.parametrize("answer", [{"thinking": "red"}, {"content": [{"type": "reasoning", "text": "red"}, "pong"]}])
+def test_reasoning_is_ignored_under_any_of_its_names(answer):
+    record = {"messages": [QUESTION, ANSWER | answer]}
+    assert (
+        text_of(record, ignore_fields=("reasoning_content",)).rstrip() == "User:\nping\n\nAssistant:\npong<|endoftext|>"
+    )
+
+
 def test_history_beside_a_prompt_is_used():
     record = {"prompt": "c", "response": "d", "history": [["a", "b"]]}
     assert text_of(record, STOCK) == STOCK.apply_chat_template(chat(*"abcd")["messages"], tokenize=False)

@@ -15,6 +15,7 @@ Fields = dict[str, Any]
 # Whether something is trained, by the names that other trainers use. On a record, `loss` is more often a score.
 RECORD_SWITCHES = frozenset({"weight", "loss_weight", "sample_weight", "loss_scale", "train"})
 SWITCHES = RECORD_SWITCHES | {"training", "loss", "loss_mask", "step_loss_mask", "masked"}
+REASONING = ("reasoning_content", "thinking", "reasoning")  # Each is what some template reads.
 VERDICTS = frozenset({"label", "kto_tag"})
 PREFERENCES = frozenset(
     {"chosen", "rejected", "text_chosen", "text_rejected", "chosen_response", "rejected_response"}
@@ -65,7 +66,8 @@ def check_is_an_example(fields: Fields) -> None:
 
 def ignored_names(given: Iterable[str] | None) -> frozenset[str]:
     """Of --ignore-fields. The ledger lists a message's field as `messages.score`, and that serves too."""
-    return frozenset(tidy(name) for path in given or () for name in (path, path.rpartition(".")[2]))
+    names = frozenset(tidy(name) for path in given or () for name in (path, path.rpartition(".")[2]))
+    return names if names.isdisjoint(REASONING) else names.union(REASONING)
 
 
 def tidied(fields: Mapping[str, Any], ignored: Collection[str] = ()) -> Fields:

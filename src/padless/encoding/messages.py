@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from padless.encoding.fields import (
+    REASONING,
     SWITCHES,
     Fields,
     as_text,
@@ -37,7 +38,6 @@ _OTHER_FIELD_NAMES = {
     **{"refusal": "content", "function_call": "tool_calls"},  # OpenAI's.
     "training_detail": "train_detail",  # Axolotl's.
 }
-REASONING = ("reasoning_content", "thinking", "reasoning")  # Each is what some template reads.
 _TEXT_KINDS = ("text", "input_text", "output_text")
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 MESSAGE_FIELDS = {"role", "content", "name", "tool_calls", "tool_call_id", "untrained", *REASONING, *SWITCHES}
@@ -152,7 +152,8 @@ def _parts(content: Any, role: str, ignored: Collection[str]) -> list[_Part]:
     if role == "tool" and not isinstance(content, str) and not _are_parts(content):
         return [_Part("text", json.dumps(content, ensure_ascii=False, default=str))]
     if isinstance(content, list):
-        return [_part(part, ignored) for part in content]
+        parts = (_part(part, ignored) for part in content)
+        return [part for part in parts if part.kind != "reasoning" or part.kind not in ignored]
     return [_Part("text", as_text(content, 'a message\'s "content"'))]
 
 

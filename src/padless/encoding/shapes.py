@@ -11,6 +11,7 @@ from padless.config.options import ReadOptions
 from padless.encoding.fields import (
     MEDIA,
     PREFERENCES,
+    REASONING,
     VERDICTS,
     Fields,
     as_number,
@@ -25,7 +26,6 @@ from padless.encoding.fields import (
 )
 from padless.encoding.messages import (
     MESSAGE_FIELDS,
-    REASONING,
     Message,
     from_bare_functions,
     holds_messages,
