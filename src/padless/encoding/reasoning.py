@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from padless.encoding.messages import REASONING, Message
+from padless.encoding.fields import REASONING
+from padless.encoding.messages import Message
 
 
 @dataclass(frozen=True)
