@@ -1,22 +1,18 @@
 """What is done with a model beside training it."""
 
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import islice
 
 from padless.api.networks import Recipe, build
 from padless.api.scoring import HELD_OUT, Scorer, TextScorer
 from padless.api.sources import find_model, find_source, max_length_of
-from padless.config.commands import EvalConfig, GenerateConfig, TranslateConfig, VerifyConfig
+from padless.config.commands import EvalConfig, GenerateConfig, VerifyConfig
 from padless.config.options import DataOptions
 from padless.encoding.encoder import Encoder
-from padless.encoding.sides import settings_in
 from padless.errors import warn
 from padless.evaluation.generation import complete
 from padless.evaluation.scores import Score
-from padless.evaluation.translating import Translator
-from padless.files.inputs import SCORING, expand
+from padless.files.inputs import SCORING
 from padless.files.paths import cache_folder
 from padless.models.devices import choose_device
 from padless.models.layers import positions_of
@@ -24,11 +20,8 @@ from padless.models.weights import load_model
 from padless.planning.account import Account, select
 from padless.preparing.opening import open_data
 from padless.probing.probe import Verdict
-from padless.readers.read import Reader
 from padless.store.copies import store_folder
 from padless.training.ranks import Ranks, joined
-
-LINES_AT_ONCE = 2048
 
 
 def evaluate(config: EvalConfig) -> tuple[Score, Account, Verdict]:
@@ -46,7 +39,7 @@ def evaluate(config: EvalConfig) -> tuple[Score, Account, Verdict]:
         if config.task != "translation":
             return scorer.losses(), data.account, built.verdict
         files = {} if store_folder(config.data.paths[0], cache) else {HELD_OUT: config.data}
-        texts = TextScorer(scorer, tokenizer, config.search, max_length, files, config.data.target_lang)
+        texts = TextScorer(scorer, tokenizer, config.search, max_length, files)
         return texts(("bleu", "chrf"), None, lambda _: None), data.account, built.verdict
 
 
@@ -66,26 +59,3 @@ def generator(config: GenerateConfig) -> Callable[[str], str]:
     encoder = Encoder(tokenizer.rules(), typed)
     chat = bool(tokenizer.stock.chat_template) if config.chat is None else config.chat
     return lambda prompt: complete(model, tokenizer, encoder.prompt(prompt, chat=chat), config, positions_of(model))
-
-
-def translations(config: TranslateConfig, *, one_by_one: bool = False) -> Iterator[str]:
-    """A line for each line. Unless `one_by_one`, many are read at once, so that like lengths share a batch."""
-    read = {name: getattr(config, name) for name in ("encoding", "source_lang", "target_lang", "source_prefix")}
-    options, inputs = DataOptions(**read), expand(config.files or ("-",), use=SCORING)
-    source, tokenizer = find_model(config.model, "translation", cache_folder(config.cache_dir), options)
-    model = load_model(source, choose_device(config.device)).eval()
-    max_length = max_length_of(source, config.max_length or settings_in(tokenizer.files).get("max_length"))
-    translator = Translator(tokenizer, config.search, max_length, positions_of(model))
-    for file in inputs:
-        records = Reader(options, ()).records(file, as_lines=True)
-        lines = enumerate(sys.stdin, 1) if one_by_one else ((record.line, str(record.content)) for record in records)
-        while held := list(islice(lines, 1 if one_by_one else LINES_AT_ONCE)):
-            sources = translator.encoded([line for _, line in held])
-            for (number, _), ids in zip(held, sources, strict=True):
-                if len(ids) > translator.room:
-                    parts = -(-len(ids) // translator.room)
-                    warn(
-                        f"{file.name}:{number}: has {len(ids)} tokens, too long for --max-length. It is translated in "
-                        f"{parts} parts."
-                    )
-            yield from translator(model, sources)

@@ -176,6 +176,7 @@ class TokenizerConfig(Section):
     vocab_size: int = option("most tokens, special ones included", 32000, least=1, below=2**31)
     special_tokens: tuple[str, ...] | None = option("more of them, such as a chat template's", None)
     lower_case: bool = option("lower-case all text", False)
+    strip_accents: bool = option("remove accents and other marks, as BERT's uncased tokenizer does", False)
 
 
 @dataclass(frozen=True, kw_only=True)

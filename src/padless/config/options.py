@@ -308,8 +308,11 @@ class SearchOptions(Section):
         free=True,
         also=("normalize",),
     )
-    length_factor: float = option(
-        "a translation has at most so many times its batch's longest source, and 5", 3.0, least=0, free=True
+    length_factor: float | None = option(
+        "cut a translation at so many times its source's tokens, and 5 (default: not before --max-length)",
+        None,
+        least=0,
+        free=True,
     )
     batch_lines: int = option("sentences that are translated at once", 32, least=1, free=True)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from padless.config.options import CheckpointOptions
 from padless.errors import UserError, cause, described, warn
-from padless.evaluation.translating import ScoringFailed
+from padless.evaluation.text_scores import ScoringFailed
 from padless.models.export import Export
 from padless.training import checkpoints
 from padless.training.checkpoints import Checkpoint
