@@ -1,5 +1,7 @@
+import copy
 import subprocess
 import sys
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -181,3 +183,31 @@ def test_a_trainer_in_bf16_leaves_autocast_off_and_resumes_on_no_other_data(llam
 
 def test_every_packed_architecture_is_packed_when_wrapped():
     assert {kind: padless.wrap(tiny_model(kind)).verdict.reason for kind in PACKED} == dict.fromkeys(PACKED)
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_the_model_its_config_and_the_seed_are_as_they_were(llama, recomputes):
+    model = transformers.AutoModelForCausalLM.from_pretrained(llama).train()
+    if recomputes:
+        checkpoint_activations(model)
+    ids, step = torch.tensor([[5, 6, 7]]), padless.Loader(stored(jsonl("a.jsonl", RECORDS))).step(0)
+    logits, config, seed = model(ids).logits, copy.deepcopy(vars(model.config)), torch.get_rng_state()
+    sum(map(padless.wrap(model), step)).backward()
+    assert vars(model.config) == config
+    assert model.training
+    assert torch.equal(torch.get_rng_state(), seed)
+    fresh = type(model)(copy.deepcopy(model.config))
+    fresh.load_state_dict(model.state_dict())
+    for other in (model, fresh, copy.deepcopy(model)):
+        assert torch.equal(other(ids).logits, logits)
+
+
+def test_a_failed_pass_leaves_the_config_and_another_librarys_forward_in_place(llama):
+    model = transformers.AutoModelForCausalLM.from_pretrained(llama)
+    theirs = model.lm_head.forward = partial(model.lm_head.forward)
+    share = padless.wrap(model)
+    model.model.norm.register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        sum(map(share, padless.Loader(stored(jsonl("a.jsonl", RECORDS))).step(0)))
+    assert model.config._attn_implementation == "sdpa"
+    assert model.lm_head.forward is theirs

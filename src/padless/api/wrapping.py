@@ -1,26 +1,28 @@
 """Isolation and the step's loss for a model that the user trains in a loop of their own."""
 
 import copy
-import functools
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from padless.attention.autocast import computing_dtype
-from padless.attention.hook import ISOLATED
+from padless.attention.switching import AttentionSwitch
 from padless.config import defaults
 from padless.errors import UserError, warn
 from padless.loading.batch import MicroBatch, collate
-from padless.models.devices import DTYPES
+from padless.models.devices import DTYPES, HOST
 from padless.models.encoders import pair_head
 from padless.models.layers import first_layers, layer_stack, positions_of
 from padless.models.source import rope_barrier
+from padless.models.trial import try_out
 from padless.planning.micro import Layout
 from padless.planning.reading import PAIR_LOSS
-from padless.probing.probe import Verdict, probe
+from padless.probing.probe import Verdict, blaming_the_model, probe
 from padless.tasks.network import Network
 
 
@@ -30,6 +32,9 @@ class Wrapped(nn.Module):
     def __init__(self, network: Network, layout: Layout, verdict: Verdict) -> None:
         super().__init__()
         self.network, self._rule, self._layout, self.verdict = network, network.rule, layout, verdict
+        self._switch = None
+        if network.attention and not layout.padded:
+            self._switch = AttentionSwitch.of(network.model, layer_stack(network.model))
 
     def forward(self, batch: MicroBatch) -> Tensor:
         model = self.network.model
@@ -38,7 +43,8 @@ class Wrapped(nn.Module):
         self.network.precision = next(name for name, known in DTYPES.items() if known == dtype)
         # The chunked head reads the weight alone, so it would pass over an adapter that has been put there since.
         self.network.rule = self._rule if type(model.get_output_embeddings()) is nn.Linear else None
-        with torch.autocast(model.device.type, enabled=False):
+        isolation = self._switch.isolated() if self._switch else nullcontext()
+        with isolation, torch.autocast(model.device.type, enabled=False):
             parts = [self.network(part.to(model.device)) for part in self._laid_out(batch)]
         shares = [sums[name] / max(1, count) for sums in parts for name, count in batch.counts.items()]
         return torch.stack(shares).sum() * (dist.get_world_size() if dist.is_initialized() else 1)
@@ -48,57 +54,60 @@ class Wrapped(nn.Module):
         barrier = self._layout.barrier or np.inf
         if not self._layout.padded and (batch.lengths.max() <= barrier or batch.lengths.min() > barrier):
             return [batch]
-        tokens, sides = batch.tokens(), (batch.lengths > barrier, batch.lengths <= barrier)
-        return [collate(tokens[side], batch.counts, self._layout, torch.device("cpu")) for side in sides if side.any()]
+        tokens = batch.tokens()
+        is_real = batch.segment_ids.flatten()[batch.cu_seqlens[:-1].long()].cpu().numpy() >= 0
+        if is_real.any():  # The gaps in fixed rows count as pieces.
+            tokens = tokens[is_real]
+        groups = np.arange(len(tokens.lengths)) if self._layout.one_by_one else tokens.lengths <= barrier
+        return [collate(tokens[groups == group], batch.counts, self._layout, HOST) for group in np.unique(groups)]
 
 
-def wrap(model: Any, *, z_loss: float = 0.0, require_packed: bool = False) -> Wrapped:
+def wrap(model: Any, *, z_loss: float = 0.0, require_packed: bool = False, balance: float | None = None) -> Wrapped:
     """Probe a stock model of any task, and return a module from a micro-batch to its share of the step's loss.
 
     Call `backward` on each share, then step the optimizer. Once `torch.distributed` is set up, a share is multiplied by
     the world size, since data parallelism averages: wrap the result, not the model, in DDP or FSDP. It follows the
-    caller's autocast. The model itself still works as before.
+    caller's autocast. The model itself still works as before. `balance` is the coefficient of a mixture of experts'
+    balance loss, in place of the config's.
     """
     if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
         raise UserError(
             f"A {type(model).__name__} is no transformers model with a head. Give the one that AutoModelForCausalLM "
             "or AutoModelForMaskedLM loads, and put DDP around the result."
         )
-    with first_layers(model):  # A copy, so that neither the model's precision nor its gradients play a part.
-        small = copy.deepcopy(model).float().requires_grad_()
-    small.zero_grad()
-    for module in small.modules():  # One that a library has put in place would still call the original.
-        vars(module).pop("forward", None)
     name, layout = type(model).__name__, Layout(defaults.MAX_LENGTH, barrier=rope_barrier(model.config))
     task = "masked" if name.endswith(("ForMaskedLM", "ForPreTraining")) else "causal"
     task = "translation" if model.config.is_encoder_decoder else task
-    _choose_by_call(small)
-    with torch.enable_grad(), torch.random.fork_rng([]), torch.autocast(small.device.type, enabled=False):
-        found = probe(small, name, "fp32", layout, 2**31, task=task, require_packed=require_packed)
+    small, device = _small_copy(model), model.device
+    keeping_seeds = torch.random.fork_rng([] if device == HOST else [device], device_type=device.type)
+    with keeping_seeds, torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        with blaming_the_model(name):
+            try_out(small.eval(), name)
+        found = probe(small, name, "fp32", layout, 2**31, task=task, require_packed=require_packed, balance=balance)
     if found.layout.padded:
-        warn(f"{name} cannot be packed: {found.verdict.reason}. Each micro-batch is padded instead.")
-        model.set_attn_implementation(small.config.get_text_config()._attn_implementation)
-    else:
-        _choose_by_call(model)
-    return Wrapped(type(found.network)(model, found.network.rule, "fp32", z_loss), found.layout, found.verdict)
-
-
-def _choose_by_call(model: Any) -> None:
-    """Isolated attention for a call that brings boundaries, and the model's own for any other.
-
-    Each layer's attention chooses again, since other calls may come before its activations are recomputed.
-    """
-    if (text := model.config.get_text_config())._attn_implementation != ISOLATED and not text.is_encoder_decoder:
-        attentions = [module for module in layer_stack(model).modules() if type(module).__name__.endswith("Attention")]
-        for module in (model, model.get_decoder(), *attentions):
-            module.register_forward_pre_hook(
-                functools.partial(_choose, text, text._attn_implementation), with_kwargs=True
+        needed = small.config.get_text_config()._attn_implementation
+        if needed != model.config.get_text_config()._attn_implementation:
+            raise UserError(
+                f"{name} cannot be packed: {found.verdict.reason}. Padded, it passes the probe only with {needed} "
+                f'attention. Load it with attn_implementation="{needed}".'
             )
+        warn(f"{name} cannot be packed: {found.verdict.reason}. Each micro-batch is padded instead.")
+    network = type(found.network)(model, found.network.rule, "fp32", z_loss)
+    network.balance = found.network.balance
+    return Wrapped(network, found.layout, found.verdict)
 
 
-def _choose(config: Any, usual: str, _module: Any, _arguments: Any, keywords: dict[str, Any]) -> None:
-    if ("boundaries" in keywords) != (config._attn_implementation == ISOLATED):
-        config._attn_implementation = ISOLATED if "boundaries" in keywords else usual
+def _small_copy(model: Any) -> Any:
+    """Return the first layers in fp32, so that neither the model's precision nor its gradients play a part."""
+    with first_layers(model):
+        small = copy.deepcopy(model).float().requires_grad_()
+    small.zero_grad()
+    for module in small.modules():
+        if isinstance(module, PreTrainedModel) and getattr(module, "use_kernels", False):
+            module.use_kernels = False  # Else `eval()` would fetch other kernels from the Hub than those that train.
+    for module in small.modules():  # One that a library has put in place would still call the original.
+        vars(module).pop("forward", None)
+    return small
 
 
 def _check_fit(network: Network, batch: MicroBatch) -> None:

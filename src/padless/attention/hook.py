@@ -15,7 +15,7 @@ ISOLATED = "padless"
 # Arguments that models hand on to attention, and that have no bearing on its result.
 _PASSING = frozenset(
     {"position_ids", "use_cache", "return_dict", "seq_idx", "cu_seq_lens_q", "logits_to_keep", "cache_position"}
-    | {"deterministic"}
+    | {"deterministic", "output_router_logits"}
 )
 
 

@@ -14,7 +14,8 @@ from padless.encoding.ready import NO_LABEL
 from padless.loading.batch import collate
 from padless.planning.micro import Layout
 from padless.planning.reading import Tokens
-from padless.tasks.network import Network, autocast
+from padless.tasks.network import BALANCE_LOSS, Network, autocast
+from padless.tasks.tapping import logits_of
 
 
 @dataclass(frozen=True)
@@ -43,16 +44,37 @@ def _square(gradient: Tensor | None) -> float:
 
 
 def alone(network: Network, pieces: Tokens, precision: Precision) -> Measurement:
-    def loss(piece: int) -> Tensor:
+    def loss(piece: Tokens) -> Tensor:
         with autocast(network.model.device, precision):
-            return network.alone(pieces[piece : piece + 1])
+            return network.alone(piece)
 
-    return _measure(network, map(loss, range(len(pieces.lengths))))
+    return _measure(network, map(loss, _each(pieces)))
 
 
 def together(network: Network, pieces: Tokens, layout: Layout) -> Measurement:
-    sums = network(collate(pieces, counts := pieces.counts(), layout, network.model.device))
-    return _measure(network, [torch.stack([sums[name] for name in counts]).sum()])
+    counts = pieces.counts()
+
+    def loss(part: Tokens) -> Tensor:
+        sums = network(collate(part, counts, layout, network.model.device))
+        return torch.stack([sums[name] for name in counts]).sum()
+
+    return _measure(network, map(loss, _each(pieces) if layout.one_by_one else [pieces]))
+
+
+@torch.no_grad()
+def balance_loss(network: Network, piece: Tokens, layout: Layout) -> float:
+    """Return the balance loss that training takes on one piece, beside any filler. Dropout stays off."""
+    device = network.model.device
+    batch = collate(piece, {}, layout, device, example_ids=torch.zeros(1, dtype=torch.long, device=device))
+    network.training = True
+    try:
+        return network(batch)[BALANCE_LOSS].item() / len(batch.target_ids)
+    finally:
+        network.training = False
+
+
+def _each(pieces: Tokens) -> list[Tokens]:
+    return [pieces[number : number + 1] for number in range(len(pieces.lengths))]
 
 
 def _measure(module: nn.Module, losses: Iterable[Tensor]) -> Measurement:
@@ -86,5 +108,5 @@ def leaks(network: Network, pieces: Tokens, layout: Layout) -> bool:
 def reads_ahead(model: Any, ids: Tensor) -> bool:
     """Whether the first token's logits depend on later tokens."""
     rows = torch.stack([ids, ids[:1].expand(len(ids))]).to(model.device)
-    first, second = model(input_ids=rows, use_cache=False)[0][:, 0]
+    first, second = logits_of(model(input_ids=rows, use_cache=False))[:, 0]
     return bool((first - second).norm() > 1e-4 * first.norm())

@@ -17,9 +17,10 @@ from padless.models.source import unsuited
 from padless.models.weights import is_out_of_memory
 from padless.planning.micro import Layout
 from padless.planning.reading import Tokens
-from padless.probing.measure import Errors, Measurement, alone, leaks, reads_ahead, together
+from padless.probing.measure import Errors, Measurement, alone, balance_loss, leaks, reads_ahead, together
+from padless.probing.own_loss import check_own_loss, stock_balance_loss
 from padless.probing.rounding import full_fp32, rounding_settings
-from padless.probing.windows import narrowed_windows
+from padless.probing.windows import keeps_top_keys, narrowed_windows
 from padless.tasks.kinds import NETWORKS
 from padless.tasks.network import Network
 from padless.tasks.tapping import logit_rule
@@ -52,6 +53,16 @@ class _Mismatch(Exception):
     pass
 
 
+@dataclass(frozen=True)
+class _Reference:
+    """What the stock model gives with eager attention, one piece at a time."""
+
+    pieces: Tokens
+    measurement: Measurement  # In fp32.
+    limit: float  # On the relative errors in the run's own precision.
+    balance_loss: float | None  # Of the first piece.
+
+
 def probe(
     model: Any,
     name: str,
@@ -62,71 +73,89 @@ def probe(
     task: str = "causal",
     require_packed: bool = False,
     compile: bool = False,
+    balance: float | None = None,
 ) -> Probed:
-    """Leaves `model` set to the attention that passed, and compiled if that was asked for and passed too."""
+    """Leaves `model` set to the attention that passed, and compiled if that was asked for and passed too.
+
+    `balance` is the coefficient of a balance loss, in place of the config's.
+    """
     usual = model.eval().config.get_text_config()._attn_implementation
-    model.set_attn_implementation("eager")
-    network = NETWORKS[task](model, logit_rule(model), "fp32").eval()
-    pieces = network.sample(
-        np.minimum(LENGTHS, min(max_length, layout.barrier or max_length)), np.random.default_rng(0)
-    )
-    with full_fp32(model.device):
-        if not network.reads_ahead and reads_ahead(model, torch.from_numpy(pieces[:1].ids)):
-            raise unsuited(name, task, "its tokens see the tokens after them")
+    with blaming_the_model(name):
+        model.set_attn_implementation("eager")
+        network = NETWORKS[task](model, logit_rule(model), "fp32").eval()
+    if balance is not None:
+        network.balance = balance
+    lengths = np.minimum(LENGTHS, min(max_length, layout.barrier or max_length))
+    padded = replace(layout, padded=True)
+    one_by_one = replace(padded, one_by_one=True)
+    candidates = [(network.attention or usual, layout)]
+    if not keeps_top_keys(model, max_length):
+        candidates += [(usual, padded), ("eager", padded)]
+    candidates += [(usual, one_by_one), ("eager", one_by_one)]
     failures: list[str] = []
     with narrowed_windows(model, max_length):
-        with full_fp32(model.device):
-            reference = alone(network, pieces, "fp32")
-        if not math.isfinite(reference.loss):
-            raise UserError(f"{name}: its loss is not finite before any training. Check its weights for NaN.")
-        limit = TOLERANCE
-        if precision != "fp32" or rounding_settings(model.device):
-            # The stock loss's own error can be near zero by luck, so both errors are held to that of its gradient.
-            limit += HALF_PRECISION_SLACK * alone(network, pieces, precision).against(reference).gradient
-            if not math.isfinite(limit):
-                raise UserError(f"{name}: overflows in {precision} before any training. Try --precision bf16 or fp32.")
-        padded = replace(layout, padded=True)
-        for attention, tried in dict.fromkeys(
-            [(network.attention or usual, layout), (usual, padded), ("eager", padded)]
-        ):
-            model.set_attn_implementation(attention)
+        with blaming_the_model(name):
+            reference = _reference(network, name, network.sample(lengths, np.random.default_rng(0)), precision)
+        for attention, tried in dict.fromkeys(candidates):
             with _noting(failures):
-                errors = _check(network, pieces, tried, reference, precision, limit)
+                model.set_attn_implementation(attention)
+                errors = _check(network, tried, reference, precision)
                 break
             if require_packed:
                 raise UserError(f"{name}: cannot be packed: {failures[0]}. Leave out --require-packed to pad.")
         else:
-            raise UserError(f"{name}: cannot be trained exactly, even padded: {failures[-1]}. Choose another model.")
+            raise UserError(f"{name}: cannot be trained exactly, even unpacked: {failures[-1]}. Choose another model.")
+    pieces, limit = reference.pieces, reference.limit
     del reference
 
     failure = _compile(network, pieces, tried, limit) if compile else None
     path: Literal["packed", "padded"] = "padded" if tried.padded else "packed"
-    verdict = Verdict(path, errors.loss, errors.gradient, bool(network.rule), next(iter(failures), None), failure)
+    reason = failures[0] if failures else None
+    if tried.one_by_one:
+        reason = f"{reason}; and padding changes its result, so each example runs alone"
+    verdict = Verdict(path, errors.loss, errors.gradient, bool(network.rule), reason, failure)
     return Probed(network, tried, verdict, compiled=compile and not failure)
 
 
-def _check(
-    network: Network,
-    pieces: Tokens,
-    layout: Layout,
-    reference: Measurement,
-    precision: Precision,
-    limit: float,
-) -> Errors:
+def _reference(network: Network, name: str, pieces: Tokens, precision: Precision) -> _Reference:
+    """Measure the stock model, and refuse one that no layout could train as it asks to be trained."""
+    model = network.model
+    ids = torch.from_numpy(pieces[:1].ids).to(model.device)
+    with full_fp32(model.device):
+        if not network.reads_ahead and reads_ahead(model, ids):
+            raise unsuited(name, network.task, "its tokens see the tokens after them")
+        measurement = alone(network, pieces, "fp32")
+        if not math.isfinite(measurement.loss):
+            raise UserError(f"{name}: its loss is not finite before any training. Check its weights for NaN.")
+        check_own_loss(model, name, ids[None])
+        balance = stock_balance_loss(model, name, ids[None]) if network.balance else None
+    limit = TOLERANCE
+    if precision != "fp32" or rounding_settings(model.device):
+        # The stock loss's own error can be near zero by luck, so both errors are held to that of its gradient.
+        limit += HALF_PRECISION_SLACK * alone(network, pieces, precision).against(measurement).gradient
+        if not math.isfinite(limit):
+            raise UserError(f"{name}: overflows in {precision} before any training. Try --precision bf16 or fp32.")
+    return _Reference(pieces, measurement, limit, balance)
+
+
+def _check(network: Network, layout: Layout, reference: _Reference, precision: Precision) -> Errors:
     """First in fp32, where rounding cannot hide a fault; then the kernels of the run's own precision."""
+    pieces, expected = reference.pieces, reference.measurement
     network.precision = "fp32"
-    if not layout.padded and network.attention not in (
-        None,
-        network.model.config.get_text_config()._attn_implementation,
-    ):
+    attention = network.model.config.get_text_config()._attn_implementation
+    if not layout.padded and network.attention not in (None, attention):
         raise _Mismatch("its attention cannot be replaced")
     with full_fp32(network.model.device):
         if not layout.padded and leaks(network, pieces, layout):
             raise _Mismatch("one example would read another")
-        errors = _within(TOLERANCE, together(network, pieces, layout).against(reference), "from each example alone")
+        errors = _within(TOLERANCE, together(network, pieces, layout).against(expected), "from each example alone")
+        if reference.balance_loss is not None:
+            found = balance_loss(network, pieces[:1], layout)
+            if not math.isclose(found, reference.balance_loss, rel_tol=TOLERANCE):
+                raise _Mismatch("its balance loss differs from that of the example alone")
     network.precision = precision
     if precision != "fp32":
-        _within(limit, together(network, pieces, layout).against(reference), f"too much in {precision}")
+        _within(reference.limit, together(network, pieces, layout).against(expected), f"too much in {precision}")
     return errors
 
 
@@ -161,3 +190,17 @@ def _noting(failures: list[str]) -> Iterator[None]:
         if is_out_of_memory(error):
             raise
         failures.append(f"it raises {type(error).__name__}: {cause(error)}")
+
+
+@contextmanager
+def blaming_the_model(name: str) -> Iterator[None]:
+    """Turn a failure of the stock model itself into a refusal."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error) or isinstance(error, UserError):
+            raise
+        raise UserError(
+            f"{name}: the stock model fails on a short example of random tokens ({type(error).__name__}: "
+            f"{cause(error)}). Check its config, or choose another model."
+        ) from None

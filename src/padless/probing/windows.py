@@ -9,15 +9,25 @@ from contextlib import contextmanager
 from typing import Any
 
 NARROW = 8
+_SPANS = ("window", "window_size", "attention_chunk_size")
+_TOP_KEYS = ("index_topk", "indexer_budget", "keep_window_size")
+
+
+def keeps_top_keys(model: Any, max_length: int) -> bool:
+    """Whether attention keeps only its best keys, and a piece may have more.
+
+    Which of several equal keys `topk` keeps depends on the width of the row, so padding changes the result wherever
+    scores tie. A few pieces need not hold a tie, so measuring would miss it.
+    """
+    settings = vars(model.config.get_text_config())
+    return any(type(settings.get(name)) is int and settings[name] < max_length for name in _TOP_KEYS)
 
 
 def _is_window(name: str, value: Any, max_length: int) -> bool:
     if type(value) is not int or value <= NARROW:
         return False
     # Llama 4 scales queries by their place in the whole batch, beyond `floor_scale`, however short the pieces are.
-    return name == "floor_scale" or (
-        value < max_length and (name.endswith(("window", "window_size")) or name == "attention_chunk_size")
-    )
+    return name == "floor_scale" or (value < max_length and name.endswith(_SPANS))
 
 
 @contextmanager

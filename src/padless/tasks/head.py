@@ -4,6 +4,7 @@ Each chunk's gradient is computed while its logits exist, in the forward pass, s
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch import Tensor
 
 CHUNK_LOGITS = 2**26  # Logits that exist at once,
 LEAST_CHUNK = 256  # unless that would be fewer targets than keep the matrix products efficient.
+
+Observer = Callable[[Tensor, Tensor], None]  # Is shown each chunk's logits and targets, and must not keep them.
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ def head_loss(
     z_loss: float = 0.0,
     smoothing: float = 0.0,
     part: tuple[list[int], Tensor] | None = None,
+    observer: Observer | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The summed cross-entropy of `targets` [N], given `hidden` [N, H] and `weight` [V, H]. Products run in `dtype`.
 
@@ -53,11 +57,17 @@ def head_loss(
     gain = gain if dtype == torch.float16 else 1.0
     columns, trained = part or (slice(None), weight)
     extras, training = (z_loss, smoothing), torch.is_grad_enabled()
-    return _Head.apply(hidden, trained, bias, weight.detach(), columns, targets, rule, dtype, gain, extras, training)
+    return _Head.apply(
+        hidden, trained, bias, weight.detach(), columns, targets, rule, dtype, gain, extras, training, observer
+    )
 
 
-def logits_loss(logits: Tensor, targets: Tensor, z_loss: float, smoothing: float) -> tuple[Tensor, Tensor, Tensor]:
+def logits_loss(
+    logits: Tensor, targets: Tensor, z_loss: float, smoothing: float, observer: Observer | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """The same, from the logits of a head that cannot be chunked."""
+    if observer:
+        observer(logits.detach(), targets)
     each = F.cross_entropy(logits := logits.float(), targets, reduction="none")
     total = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing) if smoothing else each.sum()
     total = total + z_loss * logits.logsumexp(1).square().sum() if z_loss else total
@@ -79,6 +89,7 @@ class _Head(torch.autograd.Function):
         gain: float,
         extras: tuple[float, float],
         training: bool,
+        observer: Observer | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         for_hidden, for_weight, for_bias = (training and needed for needed in ctx.needs_input_grad[:3])
         count, vocabulary = len(targets), len(weight)
@@ -113,6 +124,9 @@ class _Head(torch.autograd.Function):
             for part, wanted, loss in zip(
                 *(x.split(cached) for x in (logits, targets[chunk], losses[chunk])), strict=True
             ):
+                rule.apply_(part)
+                if observer:
+                    observer(part, wanted)
                 penalties += _cross_entropy_(part, wanted, loss, rule, gain, *extras, gradient=training)
             if hidden_grad is not None:
                 torch.mm(logits, matrix, out=hidden_grad[chunk])
@@ -133,7 +147,7 @@ class _Head(torch.autograd.Function):
         # Scaled in place and let go of, so that autograd can keep the weight's buffer as `.grad` without a copy.
         grads, factor = ctx.grads, upstream * ctx.scale
         del ctx.grads
-        return (*(None if grad is None else grad.float().mul_(factor) for grad in grads), *[None] * 8)
+        return (*(None if grad is None else grad.float().mul_(factor) for grad in grads), *[None] * 9)
 
 
 def _cross_entropy_(
@@ -149,10 +163,9 @@ def _cross_entropy_(
 ) -> list[Tensor]:
     """Write each row's loss to `losses`, and return what z-loss and smoothing add to it.
 
-    Overwrites `logits` with `gain` times the gradient by them, but for the factor `rule.scale`.
+    `logits` have been through `rule`. It overwrites them with `gain` times their gradient, but for `rule.scale`.
     """
     targets = targets.unsqueeze(1)
-    rule.apply_(logits)
     slope = (logits.float() / rule.cap).square_().neg_().add_(1) if rule.cap is not None and gradient else None
     wanted = logits.gather(1, targets).float() if z_loss else None
     if logits.is_contiguous():

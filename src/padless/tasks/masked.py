@@ -23,16 +23,19 @@ class MaskedNetwork(Network):
     def __init__(self, model: Any, *others: Any) -> None:
         super().__init__(model, *others)
         # In the last of BERT's layers, all that follows attention is needed for the targets alone.
-        for layer in (layer for layer in layer_stack(model)[-1:] if hasattr(layer, "feed_forward_chunk")):
-            if _keep_wanted not in layer.attention._forward_hooks.values():  # type: ignore[union-attr]
-                layer.attention.register_forward_hook(_keep_wanted, with_kwargs=True)  # type: ignore[union-attr]
+        for layer in layer_stack(model)[-1:]:
+            attention = getattr(layer, "attention", None) if hasattr(layer, "feed_forward_chunk") else None
+            if attention is not None and _keep_wanted not in attention._forward_hooks.values():
+                attention.register_forward_hook(_keep_wanted, with_kwargs=True)
 
     def sample(self, lengths: Integers, draws: np.random.Generator) -> Tokens:
-        config, places = self.model.config, places_in_runs(lengths)
+        config, places = self.model.config.get_text_config(), places_in_runs(lengths)
         # RoBERTa gives its padding token no position, and no piece holds one.
         ids, labels = draws.choice(np.setdiff1d(range(config.vocab_size), config.pad_token_id or 0), (2, len(places)))
         types, pairs = (places > lengths.repeat(lengths) // 2).astype(np.int64), np.arange(len(lengths)) % 2
         labels[places % 2 == 0] = NO_LABEL
+        if getattr(config, "mask_token_id", None) is not None:  # ESM scales a sequence by its share of these.
+            ids[places % 8 == 1] = config.mask_token_id
         return Tokens(lengths, ids, labels, types, pairs if pair_head(self.model) else None)
 
     def alone(self, piece: Tokens) -> Tensor:
@@ -62,7 +65,7 @@ class MaskedNetwork(Network):
             output.last_hidden_state = states[0][None, :targets]
 
         with self.model.base_model.register_forward_hook(narrow):
-            scored = self._outputs(inputs)
+            scored, _ = self._outputs(inputs)
         if PAIR_LOSS not in batch.counts:
             return scored, {}
         logits = pair_head(self.model)(states[0][targets:, None]).float()
@@ -78,6 +81,9 @@ class MaskedNetwork(Network):
 
 
 def _keep_wanted(_attention: Any, _arguments: Any, keywords: dict[str, Any], output: Any) -> Any:
-    if (wanted := getattr(keywords.get("boundaries"), "wanted", None)) is not None:
-        return output[0].index_select(1, wanted), *output[1:]
-    return None
+    wanted = getattr(keywords.get("boundaries"), "wanted", None)
+    if wanted is None:
+        return None
+    if isinstance(output, Tensor):
+        return output.index_select(1, wanted)
+    return output[0].index_select(1, wanted), *output[1:]

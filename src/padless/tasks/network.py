@@ -13,12 +13,14 @@ from padless.config.options import Precision
 from padless.loading.batch import MicroBatch
 from padless.models.adapters import stock_head, trained_rows
 from padless.models.devices import DTYPES
+from padless.models.experts import balance_coefficient
 from padless.planning.reading import Tokens
 from padless.store.index import Integers
-from padless.tasks.head import LogitRule, head_loss, logits_loss
-from padless.tasks.tapping import head_input
+from padless.tasks.head import LogitRule, Observer, head_loss, logits_loss
+from padless.tasks.tapping import head_input, logits_of
 
 Sums = dict[str, Tensor]
+BALANCE_LOSS = "balance_loss"
 
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
@@ -38,6 +40,8 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.rule, self.precision, self.z_loss, self.smoothing = model, rule, precision, z_loss, smoothing
+        self.balance = balance_coefficient(model)  # What a mixture of experts' balance loss is multiplied by.
+        self.observer: Observer | None = None
 
     def forward(self, batch: MicroBatch, loss_scale: float = 1.0) -> Sums:
         """Those named in `batch.counts` are trained on, and the others only logged.
@@ -48,13 +52,26 @@ class Network(nn.Module):
             scored, sums = self._scored(batch)
         z_loss, smoothing = self.z_loss * self.training, self.smoothing * self.training
         if self.rule is None:
-            total, each, hits = logits_loss(scored, batch.target_ids, z_loss, smoothing)
+            total, each, hits = logits_loss(scored, batch.target_ids, z_loss, smoothing, self.observer)
         else:
             head, gain = stock_head(self.model), loss_scale / max(1, batch.counts.get("loss", 1))
             bias, dtype = self.model.final_logits_bias[0] if self.rule.is_offset else head.bias, DTYPES[self.precision]
-            rest = (gain, z_loss, smoothing, trained_rows(self.model))
-            total, each, hits = head_loss(scored, head.weight, bias, batch.target_ids, self.rule, dtype, *rest)
+            total, each, hits = head_loss(
+                scored,
+                head.weight,
+                bias,
+                batch.target_ids,
+                self.rule,
+                dtype,
+                gain=gain,
+                z_loss=z_loss,
+                smoothing=smoothing,
+                part=trained_rows(self.model),
+                observer=self.observer,
+            )
         sums = {"loss": total} | sums
+        if BALANCE_LOSS in sums:
+            sums["loss"] = total + self.balance * sums[BALANCE_LOSS]
         if smoothing:
             sums["cross_entropy"] = each.sum().detach()
         elif z_loss:
@@ -79,13 +96,18 @@ class Network(nn.Module):
         """`_outputs` at the targets, and any other sums."""
         raise NotImplementedError
 
-    def _outputs(self, inputs: dict[str, Any]) -> Tensor:
-        """A row a token: what enters the head or, without a rule, what leaves it."""
-        return (self.model(**inputs)[0] if self.rule is None else head_input(self.model, inputs)).flatten(0, 1)
+    def _outputs(self, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
+        """Return a row a token, of what enters the head or, without a rule, what leaves it; and the model's output."""
+        if self.rule is None:
+            output = self.model(**inputs)
+            return logits_of(output).flatten(0, 1), output
+        hidden, output = head_input(self.model, inputs)
+        return hidden.flatten(0, 1), output
 
     def _stock_loss(self, piece: Tokens, **inputs: Any) -> Tensor:
         ids, labels = (torch.from_numpy(x).to(self.model.device) for x in (piece.ids, piece.labels))
-        return F.cross_entropy(self.model(input_ids=ids[None], **inputs)[0][0].float(), labels, reduction="sum")
+        logits = logits_of(self.model(input_ids=ids[None], **inputs))
+        return F.cross_entropy(logits[0].float(), labels, reduction="sum")
 
 
 def token_inputs(batch: MicroBatch, first_position: int = 0) -> dict[str, Any]:

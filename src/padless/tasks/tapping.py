@@ -17,27 +17,35 @@ from padless.tasks.head import LogitRule
 
 
 @contextmanager
-def _head_replaced(model: Any, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    head = model.get_output_embeddings()
-    head.forward = forward
+def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Swap a module's `forward`, and put back what was there, which may be another library's."""
+    before = vars(module).get("forward")
+    module.forward = forward
     try:
         yield
     finally:
-        del head.forward
+        del module.forward
+        if before is not None:
+            module.forward = before
 
 
-def head_input(model: Any, inputs: dict[str, Any]) -> Tensor:
-    """[rows, tokens, hidden], without computing a logit."""
+def logits_of(output: Any) -> Tensor:
+    """Return a stock output's logits. They are not its first item where it holds a balance loss."""
+    return output.logits if hasattr(output, "logits") else output[0]
+
+
+def head_input(model: Any, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
+    """Return what enters the head, [rows, tokens, hidden], and the model's output, which holds no logit."""
     seen, vocabulary = [], stock_head(model).out_features
 
     def record(hidden: Tensor) -> Tensor:
         seen.append(hidden)
         return hidden.new_empty(len(hidden), 0, vocabulary)
 
-    with _head_replaced(model, record):
-        model(**inputs)
+    with forward_replaced(model.get_output_embeddings(), record):
+        output = model(**inputs)
     (hidden,) = seen
-    return hidden
+    return hidden, output
 
 
 @torch.enable_grad()
@@ -48,8 +56,8 @@ def logit_rule(model: Any) -> LogitRule | None:
     # Where a cap has no effect, where it is reached, and in between. Powers of two give the scale without rounding.
     known = torch.linspace(-64, 64, head.out_features, device=model.device).repeat(1, 3, 1)
     known[0, 0], known[0, 1] = 2.0**-20, 2.0**30
-    with _head_replaced(model, lambda _: known.clone()):
-        logits = model(**trial_inputs(model, 3))[0]
+    with forward_replaced(model.get_output_embeddings(), lambda _: known.clone()):
+        logits = logits_of(model(**trial_inputs(model, 3)))
     if logits.shape != known.shape or logits.requires_grad:  # Some add a bias of their own, which may be 0 as yet.
         return None
     if (offset := getattr(model, "final_logits_bias", None)) is not None and offset.any():

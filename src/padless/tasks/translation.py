@@ -33,9 +33,9 @@ class TranslationNetwork(Network):
 
     def sample(self, lengths: Integers, draws: np.random.Generator) -> Tokens:
         """`lengths` are those of both sides together."""
-        config, halves = self.model.config, np.maximum(lengths // 2, 1)
-        size = min(config.vocab_size, stock_head(self.model).out_features)
-        known = np.setdiff1d(range(size), config.pad_token_id or 0)
+        halves = np.maximum(lengths // 2, 1)
+        size = min(len(self.model.get_input_embeddings().weight), len(stock_head(self.model).weight))
+        known = np.setdiff1d(range(size), getattr(self.model.config, "pad_token_id", None) or 0)
         sources = np.maximum(lengths - halves - np.arange(len(lengths)) % 2, 1)
         source, labels = draws.choice(known, sources.sum()), draws.choice(known, halves.sum())
         return Tokens(
@@ -63,7 +63,8 @@ class TranslationNetwork(Network):
         elif batch.source:
             ids = ids.index_fill(1, ids.new_zeros(1), self.model.config.decoder_start_token_id)
         inputs = token_inputs(source) | {"decoder_input_ids": ids, "use_cache": False}
-        return self._outputs(inputs).index_select(0, batch.target_places), {}
+        rows, _ = self._outputs(inputs)
+        return rows.index_select(0, batch.target_places), {}
 
 
 def _holding(row: int) -> Any:
