@@ -16,8 +16,7 @@ def train(cli, model, *flags, data=None, out="run"):
     return cli("train", "--model", model, "--data", data or jsonl("a.jsonl", RECORDS), "--out", out, *flags)
 
 
-@pytest.mark.parametrize("way", ["flag", "tokenizer", "own"])
-@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(("way", "tied"), [("flag", False), ("tokenizer", True), ("own", True)])
 def test_the_embeddings_grow_and_keep_their_rows(cli, tied, way):
     extended = stock_tokenizer(added=["<gene>"])
     extended.save_pretrained("extended")

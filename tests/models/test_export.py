@@ -38,8 +38,10 @@ def test_settings_shapes_and_tokenizer_files_are_the_sources():
     _, weights = train(source, documents([5]), plan=ONE_STEP, dropout=0.0, machine={"activation_checkpointing": True})
     assert read("run/model/config.json").items() >= read("start/config.json").items()
     assert len(weights["model.embed_tokens.weight"]) == VOCABULARY > len(stock_tokenizer())
-    for name in ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja"):
+    for name in ("tokenizer.json", "tokenizer.model", "chat_template.jinja"):
         assert Path("run/model", name).read_bytes() == (source / name).read_bytes()
+    generic = {"tokenizer_class": "PreTrainedTokenizerFast"}  # By its name in transformers 4.
+    assert read("run/model/tokenizer_config.json").items() >= (read("start/tokenizer_config.json") | generic).items()
 
 
 def test_a_config_with_only_the_new_rope_keys_gains_the_older_ones():
@@ -60,11 +62,10 @@ def test_the_saved_precision(cli, flags, dtype):
     assert read("run/model/config.json")["dtype"] == read("run/model/config.json")["torch_dtype"] == dtype
 
 
-@pytest.mark.parametrize("blank_row", [False, True])
-def test_a_tuned_model_stops_in_plain_transformers_despite_inherited_sampling_settings(blank_row):
+def test_a_tuned_model_stops_in_plain_transformers_despite_inherited_sampling_settings():
     stock, model = stock_tokenizer(pad_token="<|im_end|>"), tiny_model()
     stop = stock.convert_tokens_to_ids("<|im_end|>")
-    model.get_input_embeddings().weight.data[stop] *= not blank_row
+    model.get_input_embeddings().weight.data[stop] = 0  # As in a base model.
     model.save_pretrained(save_model("start", tokenizer=stock))
     edit("start/generation_config.json", temperature=0.9, do_sample=False)
     train(

@@ -1,18 +1,21 @@
 """Loading a model fetches no code, and leaves its caller as it was."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
 from transformers.integrations import hub_kernels
 
-from padless.config.options import ModelOptions
+from padless.config.options import LoraOptions, ModelOptions
+from padless.models.adapters import Adapter, adapt
 from padless.models.devices import HOST
 from padless.models.source import open_source
 from padless.models.weights import load_model
-from tests.support import save_model
+from tests.support import save_model, tiny_model
 
 
 def loaded(folder, **options):
@@ -42,6 +45,22 @@ def test_a_model_that_fetches_a_kernel_as_it_is_built_does_so_only_if_asked(monk
     assert bool(fetched) == is_trusted
 
 
+def test_bitsandbytes_fetches_no_kernel_as_peft_imports_it(monkeypatch):
+    kernels = pytest.importorskip("kernels")
+    fetched = []
+    monkeypatch.setattr(kernels, "get_kernel", lambda name, **_: fetched.append(name))
+
+    def importing(model, _config):
+        """As bitsandbytes.backends.cpu.ops does, once in a process."""
+        with suppress(Exception):
+            kernels.get_kernel("kernels-community/quantization-bitsandbytes")
+        return model
+
+    monkeypatch.setattr(peft, "get_peft_model", importing)
+    adapt(tiny_model(), Adapter(LoraOptions(rank=2, alpha=2), "causal", []), HOST)
+    assert not fetched
+
+
 def test_a_config_cannot_name_a_kernel_for_its_attention_or_experts():
     file = save_model("model", "mixtral") / "config.json"
     kernels = {"attn_implementation": "kernels-community/flash-attn2", "experts_implementation": "sonicmoe"}
@@ -54,5 +73,5 @@ def test_a_config_cannot_name_a_kernel_for_its_attention_or_experts():
 @pytest.mark.parametrize("from_scratch", [False, True])
 def test_the_callers_random_generator_is_left_as_it_was(llama, from_scratch):
     before = torch.manual_seed(123).get_state()
-    loaded(llama, from_scratch=from_scratch)
+    adapt(loaded(llama, from_scratch=from_scratch), Adapter(LoraOptions(rank=2, alpha=2), "causal", []), HOST)
     assert torch.get_rng_state().equal(before)

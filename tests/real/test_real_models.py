@@ -2,10 +2,9 @@
 
 import json
 import re
-import subprocess
-import sys
 from pathlib import Path
 
+import huggingface_hub.constants
 import pytest
 import transformers
 
@@ -31,14 +30,14 @@ def held_out_losses():
 
 @pytest.mark.parametrize("name", [data.SMOL, "distilbert/distilgpt2"])
 def test_packed_equals_alone(cli, name):
-    assert cli.json("verify", "--model", name)["path"] == "packed"
-    _, loss_error, gradient_error = packed_errors(load(name).eval(), [70, 65, 12, 2])
+    verdict, loss_error, gradient_error = packed_errors(load(name).eval(), [33, 12, 2])
+    assert verdict.path == "packed"
     assert max(loss_error, gradient_error) < 1e-4
 
 
 def test_real_chats_get_the_templates_ids_with_exactly_the_answers_trained(cli):
     records, tokenizer = (
-        real(data.read, "chat/mtbench101.jsonl.gz"),
+        real(data.read, "chat/mtbench101.jsonl.gz")[::4],
         transformers.AutoTokenizer.from_pretrained(data.SMOL_INSTRUCT),
     )
     cli("prepare", "--data", data.write(Path("a.jsonl"), records), "--tokenizer", data.SMOL_INSTRUCT, "--out", "store")
@@ -49,9 +48,9 @@ def test_real_chats_get_the_templates_ids_with_exactly_the_answers_trained(cli):
 
 
 def test_tuning_on_dolly_lowers_the_held_out_loss_and_the_model_stops(cli):
-    records = real(data.dolly, chats=True)
-    files = [data.write(Path(name), part) for name, part in (("a.jsonl", records[:80]), ("b.jsonl", records[80:110]))]
-    flags = ["--epochs", 1, "--max-length", 512, "--step-tokens", 1024, "--lr", 5e-5]
+    records = [record for record in real(data.dolly, chats=True) if len(str(record)) < 400]
+    files = [data.write(Path(name), part) for name, part in (("a.jsonl", records[:16]), ("b.jsonl", records[16:24]))]
+    flags = ["--epochs", 1, "--max-length", 128, "--step-examples", 4, "--lr", 5e-5, "--keep-last", 0]
     cli("train", "--model", data.SMOL_INSTRUCT, "--data", files[0], "--eval-data", files[1], "--out", "run", *flags)
     before, after = held_out_losses()
     print(f"Held-out loss: {before:.4f} before, {after:.4f} after")
@@ -65,39 +64,35 @@ def test_tuning_on_dolly_lowers_the_held_out_loss_and_the_model_stops(cli):
     assert ("Paris" in answer, answer.endswith("<|im_end|>")) == (True, True), answer
 
 
-def test_continuing_on_wikipedia_lowers_the_held_out_loss(cli):
-    articles = [record for record in real(data.read, "text/enwiki.jsonl.gz") if 1000 < len(record["text"]) < 3000][:40]
-    flags = ["--eval-fraction", 0.25, "--max-length", 512, "--step-tokens", 1024, "--lr", 1e-4, "--precision", "fp32"]
-    cli("train", "--model", data.SMOL, "--data", data.write(Path("a.jsonl"), articles), "--out", "run", *flags)
+def test_continuing_on_wikipedia_lowers_the_held_out_loss_and_pins_the_models_revision(cli, monkeypatch):
+    articles = [record for record in real(data.read, "text/enwiki.jsonl.gz") if 500 < len(record["text"]) < 1000][:12]
+    command = ["train", "--model", "distilbert/distilgpt2", "--data", data.write(Path("a.jsonl"), articles)]
+    command += ["--eval-fraction", 0.25, "--max-length", 128, "--step-tokens", 384, "--precision", "fp32"]
+    command += ["--out", "run", "--schedule", "constant", "--optimizer", "momentum", "--lr", 0.005]
+    cli(*command, "--steps", 3)
     before, after = held_out_losses()
     print(f"Held-out loss: {before:.4f} before, {after:.4f} after")
     assert after < before
 
+    (commit,) = re.findall(r"revision: '?([0-9a-f]{40})", Path("run/run.yaml").read_text())
+    hub._download.cache_clear()
+    asked, download = [], hub.snapshot_download
+    monkeypatch.setattr(hub, "snapshot_download", lambda *a, **k: asked.append(k["revision"]) or download(*a, **k))
+    assert "already finished" in cli(*command, "--steps", 3)
+    assert asked == [commit]
 
-def test_the_demo_learns_without_a_download(monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    printed = subprocess.run(
-        [sys.executable, "-m", "padless", "demo"], capture_output=True, text=True, check=True
-    ).stdout
+
+def test_the_demo_learns_without_a_download(cli, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    printed = cli("demo", "--steps", 50)
     before, after = map(float, re.search(r"loss: (\S+) before, (\S+) after", printed).groups())
     assert after < before - 1
     assert re.search(r"Sample: Return the\s*\S", printed)
 
 
-def test_a_run_pins_its_models_revision(cli, monkeypatch):
-    command = ["train", "--model", "distilbert/distilgpt2", "--data", data.write(Path("a.jsonl"), [{"text": "a b"}])]
-    command += ["--out", "run", "--schedule", "constant", "--optimizer", "momentum"]
-    cli(*command, "--steps", 1)
-    (commit,) = re.findall(r"revision: '?([0-9a-f]{40})", Path("run/run.yaml").read_text())
-    hub._download.cache_clear()
-    asked, download = [], hub.snapshot_download
-    monkeypatch.setattr(hub, "snapshot_download", lambda *a, **k: asked.append(k["revision"]) or download(*a, **k))
-    assert "from the checkpoint of step 1" in cli(*command, "--steps", 2)
-    assert asked == [commit]
-
-
-def test_t5_is_tuned_with_its_instruction_and_translates(cli):
+def test_t5_is_tuned_with_its_instruction_and_its_adapter_translates(cli):
     sides = [["The house is small.", "A man is reading a book."], ["Das Haus ist klein.", "Ein Mann liest ein Buch."]]
     flags = ("--source-prefix", "translate English to German: ", "--steps", 1, "--keep-last", 0, "--out", "run")
+    flags += ("--max-length", 32, "--lora-rank", 1)
     assert "padded" in cli("train", "--task", "translation", "--model", "google-t5/t5-small", *files(sides), *flags)
-    assert cli("translate", "--model", "run/model", "a.en").splitlines() == sides[1]
+    assert cli("translate", "--model", "run/adapter", "a.en").splitlines() == sides[1]

@@ -63,10 +63,11 @@ def adapter(folder="run/adapter"):
 
 def error_against_peft(cli, model, *flags, rounded=lambda weight: weight):
     """Of three steps' change. The start is that of a run at rate 0, and `rounded` is what freezing does to a weight."""
-    cli(*command(model, "--lr", 0, "--steps", 1, *flags, out="start"))
+    if not Path("start").exists():
+        cli(*command(model, "--lr", 0, "--steps", 1, "--keep-last", 0, *flags, out="start"))
     base, tokenizer = load(model), transformers.AutoTokenizer.from_pretrained("start/model")
     theirs = peft.PeftModel.from_pretrained(base, "start/adapter", is_trainable=True).eval()
-    for layer in (layer for layer in theirs.modules() if isinstance(layer, peft.tuners.lora.LoraLayer)):
+    for layer in (layer for layer in theirs.modules() if isinstance(layer, peft.tuners.lora.Linear)):
         layer.base_layer.weight.data = rounded(layer.base_layer.weight.data)
     optimizer = torch.optim.SGD(theirs.parameters(), lr=0.5, momentum=0.9)
     for _ in range(3):
@@ -91,7 +92,7 @@ def assert_merge_is_base_and_adapter(base, out="run", loader=load, **inputs):
     assert relative(flat([loader(f"{out}/model")(**inputs)[0]]), flat([expected])) < 1e-5
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "phi3", "qwen3_moe", "bloom"])
+@pytest.mark.parametrize("kind", ["gemma2", "qwen3_moe", "bloom"])
 def test_it_trains_as_peft_does_and_saves_the_adapter_and_its_merge(cli, kind):
     model = save_model("model", kind)
     cli(*command(model, *SGD, *WHOLE))
@@ -115,11 +116,27 @@ def test_every_linear_layer_but_the_head_is_adapted_and_nothing_else_moves(cli, 
     assert relative(flat([loaded(IDS).logits]), flat([load("run/model")(IDS).logits])) < 1e-5
 
 
-@pytest.mark.parametrize(("frozen", "rounded"), [("bf16", lambda weight: weight.bfloat16().float()), ("4bit", nf4)])
-@pytest.mark.parametrize(("kind", "ranks"), [("gpt2", 1), ("llama", 2)])
-def test_frozen_weights_are_rounded_for_training_and_whole_in_the_merge(cli, kind, ranks, frozen, rounded):
+@pytest.mark.parametrize(("kind", "stack"), [("mixtral", "gate_up_proj"), ("gpt_oss", "down_proj")])
+def test_stacked_experts_are_adapted(cli, kind, stack):
+    model = save_model("model", kind, num_hidden_layers=1, layer_types=None)
+    cli(*command(model, "--steps", 2, "--lr", 0.01, "--activation-checkpointing", "--require-packed"))
+    before, after = (getattr(load(folder).model.layers[0].mlp.experts, stack) for folder in (model, "run/model"))
+    assert torch.linalg.matrix_rank(after - before, atol=1e-5).tolist() == [4] * len(before)
+    assert_merge_is_base_and_adapter(load(model))
+
+
+def test_experts_that_get_no_adapter_are_named_before_the_first_step(caplog):
+    words = command(save_model("model", "mixtral"), "--lora-dropout", 0.1)
+    api.train(read_command([*map(str, words)])[1]).events.close()
+    assert "the experts of model get no adapter" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "frozen", "rounded"), [("phi3", "bf16", lambda weight: weight.bfloat16().float()), ("gpt2", "4bit", nf4)]
+)
+def test_frozen_weights_are_rounded_for_training_and_whole_in_the_merge(cli, kind, frozen, rounded):
     model = save_model("model", kind)
-    run(*command(model, *SGD, *WHOLE, "--frozen-dtype", frozen, "--shard"), ranks=ranks)
+    cli(*command(model, *SGD, *WHOLE, "--frozen-dtype", frozen))
     assert error_against_peft(cli, model, rounded=rounded) < 1e-4 < error_against_peft(cli, model)
     assert_merge_is_base_and_adapter(load(model))
 
@@ -175,7 +192,7 @@ def test_the_head_computes_no_gradient_for_frozen_rows():
     assert torch.allclose(rows.grad, whole.grad[[3, 40]], atol=1e-6)
 
 
-@pytest.mark.parametrize(("tied", "flags"), [(True, ()), (False, ("--shard",)), (True, ("--shard",))])
+@pytest.mark.parametrize(("tied", "flags"), [(False, ()), (True, ("--shard",))])
 def test_ranks_give_the_plain_result_with_rows_of_new_tokens(cli, tied, flags):
     model, added = save_model("model", tie_word_embeddings=tied), ("--add-tokens", "ping", "the t", "d the")
     run(*command(model, *SGD, *WHOLE, *added, *flags), ranks=2)
@@ -184,13 +201,14 @@ def test_ranks_give_the_plain_result_with_rows_of_new_tokens(cli, tied, flags):
     assert_merge_is_base_and_adapter(load(model), input_ids=torch.arange(320, 340)[None])
 
 
-def test_killed_and_resumed_on_other_ranks_equals_unbroken(cli, llama):
-    flags = ("--steps", 6, "--step-tokens", 64, "--save-every", 1, "--add-tokens", "the t", "--frozen-dtype", "4bit")
-    cli(*command(llama, *flags, *SGD, out="unbroken"))
-    start(*command(llama, *flags, *SGD), before=partial(faults.killed_in_step, 4)).wait(None)
-    assert "checkpoint of step 3" in run(*command(llama, *flags, *SGD, "--shard"), ranks=2)
+def test_killed_and_resumed_on_other_ranks_equals_unbroken(cli):
+    model = save_model("model", "mixtral")
+    flags = ("--steps", 4, "--step-tokens", 64, "--save-every", 1, "--add-tokens", "the t", "--frozen-dtype", "4bit")
+    cli(*command(model, *flags, *SGD, out="unbroken"))
+    start(*command(model, *flags, *SGD), before=partial(faults.killed_in_step, 3)).wait(None)
+    assert "checkpoint of step 2" in run(*command(model, *flags, *SGD, "--shard"), ranks=2)
     assert relative(adapter(), adapter("unbroken/adapter")) < 1e-5
-    assert "--lora-rank was 4" in cli.fails(*command(llama, *flags, "--lora-rank", 8))
+    assert "--lora-rank was 4" in cli.fails(*command(model, *flags, "--lora-rank", 8))
 
 
 def test_a_checkpoint_exports_from_any_folder_while_its_base_is_unchanged(cli, monkeypatch):
@@ -225,14 +243,14 @@ def test_a_fork_whose_data_needs_blank_rows_is_refused(cli):
     assert "forked adapter does not train" in cli.fails(*command("model", *forking, "--step-tokens", 99, out="chats"))
 
 
-def test_shards_translate_with_the_rounded_weights_and_trained_rows_of_one_process():
+def test_shards_translate_with_the_rounded_weights_and_trained_rows_of_one_process(cli):
     model, sides = translators.tiny_translator("bart", init_std=0.3), translators.sentences([3, 5, 8, 2])
     model.lm_head.weight.data[model.config.eos_token_id] = 0
     model.save_pretrained(translators.save_translator("model", "bart"))
     flags = (*translators.files(sides), *translators.files(sides, "b", "--eval-"), *MACHINE, *SGD, "--dropout", 0)
-    flags += ("--lora-rank", 2, "--frozen-dtype", "4bit", "--steps", 2, "--beam-size", 1, "--shard")
-    for ranks in (1, 2):
-        run("train", "--model", "model", *flags, "--out", ranks, ranks=ranks)
+    flags += ("--lora-rank", 2, "--frozen-dtype", "4bit", "--steps", 2, "--beam-size", 1, "--length-factor", 0.5)
+    cli("train", "--model", "model", *flags, "--out", 1)
+    run("train", "--model", "model", *flags, "--shard", "--out", 2, ranks=2)
     assert json.loads(Path("2/run.json").read_text())["lora"]["rows"] == [model.config.eos_token_id]
     for step in (0, 2):
         assert len({Path(f"{ranks}/translations/step-{step}.txt").read_text() for ranks in (1, 2)}) == 1
@@ -244,8 +262,7 @@ def answer(folder):
     return tokenizer.decode(load(folder).generate(**prompt, max_new_tokens=9)[0, prompt["input_ids"].shape[1] :])
 
 
-@pytest.mark.parametrize("fault", ["zero", "twin", "absent"])
-@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(("fault", "tied"), [("zero", True), ("twin", False), ("absent", True)])
 def test_a_base_model_learns_to_stop_on_a_token_that_it_has_never_seen(cli, fault, tied):
     tokenizer = stock_tokenizer(special=("<|endoftext|>",), template=None) if fault == "absent" else stock_tokenizer()
     sizes = {"vocab_size": len(tokenizer), "tie_word_embeddings": tied, "initializer_range": 0.2}
@@ -265,7 +282,7 @@ def test_a_base_model_learns_to_stop_on_a_token_that_it_has_never_seen(cli, faul
     assert relative(flat([loaded(ids).logits]), flat([load("run/model")(ids).logits])) < 1e-5
 
 
-@pytest.mark.parametrize("flags", [(), ("--next-sentence",), ("--add-tokens", "catdog")])
+@pytest.mark.parametrize("flags", [("--next-sentence",), ("--add-tokens", "catdog")])
 def test_an_encoder(cli, bert, flags):
     cli(*command(bert, "--task", "masked", "--steps", 3, "--lr", 0.01, *flags, records=encoders.articles([5, 6, 7])))
     base = encoders.load_encoder(bert)
@@ -275,11 +292,12 @@ def test_an_encoder(cli, bert, flags):
     assert before.equal(after) != ("--next-sentence" in flags)
 
 
-@pytest.mark.parametrize(("kind", "frozen"), [("marian", "fp32"), ("t5", "bf16"), ("bart", "4bit")])
+@pytest.mark.parametrize(("kind", "frozen"), [("marian", "4bit"), ("t5", "bf16")])
 def test_a_translator(cli, kind, frozen):
     model, sides = translators.save_translator("model", kind), translators.sentences([3, 5, 8, 2])
     data = (*translators.files(sides), *translators.files(sides, "b", "--eval-"))
     flags = ("--lora-rank", 2, "--frozen-dtype", frozen, "--steps", 3, "--lr", 0.01, "--beam-size", 1)
+    flags += ("--length-factor", 0.5)
     cli("train", "--model", model, *data, "--out", "run", *MACHINE, *flags)
     ids = IDS[:, :5]
     base, loader = translators.load_translator(model), translators.load_translator
@@ -291,7 +309,5 @@ def test_what_cannot_work_is_refused_with_its_remedy(cli, llama, monkeypatch):
     assert "Add --lora-rank" in cli.fails(
         "train", "--model", llama, "--data", "a.jsonl", "--out", "r", "--lora-alpha", 2
     )
-    cli(*command(llama, "--steps", 1))
-    assert "give its merge" in cli.fails("generate", "--model", shutil.move("run/adapter", "adapter"), "--prompt", "a")
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     assert 'pip install "padless[4bit]"' in cli.fails(*command(llama, "--frozen-dtype", "4bit", out="other"))

@@ -1,23 +1,25 @@
-"""`export`: checkpoints to a model, or a store to Parquet."""
+"""`export`: checkpoints or an adapter to a model, or a store to Parquet."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from padless.api.sources import find_source
+from padless.api.sources import find_model, find_source
 from padless.api.whole import adapter_alone, merge
 from padless.config.commands import ExportConfig
-from padless.config.options import LoraOptions, ModelOptions
+from padless.config.options import DataOptions, LoraOptions, ModelOptions
 from padless.errors import UserError, warn
 from padless.files import hub
 from padless.files.folders import Folder, open_folder
 from padless.files.paths import cache_folder
 from padless.models.adapters import Adapter, adapt
-from padless.models.export import CARD, Export
+from padless.models.devices import HOST
+from padless.models.export import CARD, Export, plan_export
 from padless.models.source import Source, open_source
-from padless.models.weights import allocate, empty_model, stored_tensors
+from padless.models.weights import allocate, empty_model, load_model, stored_tensors
 from padless.planning.account import Account, select
 from padless.planning.tables import write_parquet
 from padless.redaction import redacted
@@ -30,14 +32,43 @@ from padless.training.layout import ADAPTER_MARK, MODEL_MARK
 from padless.training.ranks import Ranks
 
 
-def export(config: ExportConfig) -> int | tuple[int, Account]:
-    """Returns a checkpoint's step or, of a store, the rows written and what became of its tokens."""
+def export(config: ExportConfig) -> int | tuple[int, Account] | None:
+    """Returns a checkpoint's step; of a store, the rows written and what became of its tokens; of an adapter, None."""
     cache = cache_folder(config.cache_dir)
     if (out := open_folder(config.out, cache)).names():
         raise UserError(f"{out}: already holds something. Choose another --out.")
     if store := len(config.folders) == 1 and store_folder(config.folders[0], cache):
+        _refuse_others(config, "a store", "--max-length", "--pack")
         return _parquet(config, Store(store), out)
+    if len(config.folders) == 1 and hub.ADAPTER_CONFIG in open_folder(config.folders[0], cache).names():
+        _refuse_others(config, "an adapter", "--save-dtype")
+        _merge_adapter(config, out, cache)
+        return None
+    _refuse_others(config, "a checkpoint", "--which", "--adapter", "--save-dtype")
     return _model(config, out, cache)
+
+
+def _refuse_others(config: ExportConfig, kind: str, *own_flags: str) -> None:
+    for flag in config.changed():
+        if flag not in (*own_flags, "FOLDER", "--out", "--trust-remote-code", "--cache-dir"):
+            raise UserError(f"{flag} does nothing to {config.folders[0]}, which is {kind}. Leave it out.")
+
+
+def _merge_adapter(config: ExportConfig, out: Folder, cache: Path) -> None:
+    options = ModelOptions(name=config.folders[0], trust_remote_code=config.trust_remote_code)
+    source, tokenizer = find_model(options, _task_of(options, cache), cache, DataOptions())
+    model = load_model(source, HOST)
+    plan = plan_export(source, model, tokenizer, [], config.save_dtype or source.precision)
+    with out.writing("", last=MODEL_MARK) as target:
+        plan.save(model, target.resolve())
+
+
+def _task_of(options: ModelOptions, cache: Path) -> str:
+    """The task that an adapter's base suits. Not every adapter names one."""
+    for task in ("translation", "masked"):
+        with suppress(UserError):
+            return find_source(options, task, cache).task
+    return "causal"
 
 
 def _parquet(config: ExportConfig, store: Store, out: Folder) -> tuple[int, Account]:
@@ -74,7 +105,7 @@ def _model(config: ExportConfig, out: Folder, cache: Path) -> int:
     if about.lora:
         model = _of_lora(config, about, saved, paths, plan)
     else:
-        allocate(model := empty_model(saved), torch.device("cpu"))
+        allocate(model := empty_model(saved), HOST)
         model.tie_weights()
         checkpoints.load_mean(paths, checkpoints.state_of(model), config.which)
     with out.writing("", last=ADAPTER_MARK if config.adapter else MODEL_MARK) as target:
@@ -87,8 +118,8 @@ def _of_lora(config: ExportConfig, about: Checkpoint, saved: Source, paths: list
     assert about.lora
     options, base = about.definition.options, about.lora["base"]
     lora = LoraOptions(**{name: options[f"--lora-{name}"] for name in ("rank", "alpha", "dropout")})
-    adapter = Adapter(lora, saved.task, about.lora["rows"], options["--next-sentence"])
-    adapt(empty := empty_model(saved), adapter, torch.device("cpu"))
+    adapter = Adapter(lora, saved.task, about.lora["rows"], options["--next-sentence"], about.lora.get("settings", {}))
+    adapt(empty := empty_model(saved), adapter, HOST)
     trained = {name: torch.empty(weight.shape) for name, weight in stored_tensors(empty).items()}
     checkpoints.load_mean(paths, {checkpoints.WEIGHTS + name: mean for name, mean in trained.items()}, config.which)
     if config.adapter:

@@ -7,18 +7,20 @@ import torch
 
 from padless.api.networks import Built, Recipe, build
 from padless.api.outlines import Outline
-from padless.api.supplies import used_tokenizer
+from padless.api.supplies import Stored, used_tokenizer
 from padless.config.options import TrainingMachineOptions
 from padless.encoding.sides import with_settings
-from padless.errors import UserError, need_extra
+from padless.errors import UserError, need_extra, warn
 from padless.models import devices
-from padless.models.adapters import Adapter, adapt
+from padless.models.adapters import Adapter, adapt, lora_settings, stacked_experts, table_names
+from padless.models.decoding import generation_settings, stops_in
 from padless.models.export import Export, plan_export
 from padless.models.flops import Work
 from padless.models.layers import trained_count, weight_count
 from padless.models.weights import empty_model
 from padless.optim.thor import Thor
 from padless.optim.updater import STATES, Updater
+from padless.preparing.served import Encoding, served
 from padless.reports.card import card
 from padless.training import memory
 from padless.training.folder import RunFolder
@@ -41,12 +43,13 @@ def ready(ours: Outline, run: RunFolder, ranks: Ranks, device: torch.device) -> 
     """All that needs memory. What cannot fit is refused before it is loaded."""
     config, source, data, empty = ours.config, ours.source, ours.data, empty_model(ours.source)
     machine = _machine(ours, empty, ranks, device)
-    recipe = _recipe(ours, ranks, machine.precision)
+    recipe = _recipe(ours, empty, ranks, machine.precision)
     assert config.plan.max_length
     export, weights = _export(ours, empty), weight_count(empty)
     work = Work.of(empty, causal=config.task == "causal", frozen=bool(recipe.adapter))
     if recipe.adapter:
         adapt(empty, recipe.adapter, device)
+        _tell_limits(ours, empty, recipe.adapter)
     states = STATES[config.optimizer.name] + bool(config.optimizer.smoothing)
     numbers = trained_count(empty) * (1 + states + len(config.eval.metrics or ()))
     ranks.each(lambda: memory.check_fit(source, weights, empty, device, states, recipe.shards, ranks.size))
@@ -75,9 +78,9 @@ def ready(ours: Outline, run: RunFolder, ranks: Ranks, device: torch.device) -> 
     return Ready(built, updater, export, replace(machine, micro_tokens=tokens, compile=built.compiled), work, lora)
 
 
-def _recipe(ours: Outline, ranks: Ranks, precision: str | None) -> Recipe:
-    """A run that goes on from a checkpoint trains the rows that it trained."""
-    config, pairs = ours.config, ours.config.masking.next_sentence
+def _recipe(ours: Outline, empty: Any, ranks: Ranks, precision: str | None) -> Recipe:
+    """A run that goes on from a checkpoint trains the layers and rows that it trained."""
+    config, pairs, saved = ours.config, ours.config.masking.next_sentence, ours.source.adapter
     shards = shard_count(config.machine, ranks.size)
     recipe = Recipe(shards, config.seed, config.dropout, config.z_loss, config.label_smoothing, pairs)
     if not config.lora.rank:
@@ -89,22 +92,50 @@ def _recipe(ours: Outline, ranks: Ranks, precision: str | None) -> Recipe:
     has_chats = any(ledger.chats for ledger in ours.data.ledgers)
     framing = {*ours.data.stop_ids, *(ours.tokenizer.written_ids() if has_chats else ())}
     rows, maybe_blank = list(ours.source.added_ids), framing.union(ours.source.added_ids)
+    if saved:
+        rows = sorted({*rows, *saved.rows})
+        maybe_blank.difference_update(saved.rows)
     if ours.start and ours.start.about.lora:
-        rows = ours.start.about.lora["rows"]
+        rows, settings = ours.start.about.lora["rows"], ours.start.about.lora.get("settings", {})
         maybe_blank = set() if ours.start.is_own else framing.difference(rows)
-    adapter = Adapter(options, config.task, rows, pairs)
+    else:
+        settings = lora_settings(ours.source, empty, options)
+    if saved and saved.adapts(table_names(empty)):
+        maybe_blank = set()
+    adapter = Adapter(options, config.task, rows, pairs, settings, start=saved)
     is_fork = bool(ours.start and not ours.start.is_own)
     return replace(recipe, adapter=adapter, maybe_blank=tuple(sorted(maybe_blank)), is_fork=is_fork)
 
 
+def _tell_limits(ours: Outline, empty: Any, adapter: Adapter) -> None:
+    """Say, before the first step, what this adapter cannot hold."""
+    name, experts = ours.config.model.name, stacked_experts(empty)
+    if experts and not any(hasattr(module, "parameter_name") for module in empty.modules()):
+        reason = ": PEFT has no --lora-dropout for them" if adapter.options.dropout else ""
+        warn(f"the experts of {name} get no adapter, and are not trained{reason}.")
+    if experts and adapter.options.frozen != "fp32":
+        warn(f"the experts of {name} are no linear layers, so they stay in fp32, and not in {adapter.options.frozen}.")
+    unknown = sorted({*ours.data.stop_ids} - {*stops_in(generation_settings(ours.source.origin))})
+    if unknown and ours.config.task == "causal":
+        warn(
+            f"the base model does not stop on the ids {unknown}. The merged model will. PEFT's loader reads the base's "
+            "stops, so give its `generate` the adapter's: eos_token_id=tokenizer.eos_token_id."
+        )
+
+
 def _export(ours: Outline, empty: Any) -> Export:
-    config, tokenizer = ours.config, used_tokenizer(ours.data, ours.tokenizer)
+    config, data, tokenizer = ours.config, ours.data, used_tokenizer(ours.data, ours.tokenizer)
     assert config.save_dtype
     if config.task == "translation":
         tokenizer = replace(tokenizer, files=with_settings(tokenizer.files, max_length=config.plan.max_length))
-    export = plan_export(ours.source, empty, tokenizer, ours.data.stop_ids, config.save_dtype)
-    stops = tokenizer.stock.convert_ids_to_tokens(ours.data.stop_ids)
-    return export.with_card(card(config, ours.definition.steps, ours.definition.first_step, ours.data.ledgers, stops))
+    if isinstance(data, Stored):
+        encodings = [Encoding.of(part.data.store.manifest) for part in data.mixture.parts]
+    else:
+        encodings = [Encoding(data.ledgers[0], config.data.template_args or (), config.data.document_end)]
+    tokenizer = served(tokenizer, encodings, data.stop_ids, from_scratch=config.model.from_scratch)
+    export = plan_export(ours.source, empty, tokenizer, data.stop_ids, config.save_dtype, config.search)
+    stops = tokenizer.stock.convert_ids_to_tokens(data.stop_ids)
+    return export.with_card(card(config, ours.definition.steps, ours.definition.first_step, data.ledgers, stops))
 
 
 def _machine(ours: Outline, empty: Any, ranks: Ranks, device: torch.device) -> TrainingMachineOptions:

@@ -8,8 +8,10 @@ from padless.config import defaults
 from padless.config.options import DataOptions, ModelOptions
 from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError
+from padless.files import hub
 from padless.files.folders import fetched
 from padless.files.inputs import TRAINING, Use
+from padless.models.adapters import table_names
 from padless.models.layers import positions_of
 from padless.models.source import PRESETS, Source, is_preset, open_source
 from padless.models.weights import empty_model
@@ -24,7 +26,12 @@ def find_source(
     tokenizer, weights = (name and fetched(name, cache) for name in (options.tokenizer, options.weights))
     if task == "translation" and datas and is_preset(options.name):
         tokenizer = vocabulary_for(tokenizer, datas, cache, use=use)
-    return open_source(replace(options, name=fetched(options.name, cache), tokenizer=tokenizer, weights=weights), task)
+    options = replace(options, name=fetched(options.name, cache), tokenizer=tokenizer, weights=weights)
+    source = open_source(options, task)
+    if source.adapter:
+        tables = table_names(empty_model(source))
+        return source.resized(source.adapter.vocab_size(tables, source.config.get_text_config().vocab_size))
+    return source
 
 
 def find_model(
@@ -38,10 +45,11 @@ def find_model(
     """One that is to be `trained_on` some data grows to fit its tokenizer."""
     source = find_source(options, task, cache, trained_on, use)
     options = source.options
-    if source.folder in PRESETS.values() and not options.tokenizer:
+    owner = source if source.folder_with(*hub.TOKENIZER_FILES) == source.folder else source.origin
+    if owner.folder in PRESETS.values() and not options.tokenizer:
         raise UserError(f"{options.name}: is a preset, with no tokenizer. Add --tokenizer, or give a trained model.")
-    name = options.tokenizer or (str(source.folder) if source.is_local else options.name)
-    revision = None if options.tokenizer else source.revision
+    name = options.tokenizer or (str(owner.folder) if owner.is_local else owner.options.name)
+    revision = None if options.tokenizer else owner.revision
     tokenizer = tokenizer_for(name, data, task, trust_remote_code=options.trust_remote_code, revision=revision)
     return source.fitted(tokenizer, may_grow=bool(trained_on)), tokenizer
 

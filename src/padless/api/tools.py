@@ -5,15 +5,18 @@ from dataclasses import replace
 
 from padless.api.networks import Recipe, build
 from padless.api.scoring import HELD_OUT, Scorer, TextScorer
+from padless.api.settling import check_evaluation
 from padless.api.sources import find_model, find_source, max_length_of
 from padless.config.commands import EvalConfig, GenerateConfig, VerifyConfig
 from padless.config.options import DataOptions
 from padless.encoding.encoder import Encoder
+from padless.encoding.sides import settings_in
 from padless.errors import warn
 from padless.evaluation.generation import complete
 from padless.evaluation.scores import Score
 from padless.files.inputs import SCORING
 from padless.files.paths import cache_folder
+from padless.models.decoding import saved_search
 from padless.models.devices import choose_device
 from padless.models.layers import positions_of
 from padless.models.weights import load_model
@@ -26,9 +29,10 @@ from padless.training.ranks import Ranks, joined
 
 def evaluate(config: EvalConfig) -> tuple[Score, Account, Verdict]:
     machine, cache = config.machine, cache_folder(config.machine.cache_dir)
+    check_evaluation(config, cache)
     with joined(device := choose_device(machine.device)) as ranks:
         source, tokenizer = find_model(config.model, config.task, cache, config.data)
-        max_length = max_length_of(source, config.max_length)
+        max_length = max_length_of(source, config.max_length or settings_in(tokenizer.files).get("max_length"))
         if source.options.from_scratch:
             warn(f"{config.model.name} is scored with random weights.")
         data = select(open_data(config.data, tokenizer, cache, SCORING), max_length, config.masking)
@@ -39,7 +43,8 @@ def evaluate(config: EvalConfig) -> tuple[Score, Account, Verdict]:
         if config.task != "translation":
             return scorer.losses(), data.account, built.verdict
         files = {} if store_folder(config.data.paths[0], cache) else {HELD_OUT: config.data}
-        texts = TextScorer(scorer, tokenizer, config.search, max_length, files)
+        search = saved_search(source, config.search, config.given)
+        texts = TextScorer(scorer, tokenizer, search, max_length, files)
         return texts(("bleu", "chrf"), None, lambda _: None), data.account, built.verdict
 
 

@@ -1,5 +1,6 @@
 """Models of their own, apart from the one that trains, to be scored or saved on rank 0."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from padless.config.options import Precision
 from padless.errors import UserError
 from padless.models.adapters import Adapter, adapt
 from padless.models.devices import HOST
+from padless.models.saved_adapters import merged
 from padless.models.source import Source
 from padless.models.weights import empty_model, load_model, stored_tensors
 from padless.training.parallel import gathered
@@ -38,7 +40,9 @@ def adapter_alone(source: Source, adapter: Adapter, base: str, revision: str | N
     """On an empty model, so that it can be saved whatever has become of its `base`."""
     adapted = adapt(model := empty_model(source), adapter.on("fp32"), HOST)
     model.load_state_dict(trained, assign=True, strict=False)
-    adapted.active_peft_config.base_model_name_or_path, adapted.active_peft_config.revision = base, revision
+    config = adapted.active_peft_config  # One that went on from another adapter belongs on that one's base.
+    config.base_model_name_or_path = adapter.settings.get("base_model_name_or_path", base)
+    config.revision = adapter.settings.get("revision", revision)
     return adapted
 
 
@@ -46,8 +50,8 @@ def merge(source: Source, digest: str, adapter: Adapter, trained: Weights, preci
     """Into the source's own weights, which had this `digest`, to be saved in `precision`."""
     if source.digest() != digest:
         raise UserError(f"{source.options.name}: has changed since the adapter was trained on it. Restore it.")
-    adapter = adapter.on("bf16" if source.precision == precision == "bf16" else "fp32")
+    adapter = replace(adapter, start=None).on("bf16" if source.precision == precision == "bf16" else "fp32")
     adapted = adapt(model := load_model(source, HOST, frozen=adapter.options.frozen), adapter, HOST)
     for name, weight in stored_tensors(model).items():
         weight.detach().copy_(trained[name])
-    return adapted.merge_and_unload()
+    return merged(adapted)

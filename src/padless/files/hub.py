@@ -24,11 +24,15 @@ TOKENIZER_FILES = (
 )
 # What a model needs beside its config, weights and tokenizer: an image processor's settings, or code of its own.
 COMPANION_FILES = ("*processor_config.json", "configuration_*.py", "modeling_*.py", "*processing_*.py")
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_BASE = "adapter_base.json"  # Ours: how an adapter's base differed from its files.
 
 
 @cache
 def _download(name: str, revision: str | None) -> Path:
     patterns = ["config.json", "generation_config.json", *TOKENIZER_FILES, *COMPANION_FILES]
+    patterns += [ADAPTER_CONFIG, ADAPTER_BASE, *ADAPTER_WEIGHTS]
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except (OSError, ValueError) as error:

@@ -1,7 +1,8 @@
 """LoRA through PEFT. It changes a stock model in place, so the model trains on the same path as any other."""
 
+import copy
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,8 +12,12 @@ from transformers.pytorch_utils import Conv1D
 from padless.config.options import Frozen, LoraOptions
 from padless.models.encoders import is_of_pair_head
 from padless.models.frozen import compact
+from padless.models.kernels import no_hub_kernels
+from padless.models.saved_adapters import TASK_TYPES, SavedAdapter
+from padless.models.source import Source
 
-_TASK_TYPES = {"causal": "CAUSAL_LM", "translation": "SEQ_2_SEQ_LM"}
+PAIR_HEAD = ("pooler.dense", "seq_relationship")
+_OF_THE_FILE = ("inference_mode", "peft_version", "auto_mapping")  # PEFT writes these anew.
 _NAME = "default"  # PEFT's, for a model's only adapter.
 
 
@@ -24,15 +29,18 @@ class Adapter:
     task: str
     rows: list[int]  # Of the embedding and the head.
     pairs: bool = False  # The pooler and the next-sentence head, whole.
+    settings: dict[str, Any] = field(default_factory=dict)  # Of PEFT's config, in place of the usual ones.
+    start: SavedAdapter | None = None  # Whose weights it begins with, in place of new ones.
 
     def on(self, frozen: Frozen) -> "Adapter":
         return replace(self, options=replace(self.options, frozen=frozen))
 
 
+@no_hub_kernels()
 def adapt(model: Any, adapter: Adapter, device: torch.device, seed: int = 0) -> Any:
     """Returns PEFT's wrapper, by which the adapter is saved. All but the frozen linear weights end in fp32."""
-    from peft import LoraConfig, get_peft_model
-    from peft.tuners.lora import LoraLayer
+    from peft import get_peft_model
+    from peft.tuners.lora import LoraLayer, ParamWrapper
 
     layers, frozen = _linear_layers(model), adapter.options.frozen or "fp32"
     wide = getattr(model, "_keep_in_fp32_modules", None) or ()  # T5 rounds activations to these weights' type.
@@ -41,21 +49,18 @@ def adapt(model: Any, adapter: Adapter, device: torch.device, seed: int = 0) -> 
     }
     for weight in set(model.parameters()) - {layer.weight for layer in kinds}:
         weight.data = weight.data.float()
-    config = LoraConfig(
-        r=adapter.options.rank or 0,
-        lora_alpha=adapter.options.alpha,
-        lora_dropout=adapter.options.dropout,
-        target_modules=_targets(model, layers),
-        trainable_token_indices=dict.fromkeys(_table_names(model), adapter.rows) if adapter.rows else None,
-        modules_to_save=["pooler.dense", "seq_relationship"] if adapter.pairs else None,
-        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in kinds),
-        task_type=_TASK_TYPES.get(adapter.task),
-    )
-    with warnings.catch_warnings(action="ignore"):  # Its advice concerns the settings above.
-        adapted = get_peft_model(model, config)
-    torch.manual_seed(seed)  # PEFT's own draws have been rounded to whatever type the base was loaded in.
-    for layer in (layer for layer in model.modules() if isinstance(layer, LoraLayer)):
-        layer.reset_lora_parameters(_NAME, True)
+    is_empty = model.get_input_embeddings().weight.is_meta
+    with torch.random.fork_rng(devices=[]):
+        start = adapter.start.take_weights(model) if adapter.start and not is_empty else {}
+        with warnings.catch_warnings(action="ignore"):  # Its advice concerns the settings that padless chose.
+            adapted = get_peft_model(model, _lora_config(model, adapter, layers))
+        torch.default_generator.manual_seed(seed)  # PEFT's own draws were rounded to the type of the base.
+        for layer in model.modules():
+            if isinstance(layer, LoraLayer):
+                layer.reset_lora_parameters(_NAME, True)
+            if isinstance(layer, ParamWrapper):  # It makes a new class in each call, which would be compiled anew.
+                layer.forward = torch.compiler.disable(layer.forward)
+    model.load_state_dict(start, strict=False)
     for layer, kind in kinds.items():
         compact(layer, kind, device)
     for name, kept in list(model.named_buffers()):  # Of an empty model: the rows as they were, for undoing a merge.
@@ -65,9 +70,31 @@ def adapt(model: Any, adapter: Adapter, device: torch.device, seed: int = 0) -> 
     return adapted
 
 
+def lora_settings(source: Source, model: Any, options: LoraOptions) -> dict[str, Any]:
+    """A new run's `Adapter.settings`: those of the source's own adapter, or else the stacked experts as targets."""
+    if source.adapter:
+        own = {name: value for name, value in source.adapter.settings.items() if name not in _OF_THE_FILE}
+        return own | {"base_model_name_or_path": source.origin.address, "revision": source.origin.revision}
+    experts = stacked_experts(model)
+    return {"target_parameters": experts} if experts and not options.dropout else {}
+
+
+def stacked_experts(model: Any) -> list[str]:
+    """The last names of the weights that hold all of a layer's experts, as [experts, ..., ...]."""
+    names = set()
+    for name, module in model.named_modules():
+        for own_name, weight in module.named_parameters(recurse=False):
+            if weight.ndim == 3 and len(weight) == getattr(module, "num_experts", None):
+                names.add(f"{name.split('.')[-1]}.{own_name}")
+    return sorted(names)
+
+
 def stock_head(model: Any) -> Any:
-    """PEFT wraps one of which some rows are trained."""
-    return getattr(head := model.get_output_embeddings(), "original_module", head)
+    """The linear layer that gives the logits. PEFT wraps one that is trained, whole or in some rows."""
+    head = model.get_output_embeddings()
+    if hasattr(head, "modules_to_save"):
+        return head.modules_to_save[_NAME]
+    return getattr(head, "original_module", head)
 
 
 def trained_rows(model: Any) -> tuple[list[int], Tensor] | None:
@@ -80,6 +107,26 @@ def trained_rows(model: Any) -> tuple[list[int], Tensor] | None:
     numbers, values = rows.token_indices[_NAME], rows.trainable_tokens_delta[_NAME]
     stock_head(model).weight.data[numbers] = values.detach()
     return numbers, values
+
+
+def _lora_config(model: Any, adapter: Adapter, layers: dict[str, Any]) -> Any:
+    from peft import LoraConfig
+
+    settings = {
+        "target_modules": _targets(model, layers),
+        "fan_in_fan_out": any(isinstance(layer, Conv1D) for layer in layers.values()),
+        "task_type": TASK_TYPES.get(adapter.task),
+        **copy.deepcopy(adapter.settings),  # PEFT changes them in place.
+    }
+    whole = [*(settings.get("modules_to_save") or ()), *(PAIR_HEAD if adapter.pairs else ())]
+    settings |= {
+        "r": adapter.options.rank,
+        "lora_alpha": adapter.options.alpha,
+        "lora_dropout": adapter.options.dropout,
+        "trainable_token_indices": dict.fromkeys(table_names(model), adapter.rows) if adapter.rows else None,
+        "modules_to_save": list(dict.fromkeys(whole)) or None,
+    }
+    return LoraConfig.from_peft_type(**settings)
 
 
 def _linear_layers(model: Any) -> dict[str, Any]:
@@ -100,8 +147,8 @@ def _targets(model: Any, layers: dict[str, Any]) -> list[str]:
     return sorted(lasts if lasts.isdisjoint(others) else layers)
 
 
-def _table_names(model: Any) -> list[str]:
-    """PEFT finds those that are tied to the embedding by itself."""
+def table_names(model: Any) -> list[str]:
+    """The names of the embedding and, unless it is tied to that, of the head."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     tables = [embedding] if head.weight is embedding.weight else [embedding, head]
     return [name for name, module in model.named_modules() if module in tables]

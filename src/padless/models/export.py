@@ -1,4 +1,4 @@
-"""The trained model as a stock folder that differs from its source in the weights and the stop tokens alone."""
+"""The trained model as a stock folder that differs from its source in the weights and how it is to be run."""
 
 import copy
 import json
@@ -8,15 +8,17 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, GenerationConfig
 
-from padless.config.options import Precision
-from padless.encoding.sides import Side
+from padless.config.options import Precision, SearchOptions
+from padless.encoding.pipeline import note_forced_class
+from padless.encoding.sides import Side, settings_in
 from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError
 from padless.files import hub
 from padless.files.atomic import staged_folder
+from padless.models.decoding import GENERATION_CONFIG, stops_in, with_search, with_stops
 from padless.models.devices import DTYPES
 from padless.models.encoders import drop_blank_pair_head
-from padless.models.layers import decoder_start
+from padless.models.layers import decoder_start, positions_of
 from padless.models.source import Source
 
 CARD = "README.md"
@@ -42,9 +44,13 @@ class Export:
                 f"Some weights are not finite in {self.dtype}, so no model was saved. Try --save-dtype fp32."
             )
         drop_blank_pair_head(model)
+        files = {name: content for name, content in self.files.items() if name != hub.ADAPTER_BASE}
+        config = json.loads(files["config.json"])
+        if getattr(model.config, "tie_word_embeddings", None) is False:  # Merging an adapter may have untied them.
+            files["config.json"] = _encoded(config | {"tie_word_embeddings": False})
         with staged_folder(folder) as staging:
             model.save_pretrained(staging)
-            hub.write_files(staging, self.files)
+            hub.write_files(staging, files)
 
     def save_adapter(self, adapted: Any, folder: Path) -> None:
         """With the tokenizer, by which PEFT's auto classes tell that the base must grow."""
@@ -57,20 +63,59 @@ class Export:
         return Export(self.dtype, self.files | {CARD: self.files.get(CARD, b"") + text.encode()})
 
 
-def plan_export(source: Source, model: Any, tokenizer: Tokenizer, stop_ids: list[int], dtype: Precision) -> Export:
-    is_pretraining = source.config.architectures == ["BertForPreTraining"]  # The masked model and its pair head.
-    config = {**source.config_json, **({} if is_pretraining else {"architectures": [type(model).__name__]})}
-    config.pop("quantization_config", None)
-    documents = {"config.json": config}
+def plan_export(
+    source: Source,
+    model: Any,
+    tokenizer: Tokenizer,
+    stop_ids: list[int],
+    dtype: Precision,
+    search: SearchOptions | None = None,
+) -> Export:
+    """The files beside the weights of a model that was trained to end on `stop_ids`, and translates by `search`."""
+    documents = {"config.json": _config(source, model, tokenizer, stop_ids)}
     if model.can_generate():
-        documents["generation_config.json"] = _generation(source, stop_ids)
-    if sides := tokenizer.rules().sides if tokenizer.task == "translation" else None:
-        usual = {"decoder_start_token_id": decoder_start(model, sides[1].after), "max_length": 512}
-        own = start_of_generation(source.config, tokenizer.stock, sides[1])
-        documents["generation_config.json"] = usual | documents["generation_config.json"] | own
-    files = hub.read_files(source.folder, hub.COMPANION_FILES)
-    files |= tokenizer.standalone_files() if source.options.tokenizer else tokenizer.files
-    return Export(dtype, files | {name: _encoded(text) for name, text in documents.items()}).in_precision(dtype)
+        documents[GENERATION_CONFIG] = _generation(source, model, tokenizer, stop_ids, search)
+    base = source.origin.options
+    if base.config or base.weights:
+        weights = base.weights and str(Path(base.weights).expanduser().absolute())
+        documents[hub.ADAPTER_BASE] = {"config": base.config or (), "weights": weights}
+    files = hub.read_files(source.origin.folder, hub.COMPANION_FILES)
+    files |= tokenizer.standalone_files()  # An adapter has no config.json to tell the tokenizer's class.
+    files |= {name: _encoded(document) for name, document in documents.items()}
+    note_forced_class(files)
+    return Export(dtype, files).in_precision(dtype)
+
+
+def _config(source: Source, model: Any, tokenizer: Tokenizer, stop_ids: list[int]) -> dict[str, Any]:
+    config = copy.deepcopy(source.config_json)
+    config.pop("quantization_config", None)
+    if source.config.architectures != ["BertForPreTraining"]:  # That is the masked model and its pair head.
+        config["architectures"] = [type(model).__name__]
+    if tokenizer.task == "causal" and tokenizer.stock.eos_token_id in stop_ids:
+        _set_eos(config, tokenizer.stock.eos_token_id)
+    return config
+
+
+def _set_eos(config: dict[str, Any], eos: int) -> None:
+    """Where a config holds a list of stops, the others stay."""
+    for part in (config, config.get("text_config", {})):
+        own = stops_in(part)
+        if eos not in own and (own or part is config):
+            part["eos_token_id"] = [eos, *own] if len(own) > 1 else eos
+
+
+def _generation(
+    source: Source, model: Any, tokenizer: Tokenizer, stop_ids: list[int], search: SearchOptions | None
+) -> dict[str, Any]:
+    settings = with_stops(source, stop_ids)
+    if tokenizer.task != "translation":
+        return settings
+    sides = tokenizer.rules().sides
+    assert sides
+    settings = {"decoder_start_token_id": decoder_start(model, sides[1].after)} | settings
+    if search:
+        settings = with_search(settings, search, settings_in(tokenizer.files)["max_length"], positions_of(model))
+    return settings | start_of_generation(source.config, tokenizer.stock, sides[1])
 
 
 def start_of_generation(config: Any, stock: Any, target: Side) -> dict[str, Any]:
@@ -113,19 +158,3 @@ def _has_same_rope(config: dict[str, Any], extended: dict[str, Any]) -> bool:
     except Exception:  # Config classes validate with exceptions of their own.
         return False
     return first == second
-
-
-def _generation(source: Source, stop_ids: list[int]) -> dict[str, Any]:
-    file = source.folder / "generation_config.json"
-    text = source.config.get_text_config()
-    settings = {key: getattr(text, key, None) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    if file.is_file():
-        try:
-            settings = json.loads(file.read_bytes())
-        except ValueError:
-            raise UserError(f"{file}: is not JSON. Mend or delete it.") from None
-    # A new model has learnt no other stop, and its config's may be an ordinary token of this tokenizer.
-    known = None if source.options.from_scratch else settings.get("eos_token_id")
-    stops = list(dict.fromkeys(stop_ids + ([known] if isinstance(known, int) else known or [])))
-    settings["eos_token_id"] = stops if len(stops) > 1 else stops[0]
-    return {key: value for key, value in settings.items() if value is not None and key != "_from_model_config"}

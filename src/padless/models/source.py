@@ -1,4 +1,4 @@
-"""A model for a task: by name, folder or preset."""
+"""A model for a task: by name, folder or preset, or as an adapter on one of those."""
 
 import copy
 import hashlib
@@ -14,9 +14,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from padless.config.options import ModelOptions, Precision
 from padless.encoding.tokenizer import Tokenizer, load_tokenizer
-from padless.errors import UserError, cause, suggestion, warn
+from padless.errors import UserError, cause, naming, suggestion, warn
 from padless.files import hub
 from padless.models.devices import DTYPES
+from padless.models.saved_adapters import SavedAdapter, read_adapter
 
 PRESETS = {file.parent.name: file.parent for file in sorted(Path(__file__).parent.glob("presets/*/config.json"))}
 _SAMPLE_BYTES = 2**20
@@ -46,7 +47,19 @@ class Source:
     config: Any
     config_json: dict[str, Any]  # As written, with keys that transformers would drop or rename.
     added_ids: Sequence[int] = ()  # Of the run's tokens that the model's own tokenizer lacks.
-    stored_rows: int | None = None  # Of the embedding in its files, where the config above has more.
+    stored_rows: int | None = None  # Of the embedding in its files, where the config above has another number.
+    adapter: SavedAdapter | None = None
+    base: "Source | None" = None  # The model under that adapter.
+
+    @property
+    def origin(self) -> "Source":
+        """The source whose files hold the weights: an adapter's base, or else this one."""
+        return self.base or self
+
+    def folder_with(self, *patterns: str) -> Path:
+        """The folder from which such files are taken: an adapter's own if it has any, else its base's."""
+        has_own = any(file.is_file() for pattern in patterns for file in self.folder.glob(pattern))
+        return self.folder if has_own else self.origin.folder
 
     @property
     def is_local(self) -> bool:
@@ -75,12 +88,15 @@ class Source:
     def digest(self) -> str:
         """Of the config and the weights: their revision on the Hub, or a sample of each file, as all would be slow."""
         found, files = hashlib.sha256(json.dumps(self.config_json, sort_keys=True).encode()), []
-        if self.options.weights:
+        if self.adapter:
+            found.update(json.dumps([self.origin.digest(), self.adapter.settings], sort_keys=True).encode())
+            files = [self.adapter.weights_file]
+        elif self.options.weights:
             files = [Path(self.options.weights).expanduser()]
         elif not self.options.from_scratch and not self.is_local:
             found.update(self.folder.name.encode())
         elif not self.options.from_scratch:
-            files = sorted([*self.folder.glob("*.safetensors"), *self.folder.glob("pytorch_model*.bin")])
+            files = _weight_files(self.folder)
         for file in files:
             with file.open("rb") as stream:
                 for eighth in range(8):
@@ -93,7 +109,7 @@ class Source:
         rows, own = self.config.get_text_config().vocab_size, tokenizer.vocabulary
         if not self.options.from_scratch and (self.options.tokenizer or tokenizer.is_extended):
             with suppress(UserError):  # The model may have no tokenizer of its own.
-                own = load_tokenizer(str(self.folder)).vocabulary
+                own = load_tokenizer(str(self.folder_with(*hub.TOKENIZER_FILES))).vocabulary
         if moved := sum(tokenizer.vocabulary.get(token) != number for token, number in own.items()):
             warn(f"{tokenizer.name} lacks, or gives other ids to, {moved:,} of the model's own tokens.")
         beyond = {token for token, number in tokenizer.vocabulary.items() if number >= rows}
@@ -111,13 +127,20 @@ class Source:
         return replace(self.grown(tokenizer.size), added_ids=added)
 
     def grown(self, size: int) -> "Source":
-        if size <= (rows := self.config.get_text_config().vocab_size):
+        return self.resized(max(size, self.config.get_text_config().vocab_size))
+
+    def resized(self, size: int) -> "Source":
+        """With so many rows in its embedding and its head."""
+        rows = self.config.get_text_config().vocab_size
+        if size == rows:
             return self
         written = copy.deepcopy(self.config_json)
         for part in (written, written.get("text_config", {})):
             part |= {name: size for name in _SIZES if part.get(name) == rows}
         written.get("text_config", written)["vocab_size"] = size
-        return replace(self, config=with_rows(self.config, size), config_json=written, stored_rows=rows)
+        return replace(
+            self, config=with_rows(self.config, size), config_json=written, stored_rows=self.stored_rows or rows
+        )
 
 
 def with_rows(config: Any, rows: int) -> Any:
@@ -134,6 +157,54 @@ def is_preset(name: str) -> bool:
 
 
 def open_source(options: ModelOptions, task: str) -> Source:
+    """The model that `options` name or, where they name an adapter, that adapter on its base."""
+    path = Path(options.name).expanduser()
+    if options.revision and (is_preset(options.name) or path.exists()):
+        raise UserError(f"--revision would do nothing: {options.name} is not on the Hugging Face Hub. Leave it out.")
+    is_other_file = path.suffix == ".ckpt" or (path.is_file() and path.name != hub.ADAPTER_CONFIG)
+    if not is_preset(options.name) and not is_other_file:
+        folder = hub.locate(options.name, options.revision)
+        if (folder / hub.ADAPTER_CONFIG).is_file():
+            return _open_adapter(options, task, folder)
+    return _open_model(options, task)
+
+
+def _open_adapter(options: ModelOptions, task: str, folder: Path) -> Source:
+    if options.from_scratch:
+        raise UserError(f"{options.name}: is an adapter, which needs its base's weights. Leave out --from-scratch.")
+    adapter = read_adapter(options.name, folder)
+    has_tokenizer = bool(hub.read_files(folder, hub.TOKENIZER_FILES))
+    name, revision = _base_of(adapter, folder)
+    of_base = replace(
+        options,
+        name=name,
+        revision=revision,
+        tokenizer=options.tokenizer or (str(folder) if has_tokenizer else None),
+        config=(*adapter.base_options.get("config", ()), *(options.config or ())) or None,
+        weights=options.weights or adapter.base_options.get("weights"),
+    )
+    with naming(f"{options.name}: its base, which base_model_name_or_path names in {hub.ADAPTER_CONFIG}"):
+        base = _open_model(of_base, task)
+    return Source(options, task, folder, base.config, base.config_json, adapter=adapter, base=base)
+
+
+def _base_of(adapter: SavedAdapter, folder: Path) -> tuple[str, str | None]:
+    """The name and revision of an adapter's base. Weights beside it come first, as in transformers."""
+    is_local = Path(adapter.name).expanduser().exists()
+    if is_local and (folder / "config.json").is_file() and _weight_files(folder):
+        return str(folder), None
+    name = adapter.settings.get("base_model_name_or_path")
+    if not name:
+        raise UserError(f"{folder / hub.ADAPTER_CONFIG}: names no base. Set its base_model_name_or_path.")
+    return str(name), adapter.settings.get("revision")
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    files = [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]
+    return sorted(file for file in files if file.name not in hub.ADAPTER_WEIGHTS)
+
+
+def _open_model(options: ModelOptions, task: str) -> Source:
     path, changes = Path(options.name).expanduser(), {}
     if is_preset(options.name):
         path, options = PRESETS[options.name], replace(options, from_scratch=not options.weights)
@@ -148,8 +219,6 @@ def open_source(options: ModelOptions, task: str) -> Source:
     file = path if path.is_file() else folder / "config.json"
     if not file.is_file():
         hint = f"Did you mean {path / 'model'}?" if (folder / "model").is_dir() else "Give --model a model's folder."
-        if (folder / "adapter_config.json").exists():
-            hint = "It is an adapter: give its merge, which a padless run keeps in `model` beside it."
         if (folder / "checkpoint.json").exists():
             hint = "It is a checkpoint: make a model of it with `padless export`, or fork with --from-checkpoint."
         raise UserError(f"{options.name}: holds no config.json. {hint}")

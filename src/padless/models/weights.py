@@ -3,21 +3,23 @@
 import copy
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers.integrations import hub_kernels
+from transformers import GenerationConfig
 
 from padless.config.options import Frozen
 from padless.errors import UserError, cause, warn
+from padless.files.hub import ADAPTER_CONFIG
+from padless.models.decoding import generation_settings
 from padless.models.devices import DTYPES
 from padless.models.encoders import is_of_pair_head, start_pair_head, with_pair_head
 from padless.models.flat import draw_weights, is_flat
+from padless.models.kernels import no_hub_kernels
 from padless.models.mindspore import read_weights
 from padless.models.rows import start_rows
 from padless.models.source import Source, auto_class, unsuited, with_rows
@@ -36,7 +38,10 @@ def load_model(
     pairs: bool = False,
     frozen: Frozen | None = None,
 ) -> Any:
-    """The stock model, seen to run. It is in fp32, unless it is to be `frozen` in less: then as its files hold it."""
+    """The stock model, seen to run, in fp32 and with any adapter of the source merged in.
+
+    One that is to be `frozen` under LoRA is the base alone and, if frozen in less than fp32, as its files hold it.
+    """
     config, options = _working_config(source, dropout), source.options
     with _building(source):
         with _blaming_the_config(source):
@@ -50,6 +55,10 @@ def load_model(
         fresh = start_pair_head(model, missing, wanted=pairs)
         if fresh and pairs and not options.from_scratch:
             warn(f"{options.name} has no {' and no '.join(fresh)}, so it gets fresh weights for that.")
+        if source.adapter and not frozen:
+            model = source.adapter.merge_into(model)
+        if source.adapter and model.can_generate():
+            model.generation_config = GenerationConfig(**generation_settings(source))
         with _blaming_the_config(source):
             try_out(model.to(device).eval(), options.name)
     return model
@@ -97,12 +106,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 @contextmanager
 def _building(source: Source) -> Iterator[None]:
     """Build a model without moving the caller's random generator, or fetching code that nobody asked for."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        if not source.options.trust_remote_code:
-            # On CUDA, RWKV, YOSO and MRA fetch a kernel as they are built, whatever `use_kernels` says.
-            refusal = ImportError("a kernel from the Hub is fetched only with --trust-remote-code")
-            stack.enter_context(mock.patch.object(hub_kernels, "get_kernel", side_effect=refusal))
+    with torch.random.fork_rng(devices=[]), nullcontext() if source.options.trust_remote_code else no_hub_kernels():
         yield
 
 
@@ -117,11 +121,21 @@ def _blaming_the_config(source: Source) -> Iterator[None]:
         raise UserError(f"{source.options.name}: the model does not run ({failure}). Check its config.") from None
 
 
+def has_dropout(config: Any) -> bool:
+    """Whether it holds a rate for --dropout to set."""
+    return any(_DROPOUT.search(name) for part in _parts(config) for name in vars(part))
+
+
+def _parts(config: Any) -> list[Any]:
+    """The config and those inside it, such as an encoder's and a decoder's."""
+    inner = (getattr(config, name, None) for name in config.sub_configs)
+    return [config, config.get_text_config(), *filter(None, inner)]
+
+
 def _working_config(source: Source, dropout: float | None) -> Any:
     """The config to train with. The saved model gets the source's own."""
     config = copy.deepcopy(source.config)
-    parts = (getattr(config, name, None) for name in config.sub_configs)  # Such as an encoder's and a decoder's.
-    for part in (config, config.get_text_config(), *filter(None, parts)):
+    for part in _parts(config):
         part.return_dict = True
         part._attn_implementation = part._experts_implementation = None  # Either may name a kernel on the Hub.
         for name in _EXTRA_OUTPUTS:
@@ -159,11 +173,15 @@ def _drawn(kind: Any, source: Source, config: Any) -> Any:
 
 def _pretrained(kind: Any, source: Source, config: Any, frozen: Frozen | None) -> tuple[Any, list[str]]:
     """And the names of the weights that it lacks, and may."""
-    options = source.options
+    origin = source.origin
+    options = origin.options
     name, remedy = options.weights or options.name, "Check the config"
-    place, settings = source.folder if source.is_local else name, {"revision": source.revision}
+    place: Path | str | None = origin.folder if origin.is_local else name
+    settings: dict[str, Any] = {"revision": origin.revision}
+    if (origin.folder / ADAPTER_CONFIG).exists():
+        settings["adapter_kwargs"] = {"subfolder": "nowhere"}  # Else transformers puts that adapter on by itself.
     if options.weights:
-        place, settings = None, {"state_dict": read_weights(Path(name).expanduser())}  # type: ignore[assignment, dict-item]
+        place, settings = None, {"state_dict": read_weights(Path(name).expanduser())}
         remedy = "Give --model its preset, and --model-config its sizes"
     try:
         model, report = kind.from_pretrained(
@@ -179,10 +197,8 @@ def _pretrained(kind: Any, source: Source, config: Any, frozen: Frozen | None) -
     except Exception as error:  # safetensors has exceptions of its own.
         if is_out_of_memory(error):
             raise
-        raise UserError(
-            f"{name}: the weights do not load ({cause(error)}). "
-            "Check the files or, to start from random weights, pass --from-scratch."
-        ) from None
+        remedy = "Check the files" if source.adapter else "Check the files or, for random weights, pass --from-scratch"
+        raise UserError(f"{name}: the weights do not load ({cause(error)}). {remedy}.") from None
     ours, unused = type(model).__name__, sorted(report["unexpected_keys"])
     missing = sorted(weight for weight in report["missing_keys"] if not is_of_pair_head(weight))
     if getattr(model, "is_quantized", False):

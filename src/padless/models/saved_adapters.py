@@ -1,0 +1,136 @@
+"""An adapter in a folder, as padless or PEFT saved it."""
+
+import json
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from padless.errors import UserError, cause
+from padless.files.hub import ADAPTER_BASE, ADAPTER_CONFIG, ADAPTER_WEIGHTS
+
+TASK_TYPES = {"causal": "CAUSAL_LM", "translation": "SEQ_2_SEQ_LM"}
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    name: str
+    weights_file: Path
+    settings: dict[str, Any]  # PEFT's config.
+    base_options: dict[str, Any]  # The --model-config and --weights that its base was loaded with.
+    shapes: dict[str, list[int]]  # Of its tensors.
+
+    @property
+    def rows(self) -> list[int]:
+        """The tokens whose rows of the embedding or the head it holds one by one."""
+        indices = self.settings.get("trainable_token_indices") or []
+        if isinstance(indices, dict):
+            return sorted({row for rows in indices.values() for row in rows})
+        return sorted(indices)
+
+    def adapts(self, tables: list[str]) -> bool:
+        """Whether it changes all the rows of any of these modules."""
+        return any(f".{table}." in name and "trainable_tokens" not in name for name in self.shapes for table in tables)
+
+    def vocab_size(self, tables: list[str], stored: int) -> int:
+        """The size to which its base's `tables`, of `stored` rows, were resized when it was trained."""
+        for name, shape in self.shapes.items():
+            for table in tables:
+                if name.endswith((f".{table}.weight", f".{table}.base_layer.weight", f".{table}.lora_B.weight")):
+                    return shape[0]
+                if name.endswith(f".{table}.lora_embedding_A"):
+                    return shape[1]
+        return max(stored, max(self.rows, default=0) + 1)
+
+    def why_not_trainable(self) -> str | None:
+        """What keeps it from being trained further and saved for the same base. None if nothing does."""
+        if self.settings["peft_type"] != "LORA":
+            return f"is of the type {self.settings['peft_type']}"
+        init = self.settings.get("init_lora_weights", True)
+        if init not in (True, False, "gaussian", "eva", "orthogonal"):
+            return f"changes its base as it is loaded, by {init}"
+        whole = [f".{module}." for module in self.settings.get("modules_to_save") or ()]
+        for name in self.shapes:
+            if not any(mark in name for mark in ("lora_", "trainable_tokens", *whole)):
+                return f"replaces its base's {name.removeprefix('base_model.model.')}"
+        return None
+
+    def merge_into(self, model: Any) -> Any:
+        """The stock model, with the adapter added to its weights."""
+        adapted = self._put_on(model)
+        try:
+            return merged(adapted).requires_grad_()
+        except (AttributeError, NotImplementedError, ValueError):
+            raise UserError(
+                f"{self.name}: PEFT cannot merge this {self.settings['peft_type']} adapter into its base. "
+                "Give a LoRA adapter, or a whole model."
+            ) from None
+
+    def take_weights(self, model: Any) -> dict[str, Tensor]:
+        """Its weights, by their names in an adapted model. Its single rows are written into `model` instead."""
+        from peft.tuners.trainable_tokens import TrainableTokensLayer
+
+        adapted = self._put_on(model)
+        for layer in model.modules():
+            if isinstance(layer, TrainableTokensLayer):
+                layer.merge()
+        named = model.named_parameters()
+        weights = {name: weight.detach() for name, weight in named if "lora_" in name or "modules_to_save" in name}
+        adapted.unload()
+        return weights
+
+    def _put_on(self, model: Any) -> Any:
+        from peft import PeftModel
+
+        try:
+            with warnings.catch_warnings(action="ignore"):  # Its advice is for those who call it.
+                folder = str(self.weights_file.parent)
+                return PeftModel.from_pretrained(model, folder, torch_device="cpu", strict_adapter_check="error")
+        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            raise UserError(
+                f"{self.name}: the adapter does not fit its base ({cause(error)}). Check base_model_name_or_path in "
+                f"its {ADAPTER_CONFIG}, and leave out any flag that changes the model's sizes."
+            ) from None
+
+
+def read_adapter(name: str, folder: Path) -> SavedAdapter:
+    """Its settings and the shapes of its weights."""
+    settings = _read_settings(folder / ADAPTER_CONFIG)
+    if "peft_type" not in settings:
+        raise UserError(f"{folder / ADAPTER_CONFIG}: names no peft_type. Give --model an adapter that PEFT saved.")
+    files = [folder / file for file in ADAPTER_WEIGHTS if (folder / file).is_file()]
+    if not files:
+        raise UserError(f"{name}: holds no {ADAPTER_WEIGHTS[0]}. Copy the whole of the adapter's folder.")
+    base_options = _read_settings(folder / ADAPTER_BASE) if (folder / ADAPTER_BASE).is_file() else {}
+    return SavedAdapter(name, files[0], settings, base_options, _read_shapes(files[0]))
+
+
+def merged(adapted: Any) -> Any:
+    """The stock model under PEFT's wrapper, with the adapter added to its weights."""
+    model = adapted.get_base_model()
+    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+        if hasattr(table, "lora_A"):  # PEFT would add its change to a tied table too.
+            table.base_layer.weight = nn.Parameter(table.base_layer.weight.detach().clone())
+    with warnings.catch_warnings(action="ignore"):
+        return adapted.merge_and_unload()
+
+
+def _read_settings(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (TypeError, ValueError):
+        raise UserError(f"{file}: is not a JSON object. Restore it.") from None
+
+
+def _read_shapes(file: Path) -> dict[str, list[int]]:
+    try:
+        if file.suffix == ".safetensors":
+            with safe_open(file, "pt") as tensors:
+                return {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
+        return {name: list(tensor.shape) for name, tensor in torch.load(file, "meta", weights_only=True).items()}
+    except Exception:  # Each format has exceptions of its own, and torch's advise to unpickle.
+        raise UserError(f"{file}: is damaged, or holds more than tensors. Restore it.") from None
