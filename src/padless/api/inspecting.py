@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from padless.api.outlines import last_step
+from padless.api.settling import check_training
 from padless.api.sources import find_model, max_length_of
 from padless.api.stores import Stores
 from padless.api.supplies import Stored, supply
@@ -37,6 +38,7 @@ def inspect(config: InspectConfig) -> Inspection:
     store = store_folder(datas[0].paths[0], cache)
     if store and "--task" not in config.given:
         config = replace(config, task=read_manifest(store).task)  # type: ignore[arg-type]
+    check_training(config, cache)
     if config.model.name:
         source, tokenizer = find_model(config.model, config.task, cache, config.data, datas, training_use(config))
         max_length = max_length_of(source, config.plan.max_length)

@@ -4,6 +4,7 @@ import shutil
 from dataclasses import dataclass, replace
 from typing import Any
 
+from padless.api.settling import check_training, with_model_defaults
 from padless.api.sources import find_model, max_length_of
 from padless.api.stores import Stores
 from padless.api.supplies import Stored, Streamed, supply
@@ -49,8 +50,12 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
         config = inherit(config, start.about.definition, fork=True, but=start.about.definition.fitted)
     fitted = left_to_fit(config)
 
+    if not earlier:
+        check_training(config, cache)
     datas = config.sources or [config.data]
     source, tokenizer = find_model(config.model, config.task, cache, config.data, datas, training_use(config))
+    if not earlier:
+        config = with_model_defaults(config, source)
     if config.lora.rank and source.options.from_scratch:
         raise UserError(
             f"{config.model.name} starts from random weights, which LoRA would freeze. Leave out --lora-rank."

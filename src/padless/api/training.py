@@ -83,7 +83,8 @@ def _train(config: TrainConfig) -> Generator[Any]:
         batches = failing_together(feed, ranks, is_stream=config.plan.stream)
         seen = {name: data.also_trained(held) for name, held in data.held_out.items()}
         base = config.model.name if is_url(config.model.name) else ours.source.address
-        lora = {"base": base, "rows": built.adapter.rows} if built.adapter else None
+        adapter = built.adapter
+        lora = {"base": base, "rows": adapter.rows, "settings": adapter.settings} if adapter else None
         machine = chosen(made.machine, ranks, device)
         about = checkpoints.Checkpoint(definition, machine, progress, 0, {}, ours.stores.pins(), lora)
         run = Run(

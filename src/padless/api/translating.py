@@ -12,6 +12,7 @@ from padless.errors import UserError, warn
 from padless.evaluation.translating import Translator
 from padless.files.inputs import SCORING, expand
 from padless.files.paths import cache_folder
+from padless.models.decoding import saved_search
 from padless.models.devices import choose_device
 from padless.models.layers import positions_of
 from padless.models.weights import load_model
@@ -33,8 +34,9 @@ def translations(config: TranslateConfig, *, one_by_one: bool = False) -> Iterat
         )
     model = load_model(source, choose_device(config.device)).eval()
     max_length = max_length_of(source, config.max_length or settings_in(tokenizer.files).get("max_length"))
-    translator = Translator(tokenizer, config.search, max_length, positions_of(model))
-    remedy = "--length-factor" if config.search.length_factor is not None else "--max-length"
+    search = saved_search(source, config.search, config.given)
+    translator = Translator(tokenizer, search, max_length, positions_of(model))
+    remedy = "--length-factor" if search.length_factor is not None else "--max-length"
     for file in inputs:
         records = Reader(options, ()).records(file, as_lines=True)
         lines = enumerate(sys.stdin, 1) if one_by_one else ((record.line, str(record.content)) for record in records)

@@ -45,7 +45,9 @@ def run_train(config: TrainConfig) -> list[Evaluated]:
 
 def run_export(config: ExportConfig) -> None:
     done, out = api.export(config), open_folder(config.out, Path())
-    if isinstance(done, int):
+    if done is None:
+        print(harmless(f"The adapter, merged into its base, is in {out}"))
+    elif isinstance(done, int):
         kind = "adapter" if config.adapter else "model"
         many, what = len(config.folders), kind if config.which == "model" else f"{config.which} {kind}, as"
         print(harmless(f"The {what} of step {done}{f', averaged over {many} checkpoints,' * (many > 1)} is in {out}"))

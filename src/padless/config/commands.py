@@ -134,10 +134,10 @@ class CompletionConfig(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class ExportConfig(Section):
-    """Turn a checkpoint into a stock model, or a store into Parquet."""
+    """Turn a checkpoint or an adapter into a stock model, or a store into Parquet."""
 
     folders: tuple[str, ...] = option(
-        "a checkpoint such as run/checkpoints/step-100, several to average, or a store", flag="FOLDER"
+        "a checkpoint such as run/checkpoints/step-100, several to average, an adapter, or a store", flag="FOLDER"
     )
     out: str = option("a new folder or URL for the model, or a new .parquet file")
     max_length: int | None = option("of a store: split or cut longer examples (default: none)", None, least=3)
@@ -209,6 +209,7 @@ class EvalConfig(VerifyConfig):
 
     data: DataOptions
     search: SearchOptions = SearchOptions()
+    given: frozenset[str] = field(default=frozenset(), compare=False)  # As in training.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -228,6 +229,7 @@ class TranslateConfig(Section):
     search: SearchOptions = SearchOptions()
     device: Literal["cpu", "cuda", "mps"] | None = option("(default: the fastest present)", None)
     cache_dir: str | None = option(CACHE_HELP, None)
+    given: frozenset[str] = field(default=frozenset(), compare=False)  # As in training.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -237,8 +239,8 @@ class GenerateConfig(Section):
     model: ModelOptions
     prompt: str | None = option("(default: each line of standard input)", None)
     chat: bool | None = option("send the prompt as a user's turn (default: if there is a chat template)", None)
-    max_new_tokens: int = option("most tokens to write", 256, least=1)
-    temperature: float = option("of the sampling; 0 turns it off", 0.0, least=0)
+    max_new_tokens: int | None = option("most tokens to write (default: the model's limit, or 256)", None, least=1)
+    temperature: float | None = option("of the sampling; 0 turns it off (default: as the model says)", None, least=0)
     seed: int = option("of the sampling", 0, least=0, below=2**63)
     device: Literal["cpu", "cuda", "mps"] | None = option("(default: the fastest present)", None)
     cache_dir: str | None = option(CACHE_HELP, None)

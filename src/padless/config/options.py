@@ -45,7 +45,7 @@ MAX_LENGTH_HELP = "most ids in a piece, or in a side of a pair (default: 8192; m
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(Section):
     name: str = option(
-        "a name on the Hugging Face Hub, a folder, a URL, a config.json, or a preset such as bert-base",
+        "a name on the Hugging Face Hub, a folder, a URL, a PEFT adapter, a config.json, or a preset such as bert-base",
         flag="--model",
         names_input=True,
     )
@@ -300,7 +300,13 @@ class HeldOutOptions(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class SearchOptions(Section):
-    beam_size: int = option("1 is greedy", 4, least=1, free=True, also=("num-beams",))
+    beam_size: int = option(
+        "1 is greedy; a model's saved search settings come before these defaults",
+        4,
+        least=1,
+        free=True,
+        also=("num-beams",),
+    )
     length_penalty: float = option(
         "a hypothesis's log-probability is divided by its length to this power",
         1.0,

@@ -155,7 +155,8 @@ class Tokenizer:
         if chosen is not None and chosen not in self.vocabulary:
             hint = suggestion(chosen, self.stock.get_added_vocab())
             raise UserError(f"--document-end {chosen} is not a token of {self.name}. Name one that is.{hint}")
-        for token in (chosen, *_END_OF_TEXT, self.stock.eos_token, self.stock.sep_token):
+        trained = self.stock.special_tokens_map.get("document_end_token")  # Saved by a run.
+        for token in (chosen, trained, *_END_OF_TEXT, self.stock.eos_token, self.stock.sep_token):
             if token in self.vocabulary:
                 return self.vocabulary[token]
         raise UserError(f"{self.name}: the tokenizer has no end-of-text token. Name one with --document-end.")

@@ -14,10 +14,8 @@ from padless.encoding.pairs import PairEncoder
 from padless.encoding.sides import joined, settings_in
 from padless.encoding.tokenizer import Tokenizer
 from padless.evaluation.text_scores import ScoringFailed as ScoringFailed
+from padless.models.decoding import length_limit
 from padless.models.export import start_of_generation
-
-LENGTH_FACTOR = 3  # Unless one is given, it only raises the limit of a long source.
-SPARE_TOKENS = 5  # Beside the factor, which would cut the translation of a single word short.
 
 
 @dataclass(frozen=True)
@@ -85,12 +83,7 @@ class Translator:
         return batches
 
     def _limit(self, source: list[int]) -> int:
-        """The most tokens of a translation, with the decoder's start token."""
-        if self._search.length_factor is None:
-            limit = max(1 + self._max_length, LENGTH_FACTOR * len(source) + SPARE_TOKENS)
-        else:
-            limit = math.ceil(self._search.length_factor * len(source)) + SPARE_TOKENS
-        return min(limit, self._positions or limit)
+        return length_limit(self._search, len(source), self._max_length, self._positions)
 
     @torch.no_grad()
     def _generate(self, model: Any, sources: list[list[int]]) -> list[Translation]:

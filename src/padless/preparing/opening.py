@@ -14,6 +14,7 @@ from padless.files.inputs import TRAINING, Use
 from padless.files.urls import place_of
 from padless.preparing.held_out import check_apart
 from padless.preparing.prepare import ENCODING_RULES, STORES, cached, planned, raw_inputs, settings_of
+from padless.preparing.served import is_served_form
 from padless.store.copies import store_folder
 from padless.store.manifest import SHARDS, TOKENIZER
 from padless.store.store import Store
@@ -83,7 +84,7 @@ def _fitting(store: Store, options: DataOptions, tokenizer: Tokenizer) -> Store:
             f"{store.folder}: was prepared with a tokenizer whose vocabulary differs from that of {tokenizer.name}. "
             "Prepare it again with this one."
         )
-    if store.ledger.chats and key["chat template"] != ours["chat template"]:
+    if store.ledger.chats and key["chat template"] != ours["chat template"] and not is_served_form(tokenizer, store):
         raise UserError(
             f"{store.folder}: was prepared with another chat template than that of {tokenizer.name}. Prepare it again, "
             f"or train and save with its own: --tokenizer {shlex.quote(str(store.folder / TOKENIZER))}"

@@ -21,6 +21,7 @@ from padless.files.inputs import MARKER, Input, Use, expand
 from padless.files.paths import cache_folder, is_vacant
 from padless.files.ranks import rank, world_size
 from padless.files.urls import place_of
+from padless.preparing import unused
 from padless.preparing.batches import BatchEncoder
 from padless.preparing.build import build_shards
 from padless.preparing.groups import SHARD_FILE, Group, digest, make_groups, transform_digest
@@ -75,7 +76,9 @@ def prepare_as_told(config: PrepareConfig, given: Sequence[Input] = ()) -> tuple
     """A store for a URL is made in this host's cache, and then uploaded."""
     cache, options = cache_folder(config.cache_dir), config.data
     name = config.tokenizer and fetched(config.tokenizer, cache)
+    unused.refuse(unused.of_other_tasks(options, config.task))
     if config.task == "translation":
+        unused.refuse(unused.of_vocabulary(options, config.tokenizer, cache))
         name = vocabulary_for(name, [options], cache, given)
     tokenizer = tokenizer_for(name or "", options, config.task, trust_remote_code=config.trust_remote_code)
     out = open_folder(config.out, cache)

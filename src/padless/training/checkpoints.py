@@ -51,7 +51,7 @@ class Checkpoint:
     metrics_bytes: int
     checksums: dict[str, str]
     stores: dict[str, Any]  # The run's pins, as in its summary.
-    lora: dict[str, Any] | None = None  # The `rows` that are trained, and the `base` that has the frozen weights.
+    lora: dict[str, Any] | None = None  # The `rows` that are trained, the `base` under them, and PEFT's `settings`.
 
 
 def name_of(step: int) -> str:
