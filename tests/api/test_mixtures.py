@@ -153,10 +153,9 @@ def test_what_a_stream_cannot_do_is_refused(llama, cli):
     assert "--eval-fraction needs a store" in cli.fails(*command, "--steps", 1, "--eval-fraction", 0.5)
 
 
-def test_one_epoch_by_default_sets_read_as_their_source_and_a_shared_file_pointed_out(llama, caplog):
+def test_one_epoch_by_default_and_sets_are_read_as_their_source(llama):
     words = {"data": jsonl("w.jsonl", [{"w": word} for word in WORDS]), "templates": {"prompt": "{w}", "answer": "{w}"}}
     sources = [{"name": "w", **words}, {"name": "v", "eval_fraction": 0.2, **words}]
     sets = {"w": "w.jsonl", "other": jsonl("a.jsonl", A)}
     trained = padless.train(model=llama, sources=sources, eval_data=sets, out="run", step_tokens=999)
     assert (trained.evaluations[-1]["step"], trained.evaluations[-1]["sets"].keys()) == (1, {"v", "w", "other"})
-    assert "w reads a file of v" in caplog.text

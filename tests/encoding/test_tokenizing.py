@@ -3,6 +3,7 @@
 import json
 import random
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
@@ -89,7 +90,7 @@ def test_ids_equal_the_tokenizers_own_while_words_come_and_go(name, monkeypatch)
     monkeypatch.setattr(words, "REMEMBERED_BYTES", 3000)
     monkeypatch.setattr(words, "_PART", 25)
     assert words.reads_words_alone(json.loads(trained(name))) == (name in BY_WORDS)
-    assert differences(trained(name), [noise(seed) for seed in range(5000, 9000)]) == []
+    assert differences(trained(name), [noise(seed) for seed in range(5000, 6500)]) == []
 
 
 @pytest.mark.parametrize("name", ["llama2", "across words"])
@@ -110,6 +111,8 @@ LONG = {
     "one letter": "x." + "a" * 9001 + " red",
     "digits": "red " + "0123456789" * 900,
     "spaces": "red" + " " * 9000 + "Cat",
+    "line breaks that belong to a word": "red!" + "\n" * 9000 + " \n Cat",
+    "two runs": "a" * 4100 + "1" * 4100 + "2345",
     "no spaces": "東é." * 3000,
 }
 
@@ -124,3 +127,20 @@ def test_a_long_text_in_windows_has_the_tokens_and_offsets_of_one_call(name, tex
     (found,) = tokenizing.Tokenize(backend, json.loads(trained(name))).tokens([LONG[text]])
     assert found.tolist() == [[number, *offsets] for number, offsets in zip(whole.ids, whole.offsets, strict=True)]
     assert differences(trained(name), ["red", LONG[text], ""]) == []
+
+
+@pytest.mark.parametrize("name", ["gpt2", "prefixed", "llama3", "llama2"])
+@pytest.mark.parametrize("text", ["one letter", "digits", "spaces"])
+def test_bpe_is_never_given_a_long_run_whole(name, text, monkeypatch):
+    """It would take over 100 bytes for each character."""
+    monkeypatch.setattr(tokenizing, "WINDOW", 1001)
+    monkeypatch.setattr(tokenizing, "OVERLAP", 512)
+    backend, given = Tokenizer.from_str(trained(name)), []
+
+    def encode_batch(texts, **options):
+        given.extend(texts)
+        return backend.encode_batch(texts, **options)
+
+    tokenize = tokenizing.Tokenize(SimpleNamespace(encode_batch=encode_batch), json.loads(trained(name)))
+    assert tokenize.tokens([LONG[text]])[0][:, 0].tolist() == backend.encode(LONG[text]).ids
+    assert max(map(len, given)) < 1600

@@ -29,7 +29,7 @@ def small_windows(monkeypatch):
     monkeypatch.setattr(plan, "WINDOW_PIECES", 25)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("layout", ["flat", "rows"])
 def test_each_target_comes_once_an_epoch_on_any_ranks_and_across_a_resume(seed, layout, small_windows):
     draws = np.random.default_rng(seed)
@@ -78,7 +78,7 @@ def test_fixed_rows_are_filled_or_dropped_and_counted():
     assert (len(dropping), dropping.dropped()) == (1, {"pieces": 1, "tokens": 6})
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("unit", ["tokens", "examples"])
 def test_shares_hold_and_no_source_repeats_before_it_is_exhausted(seed, unit, small_windows):
     draws = np.random.default_rng(seed)

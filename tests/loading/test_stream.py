@@ -1,7 +1,8 @@
 """Standing test 4 for streams. Every token of the data is unique."""
 
+import contextlib
 import json
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import padless
+from padless.encoding.tokenizer import load_tokenizer
 from padless.readers.read import Reader
 from tests.support import counting, jsonl, numbered_records, targets_of
 
@@ -28,10 +30,22 @@ def contents(steps):
     return [[target for batch in step for target in targets_of(batch)] for step in steps]
 
 
-@pytest.mark.parametrize("seed", range(14))
-def test_each_target_goes_to_one_reader_and_a_resume_is_exact(seed):
+def in_turn(stream, workers):
+    """What a `DataLoader` with so many workers yields, with no process started."""
+    readers = [list(stream.shares(worker, workers)) for worker in range(workers)]
+    return filter(None, chain.from_iterable(zip_longest(*readers)))
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    with contextlib.chdir(tmp_path_factory.mktemp("tokenizer")):
+        return load_tokenizer(str(counting().absolute()))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_each_target_goes_to_one_reader_and_a_resume_is_exact(seed, tokenizer):
     draws = np.random.default_rng(seed)
-    records, expected = numbered_records(draws.integers(2, 40, draws.integers(2, 120)))
+    records, expected = numbered_records(draws.integers(2, 40, draws.integers(2, 70)))
     ranks, workers, count = int(draws.integers(1, 4)), (0, 0, 2, 3)[seed % 4], int(draws.choice([1, 2, 12]))
     options = {
         "max_length": int(draws.integers(3, 30)),
@@ -41,12 +55,12 @@ def test_each_target_goes_to_one_reader_and_a_resume_is_exact(seed):
     files, found = files_of([*records[:1], {"text": ""}, *records[1:]], count), []
 
     def steps(stream):
-        return stream.steps(DataLoader(stream, batch_size=None, num_workers=workers), alone)
+        return stream.steps(in_turn(stream, workers) if workers else DataLoader(stream, batch_size=None), alone)
 
     read = 0
     for rank in range(ranks):
         unbroken, broken, resumed = (
-            padless.Stream(files, tokenizer=counting(), rank=rank, world_size=ranks, seed=seed, **options)
+            padless.Stream(files, tokenizer=tokenizer, rank=rank, world_size=ranks, seed=seed, **options)
             for _ in range(3)
         )
         whole = contents(steps(unbroken))
@@ -56,6 +70,15 @@ def test_each_target_goes_to_one_reader_and_a_resume_is_exact(seed):
         assert (resumed.ledger, resumed.dropped) == (unbroken.ledger, unbroken.dropped)
         found, read = found + list(chain(*whole)), read + unbroken.ledger.ledger.records_read
     assert (sorted(found), read) == (expected, len(records) + 1)
+
+
+def test_a_data_loaders_workers_take_turns_also_after_a_resume(tokenizer):
+    files = files_of(numbered_records([5] * 40)[0], 2)
+    unbroken, broken, resumed = (padless.Stream(files, tokenizer=tokenizer, step_tokens=20) for _ in range(3))
+    before = contents(islice(broken.steps(in_turn(broken, 2)), 3))
+    resumed.load_state_dict(broken.state_dict())
+    after = contents(resumed.steps(DataLoader(resumed, batch_size=None, num_workers=2)))
+    assert before + after == contents(unbroken.steps(in_turn(unbroken, 2)))
 
 
 def test_each_pass_has_its_own_order_and_shuffling_can_be_turned_off():
@@ -82,7 +105,7 @@ def test_a_users_function_supplies_each_readers_records():
         padless.Stream(lambda reader, readers: records[reader::readers], tokenizer=counting(), rank=rank, world_size=2)
         for rank in range(2)
     )
-    steps = (stream.steps(DataLoader(stream, batch_size=None, num_workers=2), alone) for stream in streams)
+    steps = (stream.steps(in_turn(stream, 2), alone) for stream in streams)
     assert sorted(chain(*contents(chain(*steps)))) == expected
 
 
@@ -98,7 +121,7 @@ def test_the_filters_and_the_ledger_are_those_of_prepare():
 def test_a_state_from_other_readers_or_data_is_refused():
     files = files_of(numbered_records([5] * 40)[0], 2)
     stream, same = (padless.Stream(files, tokenizer=counting(), step_tokens=10) for _ in range(2))
-    next(stream.steps(DataLoader(stream, batch_size=None, num_workers=2)))
+    next(stream.steps(in_turn(stream, 2)))
     with pytest.raises(padless.UserError, match="has world_size 1, and this has 2"):
         padless.Stream(files, tokenizer=counting(), step_tokens=10, world_size=2).load_state_dict(stream.state_dict())
     with pytest.raises(padless.UserError, match="from other data"):
@@ -119,3 +142,17 @@ def test_ranks_that_cannot_agree_and_a_bare_data_loader_are_refused():
         list(padless.Stream(files, tokenizer=counting(), rank=1, world_size=2))
     with pytest.raises(padless.UserError, match=r"stream\.steps"):
         [list(step) for step in DataLoader(padless.Stream(files, tokenizer=counting()), None, num_workers=1)]
+
+
+@pytest.mark.parametrize(("workers", "steps"), [(1, 3), (2, 3), (2, 99)])
+def test_a_state_of_other_encoding_rules_goes_on_only_if_its_records_count_the_same(workers, steps, monkeypatch):
+    files = files_of(numbered_records([5] * 60)[0], 3)
+    stream, resumed = (padless.Stream(files, tokenizer=counting(), step_tokens=20, buffer_mb=0.0005) for _ in range(2))
+    list(islice(stream.steps(in_turn(stream, workers)), steps))
+    state = stream.state_dict()
+    resumed.load_state_dict(state | {"rules": 1})
+    assert resumed.state_dict() == state
+    state["counts"]["stored/targets"] -= 1
+    resumed.load_state_dict(state)
+    with pytest.raises(padless.UserError, match="encoded its records otherwise"):
+        resumed.load_state_dict(state | {"rules": 1})

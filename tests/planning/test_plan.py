@@ -105,12 +105,6 @@ def test_the_order_is_the_documented_hash_worked_in_plain_integers():
     assert Plan(Selection(Documents([5] * 20, 6), Causal(5)), 100, seed=7).step(1).examples.tolist() == expected
 
 
-def test_the_hold_out_and_the_rest_share_no_example():
-    source = Documents([5] * 100, 30)
-    kept, held = (Plan(Selection(source, Causal(5), hold_out=0.07, held=side), 999, 0).step(0) for side in (0, 1))
-    assert (len(held), sorted([*kept.examples, *held.examples])) == (7, list(range(100)))
-
-
 @pytest.mark.parametrize(
     ("layout", "expected"),
     [

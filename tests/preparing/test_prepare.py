@@ -152,7 +152,7 @@ def test_a_damaged_or_newer_store_says_so(cli, prepare):
     assert f"{shard}: is missing or damaged" in cli.fails("show", "store", "--json")
     prepare("a.jsonl")
     assert len(shown(cli)) == 1
-    manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 2'))
+    manifest.write_text(manifest.read_text().replace('"format": 2', '"format": 3'))
     assert "Upgrade padless" in cli.fails("show", "store")
 
 

@@ -5,15 +5,16 @@ from pathlib import Path
 
 from padless.api.outlines import last_step
 from padless.api.settling import check_training
-from padless.api.sources import find_model, max_length_of
+from padless.api.sources import find_model
 from padless.api.stores import Stores
 from padless.api.supplies import Stored, supply
-from padless.config import defaults
 from padless.config.commands import InspectConfig
 from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError, warn
 from padless.files.folders import fetched, open_folder
 from padless.files.paths import cache_folder
+from padless.models.layers import positions_of
+from padless.models.weights import empty_model
 from padless.planning.costs import Costs, costs
 from padless.preparing.held_out import training_use
 from padless.preparing.pair_vocabulary import vocabulary_for
@@ -41,18 +42,18 @@ def inspect(config: InspectConfig) -> Inspection:
     check_training(config, cache)
     if config.model.name:
         source, tokenizer = find_model(config.model, config.task, cache, config.data, datas, training_use(config))
-        max_length = max_length_of(source, config.plan.max_length)
+        positions = positions_of(empty_model(source))
     else:
         tokenizer = _tokenizer(config, store, cache)
-        max_length = defaults.max_length(config.plan.max_length, None, config.task)
+        positions = None
     out = open_folder(config.out, cache) if config.out else None
-    data = supply(config, Stores(config, tokenizer, out, {}), max_length)
+    data = supply(config, Stores(config, tokenizer, out, {}), positions)
     assert isinstance(data, Stored)
     if (steps := last_step(data, config.skip_steps)) < 1:
         raise UserError(f"--skip-steps {config.skip_steps} leaves no step. Lower it, or raise --epochs.")
     numbers, pairs = range(config.skip_steps, config.skip_steps + steps), config.task == "translation"
     return Inspection(
-        tokenizer, data, steps, costs(data.plan.step, numbers, config.padded_batch, max_length, pairs=pairs)
+        tokenizer, data, steps, costs(data.plan.step, numbers, config.padded_batch, data.max_length, pairs=pairs)
     )
 
 

@@ -1,10 +1,10 @@
 """A run's data: stores, mixed and planned, or a stream. The two kinds answer the same calls."""
 
+import shlex
 from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import asdict, replace
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass, replace
 from functools import partial
-from itertools import permutations
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from padless.api.scoring import HELD_OUT
 from padless.api.stores import Stores
 from padless.config import defaults
 from padless.config.commands import TrainConfig
-from padless.config.options import DataOptions, PlanOptions, SourceOptions
+from padless.config.options import DataOptions, MaskingOptions, PlanOptions, SourceOptions
 from padless.config.tree import as_keywords
 from padless.encoding.encoder import PLAIN_CHATS
 from padless.encoding.sides import writes_languages
@@ -21,68 +21,72 @@ from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError, naming, warn
 from padless.files.paths import cache_folder
 from padless.loading.feed import Feed
+from padless.loading.states import EncodedOtherwise
 from padless.loading.steps import Step
 from padless.loading.stream import BUFFER_MB, Stream, StreamFeed
-from padless.planning.account import Data, check_pairs, overlap, select
+from padless.planning.account import Data, check_pairs, max_length_for, overlap, select
+from padless.planning.hold_out import HoldOut, Untrained
 from padless.planning.micro import Layout, deal, imbalance
 from padless.planning.mixture import Mixture, MixturePlan, Part, epochs_by_label
 from padless.planning.plan import Plan
 from padless.preparing.opening import alike
+from padless.preparing.prepare import demonstrated_within
 from padless.store.copies import store_folder
 from padless.store.manifest import Ledger
+from padless.store.store import Store
+from padless.training.checkpoints import name_of
 from padless.training.loop import Progress
 from padless.training.ranks import Ranks
 
 TOLERATED_IMBALANCE = 1.1
 
 
+@dataclass(frozen=True)
+class _Opened:
+    """A store of training data, with its source if it is one of a mixture."""
+
+    source: SourceOptions | None
+    store: Store
+    hold_out: HoldOut
+
+    @property
+    def identity(self) -> list[Any]:
+        """What decides its split, beside its digest and its number of examples."""
+        return [self.store.ledger.repeats] if self.hold_out.share and self.store.ledger.repeats else []
+
+
 class Stored:
-    def __init__(self, config: TrainConfig, stores: Stores, max_length: int) -> None:
+    def __init__(self, config: TrainConfig, stores: Stores, positions: int | None) -> None:
+        opened = [_open_source(config, source, stores, positions) for source in config.sources or [None]]
+        self.eval_options = config.data if config.sources else alike(opened[0].store, config.data)
+        sets, self.files = _open_sets(config, stores, self.eval_options, positions)
+        every_store = [*(one.store for one in opened), *sets.values()]
+        self.max_length = max_length_for(every_store, config.plan.max_length, positions)
         self.held_out: dict[str, Data] = {}
-        self.files: dict[str, DataOptions] = {}  # Of the held-out sets that are read from files.
-        parts = []
-        for source in config.sources or [None]:
-            with naming(f"Source {source.name}") if source else nullcontext():
-                parts.append(self._part(config, source, stores, max_length))
+        untrained = Untrained.of([one.hold_out for one in opened])
+        parts = [self._part(config, one, untrained) for one in opened]
+        _add_sets(self.held_out, sets, self.max_length, config.masking)
         self.mixture, unit = Mixture(parts), config.plan.shares_of
-        for one, other in permutations(parts, 2):
-            if one.name in self.held_out and {*one.data.store.manifest.files} & {*other.data.store.manifest.files}:
-                warn(f"{other.name} reads a file of {one.name}, and may train what that holds out. Use --eval-data.")
         self.ledgers, self.longest = [part.data.store.ledger for part in parts], self.mixture.longest
         self.stop_ids = list(dict.fromkeys(stop for part in parts for stop in part.data.store.manifest.stop_ids))
-        self.eval_options = config.data if config.sources else alike(parts[0].data.store, config.data)
         self.digest = [
-            [part.data.store.manifest.digest, part.share, part.repeats, part.data.selection.tally.examples]
-            for part in parts
+            [one.store.manifest.digest, part.share, part.repeats, part.data.selection.tally.examples, *one.identity]
+            for one, part in zip(opened, parts, strict=True)
         ]
-        self.options = _planned(config, max_length, self.ledgers, self.mixture.tokens(unit), self.mixture.largest)
+        self.options = _planned(config, self.max_length, self.ledgers, self.mixture.tokens(unit), self.mixture.largest)
         self.plan: Plan | MixturePlan = self.mixture.plan(self.options, config.seed)
         self.epoch_steps, self.step_tokens = self.plan.epoch_steps, self.plan.step_tokens
 
-    def _part(self, config: TrainConfig, source: SourceOptions | None, stores: Stores, max_length: int) -> Part:
-        options: DataOptions = source or config.data
-        framing = (
-            "add_tokens",
-            "source_prefix",
-            *("source_lang", "target_lang") * writes_languages(stores.tokenizer.stock),
-        )
-        if name := next((name for name in framing if getattr(options, name) != getattr(config.data, name)), None):
-            raise UserError(
-                f"{name} is saved with the model, so is one for all sources. Set it under `data`, or write tags into "
-                "the text."
-            )
-        fraction = config.eval.fraction if source is None or source.eval_fraction is None else source.eval_fraction
-        if options.demonstrations and fraction:
-            options = replace(options, hold_out=fraction)
-        store = stores.open(f"training/{source.name}" if source else "training", options)
-        if fraction or store.hold_out:
-            self.held_out[source.name if source else HELD_OUT] = select(
-                store, max_length, config.masking, hold_out=fraction, held=True
-            )
-        data = select(store, max_length, config.masking, config.seed, hold_out=fraction)
-        return (
-            Part(data, source.name, source.label or source.name, source.share, source.repeats) if source else Part(data)
-        )
+    def _part(self, config: TrainConfig, opened: _Opened, untrained: Untrained) -> Part:
+        source, share = opened.source, opened.hold_out.share
+        selected = partial(select, opened.store, self.max_length, config.masking, hold_out=share)
+        with _naming_source(source):
+            if share:
+                self.held_out[source.name if source else HELD_OUT] = selected(held=True)
+            data = selected(seed=config.seed, untrained=untrained)
+        if source is None:
+            return Part(data)
+        return Part(data, source.name, source.label or source.name, source.share, source.repeats)
 
     def feed(
         self, numbers: range, _: Progress, layout: Layout, device: torch.device, ranks: Ranks, watch: Callable[[], None]
@@ -111,7 +115,7 @@ class Stored:
 
 
 class Streamed:
-    def __init__(self, config: TrainConfig, stores: Stores, max_length: int) -> None:
+    def __init__(self, config: TrainConfig, stores: Stores, positions: int | None) -> None:
         for flag, given in (
             ("--sources", config.sources),
             ("--eval-fraction", config.eval.fraction),
@@ -121,20 +125,27 @@ class Streamed:
             if given:
                 raise UserError(f"{flag} needs a store, and --stream makes none. Leave one of them out.")
         settings = {name: value for name, value in as_keywords(config.data).items() if name != "chat_template"}
-        settings |= as_keywords(config.masking) | {"use": stores.training}
-        made = partial(Stream, settings.pop("data"), tokenizer=stores.tokenizer, max_length=max_length, **settings)
-        sample, self.stop_ids = made().sample()
+        settings |= as_keywords(config.masking)
+        settings |= {"max_length": config.plan.max_length, "positions": positions, "use": stores.training}
+        made = partial(Stream, settings.pop("data"), tokenizer=stores.tokenizer, **settings)
+        first = made()
+        sample, self.stop_ids = first.sample()
         if config.masking.next_sentence and sample.tally.examples == 1:
-            check_pairs(made().sample(int((config.plan.buffer_mb or BUFFER_MB) * 2**20))[0].tally, config.data.paths[0])
+            check_pairs(first.sample(int((config.plan.buffer_mb or BUFFER_MB) * 2**20))[0].tally, config.data.paths[0])
         if not sample.tally.targets:
             raise UserError(
                 f"{config.data.paths[0]}: has no target to train on. `padless prepare` says what becomes of it."
             )
-        self.held_out: dict[str, Data] = {}
-        self.files: dict[str, DataOptions] = {}
         self.ledgers, self.eval_options = [sample.ledger], config.data
-        self.longest = max_length * (2 if sample.ledger.pairs else 1)
-        self.options = _planned(config, max_length, self.ledgers, None, max_length)
+        self.held_out: dict[str, Data] = {}
+        sets, self.files = _open_sets(config, stores, self.eval_options, positions)
+        if sets:
+            limit = max_length_for([*sets.values()], config.plan.max_length, positions)
+            _add_sets(self.held_out, sets, limit, config.masking)
+        usual, self.max_length = first.identity["max_length"], first.identity["max_chat_length"]
+        self.longest = usual * (2 if sample.ledger.pairs else 1)
+        # Where chats may be longer than documents, no one number would make this run again.
+        self.options = _planned(config, usual if usual == self.max_length else None, self.ledgers, None, usual)
         self.epoch_steps, self.step_tokens = None, self.options.step_tokens or 0
         self.stream = made(
             step_tokens=self.step_tokens,
@@ -142,6 +153,7 @@ class Streamed:
             shuffle=config.plan.shuffle,
             buffer_mb=config.plan.buffer_mb or BUFFER_MB,
         )
+        self._out, self._parent = config.out, config.from_checkpoint
         self.digest = [self.stream.identity["data"], self.stream.identity["encoding"]]
 
     def feed(
@@ -159,7 +171,14 @@ class Streamed:
                 "Start it so, or fork it with --from-checkpoint and another --seed."
             )
         if progress.stream:
-            self.stream.load_state_dict(progress.stream)
+            try:
+                self.stream.load_state_dict(progress.stream, ranks.gather)
+            except EncodedOtherwise as error:
+                checkpoint = shlex.quote(self._parent or f"{self._out}/{name_of(progress.step)}")
+                raise UserError(
+                    f"{self._out}: {error.cause} Finish the run with that padless, or fork it, which reads the data "
+                    f"from its start: give another --out, another --seed and --from-checkpoint {checkpoint}"
+                ) from None
         self.stream.layout, self.stream.device = layout, device
         return StreamFeed(self.stream, len(numbers), ranks.gather, watch)
 
@@ -170,22 +189,71 @@ class Streamed:
         return {"data": asdict(self.stream.ledger), "dropped": self.stream.dropped}
 
 
-def supply(config: TrainConfig, stores: Stores, max_length: int) -> Stored | Streamed:
-    """With the sets of --eval-data added to what it holds out."""
-    found = (Streamed if config.plan.stream else Stored)(config, stores, max_length)
+def supply(config: TrainConfig, stores: Stores, positions: int | None) -> Stored | Streamed:
+    """The run's training and held-out data. `positions` is the most tokens that its model takes, if that is known."""
+    defaults.max_length(config.plan.max_length, positions)  # Refuses a limit above them before any data is read.
+    return (Streamed if config.plan.stream else Stored)(config, stores, positions)
+
+
+def _naming_source(source: SourceOptions | None) -> AbstractContextManager[None]:
+    return naming(f"Source {source.name}") if source else nullcontext()
+
+
+def _naming_set(name: str) -> AbstractContextManager[None]:
+    return naming(f"--eval-data {name}") if name != HELD_OUT else nullcontext()
+
+
+def _open(stores: Stores, role: str, options: DataOptions, positions: int | None) -> Store:
+    """Its demonstrations, if it has any, are fitted to the run's limit or to the one that the run began with."""
+    limit = stores.config.plan.max_length or positions
+    if role in stores.pinned:
+        limit = stores.pinned[role]["key"]["options"].get("demonstrations_within")
+    return stores.open(role, demonstrated_within(options, limit, cache_folder(stores.config.machine.cache_dir)))
+
+
+def _open_source(config: TrainConfig, source: SourceOptions | None, stores: Stores, positions: int | None) -> _Opened:
+    options: DataOptions = source or config.data
+    framing = ["add_tokens", "source_prefix"]
+    if writes_languages(stores.tokenizer.stock):
+        framing += ["source_lang", "target_lang"]
+    fraction = config.eval.fraction if source is None or source.eval_fraction is None else source.eval_fraction
+    with _naming_source(source):
+        for name in framing:
+            if getattr(options, name) != getattr(config.data, name):
+                raise UserError(
+                    f"{name} is saved with the model, so is one for all sources. Set it under `data`, or write tags "
+                    "into the text."
+                )
+        if options.demonstrations and fraction:
+            options = replace(options, hold_out=fraction)
+        store = _open(stores, f"training/{source.name}" if source else "training", options, positions)
+        return _Opened(source, store, HoldOut(store, fraction))
+
+
+def _open_sets(
+    config: TrainConfig, stores: Stores, usual: DataOptions, positions: int | None
+) -> tuple[dict[str, Store], dict[str, DataOptions]]:
+    """The stores of --eval-data by their names, and the options of those that are read from files."""
     sources: dict[str, DataOptions] = {source.name: source for source in config.sources or ()}
+    sets, from_files = {}, {}
     for name, files in config.eval.sets(HELD_OUT).items():
         named: dict[str, Any] = {**files, "max_tokens": None, "hold_out": 0, "max_ratio": None}
-        options = replace(sources.get(name, found.eval_options), **named)
+        options = replace(sources.get(name, usual), **named)
         if name not in (*sources, HELD_OUT):  # Another kind of data, which the training data's templates do not fit.
             options = replace(options, templates=None, transform=None, demonstrations=None)
-        with naming(f"--eval-data {name}") if name != HELD_OUT else nullcontext():
-            if name in found.held_out:
-                raise UserError("Some of the training data is held out under this name. Give --eval-data NAME=PATH.")
-            found.held_out[name] = select(stores.open(f"held-out/{name}", options), max_length, config.masking)
+        with _naming_set(name):
+            sets[name] = _open(stores, f"held-out/{name}", options, positions)
         if not store_folder(options.paths[0], cache_folder(config.machine.cache_dir)):
-            found.files[name] = options
-    return found
+            from_files[name] = options
+    return sets, from_files
+
+
+def _add_sets(held_out: dict[str, Data], sets: dict[str, Store], max_length: int, masking: MaskingOptions) -> None:
+    for name, store in sets.items():
+        with _naming_set(name):
+            if name in held_out:
+                raise UserError("Some of the training data is held out under this name. Give --eval-data NAME=PATH.")
+            held_out[name] = select(store, max_length, masking)
 
 
 def held_out_accounts(found: Stored | Streamed, overlaps: dict[str, int | None]) -> dict[str, Any]:
@@ -200,7 +268,7 @@ def used_tokenizer(found: Stored | Streamed, tokenizer: Tokenizer) -> Tokenizer:
 
 
 def _planned(
-    config: TrainConfig, max_length: int, ledgers: list[Ledger], tokens: int | None, longest: int
+    config: TrainConfig, max_length: int | None, ledgers: list[Ledger], tokens: int | None, longest: int
 ) -> PlanOptions:
     chats = sum(ledger.chats - ledger.documents for ledger in ledgers) > 0
     given = replace(config.plan, max_length=max_length)

@@ -42,10 +42,16 @@ class Words:
 
     def ids(self, texts: Sequence[str]) -> list[Ids]:
         short = iter(self._looked_up([text for text in texts if len(text) <= _PART]))
-        return [
-            next(short) if len(text) <= _PART else np.concatenate([self._looked_up([p])[0] for p in parts(text)])
-            for text in texts
-        ]
+        return [next(short) if len(text) <= _PART else self._of_long_text(text) for text in texts]
+
+    def _of_long_text(self, text: str) -> Ids:
+        found = []
+        for part in parts(text):
+            if len(part) > 2 * _PART:  # Mostly one huge word, which would take many times its size to look up.
+                found.append(self._tokenize([part])[0])
+            else:
+                found += self._looked_up([part])
+        return np.concatenate(found)
 
     def _looked_up(self, texts: list[str]) -> list[Ids]:
         if not texts:

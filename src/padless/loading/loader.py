@@ -14,9 +14,11 @@ from padless.errors import UserError, naming
 from padless.files import ranks
 from padless.files.folders import open_folder
 from padless.files.paths import cache_folder
+from padless.loading.states import check_format, check_identity, check_keys
 from padless.loading.steps import Step
 from padless.notes import Notes
-from padless.planning.account import Account, select
+from padless.planning.account import Account, max_length_for, select
+from padless.planning.hold_out import HoldOut, Untrained
 from padless.planning.micro import Layout
 from padless.planning.mixture import Mixture, Part
 from padless.planning.plan import RowPlan, Unit
@@ -68,45 +70,65 @@ class Loader:
         **masking: Any,
     ) -> None:
         self.rank, self.world_size = place_among_ranks(rank, world_size)
-        stores, masks = _stores(store), from_keywords(MaskingOptions, masking)
-        task = stores[0][1].manifest.task
-        length = defaults.max_length(max_length, None, task)
-        options = PlanOptions(max_length=length, step_tokens=step_tokens, step_examples=step_examples, steps=steps)
-        micro_tokens = length if micro_tokens is None else micro_tokens
-        if layout not in ("flat", "rows") or shares_of not in ("tokens", "examples") or micro_tokens < 1 or seed < 0:
+        is_known = layout in ("flat", "rows") and shares_of in ("tokens", "examples")
+        if not is_known or (micro_tokens is not None and micro_tokens < 1) or seed < 0:
             raise UserError('Give layout "flat" or "rows", shares_of "tokens" or "examples", and no negative number.')
-        self._mixture = mixture = Mixture([_part(*each, length, masks, seed) for each in stores])
-        if layout == "rows" and (step_examples or masks.next_sentence or task == "translation"):
+        self._stores, self._masking = _stores(store), from_keywords(MaskingOptions, masking)
+        self._given = PlanOptions(
+            max_length=max_length,
+            step_tokens=step_tokens,
+            step_examples=step_examples,
+            steps=steps,
+            shuffle=shuffle,
+            shares_of=shares_of,
+        )
+        self._micro_tokens, self._seed = micro_tokens, seed
+        self._layout_name, self._drop_last = layout, drop_last
+        self._device, self._done = torch.device(device), 0
+        self._make_plan(max_length_for([opened for _, opened in self._stores], max_length, None))
+
+    def _make_plan(self, length: int) -> None:
+        given, masks, is_rows = self._given, self._masking, self._layout_name == "rows"
+        stores = [opened for _, opened in self._stores]
+        task = stores[0].manifest.task
+        if is_rows and (given.step_examples or masks.next_sentence or task == "translation"):
             raise UserError('layout="rows" is not for step_examples, next_sentence or translation. Give layout="flat".')
-        if layout == "rows" and not step_tokens:
+        untrained = Untrained.of([HoldOut(opened) for opened in stores])
+        mixture = Mixture([_part(*each, length, masks, self._seed, untrained) for each in self._stores])
+        options = replace(given, max_length=length)
+        if is_rows and not given.step_tokens:
             options = replace(options, step_tokens=ROWS_IN_A_STEP * length)
-        job = defaults.job(task, sum(each.ledger.chats - each.ledger.documents for _, each in stores) > 0)
-        options = defaults.plan(options, job, tokens=mixture.tokens(shares_of), longest=mixture.largest)
-        drawn, rows = seed if shuffle else None, (micro_tokens // length, length) if layout == "rows" else None
-        if rows and min(micro_tokens, step_tokens or length) < length:
+        job = defaults.job(task, sum(each.ledger.chats - each.ledger.documents for each in stores) > 0)
+        options = defaults.plan(options, job, tokens=mixture.tokens(given.shares_of), longest=mixture.largest)
+        micro_tokens = self._micro_tokens or length
+        if is_rows and min(micro_tokens, given.step_tokens or length) < length:
             raise UserError(f"A row holds max_length, {length} tokens. Give no less for micro_tokens and step_tokens.")
-        if rows and not mixture.labels:
+        seed = self._seed if given.shuffle else None
+        if is_rows and not mixture.labels:
             step_rows = max(1, (options.step_tokens or 0) // length)
-            self._plan: Any = RowPlan(mixture.parts[0].data.selection, length, step_rows, drawn, drop_last=drop_last)
-        elif drop_last:
+            plan: Any = RowPlan(mixture.parts[0].data.selection, length, step_rows, seed, drop_last=self._drop_last)
+        elif self._drop_last:
             raise UserError('drop_last is for layout="rows" on one store: no other layout has a short last step.')
         else:
-            self._plan = mixture.plan(replace(options, shuffle=shuffle, shares_of=shares_of), seed)
-        if self._plan.epoch_steps == 0:
+            plan = mixture.plan(options, self._seed)
+        if plan.epoch_steps == 0:
             raise UserError("The data does not fill one step, so drop_last would drop it all. Lower step_tokens.")
-        self._length: int = steps or self._plan.epoch_steps
-        self._layout = Layout(micro_tokens, attention_par=defaults.ATTENTION_PAR, in_order=not shuffle, rows=rows)
-        self._device, self._done = torch.device(device), 0
+        self._mixture, self._plan = mixture, plan
+        self._length: int = given.steps or plan.epoch_steps
+        rows = (micro_tokens // length, length) if is_rows else None
+        self._layout = Layout(micro_tokens, attention_par=defaults.ATTENTION_PAR, in_order=not given.shuffle, rows=rows)
         self._identity = {
-            "data": [part.data.store.manifest.digest for part in mixture.parts],
-            "weights": [[part.share, part.repeats, shares_of] for part in mixture.parts],
+            "data": [opened.manifest.digest for opened in stores],
+            "weights": [[part.share, part.repeats, given.shares_of] for part in mixture.parts],
             "max_length": length,
-            "step_tokens": self._plan.step_tokens,
-            "seed": drawn,
-            "layout": [layout, drop_last],
-            **({"step_examples": step_examples} if step_examples else {}),
-            **({"masking": [*asdict(masks).values(), seed]} if task == "masked" else {}),
+            "step_tokens": plan.step_tokens,
+            "seed": seed,
+            "layout": [self._layout_name, self._drop_last],
         }
+        if given.step_examples:
+            self._identity["step_examples"] = given.step_examples
+        if task == "masked":
+            self._identity["masking"] = [*asdict(masks).values(), self._seed]
         if self.rank == 0:
             for account in self.ledger.values():
                 Notes().tell(account, is_whole=True)
@@ -153,8 +175,13 @@ class Loader:
         return {"format": STATE_FORMAT, "step": self._done, **self._identity}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """From any rank of any world size, with any `micro_tokens`."""
-        check_state(state, self.state_dict(), self._identity)
+        """From any rank of any world size, with any `micro_tokens`. A `max_length` left unsaid is the state's."""
+        check_format(state, STATE_FORMAT)
+        check_keys(state, self.state_dict())
+        check_identity(state, {"data": self._identity["data"]})
+        if self._given.max_length is None and state["max_length"] != self._identity["max_length"]:
+            self._make_plan(state["max_length"])
+        check_identity(state, self._identity)
         self._done = state["step"]
 
 
@@ -169,17 +196,6 @@ def place_among_ranks(rank: int | None, size: int | None) -> tuple[int, int]:
     if not 0 <= rank < size:
         raise UserError(f"rank is {rank} and world_size {size}. Ranks are numbered from 0 to world_size - 1.")
     return rank, size
-
-
-def check_state(state: Mapping[str, Any], ours: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
-    if not isinstance(state, Mapping) or not ours.keys() <= state.keys():
-        raise UserError("This is not what `state_dict` returned. Pass that, whole.")
-    if state["format"] != STATE_FORMAT:
-        raise UserError(f"The state has format {state['format']}, and this padless reads {STATE_FORMAT}. Upgrade it.")
-    for name, value in identity.items():
-        if state[name] != value:
-            change = "is from other data" if name == "data" else f"has {name} {state[name]}, and this has {value}"
-            raise UserError(f"The state {change}. Give the data and options with which it was saved.")
 
 
 def _stores(given: PathLike | Sequence[Source]) -> list[tuple[Source | None, Store]]:
@@ -201,8 +217,12 @@ def _stores(given: PathLike | Sequence[Source]) -> list[tuple[Source | None, Sto
     return list(found.values())
 
 
-def _part(source: Source | None, store: Store, max_length: int, masking: MaskingOptions, seed: int) -> Part:
+def _part(
+    source: Source | None, store: Store, max_length: int, masking: MaskingOptions, seed: int, untrained: Untrained
+) -> Part:
     if source is None:
         return Part(select(store, max_length, masking, seed), store.folder.name)
-    with naming(f"Source {(name := source.name or '')}"):
-        return Part(select(store, max_length, masking, seed), name, source.label or name, source.share, source.repeats)
+    name = source.name or ""
+    with naming(f"Source {name}"):
+        data = select(store, max_length, masking, seed, untrained=untrained)
+    return Part(data, name, source.label or name, source.share, source.repeats)

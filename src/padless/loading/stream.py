@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,26 +18,29 @@ from padless.config.options import DataOptions, MaskingOptions, PlanOptions
 from padless.config.parsing import from_keywords
 from padless.config.tree import leaves
 from padless.encoding.tokenizer import Tokenizer
-from padless.errors import UserError
+from padless.errors import UserError, inform
 from padless.files.folders import fetched
 from padless.files.inputs import TRAINING, Input, Use, from_python
 from padless.files.paths import cache_folder
 from padless.loading.batch import MicroBatch, collate
 from padless.loading.feed import Feed
-from padless.loading.loader import STATE_FORMAT, PathLike, check_state, place_among_ranks
+from padless.loading.loader import PathLike, place_among_ranks
 from padless.loading.shares import Share, shares
+from padless.loading.states import check_encoding, check_format, check_identity, check_keys, encoded_counts
 from padless.loading.steps import FILLER, added, means
 from padless.notes import Notes
 from padless.planning.account import Account, counted
 from padless.planning.draws import Purpose, order
 from padless.planning.micro import Layout
-from padless.planning.objectives import objective_for
+from padless.planning.objectives import Causal, objective_for
 from padless.preparing.batches import BatchEncoder
-from padless.preparing.chunks import Records, chunks, deal_files
+from padless.preparing.chunks import Chunk, Records, Spot, chunks, deal_files
 from padless.preparing.groups import digest
-from padless.preparing.prepare import raw_inputs, settings_of, tokenizer_for
+from padless.preparing.prepare import ENCODING_RULES, demonstrated_within, raw_inputs, settings_of, tokenizer_for
 
+STATE_FORMAT = 2
 BUFFER_MB = 8.0
+NO_LIMIT = 2**31 - 1  # A micro-batch's boundaries are int32.
 DROPS_LISTED = 100
 
 
@@ -68,7 +72,8 @@ class Stream(IterableDataset[Any]):
     """Each iteration yields what is left of the current pass over the data, as steps like a `Loader`'s.
 
     `data` is paths, or a function from (reader, readers) to that reader's records. `options` are the flags of `padless
-    prepare`, and those of masking. To read in the workers of a `DataLoader`, iterate over
+    prepare`, and those of masking. Without `max_length`, a chat is whole unless it is longer than `positions`, the
+    model's. To read in the workers of a `DataLoader`, iterate over
     `stream.steps(DataLoader(stream, batch_size=None, num_workers=4))`.
     """
 
@@ -86,6 +91,7 @@ class Stream(IterableDataset[Any]):
         shuffle: bool = True,
         buffer_mb: float = BUFFER_MB,
         device: torch.device | str = "cpu",
+        positions: int | None = None,
         use: Use = TRAINING,
         **options: Any,
     ) -> None:
@@ -101,7 +107,8 @@ class Stream(IterableDataset[Any]):
             tokenizer = tokenizer_for(name, config.data, config.task, trust_remote_code=trusted)
         _check_streamable(config.data)
         self.rank, self.world_size = place_among_ranks(rank, world_size)
-        max_length = defaults.max_length(max_length, None, tokenizer.task)
+        self._has_limit = max_length is not None
+        max_length = defaults.max_length(max_length, positions, tokenizer.task)
         PlanOptions(max_length=max_length, step_tokens=step_tokens, buffer_mb=buffer_mb)  # Checks their ranges.
         if min(seed, micro_tokens or 0) < 0:
             raise UserError(f"seed is {seed} and micro_tokens {micro_tokens}. Give no negative number.")
@@ -109,20 +116,28 @@ class Stream(IterableDataset[Any]):
         self._source: Records | list[Input] = data if callable(data) else raw_inputs(config.data, use)
         rules, self._seed = tokenizer.rules(config.data.document_end), seed if shuffle else None
         self._objective = objective_for(tokenizer.task, max_length, rules.start, rules.end, rules.masks, masking, seed)
-        self._encode = BatchEncoder(rules, config.data, tokenizer.size)
+        self._encoder_for = partial(BatchEncoder, rules, vocabulary=tokenizer.size)
         self._tokens, self._buffer_bytes = -(-step_tokens // self.world_size), max(1, int(buffer_mb * 2**20))
         files = [] if callable(self._source) else self._source
         if unstamped := next((file for file in files if file.stamp is None), None):
             raise UserError(f"{unstamped.name}: cannot be read twice, as readers and resuming need. Save it as a file.")
-        self.identity = {
+        self.identity: dict[str, Any] = {
             "data": _fingerprint(files),
             "encoding": digest([tokenizer.digests(config.data.document_end), settings_of(config.data)]),
             **{"max_length": max_length, "step_tokens": step_tokens, "buffer_mb": buffer_mb},
             **{"seed": self._seed, "world_size": self.world_size},
             **({"masking": [*asdict(masking).values(), seed]} if rules.masks else {}),
         }
+        is_unlimited = isinstance(self._objective, Causal) and not self._has_limit
+        self._limit_chats((positions or NO_LIMIT) if is_unlimited else max_length)
         self._state: dict[str, Any] = {"epoch": 0, "workers": None, "readers": {}, "counts": {}, "dropped": []}
         self._notes = Notes()
+
+    def _limit_chats(self, length: int) -> None:
+        self.identity["max_chat_length"] = length
+        self._encode = self._encoder_for(demonstrated_within(self._options, length))
+        if isinstance(self._objective, Causal):
+            self._objective = replace(self._objective, max_chat_length=length)
 
     def __iter__(self) -> Iterator[Any]:
         if worker := get_worker_info():
@@ -138,18 +153,10 @@ class Stream(IterableDataset[Any]):
         # A DataLoader asks its workers in turn from the first, so that one stands in for the reader whose turn it is.
         ours, epoch = self._state["readers"].get(str(self.rank), {}), self._state["epoch"]
         worker = (worker + ours.get("turn", 0)) % workers
-        reader, readers, stripe = self.rank * workers + worker, self.world_size * workers, (0, 1)
-        if callable(self._source):
-            files = [Input("data", "data", rows=self._source(reader, readers))]
-        else:
-            if (dealt := deal_files([file.size for file in self._source], reader, readers)) is None:
-                dealt, stripe = list(range(len(self._source))), (reader, readers)
-            drawn = range(len(dealt)) if self._seed is None else order(Purpose.FILE_ORDER, self._seed, epoch, dealt)
-            files = [self._source[dealt[place]] for place in drawn]
+        reader = self.rank * workers + worker
         file, record, taken, ahead = ours.get(str(worker), (0, 0, 0, 0))
-        options = replace(self._options, workers=1) if get_worker_info() else self._options
         for share in shares(
-            chunks(files, stripe, (file, record), self._encode, options, self._buffer_bytes),
+            self._chunks(reader, self.world_size * workers, epoch, (file, record)),
             taken,
             ahead,
             worker=worker,
@@ -161,6 +168,19 @@ class Stream(IterableDataset[Any]):
         ):
             share.workers = workers
             yield share
+
+    def _chunks(self, reader: int, readers: int, epoch: int, start: Spot = (0, 0)) -> Iterator[Chunk]:
+        """One reader's part of a pass, encoded."""
+        stripe = (0, 1)
+        if callable(self._source):
+            files = [Input("data", "data", rows=self._source(reader, readers))]
+        else:
+            if (dealt := deal_files([file.size for file in self._source], reader, readers)) is None:
+                dealt, stripe = list(range(len(self._source))), (reader, readers)
+            drawn = range(len(dealt)) if self._seed is None else order(Purpose.FILE_ORDER, self._seed, epoch, dealt)
+            files = [self._source[dealt[place]] for place in drawn]
+        options = replace(self._options, workers=1) if get_worker_info() else self._options
+        return chunks(files, stripe, start, self._encode, options, self._buffer_bytes)
 
     def steps(self, ours: Iterable[Any], gather: Callable[[Any], list[Any]] | None = None) -> Iterator[StreamStep]:
         """Agree each step's counts and passes among the ranks. One that has run out gets fillers until all have."""
@@ -206,12 +226,41 @@ class Stream(IterableDataset[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON, the same on every rank. A step once yielded counts as done."""
-        return {"format": STATE_FORMAT, **self.identity, **copy.deepcopy(self._state)}
+        return {"format": STATE_FORMAT, "rules": ENCODING_RULES, **self.identity, **copy.deepcopy(self._state)}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """On as many ranks and workers as it was saved with. Each reads again from where its buffer began."""
-        check_state(state, self.state_dict(), self.identity)
+    def load_state_dict(self, state: Mapping[str, Any], gather: Callable[[Any], list[Any]] | None = None) -> None:
+        """On as many ranks and workers as it was saved with. Each reads again from where its buffer began.
+
+        If it was saved under other encoding rules, what it has read is encoded once more, and must count the same.
+        With `gather`, which takes this rank's value and returns every rank's, the ranks share that work.
+        """
+        check_format(state, STATE_FORMAT)
+        if state["format"] == 1:
+            state = {**state, "rules": None, "max_chat_length": state.get("max_length")}
+        check_keys(state, self.state_dict())
+        identity = dict(self.identity)
+        if not self._has_limit:  # It goes on as it began.
+            del identity["max_chat_length"]
+        check_identity(state, identity)
+        if state["rules"] != ENCODING_RULES:
+            inform("Another padless began this stream. What it has read is encoded once more, to compare the counts.")
+            ranks = [self.rank] if gather else range(self.world_size)
+            counts = added(self._recounted(state, rank) for rank in ranks)
+            check_encoding(state["counts"], added(gather(counts)) if gather else counts)
+        self._limit_chats(state["max_chat_length"])
         self._state = copy.deepcopy({name: state[name] for name in self._state})
+
+    def _recounted(self, state: Mapping[str, Any], rank: int) -> Counter[str]:
+        """Of the chunks of a rank that the state has counted: those of the first pass that it has drawn on."""
+        counts: Counter[str] = Counter()
+        workers = state["workers"] or 0
+        for worker in range(workers):
+            position = state["readers"].get(str(rank), {}).get(str(worker), [])
+            for chunk in self._chunks(rank * workers + worker, self.world_size * workers, 0):
+                if not state["epoch"] and list(chunk.start) > position[:2]:
+                    break
+                counts += encoded_counts(chunk)
+        return counts
 
     def sample(self, size: int = 2**18) -> tuple[Account, list[int]]:
         """The ledger of the data's beginning and the tokens on which its examples end, the same on every rank."""

@@ -1,14 +1,18 @@
 """The ledger of a store and of the pieces made from it, as `train` and `eval` report it."""
 
+import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
 import numpy as np
+from numpy.typing import NDArray
 
+from padless.config import defaults
 from padless.config.options import MaskingOptions
 from padless.errors import UserError, warn
+from padless.planning.hold_out import HoldOut, Untrained, is_among
 from padless.planning.objectives import objective_for
 from padless.planning.pieces import Tally
 from padless.planning.selection import Selection
@@ -27,6 +31,7 @@ class Account:
     first_cut: list[str]  # File and line of the first few chats that were cut,
     first_dropped: list[str]  # and dropped.
     lengths: dict[str, int]  # The examples of up to each power of two, by their longest sequence or side.
+    held_elsewhere: int = 0  # The examples that are not trained, because another source holds them out.
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,15 @@ class Data:
     store: Store
     selection: Selection
     account: Account
+
+
+def max_length_for(stores: Sequence[Store], given: int | None, positions: int | None) -> int:
+    """The given limit, or else the task's usual one, raised to hold the longest chat as far as `positions` allow."""
+    usual = defaults.max_length(given, positions, stores[0].manifest.task)
+    if given is not None or usual == positions:
+        return usual
+    longest = max(usual, *(store.longest_whole() for store in stores))
+    return min(longest, positions or longest)
 
 
 def select(
@@ -44,21 +58,29 @@ def select(
     *,
     hold_out: float = 0,
     held: bool = False,
+    untrained: Untrained | None = None,
 ) -> Data:
-    """`seed` is that of the masks and pairs. Held-out data keeps the usual one, so that all scores can be compared."""
+    """The pieces of all but the share `hold_out` of the store or, if `held`, of that share alone.
+
+    `seed` is that of the masks and pairs. Held-out data keeps the usual one, so that all scores can be compared.
+    `untrained` is what other sources hold out.
+    """
     manifest, masking = store.manifest, masking or MaskingOptions()
-    if (
-        hold_out
-        and hold_out != store.hold_out
-        and (store.hold_out or "demonstrations" in store.manifest.key["options"])
-    ):
-        raise UserError(
-            f"{store.folder}: its hold-out was settled when it was made. Prepare it with --hold-out {hold_out}."
-        )
+    split = HoldOut(store, hold_out)
+    left_out: dict[int, int] = {}  # By block.
+
+    def choose(block: int) -> NDArray[np.bool_]:
+        chosen = split.held(block) == held
+        if untrained:
+            is_left_out = chosen & untrained.covers(store, block)
+            left_out[block] = int(is_left_out.sum())
+            chosen &= ~is_left_out
+        return chosen
+
     objective = objective_for(
         manifest.task, max_length, manifest.start_id, manifest.end_id, manifest.masks, masking, seed
     )
-    selection = Selection(store, objective, hold_out=hold_out, held=held)
+    selection = Selection(store, objective, choose)
 
     def places(fate: str) -> list[str]:
         blocks = (n for n, tally in enumerate(selection.tallies) if getattr(tally, f"examples_{fate}"))
@@ -72,11 +94,18 @@ def select(
         places("cut"),
         places("dropped"),
         _rising(selection.lengths),
+        sum(left_out.values()),
     )
     if not selection.tally.examples and held:
         raise UserError(f"{store.folder}: none of its records was drawn to be held out. Hold out a larger share.")
+    if not selection.tally.examples and account.held_elsewhere:
+        raise UserError("another source holds out all that this one would train. Give --eval-data instead.")
     if not selection.tally.examples:
-        raise UserError(f"--eval-fraction {hold_out} holds out every example. Lower it, or give more data.")
+        raise UserError(
+            f"{store.place(0)}: a share of {split.share:g}, with all copies, holds out every example. "
+            "Lower --eval-fraction or --hold-out, or give more distinct records."
+        )
+    _check_demonstrations(store, selection.tally, max_length)
     if masking.next_sentence:
         check_pairs(selection.tally, store.place(0), "held-out data" if held else "data")
     if not selection.tally.targets and not manifest.ledger.chats:
@@ -90,6 +119,18 @@ def select(
             f"{'held-out ' * held}chats does the first answer end within {max_length} tokens. Raise --max-length."
         )
     return Data(store, selection, account)
+
+
+def _check_demonstrations(store: Store, tally: Tally, max_length: int) -> None:
+    """Refuse a store in which they may be what pushes a query past the limit. Runs on format 1 go on as they began."""
+    options = store.manifest.key["options"]
+    overlong = tally.examples_cut + tally.examples_dropped
+    is_fitted = options.get("demonstrations_within", math.inf) <= max_length
+    if overlong and "demonstrations" in options and not is_fitted and store.manifest.format > 1:
+        raise UserError(
+            f"{store.folder}: with their demonstrations, {overlong:,} of its examples have over {max_length} tokens, "
+            f"and would lose their query. Prepare it with --demonstrations-within {max_length}."
+        )
 
 
 def check_pairs(tally: Tally, place: str, what: str = "data") -> None:
@@ -141,11 +182,10 @@ def overlap(held_out: Data, training: Iterable[Data]) -> int:
 
     def digests(data: Data) -> Iterator[Digests]:
         for block in range(data.store.blocks):
-            yield data.store.column("digest", block)[data.selection.chosen(data.store.index(block))]
+            yield data.store.column("digest", block)[data.selection.chosen(block)]
 
     wanted, counts = np.unique(np.concatenate([*digests(held_out)]), return_counts=True)
     found = np.zeros(len(wanted), bool)
     for block in chain.from_iterable(map(digests, training)):
-        places = np.searchsorted(wanted, block) % len(wanted)
-        found[places[wanted[places] == block]] = True
+        found[np.searchsorted(wanted, block[is_among(block, wanted)])] = True
     return int(counts[found].sum())

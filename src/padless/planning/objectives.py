@@ -32,9 +32,11 @@ class Causal:
     unit: ClassVar[str] = "tokens"
     max_length: int
     start_id: int | None = None
+    max_chat_length: int | None = None  # In a stream, whose longest chat is not known. By default, `max_length`.
 
     def make(self, index: Index, chosen: NDArray[np.bool_], epoch: int) -> Made:
-        return make_pieces(index, chosen, self.max_length, bos=self.start_id is not None)
+        bos = self.start_id is not None
+        return make_pieces(index, chosen, self.max_length, bos=bos, max_chat_length=self.max_chat_length)
 
     def read(self, store: Readable, pieces: Pieces) -> Tokens:
         return Tokens.shifted(*read_pieces(store, pieces, self.start_id), pieces.sizes)

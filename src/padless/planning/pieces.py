@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from padless.store.index import Index, Integers
+from padless.store.index import Index, Integers, Sequences
 
 
 @dataclass(frozen=True)
@@ -91,32 +91,16 @@ def places_in_runs(counts: Integers) -> Integers:
     return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
 
 
-@dataclass(frozen=True)
-class _Sequences:
-    """Stored sequences, before any is split or cut."""
-
-    owners: Integers  # The example's place in the index.
-    starts: Integers  # In that example.
-    lengths: Integers
-
-    @staticmethod
-    def of(index: Index) -> "_Sequences":
-        bases = index.lengths.cumsum() - index.lengths
-        firsts = np.insert(bases, np.searchsorted(bases, index.breaks), index.breaks)
-        owners = np.searchsorted(bases, firsts, "right") - 1
-        return _Sequences(owners, firsts - bases[owners], np.diff(firsts, append=index.lengths.sum()))
-
-    def __getitem__(self, which: NDArray[np.bool_]) -> "_Sequences":
-        return _Sequences(self.owners[which], self.starts[which], self.lengths[which])
-
-
-def make_pieces(index: Index, chosen: NDArray[np.bool_], max_length: int, *, bos: bool) -> Made:
-    """The pieces of the chosen examples. `max_length` applies to each of an example's sequences."""
-    sequences = _Sequences.of(index)
+def make_pieces(
+    index: Index, chosen: NDArray[np.bool_], max_length: int, *, bos: bool, max_chat_length: int | None = None
+) -> Made:
+    """The pieces of the chosen examples. The limits apply to each of an example's sequences."""
+    sequences = Sequences.of(index)
     is_document = index.splittable[sequences.owners]
     is_chosen = chosen[sequences.owners]
     split, later = _split(sequences[is_chosen & is_document], max_length, bos=bos)
-    pieces = Pieces.join([split, _cut(index, sequences[is_chosen & ~is_document], max_length)])
+    whole = _cut(index, sequences[is_chosen & ~is_document], max_chat_length or max_length)
+    pieces = Pieces.join([split, whole])
 
     added = np.zeros_like(pieces.sizes)
     added[: len(split)][later] = 2 if bos else 1
@@ -137,12 +121,11 @@ def make_pieces(index: Index, chosen: NDArray[np.bool_], max_length: int, *, bos
         examples_cut=len(cut),
         examples_dropped=len(dropped),
     )
-    longest = np.maximum.reduceat(sequences.lengths, np.flatnonzero(sequences.starts == 0))
     pieces = replace(pieces, examples=pieces.examples + index.first)
-    return Made(pieces, tally, cut + index.first, dropped + index.first, lengths=longest)
+    return Made(pieces, tally, cut + index.first, dropped + index.first, lengths=sequences.longest())
 
 
-def _split(documents: _Sequences, max_length: int, *, bos: bool) -> tuple[Pieces, NDArray[np.bool_]]:
+def _split(documents: Sequences, max_length: int, *, bos: bool) -> tuple[Pieces, NDArray[np.bool_]]:
     """Pieces that hold each target once, and which of them go on from an earlier one."""
     # A later piece repeats BOS and the last token before it, so that its first new token has something to follow.
     stride = max_length - (2 if bos else 1)
@@ -156,7 +139,7 @@ def _split(documents: _Sequences, max_length: int, *, bos: bool) -> tuple[Pieces
     return Pieces(documents.owners.repeat(counts), starts, stored + prefixed, prefixed, stored - 1), later
 
 
-def _cut(index: Index, chats: _Sequences, max_length: int) -> Pieces:
+def _cut(index: Index, chats: Sequences, max_length: int) -> Pieces:
     """Each sequence whole or, if it is overlong, up to its last cut that fits. One with no such cut is left out."""
     bases = index.lengths.cumsum() - index.lengths
     cuts = index.cuts + bases.repeat(np.diff(index.cut_offsets))  # Counted through all examples, so they rise.

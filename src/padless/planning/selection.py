@@ -1,13 +1,12 @@
 """The pieces of a store, or of one side of its hold-out, a block at a time."""
 
-import math
 from collections import Counter
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from padless.planning.draws import Purpose, order
 from padless.planning.objectives import Objective
 from padless.planning.pieces import Made, Tally
 from padless.store.index import Index
@@ -22,14 +21,18 @@ class Indexed(Protocol):
 class Selection:
     """Only totals are kept, so memory does not grow with the number of examples."""
 
-    def __init__(self, source: Indexed, objective: Objective, *, hold_out: float = 0, held: bool = False) -> None:
-        """Takes all but the share `hold_out` of the examples or, if `held`, that share alone."""
-        self._source, self.objective, self._hold_out, self._held = source, objective, hold_out, held
+    def __init__(
+        self, source: Indexed, objective: Objective, choose: Callable[[int], NDArray[np.bool_]] | None = None
+    ) -> None:
+        """`choose` says which examples of a block are taken. By default all are."""
+        self._source, self.objective, self._choose = source, objective, choose
         self.tallies: list[Tally] = []
         self.longest = self.largest = 0  # Of a piece: its size, and what it adds to a step.
         self.lengths: Counter[str] = Counter()
-        for index in map(source.index, range(source.blocks)):
-            made = objective.make(index, chosen := self.chosen(index), 0)
+        for number in range(source.blocks):
+            index = source.index(number)
+            chosen = self.chosen(number)
+            made = objective.make(index, chosen, 0)
             self.lengths.update(made.length_counts(index, chosen))
             self.tallies.append(made.tally)
             self.longest = max(self.longest, made.bound, int(made.pieces.sizes.max(initial=0)))
@@ -41,15 +44,7 @@ class Selection:
         return self.objective.unit if asked == "tokens" else asked
 
     def block(self, number: int, epoch: int = 0) -> Made:
-        index = self._source.index(number)
-        return self.objective.make(index, self.chosen(index), epoch)
+        return self.objective.make(self._source.index(number), self.chosen(number), epoch)
 
-    def chosen(self, index: Index) -> NDArray[np.bool_]:
-        if index.held is not None:
-            return index.held == self._held
-        stop = index.first + len(index.lengths)
-        held = np.zeros(len(index.lengths), bool)
-        # Rounded, since 0.07 * 100 is a little over 7. The seed plays no part: runs that differ in it can be compared.
-        if count := math.ceil(round(self._hold_out * stop, 6)) - math.ceil(round(self._hold_out * index.first, 6)):
-            held[order(Purpose.HOLD_OUT, np.arange(index.first, stop))[:count]] = True
-        return held == self._held
+    def chosen(self, block: int) -> NDArray[np.bool_]:
+        return self._choose(block) if self._choose else np.ones(len(self._source.index(block).lengths), bool)

@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import BaseFileLock, Timeout
 
 from padless.config.options import DataOptions
-from padless.errors import UserError, inform
+from padless.errors import UserError, inform, warn
 from padless.files.atomic import locked, new_lock
 from padless.files.ranks import rank, world_size
 from padless.preparing import groups as grouping
@@ -59,6 +59,17 @@ def build_shards(groups: Sequence[Group], encode: BatchEncoder, options: DataOpt
         for file in busy:
             with locked(file, wait=True):
                 pass
+
+
+def discard_damaged(groups: Sequence[Group]) -> None:
+    """Read every shard that is there, and remove those that fail their checksums, so that they are made again."""
+    for group in groups:
+        for shard in group.written():
+            if shard.is_damaged():
+                with locked(shard.lock, wait=True):
+                    if shard.is_damaged():  # Another rank may have made it again by now.
+                        warn(f"{shard.rows}: is damaged, and is made again.")
+                        shard.rows.unlink()
 
 
 def _build_capped(group: Group, encode: BatchEncoder, options: DataOptions, room: int) -> None:

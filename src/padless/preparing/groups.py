@@ -7,7 +7,7 @@ import secrets
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ from padless.config.options import DataOptions
 from padless.files.atomic import write_text
 from padless.files.inputs import Input
 from padless.preparing.batches import Counts, Encoded
-from padless.store.shards import write_shard
+from padless.store.checksums import Damaged
+from padless.store.shards import open_shard, write_shard
 
 SHARD_BYTES = 64 * 2**20  # Of input.
 SHARD_FILE = re.compile(r"\.?([0-9a-f]{24})-\d+\.[a-z.]+")
@@ -75,8 +76,16 @@ class ShardFiles:
             if any(part == "dropped" for part, _ in summary.counts):
                 self.dropped.stat()
             return summary if not summary.rows or self.rows.stat().st_size == summary.size else None
-        except (FileNotFoundError, ValueError):
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
+
+    def is_damaged(self) -> bool:
+        """Whether its rows are there, and are not as they were written."""
+        try:
+            open_shard(self.rows).check_all()
+        except Damaged:
+            return self.rows.exists()
+        return False
 
 
 @dataclass(frozen=True)
@@ -91,6 +100,10 @@ class Group:
 
     def shard(self, number: int) -> ShardFiles:
         return ShardFiles(self.folder / f"{self.name}-{number:05d}")
+
+    def written(self) -> Iterator[ShardFiles]:
+        """Its shards up to the first that was never finished."""
+        return takewhile(lambda shard: shard.stem.with_suffix(".json").exists(), map(self.shard, count()))
 
     def finished(self) -> list[tuple[ShardFiles, Summary]] | None:
         found = []

@@ -23,13 +23,14 @@ from padless.files.ranks import rank, world_size
 from padless.files.urls import place_of
 from padless.preparing import unused
 from padless.preparing.batches import BatchEncoder
-from padless.preparing.build import build_shards
+from padless.preparing.build import build_shards, discard_damaged
 from padless.preparing.groups import SHARD_FILE, Group, digest, make_groups, transform_digest
 from padless.preparing.pair_vocabulary import vocabulary_for
 from padless.preparing.summing import checked, sum_up
-from padless.store.copies import upload
+from padless.store.checksums import Damaged
+from padless.store.copies import store_folder, upload
 from padless.store.manifest import MANIFEST, SHARDS, TOKENIZER, Manifest, is_store, read_manifest
-from padless.store.store import Store
+from padless.store.store import CHECKED_AT_ONCE, Store
 
 ENCODING_RULES = 4  # Raise this with any change that gives a record other ids or targets: cached stores are rebuilt.
 STORES = "stores"  # In the cache.
@@ -89,6 +90,7 @@ def prepare_as_told(config: PrepareConfig, given: Sequence[Input] = ()) -> tuple
     if MANIFEST in names:
         _check_replaceable(str(out), json.loads(out.read(MANIFEST) or "")["sources"], options)
     key, groups = planned(given or raw_inputs(options, Use(own=(config.out,))), options, tokenizer, cache / SHARDS)
+    discard_damaged(groups)
     store = cached(cache, key, groups, options, tokenizer)
     if not rank():
         upload(store, out)
@@ -105,6 +107,7 @@ def prepare(options: DataOptions, tokenizer: Tokenizer, out: Path, given: Sequen
         _check_replaceable(str(out), read_manifest(out).sources, options)
     key, groups = planned(inputs, options, tokenizer, out / SHARDS)
     is_new = not out.exists()
+    discard_damaged(groups)
     try:
         store = _build(out, key, groups, options, tokenizer)
     except UserError:
@@ -117,6 +120,9 @@ def prepare(options: DataOptions, tokenizer: Tokenizer, out: Path, given: Sequen
 
 
 def cached(cache: Path, key: dict[str, Any], groups: list[Group], options: DataOptions, tokenizer: Tokenizer) -> Store:
+    """The store of this key in the cache. A small one is mended first; a large one refuses its damage when read."""
+    if sum(summary.size for group in groups for _, summary in group.finished() or ()) <= CHECKED_AT_ONCE:
+        discard_damaged(groups)
     return _build(cache / STORES / digest(key)[:24], key, groups, options, tokenizer)
 
 
@@ -135,6 +141,15 @@ def raw_inputs(options: DataOptions, use: Use) -> list[Input]:
         if is_store(Path(path).expanduser()):
             raise UserError(f"{path}: is a store already, which `train` and `eval` take alone. Name its files instead.")
     return expand(options.paths, targets=options.target, use=use)
+
+
+def demonstrated_within(options: DataOptions, limit: int | None, cache: Path | None = None) -> DataOptions:
+    """With no more demonstrations than leave a query whole within `limit`, unless that is settled already."""
+    if not options.demonstrations or options.demonstrations_within:
+        return options
+    if cache and store_folder(options.paths[0], cache):
+        return options
+    return replace(options, demonstrations_within=limit)
 
 
 def settings_of(options: DataOptions) -> dict[str, Any]:
@@ -176,10 +191,11 @@ def _build(folder: Path, key: dict[str, Any], groups: list[Group], options: Data
     groups[0].folder.mkdir(exist_ok=True)
     build_shards(groups, encode, options)
     with locked(folder / ".lock", wait=True):
-        if not is_store(folder) or read_manifest(folder).key != key:
+        store = _current(folder, key)
+        if store is None:
             shards = checked(groups, options)
             (folder / MANIFEST).unlink(missing_ok=True)
-            total = sum_up(shards, folder, deduplicate=options.deduplicate)
+            total = sum_up(shards, folder, options)
             shutil.rmtree(folder / TOKENIZER, ignore_errors=True)
             if PLAIN_CHATS in total.ledger.notes:  # It is saved with the format that the chats were written in.
                 tokenizer = tokenizer.with_template(None, options.document_end)
@@ -197,7 +213,21 @@ def _build(folder: Path, key: dict[str, Any], groups: list[Group], options: Data
                 files=[file.place for group in groups for file in group.inputs],
                 masks=rules.masks,
             ).write(folder)
-        return Store(folder)
+            store = Store(folder)
+        return store
+
+
+def _current(folder: Path, key: dict[str, Any]) -> Store | None:
+    """The store in this folder, unless it has another key or damaged marks on its duplicates."""
+    if not is_store(folder) or read_manifest(folder).key != key:
+        return None
+    try:
+        store = Store(folder)
+        for number in range(len(store.manifest.shards)):
+            store.duplicates(number)
+    except Damaged:
+        return None
+    return store
 
 
 def _remove_unused(out: Path, groups: Sequence[Group]) -> None:

@@ -23,7 +23,7 @@ from padless.preparing.groups import Group, ShardFiles, Summary
 from padless.readers.record import malformed
 from padless.readers.text import LOOKS_LIKE
 from padless.store.manifest import DROPPED, DUPLICATES, Ledger, ShardEntry
-from padless.store.shards import Shard
+from padless.store.shards import open_shard
 
 _HINTS_BELOW = 100  # Records. Among more, a file that is one document is what was meant.
 
@@ -67,35 +67,38 @@ def checked(groups: Sequence[Group], options: DataOptions) -> Finished:
     )
 
 
-def sum_up(shards: Finished, folder: Path, *, deduplicate: bool) -> Sum:
+def sum_up(shards: Finished, folder: Path, options: DataOptions) -> Sum:
     """Writes the list of dropped records, and the marks on duplicates, into `folder`."""
     (folder / DUPLICATES).unlink(missing_ok=True)
-    if deduplicate:
-        digests = (Shard(shard.rows).column("digest") for _, shard, summary in shards if summary.rows)
-        mark_duplicates(digests, sum(summary.rows for _, _, summary in shards), folder / DUPLICATES)
+    digests = (open_shard(shard.rows).column("digest") for _, shard, summary in shards if summary.rows)
+    mark_duplicates(digests, sum(summary.rows for _, _, summary in shards), folder / DUPLICATES)
 
     counts, content = _counts(shards), hashlib.sha256()
     entries, first_row = [], 0
     totals: Counter[str] = Counter()
     with staged_file(folder / DROPPED) as log:
         for group, shard, summary in shards:
-            repeats: list[dict[str, Any]] = []
+            removed: list[dict[str, Any]] = []
             if summary.rows:
-                rows, kept = Shard(shard.rows), np.ones(summary.rows, bool)
-                if deduplicate:
-                    kept = ~np.fromfile(folder / DUPLICATES, bool, summary.rows, offset=first_row)
+                rows = open_shard(shard.rows)
+                is_copy = np.fromfile(folder / DUPLICATES, bool, summary.rows, offset=first_row)
+                kept = ~is_copy if options.deduplicate else np.ones(summary.rows, bool)
                 places = zip(*(rows.column(name, ~kept).tolist() for name in ("file", "line")), strict=True)
-                repeats = [{"file": file, "line": line, "reason": "duplicate"} for file, line in places]
-                counts["dropped", "duplicate"] += len(repeats)
-                content.update(rows.column("digest", kept).tobytes())
+                removed = [{"file": file, "line": line, "reason": "duplicate"} for file, line in places]
+                counts["dropped", "duplicate"] += len(removed)
+                identities = rows.column("digest", kept)[:, None].view(np.uint8)
+                if options.hold_out:
+                    identities = np.column_stack([identities, rows.column("held", kept)])
+                content.update(identities.tobytes())
                 totals.update({name: int(rows.column(name, kept).sum()) for name in ("length", "targets", "unknown")})
                 kinds = rows.column("kind", kept)
                 totals.update(chats=int((kinds == Kind.CHAT).sum()), pairs=int((kinds == Kind.PAIR).sum()))
                 totals["breaks"] += int(rows.breaks()[0][kept].sum())
                 file = Path(os.path.relpath(shard.rows, folder)).as_posix()
-                entries.append(ShardEntry(file, summary.size, summary.rows, int(kept.sum()), group.first))
+                repeats = int(is_copy[kept].sum())
+                entries.append(ShardEntry(file, summary.size, summary.rows, int(kept.sum()), group.first, repeats))
                 first_row += summary.rows
-            for entry in heapq.merge(_dropped(shard, summary), repeats, key=lambda e: (e["file"], e["line"])):
+            for entry in heapq.merge(_dropped(shard, summary), removed, key=lambda e: (e["file"], e["line"])):
                 log.write(json.dumps(entry | {"file": group.inputs[entry["file"]].name}).encode() + b"\n")
 
     examples, dropped = sum(entry.examples for entry in entries), _part(counts, "dropped")
@@ -107,6 +110,7 @@ def sum_up(shards: Finished, folder: Path, *, deduplicate: bool) -> Sum:
         documents=examples - totals["chats"] - totals["pairs"],
         pairs=totals["pairs"],
         chats=totals["chats"],
+        repeats=sum(entry.repeats for entry in entries),
         sequences=examples + totals["breaks"],
         tokens=totals["length"],
         targets=totals["targets"],

@@ -51,6 +51,8 @@ def store_rows(ledger: Ledger, folder: str, label: str = "Records") -> Rows:
     notes = [
         f"{note}: {number:,}" + f" ({_HINTS.get(note)})" * (note in _HINTS) for note, number in ledger.notes.items()
     ]
+    if ledger.repeats:
+        tokens += f"; {ledger.repeats:,} equal an earlier one"
     return [(label, records), ("", shapes), ("", tokens), *(("Note", note) for note in notes)]
 
 
@@ -75,11 +77,13 @@ def piece_rows(account: Account, label: str) -> Rows:
                 "documents",
             )
         )
+    if account.held_elsewhere:
+        rows.append(("", f"{count(account.held_elsewhere, 'example')} left out, as another source holds out the same"))
     if tally.documents_split:
         rows.append(("", f"{count(tally.documents_split, 'document')} split, with no token lost"))
     noun = "pair" if account.ledger.pairs else "chat" if account.ledger.chats else "record"
     for number, fate, places in (
-        (tally.examples_cut, "cut after the last answer that fits", account.first_cut),
+        (tally.examples_cut, "cut to the answers that fit within --max-length", account.first_cut),
         (tally.examples_dropped, f"dropped, as {_UNFIT[noun]} within --max-length", account.first_dropped),
     ):
         if number:

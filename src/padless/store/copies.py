@@ -19,10 +19,11 @@ def upload(store: Store, folder: Folder, under: str = "") -> None:
     files |= {file.relative_to(store.folder).as_posix(): file for file in (store.folder / TOKENIZER).rglob("*")}
     shards = [replace(entry, file=f"{SHARDS}/{PurePosixPath(entry.file).name}") for entry in store.manifest.shards]
     manifest = replace(store.manifest, shards=shards).encoded()
-    if json.loads(folder.read(under + MANIFEST) or "{}") == json.loads(manifest):
+    there = {f"{SHARDS}/{name}" for name in folder.names(under + SHARDS)}
+    is_complete = there.issuperset(entry.file for entry in shards)
+    if is_complete and json.loads(folder.read(under + MANIFEST) or "{}") == json.loads(manifest):
         return
     folder.remove(under + MANIFEST)
-    there = {f"{SHARDS}/{name}" for name in folder.names(under + SHARDS)}
     for ours, theirs in zip(store.manifest.shards, shards, strict=True):
         if theirs.file not in there:
             files[theirs.file] = store.folder / ours.file

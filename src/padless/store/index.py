@@ -18,6 +18,28 @@ class Index:
     cut_offsets: Integers  # Example i owns cuts[cut_offsets[i] : cut_offsets[i + 1]].
     cuts: Integers  # The lengths to which a chat may be cut, or at which sentences end; rising.
     cut_targets: Integers  # The targets that it then holds.
-    held: NDArray[np.bool_] | None = None  # Those that were marked as held out when the store was prepared.
     # Where each sequence begins that is not its example's first, counted through all the examples, end to end.
     breaks: Integers = field(default_factory=lambda: np.zeros(0, np.int64))
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Stored sequences, before any is split or cut."""
+
+    owners: Integers  # The example's place in the index.
+    starts: Integers  # In that example.
+    lengths: Integers
+
+    @staticmethod
+    def of(index: Index) -> "Sequences":
+        bases = index.lengths.cumsum() - index.lengths
+        firsts = np.insert(bases, np.searchsorted(bases, index.breaks), index.breaks)
+        owners = np.searchsorted(bases, firsts, "right") - 1
+        return Sequences(owners, firsts - bases[owners], np.diff(firsts, append=index.lengths.sum()))
+
+    def __getitem__(self, which: NDArray[np.bool_]) -> "Sequences":
+        return Sequences(self.owners[which], self.starts[which], self.lengths[which])
+
+    def longest(self) -> Integers:
+        """The length of each example's longest sequence."""
+        return np.maximum.reduceat(self.lengths, np.flatnonzero(self.starts == 0))

@@ -36,8 +36,9 @@ class Ledger:
     shapes: dict[str, int]  # Records.
     unused_fields: list[str]
     notes: dict[str, int]
-    sequences: int  # More than the records kept, where some make several.
     pairs: int = 0
+    sequences: int = 0  # More than the records kept, where some make several. An older run.json has none.
+    repeats: int = 0  # Kept examples that equal an earlier one. A stream does not count them, nor does format 1.
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,14 @@ class ShardEntry:
     rows: int
     examples: int  # The rows that are no duplicates.
     first_input: int  # Its `file` column counts from this one of the manifest's `files`.
+    repeats: int = 0  # The examples that are duplicates, and were kept.
 
 
 @dataclass(frozen=True)
 class Manifest:
     task: str
     key: dict[str, Any]  # All that decides the store's content, part by part, so that a change can be named.
-    digest: str  # Of the examples alone, in order: the same for the same data in any files, anywhere.
+    digest: str  # Of the examples and any hold-out marks, in order: the same for the same data in any files.
     sources: list[str]  # The paths as given, made absolute.
     start_id: int | None
     end_id: int
@@ -63,6 +65,10 @@ class Manifest:
     files: list[str]
     masks: MaskTokens | None = None
     format: int = STORE_FORMAT  # That of its shards, so a copy keeps it.
+
+    @property
+    def has_checksums(self) -> bool:
+        return self.format > 1
 
     def encoded(self) -> bytes:
         return (json.dumps({"format": self.format, **asdict(self)}, indent=2) + "\n").encode()

@@ -10,12 +10,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from padless.encoding.example import Example, Kind
-from padless.errors import UserError, cause
+from padless.errors import cause
 from padless.files.atomic import staged_file
+from padless.store.checksums import Checksums, damaged_shard, with_checksums
 from padless.store.index import Integers
 
 Digests = NDArray[np.bytes_]
 _DIGEST_BYTES = 16
+NO_DIGESTS: Digests = np.zeros(0, f"S{_DIGEST_BYTES}")
 _OF_MASKED = {"joined": np.bool_, "ready": np.int32}
 
 
@@ -50,7 +52,7 @@ def lengths_of(rows: Any | None) -> Integers:
 
 
 def write_shard(file: Path, parts: Sequence[Any]) -> None:
-    batch = joined_rows(parts)
+    batch = with_checksums(joined_rows(parts))
     with staged_file(file) as stream, pa.ipc.new_file(stream, batch.schema) as writer:
         writer.write_batch(batch)
 
@@ -91,25 +93,32 @@ def _view(array: Any, dtype: Any = np.int64) -> NDArray[Any]:
     return np.frombuffer(array.buffers()[1] or b"", dtype, len(array))
 
 
-def _mapped(file: Path) -> Any:
+def open_shard(file: Path, duplicates: NDArray[np.bool_] | None = None, *, has_checksums: bool = True) -> "Shard":
+    """The shard in this file, through a memory map."""
     try:
         with pa.memory_map(str(file)) as mapped:  # The arrays keep the map alive; the descriptor is closed.
-            return pa.ipc.open_file(mapped).get_batch(0)
-    except (OSError, pa.ArrowInvalid) as error:
-        raise UserError(f"{file}: is missing or damaged ({cause(error)}). Prepare the store again.") from None
+            rows = pa.ipc.open_file(mapped).get_batch(0)
+        rows.validate()
+        return Shard(rows, duplicates, Checksums(file, rows) if has_checksums else None)
+    except (OSError, ValueError, KeyError, pa.ArrowException) as error:
+        raise damaged_shard(file, cause(error)) from None
 
 
 class Shard:
     """Its examples are numbered from 0, passing over the rows that `duplicates` marks."""
 
-    def __init__(self, source: Path | Any, duplicates: NDArray[np.bool_] | None = None) -> None:
-        """`source` is its file, or its rows in memory."""
-        columns = _mapped(source) if isinstance(source, Path) else source
+    def __init__(
+        self, columns: Any, duplicates: NDArray[np.bool_] | None = None, checksums: Checksums | None = None
+    ) -> None:
+        """`columns` is its record batch. Whatever is read of that is first checked against `checksums`."""
+        self._checksums = checksums
+        for name in ("ids.offsets", "kind"):
+            self._check(name)
         ids = columns["ids"].values
         self._offsets, self._ids = _view(columns["ids"].offsets), _view(ids, f"<u{ids.type.byte_width}")
-        self._trained_bits = np.frombuffer(columns["trained"].values.buffers()[1], np.uint8)
+        self._bits = {"trained": np.frombuffer(columns["trained"].values.buffers()[1], np.uint8)}
         if "joined" in columns.schema.names:
-            self._joined_bits = np.frombuffer(columns["joined"].values.buffers()[1], np.uint8)
+            self._bits["joined"] = np.frombuffer(columns["joined"].values.buffers()[1], np.uint8)
             self._ready_offsets, self._ready = _view(columns["ready"].offsets), _view(columns["ready"].values, np.int32)
         self._cut_offsets = _view(columns["cuts"].offsets)
         self._cuts, self._cut_targets = _view(columns["cuts"].values), _view(columns["cut_targets"].values)
@@ -121,16 +130,29 @@ class Shard:
         self._columns = {name: _view(columns[name], types.get(name, np.int64)) for name in names}
         self._rows = None if duplicates is None else np.flatnonzero(~duplicates)
 
+    def _check(self, name: str, start: int = 0, stop: int | None = None) -> None:
+        if self._checksums:
+            self._checksums.check(name, start, stop)
+
+    def check_all(self) -> None:
+        if self._checksums:
+            self._checksums.check_all()
+
     def _at(self, examples: Any) -> Any:
         return examples if self._rows is None else self._rows[examples]
 
     def column(self, name: str, examples: Any = slice(None)) -> NDArray[Any]:
         """A value for each example: one of the stored columns that are no lists, or `length`."""
         rows = self._at(examples)
-        return self._offsets[1:][rows] - self._offsets[:-1][rows] if name == "length" else self._columns[name][rows]
+        if name == "length":
+            return self._offsets[1:][rows] - self._offsets[:-1][rows]
+        self._check(name)
+        return self._columns[name][rows]
 
     def cuts(self, examples: slice) -> tuple[Integers, Integers, Integers]:
         """The number of cuts of each example, and then all of theirs: the lengths, and the targets."""
+        for name in ("cuts.offsets", "cuts", "cut_targets"):
+            self._check(name)
         counts, places = _items(self._cut_offsets, self._at(examples))
         return counts, self._cuts[places], self._cut_targets[places]
 
@@ -138,6 +160,8 @@ class Shard:
         """The number of later sequences in each example, and then where each of those begins in its example."""
         if self._break_offsets is None:
             return np.zeros(len(self.column("kind", examples)), np.int64), self._breaks
+        for name in ("breaks.offsets", "breaks"):
+            self._check(name)
         counts, places = _items(self._break_offsets, self._at(examples))
         return counts, self._breaks[places]
 
@@ -145,16 +169,25 @@ class Shard:
         """Some of an example's ids, and which are trained: None for a document, in which all but the first are."""
         row = self._at(example)
         at = self._offsets.item(row) + start
+        self._check("ids", at * self._ids.itemsize, (at + size) * self._ids.itemsize)
         if self._columns["kind"].item(row) == Kind.DOCUMENT:
             return self._ids[at : at + size], None
-        return self._ids[at : at + size], _flags(self._trained_bits, at, size)
+        return self._ids[at : at + size], self._flags("trained", at, size)
 
     def joined(self, example: int, start: int, size: int) -> NDArray[np.bool_]:
-        return _flags(self._joined_bits, self._offsets.item(self._at(example)) + start, size)
+        return self._flags("joined", self._offsets.item(self._at(example)) + start, size)
 
     def ready(self, example: int) -> NDArray[np.integer]:
         row = self._at(example)
-        return self._ready[self._ready_offsets[row] : self._ready_offsets[row + 1]]
+        self._check("ready.offsets")
+        start, stop = self._ready_offsets[row : row + 2].tolist()
+        self._check("ready", start * self._ready.itemsize, stop * self._ready.itemsize)
+        return self._ready[start:stop]
+
+    def _flags(self, name: str, at: int, size: int) -> NDArray[np.bool_]:
+        start, stop = at >> 3, (at + size + 7) >> 3
+        self._check(name, start, stop)
+        return np.unpackbits(self._bits[name][start:stop], bitorder="little")[at & 7 :][:size].view(bool)
 
 
 def _items(offsets: Integers, rows: Any) -> tuple[Integers, Integers]:
@@ -162,7 +195,3 @@ def _items(offsets: Integers, rows: Any) -> tuple[Integers, Integers]:
     firsts = offsets[:-1][rows]
     counts = offsets[1:][rows] - firsts
     return counts, np.arange(counts.sum()) + np.repeat(firsts - (counts.cumsum() - counts), counts)
-
-
-def _flags(bits: NDArray[np.uint8], at: int, size: int) -> NDArray[np.bool_]:
-    return np.unpackbits(bits[at >> 3 : (at + size + 7) >> 3], bitorder="little")[at & 7 :][:size].view(bool)
