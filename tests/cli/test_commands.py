@@ -300,12 +300,6 @@ def test_held_out_examples_that_are_also_trained_are_counted(cli, command, flags
     assert json.loads(Path("run/run.json").read_text())["held_out"]["held-out"]["also_in_training"] == expected
 
 
-def test_a_duplicate_across_the_hold_out_is_counted_or_dropped(cli, command):
-    jsonl("a.jsonl", documents([5]) * 8 + documents([6, 7]))
-    assert "\n          0 of these" not in cli(*command, "--eval-fraction", 0.3)
-    assert "\n          0 of these" in cli(*command, "--eval-fraction", 0.3, "--deduplicate", "--out", "again")
-
-
 def test_a_run_does_not_depend_on_how_its_records_are_spread_over_files(cli, command, llama, monkeypatch):
     monkeypatch.setattr("padless.store.store.BLOCK_EXAMPLES", 7)
     records, flags = documents(range(3, 33)), ["--eval-fraction", 0.2, "--step-tokens", 150]

@@ -40,7 +40,7 @@ def test_a_store_opens_whole(cli, name):
     assert vars(account.ledger).items() >= recorded["ledger"].items()
 
 
-@pytest.mark.parametrize("name", sorted(RUNS.keys() - {"sharded"}))
+@pytest.mark.parametrize("name", sorted(RUNS.keys() - {"sharded", "reasoning-stream"}))
 def test_a_half_finished_run_goes_on(cli, name):
     assert "step 3" in cli(*command(name))
     check_ending(name)
@@ -81,6 +81,14 @@ def test_a_run_whose_store_is_gone_is_told_how_to_fork_where_they_do_not(cli, na
     assert "now encode otherwise" in message
     assert f"--from-checkpoint {checkpoint}" in message
     cli(*command(name)[:-1], "fork", "--from-checkpoint", checkpoint)
+    assert [line["step"] for line in read_jsonl("fork/metrics.jsonl")] == [4, 5, 6]
+
+
+def test_a_stream_whose_records_now_encode_otherwise_is_told_how_to_fork(cli):
+    message, checkpoint = cli.fails(*command("reasoning-stream")), "runs/reasoning-stream/checkpoints/step-3"
+    assert "encoded its records otherwise" in message
+    assert f"another --seed and --from-checkpoint {checkpoint}" in message
+    cli(*command("reasoning-stream")[:-1], "fork", "--seed", 1, "--from-checkpoint", checkpoint)
     assert [line["step"] for line in read_jsonl("fork/metrics.jsonl")] == [4, 5, 6]
 
 

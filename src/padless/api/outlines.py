@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from padless.api.settling import check_training, with_model_defaults
-from padless.api.sources import find_model, max_length_of
+from padless.api.sources import find_model
 from padless.api.stores import Stores
 from padless.api.supplies import Stored, Streamed, supply
 from padless.config import defaults
@@ -14,7 +14,9 @@ from padless.config.options import MOST_EPOCHS, PlanOptions
 from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError, warn
 from padless.files.paths import cache_folder
+from padless.models.layers import positions_of
 from padless.models.source import Source
+from padless.models.weights import empty_model
 from padless.optim.schedules import rate
 from padless.planning.mixture import MixturePlan
 from padless.preparing.held_out import training_use
@@ -60,17 +62,17 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
         raise UserError(
             f"{config.model.name} starts from random weights, which LoRA would freeze. Leave out --lora-rank."
         )
-    max_length = max_length_of(source, config.plan.max_length)
+    positions = positions_of(empty_model(source))
     stores = Stores(config, tokenizer, run.folder, earlier.stores if earlier else {})
     newest = f"{run.folder}/{checkpoints.name_of(earlier.saved[-1])}" if earlier and earlier.saved else None
     try:
-        data = supply(config, stores, max_length)
+        data = supply(config, stores, positions)
     except UserError as error:
         if not stores.lost:
             raise
         raise UserError(f"{stores.explain_loss(newest)}\n{error}") from None
     if start and inherited_plan and _keeps_its_parents_plan(start.about.definition, inherited_plan, data):
-        data = supply(replace(config, plan=inherited_plan), stores, max_length_of(source, inherited_plan.max_length))
+        data = supply(replace(config, plan=inherited_plan), stores, positions)
     inputs = _inputs(source, tokenizer, data)
     if (
         earlier

@@ -44,7 +44,6 @@ def ready(ours: Outline, run: RunFolder, ranks: Ranks, device: torch.device) -> 
     config, source, data, empty = ours.config, ours.source, ours.data, empty_model(ours.source)
     machine = _machine(ours, empty, ranks, device)
     recipe = _recipe(ours, empty, ranks, machine.precision)
-    assert config.plan.max_length
     export, weights = _export(ours, empty), weight_count(empty)
     work = Work.of(empty, causal=config.task == "causal", frozen=bool(recipe.adapter))
     if recipe.adapter:
@@ -54,7 +53,7 @@ def ready(ours: Outline, run: RunFolder, ranks: Ranks, device: torch.device) -> 
     numbers = trained_count(empty) * (1 + states + len(config.eval.metrics or ()))
     ranks.each(lambda: memory.check_fit(source, weights, empty, device, states, recipe.shards, ranks.size))
     ranks.first(lambda: check_space(run, config.checkpoints, weights, numbers, export))
-    built = build(source, machine, device, ranks, config.plan.max_length, recipe)
+    built = build(source, machine, device, ranks, data.max_length, recipe)
     if is_thor := config.optimizer.name == "thor":  # Every row of a layer counts towards its factors.
         if built.layout.padded:
             raise UserError(

@@ -24,8 +24,7 @@ from padless.training.validation import Validation
 
 def evaluation(ours: Outline, run: RunFolder, scorer: Scorer) -> Callable[[int], Score]:
     config, metrics = ours.config, ours.config.eval.metrics or ()
-    assert config.plan.max_length
-    texts = TextScorer(scorer, ours.tokenizer, config.search, config.plan.max_length, ours.data.files)
+    texts = TextScorer(scorer, ours.tokenizer, config.search, ours.data.max_length, ours.data.files)
 
     def evaluate(step: int) -> Score:
         if {*metrics}.isdisjoint(OF_TRANSLATIONS) or (not step and config.model.from_scratch):  # That would be noise.

@@ -19,9 +19,10 @@ from padless.files.paths import cache_folder
 from padless.models.decoding import saved_search
 from padless.models.devices import choose_device
 from padless.models.layers import positions_of
-from padless.models.weights import load_model
-from padless.planning.account import Account, select
+from padless.models.weights import empty_model, load_model
+from padless.planning.account import Account, max_length_for, select
 from padless.preparing.opening import open_data
+from padless.preparing.prepare import demonstrated_within
 from padless.probing.probe import Verdict
 from padless.store.copies import store_folder
 from padless.training.ranks import Ranks, joined
@@ -32,10 +33,13 @@ def evaluate(config: EvalConfig) -> tuple[Score, Account, Verdict]:
     check_evaluation(config, cache)
     with joined(device := choose_device(machine.device)) as ranks:
         source, tokenizer = find_model(config.model, config.task, cache, config.data)
-        max_length = max_length_of(source, config.max_length or settings_in(tokenizer.files).get("max_length"))
+        given = config.max_length or settings_in(tokenizer.files).get("max_length")
+        positions = positions_of(empty_model(source))
         if source.options.from_scratch:
             warn(f"{config.model.name} is scored with random weights.")
-        data = select(open_data(config.data, tokenizer, cache, SCORING), max_length, config.masking)
+        store = open_data(demonstrated_within(config.data, given or positions, cache), tokenizer, cache, SCORING)
+        max_length = max_length_for([store], given, positions)
+        data = select(store, max_length, config.masking)
         built = build(source, machine, device, ranks, max_length, Recipe(pairs=config.masking.next_sentence))
         if not machine.micro_tokens:  # Scoring keeps no activations, so it needs less than the probe's gradients took.
             built = replace(built, layout=replace(built.layout, micro_tokens=min(built.layout.micro_tokens, 8192)))

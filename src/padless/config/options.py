@@ -39,7 +39,9 @@ _NAME = r"(?!\.)[^/\\*?\[=]+"  # Of a source or a held-out set, which also names
 TOKENIZER_HELP = "a name on the Hugging Face Hub, a folder, or a tokenizer.json, SentencePiece .model or vocab.txt"
 REMOTE_CODE_HELP = "run the Python code that comes with the model or tokenizer"
 CACHE_HELP = "where prepared data and fetched files are kept (default: ~/.cache/padless)"
-MAX_LENGTH_HELP = "most ids in a piece, or in a side of a pair (default: 8192; masked 512; translation 256)"
+MAX_LENGTH_HELP = (
+    "most ids in a piece, or in a side of a pair (default: 8192 or the longest chat; masked 512; translation 256)"
+)
 
 
 @dataclass(frozen=True, kw_only=True)

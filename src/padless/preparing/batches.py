@@ -96,7 +96,7 @@ class BatchEncoder:
             return content
 
         def is_held(place: int) -> bool:
-            return place in draws and draws[place].uniform("hold-out") < options.hold_out
+            return self.contents.is_held_out(batch.records[place][1])
 
         def with_demonstrations(place: int, content: Content) -> Draft | Example | Dropped:
             if not isinstance(content, Chat):

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from padless.config.options import DataOptions
 from padless.encoding.drawn import Draws, Rewriter
 from padless.encoding.fields import RECORD_SWITCHES, VERDICTS, ignored_names, is_switched_on
@@ -21,6 +23,7 @@ class Contents:
         self._rewrite = Rewriter(options) if options.templates or options.transform else None
         ignored = ignored_names(options.ignore_fields)
         as_text = self._rewrite.known if self._rewrite else shapes.known
+        self._as_text = as_text
         self._switches = {name for name in RECORD_SWITCHES - ignored if name not in as_text}
         self._verdicts = {name for name in VERDICTS - ignored if name not in as_text}  # To pass a template by.
 
@@ -40,7 +43,7 @@ class Contents:
         if switches and is_switched_on(switches) is False:
             return Dropped("weight 0"), None
         draws = None
-        if self._rewrite or options.demonstrations or options.hold_out:
+        if self._rewrite or options.demonstrations:
             draws = Draws(options.draw_seed, record.item or record.line, fields)
         if switches:
             fields = {name: value for name, value in fields.items() if tidy(name) not in switches}
@@ -48,6 +51,18 @@ class Contents:
             verdicts = {name: value for name, value in fields.items() if tidy(name) in self._verdicts}
             fields = self._rewrite(fields, draws) | verdicts
         return self._shapes.recognise(fields), draws
+
+    def is_held_out(self, record: Record) -> bool:
+        """A draw on the fields that are read, and on nothing else, so that all copies of a record draw alike."""
+        options = self._options
+        if not options.hold_out:
+            return False
+        fields = {
+            name: value.tolist() if isinstance(value, np.ndarray) else value
+            for name, value in sorted(record.fields(options.max_depth).items())
+            if tidy(name) in self._as_text
+        }
+        return Draws(options.draw_seed, None, fields).uniform("hold-out") < options.hold_out
 
 
 def pairs_in(inputs: Sequence[Input], options: DataOptions) -> Iterator[Pair]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from padless.config.commands import TrainConfig
+from padless.config.defaults import MAX_LENGTH
 from padless.config.options import PlanOptions
 from padless.reports.terminal import Rows, count
 
@@ -35,7 +36,8 @@ def plan_row(
     pieces = f"up to {plan.step_examples:,} pieces, " if plan.step_examples else ""
     size = f"{pieces}about {step_tokens:,} {'target ' * (task == 'translation')}tokens"
     epochs = f"epochs {(steps + offset) / epoch_steps:.3g}, " if epoch_steps else ""
-    return "Plan", f"{count(steps, 'step')} of {size}, {epochs}max length {plan.max_length:,}, seed {seed}"
+    limit = f"max length {plan.max_length:,}" if plan.max_length else f"max length {MAX_LENGTH:,} but for chats"
+    return "Plan", f"{count(steps, 'step')} of {size}, {epochs}{limit}, seed {seed}"
 
 
 def setting_rows(config: TrainConfig, *, draws_masks: bool, highest_rate: float | None) -> Rows:
