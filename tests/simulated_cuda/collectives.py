@@ -1,0 +1,39 @@
+"""NCCL's stand-in: gloo does the work, in a group that takes only the device's tensors."""
+
+import warnings
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_c10d = torch.library.Library("c10d", "IMPL")  # Its kernels last as long as it does.
+
+
+def install() -> None:
+    init_process_group = dist.init_process_group
+
+    def init_with_stand_in(backend=None, *arguments, **keywords):
+        init_process_group("cuda:gloo" if backend == "nccl" else backend, *arguments, **keywords)
+
+    dist.init_process_group = init_with_stand_in
+    with warnings.catch_warnings(action="ignore"):  # Of replacing a kernel.
+        for name in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"):
+            if name.startswith("c10d::"):
+                _c10d.impl(name, _through_the_host(torch.library.get_kernel(name, "CUDA")), "CUDA", with_keyset=True)
+
+
+def _through_the_host(collective):
+    def kernel(keys, *arguments):
+        tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+        if not all(tensor.is_cuda for tensor in tensors):
+            raise RuntimeError("Expected all tensors to be on the same device, but found cuda and cpu in a collective")
+        copies = {tensor: tensor.to("cpu", non_blocking=True) for tensor in tensors}
+        result = collective.call_boxed(keys, *tree_map_only(Tensor, copies.get, arguments))
+        dist.Work.unbox(tree_leaves(result)[-1]).wait()
+        for tensor, copy in copies.items():
+            tensor.data.copy_(copy, non_blocking=True)
+        originals = {copy: tensor for tensor, copy in copies.items()}
+        return tree_map_only(Tensor, originals.get, result)
+
+    return kernel
