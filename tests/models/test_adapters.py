@@ -8,8 +8,10 @@ import peft
 import pytest
 import torch
 import transformers
+from huggingface_hub.utils import filter_repo_objects
 
 from padless.cli.main import main
+from padless.files import hub
 from padless.reports.terminal import harmless
 from tests import encoders, translators
 from tests.support import (
@@ -146,6 +148,21 @@ def test_an_adapter_beside_a_config_or_beside_its_base(cli, llama):
     cli(*training("adapter", "--lora-rank", 2))
     assert read_jsonl("run/metrics.jsonl")[0]["loss"] == expected
     assert differ(peft.PeftModel.from_pretrained(load(llama), "run/adapter"), load("run/model")) < 1e-5
+
+
+def test_an_adapter_on_the_hub(cli, llama, monkeypatch):
+    expected = loss_of(from_peft(llama, peft.LoraConfig(**LORA)))
+
+    def download(name, revision, allow_patterns):
+        Path("snapshot").mkdir()
+        for file in filter_repo_objects(
+            Path("adapter").iterdir(), allow_patterns=allow_patterns, key=lambda file: file.name
+        ):
+            shutil.copy(file, "snapshot")
+        return Path("snapshot").absolute()
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    assert scored(cli, "someone/tuned") == expected
 
 
 def test_an_encoders_and_a_translators_adapter_do_what_their_merges_do(cli, bert):

@@ -60,6 +60,12 @@ def test_a_source_cannot_have_a_tokenizer_of_its_own(refusal):
     assert "Source web: chat_template" in refusal("train --model LLAMA --sources mix.yaml --out run")
 
 
+def test_a_rate_of_masks_for_records_that_have_their_own(refusal, bert):
+    jsonl("masked.jsonl", [{"input_ids": [2, 4, 9, 3], "masked_lm_positions": [1], "masked_lm_ids": [8]}])
+    training = f"train --model {bert} --task masked --data masked.jsonl --out run"
+    assert "comes with its own masks" in refusal(f"{training} --mask-rate 0.4")
+
+
 def test_dropout_for_a_model_that_has_none(refusal):
     save_model("mamba", "mamba")
     assert "has no dropout" in refusal("train --model mamba --data DATA --out run --dropout 0.1")

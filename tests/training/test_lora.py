@@ -116,11 +116,13 @@ def test_every_linear_layer_but_the_head_is_adapted_and_nothing_else_moves(cli, 
     assert relative(flat([loaded(IDS).logits]), flat([load("run/model")(IDS).logits])) < 1e-5
 
 
-@pytest.mark.parametrize(("kind", "stack"), [("mixtral", "gate_up_proj"), ("gpt_oss", "down_proj")])
+@pytest.mark.parametrize(
+    ("kind", "stack"), [("mixtral", "mlp.experts.gate_up_proj"), ("llama4_text", "feed_forward.experts.down_proj")]
+)
 def test_stacked_experts_are_adapted(cli, kind, stack):
-    model = save_model("model", kind, num_hidden_layers=1, layer_types=None)
-    cli(*command(model, "--steps", 2, "--lr", 0.01, "--activation-checkpointing", "--require-packed"))
-    before, after = (getattr(load(folder).model.layers[0].mlp.experts, stack) for folder in (model, "run/model"))
+    model = save_model("model", kind, num_hidden_layers=1, num_local_experts=2, num_experts_per_tok=2)
+    cli(*command(model, "--steps", 2, "--lr", 0.01, "--activation-checkpointing"))
+    before, after = (load(folder).model.layers[0].get_parameter(stack) for folder in (model, "run/model"))
     assert torch.linalg.matrix_rank(after - before, atol=1e-5).tolist() == [4] * len(before)
     assert_merge_is_base_and_adapter(load(model))
 

@@ -7,6 +7,7 @@ import torch
 
 from padless.api.networks import Built, Recipe, build
 from padless.api.outlines import Outline
+from padless.api.settling import check_masking
 from padless.api.supplies import Stored, used_tokenizer
 from padless.config.options import TrainingMachineOptions
 from padless.encoding.sides import with_settings
@@ -42,6 +43,8 @@ class Ready:
 def ready(ours: Outline, run: RunFolder, ranks: Ranks, device: torch.device) -> Ready:
     """All that needs memory. What cannot fit is refused before it is loaded."""
     config, source, data, empty = ours.config, ours.source, ours.data, empty_model(ours.source)
+    if isinstance(data, Stored) and not ours.start:  # A stream's ledger is of a sample.
+        check_masking(config, [*data.ledgers, *(held.store.ledger for held in data.held_out.values())])
     machine = _machine(ours, empty, ranks, device)
     recipe = _recipe(ours, empty, ranks, machine.precision)
     export, weights = _export(ours, empty), weight_count(empty)
@@ -112,7 +115,7 @@ def _tell_limits(ours: Outline, empty: Any, adapter: Adapter) -> None:
     if experts and not any(hasattr(module, "parameter_name") for module in empty.modules()):
         reason = ": PEFT has no --lora-dropout for them" if adapter.options.dropout else ""
         warn(f"the experts of {name} get no adapter, and are not trained{reason}.")
-    if experts and adapter.options.frozen != "fp32":
+    if experts and ours.config.lora.frozen in ("bf16", "4bit"):
         warn(f"the experts of {name} are no linear layers, so they stay in fp32, and not in {adapter.options.frozen}.")
     unknown = sorted({*ours.data.stop_ids} - {*stops_in(generation_settings(ours.source.origin))})
     if unknown and ours.config.task == "causal":

@@ -1,6 +1,7 @@
 """A command against its model: what it takes from the model, and what it says to no effect."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from padless.models.decoding import saved_search
 from padless.models.source import Source, is_preset
 from padless.models.weights import has_dropout
 from padless.preparing import unused
+from padless.reports.ledger import draws_masks
+from padless.store.manifest import Ledger
 
 
 def check_training(config: TrainConfig, cache: Path) -> None:
@@ -34,6 +37,13 @@ def check_evaluation(config: EvalConfig, cache: Path) -> None:
     """Refuse the flags that `eval` would ignore."""
     found = unused.of_other_tasks(config, config.task) | _of_model(config.model, config.data, config.task, cache)
     unused.refuse(found | unused.of_reading(config.data, cache))
+
+
+def check_masking(config: TrainConfig, ledgers: Sequence[Ledger]) -> None:
+    """Refuse the flags for drawing masks if all the data comes with its own."""
+    if not any(map(draws_masks, ledgers)):
+        flags = ("--mask-rate", "--max-predictions", "--whole-word")
+        unused.refuse(unused.among(config.masking, flags, "every record comes with its own masks"))
 
 
 def _of_model(model: ModelOptions, data: DataOptions, task: str, cache: Path) -> unused.Unused:

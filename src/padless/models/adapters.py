@@ -130,9 +130,10 @@ def _lora_config(model: Any, adapter: Adapter, layers: dict[str, Any]) -> Any:
 
 
 def _linear_layers(model: Any) -> dict[str, Any]:
-    """All that text goes through, but for the heads."""
+    """All that text goes through, but for the heads, and for routers that also choose their `top_k` experts."""
     is_multimodal = model.config.get_text_config() is not model.config and not model.config.is_encoder_decoder
     of_text = set((model.get_decoder() if is_multimodal else model).modules()) - {model.get_output_embeddings()}
+    of_text = {module for module in of_text if not hasattr(module, "top_k")}
     return {
         name: layer
         for name, layer in model.named_modules()
