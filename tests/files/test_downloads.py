@@ -90,7 +90,7 @@ def test_a_missing_file_is_not_asked_for_again(prepare, server):
     message = prepare.fails(f"{server.url}/none.jsonl?token=SECRET")
     assert ("none.jsonl: cannot be fetched (404" in message, "SECRET" in message) == (True, False)
     server.faults = [{"status": 403}]
-    with pytest.raises(UserError, match=r"a.jsonl: .*403"):
+    with pytest.raises(UserError, match=r"a.jsonl: cannot be fetched \(403.*credentials"):
         stored(f"{server.url}/a.jsonl")
     assert len(server.ranges) == 2
 
@@ -130,12 +130,12 @@ def test_a_server_that_is_busy_at_first_is_asked_again(server):
     assert texts(stored(f"{server.url}/a.jsonl")) == TEXTS
 
 
-@pytest.mark.parametrize("fault", [{"status": 503}, {"bytes": 16}])
-def test_a_server_that_stays_down_is_named_as_the_cause(prepare, server, fault):
-    server.faults = [fault] * 9
+@pytest.mark.parametrize(("status", "fault"), [(503, {"status": 503}), (None, {"status": 503}), (None, {"bytes": 16})])
+def test_a_server_that_stays_down_is_named_as_the_cause(prepare, server, status, fault):
+    server.status, server.faults = status, [fault] * 9
     message = prepare.fails(f"{server.url}/a.jsonl?token=SECRET", "--on-error", "skip")
     assert "a.jsonl: reading it failed 3 times" in message
-    assert ("Check the path" in message, "SECRET" in message) == (False, False)
+    assert ("Check the" in message, "SECRET" in message) == (False, False)
 
 
 def test_a_stream_gives_the_same_steps_through_dropped_connections(server, llama):

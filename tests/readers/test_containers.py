@@ -270,8 +270,9 @@ def test_nesting_is_limited_and_the_limit_can_be_raised(name):
 
 def test_a_file_that_expands_too_far_is_refused_before_any_of_it_is_encoded(monkeypatch):
     monkeypatch.setattr(streams, "FREE_EXPANSION", 2**20)
-    assert len(stored(saved("short.txt.xz", lzma.compress(b"\n" * 2**19 + b"red")), text_unit="line")) == 1
-    file = saved("a.txt.xz", lzma.compress(b"\n" * 2**22 + b"red"))
+    blank = b" " * 1023 + b"\n"
+    assert len(stored(saved("short.txt.xz", lzma.compress(blank * 2**9 + b"red")), text_unit="line")) == 1
+    file = saved("a.txt.xz", lzma.compress(blank * 2**12 + b"red"))
     assert len(stored(file, text_unit="line", max_expansion=10**5)) == 1
     with pytest.raises(UserError, match=r"a.jsonl.xz: it expands to over 300 times its size.*--max-expansion"):
         stored(saved("a.jsonl.xz", lzma.compress(b"not JSON\n" * 2**19)))

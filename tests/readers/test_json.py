@@ -33,10 +33,18 @@ def test_a_frame_is_read_as_pandas_saves_it(orient, indent):
     assert (texts(store), store.ledger.records_dropped) == (["red", "cat"], {"empty": 1})
 
 
+def test_a_frame_may_have_names_for_an_index():
+    assert texts(stored(saved(pandas.DataFrame({"text": ["red", "cat"]}, index=["b", "a"]).to_json()))) == [
+        "red",
+        "cat",
+    ]
+
+
 def test_one_record_of_objects_is_no_frame():
     assert texts(stored(saved('{"meta": {"body": "red"}, "other": {"body": "cat"}}'), text_field="meta.body")) == [
         "red"
     ]
+    assert texts(stored(saved('{"text": {"en": "red", "de": "rot"}}'), text_field="text.de")) == ["rot"]
     assert ids_in(json.dumps({"messages": CHATS[0]})) == rendered(CHATS[:1])
 
 

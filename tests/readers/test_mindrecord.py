@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import transformers
 
 import padless
 from padless.config.options import ReadOptions
@@ -58,9 +57,8 @@ def test_several_pages_one_array_and_negative_numbers(written):
 
 
 def test_records_train_with_their_own_masks_and_labels(written):
-    vocabulary = {token: number for number, token in enumerate([*SPECIAL, *map(str, range(40000))])}
-    transformers.BertTokenizer(vocab=vocabulary).save_pretrained("words")
-    store = padless.prepare("shards", tokenizer="words", out="store", task="masked")
+    Path("vocab.txt").write_text("\n".join([*SPECIAL, *map(str, range(40000))]))
+    store = padless.prepare("shards", tokenizer="vocab.txt", out="store", task="masked")
     pieces = [piece for step in padless.Loader(store, next_sentence=True, shuffle=False) for piece in pieces_of(step)]
     for record, (ids, labels, types, pair) in zip(by_shard(written["shards"]), pieces, strict=True):
         size = sum(record["input_mask"])

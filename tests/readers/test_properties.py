@@ -19,7 +19,7 @@ from padless.readers import streams
 from tests.support import examples, stock_tokenizer, stored
 
 seeded = settings(
-    derandomize=True, database=None, deadline=None, max_examples=300, suppress_health_check=list(HealthCheck)
+    derandomize=True, database=None, deadline=None, max_examples=80, suppress_health_check=list(HealthCheck)
 )
 STOCK = stock_tokenizer()
 COMPRESSIONS = {

@@ -38,7 +38,9 @@ def test_a_table_is_read_by_its_header(header, title):
         ("7\tA cat\tEine Katze\t0.9\n8\t1984\t1984\t1e-3\n", [("A cat", "Eine Katze"), ("1984", "1984")]),
         ('a\t"b\nc"\n"d\ne"\tf\n', [("a", "b\nc"), ("d\ne", "f")]),
         ('"Go\t"Geh\n\nnow."\tjetzt."\n', [('"Go', '"Geh'), ('now."', 'jetzt."')]),
-        ("red\trot\nno\tsi\n", [("red", "rot"), ("no", "si")]),
+        ("red\trot\n" * 8 + "no\tsi\n", [("red", "rot")] * 8 + [("no", "si")]),
+        ("id\ten\nkucing\tcat\n", [("kucing", "cat")]),
+        ("en;de\ncat;Katze\n", [("cat", "Katze")]),
         ("English\tEnglisch\n", [("English", "Englisch")]),
         ("Made\ttoday\nsrc\ttgt\na\tb\nsrc\ttgt\nc\td\n", [("a", "b"), ("c", "d")]),
     ],
@@ -60,8 +62,10 @@ def test_the_flags_choose_among_languages():
     [
         ("cat\tKatze\tchat\n", 'a.tsv:1: this line has 2 tabs, not 1.* a header that names "source" and "target"'),
         ("a\tb\n" * 40 + "source\ttarget\n", "a.tsv:41: this is a header"),
+        ("Made\ttoday\nen\tde\ncat\tKatze\n", "a.tsv:2: this line could be a header or a pair"),
+        ("id\ten\tother\n1\tcat\tKatze\n", "a.tsv:1: .*a header that names"),
     ],
-    ids=["three texts", "late header"],
+    ids=["three texts", "late header", "title like a pair", "one language"],
 )
 def test_what_is_unclear_is_refused(content, message):
     with pytest.raises(UserError, match=message):

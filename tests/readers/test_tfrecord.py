@@ -5,7 +5,6 @@ from pathlib import Path
 
 import google_crc32c
 import pytest
-import transformers
 
 import padless
 from padless.config.options import ReadOptions
@@ -14,14 +13,20 @@ from padless.files.inputs import expand
 from padless.readers import streams
 from padless.readers.read import Reader
 from tests.encoders import SPECIAL, pieces_of
+from tests.support import stored, texts
+
+
+@pytest.fixture(scope="module")
+def words(tmp_path_factory):
+    """A vocabulary as large as BERT's."""
+    file = tmp_path_factory.mktemp("words") / "vocab.txt"
+    file.write_text("\n".join([*SPECIAL, *map(str, range(30517))]))
+    return file
 
 
 @pytest.fixture
 def records(foreign):
     """Each as its bytes, framing included."""
-    transformers.BertTokenizer(vocab={t: n for n, t in enumerate([*SPECIAL, *map(str, range(30517))])}).save_pretrained(
-        "words"
-    )
     content, found = (foreign / "bert.tfrecord").read_bytes(), []
     while content:
         size = 16 + struct.unpack_from("<Q", content)[0]
@@ -70,18 +75,18 @@ def texts_in(name):
 @pytest.mark.parametrize("pack", [bytes, gzip.compress, zlib.compress, lambda content: zlib.compress(content, 3)])
 def test_any_name_and_each_of_tensorflows_compressions(monkeypatch, name, pack):
     monkeypatch.setattr(streams, "CHUNK", 64)
-    texts = [f"line {number}" for number in range(200)]
-    packed = pack(b"".join(map(framed, texts)))
+    lines = [f"line {number}" for number in range(200)]
+    packed = pack(b"".join(map(framed, lines)))
     Path(name).write_bytes(packed * 2)
-    assert texts_in(name) == texts * 2
+    assert texts_in(name) == lines * 2
     Path(name).write_bytes(packed[:-3])
     with pytest.raises(UserError, match=r"cut off|not whole"):
         texts_in(name)
 
 
-def test_records_train_as_they_are_in_every_epoch(records):
+def test_records_train_as_they_are_in_every_epoch(records, words):
     Path("part-00001").write_bytes(b"".join(records))
-    store = padless.prepare("part-00001", tokenizer="words", out="store", task="masked")
+    store = padless.prepare("part-00001", tokenizer=words, out="store", task="masked")
     loader = padless.Loader(store, next_sentence=True, shuffle=False)
     for _ in range(2):
         pieces = [piece for step in loader for piece in pieces_of(step)]
@@ -96,17 +101,24 @@ def test_records_train_as_they_are_in_every_epoch(records):
             )
 
 
-def test_damage_names_the_record(records, prepare, bert):
+def test_damage_names_the_record():
     def damaged(place):
-        (third := bytearray(records[2]))[place] ^= 1
-        Path("a.tfrecord").write_bytes(b"".join([*records[:2], third, *records[3:]]))
-        return "a.tfrecord", "--task", "masked"
+        second = bytearray(framed("cat"))
+        second[place] ^= 1
+        Path("a.tfrecord").write_bytes(framed("red") + second + framed("dog"))
+        return "a.tfrecord"
 
-    assert "record 3 has a bad checksum" in prepare.fails(*damaged(99), tokenizer="words")
-    assert prepare(*damaged(99), "--on-error", "skip", tokenizer="words")["records_kept"] == 44
-    assert "the size of record 3 has a bad checksum" in prepare.fails(*damaged(0), tokenizer="words")
-    Path("b.tfrecord").write_bytes(b"".join(records)[:-1])
-    assert "cut off inside record 45" in prepare.fails("b.tfrecord", "--task", "masked", tokenizer="words", out="b")
+    with pytest.raises(UserError, match=r"a.tfrecord:2: record 2 has a bad checksum"):
+        stored(damaged(20))
+    assert texts(stored(damaged(20), on_error="skip")) == ["red", "dog"]
+    with pytest.raises(UserError, match="the size of record 2 has a bad checksum"):
+        stored(damaged(0))
+    Path("a.tfrecord").write_bytes(framed("red") + framed("cat")[:-1])
+    with pytest.raises(UserError, match="cut off inside record 2"):
+        stored("a.tfrecord")
+
+
+def test_another_tokenizer_or_task_is_refused(records, prepare, bert, words):
     Path("c.tfrecord").write_bytes(records[0])
-    assert "c.tfrecord:1: has the id" in prepare.fails("c.tfrecord", "--task", "masked", tokenizer=bert, out="c")
-    assert "Add --task masked" in prepare.fails("c.tfrecord", tokenizer="words", out="c")
+    assert "c.tfrecord:1: has the id" in prepare.fails("c.tfrecord", "--task", "masked", tokenizer=bert)
+    assert "Add --task masked" in prepare.fails("c.tfrecord", tokenizer=words)

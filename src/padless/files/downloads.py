@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from padless.errors import UserError, cause, inform
 from padless.files import folders
-from padless.files.urls import stamp_of
+from padless.files.urls import reaching, stamp_of
 
 _SKIP_BYTES = 2**18
 # Those that a listing and a look at one file give alike.
@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 
 
 def retried(name: str, attempt: Callable[[], Result], *, was_reached: bool) -> Result:
-    """What `attempt` returns. A failure that cannot pass is raised as it is; one that does not, as a `UserError`."""
+    """What `attempt` returns. It is tried again after any failure that may pass."""
     for pause in (*folders.RETRY_SECONDS, None):
         try:
             return attempt()
@@ -31,7 +31,8 @@ def retried(name: str, attempt: Callable[[], Result], *, was_reached: bool) -> R
             # fsspec reports any failure of an HTTP request as a missing file, with the real one as its cause.
             failure = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
             if not _may_pass(failure, was_reached=was_reached):
-                raise
+                with reaching(name, "fetched"):
+                    raise
             if pause is None:
                 raise UserError(
                     f"{name}: reading it failed {len(folders.RETRY_SECONDS) + 1} times ({cause(failure)}). "

@@ -75,11 +75,8 @@ def from_python(data: Any) -> tuple[list[str], list[Input]]:
     return ["-"], [Input("data", "data", rows=data)]
 
 
-def expand(
-    paths: Sequence[str], own: Collection[Path] = (), targets: Sequence[str] | None = None, use: Use = TRAINING
-) -> list[Input]:
+def expand(paths: Sequence[str], *, targets: Sequence[str] | None = None, use: Use = TRAINING) -> list[Input]:
     """The files to read: in the order given, and sorted inside each folder or glob."""
-    use = replace(use, own=(*use.own, *own))
     files = _data_files(paths, use)
     if not use.is_scored:
         note_missing_shards(files)
@@ -168,11 +165,13 @@ def _listing(path: str, own: tuple[str, ...]) -> list[Input]:
         return [Input("standard input", path, open=lambda: nullcontext(sys.stdin.buffer), identity=path)]
     if f"{identity_of(path)}/".startswith(own):
         raise UserError(f"{path}: lies in a folder that padless writes. Keep the data apart from --out.")
+    if path.startswith(("http://", "https://")):
+        return [_on_the_web(path)]
     if not is_url(path):
         files = _local(path, own)
     else:
         with reaching(path, "fetched"):
-            files = _on_the_web(path) if path.startswith(("http:", "https:")) else _remote(path)
+            files = _remote(path)
     return [file for file in files if not file.identity.startswith(own)]
 
 
@@ -245,17 +244,18 @@ def _below(path: str, real: str, own: tuple[str, ...]) -> Iterator[tuple[str, st
                 yield from _below(inner, os.path.realpath(inner) if is_link else f"{real}{os.sep}{name}", own)
 
 
-def _on_the_web(url: str) -> list[Input]:
+def _on_the_web(url: str) -> Input:
     import aiohttp
     import fsspec
 
     # aiohttp would end a request after five minutes.
     session = {"timeout": aiohttp.ClientTimeout(sock_connect=60, sock_read=300), "trust_env": True}
-    system = fsspec.filesystem(url.partition(":")[0], client_kwargs=session, encoded="%" in url)
+    with reaching(url, "fetched"):
+        system = fsspec.filesystem(url.partition(":")[0], client_kwargs=session, encoded="%" in url)
     name = place_of(url)
     info = retried(name, partial(system.info, url), was_reached=False)
     opener = partial(HttpDownload, system, url, name, info)
-    return [Input(name, name, info.get("size") or 0, stamp_of(info), opener, identity=identity_of(url))]
+    return Input(name, name, info.get("size") or 0, stamp_of(info), opener, identity=identity_of(url))
 
 
 def _remote(url: str) -> list[Input]:

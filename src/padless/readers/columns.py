@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from padless.config.options import ReadOptions
 from padless.errors import RecordError, UserError, cause
+from padless.readers import streams
 from padless.readers.expansion import GuardedArrowFile, decoded_bytes, row_group_bytes
 from padless.readers.record import MB, Record, Unreadable, tidy, too_deep
-from padless.readers.streams import bounded
 
 _ROWS = 256  # Turned into Python objects at a time, or fewer if they are large.
 
@@ -51,12 +51,15 @@ def _parquet(file: Any, options: ReadOptions, known: Collection[str]) -> tuple[A
         for number in range(table.num_row_groups):
             group = table.metadata.row_group(number)
             packed += sum(group.column(leaf).total_compressed_size for leaf in range(group.num_columns))
-            size = row_group_bytes(file, table.metadata, number, leaves, options.max_expansion)
+            limit = streams.FREE_EXPANSION + options.max_expansion * packed
+            size = row_group_bytes(file, table.metadata, number, leaves, limit)
             yield (number, _rows_at_once(group.num_rows, size)), size, packed
 
     def batches() -> Iterator[Any]:
-        for number, rows in bounded(groups(), options.max_expansion):
-            yield from table.iter_batches(rows, [number], names, use_threads=False)
+        for number, rows in streams.bounded(groups(), options.max_expansion):
+            for batch in table.iter_batches(rows, [number], names, use_threads=False):
+                batch.validate(full=True)
+                yield batch
 
     return table.schema_arrow, batches()
 
@@ -76,7 +79,7 @@ def _arrow(file: Any, options: ReadOptions, known: Collection[str]) -> tuple[Any
             yield (batch, _rows_at_once(batch.num_rows, size)), size, guarded.taken
 
     def batches() -> Iterator[Any]:
-        for batch, rows in bounded(sized(), options.max_expansion):
+        for batch, rows in streams.bounded(sized(), options.max_expansion):
             yield from (batch.slice(start, rows) for start in range(0, batch.num_rows, rows))
 
     return reader.schema, batches()

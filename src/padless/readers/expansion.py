@@ -1,12 +1,13 @@
 """How far Parquet and Arrow will grow, told before they do: by decompression, and by dictionaries of long values."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from padless.readers import streams
+from padless.readers.record import MB
 
 _FRAME_MAGICS = (0xFD2FB528, 0x184D2204)  # zstd's and LZ4's.
 _TEXTS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
@@ -54,21 +55,41 @@ def decoded_bytes(array: Any) -> int:
     return array.nbytes
 
 
-def row_group_bytes(file: Any, metadata: Any, number: int, columns: Sequence[int], max_expansion: int) -> int:
-    """The size of these leaf columns of a Parquet row group, once decoded. A number counts as a byte at least."""
+def row_group_bytes(file: Any, metadata: Any, number: int, columns: Sequence[int], limit: int) -> int:
+    """The size of these leaf columns of a Parquet row group, once decoded, or any size past `limit`.
+
+    A number counts as a byte at least.
+    """
     import pyarrow.parquet
 
     size = 0
     for column in columns:
         chunk = metadata.row_group(number).column(column)
         stored = max(chunk.total_uncompressed_size, chunk.num_values)
-        is_affordable = stored <= max(streams.FREE_EXPANSION, max_expansion * chunk.total_compressed_size)
-        if is_affordable and _may_multiply(chunk):
-            indexed = pyarrow.parquet.ParquetFile(file, metadata=metadata, read_dictionary=[chunk.path_in_schema])
-            table = indexed.reader.read_row_group(number, column_indices=[column], use_threads=False)
-            stored = max(stored, decoded_bytes(table.column(0)))
-        size += stored
+        if stored > limit:
+            size += stored
+        elif "DELTA_BYTE_ARRAY" in chunk.encodings:  # Each value may repeat the one before, so only decoding tells.
+            reader = pyarrow.parquet.ParquetFile(file, metadata=metadata, buffer_size=MB, pre_buffer=False).reader
+            rows = 1 + streams.FREE_EXPANSION // max(1, stored)
+            batches = reader.iter_batches(rows, [number], column_indices=[column], use_threads=False)
+            size += _sum_up_to((batch.nbytes for batch in batches), limit)
+        elif _may_multiply(chunk):
+            reader = pyarrow.parquet.ParquetFile(file, metadata=metadata, read_dictionary=[chunk.path_in_schema]).reader
+            table = reader.read_row_group(number, column_indices=[column], use_threads=False)
+            size += max(stored, decoded_bytes(table.column(0)))
+        else:
+            size += stored
     return size
+
+
+def _sum_up_to(sizes: Iterable[int], limit: int) -> int:
+    """Their sum, or the first partial sum that is past the limit."""
+    total = 0
+    for size in sizes:
+        total += size
+        if total > limit:
+            break
+    return total
 
 
 def _may_multiply(chunk: Any) -> bool:

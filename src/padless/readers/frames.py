@@ -7,6 +7,7 @@ from typing import Any
 from padless.readers.record import tidy
 
 _ROW_NUMBER = re.compile(r"-?\d+")
+_PLAIN_FIELDS = {"text", "messages", "conversations", "prompt", "instruction", "question"}
 
 
 def rows_of(table: dict[str, Any], known: Collection[str]) -> list[dict[str, Any]] | None:
@@ -15,7 +16,8 @@ def rows_of(table: dict[str, Any], known: Collection[str]) -> list[dict[str, Any
     if values and all(isinstance(value, dict) for value in values):
         if _are_row_numbers(table):  # orient="index"
             return values
-        if _are_row_numbers(values[0]) and all(column.keys() == values[0].keys() for column in values):
+        are_columns = _are_row_numbers(values[0]) or _cannot_be_objects(table, known)
+        if are_columns and all(column.keys() == values[0].keys() for column in values):
             return [{name: column[row] for name, column in table.items()} for row in values[0]]  # orient="columns"
 
     data = table.get("data")
@@ -27,6 +29,12 @@ def rows_of(table: dict[str, Any], known: Collection[str]) -> list[dict[str, Any
     if all(isinstance(row, dict) and any(tidy(name) in known for name in row) for row in data):
         return data  # orient="table"
     return None
+
+
+def _cannot_be_objects(names: Collection[str], known: Collection[str]) -> bool:
+    """Whether one of these fields holds text or messages, and no dotted path looks inside it."""
+    plain = {*known} & _PLAIN_FIELDS - {path.partition(".")[0] for path in known if "." in path}
+    return any(tidy(name) in plain for name in names)
 
 
 def _are_row_numbers(names: Collection[str]) -> bool:

@@ -32,10 +32,10 @@ def aligned(sources: Iterable[Record], targets: Iterable[Record], names: tuple[s
         yield Record(source.line, source.size + target.size, {"source": source.content, "target": target.content})
 
 
-def language_columns(names: Iterable[str]) -> list[str]:
-    """Those that name a language, as `en`, `pt-BR`, `deu_Latn` and `English` do. Beside two such, `id` is a number."""
-    found = [name for name in names if is_language(name)]
-    return [name for name in found if tidy(name) != "id"] if len(found) > 2 else found
+def language_columns(names: Collection[str]) -> list[str]:
+    """Those that name a language, as `en`, `pt-BR`, `deu_Latn` and `English` do."""
+    row_numbers = ("id", "no") if len(names) > 2 else ()  # Rather than Indonesian and Norwegian.
+    return [name for name in names if is_language(name) and tidy(name) not in row_numbers]
 
 
 def is_language(name: str) -> bool:

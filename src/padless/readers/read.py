@@ -120,7 +120,7 @@ class Reader:
 
     def _of_text(self, texts: Iterator[str], kind: str | None, *, is_nameless: bool) -> Iterator[Record]:
         options = self._options
-        start = "".join(streams.gather(texts, 64))
+        start = "".join(streams.gather(texts, 4096))
         texts = chain([start], texts)
         like_json = bool(json_text.OPENS_RECORDS.match(start))
         if kind is None and not like_json and start and is_nameless:
@@ -129,7 +129,7 @@ class Reader:
         self.formats[kind] += 1
         if kind == "json":
             return json_text.read_json(texts, options, self._known)
-        if kind != "csv" and self._pairs:
+        if self._pairs and (kind == "text" or (kind == "tsv" and "\t" in start)):
             return tabbed.read_pairs(text.lines(texts, options), options, self.notes)
         if kind == "text":
             self.notes[JSON_AS_TEXT] += like_json and not options.format

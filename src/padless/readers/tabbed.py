@@ -19,6 +19,7 @@ _QUOTED = re.compile(r'"[^"]*(""[^"]*)+"')
 _ALWAYS_QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
 _LEFT_OPEN = re.compile(r'"[^"]*(""[^"]*)*')
 _NUMBER = re.compile(r'"?[-+]?\d+([.,]\d+)?(e[-+]?\d+)?"?', re.I)
+_LANGUAGES_WITHIN = 8  # Lines. Further down, `no` and `si` are a pair.
 _MOST_LINES = 100  # Of a row with line breaks inside quotes.
 
 
@@ -80,10 +81,18 @@ def _header_place(head: list[Line], sides: list[set[str]]) -> int | None:
     for place, (_, line) in enumerate(head):
         if _names_sides(line, sides):
             return place
-    for place, (_, line) in enumerate(head):
+    widths_above = set()
+    for place, (number, line) in enumerate(head[:_LANGUAGES_WITHIN]):
         words = [word for word in _words(line) if word]
-        if len(words) > 1:  # Further down, `no` and `si` are more likely a pair.
-            return place if len(set(language_columns(words))) > 1 else None
+        if len(set(language_columns(words))) > 1:
+            if len(words) in widths_above:
+                raise Unreadable(
+                    "this line could be a header or a pair. If it is the header, delete the title above it; if not, "
+                    'begin the file with the header "source", tab, "target".',
+                    number,
+                )
+            return place
+        widths_above.add(len(words))
     return None
 
 
