@@ -80,6 +80,17 @@ def test_a_text_that_has_its_bos_and_end_token_gets_no_second_ones(record):
     assert tokens(stock, record, parse_control_tokens=True)[0] == ["<s>", "red", "Ġcat", "<|endoftext|>"]
 
 
+def test_an_answer_that_has_its_stop_token_gets_no_second_one():
+    stock = stock_tokenizer()
+    example, _ = encode(stock, chat("ping", "pong<|im_end|>\n"), parse_control_tokens=True)
+    assert example.ids.tolist() == stock_ids(stock, chat("ping", "pong")["messages"])
+
+
+def test_a_text_that_opens_with_a_rare_word_is_not_taken_for_a_templates():
+    stock = stock_tokenizer(["<unk>", "</s>"], unk_token="<unk>")
+    assert "<unk>" not in tokens(stock, {"text": "<unk> red <unk>"})[0]
+
+
 @needs_trl
 @pytest.mark.parametrize("name", ["qwen2_5", "llama3", "mistral", "glm4moe"])
 def test_a_text_that_a_template_wrote_has_the_templates_tokens(name):

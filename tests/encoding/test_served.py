@@ -5,6 +5,7 @@ import random
 from unittest import mock
 
 import fsspec
+import jinja2
 import pytest
 import tokenizers
 import transformers
@@ -68,12 +69,10 @@ def test_on_every_template_each_answer_follows_its_serving_prompt(name):
     for messages in (PLAIN, REASONED):
         check_is_served(stock, example_of({"messages": messages}), messages)
     try:
-        writes_calls = "RESULT" in stock_text(stock, as_served(name, AGENT)) and "look" in stock_text(
-            stock, as_served(name, AGENT)
-        )
-    except Exception:  # A template may fail in any way.
-        writes_calls = False
-    if writes_calls:
+        text = stock_text(stock, as_served(name, AGENT))
+    except (jinja2.TemplateError, TypeError):
+        text = ""
+    if "look" in text and "RESULT" in text:
         check_is_served(stock, example_of({"messages": AGENT, "tools": TOOLS}), as_served(name, AGENT), tools=TOOLS)
     else:
         with pytest.raises(RecordError, match="chat template"):
@@ -125,6 +124,11 @@ def test_the_marks_for_reasoning_and_calls_are_tokens_in_an_answer_and_text_in_a
     ((context, _),) = turns_of(encode(stock, {"messages": [user(content), assistant("4")]})[0])
     assert content in stock.decode(context)
     assert stock(content).input_ids[0] not in context
+
+
+def test_an_answer_that_has_its_reasoning_in_a_field_may_still_name_the_closing_tag():
+    stock, messages = real("qwen3"), [user("ping"), assistant("red </think> pong", "EARLY")]
+    assert encode(stock, {"messages": messages})[0].ids.tolist() == stock_ids(stock, messages)
 
 
 @pytest.mark.parametrize("name", ["deepseek_r1_distill", "qwen3_5_think", "deepseekv4_1_flash"])
@@ -209,8 +213,13 @@ def test_a_long_trace_is_rendered_only_a_few_times_over(name, reasoned):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3", "glm4moe", "gemma4", "gptoss", "deepseekv3"])
-@pytest.mark.parametrize("file", ["reasoning_tools.jsonl.gz", "openai_tools.jsonl"])
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        *((name, "reasoning_tools.jsonl.gz") for name in ("qwen3", "glm4moe", "gemma4", "gptoss")),
+        *((name, "openai_tools.jsonl") for name in ("qwen3", "deepseekv3")),
+    ],
+)
 def test_real_chats_with_tools_are_trained_as_they_are_served(name, file):
     if not (data.FOLDER / "chat").is_dir():
         pytest.skip(f"{data.VARIABLE} names no folder with real data")

@@ -73,15 +73,12 @@ def _holds_reasoning(markup: Markup, chat: Renderings, place: int, rendered: str
     """Whether the turn's reasoning, if it has any, is `rendered` as its reasoning."""
     tags = markup.tags
     message = chat.chat.messages[place]
-    closing = tags.closing.strip()
-    if closing in message["content"] and rendered.count(closing) > message["content"].count(closing):
-        return False  # The template took it for the answer, and wrote an empty reasoning before it.
     reasoning = tags.reasoning_in(message)
-    if not reasoning:
+    if "reasoning_content" not in message:
+        # A template may drop what is between the tags, or take it for the answer and put an empty reasoning first.
+        closing = tags.closing.strip()
+        return closing not in message["content"] or 0 < rendered.count(closing) <= message["content"].count(closing)
+    if not reasoning or (len(reasoning) >= _TELLING and reasoning in rendered and reasoning not in message["content"]):
         return True
     bare = tags.without_reasoning(message)
-    if len(reasoning) >= _TELLING and reasoning in rendered and reasoning not in bare["content"]:
-        return True
-    if "reasoning_content" not in message:
-        return closing in rendered
     return not chat.ending_with(place, bare).whole.endswith(rendered)

@@ -45,11 +45,15 @@ class Markup:
     def wrote(self, text: str) -> bool:
         """Whether a template wrote this text: it opens as a chat does, and has a control token further on."""
         opening = self.controls.match(text) or self._opening.match(text)
-        return bool(opening and self.controls.search(text, opening.end()))
+        if not opening:
+            return False
+        # Corpora such as WikiText write <unk> for rare words. In some vocabularies one token is that and BOS or EOS.
+        is_rare_word = opening[0] == self.template.unk and opening[0] not in (self.template.bos, self.template.eos)
+        return not is_rare_word and bool(self.controls.search(text, opening.end()))
 
     @cached_property
     def _opening(self) -> re.Pattern[str]:
-        """The first word of a chat, with or without BOS, where that word is no control token: `[INST]`, say."""
+        """How a chat begins after BOS, if that is markup: `[INST]`, say, which need not be a control token."""
         words = self.template.samples.removeprefix(self.template.bos).split(maxsplit=1)
         is_markup = bool(words) and words[0].startswith(("[", "<"))
         return re.compile(r"\s?" + re.escape(words[0][:6]) if is_markup else "(?!)")

@@ -77,7 +77,7 @@ def _by_likeness(markup: Markup, chat: Renderings, places: list[int]) -> list[Se
     seen: dict[Hashable, int] = {}  # An answer that went on with this sequence, by the kinds of message around it.
     skipped: dict[int, int] = {}  # For each answer that was not rendered, one like it that was.
     for before, place in zip([0, *places], places, strict=False):
-        surroundings = (kinds[before], frozenset(kinds[before:place]), *kinds[place - 1 : place + 2])
+        surroundings = (*kinds[before - 1 : before + 1], frozenset(kinds[before:place]), *kinds[place - 1 : place + 2])
         if surroundings in seen and place != places[-1]:
             skipped[place] = seen[surroundings]
             continue

@@ -37,7 +37,7 @@ _TOOL_SAMPLE = Chat(
     [{"type": "function", "function": {"name": "f", "description": "D", "parameters": {"type": "object"}}}],
 )
 
-_MOST_LINES = 500_000  # On a sample, over a hundred times what a real template runs.
+_MOST_LINES = 200_000  # On one sample. No template in TRL runs 5,000.
 _MOST_CHARACTERS = 1_000_000
 _ENDLESS = "The chat template runs on and on over a chat of four short messages. Mend it, or give --chat-template."
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # transformers' own, which Jinja lacks.
@@ -78,6 +78,7 @@ class Template:
     def __init__(self, texts: dict[str, str], tokens: dict[str, Any], arguments: tuple[str, ...] | None) -> None:
         """`texts` holds a tokenizer's templates by name, and `tokens` its special tokens."""
         self.text = "\n".join(texts.values())
+        self.unk: str | None = tokens.get("unk_token")
         self.bos: str = tokens.get("bos_token", "")
         self.eos: Any = tokens.get("eos_token")
         self._texts = {name: _dated(text) for name, text in texts.items()}
@@ -146,6 +147,11 @@ class Template:
 
     def _samples(self) -> str:
         """A few short chats as one text. A template that runs on and on over these is refused."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        for template in self._texts.values():
+            with suppress(Exception):  # It shows again below. This only compiles, which is slow under `_bounded`.
+                render_jinja_template([], chat_template=template)
         texts = []
         for sample, prompt in ((SAMPLE, False), (_TOOL_SAMPLE, True)):
             with suppress(RecordError), _bounded():

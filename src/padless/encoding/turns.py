@@ -53,6 +53,7 @@ class Turns:
         self._everything = everything
 
     def split(self, chat: Chat) -> list[Text]:
+        chat = replace(chat, messages=[self._without_stop(message) for message in chat.messages])
         renderings = Renderings(self._markup.template, self._markup.tags, chat)
         self._check_messages(renderings)
         places = [
@@ -73,6 +74,14 @@ class Turns:
             sequences.append(whole)
         before = [Sequence(), *sequences]
         return [self._text(renderings, sequence, before[number]) for number, sequence in enumerate(sequences)]
+
+    def _without_stop(self, message: Message) -> Message:
+        """Where typed control tokens are read as tokens, an answer may end in the stop that the template adds."""
+        stop = self._markup.stop
+        content = message["content"].rstrip()
+        if message["role"] == "assistant" and stop and content.endswith(stop):
+            return message | {"content": content.removesuffix(stop)}
+        return message
 
     def _check_messages(self, renderings: Renderings) -> None:
         """Refuse a chat of which the template leaves out a message or a call."""
