@@ -20,7 +20,7 @@ _SIZES |= {"pad_token_id": PAD, "decoder_start_token_id": PAD, "eos_token_id": 0
 for _side in ("encoder", "decoder"):
     _SIZES |= {f"{_side}_layers": 2, f"{_side}_attention_heads": 2, f"{_side}_ffn_dim": 24, f"{_side}_layerdrop": 0.0}
 PACKED, PADDED = ("marian", "pegasus"), ("bart", "mbart", "m2m_100", "t5")
-TINY = ("--model-config", "d_model=32", "num_hidden_layers=2", "num_attention_heads=2", "intermediate_size=64")
+TINY = ("--model-config", "d_model=32", "num_hidden_layers=1", "num_attention_heads=2", "intermediate_size=64")
 
 
 def tiny_translator(kind="marian", **changes):

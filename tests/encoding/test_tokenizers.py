@@ -210,6 +210,25 @@ def test_the_ids_are_those_of_tokenizer_json_whatever_its_class_would_build(prep
     assert config.get("add_prefix_space", False) == (change is adding_a_space)
 
 
+def test_a_class_that_writes_language_codes_is_kept_and_follows_its_file():
+    entries = ["<s>", "<pad>", "</s>", "<unk>", "▁red"]
+    stock = transformers.MBartTokenizer(vocab=[(entry, -1.0) for entry in entries])
+    lower_casing(stock.backend_tokenizer)
+    stock.save_pretrained("own")
+    assert transformers.AutoTokenizer.from_pretrained("own").tokenize("RED") != ["▁red"]
+    loaded = load_tokenizer("own").stock
+    loaded.src_lang = "de_DE"
+    assert loaded("RED").tokens() == ["▁red", "</s>", "de_DE"]
+
+
+def test_what_transformers_5_saved_gets_the_names_that_4_reads():
+    stock_tokenizer(extra_special_tokens=["<|im_start|>"]).save_pretrained("own")
+    hub.write_files(Path("saved"), load_tokenizer("own").files)
+    config = json.loads(Path("saved/tokenizer_config.json").read_bytes())
+    assert (config["tokenizer_class"], config["extra_special_tokens"]) == ("PreTrainedTokenizerFast", {})
+    assert "<|im_start|>" in transformers.AutoTokenizer.from_pretrained("saved").all_special_tokens
+
+
 def test_a_class_that_builds_what_its_file_says_is_kept(bert):
     assert load_tokenizer(str(bert)).files == hub.read_files(bert, hub.TOKENIZER_FILES)
 

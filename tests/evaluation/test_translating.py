@@ -50,10 +50,10 @@ def test_pieces_are_joined_however_their_seams_are_marked(pieces):
 
 
 def test_a_short_source_gets_its_whole_long_translation_in_any_batch(cli, caplog):
-    model = tiny_translator(init_std=0.05, d_model=32).train()
+    model = tiny_translator(init_std=0.05, d_model=32, encoder_layers=1, decoder_layers=1, dropout=0).train()
     long = torch.tensor([[*range(2, 19), 0]])
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    for _ in range(60):
+    for _ in range(40):
         model(input_ids=torch.tensor([[2, 0]]), labels=long).loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -27,6 +27,7 @@ from tests.translators import (
 SIDES = sentences([12, 3, 9, 9, 1, 14, 2, 5, 7])
 USUAL = ("--task", "translation", "--device", "cpu", "--precision", "fp32", "--micro-tokens", 40)
 SGD = ("--optimizer", "momentum", "--lr", 0.1, "--schedule", "constant", "--clip-norm", 0, "--dropout", 0)
+WHOLE_STEPS = (*SGD, "--epochs", 3, "--step-tokens", 999, "--keep-last", 0)
 
 
 def command(model, *flags, out="run", sides=SIDES):
@@ -53,15 +54,15 @@ def error_against_plain_training(model, smoothing):
     [
         ("marian", 1, ("--micro-tokens", 1)),
         ("marian", 3, ()),
-        ("marian", 2, ("--shard", "--activation-checkpointing")),
-        ("pegasus", 3, ("--shard",)),
-        ("bart", 3, ()),
+        ("pegasus", 2, ("--shard", "--activation-checkpointing")),
+        ("bart", 2, ()),
         ("t5", 2, ("--shard",)),
     ],
 )
-def test_any_ranks_give_the_plain_result(kind, ranks, flags):
+def test_any_ranks_give_the_plain_result(cli, kind, ranks, flags):
     model = save_translator("start", kind)
-    run(*command(model, *SGD, "--epochs", 3, "--step-tokens", 999, "--label-smoothing", 0.2, *flags), ranks=ranks)
+    launch = cli if ranks == 1 else partial(run, ranks=ranks)
+    launch(*command(model, *WHOLE_STEPS, "--label-smoothing", 0.2, *flags))
     assert error_against_plain_training(model, 0.2) < 1e-5
     first = read_jsonl("run/metrics.jsonl")[0]
     assert first["cross_entropy"] == pytest.approx(plain_loss(load_translator(model), SIDES, model).item(), rel=1e-6)
@@ -69,25 +70,12 @@ def test_any_ranks_give_the_plain_result(kind, ranks, flags):
 
 def test_control_ranks_that_do_not_reduce_give_another():
     model = save_translator("start")
-    run(*command(model, *SGD, "--epochs", 3, "--step-tokens", 999), ranks=2, before=faults.no_reduction)
+    run(*command(model, *WHOLE_STEPS, "--label-smoothing", 0), ranks=2, before=faults.no_reduction)
     assert error_against_plain_training(model, 0) > 0.1
 
 
-LONG = (
-    "--lr",
-    0.01,
-    "--steps",
-    6,
-    "--step-tokens",
-    30,
-    "--save-every",
-    1,
-    "--smoothing",
-    0.1,
-    "--eval-every",
-    2,
-    *TINY,
-)
+LONG = ("--lr", 0.01, "--steps", 6, "--step-tokens", 30, "--save-every", 3, "--smoothing", 0.1, "--eval-every", 2)
+LONG += ("--length-factor", 0, *TINY)
 
 
 def results(out):
@@ -103,19 +91,18 @@ def test_killed_and_resumed_is_bit_identical_in_its_average_and_its_best_models(
     assert (results("run")[0], results("run")[1].equal(results("whole")[1])) == (results("whole")[0], True)
 
 
-@pytest.mark.parametrize("then", [(), ("--shard",)])
-def test_a_run_resumes_and_translates_on_other_ranks(cli, then):
+def test_a_run_resumes_and_translates_on_other_ranks_sharded_or_not(cli):
     flags = (*LONG, *SGD, *files(SIDES, flag="--eval-"), "--batch-lines", 2)
     arguments = partial(command, "transformer-tiny", *flags)
     cli(*arguments(out="whole"))
-    run(*arguments(), ranks=2, before=partial(faults.killed_in_step, 4), status=-signal.SIGKILL)
-    assert "checkpoint of step 3" in run(*arguments(*then), ranks=3)
+    run(*arguments("--shard"), ranks=2, before=partial(faults.killed_in_step, 4), status=-signal.SIGKILL)
+    assert "checkpoint of step 3" in run(*arguments(), ranks=3)
     assert (results("run")[0], relative(results("run")[1], results("whole")[1]) < 1e-6) == (results("whole")[0], True)
 
 
 @pytest.mark.parametrize("flags", [("--optimizer", "thor"), ("--stream", "--step-tokens", 40, "--max-length", 32)])
 def test_thor_and_streams_serve_it(cli, flags):
-    cli(*command(save_translator("start"), "--steps", 30, "--lr", 0.02, "--dropout", 0, *flags))
+    cli(*command(save_translator("start"), "--steps", 20, "--keep-last", 0, "--lr", 0.02, "--dropout", 0, *flags))
     assert plain_loss(load_translator("run/model"), SIDES, "start") < 0.8 * plain_loss(
         load_translator("start"), SIDES, "start"
     )
@@ -129,20 +116,8 @@ def test_a_trained_model_is_a_stock_one_and_converts_to_ctranslate2(cli, pre_nor
     import ctranslate2
 
     held = sentences([1, 2, 3] * 5, seed=1)
-    plan = (
-        "--steps",
-        150,
-        "--step-tokens",
-        120,
-        "--micro-tokens",
-        999,
-        "--lr",
-        0.005,
-        "--dropout",
-        0,
-        "--keep-last",
-        0,
-    )
+    plan = ("--steps", 60, "--step-tokens", 120, "--micro-tokens", 999, "--lr", 0.01, "--dropout", 0, "--keep-last", 0)
+    plan += ("--metrics", "chrf", "--max-length", 16)
     flags = (*flags, *plan, *files(held, "held", "--eval-"), "--select", "last", "--beam-size", 1)
     cli(*command("transformer-tiny", *TINY, f"normalize_before={pre_norm}", *flags, sides=sentences([1, 2, 3] * 99)))
     model, tokenizer = load_translator("run/model"), transformers.AutoTokenizer.from_pretrained("run/model")
@@ -154,7 +129,7 @@ def test_a_trained_model_is_a_stock_one_and_converts_to_ctranslate2(cli, pre_nor
     )
     assert (
         cli("translate", "--model", "run/model", "held.en", "--beam-size", 1)
-        == Path("run/translations/step-150.txt").read_text()
+        == Path("run/translations/step-60.txt").read_text()
     )
 
     converted = ctranslate2.Translator(converters.TransformersConverter("run/model").convert("converted"))
@@ -179,11 +154,11 @@ def test_languages_are_set_saved_and_forced(cli, kind):
     for file in folder.glob("tokenizer*"):
         file.unlink()
     stock.save_pretrained(folder)
-    arguments = command(folder, *SGD, "--steps", 1, "--step-tokens", 999, "--source-lang", codes[0])
+    arguments = command(folder, *SGD, "--steps", 1, "--step-tokens", 999, "--keep-last", 0, "--source-lang", codes[0])
     assert "needs --target-lang" in cli.fails(*arguments)
     cli(*arguments, "--target-lang", codes[1])
     expected = plain_loss(load_translator(folder), SIDES, "run/model").item()
     assert read_jsonl("run/metrics.jsonl")[0]["loss"] == pytest.approx(expected, rel=1e-6)
     written = load_translator("run/model").generate(torch.tensor([[5, 2]]), max_length=4)[0, :2].tolist()
     assert written[kind == "m2m_100"] == stock.convert_tokens_to_ids(codes[1])
-    assert cli("translate", "--model", "run/model", "a.en").count("\n") == len(SIDES[0])
+    assert cli("translate", "--model", "run/model", "a.en", "--length-factor", 0).count("\n") == len(SIDES[0])

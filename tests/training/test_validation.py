@@ -2,12 +2,15 @@
 
 import io
 import json
+import shlex
 import sys
 from pathlib import Path
 
 import pytest
 import sacrebleu
 
+import padless
+from padless.evaluation.text_scores import command_score
 from tests.support import documents, flat, jsonl, load, read_jsonl, relative
 from tests.training.test_translation import SGD, SIDES, command, weights
 from tests.translators import files, save_translator, tiny_translator
@@ -24,12 +27,12 @@ def scripted(*scores):
         "assert open(sys.argv[2]).read().count('\\n') == 9 and sys.argv[1] == '$HOME;'\n"
         f"print('Scoring'); print({[0, *scores]}[len(glob.glob('run/translations/*')) - 1])"
     )
-    return "--score-command", f"{sys.executable} 'my score.py' $HOME;"
+    return "--score-command", f"{sys.executable} -S 'my score.py' $HOME;"
 
 
 @pytest.fixture
 def scored():
-    flags = (*SGD, "--steps", 9, "--step-tokens", 40, "--eval-every", 1, "--beam-size", 1, "--length-factor", 1)
+    flags = (*SGD, "--steps", 9, "--step-tokens", 40, "--eval-every", 1, "--beam-size", 1, "--length-factor", 0)
     return command(save_translator("start"), *flags, *files(SIDES, flag="--eval-"), "--keep-every", 1)
 
 
@@ -62,13 +65,14 @@ def test_smoothed_weights_are_scored_and_saved_and_checkpoints_are_averaged(cli,
     assert relative(weights("run/model"), average) < 1e-6 < relative(steps[2], average)
     assert exported(cli, 3, which="smoothed").equal(weights("run/model"))
     assert relative(exported(cli, 1, 2, 3), sum(steps) / 3) < 1e-6
-    again = cli.json("eval", "--task", "translation", "--model", "run/model", *files(SIDES), "--precision", "fp32")
+    again = cli.json("eval", "--model", "run/model", *files(SIDES), "--precision", "fp32", "--length-factor", 0)
     assert again["loss"] == pytest.approx(summary()["evaluations"][-1]["loss"], rel=1e-6)
 
 
 def test_bleu_and_chrf_are_sacrebleus_on_joined_text_with_every_line(cli, scored):
     sides = [[*SIDES[0], "", "cat " * 70], [*SIDES[1], "leer", "Katze unbekannt"]]
-    cli(*scored, "--eval-source", "b.en", "--eval-target", "b.de", *files(sides, "b")[:0], "--steps", 2)
+    files(sides, "b")
+    cli(*scored, "--eval-source", "b.en", "--eval-target", "b.de", "--steps", 2, "--eval-every", 2)
     texts = Path("run/translations/step-2.txt").read_text().splitlines()
     references, score = [[line.replace("@@ ", "") for line in SIDES[1] + sides[1]]], summary()["evaluations"][-1]
     assert (len(texts), texts[-2], "@@" in "".join(texts)) == (20, "", False)
@@ -78,7 +82,7 @@ def test_bleu_and_chrf_are_sacrebleus_on_joined_text_with_every_line(cli, scored
 
 
 def test_held_out_files_are_translated_as_the_templates_write_them(cli):
-    flags = ("--task", "translation", "--model", save_translator("start"), "--precision", "fp32", "--beam-size", 1)
+    flags = ("--task", "translation", "--model", save_translator("start"), "--precision", "fp32", "--length-factor", 0)
     backwards = jsonl("a.jsonl", [{"source": target, "target": source} for source, target in zip(*SIDES, strict=True)])
     turned = ("--data", backwards, "--templates", json.dumps({"prompt": "{target}", "answer": "{source}"}))
     plain, rewritten = (cli.json("eval", *flags, *data)["chrf"] for data in (files(SIDES), turned))
@@ -86,11 +90,16 @@ def test_held_out_files_are_translated_as_the_templates_write_them(cli):
 
 
 @pytest.mark.parametrize(("bad", "message"), [("1 / 0", "ended with status 1"), ("'BLEU = high'", "printed no number")])
-def test_a_scoring_command_that_fails_keeps_the_checkpoint(cli, scored, bad, message):
+def test_a_scoring_command_that_fails_says_how(bad, message):
+    with pytest.raises(padless.UserError, match=message):
+        command_score(shlex.join([sys.executable, "-S", "-c", f"print({bad})"]), b"")
+
+
+def test_a_scoring_command_that_fails_keeps_the_checkpoint(cli, scored):
     flags = (*scored[:-2], "--steps", 4, "--eval-every", 2, *scripted(1, 2))
     script = Path("my score.py").read_text()
-    Path("my score.py").write_text(f"{script}\nif glob.glob('run/translations/step-2*'): print({bad})")
-    assert message in cli.fails(*flags)
+    Path("my score.py").write_text(f"{script}\nif glob.glob('run/translations/step-2*'): print(1 / 0)")
+    assert "ended with status 1" in cli.fails(*flags)
     Path("my score.py").write_text(script)
     assert "checkpoint of step 2" in cli(*flags)
     assert [score["command"] for score in summary()["evaluations"]] == [0, 1, 2]
@@ -111,7 +120,7 @@ def test_translate_knows_the_length_of_training_and_shows_unknown_tokens(cli, ca
     (model := tiny_translator()).final_logits_bias[0, 1] = 99
     model.save_pretrained(save_translator("start"))
     cli(*command("start", "--steps", 1, "--max-length", 9))
-    assert cli("translate", "--model", "run/model", "a.en").split()[:2] == ["<unk>"] * 2
+    assert cli("translate", "--model", "run/model", "a.en", "--beam-size", 1).split()[:2] == ["<unk>"] * 2
     assert "a.en:1: has 12 tokens" in caplog.text
 
 

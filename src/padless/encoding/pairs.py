@@ -72,7 +72,7 @@ class PairShapes:
             chosen = [*keys]
         if None in chosen or chosen[0] == chosen[1]:
             raise RecordError(
-                f'its "translation" has the languages {shown(keys)}. Choose two with --source-lang and --target-lang, '
+                f"has the languages {shown(keys)}. Choose two with --source-lang and --target-lang, "
                 "or with --prompt-field translation.NAME and --answer-field translation.NAME"
             )
         return f"{DIRECTION}{chosen[0]} to {chosen[1]}", [texts[key] for key in chosen]

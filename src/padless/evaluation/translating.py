@@ -13,7 +13,6 @@ from padless.config.options import DataOptions, SearchOptions
 from padless.encoding.pairs import PairEncoder
 from padless.encoding.sides import joined, settings_in
 from padless.encoding.tokenizer import Tokenizer
-from padless.evaluation.text_scores import ScoringFailed as ScoringFailed
 from padless.models.decoding import length_limit
 from padless.models.export import start_of_generation
 
