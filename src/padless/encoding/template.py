@@ -37,7 +37,7 @@ _TOOL_SAMPLE = Chat(
     [{"type": "function", "function": {"name": "f", "description": "D", "parameters": {"type": "object"}}}],
 )
 
-_MOST_LINES = 200_000  # On one sample. No template in TRL runs 5,000.
+_MOST_LINES = 200_000  # On one sample. No template in TRL runs 1,000.
 _MOST_CHARACTERS = 1_000_000
 _ENDLESS = "The chat template runs on and on over a chat of four short messages. Mend it, or give --chat-template."
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # transformers' own, which Jinja lacks.
