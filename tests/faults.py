@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -47,6 +48,20 @@ def killed_in_step(step, rank):
             os.kill(os.getpid(), signal.SIGKILL)
 
     _before_each_pass(die)
+
+
+def stream_fails_after(steps, only_rank, rank):
+    from padless.errors import UserError
+    from padless.loading.stream import Stream
+
+    shares = Stream.shares
+
+    def failing(*arguments):
+        yield from islice(shares(*arguments), steps)
+        raise UserError("a.jsonl: the server is gone.")
+
+    if rank == only_rank:
+        Stream.shares = failing
 
 
 def slow_passes(seconds, rank):
@@ -143,7 +158,7 @@ def before_write(number, kill, rank):
 def quick_leases(rank):
     from padless.files import folders, lease
 
-    lease.BEAT_SECONDS, lease.DEAD_SECONDS, folders.RETRY_SECONDS = 0.2, 1.5, (0.1, 0.1)
+    lease.BEAT_SECONDS, lease.DEAD_SECONDS, folders.RETRY_SECONDS = 0.2, 1.0, (0.1, 0.1)
 
 
 def never_tokenizes(rank):

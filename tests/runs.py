@@ -1,21 +1,52 @@
 """Small runs, and what they leave in their folders."""
 
 import hashlib
+import io
 import json
-from contextlib import contextmanager
+import shutil
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
+
+import pytest
 
 from padless import api
 from padless.cli.flags import read_command
-from tests.support import documents, read_jsonl
+from padless.cli.main import main
+from tests.support import documents, jsonl, read_jsonl
 
 FP32 = ("--device", "cpu", "--precision", "fp32")
 RECORDS = documents([30, 2, 9, 17, 1, 12, 5, 21])  # Three steps of about 35 tokens.
 
 
-def broken_off(*arguments, after):
-    """Train as far as this step, saving each, and stop as a crash would."""
-    events = api.train(read_command([*map(str, arguments), "--save-every", "1"])[1]).events
+def small_run(model):
+    """The command for an epoch over `RECORDS`, which it writes into the working folder."""
+    return ["train", "--model", model, "--data", jsonl("a.jsonl", RECORDS), "--out", "run", "--step-tokens", 40, *FP32]
+
+
+def succeed(*arguments):
+    """Return what the command prints. Unlike the fixture `cli`, this serves a fixture of any scope."""
+    with redirect_stdout(io.StringIO()) as printed:
+        assert main([*map(str, arguments)]) == 0
+    return printed.getvalue()
+
+
+@contextmanager
+def shared_folder(tmp_path_factory):
+    """Work in a new folder with a cache of its own, to make runs that several tests will `copy_here`."""
+    folder = tmp_path_factory.mktemp("shared")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield folder
+
+
+def copy_here(folder):
+    shutil.copytree(folder, ".", dirs_exist_ok=True)
+
+
+def broken_off(*arguments, after, every=1):
+    """Train as far as this step, saving `every` so many, and stop as a crash would."""
+    events = api.train(read_command([*map(str, arguments), "--save-every", str(every)])[1]).events
     next(event for event in events if event.step == after)
     events.close()
 

@@ -10,6 +10,7 @@ import transformers
 
 from padless.files.folders import open_folder
 from padless.files.lease import leased
+from tests.runs import FP32, copy_here, shared_folder, succeed
 from tests.support import (
     chat,
     documents,
@@ -23,12 +24,23 @@ from tests.support import (
     tiny_config,
 )
 
-FP32 = ("--device", "cpu", "--precision", "fp32")
-
 
 @pytest.fixture
 def command(llama):
     return ["train", "--model", llama, "--data", jsonl("a.jsonl", documents([5, 9, 30])), "--out", "run", *FP32]
+
+
+@pytest.fixture(scope="module")
+def made(llama, tmp_path_factory):
+    with shared_folder(tmp_path_factory) as folder:
+        succeed("train", "--model", llama, "--data", jsonl("a.jsonl", documents([5, 9, 30])), "--out", "run", *FP32)
+    return folder
+
+
+@pytest.fixture
+def finished(made):
+    """The run of `command`."""
+    copy_here(made)
 
 
 def contents(folder):
@@ -72,15 +84,13 @@ def test_the_saved_config_repeats_the_run(cli, command):
     assert Path("again/model/model.safetensors").read_bytes() == Path("run/model/model.safetensors").read_bytes()
 
 
-def test_a_store_trains_as_its_files_do(cli, command, llama):
-    cli(*command)
+def test_a_store_trains_as_its_files_do(cli, finished, llama):
     cli("prepare", "--data", "a.jsonl", "--tokenizer", llama, "--out", "store")
     cli("train", "--model", llama, "--data", "store", "--out", "again", *FP32)
     assert Path("again/model/model.safetensors").read_bytes() == Path("run/model/model.safetensors").read_bytes()
 
 
-def test_a_finished_run_is_never_overwritten(cli, command):
-    cli(*command)
+def test_a_finished_run_is_never_overwritten(cli, command, finished):
     before = contents("run")
     assert "already finished" in cli(*command, "--micro-tokens", 7)
     assert "--lr was 2e-05 and is now 0.1" in cli.fails(*command, "--lr", 0.1)
@@ -237,16 +247,18 @@ def test_generate_answers_as_trained(cli, command, monkeypatch):
     assert cli("generate", "--model", "run/model") == "pong\ngreen cat\n"
 
 
-def test_llama_3s_tokens_at_a_limit_of_8192(cli):
+@pytest.mark.parametrize(("begin", "limit"), [(128000, 32), (100, 8192)])
+def test_llama_3s_tokens_at_their_own_ids_and_at_a_limit_of_8192(cli, begin, limit):
     import tokenizers
 
-    special = {"<|begin_of_text|>": 128000, "<|end_of_text|>": 128001, "<|eot_id|>": 128009}
+    end, turn = begin + 1, begin + 9
+    special = {"<|begin_of_text|>": begin, "<|end_of_text|>": end, "<|eot_id|>": turn}
     backend = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({str(n): n for n in range(100)} | special, unk_token="0")
     )
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     backend.post_processor = tokenizers.processors.TemplateProcessing(
-        "<|begin_of_text|> $A", None, [("<|begin_of_text|>", 128000)]
+        "<|begin_of_text|> $A", None, [("<|begin_of_text|>", begin)]
     )
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<|begin_of_text|>", eos_token="<|eot_id|>"
@@ -255,13 +267,13 @@ def test_llama_3s_tokens_at_a_limit_of_8192(cli):
     save_model(
         "m",
         tokenizer=tokenizer,
-        vocab_size=128256,
-        max_position_embeddings=8192,
-        eos_token_id=128009,
+        vocab_size=begin + 256,
+        max_position_embeddings=limit,
+        eos_token_id=turn,
         initializer_range=0.5,
         **sizes,
     )
-    long, short = [n * n % 97 for n in range(8300)], [7, 8, 9]
+    long, short = [n * n % 97 for n in range(limit + 20)], [7, 8, 9]
     data = jsonl("a.jsonl", [{"text": " ".join(map(str, ids))} for ids in (long, short)])
     printed = cli(
         "train", "--model", "m", "--data", data, "--out", "run", "--step-tokens", 9000, "--micro-tokens", 9000, *FP32
@@ -269,15 +281,15 @@ def test_llama_3s_tokens_at_a_limit_of_8192(cli):
 
     model, total = transformers.AutoModelForCausalLM.from_pretrained("m"), 0
     with torch.no_grad():
-        for ids, skipped in (([*long[:8191]], 0), ([*long[8190:], 128001], 1), ([*short, 128001], 0)):
-            ids = torch.tensor([128000, *ids])
+        for ids, skipped in ((long[: limit - 1], 0), ([*long[limit - 2 :], end], 1), ([*short, end], 0)):
+            ids = torch.tensor([begin, *ids])
             hidden = model.model(ids[None]).last_hidden_state[0, skipped:-1]
             for rows, targets in zip(hidden.split(64), ids[skipped + 1 :].split(64), strict=True):
                 total += torch.nn.functional.cross_entropy(model.lm_head(rows), targets, reduction="sum").item()
     (line,) = read_jsonl("run/metrics.jsonl")
-    assert (line["targets"], line["loss"]) == (8305, pytest.approx(total / 8305, rel=1e-6))
+    assert (line["targets"], line["loss"]) == (limit + 25, pytest.approx(total / (limit + 25), rel=1e-6))
     assert "begin with <|begin_of_text|> and end with <|end_of_text|>" in printed
-    assert json.loads(Path("run/model/generation_config.json").read_text())["eos_token_id"] == [128001, 128009]
+    assert json.loads(Path("run/model/generation_config.json").read_text())["eos_token_id"] == [end, turn]
 
 
 def test_a_base_model_learns_chats_in_the_plain_format_and_is_saved_with_it(cli, command):
@@ -311,7 +323,6 @@ def test_a_run_does_not_depend_on_how_its_records_are_spread_over_files(cli, com
     assert Path("again/model/model.safetensors").read_bytes() == Path("run/model/model.safetensors").read_bytes()
 
 
-def test_touching_the_data_leaves_a_run_the_same_run(cli, command):
-    cli(*command)
+def test_touching_the_data_leaves_a_run_the_same_run(cli, command, finished):
     Path("a.jsonl").touch()
     assert "already finished" in cli(*command)

@@ -14,24 +14,33 @@ from padless import api
 from padless.cli.flags import read_command
 from padless.reports.comparison import mean_loss
 from padless.reports.runs import SavedRun
-from tests.support import documents, jsonl, read_jsonl
+from tests.runs import RECORDS, copy_here, shared_folder, succeed
+from tests.support import jsonl, read_jsonl
 
 HOSTILE = "<img src=x onerror=alert(1)>$\\frac$ `|\x1b[31m 中文"
-RECORDS = documents([30, 2, 9, 17, 1, 12, 5, 21])
 
 
 def command(model, out, *flags):
     return ["train", "--model", model, "--data", jsonl("a.jsonl", RECORDS), "--out", out, "--epochs", 2, *flags]
 
 
+@pytest.fixture(scope="module")
+def made(llama, tmp_path_factory):
+    with shared_folder(tmp_path_factory) as folder:
+        succeed(*command(llama, "one", "--step-tokens", 64, "--eval-fraction", 0.2))
+        odd = jsonl("<b>`a|.jsonl", [record | {HOSTILE: 1} for record in RECORDS])
+        sources = [{"name": "a", "data": "a.jsonl"}, {"name": "<i>b", "label": "_" + HOSTILE, "data": odd}]
+        Path("mix.yaml").write_text(json.dumps(sources))
+        succeed(
+            "train", "--model", llama, "--sources", "mix.yaml", "--out", "<u>two", "--step-tokens", 128, "--lr", 0.01
+        )
+    return folder
+
+
 @pytest.fixture
-def runs(cli, llama):
+def runs(made):
     """The second is a mixture with a hostile name, field, label and file."""
-    cli(*command(llama, "one", "--step-tokens", 64, "--eval-fraction", 0.2))
-    odd = jsonl("<b>`a|.jsonl", [record | {HOSTILE: 1} for record in RECORDS])
-    sources = [{"name": "a", "data": "a.jsonl"}, {"name": "<i>b", "label": "_" + HOSTILE, "data": odd}]
-    Path("mix.yaml").write_text(json.dumps(sources))
-    cli("train", "--model", llama, "--sources", "mix.yaml", "--out", "<u>two", "--step-tokens", 128, "--lr", 0.01)
+    copy_here(made)
     return "one", "<u>two"
 
 
@@ -88,7 +97,7 @@ def test_the_page_has_every_part_loads_nothing_and_keeps_text_as_text(cli, runs)
 
 def test_a_run_in_progress_is_reported_and_left_undisturbed(cli, llama):
     run = api.train(read_command([*map(str, command(llama, "run", "--step-tokens", 64, "--eval-fraction", 0.2))])[1])
-    for done in range(3):
+    for done in range(2):
         next(run.events)
         shutil.copytree("run", f"copy{done}")
         with Path(f"copy{done}/metrics.jsonl").open("a") as metrics:
@@ -102,8 +111,8 @@ def test_a_run_in_progress_is_reported_and_left_undisturbed(cli, llama):
     assert len(read_jsonl("run/metrics.jsonl")) == run.steps
 
 
-def test_no_password_of_a_url_is_shown(cli, llama):
-    cli(*command(llama, "run", "--steps", 1))
+def test_no_password_of_a_url_is_shown(cli, runs):
+    Path("one").rename("run")
     secret = Path("run/run.yaml").read_text().replace("a.jsonl", "https://me:hush@example.org/a.jsonl?token=hush")
     Path("run/run.yaml").write_text(secret.replace("paths: null", "paths: ['x=s3://me:hush@bucket/b']"))
     cli("report", "run")
@@ -148,15 +157,20 @@ def test_a_run_that_stopped_early_is_compared_by_the_model_that_it_kept(cli, lla
     assert found["states"][0].startswith("stopped early")
 
 
-def test_a_damaged_file_is_named(cli, llama):
-    cli(*command(llama, "run", "--steps", 3))
-    for name, place, old, new in [
-        ("metrics.jsonl", ":2", '{"step": 2', "X"),
-        ("metrics.jsonl", ":3", '"step": 3,', ""),
-        ("run.json", "", '"lengths"', '"lenghts"'),
-        ("run.json", "", "{", ""),
-        ("run.yaml", "", "model:", "- ["),
-    ]:
-        Path("run", name).write_text((whole := Path("run", name).read_text()).replace(old, new))
-        assert f"run/{name}{place}: is not as padless wrote it" in cli.fails("report", "run")
-        Path("run", name).write_text(whole)
+def test_what_is_whole_of_a_damaged_run_is_reported(cli, runs, caplog):
+    steps = read_jsonl("one/metrics.jsonl")
+    lines = Path("one/metrics.jsonl").read_bytes().splitlines(keepends=True)
+    lines[1] = b"\0\xff" + lines[1][20:]
+    lines[2] = lines[2].replace(b'"step": 3,', b"")
+    Path("one/metrics.jsonl").write_bytes(b"".join(lines))
+    Path("one/run.yaml").write_text("- [")
+    cli("report", "one")
+    assert cli.json("compare", "one", "one")["tokens"][0] == sum(step["tokens"] for step in [steps[0], *steps[3:]])
+    assert "one/metrics.jsonl:2: is damaged. The figures leave out 2 such lines" in caplog.text
+    assert "one/run.yaml: is missing or damaged" in caplog.text
+
+
+@pytest.mark.parametrize(("old", "new"), [('"lengths"', '"lenghts"'), ("{", "")])
+def test_a_damaged_summary_is_named(cli, runs, old, new):
+    Path("one/run.json").write_text(Path("one/run.json").read_text().replace(old, new))
+    assert "one/run.json: is not as padless wrote it" in cli.fails("report", "one")

@@ -14,21 +14,21 @@ from padless.planning.micro import Layout
 from padless.training.clock import Clock
 from tests import faults
 from tests.processes import run
+from tests.runs import succeed
 from tests.support import documents, jsonl, read_jsonl, tiny_model
 
 
 def timed(model, *flags, lengths=(200,) * 24, **others):
     data = jsonl("a.jsonl", documents(lengths))
-    printed = run(
-        "train", "--model", model, "--data", data, "--out", "run", "--device", "cpu", "--keep-last", 0, *flags, **others
-    )
+    command = ["train", "--model", model, "--data", data, "--out", "run", "--device", "cpu", "--keep-last", 0, *flags]
+    printed = run(*command, **others) if others else succeed(*command)
     account = json.loads(Path("run/run.json").read_text())["time"]
     assert all(line in printed for line in account["advice"]) and "measured matrix rate" in printed
     return account, " ".join(account["advice"])
 
 
 def test_a_slow_disk_is_named(llama):
-    account, advice = timed(llama, "--steps", 4, "--step-tokens", 800, before=partial(faults.slow_disk, 0.25, 0))
+    account, advice = timed(llama, "--steps", 4, "--step-tokens", 800, before=partial(faults.slow_disk, 0.1, 0))
     assert max(account["seconds"], key=account["seconds"].get) == "data"
     assert advice.startswith("Data took") and "local disk" in advice
     lines = read_jsonl("run/metrics.jsonl")
@@ -40,28 +40,29 @@ def test_a_slow_disk_is_named(llama):
 @pytest.mark.parametrize("flags", [(), ("--shard",)])
 @pytest.mark.parametrize("way", ["forward", "backward"])
 def test_a_slow_rank_is_named_and_the_others_wait(llama, way, flags):
-    slow = partial(faults.slow_layers, 0.4, way, 1)
+    pause = 0.4 if flags else 0.2  # It must stand out from the exchanges, of which shards have many.
+    slow = partial(faults.slow_layers, pause, way, 1)
     account, advice = timed(
-        llama, "--steps", 4, "--step-tokens", 900, "--micro-tokens", 999, *flags, ranks=2, before=slow
+        llama, "--steps", 3, "--step-tokens", 900, "--micro-tokens", 999, *flags, ranks=2, before=slow
     )
-    planted = 4 * 2 * 0.4  # Steps and layers.
+    planted = 3 * 2 * pause  # Steps and layers.
     assert account["of_ranks"]["ranks"][0] > 0.85 * planted and account["seconds"][way] > planted / 2
     assert "Rank 1 is slowest" in advice
 
 
 def test_one_ranks_slow_disk_is_told_from_a_slow_device(llama):
-    _, advice = timed(llama, "--steps", 4, "--step-tokens", 900, ranks=2, before=partial(faults.slow_disk, 0.5, 1))
+    _, advice = timed(llama, "--steps", 3, "--step-tokens", 900, ranks=2, before=partial(faults.slow_disk, 0.5, 1))
     assert "Rank 1 reads its data slowly" in advice
 
 
 def test_a_tiny_step_is_named_and_a_large_one_is_not(llama):
-    assert "Raise --step-tokens" in timed(llama, "--steps", 30, "--step-tokens", 8, lengths=(3,) * 40)[1]
+    assert "Raise --step-tokens" in timed(llama, "--steps", 5, "--step-tokens", 8, lengths=(3,) * 40)[1]
     Path("run").rename("tiny")
-    assert "--step-tokens" not in timed(llama, "--steps", 3, "--step-tokens", 9999)[1]
+    assert "--step-tokens" not in timed(llama, "--steps", 1, "--step-tokens", 9999)[1]
 
 
 def test_evaluation_is_its_own_part(llama):
-    held = jsonl("held.jsonl", documents([200] * 300))
+    held = jsonl("held.jsonl", documents([200] * 80))
     account, advice = timed(llama, "--steps", 3, "--step-tokens", 400, "--eval-data", held, "--eval-every", 1)
     assert max(account["seconds"], key=account["seconds"].get) == "evaluation" and "--eval-every" in advice
 

@@ -51,10 +51,23 @@ def test_mlflow_has_a_resumed_run_as_one(train, store, tmp_path, monkeypatch):
     assert "eval/accuracy" in run.data.metrics
 
 
-def test_wandb_has_every_step_under_one_id(train):
+def test_mlflow_tells_a_failed_run_and_a_stopped_one_from_a_finished_one(train, cli, tmp_path, monkeypatch):
+    from mlflow import MlflowClient
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"file://{tmp_path}/mlruns")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    train(1, "mlflow", "--time-limit", "0s")
+    train(1, "mlflow", "--lr", 1e6, "--save-dtype", "fp16", run=cli.fails)
+    client = MlflowClient()
+    runs = client.search_runs([client.get_experiment_by_name("padless").experiment_id], order_by=["start_time"])
+    assert [run.info.status for run in runs] == ["KILLED", "FAILED"]
+
+
+def test_wandb_has_every_step_under_one_id_and_no_secret_of_the_command_line(train, monkeypatch):
     import wandb
     from wandb.proto.wandb_internal_pb2 import Record
 
+    monkeypatch.setattr(sys, "argv", ["padless", "train", "--data", "https://me:hush9@example.org/a.jsonl"])
     try:
         train(2, "wandb"), train(4, "wandb")
     finally:
@@ -68,6 +81,7 @@ def test_wandb_has_every_step_under_one_id(train):
             values = {"/".join(item.nested_key) or item.key: json.loads(item.value_json) for item in history.item}
             found |= {history.step.num: values["train/loss"]} if "train/loss" in values else {}
     assert found == losses() and len({file.name for file in files}) == 1
+    assert [file for file in Path("run").rglob("*") if file.is_file() and b"hush9" in file.read_bytes()] == []
 
 
 def test_a_tracker_that_cannot_start_stops_no_run_and_no_other_tracker(train, monkeypatch, caplog):
@@ -85,7 +99,7 @@ def test_nor_does_one_that_fails_later(train, monkeypatch, caplog, fault):
         yield lambda _: released.wait() if fault == "hangs" else 1 / 0
 
     monkeypatch.setitem(trackers._TRACKERS, "wandb", faulty)
-    monkeypatch.setattr(trackers, "PATIENCE", 0.5)
+    monkeypatch.setattr(trackers, "PATIENCE", 0.2)
     train(3, "wandb")
     released.set()
     assert len(losses()) == 3 and Path("run/model").is_dir()

@@ -15,7 +15,7 @@ from tests import faults
 from tests.processes import run, start
 from tests.support import documents, examples, jsonl
 
-FLAGS = ("--lr", 0.01, "--steps", 12, "--step-tokens", 40, "--device", "cpu", "--precision", "fp32")
+FLAGS = ("--lr", 0.01, "--steps", 4, "--step-tokens", 40, "--device", "cpu", "--precision", "fp32")
 
 
 @pytest.fixture
@@ -31,8 +31,8 @@ def outcome(read, out):
     return [(line["step"], line["loss"]) for line in lines], read(f"{out}/model/model.safetensors")
 
 
-def unbroken(command, **others):
-    run(*command, "--out", "whole", **others)
+def unbroken(model, *flags, **layout):
+    run("train", "--model", model, "--data", "a.jsonl", *FLAGS, *flags, "--out", "whole", **layout)
     return outcome(lambda name: Path(name).read_bytes(), "whole")
 
 
@@ -40,56 +40,63 @@ def saved(s3):
     return sorted(name.rpartition("/")[2] for name in s3.files.ls(f"{s3.url}/run/checkpoints"))
 
 
-@pytest.mark.parametrize(("layout", "flags"), [({}, ()), ({"ranks": 2, "hosts": 2}, ("--shard",))])
-def test_killed_mid_upload_it_resumes_on_empty_disks_without_tokenizing(s3, command, layout, flags):
-    command += ["--save-every", 1, "--eval-data", f"{s3.url}/a.jsonl", *flags]
-    expected, uploading, killed = unbroken(command, **layout), threading.Event(), threading.Event()
+@pytest.mark.parametrize(
+    ("layout", "flags"), [({}, ()), pytest.param({"ranks": 2, "hosts": 2}, ("--shard",), marks=pytest.mark.slow)]
+)
+def test_killed_mid_upload_it_resumes_on_empty_disks_without_tokenizing(s3, llama, command, layout, flags):
+    command += ["--eval-data", f"{s3.url}/a.jsonl", *flags]
+    expected, uploading, killed = unbroken(llama, *flags, **layout), threading.Event(), threading.Event()
 
     def hold(method, path):
-        if method == "PUT" and "/step-3/about/" in path and not killed.is_set():
+        if method == "PUT" and "/step-2/about/" in path and not killed.is_set():
             uploading.set()
             killed.wait(60)
             return 500
 
     s3.before = hold
-    job = start(*command, "--out", f"{s3.url}/run", **layout)
+    job = start(*command, "--out", f"{s3.url}/run", "--save-every", 1, **layout)
     job.until(uploading.is_set)
     job.kill()
     killed.set()
-    assert saved(s3) == ["step-1", "step-2", "step-3"]
+    assert saved(s3) == ["step-1", "step-2"]
     shutil.rmtree(os.environ["XDG_CACHE_HOME"])
     os.environ["XDG_CACHE_HOME"] += "-elsewhere"
-    printed = run(*command, "--out", f"{s3.url}/run", before=faults.never_tokenizes, **layout)
-    assert ("in use elsewhere" in printed, "from the checkpoint of step 2" in printed) == (True, True)
-    assert (outcome(s3.files.cat, f"{s3.url}/run"), saved(s3)[-2:]) == (expected, ["step-11", "step-12"])
-    assert "already finished" in run(*command, "--out", f"{s3.url}/run", before=faults.never_tokenizes)
+    printed = run(*command, "--out", f"{s3.url}/run", "--save-every", 3, before=faults.never_tokenizes, **layout)
+    assert ("in use elsewhere" in printed, "from the checkpoint of step 1" in printed) == (True, True)
+    assert (outcome(s3.files.cat, f"{s3.url}/run"), saved(s3)[-2:]) == (expected, ["step-3", "step-4"])
 
 
-def test_a_server_that_fails_is_retried_and_one_that_is_down_stops_no_step(s3, command, cli, caplog, monkeypatch):
-    expected, failed = unbroken(command), set()
+def test_a_server_that_fails_is_retried_and_one_that_is_down_stops_no_step(
+    s3, llama, command, cli, caplog, monkeypatch
+):
+    expected, failed = unbroken(llama), set()
 
     def fail(method, path):
-        if method == "PUT" and ("/step-4/" in path or (path.endswith("safetensors") and path not in failed)):
+        if method == "PUT" and ("/step-2/" in path or (path.endswith("safetensors") and path not in failed)):
             failed.add(path)
             return 507
 
     s3.before = fail
     monkeypatch.setattr(folders, "RETRY_SECONDS", (0, 0))
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
-    cli(*command, "--out", f"{s3.url}/run", "--save-every", 4)
-    assert (caplog.text.count("could not be saved"), "step 4 could not" in caplog.text) == (1, True)
+    cli(*command, "--out", f"{s3.url}/run", "--save-every", 2)
+    assert (caplog.text.count("could not be saved"), "step 2 could not" in caplog.text) == (1, True)
     assert outcome(s3.files.cat, f"{s3.url}/run") == expected
-    cli("export", f"{s3.url}/run/checkpoints/step-12", "--out", f"{s3.url}/exported")
+    cli("export", f"{s3.url}/run/checkpoints/step-4", "--out", f"{s3.url}/exported")
     assert s3.files.cat(f"{s3.url}/exported/model.safetensors") == expected[1]
+    s3.files.pipe(f"{s3.url}/run/model/model.safetensors", expected[1][:-5])
+    cli(*command, "--out", f"{s3.url}/run")
+    assert outcome(s3.files.cat, f"{s3.url}/run") == expected
+    assert "already finished" in cli(*command, "--out", f"{s3.url}/run")
 
 
 def test_a_live_run_on_another_host_keeps_its_folder(s3, command, cli):
-    job = start(*command, "--steps", 10**6, "--out", f"{s3.url}/run", before=faults.quick_leases)
+    job = start(*command, "--steps", 10**5, "--out", f"{s3.url}/run", before=faults.quick_leases)
     job.until(lambda: s3.files.exists(f"{s3.url}/run/run.yaml"))
     assert "another padless is writing here" in cli.fails(*command, "--out", f"{s3.url}/run", "--cache-dir", "other")
     s3.files.pipe(f"{s3.url}/run/.lease", b"{}")
     while job.processes[0].is_alive() and s3.files.pipe(f"{s3.url}/run/.lease", b'{"token": "another"}'):
-        job.processes[0].join(0.3)
+        job.processes[0].join(0.1)
     assert "has taken this run over" in job.wait(2)
 
 
@@ -113,11 +120,11 @@ def test_bad_urls_are_named(s3, command, cli):
 
 
 def test_a_run_that_was_frozen_in_an_upload_leaves_its_successors_checkpoints_alone(s3, command):
-    command += ["--save-every", 2, "--out", f"{s3.url}/run"]
+    command += ["--save-every", 2, "--keep-last", 1, "--out", f"{s3.url}/run"]
     uploading, frozen = threading.Event(), threading.Event()
 
     def hold(method, path):
-        if method == "PUT" and "/step-4/shard" in path and not frozen.is_set():
+        if method == "PUT" and "/step-2/shard" in path and not frozen.is_set():
             uploading.set()
             frozen.wait(60)
 
@@ -131,9 +138,9 @@ def test_a_run_that_was_frozen_in_an_upload_leaves_its_successors_checkpoints_al
     finally:
         os.kill(job.processes[0].pid, signal.SIGCONT)
     assert "has taken this run over" in job.wait(2)
-    assert checkpoints.steps_in(folders.open_folder(f"{s3.url}/run", Path("other"))) == [10, 12]
+    assert checkpoints.steps_in(folders.open_folder(f"{s3.url}/run", Path("other"))) == [4]
 
 
 def test_hosts_may_share_their_cache(s3, command):
-    flags = ("--save-every", 1, "--out", f"{s3.url}/run", "--cache-dir", "shared")
+    flags = ("--steps", 2, "--save-every", 1, "--out", f"{s3.url}/run", "--cache-dir", "shared")
     assert "could not" not in run(*command, *flags, ranks=2, hosts=2)

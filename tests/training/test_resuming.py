@@ -1,8 +1,12 @@
 """What a second command makes of a run: the same one, a longer one, a fork, or a refusal."""
 
 import json
+import math
 import os
+import resource
+import shlex
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -11,56 +15,57 @@ import torch
 from padless import api
 from padless.cli.flags import read_command
 from padless.config import defaults
+from padless.files.folders import open_folder
 from padless.preparing import prepare
 from padless.store.shards import Shard
 from padless.training import checkpoints
-from tests.support import documents, jsonl, load, read_jsonl, save_model, sentence
+from padless.training.folder import RunFolder
+from padless.training.ranks import Ranks
+from tests.runs import FP32, RECORDS, broken_off, column, copy_here, saved, shared_folder, small_run, succeed, weights
+from tests.support import documents, jsonl, load, save_model, sentence
 
-RECORDS = documents([30, 2, 9, 17, 1, 12, 5, 21])  # Three steps of about 35 tokens.
+LEVEL = ("--schedule", "constant", "--lr", 0.01, "--warmup-steps", 2)
 
 
 @pytest.fixture
 def command(llama):
-    flags = ("--step-tokens", 40, "--device", "cpu", "--precision", "fp32")
-    return ["train", "--model", llama, "--data", jsonl("a.jsonl", RECORDS), "--out", "run", *flags]
+    return small_run(llama)
 
 
-def broken_off(*arguments, after):
-    events = api.train(read_command([*map(str, arguments), "--save-every", "1"])[1]).events
-    next(event for event in events if event.step == after)
-    events.close()
+@pytest.fixture(scope="module")
+def made(llama, tmp_path_factory):
+    with shared_folder(tmp_path_factory) as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checkpoints, "FILE_BYTES", 100_000)
+        command = small_run(llama)
+        succeed(*command, *LEVEL, "--epochs", 2, "--out", "whole")
+        broken_off(*command, *LEVEL, "--epochs", 2, after=4)
+        succeed(*command, *LEVEL, "--steps", 2, "--out", "short")
+    return folder
 
 
-def weights(folder="run/model"):
-    return Path(folder, "model.safetensors").read_bytes()
+@pytest.fixture
+def runs(made):
+    """At a level rate: `whole` has finished its 6 steps, `run` has saved 3 and 4 of them, and `short` ended at 2."""
+    copy_here(made)
 
 
-def column(name, out="run"):
-    return [line[name] for line in read_jsonl(f"{out}/metrics.jsonl")]
-
-
-def saved():
-    return sorted(int(path.name[5:]) for path in Path("run/checkpoints").iterdir())
-
-
-def test_a_checkpoint_holds_only_safetensors_and_text_and_exports_to_the_model(cli, command):
-    cli(*command)
-    folder = Path("run/checkpoints/step-3")
+def test_a_checkpoint_holds_only_safetensors_and_text_and_exports_to_the_model(cli, runs):
+    folder = Path("whole/checkpoints/step-6")
     assert {file.suffix for file in folder.rglob("*") if file.is_file()} <= {".safetensors", ".json", ".jinja", ".md"}
     assert json.loads((folder / "checkpoint.json").read_text())["format"] == 2
     cli("export", folder, "--out", "exported")
-    for file in Path("run/model").iterdir():
+    for file in Path("whole/model").iterdir():
         assert Path("exported", file.name).read_bytes() == file.read_bytes()
     assert "already holds something" in cli.fails("export", folder, "--out", "exported")
-    assert "Did you mean run/checkpoints/step-3?" in cli.fails("export", "run", "--out", "other")
+    assert "Did you mean run/checkpoints/step-4?" in cli.fails("export", "run", "--out", "other")
     assert "padless export" in cli.fails("generate", "--model", folder)
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_neox", "gemma2"])
 def test_an_export_has_the_stock_names_in_the_precision_asked(cli, command, kind):
-    cli(*command, "--model", save_model("start", kind), "--save-dtype", "bf16")
-    cli("export", "run/checkpoints/step-3", "--out", "half")
-    cli("export", "run/checkpoints/step-3", "--out", "full", "--save-dtype", "fp32")
+    cli(*command, "--model", save_model("start", kind), "--save-dtype", "bf16", "--steps", 1)
+    cli("export", "run/checkpoints/step-1", "--out", "half")
+    cli("export", "run/checkpoints/step-1", "--out", "full", "--save-dtype", "fp32")
     assert weights("half") == weights()
     assert json.loads(Path("full/config.json").read_text())["dtype"] == "float32"
 
@@ -85,29 +90,115 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_checkpoint_is_named_and_the_one_before_it_used(cli, command, caplog, monkeypatch, damage):
-    monkeypatch.setattr(checkpoints, "FILE_BYTES", 100_000)
-    cli(*command, "--epochs", 2, "--out", "whole")
-    broken_off(*command, "--epochs", 2, after=4)
+def test_damage_to_a_checkpoint_is_found(runs, damage):
     DAMAGE[damage](Path("run/checkpoints/step-4"))
-    assert "from the checkpoint of step 3" in cli(*command, "--epochs", 2)
+    with pytest.raises(checkpoints.Damaged, match="run/checkpoints/step-4: is damaged"):
+        checkpoints.read(open_folder("run", Path()), "checkpoints/step-4", Ranks())
+
+
+def test_a_damaged_checkpoint_is_named_and_the_one_before_it_used(cli, command, runs, caplog):
+    DAMAGE["no manifest"](Path("run/checkpoints/step-4"))
+    assert "from the checkpoint of step 3" in cli(*command)
     assert "run/checkpoints/step-4: is damaged" in caplog.text
     assert (weights(), column("loss")) == (weights("whole/model"), column("loss", "whole"))
 
 
-def test_with_no_whole_checkpoint_or_a_newer_format_nothing_starts_over(cli, command):
-    broken_off(*command, after=1)
-    file = Path("run/checkpoints/step-1/checkpoint.json")
+def test_with_no_whole_checkpoint_or_a_newer_format_nothing_starts_over(cli, command, runs):
+    shutil.rmtree("run/checkpoints/step-3")
+    file = Path("run/checkpoints/step-4/checkpoint.json")
     file.write_text(file.read_text().replace('"format": 2', '"format": 3'))
     assert "has format 3, and this padless reads 2" in cli.fails(*command)
     file.unlink()
     assert "No earlier one is left" in cli.fails(*command)
 
 
+def test_the_stored_fields_keep_their_names(runs):
+    """As docs/stored-formats.md has them. To rename one, raise the format and migrate the old one."""
+    checkpoint = json.loads(Path("run/checkpoints/step-4/checkpoint.json").read_text())
+    summary = json.loads(Path("run/run.json").read_text())
+    assert (checkpoint["format"], summary["padless_run"], summary["earlier_model"]) == (2, 2, None)
+    assert " ".join(checkpoint) == "format definition machine progress metrics_bytes checksums stores lora checksum"
+    assert " ".join(checkpoint["definition"]) == "options inputs steps first_step offset fitted"
+    assert checkpoint["stores"]["training"].keys() >= {"folder", "key", "sources"}
+    assert (checkpoint["stores"], checkpoint["definition"]) == (summary["stores"], summary["definition"])
+
+
+@pytest.mark.parametrize("content", [None, "", '{"padless_run": 2}'])
+def test_a_run_that_has_lost_its_summary_goes_on_from_its_own_store(cli, command, made, runs, monkeypatch, content):
+    Path("run/run.json").unlink() if content is None else Path("run/run.json").write_text(content)
+    monkeypatch.setattr(prepare, "build_shards", None)  # This test's cache is empty, so only the pin finds the store.
+    command[command.index("a.jsonl")] = made / "a.jsonl"
+    cli(*command)
+    assert (weights(), column("loss")) == (weights("whole/model"), column("loss", "whole"))
+
+
+def cut(file):
+    file.write_bytes(file.read_bytes()[:-5])
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("model/model.safetensors", cut),
+        ("model/config.json", cut),
+        ("model/tokenizer.json", Path.unlink),
+        ("run.json", cut),
+    ],
+)
+def test_a_finished_runs_damaged_file_is_written_again(cli, command, runs, caplog, name, damage):
+    model = {file: file.read_bytes() for file in Path("short/model").iterdir()}
+    damage(Path("short", name))
+    cli(*command, "--out", "short")
+    assert f"short/{name}: is missing or damaged" in caplog.text
+    assert {file: file.read_bytes() for file in model} == model
+    assert json.loads(Path("short/run.json").read_text())["earlier_model"] is None
+
+
+@pytest.mark.parametrize("name", ["model/model.safetensors", "run.json"])
+def test_without_a_checkpoint_it_is_named_and_nothing_is_overwritten(cli, command, runs, name):
+    shutil.rmtree("short/checkpoints")
+    cut(Path("short", name))
+    before = weights("short/model")
+    assert f"short/{name}: is missing or damaged, and the run has no checkpoint" in cli.fails(
+        *command, "--out", "short"
+    )
+    assert weights("short/model") == before
+
+
+@contextmanager
+def files_of_at_most(size):
+    """The kernel refuses the rest of a write, as on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_disk_that_fills_in_the_last_export_loses_neither_model(cli, command, runs, monkeypatch):
+    command += ["--out", "short", "--epochs", 2]
+    before = weights("short/model")
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "write_model", files_of_at_most(50_000)(RunFolder.write_model))
+        message = cli.fails(*command)
+    assert "short/model: File too large" in message
+    assert "from the checkpoint of step 6" in message
+    assert weights("short/model") == before
+    cli(*command)
+    assert weights("short/model") == weights("whole/model")
+
+
+def test_a_disk_that_fills_with_a_new_tokenizer_is_named(cli, runs):
+    with files_of_at_most(2000):
+        message = cli.fails("tokenizer", "train", "--data", "a.jsonl", "--out", "new", "--vocab-size", 300)
+    assert ("new: File too large" in message, Path("new").exists()) == (True, False)
+
+
 def test_the_last_the_best_and_the_milestones_are_kept(cli, command):
     held_out = jsonl("held.jsonl", [{"text": sentence(30, 99)}])
     flags = ("--steps", 40, "--lr", 0.02, "--eval-data", held_out, "--eval-every", 1)
-    broken_off(*command, *flags, "--keep-every", 16, after=35)
+    broken_off(*command, *flags, "--keep-every", 16, after=35, every=35)
     cli(*command, *flags, "--save-every", 3)
     scores = json.loads(Path("run/run.json").read_text())["evaluations"]
     best = min(scores, key=lambda score: score["loss"])["step"]
@@ -115,22 +206,20 @@ def test_the_last_the_best_and_the_milestones_are_kept(cli, command):
     assert saved() == sorted([best, 16, 32, 39, 40])
 
 
-def test_a_resume_reads_no_earlier_token(cli, command, monkeypatch):
-    broken_off(*command, after=2)
+def test_a_resume_reads_no_earlier_token(cli, command, runs, monkeypatch):
     read, span = [], Shard.span
     monkeypatch.setattr(Shard, "span", lambda self, *at: read.append(at[2]) or span(self, *at))
     cli(*command)
-    assert sum(read) == column("tokens")[2]
+    assert sum(read) == sum(column("tokens")[4:])
 
 
-def test_new_defaults_and_new_rules_of_encoding_do_not_block_a_run(cli, command, monkeypatch):
-    cli(*command, "--out", "whole")
-    broken_off(*command, after=1)
+def test_new_defaults_and_new_rules_of_encoding_do_not_block_a_run(cli, command, made, monkeypatch):
+    broken_off(*command, *LEVEL, "--epochs", 2, after=1)
     monkeypatch.setattr(defaults, "MAX_LENGTH", 8)
     monkeypatch.setattr(prepare, "ENCODING_RULES", 99)
     monkeypatch.setattr(prepare, "build_shards", None)
     cli(*command)
-    assert weights() == weights("whole/model")
+    assert weights() == weights(made / "whole/model")
 
 
 def test_what_is_left_unsaid_is_kept_and_what_is_said_is_compared(cli, command):
@@ -146,12 +235,11 @@ def test_what_is_left_unsaid_is_kept_and_what_is_said_is_compared(cli, command):
     assert weights() == weights("whole/model")
 
 
-def test_changed_data_is_refused_and_moved_or_vanished_data_is_not(cli, command, caplog):
-    broken_off(*command, "--epochs", 2, after=1)
+def test_changed_data_is_refused_and_moved_or_vanished_data_is_not(cli, command, runs, caplog):
     jsonl("a.jsonl", RECORDS[::-1])
     assert "its data has changed" in cli.fails(*command)
     command[command.index("a.jsonl")] = jsonl("moved.jsonl", RECORDS)
-    broken_off(*command, after=3)
+    broken_off(*command, after=5)
     Path("moved.jsonl").unlink()
     cli(*command)
     assert ("with the store that it began with" in caplog.text, column("step")) == (True, [1, 2, 3, 4, 5, 6])
@@ -163,14 +251,16 @@ def test_a_lost_cache_is_prepared_again(cli, command):
     assert "from the checkpoint of step 1" in cli(*command)
 
 
-@pytest.mark.parametrize("more", [("--steps", 9), ("--epochs", 3)])
-def test_a_finished_run_at_a_level_rate_is_extended(cli, command, more):
-    command += ["--schedule", "constant", "--lr", 0.01, "--warmup-steps", 2]
-    cli(*command, *more, "--out", "whole")
-    cli(*command, "--steps", 4)
-    assert "it has reached step 4" in cli.fails(*command, "--steps", 3)
-    cli(*command, *more)
-    assert (weights(), column("step")) == (weights("whole/model"), list(range(1, 10)))
+def test_a_finished_run_is_extended_and_keeps_its_model_and_checkpoint_until_the_new_end(cli, command, runs):
+    command += ["--out", "short"]
+    before = weights("short/model")
+    assert "it has reached step 2" in cli.fails(*command, "--steps", 1)
+    broken_off(*command, "--steps", 6, "--keep-last", 1, after=4)
+    assert (weights("short/model"), saved("short")) == (before, [2, 4])
+    assert cli.json("compare", "short", "whole")["states"][0] == "unfinished at step 4 of 6"
+    cli(*command)
+    assert (weights("short/model"), saved("short")) == (weights("whole/model"), [6])
+    assert column("step", "short") == [1, 2, 3, 4, 5, 6]
     assert "already finished" in cli(*command)
 
 
@@ -188,18 +278,38 @@ def test_a_run_is_extended_before_its_rate_decays_and_forked_after(cli, command)
     assert (weights("fork/model"), column("step", "fork")) == (weights("whole/model"), list(range(5, 13)))
 
 
-def test_a_fork_may_skip_steps_change_the_rate_or_take_other_data(cli, command):
-    cli(*command, "--epochs", 3, "--keep-every", 2)
-    fork = ("--from-checkpoint", "run/checkpoints/step-2")
-    cli(*command, *fork, "--out", "skipped", "--skip-steps", 2, "--lr", 0)
-    assert column("tokens", "skipped") == column("tokens")[4:]
-    cli("export", fork[1], "--out", "at-2")
-    assert weights("skipped/model") == weights("at-2")
+def test_a_fork_may_skip_steps_change_the_rate_or_take_other_data(cli, command, runs):
+    fork = ("--from-checkpoint", "run/checkpoints/step-3")
+    cli(*command, *fork, "--out", "skipped", "--skip-steps", 1, "--lr", 0)
+    assert column("tokens", "skipped") == column("tokens", "whole")[4:]
+    cli("export", fork[1], "--out", "at-3")
+    assert weights("skipped/model") == weights("at-3")
     assert "No step is left" in cli.fails(*command, *fork, "--out", "none", "--steps", 2)
     assert '--optimizer was "adamw"' in cli.fails(*command, *fork, "--out", "none", "--optimizer", "momentum")
-    command[command.index("a.jsonl")] = jsonl("b.jsonl", documents([19] * 4))
+    jsonl("a.jsonl", documents([19] * 4))
+    command.remove("--step-tokens"), command.remove(40)  # It was given to the parent, so it holds.
     cli(*command, *fork, "--out", "other", "--epochs", 1)
-    assert (column("step", "other"), column("tokens", "other")) == ([3, 4], [40, 40])
+    assert (column("step", "other"), column("tokens", "other")) == ([4, 5], [40, 40])
+
+
+def test_a_fork_fits_its_defaults_to_new_data_and_says_its_true_rate(cli, llama):
+    command = ["train", "--model", llama, *FP32]
+    parent = ("--data", jsonl("short.jsonl", documents([9] * 6)))
+    cli(*command, *parent, "--lr", 0.01, "--keep-every", 4, "--out", "run")
+    fork = ("--from-checkpoint", "run/checkpoints/step-4")
+    printed = cli(*command, *fork, "--data", jsonl("long.jsonl", documents([49] * 2)), "--out", "fork")
+    assert (column("step", "fork"), column("tokens", "fork")) == ([5, 6], [50, 50])
+    rate = 0.01 * (0.1 + 0.9 * (1 + math.cos(math.pi * 4 / 5)) / 2)  # Step 5, on a cosine from step 1 to step 6.
+    assert (f"rate {rate:.3g} " in printed, column("lr", "fork")[0]) == (True, pytest.approx(rate))
+    longer = api.train(read_command([*map(str, [*command, *fork, *parent, "--epochs", 999, "--out", "longer"])])[1])
+    assert (longer.config.plan.step_tokens, longer.offset) == (10, 0)  # On the same data it keeps its order.
+
+
+def test_the_advice_to_fork_can_be_pasted_into_a_shell(cli, command, runs):
+    Path("run").rename("my $(id) run")
+    message = cli.fails(*command, "--out", "my $(id) run", "--seed", 1)
+    assert shlex.split(message.partition("--from-checkpoint")[2]) == ["my $(id) run/checkpoints/step-4"]
+    assert "'my $(id) run/" in message
 
 
 def test_weights_that_text_never_reaches_are_left_alone_across_a_resume(cli, command):
@@ -227,6 +337,10 @@ def test_too_little_disk_is_refused_before_the_first_step(cli, command, monkeypa
     monkeypatch.setattr(shutil, "disk_usage", lambda _: free._replace(free=one))
     assert ("--keep-last 0" in cli.fails(*command), Path("run").exists()) == (True, False)
     cli(*command, "--keep-last", 0, "--out", "bare")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: free._replace(free=one // 6))
+    for keep_last in (0, 2):
+        message = cli.fails(*command, "--keep-last", keep_last)
+        assert ("--keep-last" in message, "Free " in message) == (False, True)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: free._replace(free=2 * one))
     cli(*command)
     assert ("saves may fail" in caplog.text, Path("bare/checkpoints").exists()) == (True, False)
@@ -267,8 +381,7 @@ def test_habits_are_remembered_and_an_extension_can_be_taken_back(cli, command):
     assert (column("loss_scale"), "precision: fp16" in Path("run/run.yaml").read_text()) == ([128] * 5, True)
 
 
-def test_a_copied_runs_config_does_not_train_the_original(cli, command):
-    cli(*command)
-    shutil.copytree("run", "copy")
-    assert "already finished" in cli("train", "run/run.yaml")
+def test_a_copied_runs_config_does_not_train_the_original(cli, runs):
+    shutil.copytree("whole", "copy")
+    assert "already finished" in cli("train", "whole/run.yaml")
     assert "Say which with --out" in cli.fails("train", "copy/run.yaml")

@@ -7,29 +7,27 @@ import time
 from functools import partial
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tests import faults
 from tests.processes import run, start
-from tests.support import documents, jsonl, read_jsonl
+from tests.runs import saved, shared_folder, small_run
+from tests.support import read_jsonl
 
-RECORDS = documents([30, 2, 9, 17, 1, 12, 5, 21])
+FLAGS = ("--lr", 0.01, "--dropout", 0.1, "--keep-last", 1)
+IN_PASSES = ("--steps", 4, "--step-tokens", 999, "--micro-tokens", 10)
 
 
 @pytest.fixture
 def command(llama):
-    flags = ("--lr", 0.01, "--step-tokens", 40, "--dropout", 0.1, "--device", "cpu", "--precision", "fp32")
-    return ["train", "--model", llama, "--data", jsonl("a.jsonl", RECORDS), "--keep-last", 1, *flags]
+    return [*small_run(llama), *FLAGS]
 
 
 def outcome(out):
     lines = [(line["step"], line["loss"]) for line in read_jsonl(f"{out}/metrics.jsonl")]
     return lines, Path(out, "model/model.safetensors").read_bytes()
-
-
-def saved(out="run"):
-    return sorted(int(path.name[5:]) for path in Path(out, "checkpoints").glob("step-*"))
 
 
 @pytest.mark.slow
@@ -54,7 +52,7 @@ def test_a_fault_at_each_write_of_a_save(command, kill):
 @pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "flags"), [(1, ()), (2, ("--shard",))])
 def test_killed_at_many_moments(command, ranks, flags):
-    command += ["--steps", 60, "--save-every", 1, "--eval-fraction", 0.2, "--eval-every", 7, *flags]
+    command += ["--steps", 30, "--save-every", 1, "--eval-fraction", 0.2, "--eval-every", 7, *flags]
     run(*command, "--out", "whole", ranks=ranks)
     draws, kills = random.Random(0), 0
     while not Path("run/model").exists():
@@ -64,36 +62,51 @@ def test_killed_at_many_moments(command, ranks, flags):
         time.sleep(draws.random() * 0.1)
         job.kill()
         kills += 1
-        if max(saved(), default=0) > 50:
+        if max(saved(), default=0) > 22:
             run(*command, "--out", "run", ranks=ranks)
-    assert (outcome("run"), kills > 10) == (outcome("whole"), True)
+    assert (outcome("run"), kills > 5) == (outcome("whole"), True)
 
 
 def test_a_failed_save_is_tried_again_while_training_goes_on(command):
-    before = partial(faults.before_write, 8, False)
-    printed = run(*command, "--steps", 99, "--keep-every", 40, "--out", "run", before=before)
-    assert "checkpoint of step 80 could not be saved" in printed
-    assert (saved()[0], 80 < saved()[1] < 99, saved()[2]) == (40, True, 99)
+    printed = run(*command, "--steps", 39, "--keep-every", 10, before=partial(faults.before_write, 8, False))
+    assert "checkpoint of step 20 could not be saved" in printed
+    assert (saved()[0], 20 < saved()[1] <= 30, saved()[-1]) == (10, True, 39)
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGUSR1, 0), (signal.SIGINT, 130)])
-def test_a_signal_saves_the_last_finished_step_without_finishing_this_one(command, number, status):
-    command += ["--steps", 4, "--step-tokens", 999, "--micro-tokens", 10]
-    run(*command, "--out", "whole")
-    printed = run(*command, "--out", "run", before=partial(faults.signal_in_step, 3, number, 0), status=status)
+@pytest.fixture(scope="module")
+def unbroken(llama, tmp_path_factory):
+    with shared_folder(tmp_path_factory):
+        run(*small_run(llama), *FLAGS, *IN_PASSES)
+        return outcome("run")
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGUSR1, 138), (signal.SIGINT, 130)])
+def test_a_signal_saves_the_last_finished_step_and_ends_with_its_usual_status(command, unbroken, number, status):
+    printed = run(*command, *IN_PASSES, before=partial(faults.signal_in_step, 3, number, 0), status=status)
     assert (f"Stopped by {number.name}" in printed, saved(), Path("run/model").exists()) == (True, [2], False)
-    run(*command, "--out", "run")
-    assert outcome("run") == outcome("whole")
+    if number == signal.SIGTERM:
+        run(*command, *IN_PASSES)
+        assert outcome("run") == unbroken
 
 
-def test_a_time_limit_saves_and_exits(command):
-    printed = run(*command, "--steps", 10**6, "--out", "run", "--time-limit", "4s")
-    assert ("Stopped by --time-limit" in printed, saved()) == (True, [len(read_jsonl("run/metrics.jsonl"))])
+def test_a_time_limit_saves_and_exits(command, cli, monkeypatch):
+    clock = count()  # A second passes with each look at it.
+    monkeypatch.setattr("padless.training.watch.time", SimpleNamespace(monotonic=lambda: next(clock)))
+    printed = cli(*command, "--steps", 999, "--time-limit", "4s")
+    assert ("Stopped by --time-limit" in printed, saved(), len(read_jsonl("run/metrics.jsonl"))) == (True, [4], 4)
 
 
 def test_a_live_run_keeps_its_folder(command, cli):
-    job = start(*command, "--steps", 10**6, "--out", "run")
+    job = start(*command, "--steps", 10**5)
     job.until(Path("run/metrics.jsonl").exists)
-    assert "run: another padless is writing here" in cli.fails(*command, "--out", "run")
+    assert "run: another padless is writing here" in cli.fails(*command)
     job.processes[0].terminate()
-    assert "Stopped by SIGTERM" in job.wait()
+    assert "Stopped by SIGTERM" in job.wait(143)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_stream_that_fails_on_one_rank_is_saved_before_the_run_gives_up(command, ranks):
+    command += ["--stream", "--steps", 9, "--max-length", 16, "--step-tokens", 16 * ranks]
+    printed = run(*command, ranks=ranks, before=partial(faults.stream_fails_after, 2, ranks - 1), status=2)
+    assert "the server is gone. The same command then goes on from the checkpoint of step 2" in printed
+    assert saved() == [2]

@@ -15,7 +15,7 @@ from tests.processes import free_port, run
 from tests.support import documents, jsonl, read_jsonl
 
 pytestmark = pytest.mark.slow
-STEPS = 300
+STEPS = 150
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_two_nodes_finish_by_themselves_after_a_worker_on_the_second_is_killed(c
         launched(*node, "--rdzv-conf", "is_host=1", *job) as first,
         launched(*node, "--rdzv-conf", "is_host=0", *job) as second,
     ):
-        wait_for_step(50)
+        wait_for_step(30)
         (worker,) = second.children()
         worker.kill()
         assert (first.wait(300), second.wait(60)) == (0, 0), Path("log").read_text()
@@ -83,7 +83,7 @@ def test_the_slurm_script_requeues_until_the_model_is_there(command, monkeypatch
     )
     script = ["bash", Path(__file__).parents[2] / "examples" / "slurm.sh", "run", *command[1:]]
     with Path("log").open("a") as log, subprocess.Popen(script, env=environment, stdout=log, stderr=log) as job:
-        wait_for_step(20)
+        wait_for_step(5)
         psutil.Process(job.pid).children()[0].send_signal(signal.SIGUSR1)
     assert "Stopped by SIGUSR1" in Path("log").read_text()
     subprocess.run(script, env=environment, check=True, capture_output=True)

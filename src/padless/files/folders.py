@@ -129,12 +129,9 @@ class RemoteFolder(Folder):
 
     def _remove_tree(self, path: str) -> None:
         """File by file, because fsspec's `rm` takes a name such as `run[1]` for a pattern."""
-        if self._system.isfile(path):
-            self._system.rm_file(path)
-            return
         for name, info in sorted(self._system.find(path, withdirs=True, detail=True).items(), reverse=True):
             with suppress(FileNotFoundError):
-                if info["type"] != "directory":
+                if info.get("type") != "directory":
                     self._system.rm_file(name)
                 elif not self._system.async_impl:  # An object store's folder goes with its last file.
                     self._system.rmdir(name)
