@@ -74,6 +74,17 @@ class Tokenizer:
         template = str(self.template or self.stock.chat_template or "")
         return [number for token, number in self.stock.get_added_vocab().items() if token.strip() and token in template]
 
+    def check_template(self) -> None:
+        """Refuse to encode with a --chat-template whose control tokens would be spelt as text."""
+        markers = dict.fromkeys(_MARKER.findall(self.template or ""))
+        foreign = [token for token in markers if token not in self.vocabulary]
+        if foreign:
+            raise UserError(
+                f"--chat-template writes control tokens that {self.name} lacks. Pass --add-tokens "
+                f"{shlex.join(foreign)}. If they are meant as plain text, save the template as chat_template.jinja in "
+                "a copy of the tokenizer's folder, and give that as --tokenizer."
+            )
+
     def rules(self, document_end: str | None = None) -> Rules:
         if self.task == "translation":
             sides = sides_of(self.name, self.stock, settings_in(self.files).get("source_prefix", ""))
@@ -199,12 +210,6 @@ def load_tokenizer(
     if add_tokens:
         files = with_tokens(name, stock, files, add_tokens, f"{text or stock.chat_template or ''} {document_end or ''}")
     tokenizer = Tokenizer(name, stock, files, is_extended=bool(add_tokens))
-    if foreign := [token for token in dict.fromkeys(_MARKER.findall(text)) if token not in tokenizer.vocabulary]:
-        raise UserError(
-            f"{chat_template}: writes control tokens that {name} lacks. Pass --add-tokens "
-            f"{shlex.join([*add_tokens, *foreign])}. If they are meant as plain text, save the template as "
-            "chat_template.jinja in a copy of the tokenizer's folder, and give that as --tokenizer."
-        )
     return tokenizer.with_template(text, document_end) if chat_template else tokenizer
 
 

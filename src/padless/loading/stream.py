@@ -106,6 +106,7 @@ class Stream(IterableDataset[Any]):
             name = fetched(os.fspath(tokenizer), cache_folder(config.cache_dir))
             tokenizer = tokenizer_for(name, config.data, config.task, trust_remote_code=trusted)
         _check_streamable(config.data)
+        tokenizer.check_template()
         self.rank, self.world_size = place_among_ranks(rank, world_size)
         self._has_limit = max_length is not None
         max_length = defaults.max_length(max_length, positions, tokenizer.task)

@@ -183,6 +183,7 @@ def planned(
 
 def _build(folder: Path, key: dict[str, Any], groups: list[Group], options: DataOptions, tokenizer: Tokenizer) -> Store:
     """The manifest is what makes a store. An older one stands until every new shard is whole."""
+    tokenizer.check_template()
     rules = tokenizer.rules(options.document_end)
     encode = BatchEncoder(rules, options, tokenizer.size)
     if not (folder / MARKER).exists():
