@@ -4,7 +4,8 @@
 #     sbatch examples/slurm.sh OUT --model NAME --data STORE --shard
 #
 # OUT is a folder that all nodes share. Five minutes before the time limit, Slurm signals torchrun, which hands the
-# signal on. padless saves and exits, and the job is queued again until OUT/model is there.
+# signal on. padless saves and exits with 138, and the job is queued again until the run has finished.
+# That takes the place of --time-limit.
 #
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -25,7 +26,10 @@ srun torchrun --nnodes "$SLURM_NNODES" --nproc-per-node "$SLURM_GPUS_ON_NODE" \
     --rdzv-backend c10d --rdzv-endpoint "$head:${PORT:-29500}" --rdzv-id "$SLURM_JOB_ID" --max-restarts 3 \
     --signals-to-handle SIGTERM,SIGINT,SIGUSR1 --shutdown-timeout 280 \
     -m padless train --out "$out" "$@"
+status=$?
 
-[ -d "$out/model" ] && exit 0
+# While a finished run is extended, OUT/model is the shorter run's, so the status decides.
+[ "$status" = 0 ] && [ -d "$out/model" ] && exit 0
 # Without a new checkpoint, the next attempt would only fail in the same way.
 [ "$(newest)" != "$before" ] && scontrol requeue "$SLURM_JOB_ID"
+exit 1

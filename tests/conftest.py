@@ -113,7 +113,7 @@ def s3(monkeypatch):
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = make_server("127.0.0.1", 0, application, threaded=True)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.port}")
     s3fs.S3FileSystem.clear_instance_cache()
     handle.files = s3fs.S3FileSystem(use_listings_cache=False)

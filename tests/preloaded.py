@@ -6,6 +6,7 @@ import importlib
 import numpy.ma  # noqa: F401
 import peft  # noqa: F401
 import pyarrow.compute  # noqa: F401
+import s3fs  # noqa: F401
 import torch._dynamo  # noqa: F401
 
 import padless.cli.models  # noqa: F401
