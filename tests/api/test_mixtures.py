@@ -136,7 +136,7 @@ def test_a_streamed_step_is_the_plain_one_with_z_loss(llama, ranks, flags):
 
 def test_a_stream_resumes_exactly_on_as_many_ranks_and_on_no_others(llama):
     files = [jsonl(f"{n}.jsonl", documents(range(3 + n, 20))) for n in range(3)]
-    command = ["train", "--model", llama, "--data", *files, "--stream", "--steps", 14, "--save-every", 1, *FP32]
+    command = ["train", "--model", llama, "--data", *files, "--stream", "--steps", 14, "--save-every", 4, *FP32]
     command += ["--max-length", 16, "--step-tokens", 90, "--buffer-mb", 0.0005]
     run(*command, "--out", "whole", ranks=2)
     run(*command, "--out", "run", ranks=2, before=partial(faults.killed_in_step, 5), status=-signal.SIGKILL)

@@ -8,7 +8,7 @@ import pytest
 
 import padless
 from padless.store.store import Store
-from tests.support import chat, counting, examples, jsonl, sentence
+from tests.support import chat, counting, documents, examples, jsonl, sentence
 
 RECORDS = [{"input_ids": [(7 * n + place) % 9000 for place in range(1000)]} for n in range(200)]
 EXPECTED = [record["input_ids"] for record in RECORDS]
@@ -86,3 +86,21 @@ def test_a_damaged_shard_in_the_cache_is_made_again(cli, caplog):
     cli(*command[:-2])
     overwrite(only_shard("cache"), 100_000, bytes(2**16))
     assert [example["ids"] for example in cli.json(*command)["examples"]] == EXPECTED
+
+
+def test_a_run_goes_on_once_its_damaged_shard_is_deleted(cli, llama):
+    data = jsonl("a.jsonl", documents([200] * 20))
+    command = ("train", "--model", llama, "--data", data, "--schedule", "constant", "--out", "run", "--steps")
+    cli(*command, 1)
+    overwrite(only_shard("cache"), 4000, bytes(100))
+    assert "Delete this file" in cli.fails(*command, 2)
+    only_shard("cache").unlink()
+    cli(*command, 2)
+
+
+def test_a_shard_that_was_deleted_from_an_object_store_is_sent_again(s3, prepare):
+    prepare(jsonl("a.jsonl", documents([5])), out=f"{s3.url}/store")
+    (shard,) = s3.files.find(f"{s3.url}/store/shards")
+    s3.files.rm_file(shard)
+    prepare("a.jsonl", out=f"{s3.url}/store")
+    assert s3.files.exists(shard)

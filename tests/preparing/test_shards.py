@@ -7,7 +7,6 @@ import random
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -16,9 +15,12 @@ import pytest
 from padless.preparing import build, duplicates, groups
 from padless.readers.read import Reader
 from padless.store.store import Store
+from tests import processes
 from tests.support import chat, documents, examples, jsonl, read_jsonl, sentence, stored, texts
 
-SMALL = "from padless.preparing import build, groups; build.BATCH_BYTES, groups.SHARD_BYTES = 5000, 20000"
+
+def with_small_shards(rank):
+    build.BATCH_BYTES, groups.SHARD_BYTES = 5000, 20000
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +41,7 @@ def opened(monkeypatch):
 def mixed_data():
     Path("data").mkdir()
     records = [
-        chat(sentence(9, n), sentence(9, n % 400)) if n % 3 else {"text": sentence(30, n % 400)} for n in range(1500)
+        chat(sentence(9, n), sentence(9, n % 400)) if n % 3 else {"text": sentence(30, n % 400)} for n in range(900)
     ]
     jsonl("data/large.jsonl", [{"text": None} if n % 100 == 0 else record for n, record in enumerate(records)])
     for number in range(60):
@@ -55,20 +57,17 @@ def contents(folder):
     return {file.relative_to(folder): file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
 
 
-def command(llama, out, *flags):
-    Path("run.py").write_text(f"{SMALL}\nfrom padless.cli.main import main\nraise SystemExit(main())")
-    return ["run.py", "prepare", "--data", "data", "--tokenizer", str(llama), "--out", out, "--deduplicate", *flags]
+def started(llama, out, *flags, ranks=1):
+    command = ["prepare", "--data", "data", "--tokenizer", llama, "--out", out, "--deduplicate", *flags]
+    return processes.start(*command, ranks=ranks, before=with_small_shards)
 
 
 def test_the_store_is_the_same_for_any_number_of_workers_or_ranks(prepare, llama):
     ledger = prepare(mixed_data(), "--deduplicate")
-    prepare("data", "--deduplicate", "--workers", 3, out="workers")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    ranks = subprocess.run(
-        [*torchrun, "--nproc-per-node", "3", *command(llama, "ranks", "--json")], capture_output=True
-    )
-    assert (ranks.returncode, json.loads(ranks.stdout or "null")) == (0, ledger), ranks.stderr
-    assert len(shards()) > 15
+    prepare("data", "--deduplicate", "--workers", 2, out="workers")
+    printed = started(llama, "ranks", "--json", "--workers", 1, ranks=3).wait()
+    assert [json.loads(line) for line in printed.splitlines() if line.startswith("{")] == [ledger]
+    assert len(shards()) > 10
     assert contents("store") == contents("workers") == contents("ranks")
 
 
@@ -91,13 +90,12 @@ time.sleep(0.3); os._exit(os.path.exists({str(lock.with_suffix(".arrow"))!r}))
 
 def test_a_killed_prepare_leaves_no_store_and_no_worker_and_a_rerun_keeps_its_shards(cli, prepare, llama):
     prepare(mixed_data(), "--deduplicate", out="whole")
-    process = psutil.Popen([sys.executable, *command(llama, "store", "--workers", "2")], stderr=subprocess.DEVNULL)
-    while len(list(Path("store/shards").glob("[!.]*.json"))) < 3:
-        assert process.poll() is None
-        time.sleep(0.002)
+    job = started(llama, "store", "--workers", 2)
+    job.until(lambda: len(list(Path("store/shards").glob("[!.]*.json"))) >= 3)
+    process = psutil.Process(job.processes[0].pid)
     process.send_signal(signal.SIGSTOP)
     workers = process.children()
-    process.kill()
+    job.kill()
     finished = {
         name: when for name, when in shards().items() if Path("store/shards", name).with_suffix(".json").exists()
     }

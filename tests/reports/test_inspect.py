@@ -1,10 +1,12 @@
 """`inspect` says what `train` then does."""
 
 import json
+import tracemalloc
 from pathlib import Path
 
 import pytest
 
+import padless
 from tests import encoders, translators
 from tests.support import chat, counting, documents, jsonl, numbered_records, read_jsonl, sentence
 
@@ -51,6 +53,19 @@ def test_it_foretells_the_run(cli, llama, bert, job):
     assert all(found.get(key) == summary.get(key) for key in ("data", "sources", "held_out"))
     assert cli.json("inspect", "run/run.yaml") == found
     assert f"{len(steps)} steps" in cli("inspect", *flags)
+
+
+def test_a_huge_document_is_never_held_as_python_objects(cli):
+    store = padless.prepare([{"input_ids": [300, 301] * 10**6}], tokenizer=counting(), out="store")
+    cli("inspect", store.folder, "--limit", 0)
+    tracemalloc.start()
+    printed = cli("inspect", store.folder)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert "[... 1,999,899 tokens ...]" in printed
+    assert peak < 8 * 2 * 10**6  # A list of its ids would take 40 bytes for each.
+    (example,) = cli.json("inspect", store.folder)["examples"]
+    assert len(example["ids"]) + example["omitted"] == 2 * 10**6
 
 
 def test_a_store_needs_nothing_else_and_its_text_stays_text(cli, prepare):

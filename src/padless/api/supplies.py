@@ -46,8 +46,11 @@ class _Opened:
     """A store of training data, with its source if it is one of a mixture."""
 
     source: SourceOptions | None
-    store: Store
     hold_out: HoldOut
+
+    @property
+    def store(self) -> Store:
+        return self.hold_out.store
 
     @property
     def identity(self) -> list[Any]:
@@ -227,7 +230,7 @@ def _open_source(config: TrainConfig, source: SourceOptions | None, stores: Stor
         if options.demonstrations and fraction:
             options = replace(options, hold_out=fraction)
         store = _open(stores, f"training/{source.name}" if source else "training", options, positions)
-        return _Opened(source, store, HoldOut(store, fraction))
+        return _Opened(source, HoldOut(store, fraction))
 
 
 def _open_sets(

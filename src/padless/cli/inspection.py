@@ -15,6 +15,7 @@ from padless.reports.settings import plan_row
 from padless.reports.terminal import console, labelled
 
 LONGEST_RUN = 100  # Tokens of an example that are shown at a stretch.
+LONGEST_LISTED = 2**18  # Tokens of an example in --json. `show --json` lists them all.
 
 
 def run_inspect(config: InspectConfig, *, as_json: bool = False) -> None:
@@ -52,4 +53,4 @@ def _spread(data: Data, limit: int) -> list[int]:
 
 
 def _examples(data: Data, limit: int) -> list[dict[str, Any]]:
-    return [{"place": data.store.place(n), **as_record(data.store, n)} for n in _spread(data, limit)]
+    return [{"place": data.store.place(n), **as_record(data.store, n, LONGEST_LISTED)} for n in _spread(data, limit)]

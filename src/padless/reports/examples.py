@@ -15,16 +15,22 @@ from padless.store.store import Store
 BRACKETS = ("⟦", "⟧")  # Where there is no colour.
 
 
-def as_record(store: Store, example: int) -> dict[str, list[int]]:
-    """What `show --json` prints of it: `ids` and `trained`, with a pair's `source_ids` or any `breaks`."""
-    ids, trained = store.example(example)
+def as_record(store: Store, example: int, most_tokens: int | None = None) -> dict[str, Any]:
+    """What `show --json` prints of it: `ids` and `trained`, with a pair's `source_ids` or any `breaks`.
+
+    Tokens beyond `most_tokens` are only counted, as `omitted`.
+    """
+    sequences = store.sequences(example)
+    *breaks, length = accumulate(len(ids) for ids, _ in sequences)
+    ids, trained = (np.concatenate(column)[:most_tokens] for column in zip(*sequences, strict=True))
     first = int(trained.argmax()) if store.ledger.pairs else 0
     record = {"ids": ids[first:].tolist(), "trained": trained[first:].view(np.uint8).tolist()}
     if first:
         record["source_ids"] = ids[:first].tolist()
-    *breaks, _ = accumulate(len(ids) for ids, _ in store.sequences(example))
     if breaks:
         record["breaks"] = breaks
+    if length > len(ids):
+        record["omitted"] = length - len(ids)
     return record
 
 

@@ -93,13 +93,13 @@ def _view(array: Any, dtype: Any = np.int64) -> NDArray[Any]:
     return np.frombuffer(array.buffers()[1] or b"", dtype, len(array))
 
 
-def open_shard(file: Path, duplicates: NDArray[np.bool_] | None = None, *, has_checksums: bool = True) -> "Shard":
-    """The shard in this file, through a memory map."""
+def open_shard(file: Path, duplicates: NDArray[np.bool_] | None = None, *, check: bool = True) -> "Shard":
+    """The shard in this file, through a memory map. With `check`, what is read must match its checksums."""
     try:
         with pa.memory_map(str(file)) as mapped:  # The arrays keep the map alive; the descriptor is closed.
             rows = pa.ipc.open_file(mapped).get_batch(0)
         rows.validate()
-        return Shard(rows, duplicates, Checksums(file, rows) if has_checksums else None)
+        return Shard(rows, duplicates, Checksums(file, rows) if check else None)
     except (OSError, ValueError, KeyError, pa.ArrowException) as error:
         raise damaged_shard(file, cause(error)) from None
 
@@ -169,7 +169,8 @@ class Shard:
         """Some of an example's ids, and which are trained: None for a document, in which all but the first are."""
         row = self._at(example)
         at = self._offsets.item(row) + start
-        self._check("ids", at * self._ids.itemsize, (at + size) * self._ids.itemsize)
+        if self._checksums:
+            self._checksums.check("ids", at * self._ids.itemsize, (at + size) * self._ids.itemsize)
         if self._columns["kind"].item(row) == Kind.DOCUMENT:
             return self._ids[at : at + size], None
         return self._ids[at : at + size], self._flags("trained", at, size)

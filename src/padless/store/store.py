@@ -48,15 +48,17 @@ class Store:
         # A pass over the index lets go of each shard, or all of the index would stay in this process's memory.
         self._shard, self._passing = lru_cache(OPEN_SHARDS)(self._open), lru_cache(2)(self._open)
         self.blocks = -(-len(self) // BLOCK_EXAMPLES)
+        self._needs_checks = self.manifest.has_checksums
         if sum(entry.size for entry in shards) <= CHECKED_AT_ONCE:
             for number in range(len(shards)):
-                self._passing(number).check_all()
+                self._open(number).check_all()
                 self.duplicates(number)
+            self._needs_checks = False
 
     def _open(self, number: int) -> Shard:
         entry = self.manifest.shards[number]
         dropped = self.duplicates(number) if entry.examples < entry.rows else None
-        return open_shard(self.folder / entry.file, dropped, has_checksums=self.manifest.has_checksums)
+        return open_shard(self.folder / entry.file, dropped, check=self._needs_checks)
 
     def duplicates(self, number: int) -> NDArray[np.bool_]:
         """For each row of a shard, whether an earlier row of the store is the same example."""
