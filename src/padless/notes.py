@@ -30,6 +30,8 @@ def losses(account: Account) -> dict[str, str]:
                 f"{examples:,} of {tally.examples:,} examples are {fate} to fit max_length{first}. That loses "
                 f"{tokens:,} tokens, {tokens / tally.tokens_stored:.0%} of all. Raise max_length to keep them."
             )
+    if account.held_elsewhere:
+        sentences["held"] = f"{account.held_elsewhere:,} examples are left out, as another source holds out the same."
     return sentences
 
 
