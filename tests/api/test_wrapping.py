@@ -1,5 +1,6 @@
 import copy
-import subprocess
+import os
+import runpy
 import sys
 from functools import partial
 from itertools import islice
@@ -11,6 +12,7 @@ import transformers
 
 import padless
 from padless.models.layers import checkpoint_activations
+from tests.processes import run
 from tests.support import (
     PACKED,
     chat,
@@ -101,39 +103,34 @@ def test_a_trainers_gradients_match_also_after_its_own_resume(llama, library):
         assert relative(change(llama, trainer.model), plain_change(llama, store, 3)) < 1e-5
 
 
-SCRIPT = """
-import os, sys, torch, transformers, padless
-model, loader = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]), padless.Loader(sys.argv[2], step_tokens=999, micro_tokens=50)
-trainer = transformers.Trainer(model, transformers.TrainingArguments(**%r))
-padless.attach(trainer, loader)
-trainer.train()
-trainer.save_model("trainer")
-model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
-share, optimizer = torch.nn.parallel.DistributedDataParallel(padless.wrap(model)), torch.optim.SGD(model.parameters(), lr=0.5)
-for step in padless.Stream("a.jsonl", tokenizer=sys.argv[1], step_tokens=999, micro_tokens=50):
-    for batch in step:
-        share(batch).backward()
-    optimizer.step()
-model.save_pretrained("loop")
-torch.distributed.barrier()
-os._exit(0)
-"""  # noqa: E501
+def train_under_data_parallelism(folder, store, _rank):
+    trainer = transformers.Trainer(load(folder), transformers.TrainingArguments(**SETTINGS, save_strategy="no"))
+    padless.attach(trainer, padless.Loader(store, step_tokens=999, micro_tokens=50))
+    trainer.train()
+    trainer.save_model("trainer")
+    model = load(folder)
+    share = torch.nn.parallel.DistributedDataParallel(padless.wrap(model))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    for step in padless.Stream("a.jsonl", tokenizer=folder, step_tokens=999, micro_tokens=50):
+        for batch in step:
+            share(batch).backward()
+        optimizer.step()
+    model.save_pretrained("loop")
+    torch.distributed.barrier()
+    os._exit(0)
 
 
-@pytest.mark.slow
 def test_a_trainer_and_a_streaming_loop_under_data_parallelism(llama):
     store = stored(jsonl("a.jsonl", RECORDS))
-    Path("script.py").write_text(SCRIPT % SETTINGS)
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
-    subprocess.run([sys.executable, *launcher, "script.py", llama, store], check=True)
+    run(ranks=2, before=partial(train_under_data_parallelism, llama, store.folder))
     assert relative(change(llama, load("trainer")), plain_change(llama, store, 3)) < 1e-5
     assert relative(change(llama, load("loop")), plain_change(llama, store, 1)) < 1e-5
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["custom_loop.py", "trainer.py"])
-def test_an_example_lowers_the_loss(llama, name):
-    subprocess.run([sys.executable, EXAMPLES / name, llama, jsonl("a.jsonl", RECORDS)], check=True)
+def test_an_example_lowers_the_loss(llama, name, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [name, str(llama), jsonl("a.jsonl", RECORDS)])
+    runpy.run_path(str(EXAMPLES / name))
     examples = list(stored("a.jsonl"))
     assert stock_loss(load("tuned"), examples) < stock_loss(load(llama), examples)
 

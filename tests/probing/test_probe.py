@@ -26,18 +26,18 @@ def verdict(model, max_length=256, precision="fp32", require_packed=False):
 
 
 @pytest.mark.parametrize("kind", PACKED | PADDED)
-def test_together_equals_alone(kind):
-    found, loss_error, gradient_error = packed_errors(tiny_model(kind), LENGTHS)
+def test_together_equals_alone_on_a_path_that_also_holds_in_bf16(kind):
+    def probed():
+        found = probe(model, "tiny", "bf16", Layout(4096), 256)
+        found.network.precision = "fp32"
+        return found
+
+    model = tiny_model(kind)
+    found, loss_error, gradient_error = packed_errors(model, LENGTHS, probed=probed)
     assert found.path == ("packed" if kind in PACKED else "padded"), found.reason
     assert found.chunked_head
     assert loss_error < 1e-6
     assert gradient_error < 1e-5
-
-
-@pytest.mark.parametrize("kind", PACKED | PADDED)
-def test_bf16_takes_the_same_path(kind):
-    found = verdict(tiny_model(kind), precision="bf16")
-    assert found.path == ("packed" if kind in PACKED else "padded"), found.reason
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gpt_oss"])
@@ -103,12 +103,10 @@ def test_control_a_head_without_the_models_scale_or_cap_is_refused(kind, monkeyp
         verdict(tiny_model(kind))
 
 
-@pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("kind", ["llama", "lfm2", "qwen3_5_text", "mamba"])
-def test_changing_one_piece_never_moves_the_next(kind, training):
+def test_changing_one_piece_never_moves_the_next(kind):
     model = tiny_model(kind, use_cache=True)
     probed = probe(model, "tiny", "fp32", Layout(64), 256, require_packed=False)
-    probed.network.train(training)
 
     def loss(ids, trained, lengths):
         batch = collate(
@@ -116,8 +114,10 @@ def test_changing_one_piece_never_moves_the_next(kind, training):
         )
         return probed.network(batch)["loss"].item()
 
-    first, changed = (loss([*a, 8, 9], [0, 0, 0, 1, 1], [3, 2]) for a in ([5, 6, 7], [50, 60, 70]))
-    assert first == changed == pytest.approx(loss([8, 9], [1, 1], [2]), rel=1e-6)
+    for training in (True, False):
+        probed.network.train(training)
+        first, changed = (loss([*a, 8, 9], [0, 0, 0, 1, 1], [3, 2]) for a in ([5, 6, 7], [50, 60, 70]))
+        assert first == changed == pytest.approx(loss([8, 9], [1, 1], [2]), rel=1e-6)
 
 
 def test_a_model_that_swallows_the_boundaries_is_named():

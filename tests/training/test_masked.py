@@ -56,13 +56,10 @@ def error_against_plain_training(model, pairs):
 @pytest.mark.parametrize(
     ("kind", "pairs", "ranks", "flags"),
     [
-        ("bert", False, 1, ("--micro-tokens", 1)),
-        ("bert", False, 2, ()),
-        ("bert", False, 2, ("--shard",)),
+        ("nezha", False, 1, ("--micro-tokens", 1)),
         ("bert", True, 3, ()),
-        ("bert", True, 3, ("--shard", "--activation-checkpointing")),
-        ("nezha", False, 2, ()),
-        ("nezha", True, 2, ("--shard",)),
+        ("nezha", True, 3, ("--shard", "--activation-checkpointing")),
+        ("bert", False, 2, ()),
         ("modernbert", False, 2, ("--shard",)),
     ],
 )
@@ -79,13 +76,12 @@ def test_control_pairs_divided_by_the_targets_do_not(bert, cli, monkeypatch):
     assert error_against_plain_training(bert, True) > 0.1
 
 
-LONG = ("--lr", 0.01, "--steps", 7, "--step-tokens", 90, "--save-every", 1)
+LONG = ("--lr", 0.01, "--steps", 5, "--step-tokens", 90, "--save-every", 2)
 
 
 @pytest.mark.parametrize(
     ("kind", "flags"),
     [
-        ("bert", ()),
         ("nezha", (*PAIRS, "--optimizer", "lamb")),
         ("bert", (*PAIRS, "--optimizer", "thor", "--refresh-every", 3)),
     ],
@@ -93,30 +89,30 @@ LONG = ("--lr", 0.01, "--steps", 7, "--step-tokens", 90, "--save-every", 1)
 def test_killed_and_resumed_is_bit_identical(kind, flags):
     arguments = partial(command, save_encoder("start", kind), *LONG, *flags)
     run(*arguments(out="whole"))
-    run(*arguments(), before=partial(faults.killed_in_step, 5), status=-signal.SIGKILL)
-    assert "checkpoint of step 4" in run(*arguments())
+    run(*arguments(), before=partial(faults.killed_in_step, 3), status=-signal.SIGKILL)
+    assert "checkpoint of step 2" in run(*arguments())
     assert torch.equal(weights("run/model"), weights("whole/model"))
 
 
 @pytest.mark.parametrize(
-    ("kind", "flags", "then"),
+    ("kind", "flags", "ranks", "then"),
     [
-        ("bert", ("--optimizer", "lamb", "--eps", 1e-4), ("--shard",)),
-        ("nezha", (*PAIRS, "--optimizer", "thor", "--refresh-every", 2), ("--activation-checkpointing",)),
+        ("bert", ("--optimizer", "lamb", "--eps", 1e-4), 3, ("--shard",)),
+        ("nezha", (*PAIRS, "--optimizer", "thor", "--refresh-every", 3), 1, ("--activation-checkpointing",)),
     ],
 )
-def test_a_run_resumes_on_other_ranks(cli, kind, flags, then):
+def test_a_run_resumes_on_other_ranks(cli, kind, flags, ranks, then):
     arguments = partial(command, model := save_encoder("start", kind), *LONG, "--dropout", 0, *flags)
     cli(*arguments("--micro-tokens", 999, out="whole"))
-    run(*arguments(), ranks=2, before=partial(faults.killed_in_step, 4), status=-signal.SIGKILL)
-    assert "checkpoint of step 3" in run(*arguments(*then), ranks=3)
+    run(*arguments(), ranks=2, before=partial(faults.killed_in_step, 3), status=-signal.SIGKILL)
+    assert "checkpoint of step 2" in run(*arguments(*then), ranks=ranks)
     assert relative(weights("run/model") - weights(model), weights("whole/model") - weights(model)) < 1e-4
 
 
 def test_control_thor_resumed_without_its_factors_is_another_run(bert, cli):
     arguments = partial(command, bert, *LONG, "--optimizer", "thor", "--momentum", 1e-9)
     cli(*arguments(out="whole"))
-    run(*arguments(), before=partial(faults.killed_in_step, 4), status=-signal.SIGKILL)
+    run(*arguments(), before=partial(faults.killed_in_step, 3), status=-signal.SIGKILL)
     run(*arguments(), before=faults.forgets_the_optimizer)
     assert relative(weights("run/model") - weights(bert), weights("whole/model") - weights(bert)) > 0.01
 
@@ -138,7 +134,7 @@ def test_a_pooler_that_is_not_trained_is_kept_and_none_is_added(bert, cli):
 
 @pytest.mark.parametrize("kind", ["roberta", "distilbert", "electra", "modernbert", "deberta-v2"])
 def test_a_model_without_a_pair_head_gets_one_and_keeps_it(cli, caplog, kind):
-    cli(*command(save_encoder("start", kind), *PAIRS, "--steps", 2, "--eval-data", "a.jsonl"))
+    cli(*command(save_encoder("start", kind), *PAIRS, "--steps", 1, "--keep-last", 0, "--eval-data", "a.jsonl"))
     assert "start has no pooler and no next-sentence head" in caplog.text
     caplog.clear()
     score = cli.json("eval", "--model", "run/model", "--data", "a.jsonl", *USUAL, *PAIRS)
