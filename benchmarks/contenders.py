@@ -1,7 +1,6 @@
 """One training run by one contender. Each is called in a process of its own, and imports torch only there."""
 
 import json
-import os
 import resource
 import sys
 import tempfile
@@ -11,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.workloads import LR, Workload, tokens_of
+from padless.cli.tuning import tune_process
 
 
 @dataclass(frozen=True)
@@ -18,13 +18,14 @@ class Setting:
     trainer: str  # padless, flattening, padding, grouped (padding, by length) or trl.
     precision: str = "fp32"
     batch: int | None = None  # Examples in a forward pass, on average; for TRL, rows. None is the whole step.
-    allocator: bool = False  # For a peer: the allocator settings that padless makes for itself.
+    compile: str | None = None  # "layers", as padless compiles, or for a peer "model": Trainer's own torch_compile.
     options: dict = field(default_factory=dict)
 
     def __str__(self) -> str:
         batch = "" if self.trainer == "padless" else f"batch {self.batch or 'a whole step'}"
         options = (f"{key}={value}" for key, value in self.options.items())
-        return ", ".join(filter(None, (self.precision, batch, *options)))
+        compiled = self.compile and f"compiled {self.compile}"
+        return ", ".join(filter(None, (self.precision, batch, compiled, *options)))
 
 
 class Clock:
@@ -48,19 +49,16 @@ class Clock:
 
 
 def run(workload: Workload, setting: Setting, folder: Path, device: str) -> dict:
-    os.environ["THP_MEM_ALLOC_ENABLE"] = str(int(setting.allocator or setting.trainer == "padless"))
-    if setting.allocator:
-        import torch
+    """Every contender gets the settings of the process and of torch that the `padless` command makes for itself."""
+    tune_process(device)
+    import torch
 
-        from padless.models.devices import tune_process
+    from padless.models.devices import borrowed
 
-        tune_process(torch.device(device))
     examples, clock = json.loads((folder / "examples.json").read_text()), Clock(workload, device)
-    with tempfile.TemporaryDirectory() as out:
+    with tempfile.TemporaryDirectory() as out, borrowed(torch.device(device)):
         train = _padless if setting.trainer == "padless" else _peer
         train(workload, setting, folder, examples["steps"], clock, out)
-        import torch
-
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         peak = torch.cuda.max_memory_allocated() if device == "cuda" else peak
         model = _auto_class(workload).from_pretrained(f"{out}/model").to(device).eval()
@@ -99,7 +97,9 @@ def _padless(workload, setting, folder, steps, clock, out):
         plan=options.PlanOptions(max_length=workload.max_length, step_tokens=workload.step_tokens, epochs=1),
         optimizer=options.OptimizerOptions(lr=LR, schedule="constant", warmup_steps=0),
         checkpoints=options.CheckpointOptions(keep_last=0),
-        machine=options.TrainingMachineOptions(device=clock.device, precision=setting.precision, **setting.options),
+        machine=options.TrainingMachineOptions(
+            device=clock.device, precision=setting.precision, compile=bool(setting.compile), **setting.options
+        ),
     )
     for event in api.train(config).events:
         clock.tokens += event.tokens
@@ -107,16 +107,14 @@ def _padless(workload, setting, folder, steps, clock, out):
 
 
 def _peer(workload, setting, folder, steps, clock, out):
-    import torch
     import transformers
+
+    from padless.models.layers import compile_layers
 
     class Ticking(transformers.TrainerCallback):
         def on_step_end(self, *_, **__):
             clock.step_ended()
 
-    # The two settings that padless makes for itself on CUDA.
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    torch.autograd.set_multithreading_enabled(False)
     options = dict(setting.options)
     attention = options.pop("attention", "sdpa")
     model = _auto_class(workload).from_pretrained(folder / "model", attn_implementation=attention)
@@ -125,7 +123,10 @@ def _peer(workload, setting, folder, steps, clock, out):
 
         lora = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
         model = peft.get_peft_model(model, lora)
+    if setting.compile == "layers":
+        compile_layers(model)
     options |= {
+        "torch_compile": setting.compile == "model",
         "output_dir": out,
         "use_cpu": clock.device == "cpu",
         "bf16": setting.precision == "bf16",
@@ -222,11 +223,12 @@ def _trl(workload, setting, folder, steps, model, options):
     return trl.SFTTrainer(model, arguments, train_dataset=examples, processing_class=tokenizer)
 
 
-def matrix_rate(precision: str, device: str) -> float:
+def matrix_rate(precision: str, device: str, is_tiny: bool) -> float:
     """FLOP/s of `torch.mm` on large squares, sustained for some seconds as training is."""
     import torch
 
     size = 8192 if device == "cuda" else 2048
+    size = 64 if is_tiny else size
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     left, right = (torch.randn(size, size, device=device, dtype=dtype) for _ in range(2))
     product = left @ right

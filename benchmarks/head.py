@@ -1,17 +1,18 @@
 """The head alone at a large vocabulary: time and memory of one loss and its gradients."""
 
-import os
 import resource
 import sys
 import time
+
+from padless.cli.tuning import tune_process
 
 VOCABULARY, HIDDEN, TARGETS = 256_000, 576, 2048
 HEADS = ("padless", "torch linear_cross_entropy, chunked", "stock logits")
 
 
-def run(head: str, precision: str, device: str) -> dict | None:
+def run(head: str, precision: str, device: str, vocabulary: int) -> dict | None:
     """None if this torch lacks the head."""
-    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
+    tune_process(device)
     import torch
     import torch.nn.functional as F
 
@@ -21,9 +22,9 @@ def run(head: str, precision: str, device: str) -> dict | None:
         return None
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     torch.manual_seed(0)
-    weight = torch.empty(VOCABULARY, HIDDEN, device=device).normal_(std=0.02).requires_grad_()
+    weight = torch.empty(vocabulary, HIDDEN, device=device).normal_(std=0.02).requires_grad_()
     hidden = torch.randn(TARGETS, HIDDEN, device=device, requires_grad=True)
-    targets = torch.randint(VOCABULARY, (TARGETS,), device=device)
+    targets = torch.randint(vocabulary, (TARGETS,), device=device)
 
     def peak():
         if device == "cuda":

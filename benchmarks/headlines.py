@@ -1,4 +1,4 @@
-"""The README's table, from the latest run of each race."""
+"""The README's table, from the latest run of each race: one row a job, against its fastest peer."""
 
 import json
 from pathlib import Path
@@ -12,8 +12,10 @@ JOBS = {
     "bf16": "Documents, bf16",
     "masked": "Masked training",
     "translation": "Translation",
+    "large": "Documents, 30 layers",
     "prepare": "Tokenizing",
 }
+VARIANTS = {"": "", "-gpu": ", on a GPU", "-compiled-gpu": ", on a GPU, both compiled"}
 
 
 def record(job: str, speeds: dict[str, float], memory: dict[str, float] | None = None) -> None:
@@ -22,13 +24,20 @@ def record(job: str, speeds: dict[str, float], memory: dict[str, float] | None =
     (FOLDER / f"{job}.json").write_text(json.dumps([speeds, memory]))
 
 
+def row(title: str, speeds: dict[str, float], memory: dict[str, float] | None) -> str:
+    peer = max(speeds.keys() - {"padless"}, key=speeds.get)
+    share = f"{memory['padless'] / memory[peer]:.0%}" if memory else ""
+    return f"| {title} | {peer} | {speeds['padless'] / speeds[peer]:.2f}x | {share} |"
+
+
 def main() -> None:
-    print("\n| Job | Against | padless's speed | Its memory |\n|---|---|---|---|")
-    for job, title in JOBS.items():
-        speeds, memory = json.loads(file.read_text()) if (file := FOLDER / f"{job}.json").exists() else ({}, None)
-        for number, peer in enumerate(name for name in speeds if name != "padless"):
-            share = f"{memory['padless'] / memory[peer]:.0%}" if memory else ""
-            print(f"| {'' if number else title} | {peer} | {speeds['padless'] / speeds[peer]:.2f}x | {share} |")
+    print("\n| Job | Fastest peer | padless's speed | Its memory |\n|---|---|---|---|")
+    for suffix, variant in VARIANTS.items():
+        for job, title in JOBS.items():
+            file = FOLDER / f"{job}{suffix}.json"
+            speeds, memory = json.loads(file.read_text()) if file.exists() else ({}, None)
+            if len(speeds) > 1:
+                print(row(title + variant, speeds, memory))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from statistics import median
 
 from benchmarks import data, workloads
 from benchmarks.race import BERT, apart
+from padless.cli.tuning import tune_process
 
 RATES = {"adamw": (3e-4, 1e-3, 3e-3), "lamb": (3e-3, 1e-2, 3e-2), "thor": (2e-2, 1e-1, 5e-1)}
 SMALL = {"num_hidden_layers": 2, "hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 512}
@@ -22,12 +23,12 @@ def step_costs() -> None:
 
     from padless.config import defaults
     from padless.config.options import OptimizerOptions
-    from padless.models.devices import choose_device, tune_process
+    from padless.models.devices import choose_device
     from padless.optim.updater import Updater
     from padless.training.parallel import Parallel
     from padless.training.ranks import Ranks
 
-    tune_process(device := choose_device(None))
+    device = choose_device(None)
     print("| Model | Fused AdamW | LAMB | Ratio |\n|---|---|---|---|")
     for title, sizes in {"4 layers of 512": workloads.BERT_CONFIG | {"num_hidden_layers": 4}, "bert-base": {}}.items():
         model, seconds = transformers.BertForMaskedLM(transformers.BertConfig(**sizes)).to(device), {}
@@ -98,6 +99,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=("lamb", "thor", "loss"), default=("lamb", "thor", "loss"))
     only = parser.parse_args().only
+    tune_process(None)
     with tempfile.TemporaryDirectory() as scratch:
         if "lamb" in only:
             step_costs()

@@ -1,6 +1,7 @@
 """padless against its peers: a fresh process for each run, in alternating order, the median of three.
 
-A contender with several settings runs each once in the first round, and its fastest in the others.
+Every peer has padless's allocator settings, precision and compiling. A contender with several settings runs each once
+in the first round, and its fastest in the others.
 """
 
 import argparse
@@ -10,7 +11,9 @@ import os
 import platform
 import sys
 import tempfile
+import traceback
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
@@ -20,92 +23,132 @@ from benchmarks.contenders import Setting
 from benchmarks.rounds import spread, turns
 from benchmarks.workloads import Workload
 
-FLAT, PADDED, TRL = "Trainer, flattening", "Trainer, plain padding", "TRL, packing"
-GROUPED, ALLOCATOR = "Trainer, length-grouped", ", with our allocator settings"
-TUNED, PEFT = FLAT + ALLOCATOR, "Trainer, PEFT and flattening"
+PEERS = {
+    "flattening": "Trainer, flattening",
+    "grouped": "Trainer, length-grouped",
+    "padding": "Trainer, plain padding",
+    "trl": "TRL, packing",
+}
 BERT = {"task": "masked", "layers": 4, "max_length": 512}
 MARIAN = {"task": "translation", "layers": 6, "max_length": 256, "step_tokens": 25000}
+LONG = {"max_length": 8192, "step_tokens": 8192}
 
 
-def cpu_races(native_bf16: bool) -> dict[str, tuple[Workload, dict[str, list[Setting]]]]:
-    def flat(*batches, **others):
-        return [Setting("flattening", batch=batch, **others) for batch in batches]
+@dataclass(frozen=True)
+class Race:
+    """Precision and compiling belong to the race, so that no contender can differ in them."""
 
-    ours = {"padless": [Setting("padless")]}
-    trl = {TRL: [Setting("trl", batch=1)]}
-    text = {FLAT: flat(1, 2, 4), TUNED: flat(2, 4, allocator=True), PADDED: [Setting("padding", batch=2)]}
-    lora = {PEFT: flat(1, 2, 4), PEFT + ALLOCATOR: flat(2, 4, allocator=True)}
-    masked = {
-        GROUPED: [Setting("grouped", batch=batch) for batch in (4, 8, 16)],
-        GROUPED + ALLOCATOR: [Setting("grouped", batch=8, allocator=True)],
-        PADDED: [Setting("padding", batch=batch) for batch in (1, 2, 8)],
-    }
+    workload: Workload
+    batches: dict[str, list[int | None]]  # The sizes that each peer tries.
+    precision: str = "fp32"
+    is_compiled: bool = False
+
+    def settings(self) -> dict[str, list[Setting]]:
+        """What each contender tries. A peer is compiled both as padless is, and in Trainer's own way."""
+        ways = ["layers", "model"] if self.is_compiled else [None]
+        options = {"micro_tokens": self.workload.step_tokens} if self.workload.is_tiny else {}
+        settings = {"padless": [Setting("padless", self.precision, compile=ways[0], options=options)]}
+        for peer, batches in self.batches.items():
+            settings[PEERS[peer]] = [Setting(peer, self.precision, batch, way) for way in ways for batch in batches]
+        return settings
+
+
+def cpu_races(native_bf16: bool) -> dict[str, Race]:
     races = {
-        "text": (Workload("text", steps=3), ours | text | trl),
-        "long": (Workload("long", steps=2, max_length=8192, step_tokens=8192), ours | trl),
-        "chat": (Workload("chat", steps=3, chats=True), ours | {FLAT: flat(2, 4)}),
-        "lora": (Workload("text", steps=3, lora_rank=16), ours | lora),
-        "masked": (Workload("masked", steps=5, **BERT), ours | masked),
+        "text": Race(Workload("text", steps=3), {"flattening": [1, 2, 4], "padding": [2], "trl": [1]}),
+        "long": Race(Workload("long", steps=2, **LONG), {"flattening": [2, 4], "trl": [1]}),
+        "chat": Race(Workload("chat", steps=3, chats=True), {"flattening": [2, 4]}),
+        "lora": Race(Workload("text", steps=3, lora_rank=16), {"flattening": [1, 2, 4]}),
+        "masked": Race(Workload("masked", steps=5, **BERT), {"grouped": [4, 8, 16], "padding": [1, 2, 8]}),
     }
     if native_bf16:
-        peers = {FLAT: flat(4) + flat(2, 4, 8, precision="bf16"), TUNED: flat(4, 8, precision="bf16", allocator=True)}
-        races["bf16"] = (Workload("text", steps=3), {"padless": [Setting("padless", "bf16")]} | peers)
+        races["bf16"] = Race(Workload("text", steps=3), {"flattening": [2, 4, 8]}, "bf16")
     return races
 
 
-def gpu_races() -> dict[str, tuple[Workload, dict[str, list[Setting]]]]:
-    def race(name, batches, steps=50, peer=(FLAT, "flattening"), **sizes):
-        # padless compiles by itself only in runs longer than these, so both ways are shown.
-        field = {
-            "padless": [Setting("padless", "bf16", options={"compile": True})],
-            "padless, short runs": [Setting("padless", "bf16", options={"compile": False})],
-            peer[0]: [Setting(peer[1], "bf16", batch) for batch in batches],
-        }
-        return Workload(name, steps=steps, warm_steps=steps // 5, random_ids=True, **sizes), field
+def gpu_races() -> dict[str, Race]:
+    """padless compiles by itself only in runs longer than these, so each job is raced both ways."""
 
-    return {
-        "text": race("text", [None]),
-        "chat": race("chat", [None], chats=True),
-        "long": race("long", [None, 22], max_length=8192, step_tokens=8192),
-        "lora": race("text", [None], peer=(PEFT, "flattening"), lora_rank=16),
-        "masked": race("masked", [None, 96, 48], peer=(GROUPED, "grouped"), step_tokens=32768, **BERT),
-        "translation": race("translation", [None, 430, 215], 20, (GROUPED, "grouped"), **MARIAN),
-        "large": race("large", [22], 5, step_tokens=32768, layers=30),
+    def random_ids(name, steps=50, **sizes):
+        return Workload(name, steps=steps, warm_steps=steps // 5, random_ids=True, **sizes)
+
+    jobs = {
+        "text": (random_ids("text"), {"flattening": [None]}),
+        "chat": (random_ids("chat", chats=True), {"flattening": [None]}),
+        "long": (random_ids("long", **LONG), {"flattening": [None, 22]}),
+        "lora": (random_ids("text", lora_rank=16), {"flattening": [None]}),
+        "masked": (random_ids("masked", step_tokens=32768, **BERT), {"grouped": [None, 96, 48]}),
+        "translation": (random_ids("translation", 20, **MARIAN), {"grouped": [None, 430, 215]}),
+        "large": (random_ids("large", 5, step_tokens=32768, layers=30), {"flattening": [22]}),
     }
+    races = {}
+    for name, (workload, batches) in jobs.items():
+        races[name] = Race(workload, batches, "bf16")
+        races[f"{name}-compiled"] = Race(workload, batches, "bf16", is_compiled=True)
+    return races
 
 
-def apart(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
-        return process.submit(function, *arguments).result()
+@dataclass(frozen=True)
+class Machine:
+    device: str
+    is_simulated: bool = False
+
+    def apart(self, function, *arguments):
+        """Its result, from a fresh process."""
+        context = multiprocessing.get_context("forkserver")
+        with ProcessPoolExecutor(1, context, _simulate_gpu if self.is_simulated else None) as process:
+            return process.submit(function, *arguments).result()
 
 
-def race(job: str, workload: Workload, field: dict[str, list[Setting]], device: str, rounds: int) -> str:
-    results: dict[str, list[dict]] = {}
-    chosen, rates = dict(field), []
+def _simulate_gpu() -> None:
+    from tests import simulated_cuda
+
+    simulated_cuda.runtime.MEMORY_BYTES = 2**32
+    simulated_cuda.install()
+
+
+def fastest(workload: Workload, settings: list[Setting], folder: Path, machine: Machine) -> tuple[dict, Setting]:
+    """The best result and its setting. One that fails, out of memory say, is reported and passed over."""
+    tried = []
+    for setting in settings:
+        try:
+            result = machine.apart(contenders.run, workload, setting, folder, machine.device)
+        except Exception:
+            print(f"  {setting.trainer}, {setting}: failed\n{traceback.format_exc()}", file=sys.stderr, flush=True)
+            continue
+        print(f"  {setting.trainer}, {setting}: {json.dumps(result)}", file=sys.stderr, flush=True)
+        tried.append((result, setting))
+    if not tried:
+        raise RuntimeError(f"No setting of {settings[0].trainer} ran.")
+    return max(tried, key=lambda pair: pair[0]["speed"])
+
+
+def run_race(job: str, race: Race, machine: Machine, rounds: int) -> str:
+    """Its table, in Markdown."""
+    workload = race.workload
+    chosen = race.settings()
+    results: dict[str, list[dict]] = {name: [] for name in chosen}
+    rates = []
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        apart(workloads.build, workload, folder)
+        machine.apart(workloads.build, workload, folder)
         steps = json.loads((folder / "examples.json").read_text())["steps"][workload.warm_steps :]
-        for order in turns(field, rounds):
-            rates.append(apart(contenders.matrix_rate, field["padless"][0].precision, device))
+        for order in turns(chosen, rounds):
+            rates.append(machine.apart(contenders.matrix_rate, race.precision, machine.device, workload.is_tiny))
             for name in order:
-                tried = [
-                    (apart(contenders.run, workload, setting, folder, device), setting) for setting in chosen[name]
-                ]
-                for result, setting in tried:
-                    print(f"  {name} ({setting.trainer}, {setting}): {json.dumps(result)}", file=sys.stderr, flush=True)
-                result, setting = max(tried, key=lambda pair: pair[0]["speed"])
+                result, setting = fastest(workload, chosen[name], folder, machine)
                 chosen[name] = [setting]
-                results.setdefault(name, []).append(result)
+                results[name].append(result)
 
     timed = [example for step in steps for example in step]
     flops_a_token = workloads.model_flops(workload, timed) / sum(
         workloads.tokens_of(workload, example) for example in timed
     )
     medians = {name: {key: median(run[key] for run in runs) for key in runs[0]} for name, runs in results.items()}
-    if device == "cpu":
-        headlines.record(job, *({name: row[key] for name, row in medians.items()} for key in ("speed", "memory")))
-    memory, title = ("activations", "Activations") if device == "cuda" else ("memory", "Peak memory")
+    if not workload.is_tiny:
+        figures = ({name: row[key] for name, row in medians.items()} for key in ("speed", "memory"))
+        headlines.record(job if machine.device == "cpu" else f"{job}-gpu", *figures)
+    memory, title = ("activations", "Activations") if machine.device == "cuda" else ("memory", "Peak memory")
     lines = [
         f"{workload.layers} layers, limit {workload.max_length:,}, {workload.step_tokens:,} tokens a step, "
         f"{len(steps)} steps timed; `torch.mm` {median(rates) / 1e9:,.0f} GFLOP/s.\n",
@@ -123,15 +166,15 @@ def race(job: str, workload: Workload, field: dict[str, list[Setting]], device: 
     return "\n".join(lines)
 
 
-def heads(device: str) -> str:
-    precision = "bf16" if device == "cuda" else "fp32"
+def heads(machine: Machine, vocabulary: int) -> str:
+    precision = "bf16" if machine.device == "cuda" else "fp32"
     lines = [
-        f"{head.TARGETS:,} targets, width {head.HIDDEN}, vocabulary {head.VOCABULARY:,}, {precision}.\n",
+        f"{head.TARGETS:,} targets, width {head.HIDDEN}, vocabulary {vocabulary:,}, {precision}.\n",
         "| Head | Added memory | Seconds | Loss |",
         "|---|---|---|---|",
     ]
     for name in head.HEADS:
-        if row := apart(head.run, name, precision, device):
+        if row := machine.apart(head.run, name, precision, machine.device, vocabulary):
             lines.append(f"| {name} | {row['memory'] / 1e9:.2f} GB | {row['seconds']:.3g} | {row['loss']:.4f} |")
     return "\n".join(lines)
 
@@ -149,25 +192,45 @@ def hardware(device: str) -> tuple[str, bool]:
     return f"{name}; {libraries}", choose_precision(None, torch.device(device)) == "bf16"
 
 
+def table_of(job: str, races: dict[str, Race], machine: Machine, arguments: argparse.Namespace) -> str:
+    if job == "head":
+        return heads(machine, 256 if arguments.rehearse else head.VOCABULARY)
+    race = races[job]
+    race = replace(race, batches={peer: sizes for peer, sizes in race.batches.items() if peer in arguments.peers})
+    if arguments.rehearse:
+        race = replace(race, workload=race.workload.tiny())
+    return run_race(job, race, machine, arguments.rounds)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
-    usual = ["text", "chat", "long", "lora", "bf16", "masked", "translation", "head"]
-    parser.add_argument(
-        "--only", nargs="+", choices=[*usual, "large"], default=usual, help="large and translation need CUDA"
-    )
+    parser.add_argument("--only", nargs="+", metavar="JOB", help="such as text, head or, on CUDA, text-compiled")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--rehearse", action="store_true", help="at a tiny size; for CUDA, on the simulated device")
     arguments = parser.parse_args()
     os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    if arguments.device == "cuda":  # Imported once, and CUDA left untouched, so that a fresh process costs seconds.
+    on_gpu = arguments.device == "cuda"
+    machine = Machine(arguments.device, is_simulated=on_gpu and arguments.rehearse)
+    if on_gpu or arguments.rehearse:  # Imported once, and CUDA left untouched, so that a fresh process costs seconds.
         multiprocessing.set_forkserver_preload(["transformers.trainer", "transformers.models.llama.modeling_llama"])
-    description, native_bf16 = apart(hardware, arguments.device)
+    description, native_bf16 = machine.apart(hardware, machine.device)
+    races = gpu_races() if on_gpu else cpu_races(native_bf16)
+    known = [*races, "head"]
+    if not set(arguments.only or ()).issubset(known):
+        parser.error(f"--only takes these jobs on this device: {', '.join(known)}")
     print(description, flush=True)
-    for name, (workload, field) in (gpu_races() if arguments.device == "cuda" else cpu_races(native_bf16)).items():
-        if name in arguments.only:
-            print(f"\n### {name}\n\n{race(name, workload, field, arguments.device, arguments.rounds)}", flush=True)
-    if "head" in arguments.only:
-        print(f"\n### head\n\n{heads(arguments.device)}")
+    failed = []
+    for job in arguments.only or known:
+        print(f"\n### {job}\n", flush=True)
+        try:
+            print(table_of(job, races, machine, arguments), flush=True)
+        except Exception:
+            traceback.print_exc()
+            failed.append(job)
+    if failed:
+        sys.exit(f"Failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

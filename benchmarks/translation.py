@@ -28,6 +28,8 @@ from padless.encoding.vocabularies import learn_pieces
 
 PACKAGES = {"sockeye": ["sockeye==3.1.34"], "marian": ["pymarian==1.12.42", "tqdm", "requests"]}
 VOCABULARY, STEP_TOKENS, RATE, WARMUP, BEAM, TRIAL_LINES = 8000, 2048, 2e-3, 300, 4, 2900
+# What the `padless` command sets for itself: huge pages, and freed memory kept for reuse.
+ALLOCATOR = {"THP_MEM_ALLOC_ENABLE": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62)}
 SETTINGS = {
     "padless": [""],
     "sockeye": [
@@ -39,7 +41,7 @@ SETTINGS = {
 
 
 def run(command: str, folder: Path, peers: Path, tool: str = "", **environment: str) -> str:
-    environment |= {"PYTHONPATH": str(peers / tool)} if tool in PACKAGES else {}
+    environment |= {"PYTHONPATH": str(peers / tool), **ALLOCATOR} if tool in PACKAGES else {}
     done = subprocess.run(
         [sys.executable, *shlex.split(command)],
         cwd=folder,
@@ -112,7 +114,8 @@ def marian(folder: Path, peers: Path, name: str, epochs: int, setting: str) -> t
     )
     threads = str(max(1, os.cpu_count() // int(setting.split()[-1])))  # Its own threads each hold a copy of the model.
     code = shlex.quote(f"import pymarian; pymarian.Trainer({flags!r}).train()")
-    log = run(f"-c {code}", folder, peers, "marian", OMP_NUM_THREADS=threads, MKL_NUM_THREADS=threads)
+    huge_pages = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # It has no torch to ask for them.
+    log = run(f"-c {code}", folder, peers, "marian", OMP_NUM_THREADS=threads, MKL_NUM_THREADS=threads, **huge_pages)
     first, last = (
         datetime.fromisoformat(re.search(rf"\[(.{{19}})\] Training {word}", log)[1]) for word in ("started", "finished")
     )

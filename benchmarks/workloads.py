@@ -1,7 +1,7 @@
 """What every contender trains: the same starting weights, and the same examples in each step."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +29,7 @@ ANSWER_LENGTHS = (1, 5, 10, 16, 24, 34, 46, 62, 83, 113, 177, 265, 424, 598, 105
 TEMPLATE_TOKENS = 30
 MARIAN_VOCABULARY, SENTENCE = 32000, 25  # Its length is log-normal around so many tokens, as in news.
 HELD_OUT_EXAMPLES = 6
+NARROW = {"causal": {"hidden_size": 72}, "masked": {"hidden_size": 64}, "translation": {"d_model": 64}}
 LR = 5e-4
 
 
@@ -44,6 +45,11 @@ class Workload:
     random_ids: bool = False
     task: str = "causal"
     lora_rank: int | None = None
+    is_tiny: bool = False  # Narrow too. Its figures mean nothing.
+
+    def tiny(self) -> "Workload":
+        """The same job at a size that only shows that it runs."""
+        return replace(self, steps=2, warm_steps=1, max_length=256, step_tokens=512, layers=1, is_tiny=True)
 
 
 def build(workload: Workload, folder: Path) -> None:
@@ -61,17 +67,18 @@ def build(workload: Workload, folder: Path) -> None:
     from padless.preparing.prepare import prepare, tokenizer_for
 
     torch.manual_seed(0)
-    if is_masked := workload.task == "masked":
-        model = transformers.BertForMaskedLM(transformers.BertConfig(num_hidden_layers=workload.layers, **BERT_CONFIG))
+    is_masked = workload.task == "masked"
+    narrow = NARROW[workload.task] if workload.is_tiny else {}
+    if is_masked:
+        config = transformers.BertConfig(num_hidden_layers=workload.layers, **BERT_CONFIG | narrow)
+        model = transformers.BertForMaskedLM(config)
     elif workload.task == "translation":
         layers = {"encoder_layers": workload.layers, "decoder_layers": workload.layers}
-        model = transformers.MarianMTModel(
-            transformers.AutoConfig.from_pretrained(PRESETS["transformer-base"], **layers)
-        )
+        config = transformers.AutoConfig.from_pretrained(PRESETS["transformer-base"], **layers | narrow)
+        model = transformers.MarianMTModel(config)
     else:
-        model = transformers.LlamaForCausalLM(
-            transformers.LlamaConfig(num_hidden_layers=workload.layers, **SMOL_CONFIG)
-        )
+        config = transformers.LlamaConfig(num_hidden_layers=workload.layers, **SMOL_CONFIG | narrow)
+        model = transformers.LlamaForCausalLM(config)
     model.save_pretrained(folder / "model")
     enough = workload.steps * workload.step_tokens // 120 + 100
     if workload.task == "translation":

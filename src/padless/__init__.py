@@ -1,7 +1,6 @@
 """Train transformers on your own files with no padding, no leakage and no lost token."""
 
 import importlib
-import os
 from typing import TYPE_CHECKING, Any
 
 from padless.errors import UserError
@@ -16,9 +15,6 @@ if TYPE_CHECKING:
     from padless.planning.packing import pack
 
 __all__ = ["Loader", "Source", "Stream", "UserError", "__version__", "attach", "pack", "prepare", "train", "wrap"]
-
-# Huge pages for large CPU tensors, which otherwise fault in 4 KB at a time on every step. torch reads this as it loads.
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 _HOMES = {
     "attach": "api.trainers",

@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.gpu.support import update
+from tests.support import documents, jsonl
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
@@ -15,3 +18,17 @@ def pytest_collection_modifyitems(items):
         if item.path.is_relative_to(Path(__file__).parent):
             item.add_marker(pytest.mark.gpu)
             item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def causal(llama, tmp_path_factory):
+    """The options that name a tiny Llama and a few documents."""
+    file = tmp_path_factory.mktemp("documents") / "a.jsonl"
+    return {"model": llama, "data": jsonl(file, documents([200, 2, 90, 17, 1, 12, 60]))}
+
+
+@pytest.fixture(scope="session")
+def cpu_update(causal, tmp_path_factory):
+    """Of three steps in fp32, which tests/training holds to those of the stock model."""
+    folder = tmp_path_factory.mktemp("cpu")
+    return update(str(folder / "run"), "cpu", cache_dir=folder / "cache", **causal)

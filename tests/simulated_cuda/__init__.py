@@ -18,22 +18,26 @@ from tests.simulated_cuda import building, collectives, operators, runtime
 is_installed = False
 
 
-def install(index: int = 0, count: int = 1) -> None:
-    """Give this process the device `cuda:index` for good. No backward pass may have run in it yet."""
-    global is_installed
+def install() -> None:
+    """Give this process the device for good. No backward pass may have run in it yet."""
     if importlib.util.find_spec("bitsandbytes"):
         importlib.import_module("bitsandbytes")  # While it sees no GPU, it takes its kernels written in PyTorch.
+    _add_device(index=0, count=1)
+
+
+def install_on_rank() -> None:
+    """The same for one of several ranks, each of which may use only its own device."""
+    _add_device(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
+
+
+def _add_device(index: int, count: int) -> None:
+    global is_installed
     library = ctypes.CDLL(str(building.built_library()))
     runtime.install(library, index, count)
     operators.install(library)
     collectives.install()
     torch.compiler.set_stance("force_eager")  # Inductor would write Triton for this device.
     is_installed = True
-
-
-def install_on_rank(rank: int) -> None:
-    """For `before=` in tests.processes."""
-    install(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
 
 
 def pytest_configure() -> None:

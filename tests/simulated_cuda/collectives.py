@@ -17,6 +17,7 @@ def install() -> None:
         init_process_group("cuda:gloo" if backend == "nccl" else backend, *arguments, **keywords)
 
     dist.init_process_group = init_with_stand_in
+    dist.Logger.set_runtime_stats_and_log = lambda self: None  # DDP has no timer for this device.
     with warnings.catch_warnings(action="ignore"):  # Of replacing a kernel.
         for name in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"):
             if name.startswith("c10d::"):

@@ -22,7 +22,7 @@ std::atomic<int64_t> sync_debug_mode;  // As in torch.cuda.set_sync_debug_mode: 
 namespace {
 
 // What an operator allows and does. The same numbers are in operators.py.
-enum Trait { TAKES_HOST_SCALARS = 1, INDEXES = 2, COPIES = 4, SYNCHRONIZES = 8 };
+enum Trait { TAKES_HOST_SCALARS = 1, INDEXES = 2, COPIES = 4, SYNCHRONIZES = 8, LOOKS_AT_DEVICE = 16 };
 
 Device gpu(kCUDA, 0);  // The only one that this process may use.
 DeviceIndex device_count = 1;
@@ -249,11 +249,11 @@ void add_device(int index, int count, GeneratorImpl* draws) {
   new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks();
 }
 
-// Operators with no CPU kernel are made of others. But `copy_` tells devices apart by itself, and so needs a kernel.
+// Operators with no CPU kernel are made of others. They need none here, unless they choose those by the device.
 void add_kernel(const char* name, int traits) {
   static auto* library = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::CUDA, __FILE__, __LINE__);
   auto op = Dispatcher::singleton().findSchema(torch::jit::parseName(std::string("aten::") + name));
-  if (op && (op->hasKernelForDispatchKey(DispatchKey::CPU) || (traits & COPIES)))
+  if (op && (op->hasKernelForDispatchKey(DispatchKey::CPU) || (traits & LOOKS_AT_DEVICE)))
     library->impl(name, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(traits)));
 }
 

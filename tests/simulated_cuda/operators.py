@@ -30,6 +30,7 @@ class Trait(enum.IntFlag):
     INDEXES = 2
     COPIES = 4
     SYNCHRONIZES = 8
+    LOOKS_AT_DEVICE = 16
 
 
 def install(library: ctypes.CDLL) -> None:
@@ -64,6 +65,8 @@ def _traits(name: str, declaration: str) -> Trait:
         traits |= Trait.SYNCHRONIZES
     if base_name == "copy_":
         traits |= Trait.COPIES
+    if base_name in ("copy_", "convolution", "convolution_backward"):
+        traits |= Trait.LOOKS_AT_DEVICE
     return traits
 
 

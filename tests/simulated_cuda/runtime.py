@@ -69,7 +69,8 @@ def _device(index: int, count: int) -> dict:
     def properties(device=None):
         major, minor = torch.cuda.get_device_capability()
         total = torch.cuda.mem_get_info()[1]
-        return SimpleNamespace(name=NAME, major=major, minor=minor, total_memory=total, multi_processor_count=1)
+        hardware = {"multi_processor_count": 132, "memory_clock_rate": 2619000, "memory_bus_width": 5120}
+        return SimpleNamespace(name=NAME, major=major, minor=minor, total_memory=total, **hardware)
 
     def is_bf16_supported(including_emulation=True):
         return including_emulation or torch.cuda.get_device_capability() >= (8, 0)

@@ -59,7 +59,6 @@ def build(
     source: Source, machine: MachineOptions, device: torch.device, ranks: Ranks, max_length: int, recipe: Recipe
 ) -> Built:
     """Rank 0 probes for all. A model to be sharded is whole only on its host, and is probed in its first layers."""
-    devices.tune_process(device)
     precision, shards = devices.choose_precision(machine.precision, device, machine.gpu_precision), recipe.shards
     training = machine if isinstance(machine, TrainingMachineOptions) else None
     models, adapter, par = _models(source, recipe, device, ranks)

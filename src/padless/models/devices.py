@@ -1,7 +1,7 @@
 """The choices that depend on the machine."""
 
-import ctypes
-import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,16 +14,23 @@ HOST = torch.device("cpu")
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Tokens x layers x width from which compiling earns back its start-up on an H100: 6M tokens of SmolLM2-135M.
 COMPILE_FROM = 1e11
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # malloc.h
+
+
+def _is_present(kind: str) -> bool:
+    return torch.get_device_module(kind).is_available()
+
+
+def fastest_device() -> str:
+    """The kind of device that a run takes unless it is told."""
+    return next(kind for kind in ("cuda", "mps", "cpu") if _is_present(kind))
 
 
 def choose_device(given: str | None) -> torch.device:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    if given and not present[given]:
+    if given and not _is_present(given):
         raise UserError(
             f"--device is {given}, but torch finds no such device. Leave the flag out to use what there is."
         )
-    kind = given or next(name for name, found in present.items() if found)
+    kind = given or fastest_device()
     if kind == "cuda" and local_world_size() > torch.cuda.device_count():
         gpus = torch.cuda.device_count()
         raise UserError(f"{local_world_size()} ranks share this machine's {gpus} GPUs. Give --nproc-per-node {gpus}.")
@@ -51,16 +58,20 @@ def compiling_pays(model: Any, device: torch.device, tokens: int) -> bool:
     return device.type == "cuda" and tokens * size >= COMPILE_FROM
 
 
-def tune_process(device: torch.device) -> None:
-    """Settings of the whole process that suit tensors whose sizes differ in every micro-batch."""
-    if device.type == "cuda":
-        torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for every shape.
-        torch.autograd.set_multithreading_enabled(False)  # With one device, a second thread only adds hand-overs.
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        # Reuse freed memory, which glibc would hand back for the kernel to zero and map again in the next pass.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+@contextmanager
+def borrowed(device: torch.device) -> Iterator[None]:
+    """Inside, torch's flags suit a run and its generators may be seeded. Afterwards all are as they were."""
+    with ExitStack() as undo:
+        undo.enter_context(torch.random.fork_rng([] if device == HOST else [device], device_type=device.type))
+        if device.type == "cuda":
+            if device.index is not None:
+                undo.callback(torch.cuda.set_device, torch.cuda.current_device())
+                torch.cuda.set_device(device)
+            undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+            torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for every shape.
+            # With one device, a second thread only adds hand-overs.
+            undo.enter_context(torch.autograd.set_multithreading_enabled(False))
+        yield
 
 
 def seed_device(device: torch.device, seed: int) -> None:

@@ -1,9 +1,10 @@
 """The processes of a run, and what they tell each other."""
 
 import secrets
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.distributed_c10d import _abort_process_group
 
 from padless.errors import UserError, cause, described
 from padless.files.ranks import world_size
@@ -83,30 +85,48 @@ class Ranks(Team):
 
 @contextmanager
 def joined(device: torch.device) -> Iterator[Ranks]:
-    """This process among those that `torchrun` started, or alone."""
+    """This process among those that `torchrun` started, or alone. It leaves no process group of its own behind."""
     if world_size() == 1:
         yield Ranks()
         return
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     try:
-        if is_ours := not dist.is_initialized():
-            store, rank, size = next(dist.rendezvous("env://", timeout=TIMEOUT))
-            store = dist.PrefixStore(_fresh_prefix(store, rank, size), store)
-            backend = "nccl" if device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, timeout=TIMEOUT, store=store, rank=rank, world_size=size)
-        rank, size = dist.get_rank(), dist.get_world_size()
-        main, saving = (dist.new_group(backend="gloo", timeout=PATIENCE) for _ in range(2))
-        yield (ranks := Ranks(rank, size, main, saving=Team(rank, size, saving)))
-        ranks.each(lambda: None)
+        with ExitStack() as groups:
+            if not dist.is_initialized():
+                _init_process_group(device)
+                groups.enter_context(_ending(dist.group.WORLD))
+            main = groups.enter_context(_ending(dist.new_group(backend="gloo", timeout=PATIENCE)))
+            saving = groups.enter_context(_ending(dist.new_group(backend="gloo", timeout=PATIENCE)))
+            rank = dist.get_rank()
+            size = dist.get_world_size()
+            ranks = Ranks(rank, size, main, saving=Team(rank, size, saving))
+            yield ranks
+            ranks.each(lambda: None)
     except RuntimeError as error:
         if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
             raise
         raise UserError(
             f"Another rank has stopped, or cannot be reached ({cause(error)}). See its log; the same command resumes."
         ) from None
-    if is_ours:
-        dist.destroy_process_group()
+
+
+def _init_process_group(device: torch.device) -> None:
+    store, rank, size = next(dist.rendezvous("env://", timeout=TIMEOUT))
+    store = dist.PrefixStore(_fresh_prefix(store, rank, size), store)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    excepthook = sys.excepthook  # torch wraps it in one that prints the rank.
+    dist.init_process_group(backend, timeout=TIMEOUT, store=store, rank=rank, world_size=size)
+    sys.excepthook = excepthook
+
+
+@contextmanager
+def _ending(group: Any) -> Iterator[Any]:
+    """Yields the group and then destroys it. After an error it is aborted, since the other ranks may never join in."""
+    try:
+        yield group
+    except BaseException:
+        _abort_process_group(group)
+        raise
+    dist.destroy_process_group(group)
 
 
 def _fresh_prefix(store: Any, rank: int, size: int) -> str:

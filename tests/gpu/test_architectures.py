@@ -1,0 +1,44 @@
+"""Packed equals alone on the device."""
+
+import pytest
+import torch
+
+from padless.attention import varlen
+from tests import simulated_cuda
+from tests.gpu.support import some_only_on_a_real_gpu
+from tests.support import PACKED, PADDED, gradient, packed_errors, relative, stock_loss, tiny_model
+
+SHORT = [70, 9, 9, 3, 2]
+LONG = [130, *SHORT] if simulated_cuda.is_installed else [600, 550, 130, *SHORT]  # Across the real kernel's tiles.
+# One for each way of attending: plain, windows, soft caps, sinks with experts, and padded.
+KINDS = some_only_on_a_real_gpu(PACKED | PADDED, ("llama", "gemma3_text", "gemma2", "gpt_oss", "bloom"))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_together_equals_alone(kind):
+    model = tiny_model(kind, max_position_embeddings=600).cuda()
+    verdict, loss_error, gradient_error = packed_errors(model, LONG if kind in PACKED else SHORT)
+    assert verdict.path == ("packed" if kind in PACKED else "padded"), verdict.reason
+    assert loss_error < 1e-6
+    assert gradient_error < 1e-5
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_bf16_is_as_near_as_the_stock_model_and_uses_the_varlen_kernel(kind, monkeypatch):
+    calls = []
+    kernel = varlen.varlen_attn
+    monkeypatch.setattr(varlen, "varlen_attn", lambda *given, **named: calls.append(1) or kernel(*given, **named))
+    model = tiny_model(kind, max_position_embeddings=600).cuda()
+    model.set_attn_implementation("eager")
+    lengths = LONG if kind in PACKED else SHORT
+    sequences = [(torch.randint(300, (length,)), [1] * length) for length in lengths]
+    stock_loss(model, sequences).backward()
+    exact = gradient(model)
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = stock_loss(model, sequences)
+    loss.backward()
+    stock_error = relative(gradient(model), exact)
+    verdict, _, gradient_error = packed_errors(model, lengths, "bf16")
+    assert verdict.path == ("packed" if kind in PACKED else "padded"), verdict.reason
+    assert gradient_error < 3 * stock_error
+    assert kind in PADDED or bool(calls) == (kind not in ("gemma2", "gpt_oss"))

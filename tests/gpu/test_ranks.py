@@ -1,0 +1,49 @@
+"""Every collective, on two devices: gradients, norms, THOR's factors, scores, and sharded loading and saving."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from padless.training.ranks import Ranks
+from tests import processes, simulated_cuda
+from tests.gpu.support import THREE_STEPS, update, weights
+from tests.support import relative
+
+pytestmark = pytest.mark.skipif(torch.cuda.device_count() < 2 and not simulated_cuda.is_installed, reason="one GPU")
+
+
+def with_a_device(rank):
+    if not torch.cuda.is_available():
+        simulated_cuda.install_on_rank()
+
+
+def summing_on_the_host(rank):
+    with_a_device(rank)
+    Ranks.summed = lambda self, values: dist.all_reduce(values.cpu())
+
+
+def train_on_two(options, *more, before=with_a_device, status=0) -> str:
+    flags = [word for name, value in (THREE_STEPS | options).items() for word in (f"--{name.replace('_', '-')}", value)]
+    return processes.run(
+        "train", "--out", "run", "--device", "cuda", *flags, *more, ranks=2, before=before, status=status
+    )
+
+
+@pytest.mark.parametrize(("optimizer", "bound"), [("momentum", 1e-5), ("thor", 1e-4)])
+def test_copies_give_the_cpus_weights(causal, optimizer, bound):
+    options = causal | {"optimizer": optimizer, "lr": 0.05, "eval_data": causal["data"], "micro_tokens": 100}
+    train_on_two(options)
+    assert relative(weights("run/model") - weights(causal["model"]), update("cpu", "cpu", **options)) < bound
+
+
+def test_shards_save_and_resume_to_the_cpus_weights(causal):
+    options = causal | {"optimizer": "lamb", "eps": 1e-4, "lr": 0.05, "eval_data": causal["data"], "keep_last": 1}
+    train_on_two(options | {"steps": 2}, "--shard")
+    assert "checkpoint of step 2" in train_on_two(options, "--shard")
+    assert relative(weights("run/model") - weights(causal["model"]), update("cpu", "cpu", **options)) < 1e-4
+
+
+def test_control_a_host_tensor_in_a_collective_fails(causal):
+    assert "No backend type associated with device type cpu" in train_on_two(
+        causal, before=summing_on_the_host, status=1
+    )

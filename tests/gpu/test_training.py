@@ -1,0 +1,151 @@
+"""Each optimizer and precision gives on the device what it gives on the CPU."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import padless
+from padless import api
+from padless.config.commands import TrainConfig
+from padless.config.parsing import from_keywords
+from padless.loading import batch
+from padless.training import loop
+from tests import simulated_cuda
+from tests.gpu.support import THREE_STEPS, real_gpu_only, update, waits_for_the_device, weights
+from tests.host import changes_since, host_state
+from tests.support import documents, jsonl, relative, save_model
+
+
+def started(**options):
+    return api.train(from_keywords(TrainConfig, {"out": "run", **options}))
+
+
+@pytest.mark.parametrize(
+    "machine", [{"micro_tokens": 1}, {"micro_tokens": 150, "activation_checkpointing": True}, {"micro_tokens": None}]
+)
+def test_any_micro_batch_size_gives_the_cpus_weights(causal, cpu_update, machine):
+    assert relative(update("gpu", "cuda", **causal, **machine), cpu_update) < 1e-5
+
+
+def test_control_a_micro_batch_left_on_the_host_fails(causal, monkeypatch):
+    monkeypatch.setattr(batch, "on_device", lambda values, device: torch.as_tensor(values))
+    with pytest.raises(Exception, match="same device"):
+        update("gpu", "cuda", **causal)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "lamb", "thor"])
+def test_an_optimizer_resumed_on_the_gpu_gives_the_cpus_weights(causal, optimizer):
+    options = causal | {"optimizer": optimizer, "lr": 0.05, "clip_norm": 1, "keep_last": 1}
+    options |= {} if optimizer == "thor" else {"eps": 1e-4}
+    update("gpu", "cuda", steps=2, **options)
+    assert relative(update("gpu", "cuda", **options), update("cpu", "cpu", **options)) < 1e-4
+
+
+def test_a_run_begun_on_the_gpu_goes_on_on_the_cpu(causal, cpu_update):
+    update("run", "cuda", steps=2, keep_last=1, **causal)
+    assert relative(update("run", "cpu", **causal), cpu_update) < 1e-5
+
+
+def test_fp16_trains_near_fp32(causal, cpu_update):
+    assert relative(update("half", "cuda", precision="fp16", **causal), cpu_update) < 5e-3
+
+
+@pytest.mark.parametrize("frozen", ["fp32", "bf16", "4bit"])
+def test_lora_gives_the_cpus_merge(causal, frozen):
+    if frozen == "4bit":
+        pytest.importorskip("bitsandbytes")
+    options = causal | {"lora_rank": 4, "frozen_dtype": frozen}
+    assert relative(update("gpu", "cuda", **options), update("cpu", "cpu", **options)) < 1e-3
+
+
+@real_gpu_only
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_compiled_layers_train_as_near_to_fp32_as_eager_ones(causal, checkpointing):
+    options = causal | {"model": save_model("start", "mistral"), "micro_tokens": 250}
+    exact = update("exact", "cpu", **options)
+    eager = update("eager", "cuda", precision="bf16", **options)
+    options |= {"compile": True, "activation_checkpointing": checkpointing}
+    compiled = update("compiled", "cuda", precision="bf16", **options)
+    assert "compile: true" in Path("compiled/run.yaml").read_text()
+    assert relative(compiled, exact) < 2 * relative(eager, exact)
+
+
+def test_a_default_run_takes_cuda_and_bf16_and_leaves_its_host_as_it_was(causal):
+    model = save_model("start", "gpt2")  # It has dropout.
+    before = host_state()
+    run = started(model=model, data=causal["data"], steps=3)
+    list(run.events)
+    assert changes_since(before) == []
+    assert (run.config.machine.device, run.config.machine.precision, run.verdict.path) == ("cuda", "bf16", "packed")
+    assert weights("run/model").isfinite().all()
+
+
+def test_dropout_follows_the_runs_seed_and_not_the_hosts(causal, cpu_update):
+    updates = []
+    for host_seed in (1, 2):
+        torch.manual_seed(host_seed)
+        updates.append(update(f"run-{host_seed}", "cuda", dropout=0.5, **causal))
+    assert relative(*updates) < 1e-5
+    assert relative(updates[0], cpu_update) > 1e-2
+
+
+def test_a_mixture_and_a_stream_give_the_cpus_weights(causal):
+    sources = [{"name": "a", "data": causal["data"]}, {"name": "b", "data": jsonl("b.jsonl", documents([5, 8, 30]))}]
+    mixture = {"model": causal["model"], "sources": sources, "step_tokens": 300}
+    stream = causal | {"stream": True, "max_length": 64, "step_tokens": 100}
+    for name, options in {"mixture": mixture, "stream": stream}.items():
+        assert relative(update(f"{name}-gpu", "cuda", **options), update(f"{name}-cpu", "cpu", **options)) < 1e-5
+
+
+def test_the_default_micro_batch_fits_in_the_memory_that_is_free():
+    if simulated_cuda.is_installed:
+        model = save_model("start")
+        free_bytes = 2**25
+    else:
+        model = save_model("start", hidden_size=1024, intermediate_size=4096, num_hidden_layers=8, head_dim=256)
+        free_bytes = 8 * 2**30
+    torch.cuda.empty_cache()
+    ballast = torch.empty(torch.cuda.mem_get_info()[0] - free_bytes, dtype=torch.uint8, device="cuda")
+    try:
+        run = started(model=model, data=jsonl("a.jsonl", documents([199] * 160)), steps=1, step_tokens=32768)
+        list(run.events)
+    finally:
+        del ballast
+        torch.cuda.empty_cache()
+    assert 2048 <= run.config.machine.micro_tokens < 32768
+
+
+def waits_of_a_step(**options) -> list[str]:
+    events = started(device="cuda", **THREE_STEPS | {"micro_tokens": 100} | options).events
+    next(events)
+    with waits_for_the_device() as places:
+        next(events)
+    events.close()
+    return places
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"optimizer": "adamw", "precision": "bf16", "clip_norm": 1, "smoothing": 0.1},
+        {"optimizer": "lamb", "precision": "fp16", "lora_rank": 2},
+    ],
+)
+def test_a_step_waits_for_the_device_once(causal, options):
+    assert len(waits_of_a_step(**causal, **options | {"lr": 0.001})) == 1
+
+
+def test_control_one_more_read_is_counted(causal, monkeypatch):
+    squared_norms = loop.squared_norms
+    monkeypatch.setattr(loop, "squared_norms", lambda tensors: tensors[0].cpu().sum() * 0 + squared_norms(tensors))
+    assert len(waits_of_a_step(**causal)) == 2
+
+
+def test_the_devices_clock_accounts_for_the_steps(causal):
+    padless.train(out="run", device="cuda", **THREE_STEPS | {"steps": 20, "lr": 0.01}, **causal)
+    account = json.loads(Path("run/run.json").read_text())["time"]
+    inside = sum(account["seconds"][part] for part in ("data", "forward", "backward", "optimizer"))
+    assert inside == pytest.approx(account["step_seconds"], rel=0.2)
+    assert 0 < account["flop_rate"] < account["matrix_rate"]
