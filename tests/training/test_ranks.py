@@ -101,7 +101,8 @@ def test_a_run_resumes_on_one_layout_after_another(llama, cli):
         killed = partial(faults.killed_in_step, step)
         printed = run(*command(llama, *ADAMW, *flags), ranks=ranks, before=killed, status=-signal.SIGKILL)
         assert step == 2 or f"checkpoint of step {step - 2}" in printed
-    shutil.copytree("run", "control")
+        if step == 3:
+            shutil.copytree("run", "control")
     assert "checkpoint of step 4" in cli(*command(llama, *ADAMW))
     expected = weights("whole/model") - weights(llama)
     assert relative(weights("run/model") - weights(llama), expected) < 1e-4
