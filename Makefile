@@ -35,9 +35,8 @@ gpu-check:
 	@python=$(PYTHON); \
 	$$python -c "import accelerate, braceexpand, google.protobuf, loky, peft, psutil, pyarrow, pydantic, pytest, sentencepiece, transformers, webencodings" 2>/dev/null \
 		|| { $(MAKE) .venv/.installed-dev || exit; python=$(BIN)/python; }; \
-	export PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} HF_HUB_OFFLINE=1; \
-	$$python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device.')" \
-		&& $$python -m pytest -q tests/gpu && $$python -m benchmarks.race --device cuda $(BENCH_FLAGS)
+	export PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH}; \
+	$$python -m benchmarks.gpu_check $(if $(PART),--parts $(PART)) $(BENCH_FLAGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -17,7 +17,7 @@ from padless.evaluation.scores import Score
 from padless.files.inputs import SCORING
 from padless.files.paths import cache_folder
 from padless.models.decoding import saved_search
-from padless.models.devices import choose_device
+from padless.models.devices import borrowed, choose_device
 from padless.models.layers import positions_of
 from padless.models.weights import empty_model, load_model
 from padless.planning.account import Account, max_length_for, select
@@ -31,7 +31,8 @@ from padless.training.ranks import Ranks, joined
 def evaluate(config: EvalConfig) -> tuple[Score, Account, Verdict]:
     machine, cache = config.machine, cache_folder(config.machine.cache_dir)
     check_evaluation(config, cache)
-    with joined(device := choose_device(machine.device)) as ranks:
+    device = choose_device(machine.device)
+    with borrowed(device), joined(device) as ranks:
         source, tokenizer = find_model(config.model, config.task, cache, config.data)
         given = config.max_length or settings_in(tokenizer.files).get("max_length")
         positions = positions_of(empty_model(source))
@@ -55,9 +56,9 @@ def evaluate(config: EvalConfig) -> tuple[Score, Account, Verdict]:
 def verify(config: VerifyConfig) -> Verdict:
     source = find_source(config.model, config.task, cache_folder(config.machine.cache_dir))
     device, max_length = choose_device(config.machine.device), max_length_of(source, config.max_length)
-    return build(
-        source, config.machine, device, Ranks(), max_length, Recipe(pairs=config.masking.next_sentence)
-    ).verdict
+    recipe = Recipe(pairs=config.masking.next_sentence)
+    with borrowed(device):
+        return build(source, config.machine, device, Ranks(), max_length, recipe).verdict
 
 
 def generator(config: GenerateConfig) -> Callable[[str], str]:

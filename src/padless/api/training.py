@@ -71,7 +71,7 @@ def _train(config: TrainConfig) -> Generator[Any]:
         warn("--shard does nothing in one process. Start with torchrun to spread the model.")
     device = devices.choose_device(config.machine.device)
     folder = open_folder(config.out, cache_folder(config.machine.cache_dir))
-    with joined(device) as ranks, claimed(folder, ranks) as out:
+    with devices.borrowed(device), joined(device) as ranks, claimed(folder, ranks) as out:
         watch = Watch(ranks, config.checkpoints.seconds)
         if (ours := outline(config, out, ranks)) is None:
             return
@@ -104,7 +104,7 @@ def _train(config: TrainConfig) -> Generator[Any]:
         )
         yield run
         resumed = ours.start if ours.start and ours.start.is_own else None
-        with watch.listening():
+        with watch.listening(), checkpoints.quiet_when_alone():
             kept = resumed.about.metrics_bytes if resumed else 0
             ranks.first(lambda: out.begin(config, partial(_summary, ours, run), progress, kept))
             ranks.first(ours.stores.upload)

@@ -8,6 +8,7 @@ import sys
 import time
 
 from padless.cli.flags import read_command
+from padless.cli.tuning import TUNED_COMMANDS, tune_process
 from padless.errors import UserError, described
 from padless.files.ranks import local_rank, rank
 from padless.reports.terminal import harmless
@@ -75,6 +76,8 @@ def _own_process(name: str, config: object) -> None:
     logger.setLevel(logging.ERROR if rank() else logging.INFO)
     if rank():
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if name in TUNED_COMMANDS:
+        tune_process(getattr(getattr(config, "machine", config), "device", None))
     if _MODULES.get(name) == "stores" and not getattr(config, "trust_remote_code", False):
         # transformers then takes torch for absent, and loads a tokenizer in a third of the time.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]

@@ -1,10 +1,10 @@
 """Which of a table's first lines is its header, and which delimiter it has."""
 
-import csv
 from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
+from padless.files.own_csv import csv
 from padless.readers.record import Unreadable, tidy, unknown_shape
 
 DELIMITERS = ",;\t|"

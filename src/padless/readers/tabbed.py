@@ -1,6 +1,5 @@
 """Sentence pairs with a tab in each line. Unlike other tables, they may lack a header, and a quote is mostly text."""
 
-import csv
 import re
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from itertools import chain, islice
 
 from padless.config.options import ReadOptions
 from padless.errors import RecordError
+from padless.files.own_csv import csv
 from padless.readers.parallel import SIDES, language_columns
 from padless.readers.record import Record, Unreadable, tidy
 from padless.readers.tables import HEADER_WITHIN, REPEATED_HEADERS, TITLE_LINES

@@ -1,6 +1,5 @@
 """CSV and TSV. Every cell stays text."""
 
-import csv
 import re
 from collections import Counter, deque
 from collections.abc import Collection, Iterator
@@ -9,6 +8,7 @@ from typing import Any
 
 from padless.config.options import ReadOptions
 from padless.errors import RecordError
+from padless.files.own_csv import csv
 from padless.readers.headers import DELIMITERS, find_header
 from padless.readers.record import MB, Record, Unreadable, check_size
 from padless.readers.text import lines
@@ -59,7 +59,6 @@ def _has_lone_quote(text: str) -> bool:
 def read_table(
     chunks: Iterator[str], options: ReadOptions, known: Collection[str], notes: Counter[str]
 ) -> Iterator[Record]:
-    csv.field_size_limit(2**31 - 1)  # Our own limit is on the row.
     text = _Text(chunks)
     texts = (line.removeprefix("\ufeff").replace("\r", _CR) for _, line in lines(text, options))
     head = list(islice(texts, HEADER_WITHIN))

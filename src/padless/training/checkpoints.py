@@ -7,7 +7,8 @@ import shlex
 import shutil
 import warnings
 from collections import ChainMap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from itertools import accumulate
 from pathlib import Path
@@ -34,7 +35,13 @@ CHECKPOINT_FORMAT = 2
 CHECKPOINTS, MANIFEST, ABOUT_MODEL, WEIGHTS = "checkpoints", "checkpoint.json", "about", "model/"
 FILE_BYTES = 2**28  # The writer builds each file in memory.
 
-warnings.filterwarnings("ignore", "torch.distributed is .* a single process")
+
+@contextmanager
+def quiet_when_alone() -> Iterator[None]:
+    """torch warns of each checkpoint that one process saves or loads. Enter this outside any thread that does."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is .* a single process")
+        yield
 
 
 class Damaged(UserError):
@@ -190,7 +197,8 @@ def _changed(path: Path, files: Iterable[str], checksums: dict[str, str]) -> lis
 def load(path: Path, tensors: dict[str, Tensor]) -> None:
     """Into the live tensors. Each rank reads its own parts, however they were spread when saved."""
     try:
-        dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(path)), no_dist=True)
+        with quiet_when_alone():
+            dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(path)), no_dist=True)
     except dcp.CheckpointException as failure:
         error, _ = next(iter(failure.failures.values()))
         raise UserError(
