@@ -156,3 +156,15 @@ def test_a_state_of_other_encoding_rules_goes_on_only_if_its_records_count_the_s
     resumed.load_state_dict(state)
     with pytest.raises(padless.UserError, match="encoded its records otherwise"):
         resumed.load_state_dict(state | {"rules": 1})
+
+
+def test_what_every_rank_has_read_is_counted_again(tokenizer):
+    files = files_of(numbered_records(range(2, 60))[0], 2)
+    options = {"tokenizer": tokenizer, "world_size": 2, "step_tokens": 90, "buffer_mb": 0.001}
+    first, second, resumed = (padless.Stream(files, rank=rank, **options) for rank in (0, 1, 1))
+    theirs = ((1, len(share.batches), share) for share in second.shares())
+    list(islice(first.steps(first.shares(), lambda ours: [ours, next(theirs)]), 7))
+    state = first.state_dict() | {"rules": 1}
+    resumed.load_state_dict(state)
+    with pytest.raises(padless.UserError, match="encoded its records otherwise"):
+        resumed.load_state_dict(state, alone)  # A control: the first rank's counts are missing.

@@ -92,3 +92,10 @@ def test_train_holds_out_nothing_that_it_trains(cli, llama):
     assert (held["tally"]["examples"], held["also_in_training"]) == (20, 0)
     jsonl("a.jsonl", [{"text": "red"}] * 9)
     assert "holds out every example" in cli.fails("inspect", data, "--model", llama, "--eval-fraction", 0.2)
+
+
+def test_copies_of_a_record_stay_on_one_side_whichever_template_each_draws(cli, llama):
+    data = jsonl("a.jsonl", [{"w": word} for word in WORDS] * 10)
+    templates = [json.dumps({"text": text}) for text in ("{w}", "the {w}", "{w} runs")]
+    found = cli.json("inspect", data, "--model", llama, "--templates", *templates, "--eval-fraction", 0.3)
+    assert found["held_out"]["held-out"]["tally"]["examples"] % 10 == 0

@@ -214,6 +214,14 @@ def _open(stores: Stores, role: str, options: DataOptions, positions: int | None
     return stores.open(role, demonstrated_within(options, limit, cache_folder(stores.config.machine.cache_dir)))
 
 
+def _holds_out_records(stores: Stores, role: str, options: DataOptions) -> bool:
+    """Whether copies of a record may become different examples, so that the hold-out must be drawn before they do."""
+    has_templates = len(options.templates or ()) > 1
+    if has_templates and role in stores.pinned:  # A run keeps the split that it began with.
+        has_templates = "hold_out" in stores.pinned[role]["key"]["options"]
+    return has_templates or bool(options.demonstrations)
+
+
 def _open_source(config: TrainConfig, source: SourceOptions | None, stores: Stores, positions: int | None) -> _Opened:
     options: DataOptions = source or config.data
     framing = ["add_tokens", "source_prefix"]
@@ -227,9 +235,10 @@ def _open_source(config: TrainConfig, source: SourceOptions | None, stores: Stor
                     f"{name} is saved with the model, so is one for all sources. Set it under `data`, or write tags "
                     "into the text."
                 )
-        if options.demonstrations and fraction:
+        role = f"training/{source.name}" if source else "training"
+        if fraction and _holds_out_records(stores, role, options):
             options = replace(options, hold_out=fraction)
-        store = _open(stores, f"training/{source.name}" if source else "training", options, positions)
+        store = _open(stores, role, options, positions)
         return _Opened(source, HoldOut(store, fraction))
 
 
