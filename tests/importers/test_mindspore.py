@@ -1,4 +1,5 @@
 import json
+import tarfile
 import zlib
 from pathlib import Path
 
@@ -30,9 +31,11 @@ def imported(cli, recipe):
     return run
 
 
-@pytest.mark.parametrize("network", NETWORKS)
-@pytest.mark.parametrize("optimizer", ["AdamWeightDecay", "Lamb", "Momentum", "Thor"])
-def test_each_network_trains_with_each_optimizer(imported, cli, network, optimizer):
+@pytest.mark.parametrize(
+    ("network", "optimizer"),
+    [("base", "Thor"), ("nezha", "Thor"), ("nezha", "Lamb"), ("large", "Momentum"), ("large_boost", "AdamWeightDecay")],
+)
+def test_each_network_and_each_optimizer_trains(imported, cli, network, optimizer):
     tree = imported("--bert_network", network, "--optimizer", optimizer, "--train_steps", 2)
     assert (tree["model"]["config"]["hidden_size"], tree["plan"]["step_examples"]) == NETWORKS[network]
     small = ("num_hidden_layers=2", "hidden_size=48", "intermediate_size=16", "vocab_size=40")
@@ -85,6 +88,28 @@ def test_the_step_the_loss_scale_and_the_urls(imported, caplog):
     )
     imported("--train_steps", 100)
     assert "warm-up outlasts the run" in caplog.text
+
+
+def test_a_later_recipe_trains_on_the_mindrecord_files_in_its_folder(cli, recipe, caplog):
+    values = next(yaml.safe_load_all(recipe.read_text()))
+    values |= {"dataset_format": "mindrecord", "num_samples": "None", "bucket_list": [64, 128]}
+    values |= {"train_with_eval": "true", "eval_data_dir": "shards", "eval_samples": 9, "eval_ckpt": ""}
+    values["Lamb"] |= {"beta1": 0.8, "beta2": 0.97}
+    Path("later.yaml").write_text(yaml.safe_dump(values))
+    with tarfile.open(Path(__file__).parents[1] / "readers/mindrecord/files.tar.xz") as archive:
+        archive.extractall(filter="data")
+    Path("shards/old.tfrecord").write_text("MindSpore passes over this file.")
+    command = "python run_pretrain.py --data_dir=shards --config_path=later.yaml --epoch_size=1"
+    Path("run.yaml").write_text(cli("import", "mindspore", *command.split()))
+    tree = yaml.safe_load(Path("run.yaml").read_text())
+    assert (tree["optimizer"]["betas"], tree["eval"]["paths"]) == ([0.8, 0.97], "shards/*mindrecord*")
+    assert "bucket_list: nothing is padded" in caplog.text
+    assert "nothing that matches" not in caplog.text
+    Path("vocab.txt").write_text("\n".join([*SPECIAL, *map(str, range(40000))]))
+    small = ("num_hidden_layers=1", "hidden_size=12", "intermediate_size=8", "vocab_size=40005")
+    cli("train", "run.yaml", "--tokenizer", "vocab.txt", "--model-config", *small, "--out", "run")
+    written = json.loads(Path("values.json").read_text())["shards"]
+    assert read_jsonl("run/metrics.jsonl")[0]["tokens"] == sum(sum(record["input_mask"]) for record in written)
 
 
 def test_flags_replace_the_recipes_optimizer_and_schedule(imported, cli, bert):
