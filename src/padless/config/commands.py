@@ -250,8 +250,8 @@ class GenerateConfig(Section):
 class ImportConfig(Section):
     """Print another tool's configuration as YAML for `padless train`."""
 
-    tool: Literal["cpm", "mindspore", "marian", "sockeye"] = option(
-        "cpm, mindspore, marian or sockeye; `padless import TOOL --help` says what follows", flag="TOOL"
+    tool: Literal["corenet", "cpm", "mindspore", "marian", "sockeye"] = option(
+        "corenet, cpm, mindspore, marian or sockeye; `padless import TOOL --help` says what follows", flag="TOOL"
     )
     words: tuple[str, ...] = ()  # For the tool's own importer to read.
 
