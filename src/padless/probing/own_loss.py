@@ -46,5 +46,7 @@ def stock_balance_loss(model: Any, name: str, ids: Tensor) -> float | None:
         return output.aux_loss.item()
     is_from_config = bool(balance_coefficient(model))  # Then the stock loss has no such term either.
     if not is_from_config and getattr(output, "router_logits", True):
-        raise UserError(f"{name}: computes no balance loss of its own. Give the trainer router_aux_loss_coef=0.")
+        raise UserError(
+            f"{name}: computes no balance loss of its own. Leave out `balance`, or give TRL router_aux_loss_coef=0."
+        )
     return None
