@@ -144,3 +144,20 @@ def test_a_stock_model_that_fails_in_the_probe_is_refused():
 
     with pytest.raises(padless.UserError, match="the stock model fails on a short example"):
         padless.wrap(NoBackward(support.tiny_config()))
+
+
+def test_a_wrapped_model_whose_result_padding_changes_runs_one_example_at_a_time():
+    model = saved_model("deepseek_v32", "causal", TOP_KEYS)
+    step = padless.Loader(prepared("deepseek_v32", "causal"), max_length=120, step_tokens=999, micro_tokens=999).step(0)
+    stock_loss(model, step).backward()
+    expected = gradient(model)
+    sum(map(padless.wrap(model), step)).backward()
+    assert relative(gradient(model), expected) < 1e-5
+
+
+def test_a_head_that_is_tied_to_the_decoders_own_table_survives_a_merge():
+    model = saved_model("t5gemma", *MODELS["t5gemma"][:2])
+    store = prepared("t5gemma", "translation")
+    padless.train(model="t5gemma", data=store, task="translation", out="run", steps=1, lora_rank=2, max_length=120)
+    merged = AutoModelForSeq2SeqLM.from_pretrained("run/model")
+    assert torch.equal(merged.get_output_embeddings().weight, model.get_output_embeddings().weight)

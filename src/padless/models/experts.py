@@ -30,7 +30,7 @@ def router_inputs(model: Any, *, wanted: bool) -> dict[str, bool]:
 
 def autocast_experts(model: nn.Module) -> None:
     """Make stacked experts compute in autocast's type. `grouped_mm` ignores autocast, and takes the weights' type."""
-    stacks: list[Any] = [module for module in model.modules() if hasattr(module, "has_gate")]
+    stacks: list[Any] = [module for module in model.modules() if {"has_gate", "config"} <= vars(module).keys()]
     stacks = [stack for stack in stacks if getattr(stack.config, "_experts_implementation", None) != "eager"]
     sizes = [size for stack in stacks for weight in stack.parameters() if weight.ndim == 3 for size in weight.shape[1:]]
     is_aligned = all(size % _ALIGNMENT == 0 for size in sizes)
