@@ -46,7 +46,10 @@ class Export:
         drop_blank_pair_head(model)
         files = {name: content for name, content in self.files.items() if name != hub.ADAPTER_BASE}
         config = json.loads(files["config.json"])
-        if getattr(model.config, "tie_word_embeddings", None) is False:  # Merging an adapter may have untied them.
+        # Merging an adapter may have untied them. PEFT also says so of a head that is tied to a decoder's own table.
+        head = model.get_output_embeddings().weight
+        is_shared = sum(weight is head for _, weight in model.named_parameters(remove_duplicate=False)) > 1
+        if getattr(model.config, "tie_word_embeddings", None) is False and not is_shared:
             files["config.json"] = _encoded(config | {"tie_word_embeddings": False})
         with staged_folder(folder) as staging:
             model.save_pretrained(staging)
