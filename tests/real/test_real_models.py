@@ -36,10 +36,8 @@ def test_packed_equals_alone(cli, name):
 
 
 def test_real_chats_get_the_templates_ids_with_exactly_the_answers_trained(cli):
-    records, tokenizer = (
-        real(data.read, "chat/mtbench101.jsonl.gz")[::4],
-        transformers.AutoTokenizer.from_pretrained(data.SMOL_INSTRUCT),
-    )
+    records = real(data.read, "chat/mtbench101.jsonl.gz")[::4]
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(data.SMOL_INSTRUCT)  # tokenizer.json as it is.
     cli("prepare", "--data", data.write(Path("a.jsonl"), records), "--tokenizer", data.SMOL_INSTRUCT, "--out", "store")
     for record, (ids, trained) in zip(records, Store(Path("store")), strict=True):
         assert ids.tolist() == tokenizer.apply_chat_template(record["messages"], return_dict=False)

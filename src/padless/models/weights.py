@@ -2,6 +2,7 @@
 
 import copy
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -171,29 +172,44 @@ def _drawn(kind: Any, source: Source, config: Any) -> Any:
     return model
 
 
+@contextmanager
+def _place_of_weights(source: Source) -> Iterator[str | None]:
+    """What `from_pretrained` is given. It would put on any adapter that lay there, so one is kept out of its sight."""
+    if source.options.weights:
+        yield None
+    elif not source.is_local:
+        yield source.options.name
+    elif not (source.folder / ADAPTER_CONFIG).exists():
+        yield str(source.folder)
+    else:
+        with tempfile.TemporaryDirectory() as links:
+            for file in source.folder.iterdir():
+                if file.name != ADAPTER_CONFIG:
+                    Path(links, file.name).symlink_to(file.absolute())
+            yield links
+
+
 def _pretrained(kind: Any, source: Source, config: Any, frozen: Frozen | None) -> tuple[Any, list[str]]:
     """And the names of the weights that it lacks, and may."""
     origin = source.origin
     options = origin.options
     name, remedy = options.weights or options.name, "Check the config"
-    place: Path | str | None = origin.folder if origin.is_local else name
     settings: dict[str, Any] = {"revision": origin.revision}
-    if (origin.folder / ADAPTER_CONFIG).exists():
-        settings["adapter_kwargs"] = {"subfolder": "nowhere"}  # Else transformers puts that adapter on by itself.
     if options.weights:
-        place, settings = None, {"state_dict": read_weights(Path(name).expanduser())}
+        settings = {"state_dict": read_weights(Path(name).expanduser())}
         remedy = "Give --model its preset, and --model-config its sizes"
     try:
-        model, report = kind.from_pretrained(
-            place,
-            config=with_rows(config, source.stored_rows) if source.stored_rows else config,
-            output_loading_info=True,
-            use_kernels=False,  # Else each `train()` and `eval()` on a GPU swaps in layers fetched from the Hub.
-            ignore_mismatched_sizes=True,  # To be named below.
-            dtype=DTYPES[source.precision if frozen in ("bf16", "4bit") else "fp32"],
-            trust_remote_code=options.trust_remote_code,
-            **settings,
-        )
+        with _place_of_weights(origin) as place:
+            model, report = kind.from_pretrained(
+                place,
+                config=with_rows(config, source.stored_rows) if source.stored_rows else config,
+                output_loading_info=True,
+                use_kernels=False,  # Else each `train()` and `eval()` on a GPU swaps in layers fetched from the Hub.
+                ignore_mismatched_sizes=True,  # To be named below.
+                dtype=DTYPES[source.precision if frozen in ("bf16", "4bit") else "fp32"],
+                trust_remote_code=options.trust_remote_code,
+                **settings,
+            )
     except Exception as error:  # safetensors has exceptions of its own.
         if is_out_of_memory(error):
             raise
