@@ -37,7 +37,7 @@ def read_command(tool: str, usage: str, words: Sequence[str], short: Mapping[str
     """Return the flags of these words, and a note for each word that is no part of a training job."""
     words = [word for word in words if word not in ("--", "\\", *_BETWEEN_COMMANDS)]
     if not words:
-        raise UserError(f"`padless import {tool}` needs more: {usage}")
+        raise UserError(f"import {tool}: there is nothing to import. {usage}")
     if words[0] in ("-h", "--help"):
         Parser(f"padless import {tool}", usage="%(prog)s [FILE] [FLAGS]", description=usage).parse_args(words[:1])
     command = Command()

@@ -32,7 +32,7 @@ _REASONS = {
     "taskname common.log-freq common.logs-loc common.*-logging stats": LOGGED,
     "common.auto-resume *.data-state*": "the same command resumes a run, from the place in its last checkpoint",
     "common.save-all-checkpoints common.k-best-checkpoints": "see --keep-last and --keep-every",
-    "common.eval-every-k-iterations *.val-data-info": "validation is off, or has no files",
+    "common.eval-every-k-iterations dataset.disable-val *.val-data-info": "validation is off, or has no files",
     "dataset.workers dataset.*-workers dataset.pin-memory dataset.prefetch-factor dataset.*-batch-size0 "
     "*.reader-chunk-size": "data is prepared once and read ahead, and padless measures what fits",
     "*.test-data-info": "give those files to `padless eval`",

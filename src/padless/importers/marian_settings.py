@@ -60,6 +60,7 @@ LACKING = {
     "transformer-no-projection transformer-pool transformer-tied-layers transformer-depth-scaling": "the layers are a "
     "plain transformer's",
     "word-penalty n-best word-scores": "held-out lines get one translation, by --length-penalty alone",
+    "transformer-rnn-projection input-join-fields": "padless has no such layers or fields",
     "quantize-*": "weights are not quantized in training",
     "ulr train-embedder-rank lemma-* factors-dim-emb": "padless trains plain translation",
     "best-deep skip layer-normalization dropout-rnn": "they belong to Marian's recurrent models",
@@ -69,6 +70,8 @@ REASONS = {
     "sqlite sqlite-drop tempdir shuffle-in-ram": "the store is shuffled by its index",
     "log log-* valid-log lr-report disp-* quiet quiet-translation logical-epoch": LOGGED,
     "valid-translation-output": "translations are saved in the run's folder",
+    "authors cite build-info dump-config version": "they are about Marian itself",
+    "data-threads": "the data is prepared once. See --workers",
     "keep-best": "the best model by each metric is always kept",
     "cpu-threads": "padless takes a GPU where there is one. See --device; OMP_NUM_THREADS sets the threads",
     "workspace mini-batch-fit-step mini-batch-round-up": "padless measures what fits",
