@@ -25,7 +25,7 @@ def _refusing_as_the_command() -> Iterator[None]:
     except OSError as error:
         if error.errno is None:
             raise
-        raise UserError(described(error)) from error
+        raise UserError(described(error)) from None
 
 
 def prepare(

@@ -13,6 +13,7 @@ from padless.files import folders
 from padless.training import checkpoints
 from tests import faults
 from tests.processes import run, start
+from tests.runs import small_run
 from tests.support import documents, examples, jsonl
 
 FLAGS = ("--lr", 0.01, "--steps", 4, "--step-tokens", 40, "--device", "cpu", "--precision", "fp32")
@@ -139,6 +140,19 @@ def test_a_run_that_was_frozen_in_an_upload_leaves_its_successors_checkpoints_al
         os.kill(job.processes[0].pid, signal.SIGCONT)
     assert "has taken this run over" in job.wait(2)
     assert checkpoints.steps_in(folders.open_folder(f"{s3.url}/run", Path("other"))) == [4]
+
+
+def test_a_run_whose_name_looks_like_a_pattern_leaves_its_neighbour_alone(llama, cli, tmp_path):
+    neighbour = [Path("run1/model/config.json"), Path("run1/checkpoints/step-1/checkpoint.json")]
+    for file in neighbour:
+        file.parent.mkdir(parents=True)
+        file.touch()
+    command = [*small_run(llama), "--out", f"local://{tmp_path}/run[1]", "--schedule", "constant", "--keep-last", 1]
+    cli(*command, "--steps", 1)
+    cli(*command, "--steps", 2, "--out", "run[1]")
+    cli(*command, "--steps", 3)
+    assert [file.exists() for file in neighbour] == [True, True]
+    assert [folder.name for folder in Path("run[1]/checkpoints").iterdir()] == ["step-3"]
 
 
 def test_hosts_may_share_their_cache(s3, command):
