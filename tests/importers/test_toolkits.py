@@ -12,6 +12,7 @@ from benchmarks import data
 from tests.support import read_jsonl
 from tests.translators import TINY, files, sentences
 
+SMALL = (*TINY, "d_model=8", "max_position_embeddings=130")  # The sinusoids are slow to build.
 SOCKEYE = """sockeye-prepare-data --source a.en --target a.de --output . --max-seq-len 128
 --shared-vocab --num-words 25000
 sockeye-train --prepared-data . --output models --validation-source b.en --validation-target b.de --max-num-epochs 1
@@ -49,7 +50,7 @@ def test_marians_command(imported, cli, caplog):
     assert "nothing that matches" not in caplog.text
 
     files(sentences([3] * 20)), files(sentences([3] * 4), "b")
-    cli("train", "run.yaml", *TINY)
+    cli("train", "run.yaml", *SMALL)
     config, run = (json.loads(Path("M", name).read_text()) for name in ("model/config.json", "run.json"))
     assert (config["model_type"], config["activation_function"], config["input_dropout"]) == ("marian", "swish", 0.1)
     assert (run["evaluations"][-1]["command"], run["model"]) == (4, {"step": 1, "best_by": "loss", "smoothed": True})
@@ -60,7 +61,7 @@ def test_sockeyes_commands(imported, cli, caplog):
     assert (tree["plan"], tree["label_smoothing"]) == ({"max_length": 129, "step_tokens": 432_000, "epochs": 1}, 0.1)
     assert "an estimate: about 432,000 target tokens per update" in caplog.text
     files(sentences([3] * 20)), files(sentences([3] * 4), "b")
-    cli("train", "run.yaml", *TINY)
+    cli("train", "run.yaml", *SMALL)
     assert json.loads(Path("models/model/config.json").read_text())["model_type"] == "pegasus"
     assert read_jsonl("models/metrics.jsonl")[0]["lr"] == 2e-4
     caplog.clear()
@@ -223,8 +224,8 @@ def test_an_alias_yields_to_the_settings_beside_it(imported):
 def test_marians_vocabulary_ties_and_epochs_are_as_asked(imported, cli, flag, is_output_tied):
     files(sentences([3] * 10)), files(sentences([3] * 2), "b")
     training = f"--type transformer -t a.en a.de -v v.yml v.yml --valid-sets b.en b.de -m run.npz {flag} --mini-batch 4"
-    imported("marian", f"marian-vocab --max-size 8 marian {training} -a 2e --valid-freq 1e --valid-metrics chrf -b 1")
-    cli("train", "run.yaml", *TINY)
+    imported("marian", f"marian-vocab --max-size 8 marian {training} -a 2e --valid-freq 1e")
+    cli("train", "run.yaml", *SMALL)
     run = json.loads(Path("run/run.json").read_text())
     assert [scores["step"] for scores in run["evaluations"]] == [0, 3, 6]
     assert len(transformers.AutoTokenizer.from_pretrained("run/model").get_vocab().keys() - {"<pad>"}) == 8
