@@ -29,7 +29,7 @@ def targets_of(*messages):
 REFUSED = [
     (chat("a", "b") | {"label": False}, "label", "bad answer"),
     (chat("a", "b") | {"kto_tag": "False"}, "kto_tag", "bad answer"),
-    ({"prompt": "a", "completion": "b", "Label": 0}, "label", "bad answer"),
+    ({"prompt": "a", "completion": "b", "Label": "no"}, "label", "bad answer"),
     ({"input_ids": [5, 6], "label": False}, "label", "bad answer"),
     ({"messages": [QUESTION, ANSWER | {"label": False}]}, "label", "bad answer"),
     (chat("a", "b", "c") | {"rejected": ANSWER}, "rejected", "preference data"),
@@ -62,12 +62,29 @@ def test_what_cannot_be_honoured_is_refused_by_name_unless_it_is_ignored(record,
     [
         chat("ping", "pong") | {"label": True, "id": 0, "score": 0, "loss": 0.7, "images": [], "answer": "42"},
         chat("ping", "pong") | {"label": "sports", "instruction": "ping", "reasoning": "off", "chosen": None},
+        chat("ping", "pong") | {"chosen": [QUESTION, ANSWER], "rejected": [QUESTION, QUESTION]},
+        chat("ping", "pong") | {"rejected": False},
     ],
 )
 def test_metadata_is_only_listed(record):
     example, encoder = encode(STOCK, record)
     assert trained_texts(STOCK, example) == ["pong<|im_end|>"]
     assert set(encoder.shapes.unused) == record.keys() - {"messages"}
+
+
+def test_a_label_of_0_may_be_a_class_and_so_is_never_skipped():
+    records = [{"question": "a", "answer": name, "label": number} for number, name in enumerate(["bad", "good"])]
+    with pytest.raises(UserError, match=r"a\.jsonl:1: .* either a bad answer or a class"):
+        stored(jsonl("a.jsonl", records), on_error="skip")
+    assert len(stored("a.jsonl", ignore_fields=("label",))) == 2
+
+
+def test_openais_pairs_train_their_better_side_as_the_refusal_advises():
+    record = {"input": {"messages": [QUESTION]}, "preferred_output": [ANSWER], "non_preferred_output": [QUESTION]}
+    fields = {"prompt_field": "input.messages", "answer_field": "preferred_output"}
+    for ignored in (None, ("non_preferred_output",)):
+        written = text_of(record, STOCK, ignore_fields=ignored, **fields)
+        assert written == STOCK.apply_chat_template([QUESTION, ANSWER], tokenize=False)
 
 
 def test_a_document_is_whole_without_its_label():

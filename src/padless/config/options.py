@@ -495,7 +495,7 @@ class MachineOptions(Section):
         "in place of --precision: this on a GPU, and fp32 on a CPU", None, free=True
     )
     micro_tokens: int | None = option(
-        "tokens in a forward pass; changes no result",
+        "tokens in a forward pass; changes only rounding, dropout and a balance loss",
         None,
         least=1,
         free=True,

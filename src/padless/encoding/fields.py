@@ -7,7 +7,7 @@ import json
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from padless.errors import RecordError
+from padless.errors import RecordError, UserError
 from padless.readers.record import parse_json, tidy
 
 Fields = dict[str, Any]
@@ -17,10 +17,14 @@ RECORD_SWITCHES = frozenset({"weight", "loss_weight", "sample_weight", "loss_sca
 SWITCHES = RECORD_SWITCHES | {"training", "loss", "loss_mask", "step_loss_mask", "masked"}
 REASONING = ("reasoning_content", "thinking", "reasoning")  # Each is what some template reads.
 VERDICTS = frozenset({"label", "kto_tag"})
-PREFERENCES = frozenset(
-    {"chosen", "rejected", "text_chosen", "text_rejected", "chosen_response", "rejected_response"}
-    | {"preferred_output", "non_preferred_output", "rejected_messages"}
-)
+PREFERRED = frozenset({"chosen", "text_chosen", "chosen_response", "preferred_output"})
+PREFERENCES = PREFERRED | {
+    "rejected",
+    "text_rejected",
+    "rejected_response",
+    "non_preferred_output",
+    "rejected_messages",
+}
 MEDIA = frozenset(
     {"image", "images", "image_url", "image_path", "video", "videos", "audio", "audios", "attachments", "pixel_values"}
 )
@@ -52,7 +56,7 @@ def check_is_an_example(fields: Fields) -> None:
         value = fields[name]
         if is_blank(value):
             continue
-        if name in PREFERENCES:
+        if name in PREFERENCES and as_number(value) is None:
             raise refusal(
                 name,
                 "makes this preference data, and padless has no preference loss",
@@ -60,14 +64,23 @@ def check_is_an_example(fields: Fields) -> None:
             )
         if name in MEDIA:
             raise refusal(name, "is not text, so the answer would be trained blind", "Leave such records out")
-        if as_number(value) in (0, -1):
+        if name in VERDICTS and tidy(value) in ("false", "no"):
             raise refusal(name, f"is {shown(value)}, which marks a bad answer", "Leave such records out")
+        if name in VERDICTS and as_number(value) in (0, -1):
+            # No `RecordError`, which --on-error skip would pass over, and so drop a whole class.
+            raise UserError(
+                f'its "{name}" is {shown(value)}, which marks either a bad answer or a class. Write false for a bad '
+                f"answer, or pass --ignore-fields {name}."
+            )
 
 
 def ignored_names(given: Iterable[str] | None) -> frozenset[str]:
-    """Of --ignore-fields. The ledger lists a message's field as `messages.score`, and that serves too."""
+    """The fields that --ignore-fields stands for: one name of reasoning, or one side of a comparison, brings the rest.
+
+    The ledger lists a message's field as `messages.score`, and that serves too.
+    """
     names = frozenset(tidy(name) for path in given or () for name in (path, path.rpartition(".")[2]))
-    return names if names.isdisjoint(REASONING) else names.union(REASONING)
+    return names.union(*(kind for kind in (REASONING, PREFERENCES) if not names.isdisjoint(kind)))
 
 
 def tidied(fields: Mapping[str, Any], ignored: Collection[str] = ()) -> Fields:

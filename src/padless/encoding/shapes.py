@@ -11,6 +11,7 @@ from padless.config.options import ReadOptions
 from padless.encoding.fields import (
     MEDIA,
     PREFERENCES,
+    PREFERRED,
     REASONING,
     VERDICTS,
     Fields,
@@ -111,23 +112,20 @@ class Shapes:
             extras = _INSTRUCTION_FIELDS if own[0] in _INSTRUCTIONS else _PAIR_FIELDS
             self._shapes = {"/".join(self._paths): (own, _CHAT_FIELDS if options.text_field else extras)}
         self._needed = {shape: set(own) for shape, (own, _) in self._shapes.items()}
+        self._roots = {tidy(path.partition(".")[0]) for path in self._paths}
         self._used = {
-            shape: {*own, *extras, *(tidy(name.partition(".")[0]) for name in own)} - self._ignored
-            for shape, (own, extras) in self._shapes.items()
+            shape: {*own, *self._roots} | (set(extras) - self._ignored) for shape, (own, extras) in self._shapes.items()
         }
         # Whoever names one side of a comparison has said what to do with the other.
-        names_a_side = not PREFERENCES.isdisjoint(tidy(path.partition(".")[0]) for path in self._paths)
-        self._comparing = frozenset() if names_a_side else PREFERENCES
-        watched = {*self._comparing, *VERDICTS, *MEDIA, *_REASONING}
+        comparing = PREFERENCES if PREFERENCES.isdisjoint(self._roots) else ()
+        watched = {*comparing, *VERDICTS, *MEDIA, *_REASONING}
         watched.update(_OF_THE_PROMPT, _OF_THE_ANSWER, _OF_THE_TEMPLATE, _OF_THE_CALLS)
-        self.known = watched.union(*self._used.values()) - self._ignored
+        self.known = (watched.union(*self._used.values()) - self._ignored) | self._roots
         self.found: Counter[str] = Counter()
         self.unused: Counter[str] = Counter()
 
     def recognise(self, record: dict[str, Any]) -> Content:
         named = tidied({name: value for name, value in record.items() if tidy(name) in self.known})
-        if not self._comparing.isdisjoint(named):
-            check_is_an_example({name: named[name] for name in self._comparing.intersection(named)})
         named |= {tidy(path): value_at(path, record) for path in self._paths}
         shape = self._choose(named, record)
         used = self._used[shape]
@@ -135,8 +133,13 @@ class Shapes:
         self.unused.update(name for name in record if tidy(name) not in used)
         content = self._content(shape, {name: value for name, value in named.items() if name in used})
         unused = {name: value for name, value in named.items() if name not in used and not is_blank(value)}
-        if isinstance(content, Chat | Ids):  # A document is whole without its label or its picture.
-            check_is_an_example(unused)
+        if not unused or isinstance(content, Document):  # A document is whole without its label or its picture.
+            return content
+        if isinstance(content, Chat) and any(_ends_in(content, unused[name]) for name in PREFERRED & {*unused}):
+            unused = {
+                name: value for name, value in unused.items() if name not in PREFERENCES
+            }  # It is the better side.
+        check_is_an_example(unused)
         if isinstance(content, Chat):
             _check_is_whole(content, unused, self._template)
         return content
@@ -161,6 +164,7 @@ class Shapes:
     def _pair(self, own: tuple[str, ...], named: Fields) -> Content:
         prompt, answer = named[own[0]], named[own[1]]
         others = {name: value for name, value in named.items() if name not in own and not is_blank(value)}
+        others = {name: value for name, value in others.items() if name not in self._roots}
         separator: str | None = "\n\n" if own[0] in _INSTRUCTIONS else ""
         if holds_messages(prompt) or holds_messages(answer):
             separator = None
@@ -223,6 +227,7 @@ class Shapes:
         if len(present) == 1:
             return next(iter(present))
         if not present:
+            check_is_an_example({name: value for name, value in named.items() if name in PREFERENCES})
             inner = next((k for k, v in record.items() if isinstance(v, list) and v and isinstance(v[0], dict)), None)
             hint = f". If {shown(inner)} holds the records, save that list by itself" if inner else ""
             raise RecordError(unknown_shape(list(record)) + hint)
@@ -286,6 +291,12 @@ def _says(messages: list[Message], value: Any) -> bool:
         return all(_says(messages, inner) for inner in (value.values() if isinstance(value, dict) else value))
     texts = (message.get(name, "") for message in messages for name in ("role", "content", "reasoning_content"))
     return not isinstance(value, str) or any(value.strip() in text for text in texts)
+
+
+def _ends_in(chat: Chat, answer: Any) -> bool:
+    """Whether a field's text, or the last of its messages, is the chat's last answer."""
+    messages = read_messages(answer) if holds_messages(answer) else [{"content": answer}]
+    return chat.messages[-1]["role"] == "assistant" and messages[-1]["content"] == chat.messages[-1]["content"]
 
 
 def _check_is_whole(chat: Chat, unused: Fields, template: str) -> None:
