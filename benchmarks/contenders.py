@@ -61,7 +61,7 @@ def run(workload: Workload, setting: Setting, folder: Path, device: str) -> dict
         train(workload, setting, folder, examples["steps"], clock, out)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         peak = torch.cuda.max_memory_allocated() if device == "cuda" else peak
-        model = _auto_class(workload).from_pretrained(f"{out}/model").to(device).eval()
+        model = _auto_class(workload).from_pretrained(f"{out}/model", use_kernels=False).to(device).eval()
     loss = targets = 0
     with torch.no_grad():
         for example in examples["held_out"]:
@@ -101,7 +101,9 @@ def _padless(workload, setting, folder, steps, clock, out):
             device=clock.device, precision=setting.precision, compile=bool(setting.compile), **setting.options
         ),
     )
-    for event in api.train(config).events:
+    run = api.train(config)
+    assert run.config.machine.compile == bool(setting.compile), run.verdict
+    for event in run.events:
         clock.tokens += event.tokens
         clock.step_ended()
 
@@ -117,7 +119,13 @@ def _peer(workload, setting, folder, steps, clock, out):
 
     options = dict(setting.options)
     attention = options.pop("attention", "sdpa")
-    model = _auto_class(workload).from_pretrained(folder / "model", attn_implementation=attention)
+    is_frozen_in_bf16 = workload.lora_rank and setting.precision == "bf16"  # As padless keeps its base.
+    model = _auto_class(workload).from_pretrained(
+        folder / "model",
+        attn_implementation=attention,
+        dtype="bfloat16" if is_frozen_in_bf16 else "float32",
+        use_kernels=False,  # Nothing is downloaded, so neither side has kernels from the Hub.
+    )
     if rank := workload.lora_rank:
         import peft
 
@@ -227,14 +235,15 @@ def matrix_rate(precision: str, device: str, is_tiny: bool) -> float:
     """FLOP/s of `torch.mm` on large squares, sustained for some seconds as training is."""
     import torch
 
-    size = 8192 if device == "cuda" else 2048
-    size = 64 if is_tiny else size
+    size, duration = (8192, 1) if device == "cuda" else (2048, 5)
+    if is_tiny:
+        size, duration = 64, 0.01
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     left, right = (torch.randn(size, size, device=device, dtype=dtype) for _ in range(2))
     product = left @ right
     product[0, 0].item()
     started, count = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - started) < (1 if device == "cuda" else 5):
+    while (seconds := time.perf_counter() - started) < duration:
         for _ in range(4):
             torch.mm(left, right, out=product)
         product[0, 0].item()

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import data, workloads
-from benchmarks.race import BERT, apart
+from benchmarks.race import BERT, Machine
 from padless.cli.tuning import tune_process
 
 RATES = {"adamw": (3e-4, 1e-3, 3e-3), "lamb": (3e-3, 1e-2, 3e-2), "thor": (2e-2, 1e-1, 5e-1)}
@@ -50,6 +50,7 @@ def step_costs() -> None:
 
 def trained(options: dict) -> tuple[list[dict], list[dict]]:
     """A run's steps and its held-out scores."""
+    tune_process(None)
     import padless
 
     with tempfile.TemporaryDirectory() as out:
@@ -90,7 +91,7 @@ def comparison(folder: Path) -> None:
     marks = range(STEPS // SCORES, STEPS + 1, STEPS // SCORES)
     print(f"\n| Optimizer | Rate | {' | '.join(f'Step {mark}' for mark in marks)} |\n{'|---' * (2 + SCORES)}|")
     for name, rate in ((name, rates[n]) for n in range(3) for name, rates in RATES.items()):
-        steps, scores = apart(trained, shared | {"optimizer": name, "lr": rate})
+        steps, scores = Machine("cpu").apart(trained, shared | {"optimizer": name, "lr": rate})
         cells = (f"{s['loss']:.3f} ({sum(step['seconds'] for step in steps[: s['step']]):.0f} s)" for s in scores[1:])
         print(f"| {name} | {rate:g} | {' | '.join(cells)} |", flush=True)
 

@@ -31,6 +31,8 @@ PEERS = {
 }
 BERT = {"task": "masked", "layers": 4, "max_length": 512}
 MARIAN = {"task": "translation", "layers": 6, "max_length": 256, "step_tokens": 25000}
+# Imported once, and CUDA left untouched, so that a fresh process costs seconds.
+PRELOADED = ["transformers.trainer", "transformers.models.llama.modeling_llama", "padless.api"]
 LONG = {"max_length": 8192, "step_tokens": 8192}
 
 
@@ -198,7 +200,8 @@ def table_of(job: str, races: dict[str, Race], machine: Machine, arguments: argp
     race = races[job]
     race = replace(race, batches={peer: sizes for peer, sizes in race.batches.items() if peer in arguments.peers})
     if arguments.rehearse:
-        race = replace(race, workload=race.workload.tiny())
+        last_sizes = {peer: sizes[-1:] for peer, sizes in race.batches.items()}
+        race = replace(race, workload=race.workload.tiny(), batches=last_sizes)
     return run_race(job, race, machine, arguments.rounds)
 
 
@@ -213,8 +216,10 @@ def main() -> None:
     os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     on_gpu = arguments.device == "cuda"
     machine = Machine(arguments.device, is_simulated=on_gpu and arguments.rehearse)
-    if on_gpu or arguments.rehearse:  # Imported once, and CUDA left untouched, so that a fresh process costs seconds.
-        multiprocessing.set_forkserver_preload(["transformers.trainer", "transformers.models.llama.modeling_llama"])
+    if arguments.rehearse:
+        multiprocessing.set_forkserver_preload([*PRELOADED, "bitsandbytes", "tests.simulated_cuda"])
+    elif on_gpu:  # On a CPU, torch must be imported after the process is tuned.
+        multiprocessing.set_forkserver_preload(PRELOADED)
     description, native_bf16 = machine.apart(hardware, machine.device)
     races = gpu_races() if on_gpu else cpu_races(native_bf16)
     known = [*races, "head"]

@@ -14,8 +14,9 @@ from tests.support import documents, jsonl
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """The ranks of test_ranks.py are processes of their own, which simulate their devices if they find none."""
     for item in items:
-        if item.path.is_relative_to(Path(__file__).parent):
+        if item.path.parent == Path(__file__).parent and item.path.name != "test_ranks.py":
             item.add_marker(pytest.mark.gpu)
             item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device"))
 

@@ -9,7 +9,10 @@ from tests import processes, simulated_cuda
 from tests.gpu.support import THREE_STEPS, update, weights
 from tests.support import relative
 
-pytestmark = pytest.mark.skipif(torch.cuda.device_count() < 2 and not simulated_cuda.is_installed, reason="one GPU")
+pytestmark = pytest.mark.skipif(
+    torch.cuda.device_count() < 2 and bool(simulated_cuda.building.obstacle()),
+    reason=f"there are no two GPUs, and {simulated_cuda.building.obstacle()}",
+)
 
 
 def with_a_device(rank):

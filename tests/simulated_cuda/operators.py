@@ -48,6 +48,8 @@ def install(library: ctypes.CDLL) -> None:
     for name in ("_softmax", "_log_softmax"):
         kernels[name] = _widening(_simulated(name))
         kernels[f"{name}_backward_data"] = _narrowing(_simulated(f"{name}_backward_data"))
+    for name in ("mm", "addmm"):
+        kernels[f"{name}.dtype"] = kernels[f"{name}.dtype_out"] = _with_out_dtype(getattr(torch, name))
     kernels["histc"] = _of_integers(_simulated("histc"))
     with warnings.catch_warnings(action="ignore"):  # Of replacing a kernel.
         for name, kernel in kernels.items():
@@ -92,6 +94,17 @@ def _rounded_to_tf32(values: Tensor) -> Tensor:
     """It keeps 10 of the 23 bits after the point."""
     bits = values.view(torch.int32)
     return ((bits + 0x1000) & ~0x1FFF).view(torch.float32)
+
+
+def _with_out_dtype(product):
+    """Only CUDA multiplies half-precision matrices to an fp32 result."""
+
+    def kernel(*arguments, **keywords):
+        *matrices, dtype = arguments
+        with torch.autocast("cuda", enabled=False):
+            return product(*(matrix.to(dtype) for matrix in matrices), **keywords)
+
+    return kernel
 
 
 def _widening(softmax):
