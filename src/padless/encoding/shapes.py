@@ -133,7 +133,7 @@ class Shapes:
         self.unused.update(name for name in record if tidy(name) not in used)
         content = self._content(shape, {name: value for name, value in named.items() if name in used})
         unused = {name: value for name, value in named.items() if name not in used and not is_blank(value)}
-        if not unused or isinstance(content, Document):  # A document is whole without its label or its picture.
+        if isinstance(content, Document):  # A document is whole without its label or its picture.
             return content
         if isinstance(content, Chat) and any(_ends_in(content, unused[name]) for name in PREFERRED & {*unused}):
             unused = {
