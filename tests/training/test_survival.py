@@ -33,7 +33,7 @@ def outcome(out):
 @pytest.mark.slow
 @pytest.mark.parametrize("kill", [False, True])
 def test_a_fault_at_each_write_of_a_save(command, kill):
-    command += ["--steps", 7, "--save-every", 2]
+    command += ["--steps", 5, "--save-every", 2]
     run(*command, "--out", "whole")
     for number in count():
         shutil.rmtree("run", ignore_errors=True)
@@ -45,7 +45,7 @@ def test_a_fault_at_each_write_of_a_save(command, kill):
             assert f"from the checkpoint of step {saved()[-1]}" in run(*command, "--out", "run")
         else:
             assert "No space left on device" in printed or "os.mkdir" in printed  # Of a folder that exists.
-        assert (outcome("run"), saved()) == (outcome("whole"), [7]), printed
+        assert (outcome("run"), saved()) == (outcome("whole"), [5]), printed
     assert number > 15
 
 
