@@ -33,7 +33,7 @@ bench-%: .venv/.installed-dev
 # A GPU machine may have no network, so its own Python serves if that has what is needed.
 gpu-check:
 	@python=$(PYTHON); \
-	$$python -c "import accelerate, braceexpand, google.protobuf, loky, peft, psutil, pyarrow, pydantic, pytest, sentencepiece, transformers, webencodings" 2>/dev/null \
+	$$python -c "import accelerate, braceexpand, google.protobuf, langcodes, loky, peft, psutil, pyarrow, pydantic, pytest, sentencepiece, transformers, webencodings" 2>/dev/null \
 		|| { $(MAKE) .venv/.installed-dev || exit; python=$(BIN)/python; }; \
 	export PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH}; \
 	$$python -m benchmarks.gpu_check $(if $(PART),--parts $(PART)) $(BENCH_FLAGS)

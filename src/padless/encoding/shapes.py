@@ -4,15 +4,12 @@ import re
 import string
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any
 
 from padless.config.options import ReadOptions
 from padless.encoding.fields import (
     MEDIA,
     PREFERENCES,
-    PREFERRED,
-    REASONING,
     VERDICTS,
     Fields,
     as_number,
@@ -36,13 +33,13 @@ from padless.encoding.messages import (
     with_reasoning,
 )
 from padless.encoding.ready import ID_FIELDS
+from padless.encoding.unread import OF_A_CHAT, OF_THE_REASONING, check_unread, says
 from padless.errors import RecordError
 from padless.readers.record import tidy, unknown_shape
 
 _SYSTEM = ("system", "system_prompt", "system_message")
-_REASONING = (*REASONING, "thought", "cot", "complex_cot", "chain_of_thought")
 _CHAT_FIELDS = (*_SYSTEM, "tools", "functions", "chat_template_kwargs")
-_PAIR_FIELDS = ("history", *_REASONING, *_CHAT_FIELDS)
+_PAIR_FIELDS = ("history", *OF_THE_REASONING, *_CHAT_FIELDS)
 _INSTRUCTION_FIELDS = ("input", "context", *_PAIR_FIELDS)
 _INSTRUCTIONS = ("instruction", "question")
 # For each shape: the fields that make it, the last of which holds what is trained, and those that it also reads.
@@ -58,12 +55,6 @@ _SHAPES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "alpaca": (("instruction", "output"), _INSTRUCTION_FIELDS),
     "dolly": (("instruction", "response"), _INSTRUCTION_FIELDS),
 }
-# Fields that belong in a chat. One that its shape does not read is refused, unless the chat holds its text already.
-_OF_THE_PROMPT = ("instruction", "input", "context", "contexts", "passage", "choices", "options", "history")
-_OF_THE_ANSWER = ("response", "completion", "output", "answer")  # Beside a chat that ends in a question.
-_OF_THE_TEMPLATE = ("documents", "enable_thinking", "reasoning_effort")
-_OF_THE_CALLS = ("tool_calls", "function_call", "loss_mask")
-_OF_SOME_TEMPLATES = ("tools", "functions", "function_calls", "tool_responses", "tool_plan", "channel")  # In a message.
 _PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}]+")
 
 
@@ -118,8 +109,7 @@ class Shapes:
         }
         # Whoever names one side of a comparison has said what to do with the other.
         comparing = PREFERENCES if PREFERENCES.isdisjoint(self._roots) else ()
-        watched = {*comparing, *VERDICTS, *MEDIA, *_REASONING}
-        watched.update(_OF_THE_PROMPT, _OF_THE_ANSWER, _OF_THE_TEMPLATE, _OF_THE_CALLS)
+        watched = {*comparing, *VERDICTS, *MEDIA, *OF_A_CHAT}
         self.known = (watched.union(*self._used.values()) - self._ignored) | self._roots
         self.found: Counter[str] = Counter()
         self.unused: Counter[str] = Counter()
@@ -133,15 +123,10 @@ class Shapes:
         self.unused.update(name for name in record if tidy(name) not in used)
         content = self._content(shape, {name: value for name, value in named.items() if name in used})
         unused = {name: value for name, value in named.items() if name not in used and not is_blank(value)}
-        if isinstance(content, Document):  # A document is whole without its label or its picture.
-            return content
-        if isinstance(content, Chat) and any(_ends_in(content, unused[name]) for name in PREFERRED & {*unused}):
-            unused = {
-                name: value for name, value in unused.items() if name not in PREFERENCES
-            }  # It is the better side.
-        check_is_an_example(unused)
         if isinstance(content, Chat):
-            _check_is_whole(content, unused, self._template)
+            check_unread(content.messages, content.arguments, unused, self._template)
+        elif not isinstance(content, Document):  # A document is whole without its label or its picture.
+            check_is_an_example(unused)
         return content
 
     def _content(self, shape: str, named: Fields) -> Content:
@@ -186,9 +171,9 @@ class Shapes:
             answered = [{"role": "assistant", "content": text}]
         if answered and answered[0]["role"] in ("system", "user"):
             asked, answered = _parted(answered, asked, own)
-        for name in _REASONING:
+        for name in OF_THE_REASONING:
             is_text = name in others and as_number(others[name]) is None  # Some data sets write "on" or "off" there.
-            if is_text and answered and not _says(answered, others[name]):
+            if is_text and answered and not says(answered, others[name]):
                 if "reasoning_content" in answered[-1]:
                     raise refusal(name, "differs from the reasoning that the answer has", "Keep one")
                 answered[-1] = with_reasoning(answered[-1], as_text(others[name], f'"{name}"'))
@@ -283,42 +268,6 @@ def _parted(whole: list[Message], asked: list[Message], own: tuple[str, ...]) ->
         if said[end - len(wanted) : end] == wanted:
             return whole[:end], whole[end:]
     raise RecordError(f'its "{own[1]}" is a whole chat, and "{own[0]}" is not part of it. Pass --text-field {own[1]}')
-
-
-def _says(messages: list[Message], value: Any) -> bool:
-    """Whether the messages hold all the text in a field's value."""
-    if isinstance(value, dict | list):
-        return all(_says(messages, inner) for inner in (value.values() if isinstance(value, dict) else value))
-    texts = (message.get(name, "") for message in messages for name in ("role", "content", "reasoning_content"))
-    return not isinstance(value, str) or any(value.strip() in text for text in texts)
-
-
-def _ends_in(chat: Chat, answer: Any) -> bool:
-    """Whether a field's text, or the last of its messages, is the chat's last answer."""
-    messages = read_messages(answer) if holds_messages(answer) else [{"content": answer}]
-    return chat.messages[-1]["role"] == "assistant" and messages[-1]["content"] == chat.messages[-1]["content"]
-
-
-def _check_is_whole(chat: Chat, unused: Fields, template: str) -> None:
-    """Refuse a chat whose record says more than would be trained."""
-    for name, value in unused.items():
-        is_missing = name in _OF_THE_PROMPT or (name in _REASONING and as_number(value) is None)
-        is_missing = is_missing or (name in _OF_THE_ANSWER and chat.messages[-1]["role"] != "assistant")
-        if is_missing and not _says(chat.messages, value):
-            raise refusal(name, "would be left out of the chat", "Put it into a message, by --templates if need be")
-        if name in _OF_THE_TEMPLATE and name not in chat.arguments:
-            raise refusal(name, "would not reach the chat template", 'Put it into "chat_template_kwargs"')
-        if name in _OF_THE_CALLS:
-            raise refusal(name, "belongs to a message, and it is unclear to which", "Put it into that message")
-    for name in _OF_SOME_TEMPLATES:
-        if any(name in message for message in chat.messages) and template and not _reads(template, name):
-            raise refusal(name, "stands in a message, where the chat template does not read it", "Give one that does")
-
-
-@cache
-def _reads(template: str, name: str) -> bool:
-    """Whether the template looks this field up in anything, as in `message.name` or `message["name"]`."""
-    return bool(re.search(rf"""\.{name}\b|["']{name}["']""", template))
 
 
 def texts_of(content: Content) -> list[str]:
