@@ -114,6 +114,8 @@ def build(workload: Workload, folder: Path) -> None:
     every = store("all", records)
     indexes = map(every.index, range(every.blocks))
     lengths = np.concatenate([index.lengths - (index.cuts if every.ledger.pairs else 0) for index in indexes])
+    if workload.chats:
+        lengths[lengths > workload.max_length] = 0  # They are dropped.
     taken = int(np.searchsorted(lengths.cumsum(), workload.steps * workload.step_tokens - 0.05 * workload.step_tokens))
     held_out = [example for step in steps(store("held-out", records[-HELD_OUT_EXAMPLES:])) for example in step]
     examples = {"steps": list(steps(store("store", records[:taken]))), "held_out": held_out}
