@@ -167,6 +167,9 @@ def test_bad_input_is_named(pairs, cli, llama):
         ("pt_BR", ["pt_PT"], None),
         ("Deutsch", ["de", "deutsch"], "deutsch"),
         ("en_GB", ["fr"], None),
+        ("nob_Latn", ["nn", "no"], "no"),
+        ("nno_Latn", ["no"], None),
+        ("fra_Latn", ["French", "Frisian"], "French"),
     ],
 )
 def test_a_language_code_finds_the_key_of_its_own_language_or_is_refused(code, keys, expected):

@@ -52,11 +52,12 @@ def test_no_source_of_a_mixture_trains_on_another_sources_held_out_files(cli, ll
     assert stored_tokens(found["sources"]["all"]) == TOKENS["a"] + TOKENS["b"]
 
 
-def test_a_stream_reads_neither_its_held_out_files_nor_its_own_folder(cli, llama, folder):
+def test_a_stream_reads_neither_its_held_out_files_nor_its_own_folder(cli, llama, folder, caplog):
     command = ("train", "--model", llama, "--data", "set", "--eval-data", "set/scored.jsonl", "--out", "set/run")
     for steps in (1, 2):
         cli(*command, *FLAGS, "--stream", "--schedule", "constant", "--steps", steps)
     assert [line["tokens"] for line in read_jsonl("set/run/metrics.jsonl")] == [TOKENS["a"] + TOKENS["b"]] * 2
+    assert caplog.text.count("left out of training") == 2  # Once a command.
 
 
 def test_a_store_stands_for_its_files(cli, prepare, llama, folder):
@@ -95,7 +96,14 @@ def test_a_run_may_be_scored_on_all_that_it_trains_on(caplog):
     ("training", "held_out"),
     [
         (["data/train-00000-of-00001.parquet"], ["data/test-00000-of-00001.parquet", "data/validation-0.parquet"]),
-        (["extra.jsonl", "latest.jsonl", "sft_train.jsonl", "train_val.jsonl"], ["dev.csv"]),
+        (["extra.jsonl", "latest.jsonl", "train.jsonl.gz", "train_val.jsonl"], ["dev.csv"]),
+        (["training_data/train.jsonl"], ["training_data/test.jsonl"]),
+        (["train_test_split/train.jsonl"], ["train_test_split/test.jsonl"]),
+        (["eval/train.jsonl"], ["eval/test.jsonl"]),
+        (["training_set_train.csv"], ["training_set_test.csv"]),
+        (["train-00000-of-00002-0a1b2c3d4e5f6a7b.parquet"], ["test-00000-of-00001-ffeeddccbbaa9988.parquet"]),
+        (["train/00.jsonl.zst"], ["val.jsonl.zst"]),
+        (["train/1.txt"], ["test/night train.txt", "test/test drive.txt"]),
         (["wiki.train.raw"], ["wiki.test.raw", "wiki.valid.raw"]),
         (["train/1.txt"], ["test/2.txt"]),
         (["Train.txt", "Turing test.txt"], []),
@@ -111,6 +119,37 @@ def test_a_folders_held_out_splits_are_read_only_when_named(caplog, training, he
     if held_out:
         with pytest.raises(UserError, match="test: holds training files beside held-out ones"):
             names("test", use=SCORING)
+
+
+def test_a_file_that_only_mentions_a_split_is_read_with_a_note(caplog):
+    files = ["set/blood-test-faq.jsonl", "set/dev-docs.jsonl", "set/train-travel.jsonl"]
+    touch(*files)
+    assert names("set") == names("set", use=SCORING) == files
+    assert "to keep them apart, name each: set/blood-test-faq.jsonl, set/dev-docs.jsonl\n" in caplog.text
+
+
+def test_a_new_vocabulary_adds_no_second_note(cli, caplog):
+    touch("set/test.tsv")
+    Path("set/train.tsv").write_text("red\trot\n")
+    cli("prepare", "--task", "translation", "--pretokenized", "--data", "set", "--out", "store")
+    assert caplog.text.count("set/test.tsv") == 1
+
+
+def test_a_resumed_run_keeps_the_vocabulary_that_it_learnt_from_a_split_that_is_now_left_out(cli, monkeypatch):
+    Path("set").mkdir()
+    Path("set/train.tsv").write_text("red\trot\n")
+    Path("set/test.tsv").write_text("a cat\teine Katze\n")
+    model = ("--task", "translation", "--model", "transformer-tiny", "--pretokenized")
+    model += ("--model-config", "d_model=16", "num_hidden_layers=1", "intermediate_size=16", "--precision", "fp32")
+    command = ("train", *model, "--data", "set", "--out", "run", *FLAGS, "--schedule", "constant")
+    with monkeypatch.context() as earlier:
+        earlier.setattr("padless.files.inputs.without_held_out", lambda files, _: files)
+        cli(*command)
+    shutil.rmtree("cache/padless/vocabularies")
+    cli(*command, "--steps", 2)
+    first, second = read_jsonl("run/metrics.jsonl")
+    assert second["tokens"] == first["tokens"]
+    assert '"Katze"' in Path("run/model/tokenizer.json").read_text()
 
 
 def test_a_resumed_run_keeps_the_files_that_it_began_with():

@@ -43,6 +43,10 @@ def test_braces_that_stand_for_too_many_files_are_refused_at_once(pattern):
         (["day=1/part-0.parquet"], ["_SUCCESS", "_committed_12", "_temporary/0/part-1.parquet"]),
         (["part-00000"], ["_SUCCESS", "_temporary/0/part-00001"]),
         (["a.txt", "b.txt"], ["desktop.ini", "a.txt~", "Thumbs.db", "#b.txt#", "README.md"]),
+        (["_posts/a.md", "index.md", "package.json"], ["index.md~"]),
+        (["_internal/_a.py", "_internal/b.py", "main.py"], ["_internal/__pycache__/b.pyc"]),
+        (["_2024/a.jsonl"], ["_SUCCESS"]),
+        (["a.parquet"], ["_staging/b.parquet"]),
         (["README.md", "__init__.py", "a.py", "b.c"], ["__pycache__/a.pyc", "b.c.orig"]),
     ],
 )

@@ -13,16 +13,31 @@ from padless.config.options import DataOptions, ReadOptions
 from padless.encoding.controls import Controls
 from padless.encoding.encoder import TYPED_CONTROLS
 from padless.encoding.example import Example, Kind
-from padless.encoding.fields import as_text, decoded, shown, tidied
-from padless.encoding.languages import key_of
+from padless.encoding.fields import (
+    MEDIA,
+    PREFERENCES,
+    VERDICTS,
+    Fields,
+    as_text,
+    check_is_an_example,
+    decoded,
+    ignored_names,
+    is_blank,
+    refusal,
+    shown,
+    tidied,
+)
 from padless.encoding.shapes import Dropped, has_characters, value_at, well_formed
 from padless.encoding.sides import Side
 from padless.encoding.tokenizer import Rules
 from padless.errors import RecordError
-from padless.readers.parallel import SIDES, language_columns
+from padless.readers.languages import key_of, language_columns
+from padless.readers.parallel import side_names
 from padless.readers.record import tidy
 
 DIRECTION = "translation from "  # How the ledger's name for a shape begins, where a record holds its languages.
+# Fields on which a target depends. One that is no side is refused, unless the source holds its text already.
+_OF_THE_SOURCE = frozenset({"instruction", "prompt", "input", "context", "history", "system", "system_prompt"})
 
 
 @dataclass(frozen=True)
@@ -35,38 +50,59 @@ class PairShapes:
     """The counters grow as records are recognised; whoever reports them clears them."""
 
     def __init__(self, options: ReadOptions) -> None:
+        self._options = options
         self._languages = (options.source_lang, options.target_lang)
         self._paths = [path for path in (options.prompt_field, options.answer_field) if path]
-        self._shapes = [*SIDES, ("prompt", "completion"), ("input", "output")]
-        self._shapes += [(tidy(options.source_lang), tidy(options.target_lang))] * all(self._languages)
-        self.known = {"translation", *(name for shape in self._shapes for name in shape)}
-        self.known |= {tidy(path.partition(".")[0]) for path in self._paths}
+        self._roots = {tidy(path.partition(".")[0]) for path in self._paths}
+        self._shapes = side_names(options)
+        self._ignored = ignored_names(options.ignore_fields)
+        self._marks = (PREFERENCES | VERDICTS | MEDIA) - self._ignored - self._roots
+        if not self._roots.isdisjoint(PREFERENCES):  # Whoever names one side has said what to do with the other.
+            self._marks -= PREFERENCES
+        sides = {name for shape in self._shapes for name in shape}
+        self.known = ({"translation", *sides, *self._marks, *_OF_THE_SOURCE} - self._ignored) | self._roots
         self.found: Counter[str] = Counter()
         self.unused: Counter[str] = Counter()
 
-    def recognise(self, record: dict[str, Any]) -> Pair:
+    def recognise(self, record: Fields) -> Pair:
         named = tidied({name: value for name, value in record.items() if tidy(name) in self.known})
+        self._check_marks(named)
+        shape, texts, used = self._sides(record, named)
+        pair = Pair(*("" if text is None else well_formed(as_text(text, "a side")).strip() for text in texts))
+        for name in sorted(_OF_THE_SOURCE.intersection(named) - used):
+            if not is_blank(named[name]) and str(named[name]).strip() not in pair.source:
+                raise refusal(
+                    name, "would be left out of the pair", "Put it into the source, by --templates if need be"
+                )
+        self.found[shape] += 1
+        self.unused.update(name for name in record if tidy(name) not in used)
+        return pair
+
+    def _check_marks(self, fields: Fields) -> None:
+        check_is_an_example({tidy(name): value for name, value in fields.items() if tidy(name) in self._marks})
+
+    def _sides(self, record: Fields, named: Fields) -> tuple[str, list[Any], set[str]]:
+        """The shape's name, the two texts, and the tidy names of the fields that hold them."""
         if self._paths:
-            shape, texts = "/".join(self._paths), [value_at(path, record) for path in self._paths]
-        elif "translation" in named:
-            shape, texts = self._by_language(decoded(named["translation"], '"translation"'))
-        elif sides := next((sides for sides in self._shapes if named.keys() >= {*sides}), None):
-            shape, texts = "/".join(sides), [named[side] for side in sides]
-        elif len(language_columns(record)) > 1:
-            named |= {tidy(name): record[name] for name in language_columns(record)}
-            shape, texts = self._by_language({name: record[name] for name in language_columns(record)})
-        else:
+            return "/".join(self._paths), [value_at(path, record) for path in self._paths], self._roots
+        if "translation" in named:
+            return *self._by_language(decoded(named["translation"], '"translation"')), {"translation"}
+        for sides in self._shapes:
+            if named.keys() >= set(sides):
+                return "/".join(sides), [named[side] for side in sides], set(sides)
+        columns = language_columns((name for name in record if tidy(name) not in self._ignored), self._options)
+        if len(columns) < 2:
             raise RecordError(
                 f'has neither "translation" nor "source" and "target" among {shown(list(record))}. '
-                "Name the two with --prompt-field and --answer-field"
+                "Name the two with --prompt-field and --answer-field, or --source-lang and --target-lang"
             )
-        self.found[shape] += 1
-        self.unused.update(name for name in record if tidy(name) not in self.known and tidy(name) not in named)
-        return Pair(*("" if text is None else well_formed(as_text(text, "a side")).strip() for text in texts))
+        return *self._by_language({name: record[name] for name in columns}), set(map(tidy, columns))
 
     def _by_language(self, texts: Any) -> tuple[str, list[Any]]:
         """The shape's name and the two texts. Unless told, from the first of two keys to the second."""
-        keys = list(texts) if isinstance(texts, dict) else []
+        texts = texts if isinstance(texts, dict) else {}
+        self._check_marks(texts)
+        keys = [key for key in texts if tidy(key) not in self._ignored]
         chosen = [key_of(language, keys) if language else None for language in self._languages]
         if len(keys) == 2 and not any(self._languages):
             chosen = [*keys]

@@ -10,13 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from padless.errors import UserError, warn
+from padless.errors import UserError
 from padless.files.urls import is_url
 
 if TYPE_CHECKING:
     from padless.files.inputs import Input, Use
 
-_OF_RECORDS = re.compile(
+RECORDS_SUFFIX = re.compile(
     r"\.(jsonl?|jsonlines|ndjson|csv|tsv|parquet|arrow|feather|idx|tfrecords?|mindrecord\d*)(\.\w+)?$", re.I
 )
 _PLAIN = re.compile(r"(\.txt(\.\w+)?|(^|/)[^./]+)$", re.I)  # Text, or a shard with no suffix.
@@ -29,11 +29,12 @@ _PAPERS = re.compile(
 )
 # What editors, file managers, downloads and Spark leave behind.
 _LITTER = re.compile(
-    r"desktop\.ini|(eh)?thumbs\.db|icon\r|(md5|sha\d*)sums(\.txt)?|_[\w-]*|#.*#|~\$.*|.*(~|:zone\.identifier|\$folder\$)"
+    r"desktop\.ini|(eh)?thumbs\.db|icon\r|(md5|sha\d*)sums(\.txt)?|#.*#|~\$.*|.*(~|:zone\.identifier|\$folder\$)"
+    r"|_success|_(common_)?metadata|_(started|committed)_\w+"
     r"|.*\.(bak|orig|swp|tmp|partial|crdownload|incomplete|pyc|md5|sha\d*|crc|lock)",
     re.I,
 )
-_WORKING_FOLDER = re.compile(r"(^|/)(_[^/]*|\$RECYCLE\.BIN)/")
+_WORKING_FOLDER = re.compile(r"(^|/)(_temporary|_spark_metadata|__pycache__|\$RECYCLE\.BIN)/")
 # These tables keep the files of their older versions, and only a log tells which are current.
 _TABLE_LOGS = {
     "a Delta": re.compile(r"(^|/)_delta_log/"),
@@ -48,7 +49,7 @@ def is_hidden(name: str) -> bool:
 
 
 def holds_records(file: "Input") -> bool:
-    return bool(_OF_RECORDS.search(file.name))
+    return bool(RECORDS_SUFFIX.search(file.name))
 
 
 def is_paper(file: "Input") -> bool:
@@ -101,8 +102,8 @@ def data_among(files: list["Input"], use: "Use") -> list["Input"]:
     """Of the files in one folder or glob, those that hold data. The others are listed in a note."""
     _refuse_versioned_tables(files)
     files = _without_caches(files, use)
-    litter = [file for file in files if _is_litter(file)]
-    files = left_out(files, litter, use, "not read unless named, as they seem to be leftovers, checksums or backups")
+    why = "not read unless named, as they seem to be leftovers, checksums or backups"
+    files = left_out(files, _litter_among(files), use, why)
 
     papers = [file for file in files if is_paper(file)]
     others = [file for file in files if not is_paper(file)]
@@ -111,11 +112,11 @@ def data_among(files: list["Input"], use: "Use") -> list["Input"]:
         files = left_out(files, papers, use, "not read unless named, as they seem to describe or make the data")
     texts = [file for file in others if not holds_records(file)]
     if has_records and texts:
-        warn(f"read as well as the files of records beside them: {some_names(texts)}")
+        use.note(f"read as well as the files of records beside them: {some_names(texts)}")
     return files
 
 
-def note_missing_shards(files: list["Input"]) -> None:
+def note_missing_shards(files: list["Input"], use: "Use") -> None:
     """MindSpore reads all shards of a set when it is given one. Here each file stands for itself."""
     names = {file.name for file in files}
     sets = {_SHARD.sub(r"\1", file.name): file for file in reversed(files) if _SHARD.fullmatch(file.name)}
@@ -124,7 +125,7 @@ def note_missing_shards(files: list["Input"]) -> None:
         shards = _shard_names(file)
         missing = [shard for shard in shards if folder + slash + shard not in names]
         if missing and name in shards:
-            warn(
+            use.note(
                 f"{file.name}: is one of {len(shards)} shards, of which {len(missing)} are not read, such as "
                 f"{missing[0]}. Name them all, or their folder."
             )
@@ -143,7 +144,7 @@ def left_out(files: list["Input"], unwanted: list["Input"], use: "Use", why: str
     """`files` without the `unwanted`, which a note lists. A resumed run keeps those that it began with."""
     unwanted = [file for file in unwanted if file.place not in use.begun_with]
     if unwanted:
-        warn(f"{why}: {some_names(unwanted)}")
+        use.note(f"{why}: {some_names(unwanted)}")
     identities = {file.identity for file in unwanted}
     return [file for file in files if file.identity not in identities]
 
@@ -153,12 +154,19 @@ def some_names(files: list["Input"]) -> str:
     return f"{names} and {len(files) - 5:,} more" if len(files) > 5 else names
 
 
+def _litter_among(files: list["Input"]) -> list["Input"]:
+    """Arrow and Spark pass over any name that begins with an underscore. That holds only where most data is records."""
+    data = [file for file in files if not (_is_litter(file) or _has_underscore(file) or is_paper(file))]
+    is_table = sum(map(holds_records, data)) > len(data) / 2
+    return [file for file in files if _is_litter(file) or (is_table and _has_underscore(file))]
+
+
 def _is_litter(file: "Input") -> bool:
-    """Arrow and Spark pass over any name that begins with an underscore. Here a text such as `__init__.py` stays."""
-    name = file.below.rpartition("/")[2]
-    if name.startswith("_") and holds_records(file):
-        return True
-    return bool(_LITTER.fullmatch(name) or _WORKING_FOLDER.search(file.below))
+    return bool(_LITTER.fullmatch(file.below.rpartition("/")[2]) or _WORKING_FOLDER.search(file.below))
+
+
+def _has_underscore(file: "Input") -> bool:
+    return "/_" in f"/{file.below}"
 
 
 def _refuse_versioned_tables(files: list["Input"]) -> None:

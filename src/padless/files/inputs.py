@@ -16,7 +16,7 @@ from typing import Any
 
 from braceexpand import braceexpand
 
-from padless.errors import UserError, suggestion
+from padless.errors import UserError, suggestion, warn
 from padless.files.conventions import by_their_indexes, data_among, is_hidden, note_missing_shards, paired
 from padless.files.downloads import Download, HttpDownload, retried
 from padless.files.splits import without_held_out
@@ -50,6 +50,11 @@ class Use:
     own: tuple[str | Path, ...] = ()  # The folders that padless writes, which may lie inside one of data.
     held_out: frozenset[str] = frozenset()  # The identities of the files that the run is scored on.
     begun_with: frozenset[str] = frozenset()  # The places of the files that a resumed run has read.
+    is_quiet: bool = False  # Another listing of the same files gives the notes.
+
+    def note(self, message: str) -> None:
+        if not self.is_quiet:
+            warn(message)
 
 
 TRAINING = Use()
@@ -79,7 +84,7 @@ def expand(paths: Sequence[str], *, targets: Sequence[str] | None = None, use: U
     """The files to read: in the order given, and sorted inside each folder or glob."""
     files = _data_files(paths, use)
     if not use.is_scored:
-        note_missing_shards(files)
+        note_missing_shards(files, use)
     if targets:
         files = _with_targets(files, _data_files(targets, use))
     return without_held_out(files, use)

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from padless.errors import UserError, warn
-from padless.files.conventions import holds_records, is_paper, left_out, some_names
+from padless.errors import UserError
+from padless.files.conventions import RECORDS_SUFFIX, is_paper, left_out, some_names
 
 if TYPE_CHECKING:
     from padless.files.inputs import Input, Use
@@ -14,51 +14,63 @@ if TYPE_CHECKING:
 # The words by which `datasets` tells splits.
 _TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.I)
 _HELD_OUT = re.compile(r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)?)(?![a-z])", re.I)
-_FILLERS = re.compile(r"[-_. \d]")
+# What else may differ between the names of two splits: the format, shard numbers and punctuation.
+_FILLERS = re.compile(
+    rf"{RECORDS_SUFFIX.pattern}|\.txt(\.\w+)?$|-of-\d+(-[0-9a-f]{{8,}})?|(part|shard|chunk)[-_]?\d|[-_. \d]", re.I
+)
 
 
 def without_held_out(files: list["Input"], use: "Use") -> list["Input"]:
     """The files to read. If the run is scored on all of them, it was asked to score what it trains on."""
     by_name: list[Input] = []
-    for root, found in groupby(files, key=lambda file: file.name.removesuffix(file.below)):
-        splits = _held_out_splits(list(found))
+    doubtful: set[str] = set()
+    for root, group in groupby(files, key=lambda file: file.name.removesuffix(file.below)):
+        found = [file for file in group if not is_paper(file)]
+        training = {name for file in found for name in _names_without(_TRAINING, file.below)}
+        splits = [file for file in found if not training.isdisjoint(_names_without(_HELD_OUT, file.below))]
         if splits and use.is_scored:
             raise UserError(
                 f"{root.rstrip('/') or '.'}: holds training files beside held-out ones. "
                 f"Name those to read, such as {some_names(splits)}."
             )
         by_name += splits
+        if training:
+            doubtful.update(file.identity for file in found if _sounds_held_out(file.below))
     files = left_out(files, by_name, use, "not read unless named, as they seem to be held out from the training files")
 
     scored = [file for file in files if _is_among(file, use.held_out)]
     if len(scored) == len(files):
-        warn(f"the run is scored on the very files that it trains on: {some_names(scored)}")
+        use.note(f"the run is scored on the very files that it trains on: {some_names(scored)}")
         return files
-    return left_out(files, scored, use, "left out of training, as the run is scored on them")
+    files = left_out(files, scored, use, "left out of training, as the run is scored on them")
+    mixed = [file for file in files if file.identity in doubtful]
+    if mixed:
+        use.note(f"read with the training files beside them; to keep them apart, name each: {some_names(mixed)}")
+    return files
 
 
 def _is_among(file: "Input", identities: Collection[str]) -> bool:
     return any(side.identity in identities for side in (file, file.target) if side)
 
 
-def _held_out_splits(files: list["Input"]) -> list["Input"]:
-    """Those named for a held-out split, if another is named for training.
+def _names_without(word: re.Pattern[str], path: str) -> list[tuple[str, str]]:
+    """For each place of the word in the path: the folder above it, and the rest of the name that it stands in.
 
-    Among documents a name may just mention a test, so there it must be a training file's but for that word.
+    So `a/train-01/b.txt` and `a/test.jsonl` give the same, as two splits of one data set do.
     """
-    training = {_without_word(file.below, _TRAINING) for file in files if _TRAINING.search(file.below)}
-    if not training:
-        return []
-    return [
-        file
-        for file in files
-        if _HELD_OUT.search(file.below)
-        and not (_TRAINING.search(file.below) or is_paper(file))
-        and (holds_records(file) or _without_word(file.below, _HELD_OUT) in training)
-    ]
+    names = []
+    for found in word.finditer(path):
+        folder, _, before = path[: found.start()].rpartition("/")
+        after = path[found.end() :].partition("/")[0]
+        names.append((folder, _FILLERS.sub("", before + after).lower()))
+    return names
 
 
-def _without_word(path: str, word: re.Pattern[str]) -> str:
-    """The path up to the folder or file that has the word in its name, less the word, digits and punctuation."""
-    before, *_, after = word.split(path, maxsplit=1)
-    return _FILLERS.sub("", before + after.partition("/")[0])
+def _sounds_held_out(path: str) -> bool:
+    """Whether the innermost part of the path that has a split's word has none for training."""
+    for name in reversed(path.split("/")):
+        if _TRAINING.search(name):
+            return False
+        if _HELD_OUT.search(name):
+            return True
+    return False

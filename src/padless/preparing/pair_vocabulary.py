@@ -4,6 +4,7 @@ import hashlib
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from padless.config.options import DataOptions
@@ -43,6 +44,7 @@ def vocabulary_for(
         files = [named]
     if not files and (store := len(options.paths) == 1 and not given and store_folder(options.paths[0], cache)):
         return str(store / TOKENIZER)
+    use = replace(use, is_quiet=True)
     sources = [] if files else [(given or expand(data.paths, targets=data.target, use=use), data) for data in datas]
     every = [file for inputs, _ in sources for file in inputs]
     if once := next((file for file in every if not file.stamp and not isinstance(file.rows, list)), None):

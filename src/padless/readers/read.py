@@ -12,6 +12,7 @@ from padless.config.options import ReadOptions
 from padless.errors import RecordError, UserError, cause
 from padless.files.inputs import Input
 from padless.readers import columns, json_text, megatron, mindrecord, parallel, streams, tabbed, tables, text, tfrecord
+from padless.readers.languages import WithLanguages
 from padless.readers.record import Record, Unreadable, check_size, malformed
 
 _SUFFIX = re.compile(r"\.(\w+?)(?:(?<=mindrecord)\d+)?(\.(gz|gzip|zst|zstd|bz2|xz))?$")
@@ -47,7 +48,7 @@ class Reader:
     def __init__(self, options: ReadOptions, known: Collection[str], *, pairs: bool = False) -> None:
         """`known` holds the fields to look for. With `pairs`, each line of text or TSV is a source and its target."""
         self._options, self._pairs = options, pairs
-        self._known = parallel.WithLanguages(known) if pairs else known
+        self._known = WithLanguages(known, options) if pairs else known
         self.formats: Counter[str] = Counter()
         self.notes: Counter[str] = Counter()
 

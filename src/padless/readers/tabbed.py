@@ -8,7 +8,8 @@ from itertools import chain, islice
 from padless.config.options import ReadOptions
 from padless.errors import RecordError
 from padless.files.own_csv import csv
-from padless.readers.parallel import SIDES, language_columns
+from padless.readers.languages import language_columns, may_be_a_language
+from padless.readers.parallel import side_names
 from padless.readers.record import Record, Unreadable, tidy
 from padless.readers.tables import HEADER_WITHIN, REPEATED_HEADERS, TITLE_LINES
 
@@ -19,15 +20,14 @@ _QUOTED = re.compile(r'"[^"]*(""[^"]*)+"')
 _ALWAYS_QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
 _LEFT_OPEN = re.compile(r'"[^"]*(""[^"]*)*')
 _NUMBER = re.compile(r'"?[-+]?\d+([.,]\d+)?(e[-+]?\d+)?"?', re.I)
-_LANGUAGES_WITHIN = 8  # Lines. Further down, `no` and `si` are a pair.
 _MOST_LINES = 100  # Of a row with line breaks inside quotes.
 
 
 def read_pairs(lines: Iterator[Line], options: ReadOptions, notes: Counter[str]) -> Iterator[Record]:
     lines = ((number, line.removeprefix("\ufeff")) for number, line in lines)
     head = list(islice(lines, HEADER_WITHIN))
-    sides = _side_names(options)
-    place = _header_place(head, sides)
+    sides = [set(names) for names in side_names(options)]
+    place = _header_place(head, sides, options)
     if place is None:
         header, names = None, _unnamed_columns(head)
         sample = head
@@ -67,32 +67,30 @@ def _words(line: str) -> list[str]:
     return [tidy(cell.strip('"')) for cell in line.split("\t")]
 
 
-def _side_names(options: ReadOptions) -> list[set[str]]:
-    chosen = ((options.source_lang, options.target_lang), (options.prompt_field, options.answer_field))
-    return [{tidy(source), tidy(target)} for source, target in (*SIDES, *chosen) if source and target]
-
-
 def _names_sides(line: str, sides: list[set[str]]) -> bool:
     return any(map(set(_words(line)).issuperset, sides))
 
 
-def _header_place(head: list[Line], sides: list[set[str]]) -> int | None:
+def _header_place(head: list[Line], sides: list[set[str]], options: ReadOptions) -> int | None:
     """Of the first line that names both sides, or else two languages. Any lines above it are a title."""
     for place, (_, line) in enumerate(head):
         if _names_sides(line, sides):
             return place
     widths_above = set()
-    for place, (number, line) in enumerate(head[:_LANGUAGES_WITHIN]):
+    for place, (number, line) in enumerate(head):
         words = [word for word in _words(line) if word]
-        if len(set(language_columns(words))) > 1:
-            if len(words) in widths_above:
-                raise Unreadable(
-                    "this line could be a header or a pair. If it is the header, delete the title above it; if not, "
-                    'begin the file with the header "source", tab, "target".',
-                    number,
-                )
-            return place
+        if len(words) in widths_above:  # Below a pair, `my` and `mon` are a pair too.
+            continue
         widths_above.add(len(words))
+        languages = set(language_columns(words, options))
+        if len(languages) > 1:
+            return place
+        if languages and sum(map(may_be_a_language, set(words))) > 1:
+            raise Unreadable(
+                "this line could be a header or a pair. If it is the header, name its two languages with --source-lang "
+                'and --target-lang; if not, begin the file with the header "source", tab, "target".',
+                number,
+            )
     return None
 
 
