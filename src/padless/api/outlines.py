@@ -6,7 +6,7 @@ from typing import Any
 
 from padless.api.settling import check_training, with_model_defaults
 from padless.api.sources import find_model
-from padless.api.stores import Stores
+from padless.api.stores import Stores, with_pinned_vocabulary
 from padless.api.supplies import Stored, Streamed, supply
 from padless.config import defaults
 from padless.config.commands import TrainConfig
@@ -55,7 +55,8 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
     if not earlier:
         check_training(config, cache)
     datas = config.sources or [config.data]
-    source, tokenizer = find_model(config.model, config.task, cache, config.data, datas, training_use(config))
+    model = with_pinned_vocabulary(config, run.folder, earlier.stores) if earlier else config.model
+    source, tokenizer = find_model(model, config.task, cache, config.data, datas, training_use(config))
     if not earlier:
         config = with_model_defaults(config, source)
     if config.lora.rank and source.options.from_scratch:

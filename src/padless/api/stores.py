@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from padless.config.commands import TrainConfig
-from padless.config.options import DataOptions
+from padless.config.options import DataOptions, ModelOptions
 from padless.encoding.tokenizer import Tokenizer
 from padless.files.folders import Folder
 from padless.files.inputs import SCORING, Use
 from padless.files.paths import cache_folder
+from padless.models.source import is_preset
 from padless.preparing.held_out import training_use
 from padless.preparing.opening import Pinned, open_data
 from padless.preparing.prepare import ENCODING_RULES, STORES
 from padless.store.copies import upload
-from padless.store.manifest import MANIFEST, is_store, read_manifest
+from padless.store.manifest import MANIFEST, TOKENIZER, is_store, read_manifest
 from padless.store.store import Store
 
 
@@ -37,7 +38,9 @@ class Stores:
 
     def open(self, role: str, options: DataOptions) -> Store:
         found, cache = self.pinned.get(role), cache_folder(self.config.machine.cache_dir)
-        pin = found and Pinned(found["key"], found["sources"], partial(self._reopen, Path(found["folder"]), role))
+        pin = found and Pinned(
+            found["key"], found["sources"], partial(_reopen, self.folder, Path(found["folder"]), role)
+        )
         if pin and pin.is_outdated:
             self.lost[role] = self.pinned[role]["folder"]
         use = self.training if role.startswith("training") else replace(SCORING, own=self.training.own)
@@ -71,8 +74,20 @@ class Stores:
             if store.folder.is_relative_to(cache_folder(self.config.machine.cache_dir) / STORES):
                 upload(store, self.folder, f"{STORES}/{role}/")
 
-    def _reopen(self, path: Path, role: str) -> Store | None:
-        if is_store(path) and all((path / shard.file).is_file() for shard in read_manifest(path).shards):
-            return Store(path)
-        there = f"{STORES}/{role}"
-        return Store(self.folder.fetch(there)) if self.folder and MANIFEST in self.folder.names(there) else None
+
+def with_pinned_vocabulary(config: TrainConfig, folder: Folder, pinned: dict[str, Any]) -> ModelOptions:
+    """The model's options. A run that learnt its vocabulary takes it from its stores, and does not learn it again."""
+    is_given = config.model.tokenizer or config.data.vocabs or not is_preset(config.model.name)
+    if config.task == "translation" and not is_given:
+        for role, pin in pinned.items():
+            store = _reopen(folder, Path(pin["folder"]), role)
+            if store is not None:
+                return replace(config.model, tokenizer=str(store.folder / TOKENIZER))
+    return config.model
+
+
+def _reopen(folder: Folder | None, path: Path, role: str) -> Store | None:
+    if is_store(path) and all((path / shard.file).is_file() for shard in read_manifest(path).shards):
+        return Store(path)
+    there = f"{STORES}/{role}"
+    return Store(folder.fetch(there)) if folder and MANIFEST in folder.names(there) else None

@@ -155,6 +155,7 @@ class Streamed:
             seed=config.seed,
             shuffle=config.plan.shuffle,
             buffer_mb=config.plan.buffer_mb or BUFFER_MB,
+            use=replace(stores.training, is_quiet=True),
         )
         self._out, self._parent = config.out, config.from_checkpoint
         self.digest = [self.stream.identity["data"], self.stream.identity["encoding"]]
