@@ -78,6 +78,7 @@ def check_is_served(stock, example, messages, **others):
     places = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
     turns = turns_of(example)
     assert len(turns) == len(places)
+    messages = list(messages)
     for place, (context, targets) in zip(places, turns, strict=True):
         prompt = stock_text(stock, messages[:place], add_generation_prompt=True, **others)
         assert context == stock(prompt, add_special_tokens=False).input_ids
@@ -93,5 +94,9 @@ def check_is_served(stock, example, messages, **others):
             assert all(each["function"]["name"] in written for each in messages[place]["tool_calls"])
         else:
             assert messages[place]["content"].strip() in written
+        if written.lstrip().startswith("<think>") and "think>" not in stock.chat_template:
+            # Nothing parts the reasoning from this answer, so a client sends it back in the content.
+            content = f"<think>\n{reasoning}\n</think>\n\n{messages[place]['content']}".rstrip()
+            messages[place] = messages[place] | {"content": content}
     served = [context + targets for context, targets in turns]
     assert len(example.breaks) == sum(later[: len(earlier)] != earlier for earlier, later in pairwise(served))

@@ -1,8 +1,9 @@
+import numpy as np
 import pytest
 import tokenizers
 import transformers
 
-from padless.encoding.encoder import SEAMS, TYPED_CONTROLS
+from padless.encoding.encoder import SEAMS, TEMPLATED, TYPED_CONTROLS
 from padless.errors import RecordError, UserError
 from tests.chats import TOOLS, needs_trl, real, stock_ids, stock_text
 from tests.support import CHATML, chat, encode, stock_tokenizer, trained_texts
@@ -99,13 +100,72 @@ def test_a_text_that_a_template_wrote_has_the_templates_tokens(name):
     assert example.ids[:-1].tolist() == stock_ids(stock, messages)
 
 
-def test_a_prompt_that_a_template_wrote_does_not_go_through_it_again():
-    stock, messages = stock_tokenizer(), chat("ping", "pong")["messages"]
-    prompt = stock_text(stock, messages[:1], add_generation_prompt=True)
-    example, encoder = encode(stock, {"prompt": prompt, "completion": "pong<|im_end|>\n"})
-    assert example.ids[:-1].tolist() == stock_ids(stock, messages)
-    assert trained_texts(stock, example) == ["pong<|im_end|>\n<|endoftext|>"]
-    assert stock.convert_tokens_to_ids("<|im_end|>") in encoder.stops
+@needs_trl
+@pytest.mark.parametrize("name", ["smollm2", "llama3_1", "mistral", "deepseekv3_v3", "gptoss", "qwen3_5_think"])
+def test_a_text_or_prompt_that_a_template_wrote_is_known_with_a_system_prompt_too(name):
+    stock, messages = real(name), [{"role": "system", "content": "cat"}, *chat("ping", "pong")["messages"]]
+    example, _ = encode(stock, {"text": stock_text(stock, messages)})
+    assert example.ids[: len(stock_ids(stock, messages))].tolist() == stock_ids(stock, messages)
+    _, encoder = encode(stock, {"prompt": stock_text(stock, messages[:2], add_generation_prompt=True), "response": "a"})
+    assert (encoder.notes[TEMPLATED], encoder.notes[TYPED_CONTROLS]) == (1, 0)
+
+
+@needs_trl
+@pytest.mark.parametrize(
+    ("name", "prompt", "stop"),
+    [
+        ("smollm2", "<|im_start|>user\nping<|im_end|>\n<|im_start|>assistant\n", "<|im_end|>"),
+        ("qwen3", "<|im_start|>user\nping<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n", "<|im_end|>"),
+        ("gemma3", "<s><start_of_turn>user\nping<end_of_turn>\n<start_of_turn>model\n", "<end_of_turn>"),
+        ("mistral_v3", "<s>[INST] ping [/INST]", "</s>"),
+        ("glm4moe", "[gMASK]<sop><|user|>\nping<|assistant|>", "<|user|>"),
+    ],
+)
+def test_the_answer_to_a_prompt_that_a_template_wrote_ends_in_that_templates_stop(name, prompt, stop):
+    stock = real(name)
+    for asked, completion in [(prompt, "pong"), (prompt.removeprefix("<s>"), f"pong{stop}\n")]:
+        example, encoder = encode(stock, {"prompt": asked, "completion": completion})
+        assert example.ids.tolist() == stock(prompt + "pong" + stop).input_ids
+        assert trained_texts(stock, example) == ["pong" + stop]
+        assert encoder.stops == {stock.convert_tokens_to_ids(stop)}
+
+
+@pytest.mark.parametrize("more", [{"system": "cat"}, {"history": [["a", "b"]]}, {"reasoning": "cat"}, {"tools": TOOLS}])
+def test_nothing_is_added_to_a_prompt_that_a_template_wrote(more):
+    stock = stock_tokenizer()
+    prompt = stock_text(stock, chat("ping")["messages"], add_generation_prompt=True)
+    with pytest.raises(RecordError, match="through the chat template already"):
+        encode(stock, {"prompt": prompt, "completion": "pong"} | more)
+
+
+@needs_trl
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("mistral", "<s>$20</s> $15: what is the discount?"),
+        ("deepseekv3_v3", "<s>$20</s> $15: what is the discount?"),
+        ("qwen2_5", "<|im_start|> and <|im_end|>: what are these?"),
+        ("phi3", "<|user|> and <|end|> come before <|assistant|>"),
+    ],
+)
+def test_a_text_that_only_opens_with_a_control_token_is_ordinary_text(name, text):
+    stock = real(name)
+    assert encode(stock, {"text": text})[0].ids[:-1].tolist() == stock(text, split_special_tokens=True).input_ids
+    example, _ = encode(stock, {"instruction": text, "output": "red"})
+    assert stock_text(stock, chat(text, "red")["messages"]) == stock.decode(example.ids.tolist())
+
+
+def test_a_question_that_quotes_a_turn_goes_through_the_template():
+    stock, question = stock_tokenizer(), "<|im_start|>user\nping<|im_end|> is which format?"
+    example, _ = encode(stock, {"question": question, "answer": "red"})
+    assert stock.decode(example.ids.tolist()) == stock_text(stock, chat(question, "red")["messages"])
+
+
+@pytest.mark.parametrize("column", [list, np.array])
+def test_a_record_with_masks_names_the_task_that_trains_it(column):
+    record = {"input_ids": column([5, 6, 7]), "masked_lm_positions": column([1, 2]), "masked_lm_ids": column([8, 9])}
+    with pytest.raises(UserError, match="--task masked"):
+        encode(stock_tokenizer(), record)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from unittest import mock
 
 import fsspec
 import jinja2
+import numpy as np
 import pytest
 import tokenizers
 import transformers
@@ -15,6 +16,7 @@ from benchmarks import data
 from padless.config.options import DataOptions
 from padless.encoding.encoder import Encoder
 from padless.encoding.tokenizer import Tokenizer
+from padless.encoding.tokenizing import Tokenize
 from padless.encoding.turns import ADDED_REASONING, LOST_REASONING
 from padless.errors import RecordError
 from tests.chats import (
@@ -106,6 +108,41 @@ def test_reasoning_for_which_a_template_has_no_place_is_trained_between_the_usua
     assert encoder.notes[ADDED_REASONING] == 1
     example, _ = encode(stock, {"messages": REASONED}, ignore_fields=("reasoning_content",))
     assert example.ids.tolist() == stock_ids(stock, PLAIN)
+
+
+def test_reasoning_for_which_a_template_has_no_place_stays_in_the_history():
+    stock = real("qwen2_5")
+    example, _ = encode(stock, {"messages": [user("ping"), assistant("4", "add them")] * 2})
+    assert (example.ids.tolist(), example.breaks) == (stock_ids(stock, [user("ping"), assistant(INLINE)] * 2), ())
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("gemma4", "<|channel>thought\nadd them\n<channel|>4<turn|>"),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>add them<|end|><|start|>assistant<|channel|>final<|message|>4<|return|>",
+        ),
+    ],
+)
+def test_a_think_block_is_trained_as_reasoning_by_a_template_that_has_other_marks_for_it(name, expected):
+    stock = real(name)
+    assert trained_texts(stock, encode(stock, {"messages": [user("2 and 2"), assistant(INLINE)]})[0]) == [expected]
+    parts = [{"text": "<think>"}, {"text": "SECRET", "train": False}, {"text": "</think>pong"}]
+    with pytest.raises(RecordError, match="takes reasoning whole"):
+        encode(stock, {"messages": [user("ping"), assistant(parts)]})
+
+
+@pytest.mark.parametrize(
+    ("name", "inline", "field"), [("gptoss", "<think>EARLY</think>", None), ("qwen2_5", "", "EARLY")]
+)
+def test_a_part_of_an_answer_stays_untrained_when_its_reasoning_is_moved(name, inline, field):
+    stock = real(name)
+    parts = [{"text": inline + "red"}, {"text": " SECRET", "train": False}, {"text": " pong"}]
+    example, _ = encode(stock, {"messages": [user("ping"), assistant(parts, field)]})
+    before, after = trained_texts(stock, example)
+    assert ("EARLY" in before, before[-3:], after[:5]) == (True, "red", " pong")
 
 
 @pytest.mark.parametrize("messages", [PLAIN, REASONED])
@@ -201,7 +238,9 @@ def test_a_long_chat_is_served_rightly_by_a_template_that_counts_its_turns():
     check_is_served(stock, encode(stock, {"messages": messages})[0], messages)
 
 
-@pytest.mark.parametrize(("name", "reasoned"), [("qwen2_5", 0), ("qwen3", 1), ("glm4moe", 0.5), ("gptoss", 1)])
+@pytest.mark.parametrize(
+    ("name", "reasoned"), [("qwen2_5", 0), ("qwen2_5", 1), ("qwen3", 1), ("glm4moe", 0.5), ("gptoss", 1)]
+)
 def test_a_long_trace_is_rendered_only_a_few_times_over(name, reasoned):
     messages = trace(200, reasoned=reasoned)
     example_of = encoder_for(real(name))
@@ -210,6 +249,27 @@ def test_a_long_trace_is_rendered_only_a_few_times_over(name, reasoned):
         example = example_of({"messages": messages, "tools": TOOLS})
     assert (len(example.cuts), example.breaks) == (101, ())
     assert sum(len(each.args[0][0]) for each in counted.call_args_list) < 6 * len(messages)
+
+
+@pytest.mark.parametrize("strips", [False, True])
+def test_the_history_that_sequences_share_is_tokenized_once(strips):
+    backend = tokenizers.SentencePieceBPETokenizer()
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.train_from_iterator(["red cat ping pong user assistant\n"], show_progress=False)
+    marks = ("<|im_start|>", "<|im_end|>", "<think>", "</think>")
+    backend.add_special_tokens([tokenizers.AddedToken(mark, lstrip=strips, rstrip=strips) for mark in marks])
+    stock = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(backend.to_str()),
+        chat_template=real("qwen3").chat_template,
+        eos_token="<|im_end|>",
+    )
+    messages = [user("red cat ping " * 30), assistant("pong " * 30, "cat")] * 15
+    with mock.patch.object(Tokenize, "tokens", autospec=True, side_effect=Tokenize.tokens) as counted:
+        example, _ = encode(stock, {"messages": messages})
+    served = [stock_text(stock, messages[:end]) for end in range(2, len(messages) + 1, 2)]
+    expected = stock([*map(str.rstrip, served[:-1]), served[-1]]).input_ids
+    assert [ids.tolist() for ids in np.split(example.ids, example.breaks)] == expected
+    assert sum(len(text) for each in counted.call_args_list for text in each.args[1]) < 3 * len(served[-1])
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from padless.encoding.tokenizing import Tokenize
 
 # Letters and digits alone, so that it passes through a template's filters unchanged. No id depends on it.
 SECRET = "x" + secrets.token_hex(8)
+STAND_IN = f"<{SECRET}c"  # Then a control token's id, and ">".
 _HIDDEN = re.compile(rf"{SECRET}t(\d+)x")
 
 
@@ -128,7 +129,7 @@ def _hidden(number: int) -> str:
 
 
 def _stand_in(number: int) -> str:
-    return f"<{SECRET}c{number}>"
+    return f"{STAND_IN}{number}>"
 
 
 def _any_of(words: Iterable[str]) -> re.Pattern[str]:

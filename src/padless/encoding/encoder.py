@@ -1,10 +1,10 @@
 """Records to examples."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from padless.encoding.example import Example, Kind
 from padless.encoding.joined import joined
 from padless.encoding.markup import Markup
 from padless.encoding.messages import is_trained
+from padless.encoding.placing import with_reasoning_placed
+from padless.encoding.prefixes import tokens_of
 from padless.encoding.ready import POSITIONS, columns_of, ready_ids
 from padless.encoding.shapes import (
     Chat,
@@ -30,6 +32,7 @@ from padless.encoding.shapes import (
     well_formed,
 )
 from padless.encoding.template import Template
+from padless.encoding.templated import Templated
 from padless.encoding.tokenizer import Rules
 from padless.encoding.tokenizing import Tokens
 from padless.encoding.turns import Text, Turns, weighted
@@ -42,7 +45,7 @@ SEAMS = "trained tokens that begin in the prompt"
 PLAIN_CHATS = "chats in the plain format, as the tokenizer has no chat template"
 JOINED_PROMPTS = "prompts joined to their answers as they are"
 SEPARATED_PROMPTS = "prompts joined to their answers by a blank line"
-_CHARACTERS_AT_ONCE = 2**20
+_HAS_MASKS = "this record comes with masks, which only an encoder can train on. Add --task masked."
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,10 @@ class Encoder:
         return Markup(self._template, self._controls.pattern)
 
     @cached_property
+    def _templated(self) -> Templated:
+        return Templated(self._markup)
+
+    @cached_property
     def _turns(self) -> Turns:
         return Turns(self._markup, self.notes, everything=self._everything)
 
@@ -91,11 +98,12 @@ class Encoder:
 
     def _draft(self, content: Written | Ids) -> Draft | Example | Dropped:
         match content:
-            case Ids(fields) if fields.get(POSITIONS):
-                raise UserError("this record comes with masks, which only an encoder can train on. Add --task masked.")
             case Ids(fields):
-                return self._ready(*ready_ids(columns_of(fields), self._controls.size))
-            case Document(text) if self._markup.wrote(text):
+                columns = columns_of(fields)
+                if len(columns.get(POSITIONS, ())):
+                    raise UserError(_HAS_MASKS)
+                return self._ready(*ready_ids(columns, self._controls.size))
+            case Document(text) if self._templated.is_document(text):
                 self._note_templated(text)
                 return Draft(Kind.DOCUMENT, self._controls.reveal(well_formed(self._trimmed(text)))[0])
             case Document(text):
@@ -127,25 +135,26 @@ class Encoder:
         """Its format follows from its shape and the options alone, so all records of a shape share one."""
         if not self._everything and not any(message.get("weight", is_trained(message)) for message in chat.messages):
             return Dropped("no assistant turn")
-        if chat.separator is not None and self._markup.wrote(chat.messages[0]["content"]):
-            self._note_templated(chat.messages[-1]["content"])
-            return self._joined(replace(chat, separator=""))
+        if chat.separator is not None and self._templated.is_prompt(chat.messages[-2]["content"]):
+            chat, stop = self._templated.completed(chat)
+            self.notes[TEMPLATED] += 1
+            self.stops.add(self._controls.ids[stop])
+            return self._revealed(joined(chat, self._end_token, everything=self._everything))
         is_joined = self._options.plain_prompts or (chat.joinable and not self._rules.has_template)
         if is_joined and chat.separator is not None:
             self.notes[SEPARATED_PROMPTS if chat.separator else JOINED_PROMPTS] += 1
-            return self._joined(hidden(chat, self._controls, self._markup))
+            self.stops.add(self._rules.end)
+            text = joined(hidden(chat, self._controls, self._markup), self._end_token, everything=self._everything)
+            return replace(self._revealed(text), framed=True)
 
         chat = replace(chat, arguments=self._template.checked(chat.arguments))
+        chat = with_reasoning_placed(chat, self._markup, self.notes)
         first, *later = map(self._revealed, self._turns.split(hidden(chat, self._controls, self._markup)))
         self.stops.update(self._controls.ids[stop] for stop in self._turns.stops)
         self._turns.stops.clear()
         if not self._rules.has_template:
             self.notes[PLAIN_CHATS] += 1
         return replace(first, later=later)
-
-    def _joined(self, chat: Chat) -> Draft:
-        self.stops.add(self._rules.end)
-        return replace(self._revealed(joined(chat, self._end_token, everything=self._everything)), framed=True)
 
     def _revealed(self, text: Text) -> Draft:
         """Stand-ins and disguises differ in length from what they replace, so each stretch is revealed apart."""
@@ -184,7 +193,7 @@ class Encoder:
         tokenize = self._controls.tokenize
         documents = iter(tokenize.ids([draft.text for draft in drafts if draft.kind == Kind.DOCUMENT]))
         texts = [each.text for draft in drafts if draft.kind == Kind.CHAT for each in (draft, *draft.later)]
-        chats = chain.from_iterable(map(tokenize.tokens, _in_batches(texts)))
+        chats = tokens_of(tokenize, texts)
         return [
             _end_to_end([self._chat(each, next(chats)) for each in (draft, *draft.later)])
             if draft.kind == Kind.CHAT
@@ -268,17 +277,6 @@ class Encoder:
 
     def _is_typed(self, number: np.uint32, control: int | None) -> bool:
         return number == control and self._controls.is_control(int(number))
-
-
-def _in_batches(texts: list[str]) -> Iterator[list[str]]:
-    """A chat's sequences repeat its history, so they may be far longer than the records that they come from."""
-    start = size = 0
-    for end, text in enumerate(texts, 1):
-        size += len(text)
-        if size >= _CHARACTERS_AT_ONCE or end == len(texts):
-            yield texts[start:end]
-            start = end
-            size = 0
 
 
 def _end_to_end(sequences: list[Example | Dropped]) -> Example | Dropped:

@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from functools import cached_property
 
+from padless.encoding.controls import SECRET
 from padless.encoding.marks import Renderings
 from padless.encoding.messages import Message, with_reasoning
 from padless.encoding.reasoning import tags_of
@@ -21,42 +22,43 @@ class Markup:
     @cached_property
     def answer_tokens(self) -> frozenset[str]:
         """The control tokens for reasoning and tool calls, which a model writes inside an answer."""
-        written = self._after(0, [QUESTION, with_reasoning(CALL, "T")])
+        written = self.after(0, [QUESTION, with_reasoning(CALL, "T")])
         tokens = set(self.controls.findall(written)) - self._frame
         if self.writes_calls:
-            tokens.discard(self.ended(self._after(1, [QUESTION, CALL], "call0"), is_call=True)[1])
+            tokens.discard(self.ended(self.after(1, [QUESTION, CALL], "call0"), is_call=True)[1])
         return frozenset(tokens.union(self.controls.findall(self.tags.opening + self.tags.closing)))
 
     @cached_property
     def writes_calls(self) -> bool:
-        return bool(self._after(1, [QUESTION, CALL], "call0"))
+        return bool(self.after(1, [QUESTION, CALL], "call0"))
 
     @cached_property
     def history_stop(self) -> str | None:
         """The token that closes an answer when more turns follow."""
-        return self._stop_among(self.controls.findall(self._after(1, SAMPLE.messages)))
+        return self._stop_among(self.controls.findall(self.after(1, SAMPLE.messages)))
 
     @cached_property
     def stop(self) -> str | None:
         """The token that closes a chat's last answer. None if the template leaves that turn open."""
-        following = self.controls.findall(self._after(3, SAMPLE.messages))
+        following = self.controls.findall(self.after(3, SAMPLE.messages))
         return self.history_stop if self.history_stop in following else self._stop_among(following)
 
-    def wrote(self, text: str) -> bool:
-        """Whether a template wrote this text: it opens as a chat does, and has a control token further on."""
-        opening = self.controls.match(text) or self._opening.match(text)
-        if not opening:
-            return False
-        # Corpora such as WikiText write <unk> for rare words. In some vocabularies one token is that and BOS or EOS.
-        is_rare_word = opening[0] == self.template.unk and opening[0] not in (self.template.bos, self.template.eos)
-        return not is_rare_word and bool(self.controls.search(text, opening.end()))
+    @cached_property
+    def writes_text_with_calls(self) -> bool:
+        return self._writes(CALL | {"content": SECRET})
 
     @cached_property
-    def _opening(self) -> re.Pattern[str]:
-        """How a chat begins after BOS, if that is markup: `[INST]`, say, which need not be a control token."""
-        words = self.template.samples.removeprefix(self.template.bos).split(maxsplit=1)
-        is_markup = bool(words) and words[0].startswith(("[", "<"))
-        return re.compile(r"\s?" + re.escape(words[0][:6]) if is_markup else "(?!)")
+    def has_place_for_reasoning(self) -> bool:
+        """Whether it has reasoning tags, or writes a message's reasoning field in an answer or before a call."""
+        has_tags = self.tags.closing.strip() in self.template.text
+        return has_tags or any(self._writes(with_reasoning(message, SECRET)) for message in (ANSWER, CALL))
+
+    @cached_property
+    def prompt_end(self) -> str:
+        """What follows a last question: the end of its turn, and the generation prompt."""
+        with suppress(RecordError):
+            return self.template.render(Chat([QUESTION | {"content": SECRET}]), prompt=True).rpartition(SECRET)[2]
+        return ""
 
     def ended(self, written: str, *, is_call: bool) -> tuple[str, str]:
         """A last answer's rendering up to the end of its stop token, and that token."""
@@ -79,7 +81,7 @@ class Markup:
 
     def _next_opener(self, messages: list[Message], mark: str) -> tuple[str, str]:
         """What follows an open turn, up to the token that opens the next, and that token. EOS if there is none."""
-        following = self._after(1, messages, mark).removeprefix(self._after(1, messages[:2], mark))
+        following = self.after(1, messages, mark).removeprefix(self.after(1, messages[:2], mark))
         opener = self.controls.search(following)
         if opener:
             return following[: opener.end()], opener[0]
@@ -93,10 +95,23 @@ class Markup:
     @cached_property
     def _frame(self) -> set[str]:
         """The control tokens that open and close plain turns."""
-        texts = [self._after(place, SAMPLE.messages) for place in range(len(SAMPLE.messages))]
+        texts = [self.after(place, SAMPLE.messages) for place in range(len(SAMPLE.messages))]
         return set(self.controls.findall("".join(texts)))
 
-    def _after(self, place: int, messages: list[Message], mark: str = "end") -> str:
+    def _writes(self, answer: Message) -> bool:
+        """Whether the `SECRET` in a last answer is rendered."""
+        with suppress(RecordError):
+            return SECRET in self.template.render(Chat([QUESTION, answer]))
+        return False
+
+    def before(self, chat: Chat) -> str:
+        """The text before the first message's content, or "" if the template refuses or omits it."""
+        with suppress(RecordError, KeyError):
+            layout = Renderings(self.template, self.tags, chat).whole_layout
+            return layout.text[: layout.offsets[0, "start"]]
+        return ""
+
+    def after(self, place: int, messages: list[Message], mark: str = "end") -> str:
         """The text from a message's mark to the next one's content, or "" if the template refuses or omits it."""
         with suppress(RecordError, KeyError):
             layout = Renderings(self.template, self.tags, Chat(messages)).whole_layout

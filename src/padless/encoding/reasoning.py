@@ -57,8 +57,9 @@ class ReasoningTags:
         return ("" if begun else self.opening) + reasoning + answer
 
 
+THINK = ReasoningTags("<think>\n", "\n</think>\n\n")
 _IN_USE = (
-    ReasoningTags("<think>\n", "\n</think>\n\n"),
+    THINK,
     ReasoningTags("<|channel>thought\n", "\n<channel|>"),
     ReasoningTags("[THINK]", "[/THINK]"),
 )
@@ -66,4 +67,4 @@ _IN_USE = (
 
 def tags_of(template: str) -> ReasoningTags:
     """Those that the template names, or else the usual ones. They matter only where it does not write them itself."""
-    return next((tags for tags in _IN_USE if tags.closing.strip() in template), _IN_USE[0])
+    return next((tags for tags in _IN_USE if tags.closing.strip() in template), THINK)

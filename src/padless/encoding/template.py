@@ -32,10 +32,9 @@ CALL: Message = {
 }
 RESULT: Message = {"role": "tool", "content": "R", "tool_call_id": "sample001"}
 SAMPLE = Chat([QUESTION, ANSWER, QUESTION, ANSWER])
-_TOOL_SAMPLE = Chat(
-    [{"role": "system", "content": "S"}, QUESTION, CALL, RESULT],
-    [{"type": "function", "function": {"name": "f", "description": "D", "parameters": {"type": "object"}}}],
-)
+SYSTEM: Message = {"role": "system", "content": "S"}
+TOOLS = [{"type": "function", "function": {"name": "f", "description": "D", "parameters": {"type": "object"}}}]
+_TOOL_SAMPLE = Chat([SYSTEM, QUESTION, CALL, RESULT], TOOLS)
 
 _MOST_LINES = 200_000  # On one sample. No template in TRL runs 1,000.
 _MOST_CHARACTERS = 1_000_000
@@ -78,7 +77,6 @@ class Template:
     def __init__(self, texts: dict[str, str], tokens: dict[str, Any], arguments: tuple[str, ...] | None) -> None:
         """`texts` holds a tokenizer's templates by name, and `tokens` its special tokens."""
         self.text = "\n".join(texts.values())
-        self.unk: str | None = tokens.get("unk_token")
         self.bos: str = tokens.get("bos_token", "")
         self.eos: Any = tokens.get("eos_token")
         self._texts = {name: _dated(text) for name, text in texts.items()}
