@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests import translators
-from tests.support import documents, jsonl, save_model
+from tests.support import chat, documents, jsonl, save_model
 
 PAIRS = "--source a.en --target a.de"
 
@@ -64,6 +64,20 @@ def test_a_rate_of_masks_for_records_that_have_their_own(refusal, bert):
     jsonl("masked.jsonl", [{"input_ids": [2, 4, 9, 3], "masked_lm_positions": [1], "masked_lm_ids": [8]}])
     training = f"train --model {bert} --task masked --data masked.jsonl --out run"
     assert "comes with its own masks" in refusal(f"{training} --mask-rate 0.4")
+
+
+@pytest.mark.parametrize(
+    ("flag", "untouched", "touched"),
+    [
+        ("--train-on last", {"text": "red"}, chat("ping", "pong")),
+        ("--plain-prompts", chat("ping", "pong"), {"prompt": "ping", "completion": "pong"}),
+    ],
+)
+def test_a_flag_for_chats_that_touches_no_record_is_named(prepare, caplog, flag, untouched, touched):
+    prepare(jsonl("some.jsonl", [untouched, touched]), *flag.split(), out="some")
+    assert "changes no record" not in caplog.text
+    prepare(jsonl("none.jsonl", [untouched]), *flag.split())
+    assert f"{flag.split()[0]} changes no record of none.jsonl" in caplog.text
 
 
 def test_dropout_for_a_model_that_has_none(refusal):

@@ -215,7 +215,8 @@ def _build(folder: Path, key: dict[str, Any], groups: list[Group], options: Data
                 masks=rules.masks,
             ).write(folder)
             store = Store(folder)
-        return store
+    unused.warn_of_chat_flags(options, store.ledger)
+    return store
 
 
 def _current(folder: Path, key: dict[str, Any]) -> Store | None:

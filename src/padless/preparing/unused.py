@@ -1,13 +1,14 @@
-"""Options that would do nothing, given the task, the model or a store. Each is refused by name."""
+"""Options that would do nothing, given the task, the model or a store. Each is refused or pointed out by name."""
 
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from padless.config.options import DataOptions, ReadOptions, SourceOptions
 from padless.config.tree import Section, leaves
-from padless.errors import UserError
+from padless.encoding.encoder import JOINED_PROMPTS, SEPARATED_PROMPTS
+from padless.errors import UserError, warn
 from padless.store.copies import store_folder
-from padless.store.manifest import read_manifest
+from padless.store.manifest import Ledger, read_manifest
 
 Unused = dict[str, str]  # From a flag to why it would do nothing.
 
@@ -68,6 +69,18 @@ def of_reading(options: DataOptions, cache: Path) -> Unused:
         if stored.get(name) != (list(value) if isinstance(value, tuple) else value):
             unused[leaf.flag] = f"{options.paths[0]} is a store, which was prepared without it"
     return unused
+
+
+def warn_of_chat_flags(options: DataOptions, ledger: Ledger) -> None:
+    """Name those that touched no record. They are not refused, as a run's other data may need them."""
+    unused: Unused = {}
+    if not ledger.chats or set(ledger.shapes) == {"input_ids"}:
+        unused |= among(options, ("--train-on", "--template-args"), "none is a chat")
+    has_empty_prompts = ledger.documents and any("/" in shape for shape in ledger.shapes)  # Each makes a document.
+    if ledger.notes.keys().isdisjoint((JOINED_PROMPTS, SEPARATED_PROMPTS)) and not has_empty_prompts:
+        unused |= among(options, ["--plain-prompts"], "none is a bare prompt with its answer")
+    for flag, reason in unused.items():
+        warn(f"{flag} changes no record of {next(iter(options.paths), 'the data')}: {reason}.")
 
 
 def check_one_tokenizer(sources: Sequence[SourceOptions], shared: DataOptions) -> None:
