@@ -99,13 +99,18 @@ def identity_of(name: str | Path) -> str:
     return f"{_SCHEMES.get(scheme, scheme)}://{path.strip('/')}"
 
 
-def identities_in(paths: Sequence[str]) -> set[str]:
-    """Of all the files that `paths` name. A path that cannot be listed is reported by whoever reads it."""
-    found: set[str] = set()
+def files_in(paths: Sequence[str]) -> list[Input]:
+    """All the files that `paths` name, data or not. A path that cannot be listed is reported by whoever reads it."""
+    found: list[Input] = []
     for path in _spelled_out(paths):
         with suppress(UserError):
-            found.update(file.identity for file in _listing(path, ()))
+            found += _listing(path, ())
     return found
+
+
+def identities_in(paths: Sequence[str]) -> set[str]:
+    """Of all the files that `paths` name."""
+    return {file.identity for file in files_in(paths)}
 
 
 def _data_files(paths: Sequence[str], use: Use) -> list[Input]:
