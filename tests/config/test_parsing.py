@@ -55,7 +55,7 @@ def test_flags_override_the_yaml_and_model_replaces_its_section():
         ("seed: 1.5\n", [], "run.yaml: seed is '1.5'"),
         ("out: again\n", [], "run.yaml:8: out is set twice"),
         ("\tseed: 1\n", [], "run.yaml:8: "),
-        ("format: 2\n", [], "Upgrade padless"),
+        ("format: 3\n", [], "Upgrade padless"),
     ],
 )
 def test_a_bad_option_is_named(more, flags, message):

@@ -11,6 +11,7 @@ import padless
 from tests import processes
 from tests.release.record import ids_of
 from tests.release.recorded import RELEASED
+from tests.runs import column
 from tests.support import load, read_jsonl
 
 pytestmark = pytest.mark.usefixtures("released")
@@ -74,13 +75,14 @@ def test_a_run_whose_store_is_gone_goes_on_where_its_records_encode_as_they_did(
 
 
 @pytest.mark.parametrize("name", ["reasoning", "documents"])
-def test_a_run_whose_store_is_gone_is_told_how_to_fork_where_they_do_not(cli, name):
+def test_a_run_whose_store_is_gone_is_told_how_to_fork_where_they_do_not(cli, caplog, name):
     """The first has turns that are now trained apart, and the second held out examples whose copies it trained."""
     shutil.rmtree("cache")
     message, checkpoint = cli.fails(*command(name)), f"runs/{name}/checkpoints/step-3"
     assert "now encode otherwise" in message
     assert f"--from-checkpoint {checkpoint}" in message
     cli(*command(name)[:-1], "fork", "--from-checkpoint", checkpoint)
+    assert "the fork reads its data from its start" in caplog.text
     assert [line["step"] for line in read_jsonl("fork/metrics.jsonl")] == [4, 5, 6]
 
 
@@ -99,13 +101,21 @@ def test_a_run_whose_files_were_touched_goes_on_from_the_store_that_the_message_
     check_ending("reasoning")
 
 
-def test_a_checkpoint_is_exported_and_forked(cli):
+def test_a_checkpoint_is_exported(cli):
     cli("export", "runs/documents/checkpoints/step-3", "--out", "exported")
     assert load("exported").config.hidden_size == 16
-    cli(*command("chats")[:-1], "fork", "--from-checkpoint", "runs/chats/checkpoints/step-3")
-    assert [line["loss"] for line in read_jsonl("fork/metrics.jsonl")] == pytest.approx(
-        RUNS["chats"]["losses"][3:], rel=1e-5
-    )
+
+
+@pytest.mark.parametrize("name", ["documents", "reasoning", "mixture", "translation", "stream"])
+def test_a_fork_on_unchanged_data_goes_on_as_its_parent_did(cli, name):
+    cli(*command(name)[:-1], "fork", "--from-checkpoint", f"runs/{name}/checkpoints/step-3")
+    assert column("loss", "fork") == pytest.approx(RUNS[name]["losses"][3:], rel=1e-5)
+
+
+def test_a_fork_whose_parents_store_is_gone_has_the_vocabulary_of_its_checkpoint(cli):
+    shutil.rmtree("cache")
+    cli(*command("translation")[:-1], "fork", "--from-checkpoint", "runs/translation/checkpoints/step-3")
+    assert column("loss", "fork") == pytest.approx(RUNS["translation"]["losses"][3:], rel=1e-5)
 
 
 def test_a_finished_run_stays_finished_and_is_reported(cli):

@@ -35,6 +35,7 @@ class Recipe:
     z_loss: float = 0.0
     smoothing: float = 0.0
     pairs: bool = False
+    balance: float | None = None  # The coefficient of a balance loss, in place of the config's.
     adapter: Adapter | None = None
     maybe_blank: tuple[int, ...] = ()  # Rows that the adapter also trains, from a new start, if they are blank.
     is_fork: bool = False
@@ -80,6 +81,7 @@ def build(
                 task=source.task,
                 require_packed=machine.require_packed,
                 compile=bool(training and training.compile),
+                balance=recipe.balance,
             )
             model.to(devices.HOST if shards > 1 else device)
         attention = model.config.get_text_config()._attn_implementation
@@ -92,6 +94,8 @@ def build(
     if compiled:
         compile_layers(model)
     network = NETWORKS[source.task](model, rule, precision, recipe.z_loss, recipe.smoothing)
+    if recipe.balance is not None:
+        network.balance = recipe.balance
     if shards > 1:
         parallel = sharded(network, models.pop().state_dict() if models else {}, ranks, shards, device)
     else:

@@ -4,9 +4,10 @@ import shutil
 from dataclasses import dataclass, replace
 from typing import Any
 
+from padless.api.forks import parent_of, supply_fork, with_parents_vocabulary
 from padless.api.settling import check_training, with_model_defaults
 from padless.api.sources import find_model
-from padless.api.stores import Stores, with_pinned_vocabulary
+from padless.api.stores import Stores, fork_advice, with_pinned_vocabulary
 from padless.api.supplies import Stored, Streamed, supply
 from padless.config import defaults
 from padless.config.commands import TrainConfig
@@ -14,6 +15,7 @@ from padless.config.options import MOST_EPOCHS, PlanOptions
 from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError, warn
 from padless.files.paths import cache_folder
+from padless.models.experts import balance_coefficient
 from padless.models.layers import positions_of
 from padless.models.source import Source
 from padless.models.weights import empty_model
@@ -24,7 +26,7 @@ from padless.training import checkpoints
 from padless.training.definition import Definition, check_same, fork_offset, inherit, left_to_fit, options_of
 from padless.training.folder import RunFolder
 from padless.training.ranks import Ranks
-from padless.training.resuming import Start, earlier_run, newest_whole, why_not_so_long
+from padless.training.resuming import Earlier, Start, earlier_run, newest_whole, why_not_so_long
 
 
 @dataclass(frozen=True)
@@ -43,19 +45,23 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
     cache = cache_folder(config.machine.cache_dir)
     earlier = earlier_run(run, ranks)
     config = replace(config, from_checkpoint=config.from_checkpoint and config.from_checkpoint.rstrip("/"))
-    start = inherited_plan = None
+    start = parent = None
     if earlier:
         config = inherit(config, earlier.definition, fork=False)
     elif config.from_checkpoint:
         start = Start(*checkpoints.read_named(config.from_checkpoint, cache, ranks), is_own=False)
-        inherited_plan = inherit(config, start.about.definition, fork=True).plan
+        parent = parent_of(start, inherit(config, start.about.definition, fork=True), cache, ranks)
         config = inherit(config, start.about.definition, fork=True, but=start.about.definition.fitted)
     fitted = left_to_fit(config)
 
     if not earlier:
-        check_training(config, cache)
+        check_training(config, cache, parent.definition if parent else None)
     datas = config.sources or [config.data]
-    model = with_pinned_vocabulary(config, run.folder, earlier.stores) if earlier else config.model
+    model = config.model
+    if earlier:
+        model = with_pinned_vocabulary(config, run.folder, earlier.stores)
+    elif parent:
+        model = with_parents_vocabulary(config, parent)
     source, tokenizer = find_model(model, config.task, cache, config.data, datas, training_use(config))
     if not earlier:
         config = with_model_defaults(config, source)
@@ -63,24 +69,20 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
         raise UserError(
             f"{config.model.name} starts from random weights, which LoRA would freeze. Leave out --lora-rank."
         )
-    positions = positions_of(empty_model(source))
-    stores = Stores(config, tokenizer, run.folder, earlier.stores if earlier else {})
-    newest = f"{run.folder}/{checkpoints.name_of(earlier.saved[-1])}" if earlier and earlier.saved else None
-    try:
+    empty = empty_model(source)
+    positions, balance = positions_of(empty), balance_coefficient(empty)
+    if earlier:
+        stores, data = _supply_resumed(config, run, earlier, tokenizer, positions)
+    elif parent:
+        stores, data = supply_fork(config, parent, tokenizer, run.folder, positions)
+        if _keeps_its_parents_plan(parent.definition, parent.inherited.plan, data):
+            data = supply(replace(config, plan=parent.inherited.plan), stores, positions)
+    else:
+        stores = Stores(config, tokenizer, run.folder, {})
         data = supply(config, stores, positions)
-    except UserError as error:
-        if not stores.lost:
-            raise
-        raise UserError(f"{stores.explain_loss(newest)}\n{error}") from None
-    if start and inherited_plan and _keeps_its_parents_plan(start.about.definition, inherited_plan, data):
-        data = supply(replace(config, plan=inherited_plan), stores, positions)
     inputs = _inputs(source, tokenizer, data)
-    if (
-        earlier
-        and stores.lost
-        and any(earlier.definition.inputs[part] != inputs[part] for part in ("data", "held-out data"))
-    ):
-        raise UserError(stores.explain_loss(newest))
+    if earlier:
+        _check_found_again(run, earlier, stores, inputs)
     if any(theirs != inputs for theirs in ranks.each(lambda: inputs)):
         raise UserError("The ranks read different data or models. Give every machine the same files, or URLs.")
     model = replace(config.model, revision=source.revision, from_scratch=source.options.from_scratch)
@@ -96,11 +98,11 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
     if earlier:
         first_step, offset = earlier.definition.first_step, earlier.definition.offset
         fitted = earlier.definition.fitted_after(options_of(config))
-    if start:
-        parent, first_step = start.about.definition, start.about.progress.step
-        offset += fork_offset(
-            parent, first_step, str(config.from_checkpoint), parent.changes(options_of(config), inputs)
-        )
+        balance = earlier.definition.balance
+    if parent:
+        first_step, balance = parent.start.about.progress.step, parent.definition.balance
+        changes = parent.definition.changes(options_of(config), inputs)
+        offset += fork_offset(parent.definition, first_step, str(config.from_checkpoint), changes)
     steps = last_step(data, offset)
     if steps <= first_step and not earlier:
         raise UserError(
@@ -123,13 +125,16 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
         optimizer = replace(optimizer, decay_steps=min(optimizer.decay_steps, steps - first_step))  # No sudden drop.
     held_out = defaults.held_out(config.eval, config.task, optimizer.schedule, steps, is_there=bool(data.held_out))
     config = replace(config, optimizer=optimizer, eval=held_out)
-    definition = Definition(options_of(config), inputs, steps, first_step, offset, fitted)
+    definition = Definition(options_of(config), inputs, steps, first_step, offset, fitted, balance)
 
     if earlier:
-        check_same(str(run.folder), earlier.definition, definition, newest, why_not_so_long(steps, earlier, optimizer))
+        obstacle = why_not_so_long(steps, earlier, optimizer)
+        check_same(str(run.folder), earlier.definition, definition, _newest(run, earlier), obstacle)
         if earlier.is_finished and steps == earlier.definition.steps:
             return None
         start = earlier.start or newest_whole(run.folder, earlier.saved, ranks)
+    if balance != balance_coefficient(empty):
+        warn("the run goes on as it began, without the balance loss that its config asks for. A new run has that loss.")
     if (warmup := optimizer.warmup_steps or 0) > steps:
         warn(
             f"warm-up outlasts the run: {warmup:,} steps of {steps:,}, so the rate only reaches "
@@ -140,6 +145,35 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
     if held_out.command and not shutil.which(program := held_out.words[0]):
         warn(f"--score-command: {program} is no program here, so the first score will stop the run.")
     return Outline(config, source, tokenizer, data, stores, definition, start)
+
+
+def _newest(run: RunFolder, earlier: Earlier) -> str | None:
+    return f"{run.folder}/{checkpoints.name_of(earlier.saved[-1])}" if earlier.saved else None
+
+
+def _supply_resumed(
+    config: TrainConfig, run: RunFolder, earlier: Earlier, tokenizer: Tokenizer, positions: int | None
+) -> tuple[Stores, Stored | Streamed]:
+    stores = Stores(config, tokenizer, run.folder, earlier.stores, earlier.definition.stream_fingerprint)
+    try:
+        return stores, supply(config, stores, positions)
+    except UserError as error:
+        if not stores.lost:
+            raise
+        raise UserError(f"{stores.explain_loss(_newest(run, earlier))}\n{error}") from None
+
+
+def _check_found_again(run: RunFolder, earlier: Earlier, stores: Stores, inputs: dict[str, Any]) -> None:
+    """Refuse, by its cause, a change of data that a later padless may have made, and not the user."""
+    before, newest = earlier.definition, _newest(run, earlier)
+    if stores.lost and any(before.inputs[part] != inputs[part] for part in ("data", "held-out data")):
+        raise UserError(stores.explain_loss(newest))
+    is_old_stream = before.stream_fingerprint and run.earlier.get("padless_run") == 1
+    if is_old_stream and stores.config.plan.stream and before.stream_fingerprint != inputs["data"][0]:
+        raise UserError(
+            f"{run.folder}: its stream began with other files: they have changed, or the padless that began it also "
+            f"read some that are now left out. Name each file that it read, in order, or {fork_advice(newest)}"
+        )
 
 
 def _keeps_its_parents_plan(parent: Definition, inherited: PlanOptions, data: Stored | Streamed) -> bool:

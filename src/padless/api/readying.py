@@ -84,7 +84,9 @@ def _recipe(ours: Outline, empty: Any, ranks: Ranks, precision: str | None) -> R
     """A run that goes on from a checkpoint trains the layers and rows that it trained."""
     config, pairs, saved = ours.config, ours.config.masking.next_sentence, ours.source.adapter
     shards = shard_count(config.machine, ranks.size)
-    recipe = Recipe(shards, config.seed, config.dropout, config.z_loss, config.label_smoothing, pairs)
+    recipe = Recipe(
+        shards, config.seed, config.dropout, config.z_loss, config.label_smoothing, pairs, ours.definition.balance
+    )
     if not config.lora.rank:
         return recipe
     if config.lora.frozen == "4bit":

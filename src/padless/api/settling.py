@@ -14,10 +14,11 @@ from padless.models.weights import has_dropout
 from padless.preparing import unused
 from padless.reports.ledger import draws_masks
 from padless.store.manifest import Ledger
+from padless.training.definition import Definition, options_of
 
 
-def check_training(config: TrainConfig, cache: Path) -> None:
-    """Refuse the flags that a new run would ignore. A fork is not blamed for those that it inherits."""
+def check_training(config: TrainConfig, cache: Path, parent: Definition | None = None) -> None:
+    """Refuse the flags that a new run would ignore. A fork is not blamed for those that are as in its parent."""
     given = config.given if config.from_checkpoint else None
     found = unused.of_other_tasks(config, config.task) | _of_model(config.model, config.data, config.task, cache)
     if not config.eval.paths:  # Those files are read by the same options.
@@ -26,6 +27,9 @@ def check_training(config: TrainConfig, cache: Path) -> None:
         found |= unused.among(config.plan, ["--buffer-mb"], "it belongs to --stream")
     if not config.sources:
         found |= unused.among(config.plan, ["--shares-of"], "it belongs to --sources")
+    if parent:
+        options = options_of(config)
+        found = {flag: reason for flag, reason in found.items() if not parent.agrees_on(options, [flag])}
     unused.refuse(found, given)
     unused.check_one_tokenizer(config.sources or (), config.data)
     for source in config.sources or ():

@@ -29,6 +29,9 @@ class Stores:
     tokenizer: Tokenizer
     folder: Folder | None
     pinned: dict[str, Any]
+    fingerprint: str | None = None  # Of the files that a stream began with.
+    keeps_files: bool = True  # False in a fork with other held-out files, which its parent may have trained on.
+    parent: Folder | None = None  # The run whose pins a fork has taken, which holds their copies.
     opened: dict[str, Store] = field(default_factory=dict)
     lost: dict[str, str] = field(default_factory=dict)  # The folders of pinned stores that no encoder can make again.
 
@@ -38,9 +41,10 @@ class Stores:
 
     def open(self, role: str, options: DataOptions) -> Store:
         found, cache = self.pinned.get(role), cache_folder(self.config.machine.cache_dir)
-        pin = found and Pinned(
-            found["key"], found["sources"], partial(_reopen, self.folder, Path(found["folder"]), role)
-        )
+        pin = None
+        if found:
+            reopen = partial(_reopen, self.parent or self.folder, Path(found["folder"]), role)
+            pin = Pinned(found["key"], found["sources"], reopen, self.keeps_files)
         if pin and pin.is_outdated:
             self.lost[role] = self.pinned[role]["folder"]
         use = self.training if role.startswith("training") else replace(SCORING, own=self.training.own)
@@ -53,11 +57,10 @@ class Stores:
     def explain_loss(self, checkpoint: str | None) -> str:
         """What to tell a run whose data has changed while a store of it is `lost`."""
         store = next(iter(self.lost.values()))
-        fork = f"fork the run: give another --out and --from-checkpoint {shlex.quote(checkpoint or '')}"
         return (
             f"{self.folder}: began with the store {store}, which an earlier padless made. That store is gone, or its "
             "files have been touched since, and their records now encode otherwise. Give --data that store, or "
-            f"{fork if checkpoint else 'start anew with another --out'}"
+            f"{fork_advice(checkpoint)}"
         )
 
     def pins(self) -> dict[str, Any]:
@@ -70,15 +73,30 @@ class Stores:
     def upload(self) -> None:
         """Those that the run made for itself, so that a machine with an empty disk need not make them again."""
         assert self.folder
+        homes = [cache_folder(self.config.machine.cache_dir) / STORES]
+        if self.parent:
+            homes.append(self.parent.local / STORES)
         for role, store in self.opened.items() if self.folder.is_remote else ():
-            if store.folder.is_relative_to(cache_folder(self.config.machine.cache_dir) / STORES):
+            if any(store.folder.is_relative_to(home) for home in homes):
                 upload(store, self.folder, f"{STORES}/{role}/")
 
 
-def with_pinned_vocabulary(config: TrainConfig, folder: Folder, pinned: dict[str, Any]) -> ModelOptions:
-    """The model's options. A run that learnt its vocabulary takes it from its stores, and does not learn it again."""
+def fork_advice(checkpoint: str | None) -> str:
+    """Return the remedy for a run that cannot go on from its newest `checkpoint`, if it has one."""
+    if not checkpoint:
+        return "start anew with another --out"
+    return f"fork the run: give another --out and --from-checkpoint {shlex.quote(checkpoint)}"
+
+
+def learns_vocabulary(config: TrainConfig) -> bool:
+    """Whether it trains a new translation model that is given no vocabulary."""
     is_given = config.model.tokenizer or config.data.vocabs or not is_preset(config.model.name)
-    if config.task == "translation" and not is_given:
+    return config.task == "translation" and not is_given
+
+
+def with_pinned_vocabulary(config: TrainConfig, folder: Folder | None, pinned: dict[str, Any]) -> ModelOptions:
+    """The model's options. A run that learnt its vocabulary takes it from its stores, and does not learn it again."""
+    if learns_vocabulary(config):
         for role, pin in pinned.items():
             store = _reopen(folder, Path(pin["folder"]), role)
             if store is not None:

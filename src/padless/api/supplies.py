@@ -21,6 +21,7 @@ from padless.encoding.tokenizer import Tokenizer
 from padless.errors import UserError, naming, warn
 from padless.files.paths import cache_folder
 from padless.loading.feed import Feed
+from padless.loading.listings import as_begun
 from padless.loading.states import EncodedOtherwise
 from padless.loading.steps import Step
 from padless.loading.stream import BUFFER_MB, Stream, StreamFeed
@@ -127,9 +128,12 @@ class Streamed:
         ):
             if given:
                 raise UserError(f"{flag} needs a store, and --stream makes none. Leave one of them out.")
+        use = stores.training
+        if stores.fingerprint and stores.keeps_files:
+            use = as_begun(config.data, use, stores.fingerprint)
         settings = {name: value for name, value in as_keywords(config.data).items() if name != "chat_template"}
         settings |= as_keywords(config.masking)
-        settings |= {"max_length": config.plan.max_length, "positions": positions, "use": stores.training}
+        settings |= {"max_length": config.plan.max_length, "positions": positions, "use": use}
         made = partial(Stream, settings.pop("data"), tokenizer=stores.tokenizer, **settings)
         first = made()
         sample, self.stop_ids = first.sample()
@@ -155,7 +159,7 @@ class Streamed:
             seed=config.seed,
             shuffle=config.plan.shuffle,
             buffer_mb=config.plan.buffer_mb or BUFFER_MB,
-            use=replace(stores.training, is_quiet=True),
+            use=replace(use, is_quiet=True),
         )
         self._out, self._parent = config.out, config.from_checkpoint
         self.digest = [self.stream.identity["data"], self.stream.identity["encoding"]]

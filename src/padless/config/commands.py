@@ -30,7 +30,7 @@ from padless.config.options import (
 from padless.config.tree import Section, option
 from padless.errors import UserError
 
-CONFIG_FORMAT = 1
+CONFIG_FORMAT = 2
 
 _TASK = "what the model learns: the next token, masked ones, or a source's translation"
 

@@ -16,6 +16,7 @@ from padless.config.commands import CONFIG_FORMAT, TrainConfig
 from padless.config.defaults import OWNERS
 from padless.config.options import SourceOptions
 from padless.config.tree import Config, Leaf, as_keywords, leaves, nearest
+from padless.config.upgrades import from_format_1
 from padless.config.yaml_text import load_document
 from padless.errors import UserError, naming
 from padless.files.paths import read_text
@@ -149,7 +150,8 @@ def _read(file: Path, known: Mapping[tuple[str, ...], Leaf]) -> dict[tuple[str, 
     document = _document(file)
     if not isinstance(document, dict):
         raise UserError(f"{file}: this is not a run's YAML, with lines such as `out: run`. Data goes after --data.")
-    if (version := document.pop("format", str(CONFIG_FORMAT))) != str(CONFIG_FORMAT):
+    version = document.pop("format", str(CONFIG_FORMAT))
+    if version not in ("1", str(CONFIG_FORMAT)):
         raise UserError(f"{file}: has format {version}, and this padless reads {CONFIG_FORMAT}. Upgrade padless.")
 
     values: dict[tuple[str, ...], Any] = {}
@@ -163,7 +165,8 @@ def _read(file: Path, known: Mapping[tuple[str, ...], Leaf]) -> dict[tuple[str, 
             near = nearest(path[-1], known.values())
             hint = f" Did you mean {'.'.join(near.path)}?" if near else ""
             raise UserError(f"{file}: {'.'.join(path)} is not an option.{hint} (a.b is written as b, indented under a)")
-    return {path: value for path, value in values.items() if value is not None}
+    values = {path: value for path, value in values.items() if value is not None}
+    return from_format_1(values) if version == "1" else values
 
 
 def _prepared(leaf: Leaf, value: Any) -> Any:

@@ -24,6 +24,7 @@ from padless.files.inputs import TRAINING, Input, Use, from_python
 from padless.files.paths import cache_folder
 from padless.loading.batch import MicroBatch, collate
 from padless.loading.feed import Feed
+from padless.loading.listings import as_begun, fingerprint
 from padless.loading.loader import PathLike, place_among_ranks
 from padless.loading.shares import Share, shares
 from padless.loading.states import check_encoding, check_format, check_identity, check_keys, encoded_counts
@@ -114,6 +115,7 @@ class Stream(IterableDataset[Any]):
         if min(seed, micro_tokens or 0) < 0:
             raise UserError(f"seed is {seed} and micro_tokens {micro_tokens}. Give no negative number.")
         self.layout, self.device = Layout(micro_tokens or max_length, in_order=not shuffle), torch.device(device)
+        self._use = use
         self._source: Records | list[Input] = data if callable(data) else raw_inputs(config.data, use)
         rules, self._seed = tokenizer.rules(config.data.document_end), seed if shuffle else None
         self._objective = objective_for(tokenizer.task, max_length, rules.start, rules.end, rules.masks, masking, seed)
@@ -123,7 +125,7 @@ class Stream(IterableDataset[Any]):
         if unstamped := next((file for file in files if file.stamp is None), None):
             raise UserError(f"{unstamped.name}: cannot be read twice, as readers and resuming need. Save it as a file.")
         self.identity: dict[str, Any] = {
-            "data": _fingerprint(files),
+            "data": fingerprint(files),
             "encoding": digest([tokenizer.digests(config.data.document_end), settings_of(config.data)]),
             **{"max_length": max_length, "step_tokens": step_tokens, "buffer_mb": buffer_mb},
             **{"seed": self._seed, "world_size": self.world_size},
@@ -239,6 +241,10 @@ class Stream(IterableDataset[Any]):
         if state["format"] == 1:
             state = {**state, "rules": None, "max_chat_length": state.get("max_length")}
         check_keys(state, self.state_dict())
+        if state["data"] != self.identity["data"] and not callable(self._source):
+            use = as_begun(self._options, self._use, state["data"])
+            self._source = raw_inputs(self._options, replace(use, is_quiet=True))
+            self.identity["data"] = fingerprint(self._source)
         identity = dict(self.identity)
         if not self._has_limit:  # It goes on as it began.
             del identity["max_chat_length"]
@@ -295,16 +301,6 @@ def _gather(ours: Any) -> list[Any]:
         return [ours]
     dist.all_gather_object(everyone := [None] * dist.get_world_size(), ours)
     return everyone
-
-
-def _fingerprint(files: Sequence[Input]) -> str:
-    """Every file's size and the first bytes of some, which a copy on another machine has too."""
-    heads = []
-    for file in files[:: 1 + len(files) // 16]:
-        assert file.open
-        with file.open() as stream:
-            heads.append(stream.read(2**16).hex())
-    return digest([[file.size for file in files], heads])
 
 
 def _check_streamable(options: DataOptions) -> None:

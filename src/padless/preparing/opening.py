@@ -29,6 +29,7 @@ class Pinned:
     key: dict[str, Any]
     sources: list[str]
     open: Callable[[], Store | None]
+    keeps_files: bool = True  # Whether all its files are read again, even those that a new run would leave out.
 
     @property
     def is_outdated(self) -> bool:
@@ -47,7 +48,7 @@ def open_data(
         return _fitting(named, options, tokenizer)
     earlier = pinned.open() if pinned else None
     own = (*use.own, *(cache / name for name in (STORES, SHARDS, "remote")))
-    begun_with = frozenset(earlier.manifest.files if earlier else ())
+    begun_with = frozenset(earlier.manifest.files if pinned and pinned.keeps_files and earlier else ())
     try:
         inputs = raw_inputs(options, replace(use, own=own, begun_with=begun_with))
     except UserError as error:

@@ -46,16 +46,7 @@ _DESCRIBING = {"--model": {"--revision"}, "--data": {leaf.flag for leaf in leave
 _OF_THE_WEIGHTS: tuple[str, ...] = ("starting model", "vocabulary", "--from-scratch", "--optimizer", "--task")
 _OF_THE_WEIGHTS += ("--bias-correction", "--next-sentence", "--lora-rank", "--lora-alpha")
 _ANEW = " To go on from its weights alone, give --model its model, or the `padless export` of a checkpoint."
-_OF_THE_ORDER: tuple[str, ...] = (
-    "data",
-    "--seed",
-    "--max-length",
-    "--step-tokens",
-    "--shuffle",
-    "--shares-of",
-    "--buffer-mb",
-)
-_OF_THE_ORDER += ("--step-examples",)
+OF_THE_ORDER = ("--seed", "--max-length", "--step-tokens", "--step-examples", "--shuffle", "--shares-of", "--buffer-mb")
 _FITTED = ("--max-length", "--step-tokens", "--epochs")  # Their defaults follow from the data.
 
 
@@ -67,6 +58,17 @@ class Definition:
     first_step: int  # A fork begins after this step; any other run after 0.
     offset: int  # Step n trains on the plan's step n + offset.
     fitted: list[str]  # The flags that nobody gave, and whose values were made to suit this run's data.
+    balance: float  # The coefficient of a mixture of experts' balance loss.
+
+    @property
+    def stream_fingerprint(self) -> str | None:
+        """Of the files that it reads, if it is a stream."""
+        return self.inputs["data"][0] if self.options["--stream"] else None
+
+    def agrees_on(self, options: dict[str, Any], flags: Collection[str]) -> bool:
+        """Whether it has the value in `options` for each of these flags."""
+        before, now = redacted(self.options), redacted(options)
+        return all(before.get(flag, _REMEMBERED[flag].default) == now[flag] for flag in flags)
 
     def changes(self, options: dict[str, Any], inputs: dict[str, Any]) -> dict[str, str]:
         """Each in words, by its input or flag. An option that is newer than the run was at its default."""
@@ -87,10 +89,13 @@ def upgraded_definition(stored: dict[str, Any]) -> dict[str, Any]:
     """Return a definition of format 1 as one of format 2.
 
     That format does not say which flags were given. A step that other data might not fit into counts as fitted.
+    Its runs have no balance loss, and those of every task have a --length-factor.
     """
-    step_tokens = stored["options"]["--step-tokens"]
-    is_small = step_tokens and step_tokens < stored["options"]["--max-length"]
-    return stored | {"fitted": ["--step-tokens"] if is_small else []}
+    options = dict(stored["options"])
+    if options["--task"] != "translation":
+        options["--length-factor"] = None
+    is_small = options["--step-tokens"] and options["--step-tokens"] < options["--max-length"]
+    return stored | {"options": options, "fitted": ["--step-tokens"] if is_small else [], "balance": 0.0}
 
 
 def left_to_fit(config: TrainConfig) -> list[str]:
@@ -131,7 +136,7 @@ def fork_offset(parent: Definition, step: int, name: str, changes: dict[str, str
     """A fork goes on in its parent's order of the data or, where that has changed, from the start of the new one."""
     if fatal := [changes[part] for part in _OF_THE_WEIGHTS if part in changes]:
         raise UserError(f"{name}: its weights and optimizer state do not fit this run: {fatal[0]}. Undo that.{_ANEW}")
-    return -step if any(part in changes for part in _OF_THE_ORDER) else parent.offset
+    return -step if any(part in changes for part in ("data", *OF_THE_ORDER)) else parent.offset
 
 
 def check_same(out: str, earlier: Definition, ours: Definition, checkpoint: str | None, obstacle: str | None) -> None:

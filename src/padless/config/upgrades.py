@@ -1,0 +1,15 @@
+"""A config of an earlier format, as one of today's."""
+
+from typing import Any
+
+_LENGTH_FACTOR, _VOCAB_SIZE = ("search", "length_factor"), ("data", "vocab_size")
+
+
+def from_format_1(values: dict[tuple[str, ...], Any]) -> dict[tuple[str, ...], Any]:
+    """Return a file's values without those that padless wrote unasked and to no effect, which are now refused."""
+    unasked = []
+    if values.get(("task",)) in ("causal", "masked"):  # A run's YAML has it at its default of then.
+        unasked.append(_LENGTH_FACTOR)
+    if values.get(("data", "vocabs")):  # Sockeye's importer printed both.
+        unasked.append(_VOCAB_SIZE)
+    return {path: value for path, value in values.items() if path not in unasked}
