@@ -118,7 +118,7 @@ def test_the_stored_fields_keep_their_names(runs):
     summary = json.loads(Path("run/run.json").read_text())
     assert (checkpoint["format"], summary["padless_run"], summary["earlier_model"]) == (2, 2, None)
     assert " ".join(checkpoint) == "format definition machine progress metrics_bytes checksums stores lora checksum"
-    assert " ".join(checkpoint["definition"]) == "options inputs steps first_step offset fitted"
+    assert " ".join(checkpoint["definition"]) == "options inputs steps first_step offset fitted balance"
     assert checkpoint["stores"]["training"].keys() >= {"folder", "key", "sources"}
     assert (checkpoint["stores"], checkpoint["definition"]) == (summary["stores"], summary["definition"])
 
