@@ -1,6 +1,7 @@
 """`attach` honours a trainer's loss and log, or refuses it by name."""
 
 import copy
+import functools
 import importlib
 from pathlib import Path
 
@@ -57,7 +58,9 @@ def test_a_loss_of_the_users_own_is_refused_in_a_subclass_and_on_an_instance(lla
     subclassed = plain_trainer(llama, type("Mine", (transformers.Trainer,), {method: lambda *_: 0}))
     patched = plain_trainer(llama)
     setattr(patched, method, lambda *_: 0)
-    for trainer in (subclassed, patched):
+    disguised = functools.wraps(getattr(transformers.Trainer, method))(lambda *_: 0)
+    wrapping = plain_trainer(llama, type("Mine", (transformers.Trainer,), {method: disguised}))
+    for trainer in (subclassed, patched, wrapping):
         with pytest.raises(padless.UserError, match=f"has a `{method}` of its own"):
             padless.attach(trainer, None)
 

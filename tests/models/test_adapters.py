@@ -138,16 +138,38 @@ def test_an_adapter_that_cannot_be_trained_further_is_scored_and_merged(cli, lla
     assert differ(load("merged"), theirs) < 1e-5
 
 
-def test_an_adapter_beside_a_config_or_beside_its_base(cli, llama):
+def test_an_adapter_beside_a_config_or_beside_its_base(cli, llama, caplog):
     expected = loss_of(from_peft(llama, peft.LoraConfig(**LORA)))
     shutil.copy(llama / "config.json", "adapter")
     assert scored(cli, "adapter") == expected
     shutil.copytree(llama, "adapter", dirs_exist_ok=True)
     edit("adapter/adapter_config.json", base_model_name_or_path="/gone")
     assert scored(cli, "adapter") == expected
+    assert "base (/gone) was not found, so it is put on the weights beside it" in caplog.text
     cli(*training("adapter", "--lora-rank", 2))
     assert read_jsonl("run/metrics.jsonl")[0]["loss"] == expected
     assert differ(peft.PeftModel.from_pretrained(load(llama), "run/adapter"), load("run/model")) < 1e-5
+
+
+def test_an_adapter_beside_its_merge_is_applied_once(cli, tuned):
+    for name in ("model", "adapter"):
+        shutil.copytree(tuned / "run" / name, "both", dirs_exist_ok=True)
+    assert scored(cli, "both") == loss_of(load(tuned / "run/model"), transformers.AutoTokenizer.from_pretrained("both"))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("setting", "value"), [("lora_bias", True), ("layer_replication", [(0, 2), (1, 2)])])
+def test_an_adapter_that_cannot_be_merged_is_refused_before_the_first_step(cli, llama, setting, value):
+    from_peft(llama, peft.LoraConfig(**LORA, **{setting: value}))
+    assert f"adapter: has {setting}" in cli.fails(*training("adapter"))
+    assert not Path("run/metrics.jsonl").exists()
+    assert f"adapter: has {setting}" in cli.fails("export", "adapter", "--out", "merged")
+
+
+def test_an_adapters_bias_is_merged_where_its_base_has_one(cli):
+    theirs = from_peft(save_model("biased", attention_bias=True), peft.LoraConfig(**LORA, lora_bias=True))
+    cli(*training("adapter", "--lr", 0))
+    assert differ(load("run/model"), theirs) < 1e-5
 
 
 def test_an_adapter_on_the_hub(cli, llama, monkeypatch):

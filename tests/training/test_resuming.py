@@ -136,16 +136,28 @@ def cut(file):
     file.write_bytes(file.read_bytes()[:-5])
 
 
+def add_and_edit_files(model):
+    (model / "my.gguf").write_text("mine")
+    (model / "results.json").write_text('{"a": 1}\n{"a": 2}\n')
+    (model / "README.md").write_text("---\n")
+    settings = json.loads((model / "tokenizer_config.json").read_text())
+    (model / "tokenizer_config.json").write_text(json.dumps(settings | {"model_max_length": 7}))
+    (model / "generation_config.json").write_text((model / "generation_config.json").read_text().rstrip())
+
+
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
         ("model/model.safetensors", cut),
         ("model/config.json", cut),
+        ("model/config.json", Path.unlink),
+        ("model/chat_template.jinja", cut),
         ("model/tokenizer.json", Path.unlink),
         ("run.json", cut),
     ],
 )
 def test_a_finished_runs_damaged_file_is_written_again(cli, command, runs, caplog, name, damage):
+    add_and_edit_files(Path("short/model"))
     model = {file: file.read_bytes() for file in Path("short/model").iterdir()}
     damage(Path("short", name))
     cli(*command, "--out", "short")
@@ -154,10 +166,44 @@ def test_a_finished_runs_damaged_file_is_written_again(cli, command, runs, caplo
     assert json.loads(Path("short/run.json").read_text())["earlier_model"] is None
 
 
-@pytest.mark.parametrize("name", ["model/model.safetensors", "run.json"])
+def test_a_users_files_and_edits_are_no_damage_and_outlive_the_repair_of_an_adapter(cli, command, caplog):
+    command += ["--steps", 1, "--lora-rank", 2, "--model-config", "rms_norm_eps=1e-5"]
+    cli(*command)
+    add_and_edit_files(Path("run/model"))
+    add_and_edit_files(Path("run/adapter"))
+    flip(Path("run/model/model.safetensors"))
+    before = {file: file.read_bytes() for name in ("model", "adapter") for file in Path("run", name).iterdir()}
+    assert "already finished" in cli(*command)
+    Path("run/adapter/adapter_model.safetensors").unlink()
+    cut(Path("run/adapter/adapter_config.json"))
+    cli(*command)
+    assert "run/adapter/adapter_config.json: is missing or damaged" in caplog.text
+    assert {file: file.read_bytes() for file in before} == before
+    assert "already finished" in cli(*command)
+
+    shutil.rmtree("run/model")
+    shutil.rmtree("run/checkpoints")
+    assert "move run/adapter away" in cli.fails(*command)
+
+
+def test_an_extension_keeps_a_users_files_and_none_of_the_earlier_weights(cli, command, runs, caplog):
+    model = load("short/model")
+    Path("short/model/model.safetensors").unlink()
+    model.save_pretrained("short/model", max_shard_size="20KB")
+    add_and_edit_files(Path("short/model"))
+    assert "already finished" in cli(*command, "--out", "short")
+    cli(*command, "--out", "short", "--steps", 6)
+    extended, whole = ({file.name for file in Path(run, "model").iterdir()} for run in ("short", "whole"))
+    assert extended == whole | {"my.gguf", "results.json"}
+    assert weights("short/model") == weights("whole/model")
+    assert "weights of step 6" in Path("short/model/README.md").read_text()
+    assert "still holds your my.gguf, results.json" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["model/model.safetensors", "model/config.json", "run.json"])
 def test_without_a_checkpoint_it_is_named_and_nothing_is_overwritten(cli, command, runs, name):
     shutil.rmtree("short/checkpoints")
-    cut(Path("short", name))
+    Path("short", name).unlink() if name == "model/config.json" else cut(Path("short", name))
     before = weights("short/model")
     assert f"short/{name}: is missing or damaged, and the run has no checkpoint" in cli.fails(
         *command, "--out", "short"

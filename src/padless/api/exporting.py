@@ -13,7 +13,7 @@ from padless.config.commands import ExportConfig
 from padless.config.options import DataOptions, LoraOptions, ModelOptions
 from padless.errors import UserError, warn
 from padless.files import hub
-from padless.files.folders import Folder, open_folder
+from padless.files.folders import Folder, fetched, open_folder
 from padless.files.paths import cache_folder
 from padless.models.adapters import Adapter, adapt
 from padless.models.devices import HOST
@@ -65,9 +65,10 @@ def _merge_adapter(config: ExportConfig, out: Folder, cache: Path) -> None:
 
 def _task_of(options: ModelOptions, cache: Path) -> str:
     """The task that an adapter's base suits. Not every adapter names one."""
+    options = replace(options, name=fetched(options.name, cache))
     for task in ("translation", "masked"):
         with suppress(UserError):
-            return find_source(options, task, cache).task
+            return open_source(options, task).task
     return "causal"
 
 

@@ -29,7 +29,9 @@ def find_source(
     options = replace(options, name=fetched(options.name, cache), tokenizer=tokenizer, weights=weights)
     source = open_source(options, task)
     if source.adapter:
-        tables = table_names(empty_model(source))
+        empty = empty_model(source)
+        source.adapter.check_mergeable(empty)
+        tables = table_names(empty)
         return source.resized(source.adapter.vocab_size(tables, source.config.get_text_config().vocab_size))
     return source
 

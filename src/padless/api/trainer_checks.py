@@ -22,7 +22,9 @@ def check_objective(trainer: Any) -> None:
         module = getattr(getattr(trainer, method), "__module__", None) or ""
         if module.startswith("padless."):
             raise UserError(f"This {name} already has a loader attached. Make a new trainer for another.")
-        if method in vars(trainer) or module not in _PLAIN_MODULES:
+        # The class tells, since `functools.wraps` gives a method the module of the one that it overrides.
+        owner = next(kind for kind in type(trainer).__mro__ if method in vars(kind))
+        if method in vars(trainer) or not {module, owner.__module__}.issubset(_PLAIN_MODULES):
             raise UserError(
                 f"{name} has a `{method}` of its own, and padless would train on plain cross-entropy in its place. "
                 f"Train it without `attach`, {_OWN_LOOP}."

@@ -46,6 +46,15 @@ class SavedAdapter:
                     return shape[1]
         return max(stored, max(self.rows, default=0) + 1)
 
+    def check_mergeable(self, model: Any) -> None:
+        """Refuse what PEFT loads on this base, which may be empty, but cannot merge into it."""
+        remedy = "Use it with PEFT itself, or give --model its base."
+        if self.settings.get("layer_replication"):
+            raise UserError(f"{self.name}: has layer_replication, so it cannot be merged into its base. {remedy}")
+        for name, layer in model.named_modules():
+            if f"base_model.model.{name}.lora_B.bias" in self.shapes and getattr(layer, "bias", None) is None:
+                raise UserError(f"{self.name}: has lora_bias, and its base's {name} no bias to merge it into. {remedy}")
+
     def why_not_trainable(self) -> str | None:
         """What keeps it from being trained further and saved for the same base. None if nothing does."""
         if self.settings["peft_type"] != "LORA":

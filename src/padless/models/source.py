@@ -189,14 +189,27 @@ def _open_adapter(options: ModelOptions, task: str, folder: Path) -> Source:
 
 
 def _base_of(adapter: SavedAdapter, folder: Path) -> tuple[str, str | None]:
-    """The name and revision of an adapter's base. Weights beside it come first, as in transformers."""
+    """The name and revision of an adapter's base. Weights beside it come last, since they may be its own merge."""
+    name = str(adapter.settings.get("base_model_name_or_path") or "")
+    revision = adapter.settings.get("revision")
     is_local = Path(adapter.name).expanduser().exists()
-    if is_local and (folder / "config.json").is_file() and _weight_files(folder):
+    has_weights = is_local and (folder / "config.json").is_file() and _weight_files(folder)
+    if has_weights and not _can_be_found(name, revision):
+        warn(
+            f"{adapter.name}: the adapter's base ({name or 'unnamed'}) was not found, so it is put on the weights "
+            f"beside it. If those are its merge, it is applied twice: move {hub.ADAPTER_CONFIG} away."
+        )
         return str(folder), None
-    name = adapter.settings.get("base_model_name_or_path")
     if not name:
         raise UserError(f"{folder / hub.ADAPTER_CONFIG}: names no base. Set its base_model_name_or_path.")
-    return str(name), adapter.settings.get("revision")
+    return name, revision
+
+
+def _can_be_found(name: str, revision: str | None) -> bool:
+    try:
+        return bool(name) and (is_preset(name) or (hub.locate(name, revision) / "config.json").is_file())
+    except UserError:
+        return False
 
 
 def _weight_files(folder: Path) -> list[Path]:

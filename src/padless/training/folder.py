@@ -1,6 +1,7 @@
 """A run's folder: its resolved config, its metrics, its summary and its model. Rank 0 alone writes these."""
 
 import os
+import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,20 +20,10 @@ from padless.files.ranks import local_world_size
 from padless.files.strict_json import to_json
 from padless.redaction import redacted
 from padless.training import checkpoints
-from padless.training.layout import (
-    ADAPTER,
-    ADAPTER_MARK,
-    CONFIG,
-    METRICS,
-    MODEL,
-    MODEL_MARK,
-    RUN_FORMAT,
-    SUMMARY,
-    TRANSLATIONS,
-    read_summary,
-)
+from padless.training.layout import CONFIG, METRICS, MODEL, RUN_FORMAT, SUMMARY, TRANSLATIONS, read_summary
 from padless.training.loop import Evaluated, Progress, Stepped
 from padless.training.ranks import Team
+from padless.training.saved_models import mark_of, models_in, replace_files
 
 
 class RunFolder:
@@ -40,21 +31,21 @@ class RunFolder:
         self.folder, self.earlier, self.hosts = folder, earlier, max(1, team.size // local_world_size())
         self.metrics_bytes = 0
         self.earlier_model: int | None = earlier.get("earlier_model")  # The step of one that is yet to be replaced.
+        self._was_finished = False
         self._team, self.check_lease = team, check_lease
         self._summary: Callable[[], dict[str, Any]] = dict
         self._progress, self._unwritten = Progress(), b""
         self._writing, self._summarising = threading.Lock(), threading.Lock()  # Against the thread that saves.
-
-    def has_model(self) -> bool:
-        return self._team.first(lambda: MODEL_MARK in self.folder.names(MODEL))
 
     def begin(
         self, config: TrainConfig, summary: Callable[[], dict[str, Any]], progress: Progress, metrics_bytes: int
     ) -> None:
         """Make the folder that of a run at `progress`, whose metrics then had this size."""
         self.check_lease()
-        if not self.earlier_model and MODEL_MARK in self.folder.names(MODEL):
-            self.earlier_model = progress.step
+        models = models_in(self.folder)
+        if models and not self.earlier_model:
+            self.earlier_model = self.earlier["definition"]["steps"] if self.earlier else progress.step
+            self._was_finished = bool(self.earlier) and MODEL in models
         self._summary, self._progress = summary, progress
         self._write_summary()
         tree = {"format": CONFIG_FORMAT, **redacted(as_tree(config))}
@@ -102,14 +93,13 @@ class RunFolder:
 
     def write_model(self, name: str, save: Callable[[Path], None]) -> None:
         """`MODEL` comes last, and finishes the run. Each takes the place of an earlier one only once it is whole."""
-        mark = ADAPTER_MARK if name == ADAPTER else MODEL_MARK
         try:
             self.settle()
-            with self.folder.writing(name, last=mark) as path:
-                save(path)
-                # An upload replaces one file at a time, and the shards of two models must never load as one.
-                if self.folder.is_remote and any(path.glob("*.index.json")):
-                    self.folder.remove(name, first=mark)
+            if self.folder.names(name):
+                self._write_over(name, save)
+            else:
+                with self.folder.writing(name, last=mark_of(name)) as path:
+                    save(path)
             if name == MODEL and self.earlier_model:
                 self.earlier_model = None
                 self._write_summary()
@@ -117,6 +107,19 @@ class RunFolder:
             saved = checkpoints.steps_in(self.folder)
             start = f"from the checkpoint of step {saved[-1]}" if saved else "from the start, as it has no checkpoint"
             raise UserError(f"{described(error)} The run then goes on {start}.") from None
+
+    def _write_over(self, name: str, save: Callable[[Path], None]) -> None:
+        """A model of this very step is only repaired. Its weights are trusted if the summary said that it was done."""
+        is_repair = self.earlier_model == self._progress.step
+        new = self.folder.local / f".{name}.new"
+        try:
+            save(new)
+            replace_files(self.folder, name, new, keep_edits=is_repair, keep_weights=self._was_finished)
+        except OSError as error:
+            error.filename = str(self.folder.local / name)
+            raise
+        finally:
+            shutil.rmtree(new, ignore_errors=True)
 
     def _append(self, line: str) -> None:
         with self._writing:

@@ -25,7 +25,7 @@ class _Resumable:
     definition: Definition
     stores: dict[str, dict[str, Any]]
     evaluations: list[dict[str, Any]]
-    earlier_model: int | None  # While `MODEL` is still that of a shorter run: the step at which that one ended.
+    earlier_model: int | None  # While saved models await an extension or a repair: the step at which they ended.
 
 
 def read_summary(folder: Folder) -> dict[str, Any] | None:

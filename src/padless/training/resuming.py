@@ -15,7 +15,7 @@ from padless.training.definition import Definition
 from padless.training.folder import RunFolder
 from padless.training.layout import MODEL, SUMMARY
 from padless.training.ranks import Ranks
-from padless.training.saved_models import damaged_file
+from padless.training.saved_models import damaged_files, models_in
 
 
 @dataclass(frozen=True)
@@ -42,38 +42,38 @@ class Earlier:
 def earlier_run(run: RunFolder, ranks: Ranks) -> Earlier | None:
     """Return None if the folder has neither a model nor a checkpoint: such a run gives way to any command."""
     folder, summary = run.folder, run.earlier
-    has_model = run.has_model()
+    models = ranks.first(lambda: models_in(folder))
     saved = ranks.first(lambda: checkpoints.steps_in(folder))
-    if not has_model and not saved:
+    if not models and not saved:
         return None
     if not summary:
-        _check_repairable(folder, saved, f"{folder}/{SUMMARY}: is missing or damaged")
+        _check_repairable(folder, saved, models, f"{folder}/{SUMMARY}: is missing or damaged")
         start = newest_whole(folder, saved, ranks)
         return Earlier(start.about.definition, start.about.stores, saved, is_finished=False, start=start)
-    is_finished = has_model and not summary["earlier_model"]
-    if has_model and not is_finished and not saved:
-        raise _without_checkpoint(folder, f"{folder}/{MODEL}: is that of a shorter run")
-    damaged = ranks.first(lambda: _damaged_model_file(folder, saved)) if is_finished else None
+    is_finished = MODEL in models and not summary["earlier_model"]
+    if not is_finished and not saved:
+        raise _without_checkpoint(folder, models, f"{folder}: holds a model, but has not finished")
+    damaged = ranks.first(lambda: _damaged_model_files(folder, models)) if is_finished else []
     if damaged:
-        _check_repairable(folder, saved, f"{folder}/{damaged}: is missing or damaged")
+        _check_repairable(folder, saved, models, f"{folder}/{damaged[0]}: is missing or damaged")
     return Earlier(Definition(**summary["definition"]), summary["stores"], saved, is_finished and not damaged)
 
 
-def _damaged_model_file(folder: Folder, saved: list[int]) -> str | None:
-    expected = folder.names(f"{checkpoints.name_of(saved[-1])}/{checkpoints.ABOUT_MODEL}") if saved else []
-    return damaged_file(folder, expected)
+def _damaged_model_files(folder: Folder, models: list[str]) -> list[str]:
+    return [f"{model}/{name}" for model in models for name in damaged_files(folder, model)]
 
 
-def _check_repairable(folder: Folder, saved: list[int], fault: str) -> None:
+def _check_repairable(folder: Folder, saved: list[int], models: list[str], fault: str) -> None:
     if not saved:
-        raise _without_checkpoint(folder, fault)
+        raise _without_checkpoint(folder, models, fault)
     warn(f"{fault}. It is written again, from the newest checkpoint.")
 
 
-def _without_checkpoint(folder: Folder, fault: str) -> UserError:
+def _without_checkpoint(folder: Folder, models: list[str], fault: str) -> UserError:
+    paths = " and ".join(f"{folder}/{model}" for model in models)
     return UserError(
-        f"{fault}, and the run has no checkpoint to go on from. To train again, move {folder}/{MODEL} away, or choose "
-        "another --out."
+        f"{fault}, and the run has no checkpoint to go on from. To train again, move {paths} away, or choose another "
+        "--out."
     )
 
 
