@@ -10,6 +10,8 @@ from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preloaded"])
+# The server does not take over `sys.path`, and passes in silence over a module that it cannot find.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]))
 
 
 def free_port():
@@ -19,6 +21,7 @@ def free_port():
 
 
 def _rank(arguments, environment, folder, log, before):
+    assert "tests.preloaded" in sys.modules, "Each process would spend seconds on its imports."
     import torch
 
     from padless.cli import main
