@@ -9,6 +9,8 @@ import pytest
 from tests import processes
 from tests.simulated_cuda import building
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 
 

@@ -69,6 +69,7 @@ def train_and_fail_in_the_hosts_group(rank):
     sys.exit(0)
 
 
+@pytest.mark.slow
 def test_ranks_leave_the_hosts_process_group_and_allocator_alone(llama, monkeypatch):
     monkeypatch.setenv("MODEL", str(options(llama)["model"]))
     processes.run(ranks=2, before=train_and_fail_in_the_hosts_group)
@@ -91,6 +92,7 @@ def import_everything_anew(rank):
     sys.exit(0)
 
 
+@pytest.mark.slow
 def test_importing_changes_nothing():
     processes.run(before=import_everything_anew)
 

@@ -39,6 +39,7 @@ def mixture(*sources):
     return ["--sources", "mix.yaml"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_each_label_logs_its_own_token_mean_and_each_set_is_scored_apart(llama, ranks):
     sources = mixture(
@@ -117,6 +118,7 @@ def test_a_bad_entry_is_named(llama, cli, entry, message):
 SGD = ("--optimizer", "momentum", "--lr", 0.5, "--schedule", "constant", "--clip-norm", 0, *FP32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "flags"), [(1, ()), (3, ()), (2, ("--shard",))])
 def test_a_streamed_step_is_the_plain_one_with_z_loss(llama, ranks, flags):
     data = ("--data", jsonl("a.jsonl", A[:1] + B[:1]), "--stream", "--step-tokens", 999, "--z-loss", 0.1)
@@ -134,6 +136,7 @@ def test_a_streamed_step_is_the_plain_one_with_z_loss(llama, ranks, flags):
     assert ("2 read = 2 kept" in printed, Path("cache/padless/stores").exists()) == (True, False)
 
 
+@pytest.mark.slow
 def test_a_stream_resumes_exactly_on_as_many_ranks_and_on_no_others(llama):
     files = [jsonl(f"{n}.jsonl", documents(range(3 + n, 20))) for n in range(3)]
     command = ["train", "--model", llama, "--data", *files, "--stream", "--steps", 14, "--save-every", 4, *FP32]

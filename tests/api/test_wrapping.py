@@ -120,6 +120,7 @@ def train_under_data_parallelism(folder, store, _rank):
     os._exit(0)
 
 
+@pytest.mark.slow
 def test_a_trainer_and_a_streaming_loop_under_data_parallelism(llama):
     store = stored(jsonl("a.jsonl", RECORDS))
     run(ranks=2, before=partial(train_under_data_parallelism, llama, store.folder))

@@ -70,7 +70,11 @@ def launch(given):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("guide", GUIDES, ids=name_of)
+@pytest.mark.parametrize(
+    "guide",
+    [pytest.param(guide, marks=[pytest.mark.slow] if "scale-out" in guide.name else []) for guide in GUIDES],
+    ids=name_of,
+)
 def test_a_guide_ends_in_a_model(guide, follow, prepare):
     for language, block in blocks(guide):
         if language == "sh":

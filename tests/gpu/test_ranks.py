@@ -32,6 +32,7 @@ def train_on_two(options, *more, before=with_a_device, status=0) -> str:
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("optimizer", "bound"), [("momentum", 1e-5), ("thor", 1e-4)])
 def test_copies_give_the_cpus_weights(causal, optimizer, bound):
     options = causal | {"optimizer": optimizer, "lr": 0.05, "eval_data": causal["data"], "micro_tokens": 100}
@@ -39,6 +40,7 @@ def test_copies_give_the_cpus_weights(causal, optimizer, bound):
     assert relative(weights("run/model") - weights(causal["model"]), update("cpu", "cpu", **options)) < bound
 
 
+@pytest.mark.slow
 def test_shards_save_and_resume_to_the_cpus_weights(causal):
     options = causal | {"optimizer": "lamb", "eps": 1e-4, "lr": 0.05, "eval_data": causal["data"], "keep_last": 1}
     train_on_two(options | {"steps": 2}, "--shard")
@@ -46,6 +48,7 @@ def test_shards_save_and_resume_to_the_cpus_weights(causal):
     assert relative(weights("run/model") - weights(causal["model"]), update("cpu", "cpu", **options)) < 1e-4
 
 
+@pytest.mark.slow
 def test_control_a_host_tensor_in_a_collective_fails(causal):
     assert "No backend type associated with device type cpu" in train_on_two(
         causal, before=summing_on_the_host, status=1

@@ -62,6 +62,7 @@ def started(llama, out, *flags, ranks=1):
     return processes.start(*command, ranks=ranks, before=with_small_shards)
 
 
+@pytest.mark.slow
 def test_the_store_is_the_same_for_any_number_of_workers_or_ranks(prepare, llama):
     ledger = prepare(mixed_data(), "--deduplicate")
     prepare("data", "--deduplicate", "--workers", 2, out="workers")
@@ -88,6 +89,7 @@ time.sleep(0.3); os._exit(os.path.exists({str(lock.with_suffix(".arrow"))!r}))
     assert (holder.wait(), contents("store")) == (0, contents("whole"))
 
 
+@pytest.mark.slow
 def test_a_killed_prepare_leaves_no_store_and_no_worker_and_a_rerun_keeps_its_shards(cli, prepare, llama):
     prepare(mixed_data(), "--deduplicate", out="whole")
     job = started(llama, "store", "--workers", 2)

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -16,11 +17,18 @@ def stamp(file):
     return f"{file.stat().st_mtime_ns} {file.stat().st_ctime_ns}"
 
 
-@pytest.fixture
-def released(tmp_path):
-    """What the first release wrote, as if it had written it in this folder and no file had been touched since."""
+@pytest.fixture(scope="session")
+def unpacked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
     with tarfile.open(HERE / "format-1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture
+def released(unpacked, tmp_path):
+    """What the first release wrote, as if it had written it in this folder and no file had been touched since."""
+    shutil.copytree(unpacked, tmp_path, copy_function=shutil.copyfile, dirs_exist_ok=True)
     for file in tmp_path.rglob("store.json"):
         file.write_text(file.read_text().replace(RELEASED["folder"], str(tmp_path)))
     for file in tmp_path.glob("runs/*/run.json"):

@@ -47,6 +47,7 @@ def test_a_half_finished_run_goes_on(cli, name):
     check_ending(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_sharded_run_goes_on(ranks):
     assert "step 4" in processes.run(*command("sharded"), ranks=ranks)

@@ -27,6 +27,7 @@ def timed(model, *flags, lengths=(200,) * 24, **others):
     return account, " ".join(account["advice"])
 
 
+@pytest.mark.slow
 def test_a_slow_disk_is_named(llama):
     account, advice = timed(llama, "--steps", 4, "--step-tokens", 800, before=partial(faults.slow_disk, 0.1, 0))
     assert max(account["seconds"], key=account["seconds"].get) == "data"
@@ -37,6 +38,7 @@ def test_a_slow_disk_is_named(llama):
     assert all(sum(line[f"{part}_seconds"] for part in inside) <= line["seconds"] + 0.01 for line in lines)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [(), ("--shard",)])
 @pytest.mark.parametrize("way", ["forward", "backward"])
 def test_a_slow_rank_is_named_and_the_others_wait(llama, way, flags):
@@ -50,17 +52,20 @@ def test_a_slow_rank_is_named_and_the_others_wait(llama, way, flags):
     assert "Rank 1 is slowest" in advice
 
 
+@pytest.mark.slow
 def test_one_ranks_slow_disk_is_told_from_a_slow_device(llama):
     _, advice = timed(llama, "--steps", 3, "--step-tokens", 900, ranks=2, before=partial(faults.slow_disk, 0.5, 1))
     assert "Rank 1 reads its data slowly" in advice
 
 
+@pytest.mark.slow
 def test_a_tiny_step_is_named_and_a_large_one_is_not(llama):
     assert "Raise --step-tokens" in timed(llama, "--steps", 5, "--step-tokens", 8, lengths=(3,) * 40)[1]
     Path("run").rename("tiny")
     assert "--step-tokens" not in timed(llama, "--steps", 1, "--step-tokens", 9999)[1]
 
 
+@pytest.mark.slow
 def test_evaluation_is_its_own_part(llama):
     held = jsonl("held.jsonl", documents([200] * 80))
     account, advice = timed(llama, "--steps", 3, "--step-tokens", 400, "--eval-data", held, "--eval-every", 1)

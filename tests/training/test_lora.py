@@ -194,6 +194,7 @@ def test_the_head_computes_no_gradient_for_frozen_rows():
     assert torch.allclose(rows.grad, whole.grad[[3, 40]], atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tied", "flags"), [(False, ()), (True, ("--shard",))])
 def test_ranks_give_the_plain_result_with_rows_of_new_tokens(cli, tied, flags):
     model, added = save_model("model", tie_word_embeddings=tied), ("--add-tokens", "ping", "the t", "d the")
@@ -203,6 +204,7 @@ def test_ranks_give_the_plain_result_with_rows_of_new_tokens(cli, tied, flags):
     assert_merge_is_base_and_adapter(load(model), input_ids=torch.arange(320, 340)[None])
 
 
+@pytest.mark.slow
 def test_killed_and_resumed_on_other_ranks_equals_unbroken(cli):
     model = save_model("model", "mixtral")
     flags = ("--steps", 4, "--step-tokens", 64, "--save-every", 1, "--add-tokens", "the t", "--frozen-dtype", "4bit")
@@ -245,6 +247,7 @@ def test_a_fork_whose_data_needs_blank_rows_is_refused(cli):
     assert "forked adapter does not train" in cli.fails(*command("model", *forking, "--step-tokens", 99, out="chats"))
 
 
+@pytest.mark.slow
 def test_shards_translate_with_the_rounded_weights_and_trained_rows_of_one_process(cli):
     model, sides = translators.tiny_translator("bart", init_std=0.3), translators.sentences([3, 5, 8, 2])
     model.lm_head.weight.data[model.config.eos_token_id] = 0

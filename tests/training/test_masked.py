@@ -53,6 +53,7 @@ def error_against_plain_training(model, pairs):
     return relative(weights("run/model") - weights(model), flat(stock.state_dict().values()) - weights(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "pairs", "ranks", "flags"),
     [
@@ -79,6 +80,7 @@ def test_control_pairs_divided_by_the_targets_do_not(bert, cli, monkeypatch):
 LONG = ("--lr", 0.01, "--steps", 5, "--step-tokens", 90, "--save-every", 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "flags"),
     [
@@ -94,6 +96,7 @@ def test_killed_and_resumed_is_bit_identical(kind, flags):
     assert torch.equal(weights("run/model"), weights("whole/model"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "flags", "ranks", "then"),
     [
@@ -109,6 +112,7 @@ def test_a_run_resumes_on_other_ranks(cli, kind, flags, ranks, then):
     assert relative(weights("run/model") - weights(model), weights("whole/model") - weights(model)) < 1e-4
 
 
+@pytest.mark.slow
 def test_control_thor_resumed_without_its_factors_is_another_run(bert, cli):
     arguments = partial(command, bert, *LONG, "--optimizer", "thor", "--momentum", 1e-9)
     cli(*arguments(out="whole"))
@@ -143,6 +147,7 @@ def test_a_model_without_a_pair_head_gets_one_and_keeps_it(cli, caplog, kind):
     assert read_jsonl("run/metrics.jsonl")[0]["next_sentence_loss"] > 0
 
 
+@pytest.mark.slow
 def test_eval_gives_the_stock_models_figures_on_any_ranks(bert, cli):
     arguments = ("eval", "--model", bert, "--data", masked_store(RECORDS * 5).folder, *USUAL, *PAIRS)
     (step,) = padless.Loader("store", max_length=24, step_tokens=99999, next_sentence=True, whole_word=True)

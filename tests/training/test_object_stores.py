@@ -41,6 +41,7 @@ def saved(s3):
     return sorted(name.rpartition("/")[2] for name in s3.files.ls(f"{s3.url}/run/checkpoints"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "flags"), [({}, ()), pytest.param({"ranks": 2, "hosts": 2}, ("--shard",), marks=pytest.mark.slow)]
 )
@@ -67,6 +68,7 @@ def test_killed_mid_upload_it_resumes_on_empty_disks_without_tokenizing(s3, llam
     assert (outcome(s3.files.cat, f"{s3.url}/run"), saved(s3)[-2:]) == (expected, ["step-3", "step-4"])
 
 
+@pytest.mark.slow
 def test_a_server_that_fails_is_retried_and_one_that_is_down_stops_no_step(
     s3, llama, command, cli, caplog, monkeypatch
 ):
@@ -91,6 +93,7 @@ def test_a_server_that_fails_is_retried_and_one_that_is_down_stops_no_step(
     assert "already finished" in cli(*command, "--out", f"{s3.url}/run")
 
 
+@pytest.mark.slow
 def test_a_live_run_on_another_host_keeps_its_folder(s3, command, cli):
     job = start(*command, "--steps", 10**5, "--out", f"{s3.url}/run", before=faults.quick_leases)
     job.until(lambda: s3.files.exists(f"{s3.url}/run/run.yaml"))
@@ -120,6 +123,7 @@ def test_bad_urls_are_named(s3, command, cli):
     assert "holds no files" in cli.fails(*command, "--model", f"{s3.url}/none", "--out", "run")
 
 
+@pytest.mark.slow
 def test_a_run_that_was_frozen_in_an_upload_leaves_its_successors_checkpoints_alone(s3, command):
     command += ["--save-every", 2, "--keep-last", 1, "--out", f"{s3.url}/run"]
     uploading, frozen = threading.Event(), threading.Event()
@@ -155,6 +159,7 @@ def test_a_run_whose_name_looks_like_a_pattern_leaves_its_neighbour_alone(llama,
     assert [folder.name for folder in Path("run[1]/checkpoints").iterdir()] == ["step-3"]
 
 
+@pytest.mark.slow
 def test_hosts_may_share_their_cache(s3, command):
     flags = ("--steps", 2, "--save-every", 1, "--out", f"{s3.url}/run", "--cache-dir", "shared")
     assert "could not" not in run(*command, *flags, ranks=2, hosts=2)

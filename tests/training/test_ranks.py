@@ -14,6 +14,8 @@ from tests.processes import run, start
 from tests.support import chat, documents, flat, jsonl, load, read_jsonl, relative, save_model, sentence, stock_loss
 from tests.support import stored as prepared
 
+pytestmark = pytest.mark.slow
+
 RECORDS = [*documents([30, 2, 9, 17, 1, 12, 5, 21, 3, 8, 40]), chat(sentence(20), "red"), chat("ping", sentence(9))]
 MACHINE = ("--device", "cpu", "--precision", "fp32", "--micro-tokens", 32)
 SGD = ("--optimizer", "momentum", "--lr", 0.5, "--schedule", "constant", "--clip-norm", 0.5, "--warmup-steps", 0)
@@ -124,7 +126,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(llama, flags):
 @pytest.mark.parametrize("flags", [(), ("--shard",)])
 def test_a_signal_to_one_rank_stops_all_inside_a_step(llama, flags):
     arguments = command(llama, *SGD, "--epochs", 3, "--step-tokens", 9999, *flags)
-    printed = run(*arguments, ranks=2, before=partial(faults.signal_in_step, 2, signal.SIGUSR1, 1))
+    printed = run(*arguments, ranks=2, before=partial(faults.signal_in_step, 2, signal.SIGUSR1, 1), status=138)
     assert "Stopped by SIGUSR1. The same command goes on from the checkpoint of step 1." in printed
     run(*arguments, ranks=2)
     assert error_against_plain_training(llama) < 1e-5

@@ -67,6 +67,7 @@ def test_killed_at_many_moments(command, ranks, flags):
     assert (outcome("run"), kills > 5) == (outcome("whole"), True)
 
 
+@pytest.mark.slow
 def test_a_failed_save_is_tried_again_while_training_goes_on(command):
     printed = run(*command, "--steps", 39, "--keep-every", 10, before=partial(faults.before_write, 8, False))
     assert "checkpoint of step 20 could not be saved" in printed
@@ -80,6 +81,7 @@ def unbroken(llama, tmp_path_factory):
         return outcome("run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGUSR1, 138), (signal.SIGINT, 130)])
 def test_a_signal_saves_the_last_finished_step_and_ends_with_its_usual_status(command, unbroken, number, status):
     printed = run(*command, *IN_PASSES, before=partial(faults.signal_in_step, 3, number, 0), status=status)
@@ -96,6 +98,7 @@ def test_a_time_limit_saves_and_exits(command, cli, monkeypatch):
     assert ("Stopped by --time-limit" in printed, saved(), len(read_jsonl("run/metrics.jsonl"))) == (True, [4], 4)
 
 
+@pytest.mark.slow
 def test_a_live_run_keeps_its_folder(command, cli):
     job = start(*command, "--steps", 10**5)
     job.until(Path("run/metrics.jsonl").exists)
@@ -104,6 +107,7 @@ def test_a_live_run_keeps_its_folder(command, cli):
     assert "Stopped by SIGTERM" in job.wait(143)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_stream_that_fails_on_one_rank_is_saved_before_the_run_gives_up(command, ranks):
     command += ["--stream", "--steps", 9, "--max-length", 16, "--step-tokens", 16 * ranks]

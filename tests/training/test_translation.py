@@ -49,6 +49,7 @@ def error_against_plain_training(model, smoothing):
     return relative(weights("run/model") - weights(model), flat(stock.state_dict().values()) - weights(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "ranks", "flags"),
     [
@@ -68,6 +69,7 @@ def test_any_ranks_give_the_plain_result(cli, kind, ranks, flags):
     assert first["cross_entropy"] == pytest.approx(plain_loss(load_translator(model), SIDES, model).item(), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_control_ranks_that_do_not_reduce_give_another():
     model = save_translator("start")
     run(*command(model, *WHOLE_STEPS, "--label-smoothing", 0), ranks=2, before=faults.no_reduction)
@@ -83,6 +85,7 @@ def results(out):
     return [score["chrf"] for score in scores], flat(weights(f"{out}/{name}") for name in ("model", "best-chrf"))
 
 
+@pytest.mark.slow
 def test_killed_and_resumed_is_bit_identical_in_its_average_and_its_best_models():
     arguments = partial(command, "transformer-tiny", *LONG, *files(SIDES, flag="--eval-"))
     run(*arguments(out="whole"))
@@ -91,6 +94,7 @@ def test_killed_and_resumed_is_bit_identical_in_its_average_and_its_best_models(
     assert (results("run")[0], results("run")[1].equal(results("whole")[1])) == (results("whole")[0], True)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_and_translates_on_other_ranks_sharded_or_not(cli):
     flags = (*LONG, *SGD, *files(SIDES, flag="--eval-"), "--batch-lines", 2)
     arguments = partial(command, "transformer-tiny", *flags)
