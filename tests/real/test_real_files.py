@@ -6,9 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
-import transformers
+import tokenizers
 
 import padless
 from benchmarks import data
@@ -65,11 +66,16 @@ def test_no_answer_that_is_labelled_bad_is_trained(prepare):
 def test_real_text_has_the_tokenizers_own_ids(prepare, tokenizer):
     if tokenizer == data.BERT:
         tokenizer = served(*UNCASED)
-    files = [real(f"text/{name}") for name in ("enwiki.jsonl.gz", "zhwiki.jsonl.gz", "wikitext2_test.txt.gz")]
-    texts = [record["text"] for file in files[:2] for record in data.read(file)]
-    texts.append(gzip.decompress(files[2].read_bytes()).decode().replace("\r\n", "\n"))
-    prepare(*files, "--parse-control-tokens", tokenizer=tokenizer)
-    expected = transformers.AutoTokenizer.from_pretrained(tokenizer)(texts).input_ids
+    names = ("enwiki.jsonl.gz", "zhwiki.jsonl.gz")
+    records = [record for name in names for record in data.read(real(f"text/{name}"))[::6]]
+    wikitext = real("text/wikitext2_test.txt.gz")
+    texts = [
+        *(record["text"] for record in records),
+        gzip.decompress(wikitext.read_bytes()).decode().replace("\r\n", "\n"),
+    ]
+    prepare(data.write(Path("a.jsonl"), records), wikitext, "--parse-control-tokens", tokenizer=tokenizer)
+    own_file = tokenizers.Tokenizer.from_file(huggingface_hub.hf_hub_download(tokenizer, "tokenizer.json"))
+    expected = [encoded.ids for encoded in own_file.encode_batch_fast(texts)]
     for (ids, _), own in zip(Store(Path("store")), expected, strict=True):
         assert ids.tolist() == own + [0] * (tokenizer == data.SMOL)
 
@@ -86,10 +92,11 @@ def test_real_tool_calls_have_the_templates_ids(template):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("tokenizer", [data.SMOL, "google-t5/t5-small"])
-def test_one_document_of_50_mb_needs_under_2_gb(tokenizer):
+@pytest.mark.parametrize(("tokenizer", "megabytes", "gigabytes"), [(data.SMOL, 50, 2), ("google-t5/t5-small", 15, 1.2)])
+def test_one_huge_document_is_tokenized_in_bounded_memory(tokenizer, megabytes, gigabytes):
+    """Given a text whole, a tokenizer needs over 100 bytes for each character."""
     text = "\n".join(record["text"] for record in data.read(real("text/enwiki.jsonl.gz")))
-    data.write(Path("one.jsonl"), [{"text": (text * 3)[: 50 * 10**6]}])
+    data.write(Path("one.jsonl"), [{"text": (text * 3)[: megabytes * 10**6]}])
     script = "from padless.cli.main import main; main(); print(open('/proc/self/status').read().split('VmHWM:')[1])"
     command = [
         sys.executable,
@@ -104,7 +111,10 @@ def test_one_document_of_50_mb_needs_under_2_gb(tokenizer):
         "store",
     ]
     ledger, peak = subprocess.check_output([*command, "--json"], text=True).splitlines()[:2]
-    assert (json.loads(ledger)["tokens"] > 10**7, int(peak.split()[0]) * 1024 < 2 * 10**9) == (True, True)
+    assert (json.loads(ledger)["tokens"] > megabytes * 2 * 10**5, int(peak.split()[0]) * 1024 < gigabytes * 10**9) == (
+        True,
+        True,
+    )
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def outcome(out):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kill", [False, True])
-def test_a_fault_at_each_write_of_a_save(command, kill):
+def test_a_fault_at_each_write_of_a_save(command, cli, kill):
     command += ["--steps", 5, "--save-every", 2]
     run(*command, "--out", "whole")
     for number in count():
@@ -42,7 +42,7 @@ def test_a_fault_at_each_write_of_a_save(command, kill):
             break
         if kill:
             assert saved() in ([2], [2, 4], [4]), printed
-            assert f"from the checkpoint of step {saved()[-1]}" in run(*command, "--out", "run")
+            assert f"from the checkpoint of step {saved()[-1]}" in cli(*command, "--out", "run")
         else:
             assert "No space left on device" in printed or "os.mkdir" in printed  # Of a folder that exists.
         assert (outcome("run"), saved()) == (outcome("whole"), [5]), printed

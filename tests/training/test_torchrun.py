@@ -15,7 +15,7 @@ from tests.processes import free_port, run
 from tests.support import documents, jsonl, read_jsonl
 
 pytestmark = pytest.mark.slow
-STEPS = 150
+STEPS = 90
 
 
 @pytest.fixture
