@@ -16,7 +16,7 @@ def run(head: str, precision: str, device: str, vocabulary: int) -> dict | None:
     import torch
     import torch.nn.functional as F
 
-    from padless.tasks.head import LogitRule, head_loss
+    from padless.nn.head import LogitRule, head_loss
 
     if head == HEADS[1] and not hasattr(torch.nn, "LinearCrossEntropyOptions"):
         return None

@@ -18,27 +18,27 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks import data
+from padless.batching.assignment import Layout
+from padless.batching.micro_batch import collate
+from padless.batching.prefetcher import Feed
+from padless.batching.step import Step
 from padless.config import defaults
 from padless.config.options import DataOptions, HeldOutOptions, OptimizerOptions
-from padless.encoding.tokenizer import load_tokenizer
-from padless.evaluation.scores import score
-from padless.loading.batch import collate
-from padless.loading.feed import Feed
-from padless.loading.steps import Step
+from padless.data.encoding.tokenizer import load_tokenizer
+from padless.data.preparing.prepare import prepare
+from padless.data.store.store import Store
+from padless.distributed.parallelize import Parallel
+from padless.distributed.ranks import Ranks
 from padless.models.devices import choose_device, choose_precision
+from padless.models.probing.probe import probe
 from padless.optim.averaging import Copies
 from padless.optim.updater import Updater
 from padless.planning.account import select
-from padless.planning.micro import Layout
-from padless.planning.objectives import Causal
+from padless.planning.host_batch import Tokens
 from padless.planning.plan import Plan
-from padless.planning.reading import Tokens
-from padless.preparing.prepare import prepare
-from padless.probing.probe import probe
-from padless.store.store import Store
-from padless.training import loop
-from padless.training.parallel import Parallel
-from padless.training.ranks import Ranks
+from padless.planning.splitter import Causal
+from padless.training import state as loop
+from padless.training.scores import score
 from padless.training.validation import Validation
 
 BOS, END = "<|begin_of_text|>", "<|end_of_text|>"

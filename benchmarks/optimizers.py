@@ -23,10 +23,10 @@ def step_costs() -> None:
 
     from padless.config import defaults
     from padless.config.options import OptimizerOptions
+    from padless.distributed.parallelize import Parallel
+    from padless.distributed.ranks import Ranks
     from padless.models.devices import choose_device
     from padless.optim.updater import Updater
-    from padless.training.parallel import Parallel
-    from padless.training.ranks import Ranks
 
     device = choose_device(None)
     print("| Model | Fused AdamW | LAMB | Ratio |\n|---|---|---|---|")

@@ -40,10 +40,10 @@ def first_step(folder: str) -> None:
     """All that `train` does with a store before it reads a token. Run in a process of its own."""
     import resource
 
+    from padless.batching.assignment import Layout, deal
+    from padless.data.store.store import Store
     from padless.planning.account import select
-    from padless.planning.micro import Layout, deal
     from padless.planning.plan import Plan
-    from padless.store.store import Store
 
     began = time.perf_counter()
     plan = Plan(select(store := Store(Path(folder)), LIMIT).selection, STEP_TOKENS, seed=0)
@@ -90,8 +90,8 @@ def streaming(folder: Path) -> None:
 
 def dealing(folder: Path) -> None:
     import padless
+    from padless.batching.assignment import Layout, deal, imbalance
     from padless.planning.account import select
-    from padless.planning.micro import Layout, deal, imbalance
     from padless.planning.plan import Plan
 
     store = padless.prepare(data.read("text/enwiki.jsonl.gz") * 9, tokenizer=data.SMOL, out=folder / "store")

@@ -23,8 +23,8 @@ import sentencepiece
 
 from benchmarks import data, headlines
 from benchmarks.rounds import spread, turns
-from padless.encoding.sides import joined
-from padless.encoding.vocabularies import learn_pieces
+from padless.tasks.translation.sides import joined
+from padless.tasks.translation.vocabularies import learn_pieces
 
 PACKAGES = {"sockeye": ["sockeye==3.1.34"], "marian": ["pymarian==1.12.42", "tqdm", "requests"]}
 VOCABULARY, STEP_TOKENS, RATE, WARMUP, BEAM, TRIAL_LINES = 8000, 2048, 2e-3, 300, 4, 2900

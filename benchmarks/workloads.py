@@ -57,14 +57,14 @@ def build(workload: Workload, folder: Path) -> None:
     import torch
     import transformers
 
+    from padless.batching.assignment import Layout
+    from padless.batching.step import Step
     from padless.config.options import DataOptions
+    from padless.data.preparing.prepare import prepare, tokenizer_for
     from padless.files import hub
-    from padless.loading.steps import Step
     from padless.models.source import PRESETS
     from padless.planning.account import select
-    from padless.planning.micro import Layout
     from padless.planning.plan import Plan
-    from padless.preparing.prepare import prepare, tokenizer_for
 
     torch.manual_seed(0)
     is_masked = workload.task == "masked"
@@ -123,8 +123,8 @@ def build(workload: Workload, folder: Path) -> None:
 
 
 def _random_pairs(count: int, model: Path) -> list[dict]:
-    from padless.encoding import vocabularies
     from padless.files import hub
+    from padless.tasks.translation import vocabularies
 
     hub.write_files(model, vocabularies.of_words(["</s>", "<unk>", *map(str, range(1, MARIAN_VOCABULARY - 2))]))
     random = np.random.default_rng(0)

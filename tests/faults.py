@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from padless.tasks.network import Network
-from padless.training import loop
+from padless.models.packed import Network
+from padless.training import state as loop
 
 
 def _before_each_pass(act):
@@ -51,8 +51,8 @@ def killed_in_step(step, rank):
 
 
 def stream_fails_after(steps, only_rank, rank):
+    from padless.batching.stream import Stream
     from padless.errors import UserError
-    from padless.loading.stream import Stream
 
     shares = Stream.shares
 
@@ -69,7 +69,7 @@ def slow_passes(seconds, rank):
 
 
 def slow_disk(seconds, only_rank, rank):
-    from padless.store.shards import Shard
+    from padless.data.store.shards import Shard
 
     span = Shard.span
     Shard.span = lambda *arguments: time.sleep(seconds * (rank == only_rank)) or span(*arguments)
@@ -95,7 +95,7 @@ def overflow_on_rank_1(step, rank):
 
 
 def no_reduction(rank):
-    from padless.training.parallel import Parallel
+    from padless.distributed.parallelize import Parallel
 
     Parallel.passing = lambda self, last: self.network.no_sync()
 
@@ -110,8 +110,8 @@ def forgets_the_optimizer(rank):
 def slow_preparer(seconds, dies, rank):
     from datetime import timedelta
 
-    from padless.preparing import prepare
-    from padless.training import ranks
+    from padless.data.preparing import prepare
+    from padless.distributed import ranks
 
     build, ranks.TIMEOUT = prepare.build_shards, timedelta(seconds=2)
 
@@ -126,7 +126,7 @@ def slow_preparer(seconds, dies, rank):
 
 def before_write(number, kill, rank):
     """The disk is full for, or the process is killed at, the write of this number among those of the second save."""
-    from padless.training.saving import Saver
+    from padless.training.checkpointer import Saver
 
     write, saves, seen = Saver._write, [], []
 
@@ -162,7 +162,7 @@ def quick_leases(rank):
 
 
 def never_tokenizes(rank):
-    from padless.preparing import prepare
+    from padless.data.preparing import prepare
 
     quick_leases(rank)
     prepare.build_shards = None

@@ -13,10 +13,10 @@ import transformers
 
 from padless import api
 from padless.config import commands, options
-from padless.encoding.encoder import Encoder
-from padless.encoding.tokenizer import Tokenizer
-from padless.preparing import prepare as preparing
-from padless.store.store import Store
+from padless.data.encoding.encoder import Encoder
+from padless.data.encoding.tokenizer import Tokenizer
+from padless.data.preparing import prepare as preparing
+from padless.data.store.store import Store
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -222,10 +222,10 @@ def packed_errors(model, lengths, precision="fp32", *, probed=None, few_sizes=Fa
     """Relative errors of loss and gradient, for random pieces with random targets in one micro-batch."""
     import numpy as np
 
-    from padless.loading.batch import collate
-    from padless.planning.micro import Layout
-    from padless.planning.reading import Tokens
-    from padless.probing.probe import probe
+    from padless.batching.assignment import Layout
+    from padless.batching.micro_batch import collate
+    from padless.models.probing.probe import probe
+    from padless.planning.host_batch import Tokens
 
     draws = np.random.default_rng(1)
     pieces = [

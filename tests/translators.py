@@ -8,8 +8,8 @@ import torch.nn.functional as F
 import transformers
 
 import padless
-from padless.encoding import vocabularies
 from padless.files import hub
+from padless.tasks.translation import vocabularies
 
 ENGLISH = ["red", "green", "blue", "cat", "dog", "runs", "sleeps", "under", "table"]
 GERMAN = ["rot", "grün", "blau", "Katze", "Hund", "läuft", "schläft", "unter", "Ti@@ sch"]

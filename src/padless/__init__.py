@@ -8,19 +8,19 @@ from padless.public import prepare, train
 from padless.version import __version__
 
 if TYPE_CHECKING:
-    from padless.api.trainers import attach
-    from padless.api.wrapping import wrap
-    from padless.loading.loader import Loader, Source
-    from padless.loading.stream import Stream
+    from padless.batching.stream import Stream
+    from padless.integrations.hf_trainer import attach
+    from padless.integrations.loader import Loader, Source
+    from padless.integrations.wrapping import wrap
     from padless.planning.packing import pack
 
 __all__ = ["Loader", "Source", "Stream", "UserError", "__version__", "attach", "pack", "prepare", "train", "wrap"]
 
 _HOMES = {
-    "attach": "api.trainers",
-    "wrap": "api.wrapping",
-    **dict.fromkeys(("Loader", "Source"), "loading.loader"),
-    "Stream": "loading.stream",
+    "attach": "integrations.hf_trainer",
+    "wrap": "integrations.wrapping",
+    **dict.fromkeys(("Loader", "Source"), "integrations.loader"),
+    "Stream": "batching.stream",
     "pack": "planning.packing",
 }
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from padless.errors import UserError, described, inform, warn
 
 if TYPE_CHECKING:
-    from padless.store.store import Store
+    from padless.data.store.store import Store
 
 PathLike = str | os.PathLike[str]
 
@@ -40,9 +40,9 @@ def prepare(
     """
     from padless.config.commands import PrepareConfig
     from padless.config.parsing import from_keywords
+    from padless.data.preparing.prepare import prepare_as_told
     from padless.files.inputs import from_python
-    from padless.notes import dropped_records
-    from padless.preparing.prepare import prepare_as_told
+    from padless.planning.notes import dropped_records
     from padless.reports import ledger
     from padless.reports.terminal import log_rows
 
@@ -70,12 +70,12 @@ def train(config: PathLike | None = None, /, **options: Any) -> Trained:
     usual effect: Ctrl-C raises `KeyboardInterrupt`.
     """
     from padless import api
-    from padless.api.narration import memory_advice, train_logging
     from padless.config.commands import TrainConfig
     from padless.config.parsing import from_keywords
     from padless.files.folders import open_folder
     from padless.files.paths import cache_folder
-    from padless.training.layout import MODEL, SUMMARY
+    from padless.reports.run_files import MODEL, SUMMARY
+    from padless.training.narration import memory_advice, train_logging
 
     with _refusing_as_the_command():
         parsed = from_keywords(TrainConfig, options, Path(config) if config else None)

@@ -7,11 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from padless.attention import varlen
-from padless.attention.boundaries import Boundaries
-from padless.attention.hook import isolated_attention
-from padless.planning.micro import Layout
-from padless.probing.probe import probe
+from padless.batching.assignment import Layout
+from padless.models.probing.probe import probe
+from padless.nn.attention import varlen
+from padless.nn.attention.hook import isolated_attention
+from padless.nn.attention.metadata import Boundaries
 from tests.encoders import tiny_encoder
 from tests.support import packed_errors, tiny_model
 from tests.translators import tiny_translator

@@ -313,11 +313,11 @@ def test_held_out_examples_that_are_also_trained_are_counted(cli, command, flags
 
 
 def test_a_run_does_not_depend_on_how_its_records_are_spread_over_files(cli, command, llama, monkeypatch):
-    monkeypatch.setattr("padless.store.store.BLOCK_EXAMPLES", 7)
+    monkeypatch.setattr("padless.data.store.store.BLOCK_EXAMPLES", 7)
     records, flags = documents(range(3, 33)), ["--eval-fraction", 0.2, "--step-tokens", 150]
     jsonl("a.jsonl", records)
     cli(*command, *flags)
-    monkeypatch.setattr("padless.preparing.groups.SHARD_BYTES", 1)
+    monkeypatch.setattr("padless.data.preparing.groups.SHARD_BYTES", 1)
     files = [jsonl(f"{start}.jsonl", records[start : start + 4] + records[:1]) for start in range(0, 30, 4)]
     cli("train", "--model", llama, "--data", *files, "--deduplicate", "--out", "again", *flags, *FP32)
     assert Path("again/model/model.safetensors").read_bytes() == Path("run/model/model.safetensors").read_bytes()

@@ -3,7 +3,7 @@ import pytest
 import tokenizers
 import transformers
 
-from padless.encoding.encoder import SEAMS, TEMPLATED, TYPED_CONTROLS
+from padless.data.encoding.encoder import SEAMS, TEMPLATED, TYPED_CONTROLS
 from padless.errors import RecordError, UserError
 from tests.chats import TOOLS, needs_trl, real, stock_ids, stock_text
 from tests.support import CHATML, chat, encode, stock_tokenizer, trained_texts

@@ -7,7 +7,7 @@ import pandas
 import pytest
 
 import padless
-from padless.encoding.shapes import Dropped
+from padless.data.encoding.shapes import Dropped
 from padless.errors import RecordError, UserError
 from tests.support import chat, encode, jsonl, stock_tokenizer, stored, trained_texts
 

@@ -11,10 +11,10 @@ import transformers
 
 import padless
 from padless.config.options import ReadOptions
-from padless.encoding import vocabularies
-from padless.encoding.pairs import Pair, PairShapes
 from padless.files import hub
-from padless.preparing import pair_vocabulary
+from padless.tasks.translation import new_vocabulary as pair_vocabulary
+from padless.tasks.translation import vocabularies
+from padless.tasks.translation.encoder import Pair, PairShapes
 from tests import support
 from tests.support import jsonl, read_jsonl
 from tests.translators import files, sentences

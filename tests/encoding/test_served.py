@@ -14,10 +14,10 @@ from transformers.utils import chat_template_utils
 
 from benchmarks import data
 from padless.config.options import DataOptions
-from padless.encoding.encoder import Encoder
-from padless.encoding.tokenizer import Tokenizer
-from padless.encoding.tokenizing import Tokenize
-from padless.encoding.turns import ADDED_REASONING, LOST_REASONING
+from padless.data.encoding.encoder import Encoder
+from padless.data.encoding.tokenizer import Tokenizer
+from padless.data.encoding.tokenizing import Tokenize
+from padless.data.encoding.turns import ADDED_REASONING, LOST_REASONING
 from padless.errors import RecordError
 from tests.chats import (
     NAMES,

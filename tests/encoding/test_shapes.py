@@ -3,8 +3,8 @@ from datetime import date
 
 import pytest
 
-from padless.encoding.example import Kind
-from padless.encoding.shapes import Dropped
+from padless.data.encoding.example import Kind
+from padless.data.encoding.shapes import Dropped
 from padless.errors import RecordError
 from tests.support import chat, encode, stock_tokenizer, trained_texts
 

@@ -9,8 +9,8 @@ import tokenizers
 import transformers
 from tokenizers import pre_tokenizers
 
-from padless.encoding.pipeline import note_forced_class
-from padless.encoding.tokenizer import load_tokenizer
+from padless.data.encoding.pipeline import note_forced_class
+from padless.data.encoding.tokenizer import load_tokenizer
 from padless.files import hub
 from tests.support import CHATML, chat, documents, examples, jsonl, sentence, stock_tokenizer
 

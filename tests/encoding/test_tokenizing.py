@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
-from padless.encoding import tokenizing, words
+from padless.data.encoding import tokenizing, words
 
 SPACES = [chr(code) for code in range(0x3001) if chr(code).isspace()]
 BITS = [

@@ -6,7 +6,7 @@ import re
 import pytest
 import tokenizers
 
-from padless.encoding.turns import LOST_TOOLS
+from padless.data.encoding.turns import LOST_TOOLS
 from padless.errors import RecordError, UserError
 from tests.chats import TOOLS, assistant, call, needs_trl, real, stock_ids, turns_of, user
 from tests.support import CHATML, chat, encode, stock_tokenizer, trained_texts

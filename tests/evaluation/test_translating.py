@@ -4,8 +4,8 @@ import pytest
 import sacrebleu
 import torch
 
-from padless.encoding.sides import joined
-from padless.evaluation.text_scores import corpus_scores
+from padless.tasks.translation.scores import corpus_scores
+from padless.tasks.translation.sides import joined
 from tests.translators import TOKENS, files, load_translator, save_translator, sentences, tiny_translator
 
 

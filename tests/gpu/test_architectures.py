@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from padless.attention import varlen
+from padless.nn.attention import varlen
 from tests import simulated_cuda
 from tests.gpu.support import some_only_on_a_real_gpu
 from tests.support import PACKED, PADDED, gradient, packed_errors, relative, stock_loss, tiny_model

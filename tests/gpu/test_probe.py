@@ -5,14 +5,14 @@ import pytest
 import torch
 
 import padless
-from padless.attention import varlen
-from padless.loading.batch import collate
-from padless.loading.steps import FILLER
+from padless.batching.assignment import Layout
+from padless.batching.micro_batch import collate
+from padless.batching.step import FILLER
 from padless.models.experts import autocast_experts
-from padless.planning.micro import Layout
-from padless.planning.reading import Tokens
-from padless.probing.measure import balance_loss
-from padless.probing.probe import probe
+from padless.models.probing.measure import balance_loss
+from padless.models.probing.probe import probe
+from padless.nn.attention import varlen
+from padless.planning.host_batch import Tokens
 from tests.encoders import tiny_encoder
 from tests.gpu.support import fp32_precision
 from tests.support import gradient, packed_errors, relative, tiny_model

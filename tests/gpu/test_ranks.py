@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from padless.training.ranks import Ranks
+from padless.distributed.ranks import Ranks
 from tests import processes, simulated_cuda
 from tests.gpu.support import THREE_STEPS, update, weights
 from tests.support import relative

@@ -8,10 +8,10 @@ import torch
 
 import padless
 from padless import api
+from padless.batching import micro_batch as batch
 from padless.config.commands import TrainConfig
 from padless.config.parsing import from_keywords
-from padless.loading import batch
-from padless.training import loop
+from padless.training import state as loop
 from tests import simulated_cuda
 from tests.gpu.support import THREE_STEPS, real_gpu_only, update, waits_for_the_device, weights
 from tests.host import changes_since, host_state

@@ -25,7 +25,7 @@ def content(steps):
 
 @pytest.fixture
 def small_windows(monkeypatch):
-    monkeypatch.setattr("padless.store.store.BLOCK_EXAMPLES", 5)
+    monkeypatch.setattr("padless.data.store.store.BLOCK_EXAMPLES", 5)
     monkeypatch.setattr(plan, "WINDOW_PIECES", 25)
 
 

@@ -8,8 +8,8 @@ import pyarrow.parquet
 import pytest
 
 import padless
-from padless.encoding.encoder import Encoder
-from padless.encoding.example import Example, Kind
+from padless.data.encoding.encoder import Encoder
+from padless.data.encoding.example import Example, Kind
 from tests.support import counting, jsonl
 
 # A record is its sequences, and a negative id is no target.

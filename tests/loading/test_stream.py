@@ -10,8 +10,8 @@ import pytest
 from torch.utils.data import DataLoader
 
 import padless
-from padless.encoding.tokenizer import load_tokenizer
-from padless.readers.read import Reader
+from padless.data.encoding.tokenizer import load_tokenizer
+from padless.data.readers.read import Reader
 from tests.support import counting, jsonl, numbered_records, targets_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork")

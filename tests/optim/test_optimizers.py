@@ -10,10 +10,10 @@ from torch import nn
 import padless
 from padless.config import defaults
 from padless.config.options import OptimizerOptions
+from padless.distributed.parallelize import Parallel
+from padless.distributed.ranks import Ranks
 from padless.optim import lamb, thor
 from padless.optim.updater import Updater
-from padless.training.parallel import Parallel
-from padless.training.ranks import Ranks
 from tests.encoders import articles, load_encoder, masked_store, pieces_of, plain_losses
 from tests.support import documents, flat, load, relative, save_model, train
 

@@ -14,7 +14,7 @@ RECORDS, _ = numbered_records([3] * 40)
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("padless.store.store.BLOCK_EXAMPLES", 30)
+    monkeypatch.setattr("padless.data.store.store.BLOCK_EXAMPLES", 30)
 
 
 def prepared(records, out="store", **options):

@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 import padless
-from padless.planning import masked
+from padless.tasks.masked import splitter as masked
 from tests.encoders import CLS, MASK, SEP, TOKENS, articles, masked_store, pieces_of, save_tokenizer
 from tests.support import jsonl
 

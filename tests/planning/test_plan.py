@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from padless.batching.assignment import Layout, deal, filler_size, micro_batches
+from padless.data.store.index import Index
 from padless.planning import plan as planning
 from padless.planning.draws import splitmix64
-from padless.planning.micro import Layout, deal, filler_size, micro_batches
-from padless.planning.objectives import Causal
-from padless.planning.pieces import make_pieces
 from padless.planning.plan import Plan
 from padless.planning.selection import Selection
-from padless.store.index import Index
+from padless.planning.sequences import make_pieces
+from padless.planning.splitter import Causal
 
 
 class Documents:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import padless
-from padless.store.store import Store
+from padless.data.store.store import Store
 from tests.support import chat, counting, documents, examples, jsonl, sentence
 
 RECORDS = [{"input_ids": [(7 * n + place) % 9000 for place in range(1000)]} for n in range(200)]
@@ -43,7 +43,7 @@ def test_overwritten_ids_are_refused_and_prepared_again(cli, llama):
 
 
 def test_a_large_store_opens_unread_and_yields_no_damaged_token(monkeypatch):
-    monkeypatch.setattr("padless.store.store.CHECKED_AT_ONCE", 0)
+    monkeypatch.setattr("padless.data.store.store.CHECKED_AT_ONCE", 0)
     prepared()
     overwrite(only_shard(), 100_000, bytes(2**16))
     checked, crc32 = [], zlib.crc32

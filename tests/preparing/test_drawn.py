@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import padless
-from padless.encoding.drawn import NO_ROOM
+from padless.data.encoding.drawn import NO_ROOM
 from padless.planning.account import select
 from tests.support import chat, documents, examples, jsonl, stock_tokenizer, stored, texts
 
@@ -69,8 +69,8 @@ def test_too_few_records_for_the_demonstrations_are_counted():
 
 @pytest.mark.parametrize("shard_bytes", [2**26, 1])
 def test_a_capped_source_is_read_only_that_far(monkeypatch, shard_bytes):
-    monkeypatch.setattr("padless.preparing.build.BATCH_BYTES", 500)
-    monkeypatch.setattr("padless.preparing.groups.SHARD_BYTES", shard_bytes)
+    monkeypatch.setattr("padless.data.preparing.build.BATCH_BYTES", 500)
+    monkeypatch.setattr("padless.data.preparing.groups.SHARD_BYTES", shard_bytes)
     whole = examples(stored(jsonl("a.jsonl", documents([9] * 30)), workers=1))
     Path("b.jsonl").write_text(Path("a.jsonl").read_text() + "not JSON\n")
     Path("c.jsonl").write_bytes(b"\xff\xfe\xfd")

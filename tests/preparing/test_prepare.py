@@ -7,8 +7,8 @@ import pytest
 import tokenizers
 import transformers
 
-from padless.preparing import build, groups
-from padless.store.store import Store
+from padless.data.preparing import build, groups
+from padless.data.store.store import Store
 from tests.support import CHATML, chat, documents, jsonl, read_jsonl, stock_tokenizer
 
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from padless.preparing import build, duplicates, groups
-from padless.readers.read import Reader
-from padless.store.store import Store
+from padless.data.preparing import build, duplicates, groups
+from padless.data.readers.read import Reader
+from padless.data.store.store import Store
 from tests import processes
 from tests.support import chat, documents, examples, jsonl, read_jsonl, sentence, stored, texts
 
@@ -27,7 +27,7 @@ def with_small_shards(rank):
 def small_shards(monkeypatch):
     monkeypatch.setattr(build, "BATCH_BYTES", 5000)
     monkeypatch.setattr(groups, "SHARD_BYTES", 20000)
-    monkeypatch.setattr("padless.preparing.workers._cores", lambda: 1)
+    monkeypatch.setattr("padless.data.preparing.workers._cores", lambda: 1)
 
 
 @pytest.fixture

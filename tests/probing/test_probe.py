@@ -5,17 +5,17 @@ import pytest
 import torch
 import transformers
 
-from padless.attention import grouped, hook
-from padless.attention.boundaries import Boundaries
+from padless.batching.assignment import Layout
+from padless.batching.micro_batch import collate
 from padless.errors import UserError
-from padless.loading.batch import collate
+from padless.models import packed as network
 from padless.models.layers import checkpoint_activations
-from padless.planning.micro import Layout
-from padless.planning.reading import Tokens
-from padless.probing import probe as probing
-from padless.probing.probe import probe
-from padless.tasks import network
-from padless.tasks.head import LogitRule
+from padless.models.probing import probe as probing
+from padless.models.probing.probe import probe
+from padless.nn.attention import grouped, hook
+from padless.nn.attention.metadata import Boundaries
+from padless.nn.head import LogitRule
+from padless.planning.host_batch import Tokens
 from tests.support import PACKED, PADDED, packed_errors, tiny_model
 
 LENGTHS = [40, 37, 13, 9, 9, 3, 2]

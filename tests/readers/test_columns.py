@@ -7,10 +7,10 @@ import pyarrow.parquet
 import pytest
 
 from padless.config.options import ReadOptions
+from padless.data.readers import streams
+from padless.data.readers.read import Reader
 from padless.errors import UserError
 from padless.files.inputs import expand
-from padless.readers import streams
-from padless.readers.read import Reader
 from tests.support import stored, texts
 
 SIZE, ROWS = 2**16, 2000

@@ -15,10 +15,10 @@ import pytest
 
 import padless
 from padless.config.options import ReadOptions
+from padless.data.readers import streams
+from padless.data.readers.read import Reader
 from padless.errors import UserError
 from padless.files.inputs import expand, from_python
-from padless.readers import streams
-from padless.readers.read import Reader
 from tests.support import examples, jsonl, read_jsonl, stock_tokenizer, stored, texts
 
 

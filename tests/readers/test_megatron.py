@@ -5,8 +5,8 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 
+from padless.data.readers import megatron
 from padless.errors import UserError
-from padless.readers import megatron
 from tests.support import chat, documents, examples, jsonl, stored
 
 SEQUENCES, EDGES = [[5, 6, 7], [8, 9], [10, 11, 12, 0], [3, 4]], [0, 2, 3, 4]

@@ -10,9 +10,9 @@ import pytest
 
 import padless
 from padless.config.options import ReadOptions
+from padless.data.readers.read import Reader
 from padless.errors import UserError
 from padless.files.inputs import expand
-from padless.readers.read import Reader
 from tests.encoders import SPECIAL, pieces_of
 
 

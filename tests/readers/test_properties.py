@@ -14,8 +14,8 @@ import pytest
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
+from padless.data.readers import streams
 from padless.errors import UserError
-from padless.readers import streams
 from tests.support import examples, stock_tokenizer, stored
 
 seeded = settings(

@@ -7,9 +7,9 @@ import pandas
 import pytest
 
 from padless.config.options import DataOptions
+from padless.data.preparing.contents import pairs_in
 from padless.errors import UserError
 from padless.files.inputs import expand
-from padless.preparing.contents import pairs_in
 
 PAIRS = [("A cat", "Eine Katze"), ("Two\nlines", 'Zwei\n\n"Zeilen"'), ("A\ttab", "Ein Tab"), ("no", "nein\nnie")]
 

@@ -8,10 +8,10 @@ import pytest
 
 import padless
 from padless.config.options import ReadOptions
+from padless.data.readers import streams
+from padless.data.readers.read import Reader
 from padless.errors import UserError
 from padless.files.inputs import expand
-from padless.readers import streams
-from padless.readers.read import Reader
 from tests.encoders import SPECIAL, pieces_of
 from tests.support import stored, texts
 

@@ -9,8 +9,8 @@ import pytest
 import transformers
 
 from benchmarks import data
+from padless.data.store.store import Store
 from padless.files import hub
-from padless.store.store import Store
 from tests.support import load, packed_errors
 from tests.translators import files
 

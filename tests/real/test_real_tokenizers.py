@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 import transformers
 
-from padless.encoding.tokenizer import load_tokenizer
+from padless.data.encoding.tokenizer import load_tokenizer
 from padless.files import hub
 
 pytestmark = pytest.mark.slow

@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 import padless
-from padless.api.settling import check_training
 from padless.cli.flags import read_command
+from padless.training.checks import check_training
 from tests.release.record import COMMON, TRANSLATOR, ids_of
 from tests.release.recorded import RELEASED
 from tests.runs import broken_off, column, edit_checkpoint

@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from padless.loading.batch import collate
+from padless.batching.assignment import Layout
+from padless.batching.micro_batch import collate
+from padless.distributed.clock import Clock
 from padless.models.flops import Work
-from padless.planning.micro import Layout
-from padless.training.clock import Clock
 from tests import faults
 from tests.processes import run
 from tests.runs import succeed
@@ -76,7 +76,7 @@ def test_evaluation_is_its_own_part(llama):
 def test_the_work_is_what_torch_counts_in_the_stock_model(frozen):
     import numpy as np
 
-    from padless.planning.reading import Tokens
+    from padless.planning.host_batch import Tokens
 
     model, ids = tiny_model().requires_grad_(not frozen), np.arange(20)
     model.set_attn_implementation("eager")

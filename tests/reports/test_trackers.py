@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from padless.reports import trackers
+from padless.training import trackers
 from tests.support import documents, jsonl, read_jsonl
 
 

@@ -8,10 +8,10 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import padless
-from padless.loading.batch import collate
-from padless.planning.micro import Layout
-from padless.planning.reading import Tokens
-from padless.probing.probe import probe
+from padless.batching.assignment import Layout
+from padless.batching.micro_batch import collate
+from padless.models.probing.probe import probe
+from padless.planning.host_batch import Tokens
 from tests.support import (
     documents,
     flat,

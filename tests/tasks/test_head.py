@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from padless.tasks import head
-from padless.tasks.head import LogitRule, head_loss
+from padless.nn import head
+from padless.nn.head import LogitRule, head_loss
 from tests.support import relative
 
 

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import padless
-from padless.attention import grouped
-from padless.attention.boundaries import Groups
-from padless.attention.dropout import dropout
-from padless.planning.micro import Layout
-from padless.probing import probe as probing
-from padless.tasks import masked
+from padless.batching.assignment import Layout
+from padless.models.probing import probe as probing
+from padless.nn.attention import grouped
+from padless.nn.attention.metadata import Groups
+from padless.nn.dropout import dropout
+from padless.tasks.masked import task as masked
 from tests.encoders import PACKED, PADDED, articles, masked_store, pieces_of, plain_losses, tiny_encoder
 from tests.support import gradient, relative
 

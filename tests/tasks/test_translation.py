@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import padless
-from padless.attention.boundaries import Groups
-from padless.loading.batch import collate
-from padless.models import flat
+from padless.batching.assignment import Layout
+from padless.batching.micro_batch import collate
+from padless.models.patches import flat_seq2seq as flat
+from padless.models.probing import probe as probing
+from padless.nn.attention.metadata import Groups
 from padless.planning import plan
-from padless.planning.micro import Layout
-from padless.probing import probe as probing
 from tests.support import gradient, relative
 from tests.translators import (
     PACKED,

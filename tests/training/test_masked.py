@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import padless
-from padless.loading.feed import Feed
+from padless.batching.prefetcher import Feed
 from tests import faults
 from tests.encoders import (
     articles,

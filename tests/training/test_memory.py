@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from padless.api import networks
-from padless.tasks.network import Network
+from padless.models.packed import Network
 from padless.training import memory
+from padless.training import model_setup as networks
 from tests.support import documents, jsonl, load, save_model, stock_tokenizer, tiny_config, train
 
 

@@ -6,9 +6,9 @@ import torch
 
 from padless.config.options import CheckpointOptions, LossScaleOptions
 from padless.errors import UserError
+from padless.models.packed import Network
+from padless.nn.head import LogitRule, head_loss
 from padless.optim.scale import LossScale
-from padless.tasks.head import LogitRule, head_loss
-from padless.tasks.network import Network
 from tests.support import documents, flat, load, read_jsonl, relative, save_model, train
 
 RECORDS = documents([30, 2, 9, 17, 1, 12])

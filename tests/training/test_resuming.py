@@ -15,12 +15,12 @@ import torch
 from padless import api
 from padless.cli.flags import read_command
 from padless.config import defaults
+from padless.data.preparing import prepare
+from padless.data.store.shards import Shard
+from padless.distributed.ranks import Ranks
 from padless.files.folders import open_folder
-from padless.preparing import prepare
-from padless.store.shards import Shard
 from padless.training import checkpoints
 from padless.training.folder import RunFolder
-from padless.training.ranks import Ranks
 from tests.runs import FP32, RECORDS, broken_off, column, copy_here, saved, shared_folder, small_run, succeed, weights
 from tests.support import documents, jsonl, load, save_model, sentence
 

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 
+from padless.batching.assignment import Layout
+from padless.batching.micro_batch import collate
+from padless.batching.prefetcher import Feed
 from padless.config.options import HeldOutOptions
 from padless.errors import UserError
-from padless.loading.batch import collate
-from padless.loading.feed import Feed
-from padless.planning.micro import Layout
-from padless.planning.reading import Tokens
-from padless.tasks.network import Network
+from padless.models.packed import Network
+from padless.planning.host_batch import Tokens
 from tests.support import (
     chat,
     documents,

@@ -93,7 +93,7 @@ def test_a_signal_saves_the_last_finished_step_and_ends_with_its_usual_status(co
 
 def test_a_time_limit_saves_and_exits(command, cli, monkeypatch):
     clock = count()  # A second passes with each look at it.
-    monkeypatch.setattr("padless.training.watch.time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr("padless.training.stopping.time", SimpleNamespace(monotonic=lambda: next(clock)))
     printed = cli(*command, "--steps", 999, "--time-limit", "4s")
     assert ("Stopped by --time-limit" in printed, saved(), len(read_jsonl("run/metrics.jsonl"))) == (True, [4], 4)
 

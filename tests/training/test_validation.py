@@ -10,7 +10,7 @@ import pytest
 import sacrebleu
 
 import padless
-from padless.evaluation.text_scores import command_score
+from padless.tasks.translation.scores import command_score
 from tests.support import documents, flat, jsonl, load, read_jsonl, relative
 from tests.training.test_translation import SGD, SIDES, command, weights
 from tests.translators import files, save_translator, tiny_translator

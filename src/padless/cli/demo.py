@@ -12,7 +12,7 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 from padless import api
 from padless.cli.models import run_train
 from padless.config import commands, options
-from padless.encoding import bare
+from padless.data.encoding import bare
 from padless.errors import UserError
 from padless.files.paths import is_vacant
 from padless.reports.terminal import harmless

@@ -12,7 +12,7 @@ from padless.config.arguments import Parser
 from padless.config.parsing import parse
 from padless.config.tree import Leaf, Section, leaves, nearest
 from padless.errors import UserError, suggestion
-from padless.training.layout import CONFIG
+from padless.reports.run_files import CONFIG
 
 COMMANDS: dict[str, type[Section]] = {
     "train": commands.TrainConfig,

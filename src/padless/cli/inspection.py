@@ -4,8 +4,6 @@ from dataclasses import asdict
 from typing import Any
 
 from padless import api
-from padless.api.narration import data_rows
-from padless.api.supplies import held_out_accounts
 from padless.config.commands import InspectConfig
 from padless.files.strict_json import to_json
 from padless.planning.account import Data
@@ -13,6 +11,8 @@ from padless.reports.examples import as_record, print_examples
 from padless.reports.inspection import cost_rows, length_rows
 from padless.reports.settings import plan_row
 from padless.reports.terminal import console, labelled
+from padless.training.data_sources import held_out_accounts
+from padless.training.narration import data_rows
 
 LONGEST_RUN = 100  # Tokens of an example that are shown at a stretch.
 LONGEST_LISTED = 2**18  # Tokens of an example in --json. `show --json` lists them all.

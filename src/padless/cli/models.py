@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 
 from padless import api
-from padless.api.narration import memory_advice, train_printing
 from padless.cli.main import Signalled
 from padless.config.commands import EvalConfig, ExportConfig, GenerateConfig, TrainConfig, VerifyConfig
 from padless.errors import warn
@@ -17,11 +16,12 @@ from padless.files.ranks import world_size
 from padless.files.strict_json import to_json
 from padless.redaction import redacted
 from padless.reports import ledger
+from padless.reports.run_files import ADAPTER, MODEL
 from padless.reports.scores import describe_score
 from padless.reports.settings import probe_rows
 from padless.reports.terminal import console, count, harmless, labelled
-from padless.training.layout import ADAPTER, MODEL
-from padless.training.loop import Evaluated
+from padless.training.narration import memory_advice, train_printing
+from padless.training.state import Evaluated
 
 
 def run_train(config: TrainConfig) -> list[Evaluated]:

@@ -4,16 +4,16 @@ import json
 from dataclasses import asdict
 
 from padless.config.commands import PrepareConfig, ShowConfig, TokenizerConfig
-from padless.encoding.tokenizer import load_tokenizer
+from padless.data.encoding.tokenizer import load_tokenizer
+from padless.data.preparing.prepare import prepare_as_told
+from padless.data.preparing.vocabulary import train_tokenizer
+from padless.data.store.manifest import TOKENIZER
+from padless.data.store.store import Store
 from padless.files.folders import open_folder
 from padless.files.paths import cache_folder
-from padless.preparing.prepare import prepare_as_told
-from padless.preparing.vocabulary import train_tokenizer
 from padless.reports import ledger
 from padless.reports.examples import as_record, print_examples
 from padless.reports.terminal import console, labelled
-from padless.store.manifest import TOKENIZER
-from padless.store.store import Store
 
 EXAMPLES_SHOWN = 10
 

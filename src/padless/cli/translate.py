@@ -4,7 +4,7 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
-from padless.api.translating import translations
+from padless.cli.translating import translations
 from padless.config.commands import TranslateConfig
 from padless.errors import UserError
 from padless.files.atomic import staged_file

@@ -9,9 +9,8 @@ from typing import Any
 from transformers import CONFIG_MAPPING, GenerationConfig
 
 from padless.config.options import Precision, SearchOptions
-from padless.encoding.pipeline import note_forced_class
-from padless.encoding.sides import Side, settings_in
-from padless.encoding.tokenizer import Tokenizer
+from padless.data.encoding.pipeline import note_forced_class
+from padless.data.encoding.tokenizer import Tokenizer
 from padless.errors import UserError
 from padless.files import hub
 from padless.files.atomic import staged_folder
@@ -20,6 +19,7 @@ from padless.models.devices import DTYPES
 from padless.models.encoders import drop_blank_pair_head
 from padless.models.layers import decoder_start, positions_of
 from padless.models.source import Source
+from padless.tasks.translation.sides import Side, settings_in
 
 CARD = "README.md"
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from padless.loading.batch import MicroBatch
+from padless.batching.micro_batch import MicroBatch
 from padless.models.layers import layer_stack, weight_count
 
 

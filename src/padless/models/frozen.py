@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from padless.attention.autocast import computing_dtype
 from padless.config.options import Frozen
+from padless.nn.autocast import computing_dtype
 
 BLOCK = 64  # NF4 weights that share a scale.
 

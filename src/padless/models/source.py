@@ -13,7 +13,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMaskedLM
 
 from padless.config.options import ModelOptions, Precision
-from padless.encoding.tokenizer import Tokenizer, load_tokenizer
+from padless.data.encoding.tokenizer import Tokenizer, load_tokenizer
 from padless.errors import UserError, cause, naming, suggestion, warn
 from padless.files import hub
 from padless.models.devices import DTYPES

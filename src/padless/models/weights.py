@@ -19,9 +19,9 @@ from padless.files.hub import ADAPTER_CONFIG
 from padless.models.decoding import generation_settings
 from padless.models.devices import DTYPES
 from padless.models.encoders import is_of_pair_head, start_pair_head, with_pair_head
-from padless.models.flat import draw_weights, is_flat
 from padless.models.kernels import no_hub_kernels
 from padless.models.mindspore import read_weights
+from padless.models.patches.flat_seq2seq import draw_weights, is_flat
 from padless.models.rows import start_rows
 from padless.models.source import Source, auto_class, unsuited, with_rows
 from padless.models.trial import try_out

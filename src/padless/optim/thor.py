@@ -18,8 +18,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from padless.batching.micro_batch import MicroBatch
 from padless.config.options import OptimizerOptions
-from padless.loading.batch import MicroBatch
 from padless.optim.norms import squared_norms
 from padless.optim.schedules import damping
 from padless.optim.updater import Spread, Updater, is_of_a_norm

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from padless.batching.micro_batch import MicroBatch
 from padless.config.options import OptimizerOptions
 from padless.errors import warn
-from padless.loading.batch import MicroBatch
 from padless.models.weights import local
 from padless.optim.lamb import Lamb
 from padless.optim.schedules import rate

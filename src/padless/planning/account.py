@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from padless.config import defaults
 from padless.config.options import MaskingOptions
+from padless.data.store.manifest import Ledger
+from padless.data.store.shards import Digests
+from padless.data.store.store import Store
 from padless.errors import UserError, warn
 from padless.planning.hold_out import HoldOut, Untrained, is_among
-from padless.planning.objectives import objective_for
-from padless.planning.pieces import Tally
 from padless.planning.selection import Selection
-from padless.store.manifest import Ledger
-from padless.store.shards import Digests
-from padless.store.store import Store
+from padless.planning.sequences import Tally
+from padless.planning.splitter import objective_for
 
 PLACES_SHOWN = 3
 

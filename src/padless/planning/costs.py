@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from padless.planning.pieces import Pieces
-from padless.store.index import Integers
+from padless.data.store.index import Integers
+from padless.planning.sequences import Pieces
 
 MOST_PIECES, MOST_STEPS = 2_000_000, 20_000
 GROUPED_BATCHES = 50  # That transformers' length grouping sorts at a time.

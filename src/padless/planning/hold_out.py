@@ -8,10 +8,10 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from padless.data.store.shards import NO_DIGESTS, Digests
+from padless.data.store.store import Store
 from padless.errors import UserError
 from padless.planning.draws import Purpose, order
-from padless.store.shards import NO_DIGESTS, Digests
-from padless.store.store import Store
 
 
 class HoldOut:

@@ -9,12 +9,12 @@ from fractions import Fraction
 import numpy as np
 
 from padless.config.options import PlanOptions
+from padless.data.store.index import Integers
+from padless.data.store.shards import Shard
 from padless.errors import UserError, warn
 from padless.planning.account import Data
-from padless.planning.pieces import Pieces
 from padless.planning.plan import Passes, Plan, Unit
-from padless.store.index import Integers
-from padless.store.shards import Shard
+from padless.planning.sequences import Pieces
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from typing import Literal
 
 import numpy as np
 
+from padless.data.store.index import Integers
 from padless.planning.draws import Purpose, order
 from padless.planning.packing import pack
-from padless.planning.pieces import Pieces
 from padless.planning.selection import Selection
-from padless.store.index import Integers
+from padless.planning.sequences import Pieces
 
 WINDOW_PIECES = 4_000_000
 

@@ -7,9 +7,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from padless.planning.objectives import Objective
-from padless.planning.pieces import Made, Tally
-from padless.store.index import Index
+from padless.data.store.index import Index
+from padless.planning.sequences import Made, Tally
+from padless.planning.splitter import Objective
 
 
 class Indexed(Protocol):

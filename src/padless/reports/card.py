@@ -9,11 +9,11 @@ import yaml
 
 from padless.config.commands import TrainConfig
 from padless.config.tree import Leaf, leaves
+from padless.data.store.manifest import Ledger
 from padless.files.urls import is_url, place_of
 from padless.reports.runs import shown
 from padless.reports.scores import describe_score
 from padless.reports.terminal import count, harmless
-from padless.store.manifest import Ledger
 from padless.version import __version__
 
 FILES_NAMED = 5

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from rich.console import Console
 from rich.text import Text
 
+from padless.data.store.store import Store
 from padless.reports.terminal import harmless
-from padless.store.store import Store
 
 BRACKETS = ("⟦", "⟧")  # Where there is no colour.
 

@@ -3,17 +3,17 @@
 import json
 from pathlib import Path
 
-from padless.encoding.encoder import PLAIN_CHATS, TYPED_CONTROLS
-from padless.encoding.masked import FOREIGN_START, OWN_MASKS
-from padless.encoding.template import PLAIN_FORMAT
-from padless.encoding.tokenizer import Tokenizer
-from padless.encoding.turns import ADDED_REASONING, LOST_REASONING
+from padless.data.encoding.encoder import PLAIN_CHATS, TYPED_CONTROLS
+from padless.data.encoding.template import PLAIN_FORMAT
+from padless.data.encoding.tokenizer import Tokenizer
+from padless.data.encoding.turns import ADDED_REASONING, LOST_REASONING
+from padless.data.readers.read import JSON_AS_TEXT
+from padless.data.readers.tables import JOINED
+from padless.data.readers.text import LOOKS_LIKE
+from padless.data.store.manifest import DROPPED, Ledger, Manifest
 from padless.planning.account import Account
-from padless.readers.read import JSON_AS_TEXT
-from padless.readers.tables import JOINED
-from padless.readers.text import LOOKS_LIKE
 from padless.reports.terminal import Rows, count
-from padless.store.manifest import DROPPED, Ledger, Manifest
+from padless.tasks.masked.encoder import FOREIGN_START, OWN_MASKS
 
 _UNFIT = {"pair": "a side does not fit", "chat": "no answer ends", "record": "their ready masks do not fit"}
 _HINTS = {

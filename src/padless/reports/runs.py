@@ -19,9 +19,9 @@ from padless.files.folders import Folder, open_folder
 from padless.files.paths import cache_folder
 from padless.planning.account import Account
 from padless.redaction import redacted
+from padless.reports.run_files import CONFIG, METRICS, MODEL, MODEL_MARK, SUMMARY, read_summary
 from padless.reports.terminal import count
-from padless.training.definition import Definition
-from padless.training.layout import CONFIG, METRICS, MODEL, MODEL_MARK, SUMMARY, read_summary
+from padless.training.identity import Definition
 
 Floats = NDArray[np.float64]
 

@@ -18,6 +18,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 
+from padless.distributed.ranks import Team
 from padless.errors import UserError, cause
 from padless.files import hub
 from padless.files.atomic import sync_folder
@@ -27,9 +28,8 @@ from padless.models.export import Export
 from padless.models.weights import local, stored_tensors
 from padless.optim.scale import LossScale
 from padless.redaction import redacted
-from padless.training.definition import Definition, upgraded_definition
-from padless.training.loop import Progress
-from padless.training.ranks import Team
+from padless.training.identity import Definition, upgraded_definition
+from padless.training.state import Progress
 
 CHECKPOINT_FORMAT = 2
 CHECKPOINTS, MANIFEST, ABOUT_MODEL, WEIGHTS = "checkpoints", "checkpoint.json", "about", "model/"

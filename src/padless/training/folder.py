@@ -12,6 +12,7 @@ import yaml
 
 from padless.config.commands import CONFIG_FORMAT, TrainConfig
 from padless.config.parsing import as_tree
+from padless.distributed.ranks import Team
 from padless.errors import UserError, described
 from padless.files.atomic import writing_to
 from padless.files.folders import Folder
@@ -19,11 +20,10 @@ from padless.files.lease import is_lease_file, leased
 from padless.files.ranks import local_world_size
 from padless.files.strict_json import to_json
 from padless.redaction import redacted
+from padless.reports.run_files import CONFIG, METRICS, MODEL, RUN_FORMAT, SUMMARY, TRANSLATIONS, read_summary
 from padless.training import checkpoints
-from padless.training.layout import CONFIG, METRICS, MODEL, RUN_FORMAT, SUMMARY, TRANSLATIONS, read_summary
-from padless.training.loop import Evaluated, Progress, Stepped
-from padless.training.ranks import Team
 from padless.training.saved_models import mark_of, models_in, replace_files
+from padless.training.state import Evaluated, Progress, Stepped
 
 
 class RunFolder:

@@ -8,15 +8,15 @@ import numpy as np
 import psutil
 import torch
 
+from padless.batching.assignment import Layout
+from padless.batching.micro_batch import collate
 from padless.config.options import Precision
+from padless.distributed.parallelize import Parallel
 from padless.errors import UserError
 from padless.files.ranks import local_world_size
-from padless.loading.batch import collate
 from padless.models.layers import layer_stack, trained_count
+from padless.models.packed import Network
 from padless.models.source import Source
-from padless.planning.micro import Layout
-from padless.tasks.network import Network
-from padless.training.parallel import Parallel
 
 # More only costs memory. What each pass spends on the weights counts for more in bf16, and with less work a token.
 CPU_MICRO_TOKENS = {"causal": 1024, "masked": 2048, "translation": 4096}

@@ -8,7 +8,7 @@ import torch
 
 from padless.errors import inform
 from padless.files.folders import Folder
-from padless.training.loop import Evaluated, Stepped
+from padless.training.state import Evaluated, Stepped
 
 PROFILED_STEPS = 3
 

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from padless.config.options import OptimizerOptions
+from padless.distributed.ranks import Ranks
 from padless.errors import UserError, warn
 from padless.files.folders import Folder
 from padless.optim.schedules import rate
+from padless.reports.run_files import MODEL, SUMMARY
 from padless.training import checkpoints
 from padless.training.checkpoints import Checkpoint
-from padless.training.definition import Definition
 from padless.training.folder import RunFolder
-from padless.training.layout import MODEL, SUMMARY
-from padless.training.ranks import Ranks
+from padless.training.identity import Definition
 from padless.training.saved_models import damaged_files, models_in
 
 

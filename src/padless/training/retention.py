@@ -12,7 +12,7 @@ from padless.models.devices import DTYPES
 from padless.models.export import Export
 from padless.training import checkpoints
 from padless.training.folder import RunFolder
-from padless.training.loop import Progress
+from padless.training.state import Progress
 
 
 def prune(run: RunFolder, keep_last: int, progress: Progress, damaged: Collection[int]) -> None:

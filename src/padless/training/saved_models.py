@@ -14,8 +14,8 @@ from padless.errors import warn
 from padless.files import hub
 from padless.files.folders import Folder
 from padless.models.export import CARD
+from padless.reports.run_files import ADAPTER, ADAPTER_MARK, MODEL, MODEL_MARK
 from padless.training import checkpoints
-from padless.training.layout import ADAPTER, ADAPTER_MARK, MODEL, MODEL_MARK
 
 _LENGTH_BYTES = 8  # A safetensors file begins with the length of its header.
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")

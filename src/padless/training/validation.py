@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from padless.config.options import HeldOutOptions, OptimizerOptions
-from padless.evaluation.choosing import improvements, stalls
-from padless.evaluation.scores import Score
+from padless.distributed.parallelize import Parallel
 from padless.optim.averaging import SMOOTHED, Copies
-from padless.training.parallel import Parallel
+from padless.reports.best import improvements, stalls
+from padless.training.scores import Score
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,43 @@
+"""Text from a model, through the stock `generate`."""
+
+from typing import Any
+
+import torch
+
+from padless.config.commands import GenerateConfig
+from padless.data.encoding.tokenizer import Tokenizer
+from padless.errors import UserError
+from padless.models.devices import seed_device
+
+USUAL_NEW_TOKENS = 256
+
+
+def complete(model: Any, tokenizer: Tokenizer, ids: list[int], config: GenerateConfig, positions: int | None) -> str:
+    """What the model writes after `ids`, less its stop token. Its own settings hold where `config` has none."""
+    if not ids:
+        raise UserError("The prompt is empty. Give one with --prompt.")
+    if positions and len(ids) >= positions:
+        raise UserError(f"The prompt has {len(ids)} tokens, and the model {positions} positions. Shorten it.")
+    room = config.max_new_tokens or _own_limit(model.generation_config, len(ids))
+    settings: dict[str, Any] = {"max_new_tokens": min(room, positions - len(ids)) if positions else room}
+    if config.temperature:
+        settings |= {"do_sample": True, "temperature": config.temperature}
+    elif config.temperature is not None:
+        settings |= {"do_sample": False}
+    prompt = torch.tensor([ids], device=model.device)
+    seed_device(model.device, config.seed)
+    # The tokenizer is for a generation config that has stop strings.
+    output = model.generate(prompt, attention_mask=torch.ones_like(prompt), tokenizer=tokenizer.stock, **settings)
+    written = getattr(output, "sequences", output)[0].tolist()
+    stops = model.generation_config.eos_token_id
+    if written[-1] in (stops if isinstance(stops, list) else [stops]):
+        written.pop()
+    # Decoded with the prompt: alone, some tokenizers would drop the first word's space.
+    whole, before = (tokenizer.stock.decode(part, skip_special_tokens=True) for part in (written, ids))
+    return whole.removeprefix(before)
+
+
+def _own_limit(generation_config: Any, prompt_tokens: int) -> int:
+    """The most tokens to write by the model's settings. A `max_length` counts the prompt too."""
+    left = (generation_config.max_length or 0) - prompt_tokens
+    return generation_config.max_new_tokens or (left if left > 0 else USUAL_NEW_TOKENS)

@@ -1,0 +1,221 @@
+"""A model's tokenizer, its chat template, and the tokens that frame a document."""
+
+import hashlib
+import json
+import re
+import shlex
+import tempfile
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from padless.data.encoding import bare
+from padless.data.encoding.added import with_tokens
+from padless.data.encoding.pipeline import class_name, follow_pipeline
+from padless.data.encoding.template import plain_template
+from padless.errors import UserError, cause, suggestion
+from padless.files import hub
+from padless.files.paths import read_text
+from padless.tasks.translation.sides import Side, settings_in, sides_of
+
+_MARKER = re.compile(r"<\|\w+\|>|<\w+_of_turn>")
+_ON_SENTENCEPIECE = ("MarianTokenizer", "M2M100Tokenizer")
+_END_OF_TEXT = ("<|end_of_text|>", "<|endoftext|>")
+
+
+@dataclass(frozen=True)
+class MaskTokens:
+    """What masked training needs to know of a vocabulary."""
+
+    mask: int
+    special: list[int]  # Rising. Never masked, and never put in a masked token's place.
+    size: int
+    separators: int  # Between the two parts of a pair: one in BERT, two in RoBERTa.
+
+
+@dataclass(frozen=True)
+class Rules:
+    """All of a tokenizer that decides a record's ids, as plain data: a worker needs neither transformers nor a file."""
+
+    backend: str  # A tokenizer.json.
+    special_tokens: dict[str, Any]
+    templates: dict[str, str]  # The plain one, where the tokenizer has none.
+    has_template: bool
+    start: int | None
+    end: int
+    masks: MaskTokens | None = None  # For masked training.
+    sides: tuple[Side, Side] | None = None  # For translation.
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    name: str
+    stock: Any  # What `AutoTokenizer` gives.
+    files: dict[str, bytes]  # As the source has them: saving through transformers rewrites some, and drops others.
+    template: str | None = None  # In place of the stock one.
+    task: str = "causal"
+    is_extended: bool = False  # By --add-tokens.
+
+    @cached_property
+    def vocabulary(self) -> dict[str, int]:
+        return self.stock.get_vocab()
+
+    @property
+    def size(self) -> int:
+        """One more than the largest id. Ids may have gaps, so this can exceed the number of tokens."""
+        return max(self.vocabulary.values()) + 1
+
+    def written_ids(self) -> list[int]:
+        """Of the added tokens that its chat template writes."""
+        template = str(self.template or self.stock.chat_template or "")
+        return [number for token, number in self.stock.get_added_vocab().items() if token.strip() and token in template]
+
+    def check_template(self) -> None:
+        """Refuse to encode with a --chat-template whose control tokens would be spelt as text."""
+        markers = dict.fromkeys(_MARKER.findall(self.template or ""))
+        foreign = [token for token in markers if token not in self.vocabulary]
+        if foreign:
+            raise UserError(
+                f"--chat-template writes control tokens that {self.name} lacks. Pass --add-tokens "
+                f"{shlex.join(foreign)}. If they are meant as plain text, save the template as chat_template.jinja in "
+                "a copy of the tokenizer's folder, and give that as --tokenizer."
+            )
+
+    def rules(self, document_end: str | None = None) -> Rules:
+        if self.task == "translation":
+            sides = sides_of(self.name, self.stock, settings_in(self.files).get("source_prefix", ""))
+            backend = "" if sides[0].pieces else self.stock.backend_tokenizer.to_str()
+            return Rules(backend, {}, {}, False, self.stock.pad_token_id, self.stock.eos_token_id, sides=sides)
+        if not hasattr(self.stock, "backend_tokenizer"):
+            raise UserError(
+                f"{self.name}: its {type(self.stock).__name__} serves --task translation alone. Give another."
+            )
+        own, start, end = self.template or self.stock.chat_template, self._start(), self._end(document_end)
+        template = own or self._plain(document_end)
+        templates = template if isinstance(template, dict) else {"default": template}
+        rules = Rules(
+            self.stock.backend_tokenizer.to_str(), self.stock.special_tokens_map, templates, bool(own), start, end
+        )
+        return self._masked(rules, document_end) if self.task == "masked" else rules
+
+    def _masked(self, rules: Rules, document_end: str | None) -> Rules:
+        """A piece is framed as the tokenizer frames a text."""
+        stock = self.stock
+        if stock.mask_token_id is None:
+            raise UserError(
+                f"{self.name}: the tokenizer has no mask token, which --task masked needs. Give --tokenizer an "
+                "encoder's, or make one with `padless tokenizer train --kind wordpiece`."
+            )
+        text, pair = stock("a", return_special_tokens_mask=True), stock("a", "a", return_special_tokens_mask=True)
+        is_framed = text.special_tokens_mask[:1] == text.special_tokens_mask[-1:] == [1]
+        start, end = (text.input_ids[0], text.input_ids[-1]) if is_framed else (stock.cls_token_id, stock.sep_token_id)
+        if start is None or end is None:
+            raise UserError(f"{self.name}: the tokenizer has no tokens such as [CLS] and [SEP]. Give one that has.")
+        added = (number for number, token in stock.added_tokens_decoder.items() if token.special)
+        special = sorted({start, end, *stock.all_special_ids, *added})
+        masks = MaskTokens(stock.mask_token_id, special, self.size, max(1, sum(pair.special_tokens_mask) - 2))
+        return replace(rules, start=start, end=rules.end if document_end else end, masks=masks)
+
+    def digests(self, document_end: str | None = None) -> dict[str, str]:
+        rules = self.rules(document_end)
+        parts: dict[str, Any] = {
+            "vocabulary": self.vocabulary,
+            "tokenizer": [rules.backend, rules.special_tokens, rules.has_template],
+            "chat template": rules.templates,
+        }
+        if rules.sides:  # The ids around a text, such as a language's code, are as much the model's as its vocabulary.
+            parts["vocabulary"] = [
+                self.vocabulary,
+                [[side.before, side.after, side.pieces.hex()] for side in rules.sides],
+            ]
+        return {
+            name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for name, part in parts.items()
+        }
+
+    def with_template(self, template: str | None = None, document_end: str | None = None) -> "Tokenizer":
+        """With this chat template, or with the plain one, in its files too."""
+        template = template or self._plain(document_end)
+        settings = json.loads(self.files.get("tokenizer_config.json", b"{}")) | {"chat_template": template}
+        files = {file: content for file, content in self.files.items() if "chat_template" not in file}
+        files["tokenizer_config.json"] = json.dumps(settings, indent=2).encode()
+        return replace(self, files=files | {"chat_template.jinja": template.encode()}, template=template)
+
+    def standalone_files(self) -> dict[str, bytes]:
+        """For use away from its model's config, by which transformers would otherwise guess its class."""
+        settings = json.loads(self.files.get("tokenizer_config.json", b"{}"))
+        if "tokenizer_class" in settings:
+            return self.files
+        named = {"tokenizer_class": class_name(self.stock), "model_input_names": self.stock.model_input_names}
+        settings = named | self.stock.special_tokens_map | settings
+        return self.files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
+
+    def _plain(self, document_end: str | None) -> str:
+        name, start = self.stock.convert_ids_to_tokens, self._start()
+        return plain_template("" if start is None else name(start), name(self._end(document_end)))
+
+    def _start(self) -> int | None:
+        """BOS, if `tokenizer(text)` adds one."""
+        encoded = self.stock("a", return_special_tokens_mask=True)
+        return encoded["input_ids"][0] if encoded["special_tokens_mask"][:1] == [1] else None
+
+    def _end(self, chosen: str | None) -> int:
+        if chosen is not None and chosen not in self.vocabulary:
+            hint = suggestion(chosen, self.stock.get_added_vocab())
+            raise UserError(f"--document-end {chosen} is not a token of {self.name}. Name one that is.{hint}")
+        trained = self.stock.special_tokens_map.get("document_end_token")  # Saved by a run.
+        for token in (chosen, trained, *_END_OF_TEXT, self.stock.eos_token, self.stock.sep_token):
+            if token in self.vocabulary:
+                return self.vocabulary[token]
+        raise UserError(f"{self.name}: the tokenizer has no end-of-text token. Name one with --document-end.")
+
+
+def load_tokenizer(
+    name: str,
+    *,
+    revision: str | None = None,
+    chat_template: str | None = None,
+    add_tokens: Sequence[str] = (),
+    document_end: str | None = None,
+    lower_case: bool = False,
+    trust_remote_code: bool = False,
+) -> Tokenizer:
+    from transformers import AutoTokenizer  # Here, because it takes seconds.
+
+    remedy = "Give --tokenizer a model's name or folder, a tokenizer.json, a SentencePiece .model or a vocab.txt."
+    with tempfile.TemporaryDirectory() as scratch:
+        path, folder = Path(name).expanduser(), hub.locate(name, revision)
+        try:
+            if path.is_file() and not (path.name == "tokenizer.json" and (folder / "tokenizer_config.json").exists()):
+                bare.save(bare.from_file(path), folder := Path(scratch))
+            files = hub.read_files(folder, hub.TOKENIZER_FILES)
+            if not files:
+                raise UserError(f"{name}: holds no tokenizer. {remedy}")
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")  # Marian's never calls it.
+                stock = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            if not hasattr(stock, "backend_tokenizer") and type(stock).__name__ not in _ON_SENTENCEPIECE:
+                raise UserError(f"{name}: {type(stock).__name__} is not built on the tokenizers library. {remedy}")
+            files = follow_pipeline(stock, files)
+        except UserError:
+            raise
+        except Exception as error:  # tokenizers raises plain `Exception` on a damaged file.
+            raise UserError(f"{name}: the tokenizer does not load ({cause(error)}). {remedy}") from None
+    if lower_case:
+        files = bare.lower_cased(name, stock, files)
+    text = _read_template(chat_template) if chat_template and chat_template != "plain" else ""
+    if add_tokens:
+        files = with_tokens(name, stock, files, add_tokens, f"{text or stock.chat_template or ''} {document_end or ''}")
+    tokenizer = Tokenizer(name, stock, files, is_extended=bool(add_tokens))
+    return tokenizer.with_template(text, document_end) if chat_template else tokenizer
+
+
+def _read_template(file: str) -> str:
+    if not (text := read_text(Path(file).expanduser())).strip():
+        raise UserError(f"{file}: is empty. Give --chat-template a Jinja file, or the word plain.")
+    with suppress(ValueError, KeyError, TypeError):  # As chat_template.json and tokenizer_config.json hold it.
+        return "" + json.loads(text)["chat_template"]
+    return text

@@ -1,0 +1,143 @@
+"""Finished shards to what a store says of them: its ledger, its dropped records and its digest."""
+
+import hashlib
+import heapq
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from padless.config.options import DataOptions
+from padless.data.encoding.example import Kind
+from padless.data.preparing.batches import MALFORMED, UNUSED_FIELDS_SHOWN, Counts
+from padless.data.preparing.duplicates import mark_duplicates
+from padless.data.preparing.groups import Group, ShardFiles, Summary
+from padless.data.readers.record import malformed
+from padless.data.readers.text import LOOKS_LIKE
+from padless.data.store.manifest import DROPPED, DUPLICATES, Ledger, ShardEntry
+from padless.data.store.shards import open_shard
+from padless.errors import UserError
+from padless.files.atomic import staged_file
+from padless.tasks.translation.encoder import DIRECTION
+
+_HINTS_BELOW = 100  # Records. Among more, a file that is one document is what was meant.
+
+Finished = Sequence[tuple[Group, ShardFiles, Summary]]
+
+
+@dataclass(frozen=True)
+class Sum:
+    ledger: Ledger
+    digest: str
+    stop_ids: list[int]
+    shards: list[ShardEntry]
+
+
+def checked(groups: Sequence[Group], options: DataOptions) -> Finished:
+    """The groups' shards, if they make a store that the options allow."""
+    shards = []
+    for group in groups:
+        if (finished := group.finished()) is None:
+            raise UserError(f"{group.folder}: another padless has removed shards from here. Run one at a time.")
+        shards += [(group, *shard) for shard in finished]
+    for group, shard, summary in shards:
+        if options.on_error == "stop" and summary.counts["dropped", MALFORMED]:  # Made with --on-error skip.
+            entry = next(entry for entry in _dropped(shard, summary) if entry["reason"] == MALFORMED)
+            raise malformed(group.inputs[entry["file"]].name, entry)
+    if len(directions := [shape for shape in _part(_counts(shards), "shapes") if shape.startswith(DIRECTION)]) > 1:
+        raise UserError(
+            f"{groups[0].inputs[0].name}: holds both {directions[0]} and {directions[1]}, by the order of their keys. "
+            "Choose with --source-lang and --target-lang."
+        )
+    if any(summary.rows for _, _, summary in shards):
+        return shards
+    dropped = ((group, entry) for group, shard, summary in shards for entry in _dropped(shard, summary))
+    if (first := next(dropped, None)) is None:
+        raise UserError(f"{groups[0].inputs[0].name}: is empty. Give a file that holds records.")
+    group, entry = first
+    reasons = ", ".join(f"{count} {reason}" for reason, count in _part(_counts(shards), "dropped").items())
+    raise UserError(
+        f"{group.inputs[entry['file']].name}:{entry['line']}: {entry.get('detail', entry['reason'])}. "
+        f"No record has a target to train on ({reasons}). Give texts or chats with answers, or filter less."
+    )
+
+
+def sum_up(shards: Finished, folder: Path, options: DataOptions) -> Sum:
+    """Writes the list of dropped records, and the marks on duplicates, into `folder`."""
+    (folder / DUPLICATES).unlink(missing_ok=True)
+    digests = (open_shard(shard.rows).column("digest") for _, shard, summary in shards if summary.rows)
+    mark_duplicates(digests, sum(summary.rows for _, _, summary in shards), folder / DUPLICATES)
+
+    counts, content = _counts(shards), hashlib.sha256()
+    entries, first_row = [], 0
+    totals: Counter[str] = Counter()
+    with staged_file(folder / DROPPED) as log:
+        for group, shard, summary in shards:
+            removed: list[dict[str, Any]] = []
+            if summary.rows:
+                rows = open_shard(shard.rows)
+                is_copy = np.fromfile(folder / DUPLICATES, bool, summary.rows, offset=first_row)
+                kept = ~is_copy if options.deduplicate else np.ones(summary.rows, bool)
+                places = zip(*(rows.column(name, ~kept).tolist() for name in ("file", "line")), strict=True)
+                removed = [{"file": file, "line": line, "reason": "duplicate"} for file, line in places]
+                counts["dropped", "duplicate"] += len(removed)
+                identities = rows.column("digest", kept)[:, None].view(np.uint8)
+                if options.hold_out:
+                    identities = np.column_stack([identities, rows.column("held", kept)])
+                content.update(identities.tobytes())
+                totals.update({name: int(rows.column(name, kept).sum()) for name in ("length", "targets", "unknown")})
+                kinds = rows.column("kind", kept)
+                totals.update(chats=int((kinds == Kind.CHAT).sum()), pairs=int((kinds == Kind.PAIR).sum()))
+                totals["breaks"] += int(rows.breaks()[0][kept].sum())
+                file = Path(os.path.relpath(shard.rows, folder)).as_posix()
+                repeats = int(is_copy[kept].sum())
+                entries.append(ShardEntry(file, summary.size, summary.rows, int(kept.sum()), group.first, repeats))
+                first_row += summary.rows
+            for entry in heapq.merge(_dropped(shard, summary), removed, key=lambda e: (e["file"], e["line"])):
+                log.write(json.dumps(entry | {"file": group.inputs[entry["file"]].name}).encode() + b"\n")
+
+    examples, dropped = sum(entry.examples for entry in entries), _part(counts, "dropped")
+    needless = LOOKS_LIKE.values() if examples >= _HINTS_BELOW else ()
+    ledger = Ledger(
+        records_read=counts["records", "read"],
+        records_kept=examples,
+        records_dropped=dropped,
+        documents=examples - totals["chats"] - totals["pairs"],
+        pairs=totals["pairs"],
+        chats=totals["chats"],
+        repeats=sum(entry.repeats for entry in entries),
+        sequences=examples + totals["breaks"],
+        tokens=totals["length"],
+        targets=totals["targets"],
+        unknown_tokens=totals["unknown"],
+        unknown_share=totals["unknown"] / totals["length"],
+        formats=_part(counts, "formats"),
+        shapes=_part(counts, "shapes"),
+        unused_fields=list(_part(counts, "unused"))[:UNUSED_FIELDS_SHOWN],
+        notes={note: count for note, count in _part(counts, "notes").items() if note not in needless},
+    )
+    return Sum(ledger, content.hexdigest(), sorted(_part(counts, "stops")), entries)
+
+
+def _counts(shards: Finished) -> Counts:
+    counts: Counts = Counter()
+    for _, _, summary in shards:
+        counts.update(summary.counts)
+    return counts
+
+
+def _part(counts: Counts, wanted: str) -> dict[Any, int]:
+    """The most frequent first."""
+    found = ((name, count) for (part, name), count in counts.items() if part == wanted and count)
+    return dict(sorted(found, key=lambda pair: (-pair[1], pair[0])))
+
+
+def _dropped(shard: ShardFiles, summary: Summary) -> Iterator[dict[str, Any]]:
+    if _part(summary.counts, "dropped"):
+        with shard.dropped.open("rb") as lines:
+            yield from map(json.loads, lines)

@@ -1,0 +1,72 @@
+"""What each record says: the same for training, for a new vocabulary and for scoring translations."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from padless.config.options import DataOptions
+from padless.data.encoding.drawn import Draws, Rewriter
+from padless.data.encoding.fields import RECORD_SWITCHES, VERDICTS, ignored_names, is_switched_on
+from padless.data.encoding.shapes import Dropped, Shapes
+from padless.data.readers.read import Reader
+from padless.data.readers.record import Record, tidy
+from padless.files.inputs import Input
+from padless.tasks.translation.encoder import Pair, PairShapes
+
+
+class Contents:
+    """A template or a transform rewrites the record, and then its shape is recognised."""
+
+    def __init__(self, shapes: Shapes | PairShapes, options: DataOptions) -> None:
+        self._shapes, self._options = shapes, options
+        self._rewrite = Rewriter(options) if options.templates or options.transform else None
+        ignored = ignored_names(options.ignore_fields)
+        as_text = self._rewrite.known if self._rewrite else shapes.known
+        self._as_text = as_text
+        self._switches = {name for name in RECORD_SWITCHES - ignored if name not in as_text}
+        self._verdicts = {name for name in VERDICTS - ignored if name not in as_text}  # To pass a template by.
+
+    def reader(self) -> Reader:
+        if self._options.transform and self._rewrite:
+            return Reader(self._options, self._rewrite.known)
+        if self._rewrite:
+            return Reader(self._options, {*self._rewrite.known, *self._switches, *self._verdicts})
+        known = {*self._shapes.known, *self._switches}
+        return Reader(self._options, known, pairs=isinstance(self._shapes, PairShapes))
+
+    def __call__(self, record: Record) -> tuple[Any, Draws | None]:
+        """With the record's draws, if any option uses them."""
+        options = self._options
+        fields = record.fields(options.max_depth)
+        switches = {tidy(name): value for name, value in fields.items() if tidy(name) in self._switches}
+        if switches and is_switched_on(switches) is False:
+            return Dropped("weight 0"), None
+        draws = None
+        if self._rewrite or options.demonstrations:
+            draws = Draws(options.draw_seed, record.item or record.line, fields)
+        if switches:
+            fields = {name: value for name, value in fields.items() if tidy(name) not in switches}
+        if self._rewrite and draws:
+            verdicts = {name: value for name, value in fields.items() if tidy(name) in self._verdicts}
+            fields = self._rewrite(fields, draws) | verdicts
+        return self._shapes.recognise(fields), draws
+
+    def is_held_out(self, record: Record) -> bool:
+        """A draw on the fields that are read, and on nothing else, so that all copies of a record draw alike."""
+        options = self._options
+        if not options.hold_out:
+            return False
+        fields = {
+            name: value.tolist() if isinstance(value, np.ndarray) else value
+            for name, value in sorted(record.fields(options.max_depth).items())
+            if tidy(name) in self._as_text
+        }
+        return Draws(options.draw_seed, None, fields).uniform("hold-out") < options.hold_out
+
+
+def pairs_in(inputs: Sequence[Input], options: DataOptions) -> Iterator[Pair]:
+    """Empty ones too."""
+    contents = Contents(PairShapes(options), options)
+    found = contents.reader().parsed(inputs, lambda record: contents(record)[0])
+    return (pair for pair in found if isinstance(pair, Pair))

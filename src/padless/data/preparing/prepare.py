@@ -1,0 +1,240 @@
+"""Files to a store. Only the shards that no earlier run has finished are made."""
+
+import json
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from padless.config.commands import PrepareConfig
+from padless.config.options import DataOptions
+from padless.config.tree import leaves
+from padless.data.encoding.encoder import PLAIN_CHATS
+from padless.data.encoding.tokenizer import Tokenizer, load_tokenizer
+from padless.data.preparing import unused
+from padless.data.preparing.batches import BatchEncoder
+from padless.data.preparing.build import build_shards, discard_damaged
+from padless.data.preparing.build_manifest import checked, sum_up
+from padless.data.preparing.groups import SHARD_FILE, Group, digest, make_groups, transform_digest
+from padless.data.store.checksums import Damaged
+from padless.data.store.copies import store_folder, upload
+from padless.data.store.manifest import MANIFEST, SHARDS, TOKENIZER, Manifest, is_store, read_manifest
+from padless.data.store.store import CHECKED_AT_ONCE, Store
+from padless.errors import UserError
+from padless.files import hub
+from padless.files.atomic import locked
+from padless.files.folders import fetched, open_folder
+from padless.files.inputs import MARKER, Input, Use, expand
+from padless.files.paths import cache_folder, is_vacant
+from padless.files.ranks import rank, world_size
+from padless.files.urls import place_of
+from padless.tasks.translation.new_vocabulary import vocabulary_for
+from padless.tasks.translation.sides import settings_in, with_languages, with_settings
+
+ENCODING_RULES = 4  # Raise this with any change that gives a record other ids or targets: cached stores are rebuilt.
+STORES = "stores"  # In the cache.
+_AFTER_SHARDS = ("on_error", "deduplicate")  # Options that change a store, and none of its shards.
+# Options that the key holds by what they lead to: the files, the template, the vocabulary.
+_IN_OTHER_PARTS = (
+    "paths",
+    "target",
+    "chat_template",
+    "add_tokens",
+    "vocabs",
+    "vocab_size",
+    "separate_vocabs",
+    "pretokenized",
+    "source_prefix",
+)
+
+
+def tokenizer_for(
+    name: str, options: DataOptions, task: str, *, trust_remote_code: bool, revision: str | None = None
+) -> Tokenizer:
+    tokenizer = load_tokenizer(
+        name,
+        revision=revision,
+        chat_template=options.chat_template,
+        add_tokens=options.add_tokens or (),
+        document_end=options.document_end,
+        lower_case=options.lower_case,
+        trust_remote_code=trust_remote_code,
+    )
+    if task == "translation":
+        files = with_languages(name, tokenizer.stock, tokenizer.files, options.source_lang, options.target_lang)
+        files = with_settings(files, source_prefix=options.source_prefix)
+        if options.pretokenized and not settings_in(files).get("pretokenized"):
+            raise UserError(
+                f"{name}: splits text itself, and --pretokenized says that it is split. Give raw text, or a word "
+                "vocabulary."
+            )
+        tokenizer = replace(tokenizer, files=files)
+    return replace(tokenizer, task=task)
+
+
+def prepare_as_told(config: PrepareConfig, given: Sequence[Input] = ()) -> tuple[Store, Tokenizer]:
+    """A store for a URL is made in this host's cache, and then uploaded."""
+    cache, options = cache_folder(config.cache_dir), config.data
+    name = config.tokenizer and fetched(config.tokenizer, cache)
+    unused.refuse(unused.of_other_tasks(options, config.task))
+    if config.task == "translation":
+        unused.refuse(unused.of_vocabulary(options, config.tokenizer, cache))
+        name = vocabulary_for(name, [options], cache, given)
+    tokenizer = tokenizer_for(name or "", options, config.task, trust_remote_code=config.trust_remote_code)
+    out = open_folder(config.out, cache)
+    if not out.is_remote:
+        return prepare(options, tokenizer, out.local, given), tokenizer
+    if (names := out.names()) and MARKER not in names:
+        raise _occupied(out)
+    if MANIFEST in names:
+        _check_replaceable(str(out), json.loads(out.read(MANIFEST) or "")["sources"], options)
+    key, groups = planned(given or raw_inputs(options, Use(own=(config.out,))), options, tokenizer, cache / SHARDS)
+    discard_damaged(groups)
+    store = cached(cache, key, groups, options, tokenizer)
+    if not rank():
+        upload(store, out)
+    return store, tokenizer
+
+
+def prepare(options: DataOptions, tokenizer: Tokenizer, out: Path, given: Sequence[Input] = ()) -> Store:
+    """Make `out` the store of this data. An older store of these paths is replaced; anything else is refused."""
+    out = out.expanduser().resolve()
+    inputs = given or raw_inputs(options, Use(own=(out,)))
+    if not is_vacant(out) and not (out / MARKER).exists():
+        raise _occupied(out)
+    if is_store(out):
+        _check_replaceable(str(out), read_manifest(out).sources, options)
+    key, groups = planned(inputs, options, tokenizer, out / SHARDS)
+    is_new = not out.exists()
+    discard_damaged(groups)
+    try:
+        store = _build(out, key, groups, options, tokenizer)
+    except UserError:
+        # What is finished is kept for the next run. Other ranks may still be at work.
+        if is_new and world_size() == 1 and not any((out / SHARDS).glob("*.arrow")):
+            shutil.rmtree(out, ignore_errors=True)
+        raise
+    _remove_unused(out, groups)
+    return store
+
+
+def cached(cache: Path, key: dict[str, Any], groups: list[Group], options: DataOptions, tokenizer: Tokenizer) -> Store:
+    """The store of this key in the cache. A small one is mended first; a large one refuses its damage when read."""
+    if sum(summary.size for group in groups for _, summary in group.finished() or ()) <= CHECKED_AT_ONCE:
+        discard_damaged(groups)
+    return _build(cache / STORES / digest(key)[:24], key, groups, options, tokenizer)
+
+
+def _occupied(out: object) -> UserError:
+    return UserError(f"{out}: already holds something that is not a store. Choose another --out.")
+
+
+def _check_replaceable(out: str, sources: list[str], options: DataOptions) -> None:
+    """More paths than before are what the shell makes of a glob once a file has been added."""
+    if not set(sources) <= set(map(place_of, options.paths)):
+        raise UserError(f"{out}: already holds a store of other files. Choose another --out, or delete it.")
+
+
+def raw_inputs(options: DataOptions, use: Use) -> list[Input]:
+    for path in options.paths:
+        if is_store(Path(path).expanduser()):
+            raise UserError(f"{path}: is a store already, which `train` and `eval` take alone. Name its files instead.")
+    return expand(options.paths, targets=options.target, use=use)
+
+
+def demonstrated_within(options: DataOptions, limit: int | None, cache: Path | None = None) -> DataOptions:
+    """With no more demonstrations than leave a query whole within `limit`, unless that is settled already."""
+    if not options.demonstrations or options.demonstrations_within:
+        return options
+    if cache and store_folder(options.paths[0], cache):
+        return options
+    return replace(options, demonstrations_within=limit)
+
+
+def settings_of(options: DataOptions) -> dict[str, Any]:
+    """Only those not at their defaults, so that a new option leaves older keys as they are."""
+    chosen = ((leaf.path[0], leaf.value(options), leaf) for leaf in leaves(DataOptions) if not leaf.about.free)
+    settings = {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value, leaf in chosen
+        if value != leaf.default and name not in _IN_OTHER_PARTS
+    }
+    if options.transform:
+        settings["transform"] = transform_digest(options)
+    return settings
+
+
+def planned(
+    inputs: Sequence[Input], options: DataOptions, tokenizer: Tokenizer, shards: Path
+) -> tuple[dict[str, Any], list[Group]]:
+    if world_size() > 1 and (unstamped := next((file for file in inputs if file.stamp is None), None)):
+        raise UserError(
+            f"{unstamped.name}: cannot be shared by several ranks, as nothing tells that each would read the same. "
+            "Save it as a file, or prepare it in one process."
+        )
+    settings = settings_of(options)
+    key = {"rules": ENCODING_RULES, "task": tokenizer.task, **tokenizer.digests(options.document_end)}
+    of_shards = {name: value for name, value in settings.items() if name not in _AFTER_SHARDS}
+    groups = make_groups(inputs, [key, of_shards], shards, as_one=bool(options.max_tokens))
+    files, names = digest([group.stamps for group in groups]), digest([group.name for group in groups])
+    return key | {"options": settings, "files": files, "shards": names}, groups
+
+
+def _build(folder: Path, key: dict[str, Any], groups: list[Group], options: DataOptions, tokenizer: Tokenizer) -> Store:
+    """The manifest is what makes a store. An older one stands until every new shard is whole."""
+    tokenizer.check_template()
+    rules = tokenizer.rules(options.document_end)
+    encode = BatchEncoder(rules, options, tokenizer.size)
+    if not (folder / MARKER).exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / MARKER).touch()
+    groups[0].folder.mkdir(exist_ok=True)
+    build_shards(groups, encode, options)
+    with locked(folder / ".lock", wait=True):
+        store = _current(folder, key)
+        if store is None:
+            shards = checked(groups, options)
+            (folder / MANIFEST).unlink(missing_ok=True)
+            total = sum_up(shards, folder, options)
+            shutil.rmtree(folder / TOKENIZER, ignore_errors=True)
+            if PLAIN_CHATS in total.ledger.notes:  # It is saved with the format that the chats were written in.
+                tokenizer = tokenizer.with_template(None, options.document_end)
+            hub.write_files(folder / TOKENIZER, tokenizer.standalone_files())
+            Manifest(
+                task=key["task"],
+                key=key,
+                digest=total.digest,
+                sources=list(map(place_of, options.paths)),
+                start_id=rules.start,
+                end_id=rules.end,
+                stop_ids=total.stop_ids or [rules.end],
+                ledger=total.ledger,
+                shards=total.shards,
+                files=[file.place for group in groups for file in group.inputs],
+                masks=rules.masks,
+            ).write(folder)
+            store = Store(folder)
+    unused.warn_of_chat_flags(options, store.ledger)
+    return store
+
+
+def _current(folder: Path, key: dict[str, Any]) -> Store | None:
+    """The store in this folder, unless it has another key or damaged marks on its duplicates."""
+    if not is_store(folder) or read_manifest(folder).key != key:
+        return None
+    try:
+        store = Store(folder)
+        for number in range(len(store.manifest.shards)):
+            store.duplicates(number)
+    except Damaged:
+        return None
+    return store
+
+
+def _remove_unused(out: Path, groups: Sequence[Group]) -> None:
+    """The shards of earlier data and options, and all locks."""
+    names = {group.name for group in groups}
+    for file in (out / SHARDS).glob("*"):
+        if (ours := SHARD_FILE.fullmatch(file.name)) and (ours[1] not in names or file.suffix in (".lock", ".partial")):
+            file.unlink(missing_ok=True)

@@ -1,0 +1,157 @@
+"""An input to its records, by the reader that its name or its first bytes call for."""
+
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack
+from itertools import chain
+from typing import Any, TypeVar
+
+from padless.config.options import ReadOptions
+from padless.data.readers import (
+    columns,
+    json_text,
+    megatron,
+    mindrecord,
+    parallel,
+    streams,
+    tabbed,
+    tables,
+    text,
+    tfrecord,
+)
+from padless.data.readers.languages import WithLanguages
+from padless.data.readers.record import Record, Unreadable, check_size, malformed
+from padless.errors import RecordError, UserError, cause
+from padless.files.inputs import Input
+
+_SUFFIX = re.compile(r"\.(\w+?)(?:(?<=mindrecord)\d+)?(\.(gz|gzip|zst|zstd|bz2|xz))?$")
+_BY_SUFFIX = {
+    **dict.fromkeys(("json", "jsonl", "ndjson", "jsonlines"), "json"),
+    **dict.fromkeys(("txt", "text", "md"), "text"),
+    **dict.fromkeys(("arrow", "feather"), "arrow"),
+    **dict.fromkeys(("tfrecord", "tfrecords"), "tfrecord"),
+    "mindrecord": "mindrecord",
+    **{name: name for name in ("csv", "tsv", "parquet")},
+}
+_BY_MAGIC = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
+_NOT_DATA = {
+    rb"PK\x03\x04": "is a ZIP archive, a workbook or a Word file. Unpack it, or save it as CSV or text.",
+    rb"(?s).{257}ustar(\x0000|  \x00)": "is a tar archive. Unpack it, and name its folder.",
+    rb"%PDF-\d": "is a PDF. Extract its text first.",
+    rb"7z\xbc\xaf\x27\x1c|Rar!\x1a\x07": "is a 7-Zip or RAR archive. Unpack it, and name its folder.",
+    rb"\x04\x22\x4d\x18|\xff\x06\0\0sNaPpY": "is packed with LZ4 or Snappy. Unpack it, or pack it with gzip or zstd.",
+    rb"SQLite format 3\0": "is an SQLite database. Export it as CSV; of MindRecord, name the file beside this index.",
+    rb"\x93NUMPY|\x89HDF\r\n|Obj\x01|\xd0\xcf\x11\xe0": (
+        "is a NumPy, HDF5, Avro or old Office file. Save its records as JSONL, CSV or Parquet."
+    ),
+    rb"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`.",
+}
+JSON_AS_TEXT = "text files that begin like JSON records"
+
+Parsed = TypeVar("Parsed")
+
+
+class Reader:
+    """The counters grow as files are read; whoever reports them clears them."""
+
+    def __init__(self, options: ReadOptions, known: Collection[str], *, pairs: bool = False) -> None:
+        """`known` holds the fields to look for. With `pairs`, each line of text or TSV is a source and its target."""
+        self._options, self._pairs = options, pairs
+        self._known = WithLanguages(known, options) if pairs else known
+        self.formats: Counter[str] = Counter()
+        self.notes: Counter[str] = Counter()
+
+    def records(self, source: Input, *, as_lines: bool = False) -> Iterator[Record]:
+        """`as_lines` gives each line of text as a record's content, a blank one too."""
+        if source.target and not as_lines:
+            sources, targets = self.records(source, as_lines=True), self.records(source.target, as_lines=True)
+            yield from parallel.aligned(sources, targets, (source.name, source.target.name))
+            return
+        line = 0
+        try:
+            with ExitStack() as stack:
+                for record in self._records(source, stack, as_lines):
+                    line = record.line
+                    check_size(record.size, line, self._options)
+                    yield record
+        except Unreadable as error:
+            place = f":{error.line}:" if error.line else f": after line {line}," if line else ":"
+            raise UserError(f"{source.name}{place} {error}") from None
+
+    def parsed(self, inputs: Iterable[Input], parse: Callable[[Record], Parsed]) -> Iterator[Parsed | None]:
+        """What `parse` makes of each record, and None for a malformed one that is skipped."""
+        for file in inputs:
+            for record in self.records(file):
+                try:
+                    yield parse(record)
+                except RecordError as error:
+                    if self._options.on_error == "stop":
+                        raise malformed(file.name, {**record.where(), "detail": error}) from None
+                    yield None
+
+    def _records(self, source: Input, stack: ExitStack, as_lines: bool) -> Iterator[Record]:
+        options = self._options
+        if source.open is None:
+            return columns.read_rows(source.rows, options, self._known)
+        try:
+            file = stack.enter_context(source.open())
+        except OSError as error:
+            raise Unreadable(f"cannot be opened ({cause(error)}). Check the path and its permissions.") from None
+        if source.tokens and source.tokens.open:
+            self.formats["Megatron"] += 1
+            tokens, size = stack.enter_context(source.tokens.open()), source.tokens.size
+            return megatron.read_megatron(file, source.size - size, tokens, size)
+        head, chunks, compressed = streams.unpacked(file, options.max_expansion)
+        if why := next((why for pattern, why in _NOT_DATA.items() if re.match(pattern, head)), None):
+            raise Unreadable(why)
+        if as_lines:
+            self.formats["text"] += 1
+            lines = text.lines(text.decoded(chunks, options), options)
+            return (Record(number, len(line), line.removeprefix("\ufeff")) for number, line in lines)
+        suffix = _SUFFIX.search(source.name.lower())
+        magic = next((name for magic, name in _BY_MAGIC.items() if head.startswith(magic)), None)
+        kind = magic or options.format or _BY_SUFFIX.get(suffix[1] if suffix else "")
+        if kind == "tfrecord" or tfrecord.is_tfrecord(head):
+            self.formats["TFRecord"] += 1
+            return tfrecord.read_tfrecord(streams.ChunkFile(chunks), options)
+        if mindrecord.is_mindrecord(head):
+            self.formats["MindRecord"] += 1
+            return mindrecord.read_mindrecord(streams.ChunkFile(chunks), options, self._known)
+        if kind == "mindrecord":
+            raise Unreadable("has no MindRecord header. Write it again, unencrypted, and end with `commit()`.")
+        if kind in ("parquet", "arrow"):
+            self.formats[kind] += 1
+            if compressed or not _rewound(file):
+                file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+                file.writelines(chunks)
+                file.seek(0)
+            return columns.read_columns(file, kind == "parquet", options, self._known)
+        return self._of_text(text.decoded(chunks, options), kind, is_nameless=source.stamp is None and not suffix)
+
+    def _of_text(self, texts: Iterator[str], kind: str | None, *, is_nameless: bool) -> Iterator[Record]:
+        options = self._options
+        start = "".join(streams.gather(texts, 4096))
+        texts = chain([start], texts)
+        like_json = bool(json_text.OPENS_RECORDS.match(start))
+        if kind is None and not like_json and start and is_nameless:
+            raise Unreadable("has no name to tell its format, and is not JSON. Pass --format text, csv or tsv.")
+        kind = "json" if kind == "jsonl" or (kind is None and like_json) else kind or "text"
+        self.formats[kind] += 1
+        if kind == "json":
+            return json_text.read_json(texts, options, self._known)
+        if self._pairs and (kind == "text" or (kind == "tsv" and "\t" in start)):
+            return tabbed.read_pairs(text.lines(texts, options), options, self.notes)
+        if kind == "text":
+            self.notes[JSON_AS_TEXT] += like_json and not options.format
+            return text.documents(texts, options, self.notes)
+        return tables.read_table(texts, options, self._known, self.notes)
+
+
+def _rewound(file: Any) -> bool:
+    try:
+        file.seek(0)
+    except (OSError, ValueError):  # A pipe, or an HTTP response.
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""The ranks of a run, and a model spread over them."""

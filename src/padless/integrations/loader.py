@@ -1,0 +1,228 @@
+"""The data path for a training loop of the user's own."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+import torch
+
+from padless.batching.assignment import Layout
+from padless.batching.states import check_format, check_identity, check_keys
+from padless.batching.step import Step
+from padless.config import defaults
+from padless.config.options import MaskingOptions, PlanOptions, check_weight
+from padless.config.parsing import from_keywords
+from padless.data.store.store import Store
+from padless.errors import UserError, naming
+from padless.files import ranks
+from padless.files.folders import open_folder
+from padless.files.paths import cache_folder
+from padless.planning.account import Account, max_length_for, select
+from padless.planning.hold_out import HoldOut, Untrained
+from padless.planning.mixture import Mixture, Part
+from padless.planning.notes import Notes
+from padless.planning.plan import RowPlan, Unit
+
+STATE_FORMAT = 1
+ROWS_IN_A_STEP = 16  # By default.
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A store in a mixture. It takes a `share` of each step, or is read `repeats` times an epoch: by default once."""
+
+    store: PathLike
+    name: str | None = None  # By default, its folder's.
+    label: str | None = None  # By default, its name.
+    share: float | None = None
+    repeats: float | None = None
+
+
+class Loader:
+    """Each iteration yields what is left of the current epoch: steps, each an iterable of this rank's micro-batches.
+
+    The options are those of `padless train`, with `masking` for its flags such as `whole_word`. `rank` and
+    `world_size` default to `torchrun`'s. `steps` is the length of an iteration, which a mixture of shares alone needs.
+    With `layout="rows"`, tensors are [`micro_tokens // max_length`, `max_length`], and a short last step is filled or,
+    with `drop_last`, dropped.
+    """
+
+    def __init__(
+        self,
+        store: PathLike | Sequence[Source],
+        *,
+        max_length: int | None = None,
+        step_tokens: int | None = None,
+        step_examples: int | None = None,
+        micro_tokens: int | None = None,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        shuffle: bool = True,
+        layout: Literal["flat", "rows"] = "flat",
+        drop_last: bool = False,
+        shares_of: Unit = "tokens",
+        steps: int | None = None,
+        device: torch.device | str = "cpu",
+        **masking: Any,
+    ) -> None:
+        self.rank, self.world_size = place_among_ranks(rank, world_size)
+        is_known = layout in ("flat", "rows") and shares_of in ("tokens", "examples")
+        if not is_known or (micro_tokens is not None and micro_tokens < 1) or seed < 0:
+            raise UserError('Give layout "flat" or "rows", shares_of "tokens" or "examples", and no negative number.')
+        self._stores, self._masking = _stores(store), from_keywords(MaskingOptions, masking)
+        self._given = PlanOptions(
+            max_length=max_length,
+            step_tokens=step_tokens,
+            step_examples=step_examples,
+            steps=steps,
+            shuffle=shuffle,
+            shares_of=shares_of,
+        )
+        self._micro_tokens, self._seed = micro_tokens, seed
+        self._layout_name, self._drop_last = layout, drop_last
+        self._device, self._done = torch.device(device), 0
+        self._make_plan(max_length_for([opened for _, opened in self._stores], max_length, None))
+
+    def _make_plan(self, length: int) -> None:
+        given, masks, is_rows = self._given, self._masking, self._layout_name == "rows"
+        stores = [opened for _, opened in self._stores]
+        task = stores[0].manifest.task
+        if is_rows and (given.step_examples or masks.next_sentence or task == "translation"):
+            raise UserError('layout="rows" is not for step_examples, next_sentence or translation. Give layout="flat".')
+        untrained = Untrained.of([HoldOut(opened) for opened in stores])
+        mixture = Mixture([_part(*each, length, masks, self._seed, untrained) for each in self._stores])
+        options = replace(given, max_length=length)
+        if is_rows and not given.step_tokens:
+            options = replace(options, step_tokens=ROWS_IN_A_STEP * length)
+        job = defaults.job(task, sum(each.ledger.chats - each.ledger.documents for each in stores) > 0)
+        options = defaults.plan(options, job, tokens=mixture.tokens(given.shares_of), longest=mixture.largest)
+        micro_tokens = self._micro_tokens or length
+        if is_rows and min(micro_tokens, given.step_tokens or length) < length:
+            raise UserError(f"A row holds max_length, {length} tokens. Give no less for micro_tokens and step_tokens.")
+        seed = self._seed if given.shuffle else None
+        if is_rows and not mixture.labels:
+            step_rows = max(1, (options.step_tokens or 0) // length)
+            plan: Any = RowPlan(mixture.parts[0].data.selection, length, step_rows, seed, drop_last=self._drop_last)
+        elif self._drop_last:
+            raise UserError('drop_last is for layout="rows" on one store: no other layout has a short last step.')
+        else:
+            plan = mixture.plan(options, self._seed)
+        if plan.epoch_steps == 0:
+            raise UserError("The data does not fill one step, so drop_last would drop it all. Lower step_tokens.")
+        self._mixture, self._plan = mixture, plan
+        self._length: int = given.steps or plan.epoch_steps
+        rows = (micro_tokens // length, length) if is_rows else None
+        self._layout = Layout(micro_tokens, attention_par=defaults.ATTENTION_PAR, in_order=not given.shuffle, rows=rows)
+        self._identity = {
+            "data": [opened.manifest.digest for opened in stores],
+            "weights": [[part.share, part.repeats, given.shares_of] for part in mixture.parts],
+            "max_length": length,
+            "step_tokens": plan.step_tokens,
+            "seed": seed,
+            "layout": [self._layout_name, self._drop_last],
+        }
+        if given.step_examples:
+            self._identity["step_examples"] = given.step_examples
+        if task == "masked":
+            self._identity["masking"] = [*asdict(masks).values(), self._seed]
+        if self.rank == 0:
+            for account in self.ledger.values():
+                Notes().tell(account, is_whole=True)
+
+    def __len__(self) -> int:
+        """The steps of an epoch, the same on every rank."""
+        return self._length
+
+    def __iter__(self) -> Iterator[Step]:
+        for number in range(self._done, (self.epoch + 1) * len(self)):
+            self._done = number + 1
+            yield self.step(number)
+
+    def step(self, number: int) -> Step:
+        """Any step, numbered from 0 through all epochs. The loader's place does not move."""
+        store = self._mixture if self._mixture.labels else self._mixture.parts[0].data.store
+        pieces, objective = self._plan.step(number), self._mixture.objective
+        return Step(store, objective, pieces, self._layout, self._device, self.rank, self.world_size)
+
+    @property
+    def epoch(self) -> int:
+        """That of the next step."""
+        return self._done // len(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of another epoch. In the current one nothing moves, so a resumed loop may call it too."""
+        if epoch != self.epoch:
+            self._done = epoch * len(self)
+
+    @property
+    def ledger(self) -> dict[str, Account]:
+        """For each source, what `max_length` splits, cuts and drops."""
+        return {part.name: part.data.account for part in self._mixture.parts}
+
+    def dropped(self, epoch: int | None = None) -> dict[str, int]:
+        """The `pieces` and `tokens` that `drop_last` leaves out of an epoch, by default the current one."""
+        if not isinstance(self._plan, RowPlan):
+            return {"pieces": 0, "tokens": 0}
+        pieces = self._plan.dropped(self.epoch if epoch is None else epoch)
+        return {"pieces": len(pieces), "tokens": int(pieces.sizes.sum())}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain JSON, the same on every rank. A step once yielded counts as done."""
+        return {"format": STATE_FORMAT, "step": self._done, **self._identity}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """From any rank of any world size, with any `micro_tokens`. A `max_length` left unsaid is the state's."""
+        check_format(state, STATE_FORMAT)
+        check_keys(state, self.state_dict())
+        check_identity(state, {"data": self._identity["data"]})
+        if self._given.max_length is None and state["max_length"] != self._identity["max_length"]:
+            self._make_plan(state["max_length"])
+        check_identity(state, self._identity)
+        self._done = state["step"]
+
+
+def place_among_ranks(rank: int | None, size: int | None) -> tuple[int, int]:
+    is_set_up = torch.distributed.is_available() and torch.distributed.is_initialized()
+    usual = (
+        (torch.distributed.get_rank(), torch.distributed.get_world_size())
+        if is_set_up
+        else (ranks.rank(), ranks.world_size())
+    )
+    rank, size = usual[0] if rank is None else rank, usual[1] if size is None else size
+    if not 0 <= rank < size:
+        raise UserError(f"rank is {rank} and world_size {size}. Ranks are numbered from 0 to world_size - 1.")
+    return rank, size
+
+
+def _stores(given: PathLike | Sequence[Source]) -> list[tuple[Source | None, Store]]:
+    def opened(path: PathLike) -> Store:
+        return path if isinstance(path, Store) else Store(open_folder(os.fspath(path), cache_folder(None)).fetch())
+
+    if isinstance(given, str | os.PathLike):
+        return [(None, opened(given))]
+    if not given or not all(isinstance(source, Source) for source in given):
+        raise UserError("Give Loader a store, as `padless.prepare` makes it, or a list of `padless.Source`.")
+    found: dict[str, tuple[Source | None, Store]] = {}
+    for source in given:
+        name = source.name or os.path.basename(os.fspath(source.store).rstrip("/"))  # noqa: PTH119
+        with naming(f"Source {name}"):
+            check_weight(source.share, source.repeats)
+            if name in found:
+                raise UserError("is the name of two sources. Give each its own.")
+            found[name] = replace(source, name=name), opened(source.store)
+    return list(found.values())
+
+
+def _part(
+    source: Source | None, store: Store, max_length: int, masking: MaskingOptions, seed: int, untrained: Untrained
+) -> Part:
+    if source is None:
+        return Part(select(store, max_length, masking, seed), store.folder.name)
+    name = source.name or ""
+    with naming(f"Source {name}"):
+        data = select(store, max_length, masking, seed, untrained=untrained)
+    return Part(data, name, source.label or name, source.share, source.repeats)

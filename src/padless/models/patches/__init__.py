@@ -1,0 +1,1 @@
+"""Changes to a transformers model that let it run packed sequences."""

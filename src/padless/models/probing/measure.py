@@ -1,0 +1,112 @@
+"""The loss and gradients of a few pieces, through a network or one at a time through the stock model."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from padless.batching.assignment import Layout
+from padless.batching.micro_batch import collate
+from padless.config.options import Precision
+from padless.data.encoding.ready import NO_LABEL
+from padless.models.head_hooks import logits_of
+from padless.models.packed import BALANCE_LOSS, Network, autocast
+from padless.planning.host_batch import Tokens
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Relative: of the loss, and of all gradients as one vector."""
+
+    loss: float
+    gradient: float
+
+
+@dataclass(frozen=True)
+class Measurement:
+    loss: float
+    gradients: list[Tensor | None]
+
+    def against(self, reference: "Measurement") -> Errors:
+        difference = size = 0.0
+        for ours, theirs in zip(self.gradients, reference.gradients, strict=True):
+            difference += _square(theirs if ours is None else ours if theirs is None else ours - theirs)
+            size += _square(theirs)
+        return Errors(abs(self.loss / reference.loss - 1), math.sqrt(difference / size))
+
+
+def _square(gradient: Tensor | None) -> float:
+    return 0.0 if gradient is None else torch.linalg.vector_norm(gradient).item() ** 2
+
+
+def alone(network: Network, pieces: Tokens, precision: Precision) -> Measurement:
+    def loss(piece: Tokens) -> Tensor:
+        with autocast(network.model.device, precision):
+            return network.alone(piece)
+
+    return _measure(network, map(loss, _each(pieces)))
+
+
+def together(network: Network, pieces: Tokens, layout: Layout) -> Measurement:
+    counts = pieces.counts()
+
+    def loss(part: Tokens) -> Tensor:
+        sums = network(collate(part, counts, layout, network.model.device))
+        return torch.stack([sums[name] for name in counts]).sum()
+
+    return _measure(network, map(loss, _each(pieces) if layout.one_by_one else [pieces]))
+
+
+@torch.no_grad()
+def balance_loss(network: Network, piece: Tokens, layout: Layout) -> float:
+    """Return the balance loss that training takes on one piece, beside any filler. Dropout stays off."""
+    device = network.model.device
+    batch = collate(piece, {}, layout, device, example_ids=torch.zeros(1, dtype=torch.long, device=device))
+    network.training = True
+    try:
+        return network(batch)[BALANCE_LOSS].item() / len(batch.target_ids)
+    finally:
+        network.training = False
+
+
+def _each(pieces: Tokens) -> list[Tokens]:
+    return [pieces[number : number + 1] for number in range(len(pieces.lengths))]
+
+
+def _measure(module: nn.Module, losses: Iterable[Tensor]) -> Measurement:
+    """Each loss goes back before the next is made, so that one graph exists at a time."""
+    try:
+        total = 0.0
+        for loss in losses:
+            loss.backward()
+            total += loss.item()
+        return Measurement(total, [parameter.grad for parameter in module.parameters()])
+    finally:
+        module.zero_grad()
+
+
+def leaks(network: Network, pieces: Tokens, layout: Layout) -> bool:
+    """Whether the second piece's loss depends at all on the others' tokens. A leak may start faint, and be learnt."""
+    embedded: list[Tensor] = []
+    is_second = np.arange(len(pieces.lengths)).repeat(pieces.lengths) == 1
+    batch = collate(
+        replace(pieces, labels=np.where(is_second, pieces.labels, NO_LABEL)), {}, layout, network.model.device
+    )
+    model = network.model.get_encoder() if batch.source else network.model
+    with model.get_input_embeddings().register_forward_hook(lambda _, __, out: embedded.append(out.requires_grad_())):
+        loss = network(batch)["loss"]
+    others = (batch.source or batch).segment_ids != 1  # An encoder-decoder's first embeddings are its sources'.
+    gradients = torch.autograd.grad(loss, embedded[:1] if batch.source else embedded, materialize_grads=True)
+    return any(gradient.flatten(0, -2)[others].any() for gradient in gradients)
+
+
+@torch.no_grad()
+def reads_ahead(model: Any, ids: Tensor) -> bool:
+    """Whether the first token's logits depend on later tokens."""
+    rows = torch.stack([ids, ids[:1].expand(len(ids))]).to(model.device)
+    first, second = logits_of(model(input_ids=rows, use_cache=False))[:, 0]
+    return bool((first - second).norm() > 1e-4 * first.norm())

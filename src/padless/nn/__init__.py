@@ -1,0 +1,1 @@
+"""Attention that stays inside each sequence, the chunked vocabulary head, and dropout."""

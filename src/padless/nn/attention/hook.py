@@ -1,0 +1,70 @@
+"""Isolated attention as an implementation that stock transformers models can be set to."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from padless.nn.attention import grouped, varlen
+from padless.nn.attention.metadata import Boundaries
+from padless.nn.attention.settings import Settings
+from padless.nn.autocast import computing_dtype
+
+ISOLATED = "padless"
+
+# Arguments that models hand on to attention, and that have no bearing on its result.
+_PASSING = frozenset(
+    {"position_ids", "use_cache", "return_dict", "seq_idx", "cu_seq_lens_q", "logits_to_keep", "cache_position"}
+    | {"deterministic", "output_router_logits"}
+)
+
+
+class Unsupported(Exception):
+    """The model asks for something that the isolated attention would silently get wrong."""
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, queries: Boundaries, keys: Boundaries, settings: Settings
+) -> Tensor:
+    """All tensors are [tokens, heads, head size]."""
+    return (varlen if varlen.serves(query, value, settings) else grouped).attend(
+        query, key, value, queries, keys, settings
+    )
+
+
+def isolated_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    boundaries: Boundaries | None = None,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    relative: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes [1, heads, tokens, head size] and returns [1, tokens, heads, head size], as transformers expects."""
+    if boundaries is None:
+        raise Unsupported("the boundaries of the pieces do not reach its attention")
+    if attention_mask is not None:
+        raise Unsupported("it builds an attention mask of its own")
+    for name, argument in others.items():
+        if name not in _PASSING and argument is not None and argument is not False:
+            raise Unsupported(f"its attention takes `{name}`, which padless does not know")
+
+    # Under autocast, rotary embeddings leave queries and keys in fp32.
+    dtype = computing_dtype(query.device, value.dtype)
+    query, key, value = (x.to(dtype).squeeze(0).transpose(0, 1) for x in (query, key, value))
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    settings = Settings(scale, sliding_window or None, dropout, softcap or None, s_aux, causal, relative)
+    return attend(query, key, value, boundaries, boundaries, settings).unsqueeze(0), None
+
+
+AttentionInterface.register(ISOLATED, isolated_attention)

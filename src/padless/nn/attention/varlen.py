@@ -1,0 +1,44 @@
+"""The CUDA back end: one FlashAttention call for the whole micro-batch."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from padless.nn.attention.metadata import Boundaries
+from padless.nn.attention.settings import Settings
+
+# The kernel shares key heads among query heads in every version; after torch 2.11 it has to be asked to.
+_OPTIONS: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _runs_on(device: torch.device) -> bool:
+    if device.type != "cuda" or not torch.backends.cuda.is_flash_attention_available():
+        return False
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def serves(query: Tensor, value: Tensor, settings: Settings) -> bool:
+    size = query.shape[-1]
+    return (
+        _runs_on(query.device)
+        and query.dtype in (torch.bfloat16, torch.float16)
+        and size == value.shape[-1]
+        and size % 8 == 0
+        and size <= 256
+        and not settings.dropout
+        and not settings.needs_scores
+    )
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, queries: Boundaries, keys: Boundaries, settings: Settings
+) -> Tensor:
+    """All tensors are [tokens, heads, head size]."""
+    edges = (queries.cu_seqlens, keys.cu_seqlens, queries.longest, keys.longest)
+    reach = settings.window - 1 if settings.window else -1
+    window = (reach, 0 if settings.causal else reach)
+    return varlen_attn(query, key, value, *edges, scale=settings.scale, window_size=window, **_OPTIONS)  # type: ignore[return-value]

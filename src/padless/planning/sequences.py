@@ -1,0 +1,155 @@
+"""Examples to pieces: text is split, and a chat is cut after a whole answer or dropped."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from padless.data.store.index import Index, Integers, Sequences
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Each holds an example's stored tokens from `starts`, and `sizes` ids in all, those that it adds included."""
+
+    examples: Integers
+    starts: Integers
+    sizes: Integers
+    prefixed: NDArray[np.bool_]  # With BOS, in causal training.
+    targets: Integers
+    rows: Integers | None = None  # Rising, where they have been packed.
+    # In masked training:
+    epochs: Integers | None = None  # For which its masks are drawn.
+    seconds: Integers | None = None  # [pieces, 3] Its second part: how many examples further on, a start and a size.
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, which: slice | NDArray[Any]) -> "Pieces":
+        return Pieces(**{name: column[which] for name, column in vars(self).items() if column is not None})
+
+    def amounts(self, unit: str) -> Integers:
+        """What each adds to a step that is measured in tokens, targets or examples."""
+        return {"tokens": self.sizes, "targets": self.targets}.get(unit, np.ones_like(self.sizes))
+
+    @staticmethod
+    def none() -> "Pieces":
+        empty = np.zeros(0, np.int64)
+        return Pieces(empty, empty, empty, empty > 0, empty, empty, empty, empty.reshape(0, 3))
+
+    @staticmethod
+    def join(parts: Sequence["Pieces"]) -> "Pieces":
+        """Without their rows."""
+        names = [name for name, column in vars(parts[0]).items() if column is not None and name != "rows"]
+        return Pieces(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in names})
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Tokens stored + added = planned + cut + dropped."""
+
+    examples: int = 0
+    pieces: int = 0
+    targets: int = 0
+    tokens_stored: int = 0
+    tokens_added: int = 0
+    tokens_planned: int = 0
+    tokens_cut: int = 0
+    tokens_dropped: int = 0
+    documents_split: int = 0
+    examples_cut: int = 0
+    examples_dropped: int = 0
+    pairs: int = 0  # Of sentences, drawn from documents;
+    pairs_exchanged: int = 0  # and those from two, in the first epoch.
+
+    def amount(self, unit: str) -> int:
+        return {"tokens": self.tokens_planned, "targets": self.targets, "examples": self.pieces}[unit]
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
+
+
+@dataclass(frozen=True)
+class Made:
+    pieces: Pieces
+    tally: Tally
+    cut: Integers  # The examples that lost some of their tokens, but not all.
+    dropped: Integers
+    bound: int = 0  # On the size of a piece in any epoch, where that may exceed the largest of these.
+    lengths: Integers | None = None  # Of the examples, as the limit sees them, where that is not their stored length.
+
+    def length_counts(self, index: Index, chosen: NDArray[np.bool_]) -> dict[str, int]:
+        """The number of examples up to each power of two, and above the one before."""
+        powers = np.frexp((index.lengths if self.lengths is None else self.lengths)[chosen] - 1)[1]
+        return {str(2**power): number for power, number in enumerate(np.bincount(powers).tolist()) if number}
+
+
+def places_in_runs(counts: Integers) -> Integers:
+    """[2, 3] gives [0, 1, 0, 1, 2]."""
+    return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+
+
+def make_pieces(
+    index: Index, chosen: NDArray[np.bool_], max_length: int, *, bos: bool, max_chat_length: int | None = None
+) -> Made:
+    """The pieces of the chosen examples. The limits apply to each of an example's sequences."""
+    sequences = Sequences.of(index)
+    is_document = index.splittable[sequences.owners]
+    is_chosen = chosen[sequences.owners]
+    split, later = _split(sequences[is_chosen & is_document], max_length, bos=bos)
+    whole = _cut(index, sequences[is_chosen & ~is_document], max_chat_length or max_length)
+    pieces = Pieces.join([split, whole])
+
+    added = np.zeros_like(pieces.sizes)
+    added[: len(split)][later] = 2 if bos else 1
+    kept = np.zeros_like(index.lengths)  # Of each example's stored tokens.
+    np.add.at(kept, pieces.examples, pieces.sizes - added)
+    cut = np.flatnonzero((kept > 0) & (kept < index.lengths))
+    dropped = np.flatnonzero(chosen & (kept == 0))
+    tally = Tally(
+        examples=int(chosen.sum()),
+        pieces=len(pieces),
+        targets=int(pieces.targets.sum()),
+        tokens_stored=int(index.lengths[chosen].sum()),
+        tokens_added=int(added.sum()),
+        tokens_planned=int(pieces.sizes.sum()),
+        tokens_cut=int((index.lengths - kept)[cut].sum()),
+        tokens_dropped=int(index.lengths[dropped].sum()),
+        documents_split=len(np.unique(split.examples[later])),
+        examples_cut=len(cut),
+        examples_dropped=len(dropped),
+    )
+    pieces = replace(pieces, examples=pieces.examples + index.first)
+    return Made(pieces, tally, cut + index.first, dropped + index.first, lengths=sequences.longest())
+
+
+def _split(documents: Sequences, max_length: int, *, bos: bool) -> tuple[Pieces, NDArray[np.bool_]]:
+    """Pieces that hold each target once, and which of them go on from an earlier one."""
+    # A later piece repeats BOS and the last token before it, so that its first new token has something to follow.
+    stride = max_length - (2 if bos else 1)
+    counts = 1 + -(-np.maximum(documents.lengths - max_length, 0) // stride)
+    numbers = places_in_runs(counts)
+    later = numbers > 0
+    starts = np.where(later, max_length + (numbers - 1) * stride - 1, 0)
+    stored = np.minimum(documents.lengths.repeat(counts), max_length + numbers * stride) - starts
+    prefixed = later & bos
+    starts += documents.starts.repeat(counts)
+    return Pieces(documents.owners.repeat(counts), starts, stored + prefixed, prefixed, stored - 1), later
+
+
+def _cut(index: Index, chats: Sequences, max_length: int) -> Pieces:
+    """Each sequence whole or, if it is overlong, up to its last cut that fits. One with no such cut is left out."""
+    bases = index.lengths.cumsum() - index.lengths
+    cuts = index.cuts + bases.repeat(np.diff(index.cut_offsets))  # Counted through all examples, so they rise.
+    begins = bases[chats.owners] + chats.starts
+    first = np.searchsorted(cuts, begins, "right")
+    last = np.searchsorted(cuts, begins + np.minimum(chats.lengths, max_length), "right") - 1
+    fits = last >= first
+    chats, first, last = chats[fits], first[fits], last[fits]
+    sizes = np.where(chats.lengths > max_length, index.cuts[last] - chats.starts, chats.lengths)
+    earlier_targets = np.where(first > index.cut_offsets[chats.owners], index.cut_targets[first - 1], 0)
+    return Pieces(
+        chats.owners, chats.starts, sizes, np.zeros(len(sizes), bool), index.cut_targets[last] - earlier_targets
+    )

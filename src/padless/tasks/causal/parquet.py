@@ -1,0 +1,60 @@
+"""A store as Parquet, for other trainers."""
+
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+
+from padless.data.encoding.ready import NO_LABEL
+from padless.data.store.index import Integers
+from padless.errors import UserError
+from padless.files.atomic import staged_file
+from padless.planning.account import Data
+from padless.planning.host_batch import read_pieces
+from padless.planning.plan import Plan, RowPlan
+from padless.planning.sequences import Pieces, places_in_runs
+
+GROUP_TOKENS = 2**23
+
+
+def write_parquet(data: Data, file: Path, row_length: int | None) -> int:
+    """A row a piece or, with `row_length`, pieces packed into rows of at most so many tokens. Returns the rows."""
+    if data.store.manifest.task != "causal":
+        raise UserError(
+            f"{data.store.folder}: only a causal store can be exported. Read it with padless.Loader instead."
+        )
+    if row_length:
+        plan: Plan = RowPlan(data.selection, row_length, max(1, GROUP_TOKENS // row_length), None, drop_last=False)
+    else:
+        plan = Plan(data.selection, max(GROUP_TOKENS, data.selection.longest), None)
+    tables, written = _tables(data, map(plan.step, range(plan.epoch_steps))), 0
+    first = next(tables)
+    with staged_file(file) as stream, pyarrow.parquet.ParquetWriter(stream, first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)
+            written += len(table)
+    return written
+
+
+def _tables(data: Data, steps: Iterator[Pieces]) -> Iterator[pa.Table]:
+    """Labels are not shifted, as transformers expects."""
+    for pieces in steps:
+        ids, trained = read_pieces(data.store, pieces, data.store.manifest.start_id)
+        rows = np.arange(len(pieces)) if pieces.rows is None else pieces.rows
+        edges = np.append(np.unique(rows, return_index=True)[1], len(pieces))
+        token_edges = np.append(0, pieces.sizes.cumsum())[edges]
+        columns = {
+            "input_ids": _lists(token_edges, ids),
+            "labels": _lists(token_edges, np.where(trained, ids, NO_LABEL)),
+        }
+        if pieces.rows is not None:
+            columns["position_ids"] = _lists(token_edges, places_in_runs(pieces.sizes))
+            columns["seq_lengths"] = _lists(edges, pieces.sizes)
+        yield pa.table(columns)
+
+
+def _lists(edges: Integers, values: Integers) -> pa.Array:
+    return pa.ListArray.from_arrays(edges.astype(np.int32), values.astype(np.int32))

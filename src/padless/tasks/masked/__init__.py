@@ -1,0 +1,1 @@
+"""Masked language modeling, as in BERT, with or without next-sentence prediction."""

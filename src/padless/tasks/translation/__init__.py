@@ -1,0 +1,1 @@
+"""Translation: an encoder-decoder predicts a target sentence from its source."""

@@ -1,0 +1,111 @@
+"""The stores that a run pins, and their copies beside it in an object store."""
+
+import shlex
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from padless.config.commands import TrainConfig
+from padless.config.options import DataOptions, ModelOptions
+from padless.data.encoding.tokenizer import Tokenizer
+from padless.data.preparing.held_out import training_use
+from padless.data.preparing.opening import Pinned, open_data
+from padless.data.preparing.prepare import ENCODING_RULES, STORES
+from padless.data.store.copies import upload
+from padless.data.store.manifest import MANIFEST, TOKENIZER, is_store, read_manifest
+from padless.data.store.store import Store
+from padless.files.folders import Folder
+from padless.files.inputs import SCORING, Use
+from padless.files.paths import cache_folder
+from padless.models.source import is_preset
+
+
+@dataclass
+class Stores:
+    """Opens a run's stores by their roles, going back to those that it began with."""
+
+    config: TrainConfig
+    tokenizer: Tokenizer
+    folder: Folder | None
+    pinned: dict[str, Any]
+    fingerprint: str | None = None  # Of the files that a stream began with.
+    keeps_files: bool = True  # False in a fork with other held-out files, which its parent may have trained on.
+    parent: Folder | None = None  # The run whose pins a fork has taken, which holds their copies.
+    opened: dict[str, Store] = field(default_factory=dict)
+    lost: dict[str, str] = field(default_factory=dict)  # The folders of pinned stores that no encoder can make again.
+
+    @cached_property
+    def training(self) -> Use:
+        return training_use(self.config)
+
+    def open(self, role: str, options: DataOptions) -> Store:
+        found, cache = self.pinned.get(role), cache_folder(self.config.machine.cache_dir)
+        pin = None
+        if found:
+            reopen = partial(_reopen, self.parent or self.folder, Path(found["folder"]), role)
+            pin = Pinned(found["key"], found["sources"], reopen, self.keeps_files)
+        if pin and pin.is_outdated:
+            self.lost[role] = self.pinned[role]["folder"]
+        use = self.training if role.startswith("training") else replace(SCORING, own=self.training.own)
+        store = open_data(options, self.tokenizer, cache, use, pin)
+        if store.manifest.key["rules"] != ENCODING_RULES:
+            self.lost.pop(role, None)
+        self.opened[role] = store
+        return store
+
+    def explain_loss(self, checkpoint: str | None) -> str:
+        """What to tell a run whose data has changed while a store of it is `lost`."""
+        store = next(iter(self.lost.values()))
+        return (
+            f"{self.folder}: began with the store {store}, which an earlier padless made. That store is gone, or its "
+            "files have been touched since, and their records now encode otherwise. Give --data that store, or "
+            f"{fork_advice(checkpoint)}"
+        )
+
+    def pins(self) -> dict[str, Any]:
+        """What lets a later command find them without reading the data."""
+        return {
+            role: {"folder": str(store.folder.absolute()), "key": store.manifest.key, "sources": store.manifest.sources}
+            for role, store in self.opened.items()
+        }
+
+    def upload(self) -> None:
+        """Those that the run made for itself, so that a machine with an empty disk need not make them again."""
+        assert self.folder
+        homes = [cache_folder(self.config.machine.cache_dir) / STORES]
+        if self.parent:
+            homes.append(self.parent.local / STORES)
+        for role, store in self.opened.items() if self.folder.is_remote else ():
+            if any(store.folder.is_relative_to(home) for home in homes):
+                upload(store, self.folder, f"{STORES}/{role}/")
+
+
+def fork_advice(checkpoint: str | None) -> str:
+    """Return the remedy for a run that cannot go on from its newest `checkpoint`, if it has one."""
+    if not checkpoint:
+        return "start anew with another --out"
+    return f"fork the run: give another --out and --from-checkpoint {shlex.quote(checkpoint)}"
+
+
+def learns_vocabulary(config: TrainConfig) -> bool:
+    """Whether it trains a new translation model that is given no vocabulary."""
+    is_given = config.model.tokenizer or config.data.vocabs or not is_preset(config.model.name)
+    return config.task == "translation" and not is_given
+
+
+def with_pinned_vocabulary(config: TrainConfig, folder: Folder | None, pinned: dict[str, Any]) -> ModelOptions:
+    """The model's options. A run that learnt its vocabulary takes it from its stores, and does not learn it again."""
+    if learns_vocabulary(config):
+        for role, pin in pinned.items():
+            store = _reopen(folder, Path(pin["folder"]), role)
+            if store is not None:
+                return replace(config.model, tokenizer=str(store.folder / TOKENIZER))
+    return config.model
+
+
+def _reopen(folder: Folder | None, path: Path, role: str) -> Store | None:
+    if is_store(path) and all((path / shard.file).is_file() for shard in read_manifest(path).shards):
+        return Store(path)
+    there = f"{STORES}/{role}"
+    return Store(folder.fetch(there)) if folder and MANIFEST in folder.names(there) else None

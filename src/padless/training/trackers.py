@@ -1,0 +1,189 @@
+"""Metrics for TensorBoard, Weights & Biases and MLflow. Each has a thread, so none can stop or stall a run."""
+
+import math
+import os
+import re
+import secrets
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from itertools import takewhile
+from pathlib import PurePosixPath
+from queue import SimpleQueue
+from typing import Any, Literal
+
+from padless.config.commands import TrainConfig
+from padless.errors import UserError, cause, need_extra, warn
+from padless.files.folders import Folder
+from padless.redaction import redacted
+from padless.reports.runs import flattened, settings_of
+from padless.training.state import Evaluated, Stepped
+from padless.training.stopping import Stopped
+
+PATIENCE = 30  # Seconds that a run's end waits for its trackers.
+RUN_ID = "tracker-id"  # A file, by which a resumed run goes on as the same run in its trackers.
+Points = list[tuple[int, dict[str, float]]]
+Log = Callable[[Points], None]
+Events = Iterable[Stepped | Evaluated]
+
+
+@dataclass
+class _Run:
+    folder: Folder
+    id: str
+    settings: dict[str, Any]
+    step: int  # After which it goes on.
+    status: Literal["FINISHED", "KILLED", "FAILED"] = "FINISHED"  # How it ended, in MLflow's words.
+
+    @property
+    def name(self) -> str:
+        return PurePosixPath(str(self.folder)).name or self.folder.local.resolve().name
+
+
+@contextmanager
+def _tensorboard(run: _Run) -> Iterator[Log]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    def log(points: Points) -> None:
+        for step, values in points:
+            for name, value in values.items():
+                writer.add_scalar(name, value, step)
+
+    local = run.folder.local / "tensorboard"
+    with SummaryWriter(str(local), purge_step=run.step and run.step + 1, flush_secs=10) as writer:
+        yield log
+    for file in local.iterdir():
+        run.folder.send(file, f"{local.name}/{file.name}")
+
+
+@contextmanager
+def _wandb(run: _Run) -> Iterator[Log]:
+    import wandb
+
+    def log(points: Points) -> None:
+        for step, values in points:
+            theirs.log(values, step=step)
+
+    # It neither takes over the terminal, nor waits there for a key.
+    settings = wandb.Settings(console="off", quiet=True, login_timeout=1, finish_timeout=PATIENCE)
+    if redacted(sys.argv) != sys.argv:
+        settings.x_disable_meta = True  # Its metadata has the command line.
+    ours = {"project": "padless", "name": run.name, "dir": run.folder.local}
+    usual: dict[str, Any] = {key: value for key, value in ours.items() if f"WANDB_{key.upper()}" not in os.environ}
+    theirs = wandb.init(id=run.id, resume="allow", reinit="create_new", config=run.settings, settings=settings, **usual)
+    yield log
+    theirs.finish(exit_code=0 if run.status == "FINISHED" else 1)
+
+
+@contextmanager
+def _mlflow(run: _Run) -> Iterator[Log]:
+    from mlflow import MlflowClient
+    from mlflow.entities import Metric, Param
+
+    def log(points: Points) -> None:
+        now, allowed = int(time.time() * 1000), r"[^\w/\- ]"
+        metrics = [Metric(re.sub(allowed, "_", k), v, now, step) for step, values in points for k, v in values.items()]
+        client.log_batch(number, metrics)
+
+    client, name = MlflowClient(), os.environ.get("MLFLOW_EXPERIMENT_NAME", "padless")
+    experiment = (
+        found.experiment_id if (found := client.get_experiment_by_name(name)) else client.create_experiment(name)
+    )
+    if earlier := client.search_runs([experiment], f"tags.padless = '{run.id}'"):
+        client.update_run(number := earlier[0].info.run_id, "RUNNING")
+    else:
+        number = client.create_run(experiment, tags={"padless": run.id}, run_name=run.name).info.run_id
+        client.log_batch(number, params=[Param(key, str(value)[:6000]) for key, value in run.settings.items()])
+    yield log
+    client.set_terminated(number, run.status)
+
+
+_TRACKERS = {"tensorboard": _tensorboard, "wandb": _wandb, "mlflow": _mlflow}
+
+
+def check_trackers(config: TrainConfig) -> None:
+    for name in config.trackers or ():
+        need_extra(name, name, f"--trackers {name}")
+
+
+@contextmanager
+def tracked(config: TrainConfig, folder: Folder, step: int, *, is_on: bool) -> Iterator[Callable[[Events], Events]]:
+    """Yields what passes events on, and to the trackers. The run goes on after `step`."""
+    threads: dict[threading.Thread, SimpleQueue[Any]] = {}
+    if not (config.trackers and is_on):
+        yield lambda events: events
+        return
+    run = _Run(folder, _run_id(folder, step), settings_of(config), step)
+    for name in dict.fromkeys(config.trackers):
+        queue = SimpleQueue[Any]()
+        thread = threading.Thread(target=_serve, name=name, args=(name, run, queue), daemon=True)
+        threads[thread] = queue
+        thread.start()
+
+    def tracking(events: Events) -> Events:
+        try:
+            for event in events:
+                for thread in filter(threading.Thread.is_alive, threads):
+                    threads[thread].put((event.step, _values(event)))
+                yield event
+        except Stopped:
+            run.status = "KILLED"
+            raise
+
+    try:
+        yield tracking
+    except BaseException as error:
+        run.status = "FAILED" if isinstance(error, Exception) else "KILLED"
+        raise
+    finally:
+        deadline = time.monotonic() + PATIENCE
+        for queue in threads.values():
+            queue.put(None)
+        for thread in threads:
+            thread.join(max(0, deadline - time.monotonic()))
+            if thread.is_alive():
+                warn(f"{thread.name} has not answered for {PATIENCE} seconds, and may lack some of the metrics.")
+
+
+def _run_id(folder: Folder, step: int) -> str:
+    found = secrets.token_hex(8)
+    with suppress(UserError, OSError):
+        if earlier := step and folder.read(RUN_ID):
+            return earlier.decode(errors="replace")
+        folder.write(RUN_ID, found.encode())
+    return found
+
+
+def _values(event: Stepped | Evaluated) -> dict[str, float]:
+    if isinstance(event, Stepped):
+        tree = {"train": event.metrics() | {"step": None, "tokens_per_second": event.tokens / event.seconds}}
+    else:
+        tree = {"eval": asdict(event.score)}
+    values = flattened(tree, "/").items()
+    return {name: float(value) for name, value in values if isinstance(value, int | float) and math.isfinite(value)}
+
+
+def _serve(name: str, run: _Run, queue: SimpleQueue[Any]) -> None:
+    """All that has queued up goes in one call, so a slow tracker does not fall ever further behind."""
+    has_failed = False
+
+    def note(error: Exception) -> None:
+        nonlocal has_failed
+        if not has_failed:
+            warn(f"{name} failed ({cause(error)}). The run goes on, and metrics.jsonl has every step.")
+        has_failed = True
+
+    try:
+        with _TRACKERS[name](run) as log:
+            items: list[Any] = []
+            while None not in items:
+                items = [queue.get(), *(queue.get() for _ in range(queue.qsize()))]
+                try:
+                    log(list(takewhile(bool, items)))
+                except Exception as error:
+                    note(error)
+    except Exception as error:  # Each has exceptions of its own.
+        note(error)
