@@ -1,6 +1,6 @@
 """Does isolation matter? Small Llamas trained with and without it, on the same tokens, targets and steps.
 
-Without isolation, a step's pieces are joined in their shuffled order into rows of at most the limit, with causal
+Without isolation, a step's sequences are joined in their shuffled order into rows of at most the limit, with causal
 attention and positions running over the whole row. Every document keeps its BOS and its end token either way.
 """
 
@@ -18,9 +18,9 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks import data
-from padless.batching.assignment import Layout
+from padless.batching.assignment import BatchLayout
 from padless.batching.micro_batch import collate
-from padless.batching.prefetcher import Feed
+from padless.batching.prefetcher import Prefetcher
 from padless.batching.step import Step
 from padless.config import defaults
 from padless.config.options import DataOptions, HeldOutOptions, OptimizerOptions
@@ -31,10 +31,10 @@ from padless.distributed.parallelize import Parallel
 from padless.distributed.ranks import Ranks
 from padless.models.devices import choose_device, choose_precision
 from padless.models.probing.probe import probe
-from padless.optim.averaging import Copies
+from padless.optim.averaging import WeightSnapshots
 from padless.optim.updater import Updater
 from padless.planning.account import select
-from padless.planning.host_batch import Tokens
+from padless.planning.host_batch import HostBatch
 from padless.planning.plan import Plan
 from padless.planning.splitter import Causal
 from padless.training import state as loop
@@ -52,12 +52,12 @@ class Joined(Step):
         return 1
 
     def batches(self, counts):
-        rows, tokens = [0], self.objective.read(self.store, self.pieces)
+        rows, tokens = [0], self.objective.read(self.store, self.sequences)
         for length in tokens.lengths:
             if rows[-1] + length > LIMIT:
                 rows.append(0)
             rows[-1] += length
-        yield collate(Tokens(np.array(rows), tokens.ids, tokens.labels), counts, self.layout, self.device)
+        yield collate(HostBatch(np.array(rows), tokens.ids, tokens.labels), counts, self.layout, self.device)
 
 
 def store_of(records: list[dict], folder: Path):
@@ -72,11 +72,13 @@ def store_of(records: list[dict], folder: Path):
 
 
 def held_out_losses(folder: Path, kind: type[Step], seed: int) -> list[float]:
-    """Of each held-out piece alone, and of the same pieces joined into rows."""
+    """Of each held-out sequence alone, and of the same sequences joined into rows."""
     store, device = Store(folder), choose_device(None)
     torch.manual_seed(seed)
     model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, tie_word_embeddings=True, **SIZES)).to(device)
-    probed = probe(model, "Llama", choose_precision(None, device), Layout(2 * STEP_TOKENS), LIMIT, require_packed=True)
+    probed = probe(
+        model, "Llama", choose_precision(None, device), BatchLayout(2 * STEP_TOKENS), LIMIT, require_packed=True
+    )
     plan = Plan(select(store, LIMIT, hold_out=HOLD_OUT).selection, STEP_TOKENS, seed)
     steps = EPOCHS * plan.epoch_steps
     options = OptimizerOptions(lr=2e-3, warmup_steps=steps // 10, weight_decay=0.1)
@@ -84,17 +86,17 @@ def held_out_losses(folder: Path, kind: type[Step], seed: int) -> list[float]:
     events = loop.train(
         parallel,
         Updater(model, defaults.optimizer(options, from_scratch=True, steps=steps), steps, parallel),
-        loop.Progress(),
-        Feed(kind(store, objective, plan.step(number), probed.layout, device) for number in range(steps)),
+        loop.TrainerState(),
+        Prefetcher(kind(store, objective, plan.step(number), probed.layout, device) for number in range(steps)),
         seed=seed,
-        validation=Validation(HeldOutOptions(), options, parallel, Copies(model, (), None), []),
+        validation=Validation(HeldOutOptions(), options, parallel, WeightSnapshots(model, (), None), []),
     )
     list(events)
     held = Plan(select(store, LIMIT, hold_out=HOLD_OUT, held=True).selection, STEP_TOKENS, seed=0)
     return [
         score(
             probed.network,
-            Feed(way(store, objective, held.step(n), probed.layout, device) for n in range(held.epoch_steps)),
+            Prefetcher(way(store, objective, held.step(n), probed.layout, device) for n in range(held.epoch_steps)),
         ).loss
         for way in (Step, Joined)
     ]

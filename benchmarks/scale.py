@@ -40,14 +40,14 @@ def first_step(folder: str) -> None:
     """All that `train` does with a store before it reads a token. Run in a process of its own."""
     import resource
 
-    from padless.batching.assignment import Layout, deal
+    from padless.batching.assignment import BatchLayout, assign_to_ranks
     from padless.data.store.store import Store
     from padless.planning.account import select
     from padless.planning.plan import Plan
 
     began = time.perf_counter()
     plan = Plan(select(store := Store(Path(folder)), LIMIT).selection, STEP_TOKENS, seed=0)
-    deal(plan.step(0), Layout(32768), 256)
+    assign_to_ranks(plan.step(0), BatchLayout(32768), 256)
     seconds, kilobytes = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(f"| {len(store):,} | {plan.epoch_steps:,} | {seconds:.1f} | {kilobytes * 1024 / 1e9:.2f} GB |")
 
@@ -90,7 +90,7 @@ def streaming(folder: Path) -> None:
 
 def dealing(folder: Path) -> None:
     import padless
-    from padless.batching.assignment import Layout, deal, imbalance
+    from padless.batching.assignment import BatchLayout, assign_to_ranks, imbalance
     from padless.planning.account import select
     from padless.planning.plan import Plan
 
@@ -101,8 +101,8 @@ def dealing(folder: Path) -> None:
     print("| Ranks | " + " | ".join(f"{name}: padless | in turn" for name in ATTENTION_PAR) + " |\n" + "|---" * 5 + "|")
     for ranks in (8, 32, 64, 128, 256):
         cells = []
-        for layout in (Layout(32768, attention_par=par) for par in ATTENTION_PAR.values()):
-            cells.append(max(imbalance(deal(step, layout, ranks), layout) for step in steps))
+        for layout in (BatchLayout(32768, attention_par=par) for par in ATTENTION_PAR.values()):
+            cells.append(max(imbalance(assign_to_ranks(step, layout, ranks), layout) for step in steps))
             cells.append(max(imbalance([step[rank::ranks] for rank in range(ranks)], layout) for step in steps))
         print(f"| {ranks} | " + " | ".join(f"{cell - 1:+.2%}" for cell in cells) + " |", flush=True)
 

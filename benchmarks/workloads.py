@@ -57,7 +57,7 @@ def build(workload: Workload, folder: Path) -> None:
     import torch
     import transformers
 
-    from padless.batching.assignment import Layout
+    from padless.batching.assignment import BatchLayout
     from padless.batching.step import Step
     from padless.config.options import DataOptions
     from padless.data.preparing.prepare import prepare, tokenizer_for
@@ -100,7 +100,7 @@ def build(workload: Workload, folder: Path) -> None:
         plan = Plan(selection, workload.step_tokens, seed=0)
         for number in range(plan.epoch_steps):
             batches = Step(
-                prepared, selection.objective, plan.step(number), Layout(micro_tokens=1), torch.device("cpu")
+                prepared, selection.objective, plan.step(number), BatchLayout(micro_tokens=1), torch.device("cpu")
             )
             yield [
                 {

@@ -87,7 +87,7 @@ def masked_store(records, out="store", **options):
     return padless.prepare(jsonl(f"{out}.jsonl", records), tokenizer=tokenizer, out=out, task="masked", **options)
 
 
-def pieces_of(step):
+def sequences_of(step):
     """Each as its ids, labels, token types and the pair's label or None."""
     for batch in step:
         edges, pairs = batch.cu_seqlens.tolist(), dict(zip(batch.pair_places.tolist(), batch.pair_labels, strict=True))
@@ -95,10 +95,10 @@ def pieces_of(step):
             yield (*(x[start:stop] for x in (batch.input_ids, batch.labels, batch.token_type_ids)), pairs.get(start))
 
 
-def plain_losses(model, pieces):
-    """Each piece alone through the stock model: the mean over all targets, and that over all pairs."""
+def plain_losses(model, sequences):
+    """Each sequence alone through the stock model: the mean over all targets, and that over all pairs."""
     tokens, pairs = [], []
-    for ids, labels, types, pair in pieces:
+    for ids, labels, types, pair in sequences:
         typed = {"token_type_ids": types[None]} if getattr(model.config, "type_vocab_size", 0) > 1 else {}
         output = model(input_ids=ids[None], **typed)
         tokens.append(F.cross_entropy(output[0][0], labels, reduction="none")[labels != -100])

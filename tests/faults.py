@@ -11,13 +11,13 @@ from pathlib import Path
 
 import torch
 
-from padless.models.packed import Network
+from padless.models.packed import PackedModel
 from padless.training import state as loop
 
 
 def _before_each_pass(act):
     """Call `act(step, place, loss)` between each forward pass and its way back."""
-    accumulate, forward, now = loop._accumulate, Network.forward, []
+    accumulate, forward, now = loop._accumulate, PackedModel.forward, []
 
     def noting(*arguments):
         now[:] = arguments[-1], 0
@@ -30,7 +30,7 @@ def _before_each_pass(act):
             act(now[0], now[1] - 1, sums["loss"])
         return sums
 
-    loop._accumulate, Network.forward = noting, acting
+    loop._accumulate, PackedModel.forward = noting, acting
 
 
 def signal_in_step(step, number, only_rank, rank):

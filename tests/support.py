@@ -160,7 +160,7 @@ def examples(store):
 
 def texts(store):
     """The documents, less their end token. The tokenizer is over bytes, so this is exactly what was read."""
-    return [_usual_tokenizer().stock.decode(ids[:-1]) for ids, _ in examples(store)]
+    return [_usual_tokenizer().hf_tokenizer.decode(ids[:-1]) for ids, _ in examples(store)]
 
 
 def trained_texts(stock, example):
@@ -193,10 +193,10 @@ def load(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
 
 
-def stock_loss(model, pieces):
+def stock_loss(model, sequences):
     """The mean loss of (ids, trained) pairs, each run alone through the stock model and the stock loss."""
     total = count = 0
-    for ids, trained in pieces:
+    for ids, trained in sequences:
         ids = torch.as_tensor(ids, device=model.device).long()[None]
         labels = ids.where(torch.as_tensor(trained, device=model.device).bool(), -100)
         targets = int((labels[:, 1:] != -100).sum())
@@ -219,32 +219,32 @@ def relative(found, expected):
 
 
 def packed_errors(model, lengths, precision="fp32", *, probed=None, few_sizes=False):
-    """Relative errors of loss and gradient, for random pieces with random targets in one micro-batch."""
+    """Relative errors of loss and gradient, for random sequences with random targets in one micro-batch."""
     import numpy as np
 
-    from padless.batching.assignment import Layout
+    from padless.batching.assignment import BatchLayout
     from padless.batching.micro_batch import collate
     from padless.models.probing.probe import probe
-    from padless.planning.host_batch import Tokens
+    from padless.planning.host_batch import HostBatch
 
     draws = np.random.default_rng(1)
-    pieces = [
+    sequences = [
         (draws.integers(model.config.get_text_config().vocab_size, size=n), draws.random(n) < 0.7) for n in lengths
     ]
-    for _, trained in pieces:
+    for _, trained in sequences:
         trained[-1] = True
     model.set_attn_implementation("eager")
-    expected = stock_loss(model, pieces)
+    expected = stock_loss(model, sequences)
     expected.backward()
     expected_gradient = gradient(model)
 
     probed = (
         probed()
         if probed
-        else probe(model, "tiny", precision, Layout(4096, few_sizes=few_sizes), 256, require_packed=False)
+        else probe(model, "tiny", precision, BatchLayout(4096, few_sizes=few_sizes), 256, require_packed=False)
     )
-    ids, trained = (np.concatenate(part) for part in zip(*pieces, strict=True))
-    batch = collate(Tokens.shifted(ids, trained, np.array(lengths)), {}, probed.layout, model.device)
+    ids, trained = (np.concatenate(part) for part in zip(*sequences, strict=True))
+    batch = collate(HostBatch.shifted(ids, trained, np.array(lengths)), {}, probed.layout, model.device)
     loss = probed.network(batch)["loss"] / len(batch.target_ids)
     loss.backward()
     return probed.verdict, abs(loss.item() / expected.item() - 1), relative(gradient(model), expected_gradient)

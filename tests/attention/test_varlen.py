@@ -7,11 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from padless.batching.assignment import Layout
+from padless.batching.assignment import BatchLayout
 from padless.models.probing.probe import probe
 from padless.nn.attention import varlen
-from padless.nn.attention.hook import isolated_attention
-from padless.nn.attention.metadata import Boundaries
+from padless.nn.attention.hook import packed_attention
+from padless.nn.attention.metadata import AttentionMetadata
 from tests.encoders import tiny_encoder
 from tests.support import packed_errors, tiny_model
 from tests.translators import tiny_translator
@@ -55,29 +55,29 @@ def test_a_window_of_four_reaches_three_back(kernel_calls):
 )
 def test_what_the_kernel_cannot_do_goes_to_the_groups(kernel_calls, dtype, size, asked):
     x = torch.randn(1, 2, 5, size, dtype=dtype)
-    boundaries = Boundaries(np.array([3, 2]), torch.tensor([0, 3, 5], dtype=torch.int32))
-    output, _ = isolated_attention(torch.nn.Identity(), x, x, x, boundaries=boundaries, **asked)
+    boundaries = AttentionMetadata(np.array([3, 2]), torch.tensor([0, 3, 5], dtype=torch.int32))
+    output, _ = packed_attention(torch.nn.Identity(), x, x, x, boundaries=boundaries, **asked)
     assert (output.shape, kernel_calls) == ((1, 5, 2, size), [])
 
 
 def test_an_encoders_window_reaches_both_ways(kernel_calls):
-    verdict = probe(tiny_encoder("modernbert"), "tiny", "bf16", Layout(99), 60, task="masked").verdict
+    verdict = probe(tiny_encoder("modernbert"), "tiny", "bf16", BatchLayout(99), 60, task="masked").verdict
     assert (verdict.path, set(kernel_calls)) == ("packed", {(3, 3), (-1, -1)})
 
 
 def test_cross_attention_has_the_boundaries_of_both_sides(kernel_calls):
-    verdict = probe(tiny_translator(), "tiny", "bf16", Layout(99, few_sizes=True), 60, task="translation").verdict
+    verdict = probe(tiny_translator(), "tiny", "bf16", BatchLayout(99, few_sizes=True), 60, task="translation").verdict
     assert (verdict.path, set(kernel_calls)) == ("packed", {(-1, 0), (-1, -1)})
 
 
 def test_a_window_of_zero_is_no_window(kernel_calls):
     x = torch.randn(1, 2, 5, 8, dtype=torch.bfloat16)
-    boundaries = Boundaries(np.array([5]), torch.tensor([0, 5], dtype=torch.int32))
-    isolated_attention(torch.nn.Identity(), x, x, x, boundaries=boundaries, sliding_window=0)
+    boundaries = AttentionMetadata(np.array([5]), torch.tensor([0, 5], dtype=torch.int32))
+    packed_attention(torch.nn.Identity(), x, x, x, boundaries=boundaries, sliding_window=0)
     assert kernel_calls == [(-1, 0)]
 
 
-def test_a_gpu_makes_a_few_calls_however_many_the_pieces():
+def test_a_gpu_makes_a_few_calls_however_many_the_sequences():
     lengths = np.arange(2000, 0, -1)
-    groups = Boundaries(lengths, torch.empty(0, device="meta")).groups
+    groups = AttentionMetadata(lengths, torch.empty(0, device="meta")).groups
     assert [width for _, width in groups.shapes] == [2000, 999, 499, 249, 124, 61]

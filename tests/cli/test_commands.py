@@ -194,7 +194,7 @@ BAD = {
     "holds no config.json": lambda: ["--model", "."],
     "has 100 rows": lambda: ["--model", save_model("m", vocab_size=100)],
     "the model has 256 positions": lambda: ["--max-length", 257],
-    "longest piece has 31 tokens": lambda: ["--step-tokens", 30],
+    "longest sequence has 31 tokens": lambda: ["--step-tokens", 30],
     "holds out every example": lambda: ["--eval-fraction", 0.9],
     "cannot be packed": lambda: ["--model", save_model("m", "bloom"), "--require-packed"],
     "missing.jinja: No such file": lambda: ["--chat-template", "missing.jinja"],
@@ -234,9 +234,9 @@ def test_verify_needs_only_a_config(cli):
 
 def test_eval_gives_the_stock_loss(cli, llama):
     records, stock = documents([5, 9, 30]), stock_tokenizer()
-    pieces = [(ids := [*stock(record["text"]).input_ids, 0], [1] * len(ids)) for record in records]
+    sequences = [(ids := [*stock(record["text"]).input_ids, 0], [1] * len(ids)) for record in records]
     score = cli.json("eval", "--model", llama, "--data", jsonl("a.jsonl", records), *FP32)
-    assert (score["loss"], score["targets"]) == (pytest.approx(stock_loss(load(llama), pieces).item(), rel=1e-6), 44)
+    assert (score["loss"], score["targets"]) == (pytest.approx(stock_loss(load(llama), sequences).item(), rel=1e-6), 44)
 
 
 def test_generate_answers_as_trained(cli, command, monkeypatch):

@@ -216,7 +216,7 @@ def test_a_class_that_writes_language_codes_is_kept_and_follows_its_file():
     lower_casing(stock.backend_tokenizer)
     stock.save_pretrained("own")
     assert transformers.AutoTokenizer.from_pretrained("own").tokenize("RED") != ["▁red"]
-    loaded = load_tokenizer("own").stock
+    loaded = load_tokenizer("own").hf_tokenizer
     loaded.src_lang = "de_DE"
     assert loaded("RED").tokens() == ["▁red", "</s>", "de_DE"]
 

@@ -5,14 +5,14 @@ import pytest
 import torch
 
 import padless
-from padless.batching.assignment import Layout
+from padless.batching.assignment import BatchLayout
 from padless.batching.micro_batch import collate
 from padless.batching.step import FILLER
 from padless.models.experts import autocast_experts
 from padless.models.probing.measure import balance_loss
 from padless.models.probing.probe import probe
 from padless.nn.attention import varlen
-from padless.planning.host_batch import Tokens
+from padless.planning.host_batch import HostBatch
 from tests.encoders import tiny_encoder
 from tests.gpu.support import fp32_precision
 from tests.support import gradient, packed_errors, relative, tiny_model
@@ -29,7 +29,7 @@ def test_tf32_does_not_fail_the_probe_and_stays_on(precision):
             gradients.append(gradient(model))
     assert relative(*gradients) > 1e-4  # The stock model alone is beyond the probe's tolerance.
     with fp32_precision("tf32"):
-        verdict = probe(model, "tiny", precision, Layout(99, few_sizes=True), 256).verdict
+        verdict = probe(model, "tiny", precision, BatchLayout(99, few_sizes=True), 256).verdict
         assert torch.backends.cuda.matmul.fp32_precision == "tf32"
     assert (verdict.path, verdict.gradient_error < 1e-5) == ("packed", True)
 
@@ -55,16 +55,16 @@ def test_a_balance_loss_is_the_stock_models_and_experts_run_in_bf16():
     autocast_experts(model)
     ids = torch.arange(5, 10, device="cuda")[None]
     expected = model(input_ids=ids).aux_loss.item()
-    probed = probe(model, "tiny", "bf16", Layout(99, few_sizes=True), 256, require_packed=True)
+    probed = probe(model, "tiny", "bf16", BatchLayout(99, few_sizes=True), 256, require_packed=True)
     probed.network.precision = "fp32"
-    piece = Tokens.shifted(np.arange(5, 10), np.ones(5, bool), np.array([5]))
-    assert balance_loss(probed.network, piece, probed.layout) == pytest.approx(expected, rel=1e-5)
+    sequence = HostBatch.shifted(np.arange(5, 10), np.ones(5, bool), np.array([5]))
+    assert balance_loss(probed.network, sequence, probed.layout) == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["roberta", "bert"])  # Without and with a next-sentence head.
 def test_a_masked_model_is_packed_and_takes_a_micro_batch_without_pairs(kind):
     model = tiny_encoder(kind).cuda()
-    probed = probe(model, "tiny", "fp32", Layout(99, few_sizes=True), 60, task="masked", require_packed=True)
+    probed = probe(model, "tiny", "fp32", BatchLayout(99, few_sizes=True), 60, task="masked", require_packed=True)
     counts = {"loss": 1, "next_sentence_loss": 1} if kind == "bert" else {"loss": 1}
     sums = probed.network(collate(FILLER, counts, probed.layout, model.device))
     assert [sums[name].item() for name in counts] == [0] * len(counts)

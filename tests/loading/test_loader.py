@@ -26,7 +26,7 @@ def content(steps):
 @pytest.fixture
 def small_windows(monkeypatch):
     monkeypatch.setattr("padless.data.store.store.BLOCK_EXAMPLES", 5)
-    monkeypatch.setattr(plan, "WINDOW_PIECES", 25)
+    monkeypatch.setattr(plan, "WINDOW_SEQUENCES", 25)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -130,7 +130,7 @@ def test_bad_input_is_named():
         "Source a: has no share": lambda: padless.Loader([padless.Source(store, "a"), padless.Source(other, share=1)]),
         "rank is 2": lambda: padless.Loader(store, rank=2, world_size=2),
         "is not a store": lambda: padless.Loader(counting()),
-        "longest piece has 6": lambda: padless.Loader(store, step_tokens=5),
+        "longest sequence has 6": lambda: padless.Loader(store, step_tokens=5),
     }.items():
         with pytest.raises(padless.UserError, match=message):
             act()

@@ -11,7 +11,7 @@ import transformers
 from transformers.integrations import hub_kernels
 
 from padless.config.options import LoraOptions, ModelOptions
-from padless.models.adapters import Adapter, adapt
+from padless.models.adapters import LoraSpec, adapt
 from padless.models.devices import HOST
 from padless.models.source import open_source
 from padless.models.weights import load_model
@@ -57,7 +57,7 @@ def test_bitsandbytes_fetches_no_kernel_as_peft_imports_it(monkeypatch):
         return model
 
     monkeypatch.setattr(peft, "get_peft_model", importing)
-    adapt(tiny_model(), Adapter(LoraOptions(rank=2, alpha=2), "causal", []), HOST)
+    adapt(tiny_model(), LoraSpec(LoraOptions(rank=2, alpha=2), "causal", []), HOST)
     assert not fetched
 
 
@@ -73,5 +73,5 @@ def test_a_config_cannot_name_a_kernel_for_its_attention_or_experts():
 @pytest.mark.parametrize("from_scratch", [False, True])
 def test_the_callers_random_generator_is_left_as_it_was(llama, from_scratch):
     before = torch.manual_seed(123).get_state()
-    adapt(loaded(llama, from_scratch=from_scratch), Adapter(LoraOptions(rank=2, alpha=2), "causal", []), HOST)
+    adapt(loaded(llama, from_scratch=from_scratch), LoraSpec(LoraOptions(rank=2, alpha=2), "causal", []), HOST)
     assert torch.get_rng_state().equal(before)

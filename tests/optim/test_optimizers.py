@@ -14,7 +14,7 @@ from padless.distributed.parallelize import Parallel
 from padless.distributed.ranks import Ranks
 from padless.optim import lamb, thor
 from padless.optim.updater import Updater
-from tests.encoders import articles, load_encoder, masked_store, pieces_of, plain_losses
+from tests.encoders import articles, load_encoder, masked_store, plain_losses, sequences_of
 from tests.support import documents, flat, load, relative, save_model, train
 
 SHAPES = {"dense.weight": (4, 3), "dense.bias": (3,), "layernorm.gamma": (3,)}
@@ -108,9 +108,9 @@ def test_thor_follows_its_formulas(bert, monkeypatch):
             layer.register_forward_hook(lambda _, x, y, name=name: y.retain_grad() or seen[name].append((x[0], y)))
             seen[name] = []
     for number in range(3):
-        pieces = list(pieces_of(loader.step(number)))
-        sum(plain_losses(model, pieces)).backward()
-        size, shift = len(pieces), np.sqrt(0.01 + 0.09 * (1 - number / 3) ** 4)
+        sequences = list(sequences_of(loader.step(number)))
+        sum(plain_losses(model, sequences)).backward()
+        size, shift = len(sequences), np.sqrt(0.01 + 0.09 * (1 - number / 3) ** 4)
         for name, calls in seen.items() if number % 2 == 0 else ():
             x = torch.cat(
                 [
@@ -121,7 +121,7 @@ def test_thor_follows_its_formulas(bert, monkeypatch):
             ).numpy()
             d = torch.cat([y.grad.flatten(0, -2) for _, y in calls if y.grad is not None]).numpy()
             if "transform" in name:  # The stock head runs on every token, and ours on the targets.
-                x, d = (rows[np.concatenate([labels >= 0 for _, labels, *_ in pieces])] for rows in (x, d))
+                x, d = (rows[np.concatenate([labels >= 0 for _, labels, *_ in sequences])] for rows in (x, d))
             outputs = inverse_of_blocks(size**2 * d.T @ d / len(d), shift, 20)
             if x.ndim == 1:
                 counts = np.bincount(x, minlength=model.get_submodule(name).num_embeddings)

@@ -1,13 +1,13 @@
 import pytest
 
 from padless.config.options import OptimizerOptions
-from padless.optim.schedules import rate
+from padless.optim.schedules import learning_rate
 
 
 def test_polynomial_decay_counts_from_the_first_step_and_then_stays():
     options = OptimizerOptions(lr=1.0, schedule="polynomial", warmup_steps=2, end_lr=0.2, power=2, decay_steps=4)
     expected = [0.5, 1, 0.2 + 0.8 * 0.5**2, 0.2 + 0.8 * 0.25**2, 0.2, 0.2]
-    assert [rate(step, options, 6) for step in range(1, 7)] == pytest.approx(expected)
+    assert [learning_rate(step, options, 6) for step in range(1, 7)] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -27,4 +27,6 @@ def test_polynomial_decay_counts_from_the_first_step_and_then_stays():
 )
 def test_rates_follow_the_formulas(schedule, warmup_steps, expected):
     options = OptimizerOptions(lr=1.0, schedule=schedule, warmup_steps=warmup_steps)
-    assert [rate(step, options, len(expected)) for step in range(1, len(expected) + 1)] == pytest.approx(expected)
+    assert [learning_rate(step, options, len(expected)) for step in range(1, len(expected) + 1)] == pytest.approx(
+        expected
+    )

@@ -25,7 +25,7 @@ def prepared(records, out="store", **options):
 
 def first_ids(store, **options):
     selection = select(store, 99, **options).selection
-    examples = (example for block in range(store.blocks) for example in selection.block(block).pieces.examples)
+    examples = (example for block in range(store.blocks) for example in selection.block(block).sequences.examples)
     return [int(store.example(example)[0][0]) for example in examples]
 
 
@@ -53,7 +53,7 @@ def test_no_copy_of_a_held_out_record_is_a_demonstration(llama):
     records = [{"question": f"q{n % 20}?", "answer": "a", "id": n} for n in range(100)]
     store = padless.prepare(records, tokenizer=llama, out="store", demonstrations=(0, 1), hold_out=0.3)
     held = select(store, 999, held=True).selection
-    questions = {n % 20 for block in range(store.blocks) for n in held.block(block).pieces.examples.tolist()}
+    questions = {n % 20 for block in range(store.blocks) for n in held.block(block).sequences.examples.tolist()}
     decode = stock_tokenizer().decode
     trained = "".join(decode(batch.input_ids) for step in padless.Loader(store) for batch in step)
     assert {n for n in range(20) if f"q{n}?" not in trained} == questions != set()

@@ -9,13 +9,13 @@ import transformers
 
 import padless
 from padless.tasks.masked import splitter as masked
-from tests.encoders import CLS, MASK, SEP, TOKENS, articles, masked_store, pieces_of, save_tokenizer
+from tests.encoders import CLS, MASK, SEP, TOKENS, articles, masked_store, save_tokenizer, sequences_of
 from tests.support import jsonl
 
 
 def epoch(loader):
-    """Each piece as its ids, the ids that they stand for, which are targets, its types and the pair's label."""
-    found = (piece for step in loader for piece in pieces_of(step))
+    """Each sequence as its ids, the ids that they stand for, which are targets, its types and the pair's label."""
+    found = (sequence for step in loader for sequence in sequences_of(step))
     return [
         (ids.tolist(), ids.where(labels < 0, labels).tolist(), (labels >= 0).tolist(), types.tolist(), pair)
         for ids, labels, types, pair in found
@@ -71,7 +71,7 @@ def test_a_pair_is_labelled_by_whether_its_second_part_follows(counted):
 
 def test_the_rate_the_cap_and_eighty_ten_ten(counted):
     loader, fates = padless.Loader(counted[0], max_length=60, mask_rate=0.3, max_predictions=12), Counter()
-    for shown, ids, targets, *_ in (piece for _ in range(10) for piece in epoch(loader)):
+    for shown, ids, targets, *_ in (sequence for _ in range(10) for sequence in epoch(loader)):
         assert sum(targets) == min(12, max(1, round(0.3 * len(ids))))
         for seen, real in np.array([shown, ids]).T[targets]:
             assert real > MASK <= seen
@@ -85,7 +85,7 @@ def test_masks_follow_from_the_seed_the_epoch_and_the_example_alone(counted):
         loaders = [padless.Loader(counted[0], max_length=23, rank=rank, world_size=2, **options) for rank in (0, 1)]
         for loader in loaders:
             loader.set_epoch(number)
-        return sorted(piece[0] for loader in loaders for piece in epoch(loader))
+        return sorted(sequence[0] for loader in loaders for sequence in epoch(loader))
 
     assert masks() == masks(step_tokens=900, micro_tokens=70, shuffle=False)
     assert masks(1) != masks() != masks(seed=1)
@@ -118,8 +118,8 @@ def test_whole_words_are_masked_together():
 )
 def test_chinese_words(segmenter, text, words):
     store = masked_store([{"text": text}] * 60, segmenter=segmenter)
-    pieces = epoch(padless.Loader(store, whole_word=True, mask_rate=0.01))
-    assert {"".join(TOKENS[n] for n in np.array(ids)[targets]) for _, ids, targets, *_ in pieces} == words
+    sequences = epoch(padless.Loader(store, whole_word=True, mask_rate=0.01))
+    assert {"".join(TOKENS[n] for n in np.array(ids)[targets]) for _, ids, targets, *_ in sequences} == words
 
 
 @pytest.mark.parametrize(
@@ -133,8 +133,8 @@ def test_chinese_words(segmenter, text, words):
 def test_documents_are_split_into_sentences(text, options, firsts):
     data = jsonl("a.jsonl", [{"text": text}] * 30)
     store = padless.prepare(data, tokenizer=save_tokenizer("words"), out="store", task="masked", **options)
-    pieces = epoch(padless.Loader(store, next_sentence=True))
-    assert {" ".join(TOKENS[n] for n in ids[1 : ids.index(SEP)]) for _, ids, *_ in pieces} == firsts
+    sequences = epoch(padless.Loader(store, next_sentence=True))
+    assert {" ".join(TOKENS[n] for n in ids[1 : ids.index(SEP)]) for _, ids, *_ in sequences} == firsts
 
 
 def test_the_draws_never_change():

@@ -1,4 +1,4 @@
-"""Standing test 4: every piece, and every target, is planned once in each pass."""
+"""Standing test 4: every sequence, and every target, is planned once in each pass."""
 
 from collections import Counter
 from dataclasses import replace
@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from padless.batching.assignment import Layout, deal, filler_size, micro_batches
+from padless.batching.assignment import BatchLayout, assign_to_ranks, filler_size, micro_batches
 from padless.data.store.index import Index
 from padless.planning import plan as planning
 from padless.planning.draws import splitmix64
 from padless.planning.plan import Plan
 from padless.planning.selection import Selection
-from padless.planning.sequences import make_pieces
+from padless.planning.sequences import split_examples
 from padless.planning.splitter import Causal
 
 
@@ -44,7 +44,7 @@ def every_target(lengths):
 @pytest.mark.parametrize("seed", range(25))
 def test_every_target_is_planned_once_an_epoch(seed, monkeypatch):
     random = np.random.default_rng(seed)
-    monkeypatch.setattr(planning, "WINDOW_PIECES", int(random.choice([15, 10**6])))
+    monkeypatch.setattr(planning, "WINDOW_SEQUENCES", int(random.choice([15, 10**6])))
     lengths, limit = random.integers(2, 60, random.integers(1, 80)), int(random.integers(3, 40))
     selection = Selection(Documents(lengths, int(random.integers(1, 30))), Causal(limit, 0 if seed % 2 else None))
     plan, tally = Plan(selection, int(random.integers(limit, 4 * limit)), seed), selection.tally
@@ -56,13 +56,13 @@ def test_every_target_is_planned_once_an_epoch(seed, monkeypatch):
         assert sum(step.sizes.sum() for step in steps) == tally.tokens_planned == lengths.sum() + tally.tokens_added
 
 
-def test_control_pieces_that_do_not_overlap_lose_a_target():
-    pieces = Plan(Selection(Documents([11]), Causal(4)), 100, 0).step(0)
-    assert planned_targets([pieces]) == every_target([11])
-    later = pieces.starts > 0
-    assert planned_targets([replace(pieces, starts=pieces.starts + later, sizes=pieces.sizes - later)]) != every_target(
-        [11]
-    )
+def test_control_sequences_that_do_not_overlap_lose_a_target():
+    sequences = Plan(Selection(Documents([11]), Causal(4)), 100, 0).step(0)
+    assert planned_targets([sequences]) == every_target([11])
+    later = sequences.starts > 0
+    assert planned_targets(
+        [replace(sequences, starts=sequences.starts + later, sizes=sequences.sizes - later)]
+    ) != every_target([11])
 
 
 def test_control_a_repeated_step_is_seen():
@@ -73,9 +73,9 @@ def test_control_a_repeated_step_is_seen():
 def test_a_chat_is_cut_after_a_whole_answer_or_dropped():
     cuts, targets = np.array([4, 7, 11, 12, 7]), np.array([1, 3, 5, 2, 4])
     index = Index(0, np.array([12, 12, 8]), np.zeros(3, bool), np.array([0, 3, 4, 5]), cuts, targets)
-    made = make_pieces(index, np.ones(3, bool), 8, bos=True)
-    assert (made.pieces.examples.tolist(), made.pieces.sizes.tolist()) == ([0, 2], [7, 8])
-    assert (made.pieces.targets.tolist(), made.cut.tolist(), made.dropped.tolist()) == ([3, 4], [0], [1])
+    made = split_examples(index, np.ones(3, bool), 8, bos=True)
+    assert (made.sequences.examples.tolist(), made.sequences.sizes.tolist()) == ([0, 2], [7, 8])
+    assert (made.sequences.targets.tolist(), made.cut.tolist(), made.dropped.tolist()) == ([3, 4], [0], [1])
     assert (made.tally.tokens_stored, made.tally.tokens_cut, made.tally.tokens_dropped) == (32, 5, 12)
 
 
@@ -108,9 +108,9 @@ def test_the_order_is_the_documented_hash_worked_in_plain_integers():
 @pytest.mark.parametrize(
     ("layout", "expected"),
     [
-        (Layout(10), [[12], [6, 4], [3, 3, 2]]),
-        (Layout(10, padded=True), [[12], [6], [4, 3], [3, 2]]),
-        (Layout(100, barrier=4), [[12, 6], [4, 3, 3, 2]]),
+        (BatchLayout(10), [[12], [6, 4], [3, 3, 2]]),
+        (BatchLayout(10, padded=True), [[12], [6], [4, 3], [3, 2]]),
+        (BatchLayout(100, barrier=4), [[12, 6], [4, 3, 3, 2]]),
     ],
 )
 def test_micro_batches_keep_to_their_layout(layout, expected):
@@ -126,11 +126,11 @@ def test_fillers_leave_few_sizes():
 def test_a_step_is_dealt_whole_and_level_in_cost(ranks):
     lengths = np.random.default_rng(0).lognormal(6, 1.2, 3000).astype(int) + 2
     step = Plan(Selection(Documents(lengths), Causal(8192)), 10**9, seed=0).step(0)
-    shares = deal(step, Layout(1, attention_par=4096), ranks)
+    shares = assign_to_ranks(step, BatchLayout(1, attention_par=4096), ranks)
     costs = np.array([(share.sizes + share.sizes**2 / 4096).sum() for share in shares])
-    assert sorted(piece for share in shares for piece in zip(share.examples, share.starts, strict=True)) == sorted(
-        zip(step.examples, step.starts, strict=True)
-    )
+    assert sorted(
+        sequence for share in shares for sequence in zip(share.examples, share.starts, strict=True)
+    ) == sorted(zip(step.examples, step.starts, strict=True))
     assert costs.max() / costs.mean() < 1.02
 
 

@@ -28,7 +28,7 @@ def test_one_template_is_drawn_for_each_record_by_the_seed(llama):
 
 def test_demonstrations_are_untrained_other_records_and_never_held_out_ones():
     store = stored(jsonl("a.jsonl", PAIRS), demonstrations=(1, 0, 3), hold_out=0.3)
-    held = set(select(store, 999, held=True).selection.block(0).pieces.examples.tolist())
+    held = set(select(store, 999, held=True).selection.block(0).sequences.examples.tolist())
     stock, shots = stock_tokenizer(), []
     for number, (ids, trained) in enumerate(store):
         turns = re.findall(r"user\nq(\d+)<\|im_end\|>\n<\|im_start\|>assistant\na\1<", stock.decode(ids))

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from padless.batching.assignment import Layout
+from padless.batching.assignment import BatchLayout
 from padless.batching.micro_batch import collate
 from padless.errors import UserError
 from padless.models import packed as network
@@ -13,22 +13,22 @@ from padless.models.layers import checkpoint_activations
 from padless.models.probing import probe as probing
 from padless.models.probing.probe import probe
 from padless.nn.attention import grouped, hook
-from padless.nn.attention.metadata import Boundaries
+from padless.nn.attention.metadata import AttentionMetadata
 from padless.nn.head import LogitRule
-from padless.planning.host_batch import Tokens
+from padless.planning.host_batch import HostBatch
 from tests.support import PACKED, PADDED, packed_errors, tiny_model
 
 LENGTHS = [40, 37, 13, 9, 9, 3, 2]
 
 
 def verdict(model, max_length=256, precision="fp32", require_packed=False):
-    return probe(model, "tiny", precision, Layout(4096), max_length, require_packed=require_packed).verdict
+    return probe(model, "tiny", precision, BatchLayout(4096), max_length, require_packed=require_packed).verdict
 
 
 @pytest.mark.parametrize("kind", PACKED | PADDED)
 def test_together_equals_alone_on_a_path_that_also_holds_in_bf16(kind):
     def probed():
-        found = probe(model, "tiny", "bf16", Layout(4096), 256)
+        found = probe(model, "tiny", "bf16", BatchLayout(4096), 256)
         found.network.precision = "fp32"
         return found
 
@@ -41,7 +41,7 @@ def test_together_equals_alone_on_a_path_that_also_holds_in_bf16(kind):
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gpt_oss"])
-def test_pieces_longer_than_a_block_of_queries(kind, monkeypatch):
+def test_sequences_longer_than_a_block_of_queries(kind, monkeypatch):
     monkeypatch.setattr(grouped, "QUERY_BLOCK", 16)
     found, loss_error, gradient_error = packed_errors(tiny_model(kind), LENGTHS)
     assert (found.path, loss_error < 1e-6, gradient_error < 1e-5) == ("packed", True, True)
@@ -56,7 +56,7 @@ def test_boundaries_reach_the_recomputation():
     model = tiny_model("gemma3_text")
 
     def checkpointed():
-        probed = probe(model, "tiny", "fp32", Layout(4096), 256, require_packed=True)
+        probed = probe(model, "tiny", "fp32", BatchLayout(4096), 256, require_packed=True)
         checkpoint_activations(model.train())
         model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
         return probed
@@ -66,8 +66,10 @@ def test_boundaries_reach_the_recomputation():
     assert (len(calls), loss_error < 1e-6, gradient_error < 1e-5) == (2, True, True)
 
 
-def _one_piece(monkeypatch):
-    monkeypatch.setattr(network, "Boundaries", lambda lengths, edges: Boundaries(lengths.sum(keepdims=True), edges))
+def _one_sequence(monkeypatch):
+    monkeypatch.setattr(
+        network, "AttentionMetadata", lambda lengths, edges: AttentionMetadata(lengths.sum(keepdims=True), edges)
+    )
 
 
 def _forget(name):
@@ -78,7 +80,7 @@ def _forget(name):
 
 
 BROKEN = {
-    "no boundaries": ("llama", _one_piece),
+    "no boundaries": ("llama", _one_sequence),
     "no window": ("mistral", _forget("window")),
     "no soft cap": ("gemma2", _forget("softcap")),
     "no sinks": ("gpt_oss", _forget("sinks")),
@@ -104,13 +106,16 @@ def test_control_a_head_without_the_models_scale_or_cap_is_refused(kind, monkeyp
 
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2", "qwen3_5_text", "mamba"])
-def test_changing_one_piece_never_moves_the_next(kind):
+def test_changing_one_sequence_never_moves_the_next(kind):
     model = tiny_model(kind, use_cache=True)
-    probed = probe(model, "tiny", "fp32", Layout(64), 256, require_packed=False)
+    probed = probe(model, "tiny", "fp32", BatchLayout(64), 256, require_packed=False)
 
     def loss(ids, trained, lengths):
         batch = collate(
-            Tokens.shifted(np.array(ids), np.array(trained, bool), np.array(lengths)), {}, probed.layout, model.device
+            HostBatch.shifted(np.array(ids), np.array(trained, bool), np.array(lengths)),
+            {},
+            probed.layout,
+            model.device,
         )
         return probed.network(batch)["loss"].item()
 
@@ -151,7 +156,7 @@ def test_an_unknown_attention_argument_is_a_failure():
     assert "`tilt`" in verdict(model).reason
 
 
-def test_a_wide_window_that_only_the_mask_knows_is_found_when_pieces_can_cross_it():
+def test_a_wide_window_that_only_the_mask_knows_is_found_when_sequences_can_cross_it():
     def model():
         built = tiny_model("qwen2", use_sliding_window=True, sliding_window=100, max_window_layers=0)
         for layer in built.model.layers:

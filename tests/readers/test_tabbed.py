@@ -45,7 +45,7 @@ def test_a_table_is_read_by_its_header(header, title):
         ("en\ttl\ncat\tpusa\n", [("cat", "pusa")]),
         ("en;de\ncat;Katze\n", [("cat", "Katze")]),
         ("English\tEnglisch\n", [("English", "Englisch")]),
-        ("Made\ttoday\nsrc\ttgt\na\tb\nsrc\ttgt\nc\td\n", [("a", "b"), ("c", "d")]),
+        ("SplitResult\ttoday\nsrc\ttgt\na\tb\nsrc\ttgt\nc\td\n", [("a", "b"), ("c", "d")]),
     ],
 )
 def test_what_is_a_pair(content, expected):

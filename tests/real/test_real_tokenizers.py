@@ -26,5 +26,5 @@ def test_trained_and_saved_ids_are_those_of_tokenizer_json(name, saved_class):
     tokenizer = load_tokenizer(name)
     hub.write_files(Path("saved"), tokenizer.standalone_files())
     saved = transformers.AutoTokenizer.from_pretrained("saved")
-    assert tokenizer.stock(TEXT).input_ids == saved(TEXT).input_ids == expected
+    assert tokenizer.hf_tokenizer(TEXT).input_ids == saved(TEXT).input_ids == expected
     assert type(saved).__name__ == saved_class

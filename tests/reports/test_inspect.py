@@ -17,7 +17,7 @@ def test_lengths_targets_and_costs_are_those_worked_by_hand(cli):
     data = jsonl("a.jsonl", numbered_records([2, 8, 3, 7, 4, 5, 16])[0])
     flags = ("--tokenizer", counting(), "--max-length", 10, "--no-shuffle", "--padded-batch", 2, "--step-tokens", 16)
     found = cli.json("inspect", data, *flags)
-    # The last is split into pieces of 10 and 7.
+    # The last is split into sequences of 10 and 7.
     assert found["data"]["lengths"] == {"2": 1, "4": 2, "8": 3, "16": 1}
     assert (found["steps"], found["data"]["tally"]["documents_split"]) == (3, 1)
     assert found["target_share"] == (46 - 8) / 46

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from padless.batching.assignment import Layout
+from padless.batching.assignment import BatchLayout
 from padless.batching.micro_batch import collate
 from padless.distributed.clock import Clock
 from padless.models.flops import Work
@@ -76,13 +76,15 @@ def test_evaluation_is_its_own_part(llama):
 def test_the_work_is_what_torch_counts_in_the_stock_model(frozen):
     import numpy as np
 
-    from padless.planning.host_batch import Tokens
+    from padless.planning.host_batch import HostBatch
 
     model, ids = tiny_model().requires_grad_(not frozen), np.arange(20)
     model.set_attn_implementation("eager")
     with FlopCounterMode(display=False) as counter:
         model(inputs_embeds=torch.zeros(1, 20, 32, requires_grad=True)).logits.sum().backward()
-    batch = collate(Tokens(np.array([20]), ids, ids), {}, Layout(99), torch.device("cpu"), example_ids=torch.zeros(1))
+    batch = collate(
+        HostBatch(np.array([20]), ids, ids), {}, BatchLayout(99), torch.device("cpu"), example_ids=torch.zeros(1)
+    )
     # Eager attention computes the whole square, as an encoder must. The rotary angles are a small product too.
     assert Work.of(model, causal=False, frozen=frozen)(batch) == pytest.approx(counter.get_total_flops(), rel=1e-3)
 

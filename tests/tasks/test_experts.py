@@ -8,10 +8,10 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import padless
-from padless.batching.assignment import Layout
+from padless.batching.assignment import BatchLayout
 from padless.batching.micro_batch import collate
 from padless.models.probing.probe import probe
-from padless.planning.host_batch import Tokens
+from padless.planning.host_batch import HostBatch
 from tests.support import (
     documents,
     flat,
@@ -73,8 +73,8 @@ def test_a_wrapped_model_has_the_stock_loss_with_its_balance_loss(layout, is_pac
 def test_a_filler_has_no_part_in_the_balance_loss():
     model, ids = tiny_model("mixtral", **BALANCED), np.arange(5, 10)
     expected = stock_output(model, [ids]).loss.item()
-    probed = probe(model, "tiny", "fp32", Layout(99, few_sizes=True), 256, require_packed=True)
-    tokens = Tokens.shifted(ids, ids > 0, np.array([5]))
+    probed = probe(model, "tiny", "fp32", BatchLayout(99, few_sizes=True), 256, require_packed=True)
+    tokens = HostBatch.shifted(ids, ids > 0, np.array([5]))
     batch = collate(tokens, {}, probed.layout, model.device, example_ids=torch.zeros(1))
     assert len(batch.input_ids) > len(ids)
     assert probed.network.train()(batch)["loss"].item() / 4 == pytest.approx(expected, rel=1e-6)

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import padless
-from padless.batching.assignment import Layout
+from padless.batching.assignment import BatchLayout
 from padless.models.probing import probe as probing
 from padless.nn.attention import grouped
 from padless.nn.attention.metadata import Groups
 from padless.nn.dropout import dropout
 from padless.tasks.masked import task as masked
-from tests.encoders import PACKED, PADDED, articles, masked_store, pieces_of, plain_losses, tiny_encoder
+from tests.encoders import PACKED, PADDED, articles, masked_store, plain_losses, sequences_of, tiny_encoder
 from tests.support import gradient, relative
 
 
@@ -22,7 +22,7 @@ def errors(model, **masking):
     store = masked_store(articles([9, 1, 4, 7, 2, 3, 12]))
     (step,) = padless.Loader(store, max_length=40, step_tokens=9999, micro_tokens=120, **masking)
     model.set_attn_implementation("eager")
-    (expected := sum(plain_losses(model, pieces_of(step)))).backward()
+    (expected := sum(plain_losses(model, sequences_of(step)))).backward()
     expected_gradient, share = gradient(model), padless.wrap(model)
     (loss := sum(map(share, step))).backward()
     return share.verdict.path, abs(loss.item() / expected.item() - 1), relative(gradient(model), expected_gradient)
@@ -45,7 +45,7 @@ def test_together_equals_alone(kind, pairs, block, monkeypatch):
 def test_the_probe_packs_them(kind, changes, precision):
     model = tiny_encoder(kind, **changes)
     before = model.config.to_dict()
-    found = probing.probe(model, kind, precision, Layout(99, few_sizes=True), 60, task="masked").verdict
+    found = probing.probe(model, kind, precision, BatchLayout(99, few_sizes=True), 60, task="masked").verdict
     assert (found.path, found.chunked_head, model.config.to_dict()) == ("packed", True, before), found.reason
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import padless
-from padless.batching.assignment import Layout
+from padless.batching.assignment import BatchLayout
 from padless.batching.micro_batch import collate
 from padless.models.patches import flat_seq2seq as flat
 from padless.models.probing import probe as probing
@@ -56,7 +56,9 @@ def test_control_cross_attention_that_sees_padding_fails_the_probe_and_the_compa
 @pytest.mark.parametrize("kind", PACKED)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_changing_one_source_changes_no_other_pairs_loss(kind, precision):
-    found = probing.probe(tiny_translator(kind), kind, precision, Layout(99, few_sizes=True), 60, task="translation")
+    found = probing.probe(
+        tiny_translator(kind), kind, precision, BatchLayout(99, few_sizes=True), 60, task="translation"
+    )
     pieces = found.network.sample(np.array([20, 18, 16, 4]), np.random.default_rng(0))
 
     def states():

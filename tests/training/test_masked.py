@@ -12,17 +12,17 @@ import torch
 import transformers
 
 import padless
-from padless.batching.prefetcher import Feed
+from padless.batching.prefetcher import Prefetcher
 from tests import faults
 from tests.encoders import (
     articles,
     load_encoder,
     masked_store,
-    pieces_of,
     plain_losses,
     save_encoder,
     save_tokenizer,
     saved,
+    sequences_of,
 )
 from tests.processes import run
 from tests.support import flat, jsonl, read_jsonl, relative, stock_tokenizer
@@ -47,7 +47,7 @@ def error_against_plain_training(model, pairs):
     loader = padless.Loader(store, max_length=24, step_examples=6, next_sentence=pairs, whole_word=pairs)
     optimizer = torch.optim.SGD(stock.parameters(), lr=0.1, momentum=0.9)
     for number in range(4):
-        sum(plain_losses(stock, pieces_of(loader.step(number)))).backward()
+        sum(plain_losses(stock, sequences_of(loader.step(number)))).backward()
         optimizer.step()
         optimizer.zero_grad()
     return relative(weights("run/model") - weights(model), flat(stock.state_dict().values()) - weights(model))
@@ -71,8 +71,10 @@ def test_any_ranks_give_the_plain_result(kind, pairs, ranks, flags):
 
 
 def test_control_pairs_divided_by_the_targets_do_not(bert, cli, monkeypatch):
-    watched = Feed._watched
-    monkeypatch.setattr(Feed, "_watched", lambda *given: watched(*given[:2], dict.fromkeys(given[2], given[2]["loss"])))
+    watched = Prefetcher._watched
+    monkeypatch.setattr(
+        Prefetcher, "_watched", lambda *given: watched(*given[:2], dict.fromkeys(given[2], given[2]["loss"]))
+    )
     cli(*command(bert, *SGD, "--steps", 4, "--step-examples", 6, *PAIRS))
     assert error_against_plain_training(bert, True) > 0.1
 
@@ -152,11 +154,11 @@ def test_eval_gives_the_stock_models_figures_on_any_ranks(bert, cli):
     arguments = ("eval", "--model", bert, "--data", masked_store(RECORDS * 5).folder, *USUAL, *PAIRS)
     (step,) = padless.Loader("store", max_length=24, step_tokens=99999, next_sentence=True, whole_word=True)
     model, hits, pairs = load_encoder(bert), [], []
-    for ids, labels, types, pair in pieces_of(step):
+    for ids, labels, types, pair in sequences_of(step):
         output = model(input_ids=ids[None], token_type_ids=types[None])
         hits += (output[0][0].argmax(1) == labels)[labels != -100].tolist()
         pairs += [output[1].argmax().item() == pair] * (pair is not None)
-    losses = [loss.item() for loss in plain_losses(model, pieces_of(step))]
+    losses = [loss.item() for loss in plain_losses(model, sequences_of(step))]
     names = ("loss", "next_sentence_loss", "accuracy", "next_sentence_accuracy", "targets", "pairs")
     expected = [*losses, sum(hits) / len(hits), int(sum(pairs)) / len(pairs), len(hits), len(pairs)]
     assert any(hits)

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from padless.models.packed import Network
+from padless.models.packed import PackedModel
 from padless.training import memory
 from padless.training import model_setup as networks
 from tests.support import documents, jsonl, load, save_model, stock_tokenizer, tiny_config, train
@@ -44,7 +44,7 @@ def test_the_micro_batch_follows_the_free_memory(monkeypatch):
     assert 450 < run.config.machine.micro_tokens < 750
 
 
-def test_a_piece_that_cannot_fit_names_the_flags_and_one_of_them_helps(cli, command, monkeypatch):
+def test_a_sequence_that_cannot_fit_names_the_flags_and_one_of_them_helps(cli, command, monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 500_000)
     assert "Lower --max-length, or pass --activation-checkpointing" in cli.fails(*command)
     assert not Path("run").exists()
@@ -52,8 +52,10 @@ def test_a_piece_that_cannot_fit_names_the_flags_and_one_of_them_helps(cli, comm
 
 
 def test_memory_that_runs_out_later_names_the_flags(cli, command, monkeypatch):
-    forward = Network.forward
-    monkeypatch.setattr(Network, "forward", lambda *given: torch.empty(2**60) if len(given) > 2 else forward(*given))
+    forward = PackedModel.forward
+    monkeypatch.setattr(
+        PackedModel, "forward", lambda *given: torch.empty(2**60) if len(given) > 2 else forward(*given)
+    )
     assert "out of memory. Lower --micro-tokens" in cli.fails(*command)
 
 

@@ -6,7 +6,7 @@ import torch
 
 from padless.config.options import CheckpointOptions, LossScaleOptions
 from padless.errors import UserError
-from padless.models.packed import Network
+from padless.models.packed import PackedModel
 from padless.nn.head import LogitRule, head_loss
 from padless.optim.scale import LossScale
 from tests.support import documents, flat, load, read_jsonl, relative, save_model, train
@@ -55,7 +55,7 @@ def test_the_scale_is_resumed(llama):
 
 
 def test_an_activation_of_70000_stops_the_run_with_its_checkpoint_intact(llama, monkeypatch):
-    forward, passes = Network.forward, []
+    forward, passes = PackedModel.forward, []
 
     def swollen(self, batch, *scale):
         passes.extend(scale)
@@ -63,11 +63,11 @@ def test_an_activation_of_70000_stops_the_run_with_its_checkpoint_intact(llama, 
         with layer.register_forward_hook(lambda _module, _input, output: output + 70_000 * (len(passes) > 2)):
             return forward(self, batch, *scale)
 
-    monkeypatch.setattr(Network, "forward", swollen)
+    monkeypatch.setattr(PackedModel, "forward", swollen)
     with pytest.raises(UserError, match=r"Step 7: .*try --precision bf16 or fp32"):
         change(llama, "run", 20, machine=FP16, checkpoints=CheckpointOptions(save_every=1, keep_last=1))
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-2"]
-    monkeypatch.setattr(Network, "forward", forward)
+    monkeypatch.setattr(PackedModel, "forward", forward)
     assert change(llama, "run", 20).isfinite().all()
 
 

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from padless.batching.assignment import Layout
+from padless.batching.assignment import BatchLayout
 from padless.batching.micro_batch import collate
-from padless.batching.prefetcher import Feed
+from padless.batching.prefetcher import Prefetcher
 from padless.config.options import HeldOutOptions
 from padless.errors import UserError
-from padless.models.packed import Network
-from padless.planning.host_batch import Tokens
+from padless.models.packed import PackedModel
+from padless.planning.host_batch import HostBatch
 from tests.support import (
     chat,
     documents,
@@ -73,7 +73,7 @@ def test_control_a_mean_of_micro_batch_means_does_not(llama, monkeypatch):
     def mean_of_means(self, batches, counts):
         return (replace(batch, counts={"loss": len(batch.target_ids) * len(RECORDS)}) for batch in batches)
 
-    monkeypatch.setattr(Feed, "_watched", mean_of_means)
+    monkeypatch.setattr(Prefetcher, "_watched", mean_of_means)
     assert error_of_momentum(llama, micro_tokens=1) > 0.1
 
 
@@ -94,7 +94,7 @@ def test_layers_that_fail_when_compiled_train_eagerly(llama, monkeypatch, compil
     assert json.loads(Path("run/run.json").read_text())["probe"]["compile_failure"]
 
 
-def test_longrope_pieces_on_both_sides_of_the_threshold():
+def test_longrope_sequences_on_both_sides_of_the_threshold():
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "rope_theta": 100.0}
     folder = save_model(
         "start", "phi3", rope_parameters=rope, original_max_position_embeddings=16, initializer_range=0.1
@@ -121,9 +121,9 @@ def test_adamw_with_clipping_and_no_decay_on_norms_or_biases():
 
 def test_a_target_never_crosses_a_boundary():
     batch = collate(
-        Tokens.shifted(np.array([5, 6, 2, 8, 9, 2]), np.ones(6, bool), np.array([3, 3])),
+        HostBatch.shifted(np.array([5, 6, 2, 8, 9, 2]), np.ones(6, bool), np.array([3, 3])),
         {},
-        Layout(8),
+        BatchLayout(8),
         torch.device("cpu"),
     )
     assert (batch.labels.tolist(), batch.position_ids.tolist()) == ([6, 2, -100, 9, 2, -100], [0, 1, 2] * 2)
@@ -131,7 +131,9 @@ def test_a_target_never_crosses_a_boundary():
 
 def test_an_end_token_equal_to_the_padding_is_still_a_target():
     ids, lengths = np.array([4, 5, 6, 7, 0, 7, 8, 0]), np.array([5, 3])
-    batch = collate(Tokens.shifted(ids, np.ones(8, bool), lengths), {}, Layout(99, padded=True), torch.device("cpu"))
+    batch = collate(
+        HostBatch.shifted(ids, np.ones(8, bool), lengths), {}, BatchLayout(99, padded=True), torch.device("cpu")
+    )
     assert (batch.input_ids[5:].tolist(), batch.labels[5:].tolist()) == ([7, 8, 0, 0, 0], [8, 0, -100, -100, -100])
 
 
@@ -142,17 +144,17 @@ def test_a_split_document_trains_each_token_once(bos):
     ids = [*tokenizer(text).input_ids, 0]
     assert len(ids) == 11
     run, _ = train(folder, [{"text": text}], plan={"max_length": 4, "step_tokens": 99})
-    pieces = [(ids[start : start + 4], [0, 1, 1, 1][: 11 - start]) for start in (0, 3, 6, 9)]
+    sequences = [(ids[start : start + 4], [0, 1, 1, 1][: 11 - start]) for start in (0, 3, 6, 9)]
     if bos:
-        pieces[1:] = [([ids[0], *ids[start : start + 3]], [0, 0, 1, 1][: 12 - start]) for start in (3, 5, 7, 9)]
+        sequences[1:] = [([ids[0], *ids[start : start + 3]], [0, 0, 1, 1][: 12 - start]) for start in (3, 5, 7, 9)]
     (line,) = read_jsonl("run/metrics.jsonl")
     assert (line["targets"], line["tokens"]) == (10, 11 + training(run).account.tally.tokens_added)
-    assert line["loss"] == pytest.approx(stock_loss(load(folder), pieces).item(), rel=1e-6)
+    assert line["loss"] == pytest.approx(stock_loss(load(folder), sequences).item(), rel=1e-6)
 
 
-def test_a_chat_with_three_turn_ends_is_one_piece(llama):
+def test_a_chat_with_three_turn_ends_is_one_sequence(llama):
     run, _ = train(llama, [chat("red", "green", "blue", "cat")], plan={"epochs": 1})
-    assert training(run).account.tally.pieces == 1
+    assert training(run).account.tally.sequences == 1
     expected = stock_loss(load(llama), list(training(run).store)).item()
     assert read_jsonl("run/metrics.jsonl")[0]["loss"] == pytest.approx(expected, rel=1e-6)
 
@@ -191,13 +193,13 @@ def test_evaluation_is_the_mean_over_targets_without_dropout(llama):
 
 
 def poison(monkeypatch, passes):
-    forward, calls = Network.forward, []
+    forward, calls = PackedModel.forward, []
 
     def poisoned(self, batch, *scale):
         calls.extend(scale)  # Only the loop gives one.
         return {"loss": forward(self, batch, *scale)["loss"] * (torch.inf if len(calls) in passes else 1)}
 
-    monkeypatch.setattr(Network, "forward", poisoned)
+    monkeypatch.setattr(PackedModel, "forward", poisoned)
 
 
 def test_a_loss_that_is_not_finite_makes_no_update(llama, monkeypatch):

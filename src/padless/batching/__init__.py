@@ -1,1 +1,1 @@
-"""Planned pieces to tensors."""
+"""Planned sequences to tensors."""

@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from padless.batching.assignment import Layout, filler_size
+from padless.batching.assignment import BatchLayout, filler_size
 from padless.data.encoding.ready import NO_LABEL
 from padless.data.store.index import Integers
-from padless.planning.host_batch import Tokens
+from padless.planning.host_batch import HostBatch
 
 _NONE, _CPU = torch.zeros(0, dtype=torch.long), torch.device("cpu")
 
@@ -26,11 +26,11 @@ class MicroBatch:
 
     input_ids: Tensor
     position_ids: Tensor
-    segment_ids: Tensor  # int32. The piece of each token; -1 on padding.
-    cu_seqlens: Tensor  # int32, [pieces + 1]
+    segment_ids: Tensor  # int32. The sequence of each token; -1 on padding.
+    cu_seqlens: Tensor  # int32, [sequences + 1]
     target_places: Tensor  # [targets] The tokens at which a target is predicted,
     target_ids: Tensor  # [targets] and that target.
-    lengths: Integers  # Of the pieces, and of any filler. On the host.
+    lengths: Integers  # Of the sequences, and of any filler. On the host.
     padded: bool
     counts: Mapping[str, int]  # What each loss is divided by: the whole step's count, not this micro-batch's.
     # In masked training:
@@ -39,7 +39,7 @@ class MicroBatch:
     pair_labels: Tensor = _NONE  # [pairs] and 1 if its second part is from another document.
     source: "MicroBatch | None" = None  # In translation. The tensors above are then the decoder's.
     every_token: bool = False  # Compute even the states that no loss depends on.
-    # For each real piece:
+    # For each real sequence:
     example_ids: Tensor = _NONE  # Its example's index in the store,
     offsets: Tensor = _NONE  # where its first stored token lies in that example,
     label_ids: Tensor = _NONE  # and, in a mixture, its label's index in `label_names`.
@@ -67,16 +67,16 @@ class MicroBatch:
 
     @property
     def places(self) -> list[str]:
-        """Each real piece's `file:line`."""
+        """Each real sequence's `file:line`."""
         return list(map(self.place, self.example_ids.tolist()))
 
-    def tokens(self) -> Tokens:
-        """Of one that is not padded: back to the host, with any filler as a piece."""
+    def tokens(self) -> HostBatch:
+        """Of one that is not padded: back to the host, with any filler as a sequence."""
         host, pairs = self.to("cpu"), np.full(len(self.lengths), NO_LABEL)
         pairs[np.searchsorted(self.lengths.cumsum(), host.pair_places.numpy(), "right")] = host.pair_labels.numpy()
         types = None if host.token_type_ids is None else host.token_type_ids.numpy().ravel()
         ids, labels = host.input_ids.numpy().ravel(), host.labels.numpy().ravel()
-        return Tokens(self.lengths, ids, labels, types, pairs, self.source.tokens() if self.source else None)
+        return HostBatch(self.lengths, ids, labels, types, pairs, self.source.tokens() if self.source else None)
 
     def to(self, device: torch.device | str) -> "MicroBatch":
         values = {part.name: getattr(self, part.name) for part in fields(self)}
@@ -97,17 +97,17 @@ def on_device(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
 
 
 def collate(
-    tokens: Tokens,
+    tokens: HostBatch,
     counts: Mapping[str, int],
-    layout: Layout,
+    layout: BatchLayout,
     device: torch.device,
     rows: Integers | None = None,
     is_side: bool = False,
     **origin: Any,
 ) -> MicroBatch:
-    """Lay out pieces that are given end to end.
+    """Lay out sequences that are given end to end.
 
-    For a layout of fixed rows, `rows` holds each piece's, rising. `origin` is the fields that tell whence they come.
+    For a layout of fixed rows, `rows` holds each sequence's, rising. `origin` is the fields that tell whence they come.
     """
     if tokens.source:
         origin["source"], is_side = collate(tokens.source, counts, layout, device, None, True), True

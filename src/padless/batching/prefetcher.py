@@ -17,7 +17,7 @@ AHEAD = 8  # Steps and micro-batches.
 Item = TypeVar("Item")
 
 
-class Feed:
+class Prefetcher:
     """Yields each step with its micro-batches, all of which must be taken before the next step."""
 
     def __init__(self, steps: Iterable[Step], before_pass: Callable[[], None] = lambda: None) -> None:

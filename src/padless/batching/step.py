@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from padless.batching.assignment import Layout, passes
+from padless.batching.assignment import BatchLayout, passes
 from padless.batching.micro_batch import MicroBatch, collate, on_device
-from padless.planning.host_batch import Readable, Tokens
+from padless.planning.host_batch import HostBatch, Readable
 from padless.planning.mixture import Mixture
-from padless.planning.sequences import Pieces
-from padless.planning.splitter import Objective
+from padless.planning.sequences import Sequences
+from padless.planning.splitter import Splitter
 
-FILLER = Tokens.shifted(np.zeros(2, np.int64), np.zeros(2, bool), np.array([2]))
+FILLER = HostBatch.shifted(np.zeros(2, np.int64), np.zeros(2, bool), np.array([2]))
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ class Step:
     """`tokens`, `targets` and `counts` are the whole step's. Iterating gives this rank's micro-batches."""
 
     store: Readable
-    objective: Objective
-    pieces: Pieces
-    layout: Layout
+    objective: Splitter
+    sequences: Sequences
+    layout: BatchLayout
     device: torch.device
     rank: int = 0
     ranks: int = 1
@@ -35,7 +35,7 @@ class Step:
 
     @property
     def tokens(self) -> int:
-        return int(self.pieces.sizes.sum())
+        return int(self.sequences.sizes.sum())
 
     @property
     def targets(self) -> int:
@@ -44,13 +44,13 @@ class Step:
     @cached_property
     def counts(self) -> dict[str, int]:
         """What each loss is divided by. A rank that can ask neither the plan nor the others reads their shares too."""
-        if planned := self.objective.counts(self.pieces):
+        if planned := self.objective.counts(self.sequences):
             return planned
         ours = added(tokens.counts() for tokens in self._read_ahead)
         if self.gather:
             return added(self.gather(ours))
-        others = (pieces for rank, share in enumerate(self._dealt) if rank != self.rank for pieces in share)
-        return added([ours, *(self.objective.read(self.store, pieces).counts() for pieces in others)])
+        others = (sequences for rank, share in enumerate(self._dealt) if rank != self.rank for sequences in share)
+        return added([ours, *(self.objective.read(self.store, sequences).counts() for sequences in others)])
 
     @property
     def state(self) -> dict[str, Any] | None:
@@ -58,14 +58,14 @@ class Step:
         return None
 
     @cached_property
-    def _dealt(self) -> list[list[Pieces]]:
-        return passes(self.pieces, self.layout, self.ranks)
+    def _dealt(self) -> list[list[Sequences]]:
+        return passes(self.sequences, self.layout, self.ranks)
 
     @cached_property
-    def _read_ahead(self) -> list[Tokens]:
+    def _read_ahead(self) -> list[HostBatch]:
         """This rank's share, where it must be read to be counted."""
-        ours = [] if self.objective.counts(self.pieces) else self._dealt[self.rank]
-        return [self.objective.read(self.store, pieces) for pieces in ours]
+        ours = [] if self.objective.counts(self.sequences) else self._dealt[self.rank]
+        return [self.objective.read(self.store, sequences) for sequences in ours]
 
     @cached_property
     def _mixture(self) -> Mixture | None:
@@ -86,17 +86,17 @@ class Step:
         """A rank that is short of work makes up the number with micro-batches that have no target."""
         ours, read = self._dealt[self.rank], iter(self._read_ahead)
         for number in range(len(self)):
-            pieces = ours[number] if number < len(ours) else Pieces.none()
-            is_filler = not len(pieces) and not self.layout.rows
-            labels = self._mixture.label_of(pieces.examples) if self._mixture else pieces.examples[:0]
+            sequences = ours[number] if number < len(ours) else Sequences.none()
+            is_filler = not len(sequences) and not self.layout.rows
+            labels = self._mixture.label_of(sequences.examples) if self._mixture else sequences.examples[:0]
             yield collate(
-                FILLER if is_filler else next(read, None) or self.objective.read(self.store, pieces),
+                FILLER if is_filler else next(read, None) or self.objective.read(self.store, sequences),
                 counts,
                 self.layout,
                 self.device,
-                pieces.rows,
-                example_ids=on_device(pieces.examples.copy(), self.device),
-                offsets=on_device(pieces.starts.copy(), self.device),
+                sequences.rows,
+                example_ids=on_device(sequences.examples.copy(), self.device),
+                offsets=on_device(sequences.starts.copy(), self.device),
                 label_ids=on_device(labels, self.device),
                 label_names=self._mixture.labels if self._mixture else (),
                 place=self.store.place,
@@ -106,7 +106,7 @@ class Step:
         """What a network has summed over the step beside its loss, as it is logged."""
         found = means(sums, self.counts)
         if mixture := self._mixture:
-            tokens = np.bincount(mixture.label_of(self.pieces.examples), self.pieces.sizes, len(mixture.labels))
+            tokens = np.bincount(mixture.label_of(self.sequences.examples), self.sequences.sizes, len(mixture.labels))
             totals, targets = np.reshape(sums["labels"], (2, -1)).tolist()
             found["labels"] = {
                 label: {

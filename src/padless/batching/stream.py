@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
-from padless.batching.assignment import Layout
+from padless.batching.assignment import BatchLayout
 from padless.batching.listings import as_begun, fingerprint
 from padless.batching.micro_batch import MicroBatch, collate
-from padless.batching.prefetcher import Feed
+from padless.batching.prefetcher import Prefetcher
 from padless.batching.states import check_encoding, check_format, check_identity, check_keys, encoded_counts
 from padless.batching.step import FILLER, added, means
-from padless.batching.worker_batches import Share, shares
+from padless.batching.worker_batches import WorkerBatch, shares
 from padless.config import defaults
 from padless.config.commands import PrepareConfig
 from padless.config.options import DataOptions, MaskingOptions, PlanOptions
@@ -114,7 +114,7 @@ class Stream(IterableDataset[Any]):
         PlanOptions(max_length=max_length, step_tokens=step_tokens, buffer_mb=buffer_mb)  # Checks their ranges.
         if min(seed, micro_tokens or 0) < 0:
             raise UserError(f"seed is {seed} and micro_tokens {micro_tokens}. Give no negative number.")
-        self.layout, self.device = Layout(micro_tokens or max_length, in_order=not shuffle), torch.device(device)
+        self.layout, self.device = BatchLayout(micro_tokens or max_length, in_order=not shuffle), torch.device(device)
         self._use = use
         self._source: Records | list[Input] = data if callable(data) else raw_inputs(config.data, use)
         rules, self._seed = tokenizer.rules(config.data.document_end), seed if shuffle else None
@@ -147,7 +147,7 @@ class Stream(IterableDataset[Any]):
             return self.shares(worker.id, worker.num_workers)
         return self.steps(self.shares())
 
-    def shares(self, worker: int = 0, workers: int = 1) -> Iterator[Share]:
+    def shares(self, worker: int = 0, workers: int = 1) -> Iterator[WorkerBatch]:
         """One reader's part of each step, up to the end of the pass."""
         if self._state["readers"] and self._state["workers"] != workers:
             raise UserError(
@@ -209,7 +209,7 @@ class Stream(IterableDataset[Any]):
                 tokens, counts = sum(theirs.tokens for *_, theirs in told), added(theirs.terms for *_, theirs in told)
                 yield StreamStep(batches, tokens, counts, self.device, self.state_dict())
 
-    def _note(self, rank: int, share: Share) -> None:
+    def _note(self, rank: int, share: WorkerBatch) -> None:
         state = self._state
         state["workers"], turn = share.workers, (share.worker + 1) % share.workers
         state["readers"].setdefault(str(rank), {}).update({str(share.worker): share.position, "turn": turn})
@@ -274,11 +274,11 @@ class Stream(IterableDataset[Any]):
         assert not callable(self._source)
         read = chunks(self._source, (0, 1), (0, 0), self._encode, replace(self._options, workers=1), size)
         settings: dict[str, Any] = {"objective": self._objective, "layout": self.layout, "shuffle": False}
-        counts = next(shares(read, 0, 0, worker=0, tokens=1, counters=(), **settings), Share(0)).counts
+        counts = next(shares(read, 0, 0, worker=0, tokens=1, counters=(), **settings), WorkerBatch(0)).counts
         return counted(counts), sorted(int(name[6:]) for name in counts if name.startswith("stops/"))
 
 
-class StreamFeed(Feed):
+class StreamFeed(Prefetcher):
     """Pass after pass, for so many steps. A thread reads ahead, and the thread that trains agrees with the others."""
 
     def __init__(

@@ -27,13 +27,15 @@ def complete(model: Any, tokenizer: Tokenizer, ids: list[int], config: GenerateC
     prompt = torch.tensor([ids], device=model.device)
     seed_device(model.device, config.seed)
     # The tokenizer is for a generation config that has stop strings.
-    output = model.generate(prompt, attention_mask=torch.ones_like(prompt), tokenizer=tokenizer.stock, **settings)
+    output = model.generate(
+        prompt, attention_mask=torch.ones_like(prompt), tokenizer=tokenizer.hf_tokenizer, **settings
+    )
     written = getattr(output, "sequences", output)[0].tolist()
     stops = model.generation_config.eos_token_id
     if written[-1] in (stops if isinstance(stops, list) else [stops]):
         written.pop()
     # Decoded with the prompt: alone, some tokenizers would drop the first word's space.
-    whole, before = (tokenizer.stock.decode(part, skip_special_tokens=True) for part in (written, ids))
+    whole, before = (tokenizer.hf_tokenizer.decode(part, skip_special_tokens=True) for part in (written, ids))
     return whole.removeprefix(before)
 
 

@@ -44,7 +44,9 @@ def run_inspect(config: InspectConfig, *, as_json: bool = False) -> None:
         rows.append(("", "a model with fewer positions lowers that limit; give --model or --max-length"))
     print(labelled(rows + cost_rows(found.costs, data.options.max_length)), end="\n\n" if config.limit else "\n")
     for part in parts:
-        print_examples(console(), part.data.store, found.tokenizer.stock, _spread(part.data, config.limit), LONGEST_RUN)
+        print_examples(
+            console(), part.data.store, found.tokenizer.hf_tokenizer, _spread(part.data, config.limit), LONGEST_RUN
+        )
 
 
 def _spread(data: Data, limit: int) -> list[int]:

@@ -52,16 +52,16 @@ def run_export(config: ExportConfig) -> None:
         many, what = len(config.folders), kind if config.which == "model" else f"{config.which} {kind}, as"
         print(harmless(f"The {what} of step {done}{f', averaged over {many} checkpoints,' * (many > 1)} is in {out}"))
     else:
-        print(labelled([*ledger.piece_rows(done[1], "Exported"), ("Parquet", f"{count(done[0], 'row')} in {out}")]))
+        print(labelled([*ledger.sequence_rows(done[1], "Exported"), ("Parquet", f"{count(done[0], 'row')} in {out}")]))
 
 
 @memory_advice()
 def run_eval(config: EvalConfig, *, as_json: bool = False) -> None:
     score, account, verdict = api.evaluate(config)
     if as_json:
-        print(to_json({**asdict(score), "path": verdict.path, "data": asdict(account)}))
+        print(to_json({**asdict(score), "path": verdict.path, "data": account.to_json()}))
     else:
-        rows = ledger.store_rows(account.ledger, account.store) + ledger.piece_rows(account, "Scored")
+        rows = ledger.store_rows(account.ledger, account.store) + ledger.sequence_rows(account, "Scored")
         print(
             labelled(
                 [

@@ -46,7 +46,7 @@ def run_show(config: ShowConfig, *, as_json: bool = False) -> None:
         for example in range(len(store))[: config.limit]:
             print(json.dumps(as_record(store, example)))
         return
-    tokenizer, terminal = load_tokenizer(str(store.folder / TOKENIZER)).stock, console()
+    tokenizer, terminal = load_tokenizer(str(store.folder / TOKENIZER)).hf_tokenizer, console()
     limit = EXAMPLES_SHOWN if config.limit is None else config.limit
     print_examples(terminal, store, tokenizer, range(min(limit, len(store))))
     if (more := store.manifest.ledger.records_kept - limit) > 0:

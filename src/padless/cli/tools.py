@@ -18,7 +18,7 @@ from padless.models.decoding import saved_search
 from padless.models.devices import borrowed, choose_device
 from padless.models.finding import find_model, find_source, max_length_of
 from padless.models.layers import positions_of
-from padless.models.probing.probe import Verdict
+from padless.models.probing.probe import ProbeResult
 from padless.models.weights import empty_model, load_model
 from padless.planning.account import Account, max_length_for, select
 from padless.tasks.translation.sides import settings_in
@@ -28,7 +28,7 @@ from padless.training.model_setup import Recipe, build
 from padless.training.scores import Score
 
 
-def evaluate(config: EvalConfig) -> tuple[Score, Account, Verdict]:
+def evaluate(config: EvalConfig) -> tuple[Score, Account, ProbeResult]:
     machine, cache = config.machine, cache_folder(config.machine.cache_dir)
     check_evaluation(config, cache)
     device = choose_device(machine.device)
@@ -53,7 +53,7 @@ def evaluate(config: EvalConfig) -> tuple[Score, Account, Verdict]:
         return texts(("bleu", "chrf"), None, lambda _: None), data.account, built.verdict
 
 
-def verify(config: VerifyConfig) -> Verdict:
+def verify(config: VerifyConfig) -> ProbeResult:
     source = find_source(config.model, config.task, cache_folder(config.machine.cache_dir))
     device, max_length = choose_device(config.machine.device), max_length_of(source, config.max_length)
     recipe = Recipe(pairs=config.masking.next_sentence)
@@ -67,5 +67,5 @@ def generator(config: GenerateConfig) -> Callable[[str], str]:
     source, tokenizer = find_model(config.model, "causal", cache_folder(config.cache_dir), typed)
     model = load_model(source, choose_device(config.device)).eval()
     encoder = Encoder(tokenizer.rules(), typed)
-    chat = bool(tokenizer.stock.chat_template) if config.chat is None else config.chat
+    chat = bool(tokenizer.hf_tokenizer.chat_template) if config.chat is None else config.chat
     return lambda prompt: complete(model, tokenizer, encoder.prompt(prompt, chat=chat), config, positions_of(model))

@@ -27,7 +27,7 @@ def translations(config: TranslateConfig, *, one_by_one: bool = False) -> Iterat
     options = DataOptions(**read)
     inputs = expand(config.files or ("-",), use=SCORING)
     source, tokenizer = find_model(config.model, "translation", cache_folder(config.cache_dir), options)
-    if (config.source_lang or config.target_lang) and not writes_languages(tokenizer.stock):
+    if (config.source_lang or config.target_lang) and not writes_languages(tokenizer.hf_tokenizer):
         raise UserError(
             f"{config.model.name}: has no language codes, so --source-lang and --target-lang cannot choose. Leave them "
             'out. A model that is told its target in the source takes --source-prefix, such as ">>deu<<".'

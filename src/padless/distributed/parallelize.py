@@ -44,10 +44,10 @@ class Parallel:
         return self.ranks.size // self.shards
 
     def of_ranks(self, values: Tensor) -> Tensor:
-        return self.ranks.summed(values)
+        return self.ranks.all_reduce(values)
 
     def of_shards(self, values: Tensor) -> Tensor:
-        return values if self.shards == 1 else self.ranks.summed(values * (self.copy == 0))
+        return values if self.shards == 1 else self.ranks.all_reduce(values * (self.copy == 0))
 
     def passing(self, *, last: bool) -> AbstractContextManager[None]:
         """Copies reduce once, in a step's last pass. Shards do in every pass, or each would hold whole gradients."""

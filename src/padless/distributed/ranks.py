@@ -34,7 +34,7 @@ class Team:
     group: Any = None
     clock: Clock = field(default_factory=Clock)
 
-    def each(self, act: Callable[[], Result]) -> list[Result]:
+    def run_on_all_ranks(self, act: Callable[[], Result]) -> list[Result]:
         """Every rank's result. What the user can mend on one rank is raised on all."""
         if self.size == 1:
             return [act()]
@@ -49,12 +49,12 @@ class Team:
             raise failure
         return outcomes
 
-    def gather(self, ours: Result) -> list[Result]:
-        return self.each(lambda: ours)
+    def all_gather_object(self, ours: Result) -> list[Result]:
+        return self.run_on_all_ranks(lambda: ours)
 
-    def first(self, act: Callable[[], Result]) -> Result:
+    def run_on_rank_zero(self, act: Callable[[], Result]) -> Result:
         """Done by rank 0 for all."""
-        return self.each(act if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
+        return self.run_on_all_ranks(act if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Ranks(Team):
     saving: Team = field(default_factory=Team)
     _votes: list[tuple[Any, Tensor]] = field(default_factory=list)
 
-    def summed(self, values: Tensor) -> Tensor:
+    def all_reduce(self, values: Tensor) -> Tensor:
         """In place, on the device."""
         if self.size > 1:
             with self.clock.during("ranks"):
@@ -100,7 +100,7 @@ def joined(device: torch.device) -> Iterator[Ranks]:
             size = dist.get_world_size()
             ranks = Ranks(rank, size, main, saving=Team(rank, size, saving))
             yield ranks
-            ranks.each(lambda: None)
+            ranks.run_on_all_ranks(lambda: None)
     except RuntimeError as error:
         if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
             raise

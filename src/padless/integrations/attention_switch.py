@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig
 
-from padless.nn.attention.hook import ISOLATED
+from padless.nn.attention.hook import PACKED_ATTENTION
 
 
 class AttentionSwitch:
@@ -56,7 +56,7 @@ class AttentionSwitch:
         # The public property would also set each config's parts, which may have had attentions of their own.
         self._before = self._before or [config._attn_implementation for config in self._configs]
         for config in self._configs:
-            config._attn_implementation_internal = ISOLATED
+            config._attn_implementation_internal = PACKED_ATTENTION
 
     def _restore(self) -> None:
         for config, before in zip(self._configs, self._before, strict=True):

@@ -14,7 +14,7 @@ from padless.integrations.hf_trainer_checks import check_objective, check_settin
 from padless.integrations.loader import Loader
 from padless.integrations.wrapping import Wrapped, wrap
 from padless.models.head_hooks import forward_replaced
-from padless.models.packed import BALANCE_LOSS, Network, Sums
+from padless.models.packed import BALANCE_LOSS, PackedModel, Sums
 
 
 def attach(trainer: Any, loader: Loader, **options: Any) -> None:
@@ -80,7 +80,7 @@ class _Steps:
 class _SftLog:
     """Keeps up what `SFTTrainer` logs beside its loss, over the targets of each whole step."""
 
-    def __init__(self, trainer: Any, network: Network) -> None:
+    def __init__(self, trainer: Any, network: PackedModel) -> None:
         self._trainer = trainer
         self._sums: dict[str, Tensor] = {}
         network.observer = self._add_logits
@@ -103,7 +103,7 @@ class _SftLog:
         self._add("entropy", torch.special.entr(probabilities, out=probabilities).sum())
         self._add("mean_token_accuracy", (logits.argmax(1) == targets).sum(dtype=torch.float32))
 
-    def _add_balance_loss(self, _network: Network, _arguments: Any, sums: Sums) -> None:
+    def _add_balance_loss(self, _network: PackedModel, _arguments: Any, sums: Sums) -> None:
         if BALANCE_LOSS in sums:
             self._add("aux_loss", sums[BALANCE_LOSS].detach())
 

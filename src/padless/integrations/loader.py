@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from padless.batching.assignment import Layout
+from padless.batching.assignment import BatchLayout
 from padless.batching.states import check_format, check_identity, check_keys
 from padless.batching.step import Step
 from padless.config import defaults
@@ -116,7 +116,9 @@ class Loader:
         self._mixture, self._plan = mixture, plan
         self._length: int = given.steps or plan.epoch_steps
         rows = (micro_tokens // length, length) if is_rows else None
-        self._layout = Layout(micro_tokens, attention_par=defaults.ATTENTION_PAR, in_order=not given.shuffle, rows=rows)
+        self._layout = BatchLayout(
+            micro_tokens, attention_par=defaults.ATTENTION_PAR, in_order=not given.shuffle, rows=rows
+        )
         self._identity = {
             "data": [opened.manifest.digest for opened in stores],
             "weights": [[part.share, part.repeats, given.shares_of] for part in mixture.parts],
@@ -145,8 +147,8 @@ class Loader:
     def step(self, number: int) -> Step:
         """Any step, numbered from 0 through all epochs. The loader's place does not move."""
         store = self._mixture if self._mixture.labels else self._mixture.parts[0].data.store
-        pieces, objective = self._plan.step(number), self._mixture.objective
-        return Step(store, objective, pieces, self._layout, self._device, self.rank, self.world_size)
+        sequences, objective = self._plan.step(number), self._mixture.objective
+        return Step(store, objective, sequences, self._layout, self._device, self.rank, self.world_size)
 
     @property
     def epoch(self) -> int:
@@ -164,11 +166,11 @@ class Loader:
         return {part.name: part.data.account for part in self._mixture.parts}
 
     def dropped(self, epoch: int | None = None) -> dict[str, int]:
-        """The `pieces` and `tokens` that `drop_last` leaves out of an epoch, by default the current one."""
+        """The `sequences` and `tokens` that `drop_last` leaves out of an epoch, by default the current one."""
         if not isinstance(self._plan, RowPlan):
             return {"pieces": 0, "tokens": 0}
-        pieces = self._plan.dropped(self.epoch if epoch is None else epoch)
-        return {"pieces": len(pieces), "tokens": int(pieces.sizes.sum())}
+        sequences = self._plan.dropped(self.epoch if epoch is None else epoch)
+        return {"pieces": len(sequences), "tokens": int(sequences.sizes.sum())}
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON, the same on every rank. A step once yielded counts as done."""

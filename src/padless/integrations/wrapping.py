@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from padless.batching.assignment import Layout
+from padless.batching.assignment import BatchLayout
 from padless.batching.micro_batch import MicroBatch, collate
 from padless.config import defaults
 from padless.errors import UserError, warn
@@ -18,8 +18,8 @@ from padless.integrations.attention_switch import AttentionSwitch
 from padless.models.devices import DTYPES, HOST
 from padless.models.encoders import pair_head
 from padless.models.layers import first_layers, layer_stack, positions_of
-from padless.models.packed import Network
-from padless.models.probing.probe import Verdict, blaming_the_model, probe
+from padless.models.packed import PackedModel
+from padless.models.probing.probe import ProbeResult, blaming_the_model, probe
 from padless.models.source import rope_barrier
 from padless.models.trial import try_out
 from padless.nn.autocast import computing_dtype
@@ -29,7 +29,7 @@ from padless.planning.host_batch import PAIR_LOSS
 class Wrapped(nn.Module):
     """From a micro-batch to its share of the step's loss. `verdict` is what the probe found."""
 
-    def __init__(self, network: Network, layout: Layout, verdict: Verdict) -> None:
+    def __init__(self, network: PackedModel, layout: BatchLayout, verdict: ProbeResult) -> None:
         super().__init__()
         self.network, self._rule, self._layout, self.verdict = network, network.rule, layout, verdict
         self._switch = None
@@ -50,13 +50,13 @@ class Wrapped(nn.Module):
         return torch.stack(shares).sum() * (dist.get_world_size() if dist.is_initialized() else 1)
 
     def _laid_out(self, batch: MicroBatch) -> list[MicroBatch]:
-        """Anew, for a model that must be padded or that keeps long and short pieces apart."""
+        """Anew, for a model that must be padded or that keeps long and short sequences apart."""
         barrier = self._layout.barrier or np.inf
         if not self._layout.padded and (batch.lengths.max() <= barrier or batch.lengths.min() > barrier):
             return [batch]
         tokens = batch.tokens()
         is_real = batch.segment_ids.flatten()[batch.cu_seqlens[:-1].long()].cpu().numpy() >= 0
-        if is_real.any():  # The gaps in fixed rows count as pieces.
+        if is_real.any():  # The gaps in fixed rows count as sequences.
             tokens = tokens[is_real]
         groups = np.arange(len(tokens.lengths)) if self._layout.one_by_one else tokens.lengths <= barrier
         return [collate(tokens[groups == group], batch.counts, self._layout, HOST) for group in np.unique(groups)]
@@ -75,7 +75,7 @@ def wrap(model: Any, *, z_loss: float = 0.0, require_packed: bool = False, balan
             f"A {type(model).__name__} is no transformers model with a head. Give the one that AutoModelForCausalLM "
             "or AutoModelForMaskedLM loads, and put DDP around the result."
         )
-    name, layout = type(model).__name__, Layout(defaults.MAX_LENGTH, barrier=rope_barrier(model.config))
+    name, layout = type(model).__name__, BatchLayout(defaults.MAX_LENGTH, barrier=rope_barrier(model.config))
     task = "masked" if name.endswith(("ForMaskedLM", "ForPreTraining")) else "causal"
     task = "translation" if model.config.is_encoder_decoder else task
     small, device = _small_copy(model), model.device
@@ -110,7 +110,7 @@ def _small_copy(model: Any) -> Any:
     return small
 
 
-def _check_fit(network: Network, batch: MicroBatch) -> None:
+def _check_fit(network: PackedModel, batch: MicroBatch) -> None:
     model, task = (
         network.model,
         "translation" if batch.source else "causal" if batch.token_type_ids is None else "masked",
@@ -123,7 +123,7 @@ def _check_fit(network: Network, batch: MicroBatch) -> None:
         raise UserError("The model has no next-sentence head. Load it with AutoModelForPreTraining, or give no pairs.")
     if (positions := positions_of(model)) and batch.max_seqlen > positions:
         raise UserError(
-            f"A piece has {batch.max_seqlen} tokens, and the model {positions} positions. Lower max_length."
+            f"A sequence has {batch.max_seqlen} tokens, and the model {positions} positions. Lower max_length."
         )
     rows = model.config.get_text_config().vocab_size
     if batch.input_ids.is_cpu and (largest := int(batch.input_ids.max())) >= rows:

@@ -14,7 +14,7 @@ from padless.models.encoders import is_of_pair_head
 from padless.models.frozen import compact
 from padless.models.kernels import no_hub_kernels
 from padless.models.saved_adapters import TASK_TYPES, SavedAdapter
-from padless.models.source import Source
+from padless.models.source import ModelSource
 
 PAIR_HEAD = ("pooler.dense", "seq_relationship")
 _OF_THE_FILE = ("inference_mode", "peft_version", "auto_mapping")  # PEFT writes these anew.
@@ -22,7 +22,7 @@ _NAME = "default"  # PEFT's, for a model's only adapter.
 
 
 @dataclass(frozen=True)
-class Adapter:
+class LoraSpec:
     """What is trained."""
 
     options: LoraOptions
@@ -32,12 +32,12 @@ class Adapter:
     settings: dict[str, Any] = field(default_factory=dict)  # Of PEFT's config, in place of the usual ones.
     start: SavedAdapter | None = None  # Whose weights it begins with, in place of new ones.
 
-    def on(self, frozen: Frozen) -> "Adapter":
+    def on(self, frozen: Frozen) -> "LoraSpec":
         return replace(self, options=replace(self.options, frozen=frozen))
 
 
 @no_hub_kernels()
-def adapt(model: Any, adapter: Adapter, device: torch.device, seed: int = 0) -> Any:
+def adapt(model: Any, adapter: LoraSpec, device: torch.device, seed: int = 0) -> Any:
     """Returns PEFT's wrapper, by which the adapter is saved. All but the frozen linear weights end in fp32."""
     from peft import get_peft_model
     from peft.tuners.lora import LoraLayer, ParamWrapper
@@ -70,8 +70,8 @@ def adapt(model: Any, adapter: Adapter, device: torch.device, seed: int = 0) -> 
     return adapted
 
 
-def lora_settings(source: Source, model: Any, options: LoraOptions) -> dict[str, Any]:
-    """A new run's `Adapter.settings`: those of the source's own adapter, or else the stacked experts as targets."""
+def lora_settings(source: ModelSource, model: Any, options: LoraOptions) -> dict[str, Any]:
+    """A new run's `LoraSpec.settings`: those of the source's own adapter, or else the stacked experts as targets."""
     if source.adapter:
         own = {name: value for name, value in source.adapter.settings.items() if name not in _OF_THE_FILE}
         return own | {"base_model_name_or_path": source.origin.address, "revision": source.origin.revision}
@@ -89,7 +89,7 @@ def stacked_experts(model: Any) -> list[str]:
     return sorted(names)
 
 
-def stock_head(model: Any) -> Any:
+def hf_lm_head(model: Any) -> Any:
     """The linear layer that gives the logits. PEFT wraps one that is trained, whole or in some rows."""
     head = model.get_output_embeddings()
     if hasattr(head, "modules_to_save"):
@@ -105,11 +105,11 @@ def trained_rows(model: Any) -> tuple[list[int], Tensor] | None:
     if not (rows := getattr(model.get_output_embeddings(), "token_adapter", None)):
         return None
     numbers, values = rows.token_indices[_NAME], rows.trainable_tokens_delta[_NAME]
-    stock_head(model).weight.data[numbers] = values.detach()
+    hf_lm_head(model).weight.data[numbers] = values.detach()
     return numbers, values
 
 
-def _lora_config(model: Any, adapter: Adapter, layers: dict[str, Any]) -> Any:
+def _lora_config(model: Any, adapter: LoraSpec, layers: dict[str, Any]) -> Any:
     from peft import LoraConfig
 
     settings = {

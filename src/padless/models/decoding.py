@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 from padless.config.options import SearchOptions
 from padless.errors import UserError, naming
-from padless.models.source import Source
+from padless.models.source import ModelSource
 
 GENERATION_CONFIG = "generation_config.json"
 LENGTH_FACTOR = 3  # Unless one is given, it only raises the limit of a long source.
@@ -19,7 +19,7 @@ _SEARCH_KEYS = {"beam_size": "num_beams", "length_penalty": "length_penalty", "l
 _NOT_OF_DECODING = ("_", "output_", "transformers_version", "use_cache")
 
 
-def generation_settings(source: Source) -> dict[str, Any]:
+def generation_settings(source: ModelSource) -> dict[str, Any]:
     """Those that transformers would load with the model, or an adapter's own."""
     file = source.folder_with(GENERATION_CONFIG) / GENERATION_CONFIG
     if file.is_file():
@@ -41,7 +41,7 @@ def stops_in(settings: dict[str, Any]) -> list[int]:
     return [stops] if isinstance(stops, int) else list(stops or ())
 
 
-def with_stops(source: Source, stop_ids: list[int]) -> dict[str, Any]:
+def with_stops(source: ModelSource, stop_ids: list[int]) -> dict[str, Any]:
     """The source's settings, with the trained stops ahead of its own."""
     settings = generation_settings(source)
     # A new model has learnt no other stop, and its config's may be an ordinary token of this tokenizer.
@@ -73,7 +73,7 @@ def with_search(
     return {key: value for key, value in settings.items() if value is not None}
 
 
-def saved_search(source: Source, search: SearchOptions, given: Collection[str]) -> SearchOptions:
+def saved_search(source: ModelSource, search: SearchOptions, given: Collection[str]) -> SearchOptions:
     """`search`, with the model's own setting for each flag that was not `given`."""
     saved = generation_settings(source)
     said = {*given, *search.changed()}

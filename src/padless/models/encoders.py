@@ -34,7 +34,7 @@ def with_pair_head(stock: type) -> Any:
 
 
 def pair_head(model: Any) -> Any:
-    """From [pieces, tokens, hidden] to two logits for each piece. None if the model has none."""
+    """From [sequences, tokens, hidden] to two logits for each sequence. None if the model has none."""
     parts = getattr(model.base_model, "pooler", None), getattr(getattr(model, "cls", None), "seq_relationship", None)
     return nn.Sequential(*parts) if all(parts) else None  # type: ignore[arg-type]
 

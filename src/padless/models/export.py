@@ -18,7 +18,7 @@ from padless.models.decoding import GENERATION_CONFIG, stops_in, with_search, wi
 from padless.models.devices import DTYPES
 from padless.models.encoders import drop_blank_pair_head
 from padless.models.layers import decoder_start, positions_of
-from padless.models.source import Source
+from padless.models.source import ModelSource
 from padless.tasks.translation.sides import Side, settings_in
 
 CARD = "README.md"
@@ -67,7 +67,7 @@ class Export:
 
 
 def plan_export(
-    source: Source,
+    source: ModelSource,
     model: Any,
     tokenizer: Tokenizer,
     stop_ids: list[int],
@@ -89,13 +89,13 @@ def plan_export(
     return Export(dtype, files).in_precision(dtype)
 
 
-def _config(source: Source, model: Any, tokenizer: Tokenizer, stop_ids: list[int]) -> dict[str, Any]:
+def _config(source: ModelSource, model: Any, tokenizer: Tokenizer, stop_ids: list[int]) -> dict[str, Any]:
     config = copy.deepcopy(source.config_json)
     config.pop("quantization_config", None)
     if source.config.architectures != ["BertForPreTraining"]:  # That is the masked model and its pair head.
         config["architectures"] = [type(model).__name__]
-    if tokenizer.task == "causal" and tokenizer.stock.eos_token_id in stop_ids:
-        _set_eos(config, tokenizer.stock.eos_token_id)
+    if tokenizer.task == "causal" and tokenizer.hf_tokenizer.eos_token_id in stop_ids:
+        _set_eos(config, tokenizer.hf_tokenizer.eos_token_id)
     return config
 
 
@@ -108,7 +108,7 @@ def _set_eos(config: dict[str, Any], eos: int) -> None:
 
 
 def _generation(
-    source: Source, model: Any, tokenizer: Tokenizer, stop_ids: list[int], search: SearchOptions | None
+    source: ModelSource, model: Any, tokenizer: Tokenizer, stop_ids: list[int], search: SearchOptions | None
 ) -> dict[str, Any]:
     settings = with_stops(source, stop_ids)
     if tokenizer.task != "translation":
@@ -118,7 +118,7 @@ def _generation(
     settings = {"decoder_start_token_id": decoder_start(model, sides[1].after)} | settings
     if search:
         settings = with_search(settings, search, settings_in(tokenizer.files)["max_length"], positions_of(model))
-    return settings | start_of_generation(source.config, tokenizer.stock, sides[1])
+    return settings | start_of_generation(source.config, tokenizer.hf_tokenizer, sides[1])
 
 
 def start_of_generation(config: Any, stock: Any, target: Side) -> dict[str, Any]:

@@ -14,14 +14,14 @@ from padless.files.folders import fetched
 from padless.files.inputs import TRAINING, Use
 from padless.models.adapters import table_names
 from padless.models.layers import positions_of
-from padless.models.source import PRESETS, Source, is_preset, open_source
+from padless.models.source import PRESETS, ModelSource, is_preset, open_source
 from padless.models.weights import empty_model
 from padless.tasks.translation.new_vocabulary import vocabulary_for
 
 
 def find_source(
     options: ModelOptions, task: str, cache: Path, datas: Sequence[DataOptions] = (), use: Use = TRAINING
-) -> Source:
+) -> ModelSource:
     """A new translation model takes its vocabulary from `datas`."""
     tokenizer, weights = (name and fetched(name, cache) for name in (options.tokenizer, options.weights))
     if task == "translation" and datas and is_preset(options.name):
@@ -43,7 +43,7 @@ def find_model(
     data: DataOptions,
     trained_on: Sequence[DataOptions] = (),
     use: Use = TRAINING,
-) -> tuple[Source, Tokenizer]:
+) -> tuple[ModelSource, Tokenizer]:
     """One that is to be `trained_on` some data grows to fit its tokenizer."""
     source = find_source(options, task, cache, trained_on, use)
     options = source.options
@@ -56,5 +56,5 @@ def find_model(
     return source.fitted(tokenizer, may_grow=bool(trained_on)), tokenizer
 
 
-def max_length_of(source: Source, given: int | None) -> int:
+def max_length_of(source: ModelSource, given: int | None) -> int:
     return defaults.max_length(given, positions_of(empty_model(source)), source.task)

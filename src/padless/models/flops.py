@@ -47,7 +47,7 @@ class Work:
         return Work(each * sides[True], each * sides[False], each * head, sights, windows, causal)
 
     def __call__(self, batch: MicroBatch) -> float:
-        real = len(batch.example_ids)  # A filler comes after the pieces.
+        real = len(batch.example_ids)  # A filler comes after the sequences.
         lengths = batch.lengths[:real].astype(float)
         flops = self.token * lengths.sum() + self.target * len(batch.target_ids)
         if batch.source:  # Half of the layers are taken for each side's.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from padless.models.adapters import stock_head
+from padless.models.adapters import hf_lm_head
 from padless.models.layers import trial_inputs
 from padless.nn.head import LogitRule
 
@@ -34,9 +34,9 @@ def logits_of(output: Any) -> Tensor:
     return output.logits if hasattr(output, "logits") else output[0]
 
 
-def head_input(model: Any, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
+def capture_hidden_states(model: Any, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
     """Return what enters the head, [rows, tokens, hidden], and the model's output, which holds no logit."""
-    seen, vocabulary = [], stock_head(model).out_features
+    seen, vocabulary = [], hf_lm_head(model).out_features
 
     def record(hidden: Tensor) -> Tensor:
         seen.append(hidden)
@@ -51,7 +51,7 @@ def head_input(model: Any, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
 @torch.enable_grad()
 def logit_rule(model: Any) -> LogitRule | None:
     """Measure the model's scale and cap. None if its head is not a linear layer followed by those two alone."""
-    if type(head := stock_head(model)) is not nn.Linear:
+    if type(head := hf_lm_head(model)) is not nn.Linear:
         return None
     # Where a cap has no effect, where it is reached, and in between. Powers of two give the scale without rounding.
     known = torch.linspace(-64, 64, head.out_features, device=model.device).repeat(1, 3, 1)

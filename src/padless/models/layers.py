@@ -57,7 +57,7 @@ def positions_of(model: Any) -> int | None:
 
 
 def attention_par(model: Any) -> float:
-    """The length at which a piece's causal attention takes as many products as its weights do."""
+    """The length at which a sequence's causal attention takes as many products as its weights do."""
     stack, table = layer_stack(model), model.get_input_embeddings().weight
     return (weight_count(stack) + table.numel()) / (max(1, len(stack)) * table.shape[1])
 

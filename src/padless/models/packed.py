@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from padless.batching.micro_batch import MicroBatch
 from padless.config.options import Precision
 from padless.data.store.index import Integers
-from padless.models.adapters import stock_head, trained_rows
+from padless.models.adapters import hf_lm_head, trained_rows
 from padless.models.devices import DTYPES
 from padless.models.experts import balance_coefficient
-from padless.models.head_hooks import head_input, logits_of
-from padless.nn.attention.hook import ISOLATED
-from padless.nn.attention.metadata import Boundaries
+from padless.models.head_hooks import capture_hidden_states, logits_of
+from padless.nn.attention.hook import PACKED_ATTENTION
+from padless.nn.attention.metadata import AttentionMetadata
 from padless.nn.head import LogitRule, Observer, head_loss, logits_loss
-from padless.planning.host_batch import Tokens
+from padless.planning.host_batch import HostBatch
 
 Sums = dict[str, Tensor]
 BALANCE_LOSS = "balance_loss"
@@ -28,12 +28,14 @@ def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     return torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32", cache_enabled=False)
 
 
-class Network(nn.Module):
+class PackedModel(nn.Module):
     """A micro-batch to its named loss sums. Without a `rule`, the stock head computes the logits."""
 
     task: ClassVar[str]
     reads_ahead: ClassVar[bool]  # Whether a token may see those after it.
-    attention: ClassVar[str | None] = ISOLATED  # What the model is set to for flat batches. None leaves it as it is.
+    attention: ClassVar[str | None] = (
+        PACKED_ATTENTION  # What the model is set to for flat batches. None leaves it as it is.
+    )
 
     def __init__(
         self, model: Any, rule: LogitRule | None, precision: Precision, z_loss: float = 0.0, smoothing: float = 0.0
@@ -54,7 +56,7 @@ class Network(nn.Module):
         if self.rule is None:
             total, each, hits = logits_loss(scored, batch.target_ids, z_loss, smoothing, self.observer)
         else:
-            head, gain = stock_head(self.model), loss_scale / max(1, batch.counts.get("loss", 1))
+            head, gain = hf_lm_head(self.model), loss_scale / max(1, batch.counts.get("loss", 1))
             bias, dtype = self.model.final_logits_bias[0] if self.rule.is_offset else head.bias, DTYPES[self.precision]
             total, each, hits = head_loss(
                 scored,
@@ -84,12 +86,12 @@ class Network(nn.Module):
             sums["labels"] = each.new_zeros(2, len(batch.label_names)).index_add_(1, labels, values).flatten()
         return sums
 
-    def sample(self, lengths: Integers, draws: np.random.Generator) -> Tokens:
-        """Random pieces that use all that the task has."""
+    def sample(self, lengths: Integers, draws: np.random.Generator) -> HostBatch:
+        """Random sequences that use all that the task has."""
         raise NotImplementedError
 
-    def alone(self, piece: Tokens) -> Tensor:
-        """One piece's summed losses, from the stock model's own logits."""
+    def alone(self, sequence: HostBatch) -> Tensor:
+        """One sequence's summed losses, from the stock model's own logits."""
         raise NotImplementedError
 
     def _scored(self, batch: MicroBatch) -> tuple[Tensor, Sums]:
@@ -101,11 +103,11 @@ class Network(nn.Module):
         if self.rule is None:
             output = self.model(**inputs)
             return logits_of(output).flatten(0, 1), output
-        hidden, output = head_input(self.model, inputs)
+        hidden, output = capture_hidden_states(self.model, inputs)
         return hidden.flatten(0, 1), output
 
-    def _stock_loss(self, piece: Tokens, **inputs: Any) -> Tensor:
-        ids, labels = (torch.from_numpy(x).to(self.model.device) for x in (piece.ids, piece.labels))
+    def _stock_loss(self, sequence: HostBatch, **inputs: Any) -> Tensor:
+        ids, labels = (torch.from_numpy(x).to(self.model.device) for x in (sequence.ids, sequence.labels))
         logits = logits_of(self.model(input_ids=ids[None], **inputs))
         return F.cross_entropy(logits[0].float(), labels, reduction="sum")
 
@@ -118,5 +120,5 @@ def token_inputs(batch: MicroBatch, first_position: int = 0) -> dict[str, Any]:
     return {
         "input_ids": batch.input_ids.view(1, -1),
         "position_ids": batch.position_ids.view(1, -1) + first_position,
-        "boundaries": Boundaries(batch.lengths, batch.cu_seqlens),
+        "boundaries": AttentionMetadata(batch.lengths, batch.cu_seqlens),
     }

@@ -38,7 +38,7 @@ _WANTED = {
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """What can be known of a model without loading its weights."""
 
     options: ModelOptions
@@ -49,10 +49,10 @@ class Source:
     added_ids: Sequence[int] = ()  # Of the run's tokens that the model's own tokenizer lacks.
     stored_rows: int | None = None  # Of the embedding in its files, where the config above has another number.
     adapter: SavedAdapter | None = None
-    base: "Source | None" = None  # The model under that adapter.
+    base: "ModelSource | None" = None  # The model under that adapter.
 
     @property
-    def origin(self) -> "Source":
+    def origin(self) -> "ModelSource":
         """The source whose files hold the weights: an adapter's base, or else this one."""
         return self.base or self
 
@@ -104,7 +104,7 @@ class Source:
                     found.update(stream.read(_SAMPLE_BYTES))
         return found.hexdigest()
 
-    def fitted(self, tokenizer: Tokenizer, *, may_grow: bool) -> "Source":
+    def fitted(self, tokenizer: Tokenizer, *, may_grow: bool) -> "ModelSource":
         """With a row for each of the tokenizer's ids. A trained model grows only for its own tokenizer, extended."""
         rows, own = self.config.get_text_config().vocab_size, tokenizer.vocabulary
         if not self.options.from_scratch and (self.options.tokenizer or tokenizer.is_extended):
@@ -113,7 +113,7 @@ class Source:
         if moved := sum(tokenizer.vocabulary.get(token) != number for token, number in own.items()):
             warn(f"{tokenizer.name} lacks, or gives other ids to, {moved:,} of the model's own tokens.")
         beyond = {token for token, number in tokenizer.vocabulary.items() if number >= rows}
-        is_extension = not moved and (beyond - tokenizer.stock.get_added_vocab().keys()).isdisjoint(own)
+        is_extension = not moved and (beyond - tokenizer.hf_tokenizer.get_added_vocab().keys()).isdisjoint(own)
         if beyond and not (may_grow and (self.options.from_scratch or is_extension)):
             raise UserError(
                 f"{tokenizer.name}: the tokenizer has {tokenizer.size} ids, but the embedding of {self.options.name} "
@@ -126,10 +126,10 @@ class Source:
         )
         return replace(self.grown(tokenizer.size), added_ids=added)
 
-    def grown(self, size: int) -> "Source":
+    def grown(self, size: int) -> "ModelSource":
         return self.resized(max(size, self.config.get_text_config().vocab_size))
 
-    def resized(self, size: int) -> "Source":
+    def resized(self, size: int) -> "ModelSource":
         """With so many rows in its embedding and its head."""
         rows = self.config.get_text_config().vocab_size
         if size == rows:
@@ -156,7 +156,7 @@ def is_preset(name: str) -> bool:
     return name in PRESETS and not Path(name, "config.json").exists()
 
 
-def open_source(options: ModelOptions, task: str) -> Source:
+def open_source(options: ModelOptions, task: str) -> ModelSource:
     """The model that `options` name or, where they name an adapter, that adapter on its base."""
     path = Path(options.name).expanduser()
     if options.revision and (is_preset(options.name) or path.exists()):
@@ -169,7 +169,7 @@ def open_source(options: ModelOptions, task: str) -> Source:
     return _open_model(options, task)
 
 
-def _open_adapter(options: ModelOptions, task: str, folder: Path) -> Source:
+def _open_adapter(options: ModelOptions, task: str, folder: Path) -> ModelSource:
     if options.from_scratch:
         raise UserError(f"{options.name}: is an adapter, which needs its base's weights. Leave out --from-scratch.")
     adapter = read_adapter(options.name, folder)
@@ -185,7 +185,7 @@ def _open_adapter(options: ModelOptions, task: str, folder: Path) -> Source:
     )
     with naming(f"{options.name}: its base, which base_model_name_or_path names in {hub.ADAPTER_CONFIG}"):
         base = _open_model(of_base, task)
-    return Source(options, task, folder, base.config, base.config_json, adapter=adapter, base=base)
+    return ModelSource(options, task, folder, base.config, base.config_json, adapter=adapter, base=base)
 
 
 def _base_of(adapter: SavedAdapter, folder: Path) -> tuple[str, str | None]:
@@ -217,13 +217,13 @@ def _weight_files(folder: Path) -> list[Path]:
     return sorted(file for file in files if file.name not in hub.ADAPTER_WEIGHTS)
 
 
-def _open_model(options: ModelOptions, task: str) -> Source:
+def _open_model(options: ModelOptions, task: str) -> ModelSource:
     path, changes = Path(options.name).expanduser(), {}
     if is_preset(options.name):
         path, options = PRESETS[options.name], replace(options, from_scratch=not options.weights)
         if options.tokenizer:
             tokenizer = load_tokenizer(options.tokenizer, trust_remote_code=options.trust_remote_code)
-            changes = {"vocab_size": tokenizer.size, "pad_token_id": (pad := tokenizer.stock.pad_token_id)}
+            changes = {"vocab_size": tokenizer.size, "pad_token_id": (pad := tokenizer.hf_tokenizer.pad_token_id)}
             if task == "translation":
                 changes |= {"decoder_start_token_id": pad, "eos_token_id": replace(tokenizer, task=task).rules().end}
     if path.suffix == ".ckpt":
@@ -256,7 +256,7 @@ def _open_model(options: ModelOptions, task: str) -> Source:
         raise unsuited(options.name, task, "its config has is_decoder")
     if folder in PRESETS.values() and task == "causal":
         raise unsuited(options.name, task, "it is a preset for masked training")
-    return Source(options, task, folder, config, written)
+    return ModelSource(options, task, folder, config, written)
 
 
 def _changes(words: tuple[str, ...], config: Any) -> dict[str, Any]:
@@ -286,7 +286,7 @@ def _register_our_own(written: dict[str, Any]) -> None:
 
 
 def rope_barrier(config: Any) -> int | None:
-    """LongRoPE switches its frequencies for a whole batch once any piece is longer than this."""
+    """LongRoPE switches its frequencies for a whole batch once any sequence is longer than this."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     kinds = [rope, *(inner for inner in rope.values() if isinstance(inner, dict))]
     return next((k["original_max_position_embeddings"] for k in kinds if k.get("rope_type") == "longrope"), None)

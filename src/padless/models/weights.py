@@ -23,7 +23,7 @@ from padless.models.kernels import no_hub_kernels
 from padless.models.mindspore import read_weights
 from padless.models.patches.flat_seq2seq import draw_weights, is_flat
 from padless.models.rows import start_rows
-from padless.models.source import Source, auto_class, unsuited, with_rows
+from padless.models.source import ModelSource, auto_class, unsuited, with_rows
 from padless.models.trial import try_out
 
 _DROPOUT = re.compile(r"(dropout|dropout_rate|dropout_prob|dropout_p|pdrop)$")
@@ -31,7 +31,7 @@ _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states")
 
 
 def load_model(
-    source: Source,
+    source: ModelSource,
     device: torch.device,
     *,
     seed: int = 0,
@@ -65,7 +65,7 @@ def load_model(
     return model
 
 
-def empty_model(source: Source, *, dropout: float | None = None) -> Any:
+def empty_model(source: ModelSource, *, dropout: float | None = None) -> Any:
     """With weights that take no memory. Its buffers are real, since no file holds them."""
 
     def emptied(_module: nn.Module, _name: str, weight: nn.Parameter) -> Any:
@@ -105,14 +105,14 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def _building(source: Source) -> Iterator[None]:
+def _building(source: ModelSource) -> Iterator[None]:
     """Build a model without moving the caller's random generator, or fetching code that nobody asked for."""
     with torch.random.fork_rng(devices=[]), nullcontext() if source.options.trust_remote_code else no_hub_kernels():
         yield
 
 
 @contextmanager
-def _blaming_the_config(source: Source) -> Iterator[None]:
+def _blaming_the_config(source: ModelSource) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Sizes that do not go together fail in any way.
@@ -133,7 +133,7 @@ def _parts(config: Any) -> list[Any]:
     return [config, config.get_text_config(), *filter(None, inner)]
 
 
-def _working_config(source: Source, dropout: float | None) -> Any:
+def _working_config(source: ModelSource, dropout: float | None) -> Any:
     """The config to train with. The saved model gets the source's own."""
     config = copy.deepcopy(source.config)
     for part in _parts(config):
@@ -148,7 +148,7 @@ def _working_config(source: Source, dropout: float | None) -> Any:
     return config
 
 
-def _model_class(source: Source, config: Any) -> Any:
+def _model_class(source: ModelSource, config: Any) -> Any:
     auto = auto_class(config, source.task)
     if source.task != "masked":
         return auto
@@ -157,13 +157,13 @@ def _model_class(source: Source, config: Any) -> Any:
     return with_pair_head(stock)
 
 
-def _new(kind: Any, source: Source, config: Any) -> Any:
+def _new(kind: Any, source: ModelSource, config: Any) -> Any:
     if hasattr(kind, "from_config"):
         return kind.from_config(config, dtype=torch.float32, trust_remote_code=source.options.trust_remote_code)
     return kind._from_config(config, dtype=torch.float32)
 
 
-def _drawn(kind: Any, source: Source, config: Any) -> Any:
+def _drawn(kind: Any, source: ModelSource, config: Any) -> Any:
     """A model with random weights."""
     with _blaming_the_config(source):
         model = _new(kind, source, config)
@@ -173,7 +173,7 @@ def _drawn(kind: Any, source: Source, config: Any) -> Any:
 
 
 @contextmanager
-def _place_of_weights(source: Source) -> Iterator[str | None]:
+def _place_of_weights(source: ModelSource) -> Iterator[str | None]:
     """What `from_pretrained` is given. It would put on any adapter that lay there, so one is kept out of its sight."""
     if source.options.weights:
         yield None
@@ -189,7 +189,7 @@ def _place_of_weights(source: Source) -> Iterator[str | None]:
             yield links
 
 
-def _pretrained(kind: Any, source: Source, config: Any, frozen: Frozen | None) -> tuple[Any, list[str]]:
+def _pretrained(kind: Any, source: ModelSource, config: Any, frozen: Frozen | None) -> tuple[Any, list[str]]:
     """And the names of the weights that it lacks, and may."""
     origin = source.origin
     options = origin.options

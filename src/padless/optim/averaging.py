@@ -11,7 +11,7 @@ from padless.models.weights import local
 SMOOTHED = "smoothed"
 
 
-class Copies:
+class WeightSnapshots:
     """They are sharded as the weights are. All but the average lie on the host."""
 
     def __init__(self, model: nn.Module, names: Iterable[str], smoothing: float | None) -> None:

@@ -7,7 +7,7 @@ from padless.config.options import OptimizerOptions
 COSINE_FLOOR = 0.1
 
 
-def rate(step: int, options: OptimizerOptions, steps: int) -> float:
+def learning_rate(step: int, options: OptimizerOptions, steps: int) -> float:
     """Steps count from 1, and none has rate 0, which would spend its data on nothing (as transformers' first does)."""
     assert options.lr is not None
     peak, top = options.lr, max(options.warmup_steps or 0, 1)  # `top` is the step that has the peak rate.

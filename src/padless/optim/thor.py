@@ -1,6 +1,6 @@
 """THOR (Chen et al. 2021) by MindSpore's rules: momentum on gradients that a Kronecker-factored curvature has bent.
 
-With B pieces in the step, a layer's n rows of inputs X and of output gradients D, and s = sqrt(damping):
+With B sequences in the step, a layer's n rows of inputs X and of output gradients D, and s = sqrt(damping):
 
     dense       (G + sI)^-1 grad (A + sI)^-1    A = X'X / n,  G = B^2 D'D / n, both in diagonal blocks
     embedding   grad / (A + s) (G + sI)^-1      A = each id's count / B
@@ -46,17 +46,17 @@ class Thor(Updater):
             shapes = [(inputs,) if isinstance(layer, nn.Embedding) else _shape(inputs), _shape(outputs)]
             self.optimizer.state[layer.weight] |= dict(zip(_INVERSES, map(layer.weight.new_zeros, shapes), strict=True))
         self._refreshed = self.optimizer.state[self.weights[0]]["refreshed"] = torch.zeros((), dtype=torch.long)
-        self._pieces, self._sums = 0, dict[Tensor, list[Tensor]]()
+        self._sequences, self._sums = 0, dict[Tensor, list[Tensor]]()
 
     def watching(self, batches: Iterable[MicroBatch], step: int, gain: float) -> Iterator[MicroBatch]:
         """The first step of each interval sums the factors or, if that makes no update, the next."""
-        every, self._pieces, self._sums = self.options.refresh_every or 1, 0, {}
+        every, self._sequences, self._sums = self.options.refresh_every or 1, 0, {}
         if (step - 1) // every != (int(self._refreshed) - 1) // every:
             for weight in (layer.weight for layer in self._layers):
                 factors = [torch.zeros_like(self.optimizer.state[weight][name]) for name in _INVERSES]
                 self._sums[weight] = [*factors, torch.zeros((), dtype=torch.long, device=weight.device)]
         for batch in batches:
-            self._pieces += len(batch.example_ids)
+            self._sequences += len(batch.example_ids)
             with ExitStack() as hooks:
                 if self._sums and len(batch.example_ids):  # Not a filler.
                     hooks.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled layers ignore new hooks.
@@ -83,30 +83,30 @@ class Thor(Updater):
     @torch.no_grad()
     def update(self, step: int, squares: Sequence[float], scale: float) -> None:
         self.multiply([1 / scale] * len(self.weights))
-        pieces = self.spread.of_ranks(self.weights[0].new_full((), self._pieces))
+        sequences = self.spread.of_ranks(self.weights[0].new_full((), self._sequences))
         shift = damping(step, self.options) ** 0.5
         if self._sums:
-            self._refresh(pieces, shift)
+            self._refresh(sequences, shift)
             self._refreshed.fill_(step)
         for weight, layer in {layer.weight: layer for layer in self._layers if layer.weight.grad is not None}.items():
             inputs, outputs = (self.optimizer.state[weight][name] for name in _INVERSES)
             first, second = (outputs, inputs) if isinstance(layer, nn.Linear) else (inputs, outputs)
             _bend_(weight.grad, first, second)
         for gradient in (weight.grad for weight in self._norms if weight.grad is not None):
-            gradient.div_(gradient.square() / pieces + shift)
+            gradient.div_(gradient.square() / sequences + shift)
         for weight in (weight for weight in self.decayed if weight.grad is not None):
             weight.grad.add_(weight, alpha=self.options.weight_decay or 0)  # type: ignore[union-attr]
-        gradients = [pieces[None][:0] if weight.grad is None else weight.grad for weight in self.weights]
+        gradients = [sequences[None][:0] if weight.grad is None else weight.grad for weight in self.weights]
         super().update(step, squared_norms(gradients).tolist(), 1)
 
-    def _refresh(self, pieces: Tensor, shift: float) -> None:
+    def _refresh(self, sequences: Tensor, shift: float) -> None:
         """The factors are summed over the ranks before they are inverted, so the ranks' number plays no part."""
         for weight, sums in self._sums.items():
             inputs, outputs, rows = map(self.spread.of_ranks, sums)
             rows, state = rows.clamp(min=1), self.optimizer.state[weight]
-            found = 1 / (inputs / pieces + shift) if inputs.ndim == 1 else _inverse(inputs / rows, shift)
+            found = 1 / (inputs / sequences + shift) if inputs.ndim == 1 else _inverse(inputs / rows, shift)
             state["input_inverse"].copy_(found)
-            state["output_inverse"].copy_(_inverse(outputs * pieces.square() / rows, shift))
+            state["output_inverse"].copy_(_inverse(outputs * sequences.square() / rows, shift))
         self._sums = {}
 
 

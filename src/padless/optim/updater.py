@@ -12,7 +12,7 @@ from padless.config.options import OptimizerOptions
 from padless.errors import warn
 from padless.models.weights import local
 from padless.optim.lamb import Lamb
-from padless.optim.schedules import rate
+from padless.optim.schedules import learning_rate
 
 STATES = {"adamw": 2, "lamb": 2, "momentum": 1, "thor": 1}  # The numbers that an optimizer keeps for each weight.
 _LATE = 2**24  # A step by which Adam's bias correction is 1, and beyond which a float does not count.
@@ -48,7 +48,7 @@ class Updater:
                 tensor.fill_(_LATE if name == "step" and not options.bias_correction else 0)
 
     def rate(self, step: int) -> float:
-        return rate(step, self.options, self.steps) * self.slowdown
+        return learning_rate(step, self.options, self.steps) * self.slowdown
 
     def watching(self, batches: Iterable[MicroBatch], step: int, gain: float) -> Iterable[MicroBatch]:
         """The same micro-batches. Their shares of the step's loss will be multiplied by `gain`."""

@@ -1,1 +1,1 @@
-"""Examples to pieces, pieces to steps, steps to micro-batches. Pure NumPy."""
+"""Examples to sequences, sequences to steps, steps to micro-batches. Pure NumPy."""

@@ -1,13 +1,15 @@
-"""The ledger of a store and of the pieces made from it, as `train` and `eval` report it."""
+"""The ledger of a store and of the sequences made from it, as `train` and `eval` report it."""
 
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 
 from padless.config import defaults
 from padless.config.options import MaskingOptions
@@ -19,6 +21,7 @@ from padless.planning.hold_out import HoldOut, Untrained, is_among
 from padless.planning.selection import Selection
 from padless.planning.sequences import Tally
 from padless.planning.splitter import objective_for
+from padless.planning.tally_format import tally_from_json, tally_to_json
 
 PLACES_SHOWN = 3
 
@@ -32,6 +35,29 @@ class Account:
     first_dropped: list[str]  # and dropped.
     lengths: dict[str, int]  # The examples of up to each power of two, by their longest sequence or side.
     held_elsewhere: int = 0  # The examples that are not trained, because another source holds them out.
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "store": self.store,
+            "ledger": asdict(self.ledger),
+            "tally": tally_to_json(self.tally),
+            "first_cut": self.first_cut,
+            "first_dropped": self.first_dropped,
+            "lengths": self.lengths,
+            "held_elsewhere": self.held_elsewhere,
+        }
+
+    @staticmethod
+    def from_json(stored: Mapping[str, Any]) -> "Account":
+        return Account(
+            store=stored["store"],
+            ledger=TypeAdapter(Ledger).validate_python(stored["ledger"]),
+            tally=tally_from_json(stored["tally"]),
+            first_cut=stored["first_cut"],
+            first_dropped=stored["first_dropped"],
+            lengths=stored["lengths"],
+            held_elsewhere=stored.get("held_elsewhere", 0),
+        )
 
 
 @dataclass(frozen=True)
@@ -60,7 +86,7 @@ def select(
     held: bool = False,
     untrained: Untrained | None = None,
 ) -> Data:
-    """The pieces of all but the share `hold_out` of the store or, if `held`, of that share alone.
+    """The sequences of all but the share `hold_out` of the store or, if `held`, of that share alone.
 
     `seed` is that of the masks and pairs. Held-out data keeps the usual one, so that all scores can be compared.
     `untrained` is what other sources hold out.
@@ -152,7 +178,7 @@ def counted(counts: Mapping[str, int]) -> Account:
     def part(wanted: str) -> dict[str, int]:
         return {name.partition("/")[2]: number for name, number in counts.items() if name.startswith(wanted + "/")}
 
-    tally, stored = Tally(**part("tally")), Counter(part("stored"))
+    tally, stored = tally_from_json(part("tally")), Counter(part("stored"))
     ledger = Ledger(
         records_read=counts.get("records/read", 0),
         records_kept=tally.examples,

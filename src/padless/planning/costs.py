@@ -1,4 +1,4 @@
-"""The tokens that a run's pieces would take in a trainer that pads."""
+"""The tokens that a run's sequences would take in a trainer that pads."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from padless.data.store.index import Integers
-from padless.planning.sequences import Pieces
+from padless.planning.sequences import Sequences
 
-MOST_PIECES, MOST_STEPS = 2_000_000, 20_000
+MOST_SEQUENCES, MOST_STEPS = 2_000_000, 20_000
 GROUPED_BATCHES = 50  # That transformers' length grouping sorts at a time.
 
 
@@ -22,16 +22,16 @@ class Costs:
     is_estimate: bool  # Scaled up from the first steps.
 
 
-def costs(step: Callable[[int], Pieces], numbers: range, batch: int, max_length: int, *, pairs: bool) -> Costs:
+def costs(step: Callable[[int], Sequences], numbers: range, batch: int, max_length: int, *, pairs: bool) -> Costs:
     """Of the steps with these numbers, in their order. Each side of a pair is padded by itself."""
-    steps, seen = list[Pieces](), 0
+    steps, seen = list[Sequences](), 0
     for number in numbers[:MOST_STEPS]:
         steps.append(step(number))
-        if (seen := seen + len(steps[-1])) > MOST_PIECES:
+        if (seen := seen + len(steps[-1])) > MOST_SEQUENCES:
             break
-    pieces, scale = Pieces.join(steps), len(numbers) / len(steps)
-    sides = np.stack([pieces.sizes - pieces.targets, pieces.targets] if pairs else [pieces.sizes])
-    grouped = np.lexsort([-pieces.sizes, np.arange(len(pieces)) // (GROUPED_BATCHES * batch)])
+    sequences, scale = Sequences.join(steps), len(numbers) / len(steps)
+    sides = np.stack([sequences.sizes - sequences.targets, sequences.targets] if pairs else [sequences.sizes])
+    grouped = np.lexsort([-sequences.sizes, np.arange(len(sequences)) // (GROUPED_BATCHES * batch)])
     totals = (sides.sum(), _padded(sides, batch), _padded(sides[:, grouped], batch), sides.size * max_length)
     padless, padding, grouping, to_limit = (round(int(total) * scale) for total in totals)
     return Costs(batch, padless, padding, grouping, to_limit, scale > 1)

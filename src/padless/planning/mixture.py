@@ -14,7 +14,7 @@ from padless.data.store.shards import Shard
 from padless.errors import UserError, warn
 from padless.planning.account import Data
 from padless.planning.plan import Passes, Plan, Unit
-from padless.planning.sequences import Pieces
+from padless.planning.sequences import Sequences
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,10 @@ class Mixture:
         if len(self.parts) == 1 and self.parts[0].passes == 1:
             return Plan(self.parts[0].data.selection, size, drawn, "examples" if options.step_examples else "tokens")
         tokens = self._tokens(passes := self._passes(options.shares_of))
-        pieces = sum(times * part.data.selection.tally.pieces for times, part in zip(passes, self.parts, strict=True))
-        step_tokens = size * tokens / pieces if options.step_examples else Fraction(size)
+        sequences = sum(
+            times * part.data.selection.tally.sequences for times, part in zip(passes, self.parts, strict=True)
+        )
+        step_tokens = size * tokens / sequences if options.step_examples else Fraction(size)
         return MixturePlan(self, passes, tokens, step_tokens, drawn, options.shares_of)
 
     def _tokens(self, passes: Sequence[Fraction]) -> Fraction:
@@ -114,7 +116,7 @@ class MixturePlan:
         """`tokens` is what `passes` hold."""
         self._mixture = mixture
         self._sources = [Passes(part.data.selection, seed, unit) for part in mixture.parts]
-        # So that no step is empty, one source at least must move on by its largest piece in each.
+        # So that no step is empty, one source at least must move on by its largest sequence in each.
         most = max(times * source.size / source.largest for times, source in zip(passes, self._sources, strict=True))
         steps = min(tokens / step_tokens, most)
         self.epoch_steps: int | None = None
@@ -122,18 +124,20 @@ class MixturePlan:
             self.epoch_steps = min(math.ceil(steps), math.floor(most))
             steps = Fraction(self.epoch_steps)
             if not steps:
-                raise UserError("The sources' repeats are so small that an epoch holds less than a piece. Raise them.")
+                raise UserError(
+                    "The sources' repeats are so small that an epoch holds less than a sequence. Raise them."
+                )
         self.step_tokens = math.ceil(max(step_tokens, tokens / steps))
         if self.step_tokens > (asked := math.ceil(step_tokens)):
             warn(f"steps hold about {self.step_tokens:,} tokens, since some of {asked:,} would be empty.")
         self._passes = [times / steps for times in passes]  # In a step.
 
-    def step(self, number: int) -> Pieces:
+    def step(self, number: int) -> Sequences:
         found = []
         for times, source, first in zip(self._passes, self._sources, self._mixture.firsts, strict=False):
             stretch = (math.floor(n * times * source.size) for n in (number, number + 1))
-            found += [replace(pieces, examples=pieces.examples + first) for pieces in source.between(*stretch)]
-        return Pieces.join(found)
+            found += [replace(sequences, examples=sequences.examples + first) for sequences in source.between(*stretch)]
+        return Sequences.join(found)
 
     def passes(self, steps: int) -> list[float]:
         """Over each part, in so many steps."""

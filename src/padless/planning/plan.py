@@ -1,4 +1,4 @@
-"""Pieces to steps. Step n follows from the data, the options and the seed alone."""
+"""Sequences to steps. Step n follows from the data, the options and the seed alone."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -10,9 +10,9 @@ from padless.data.store.index import Integers
 from padless.planning.draws import Purpose, order
 from padless.planning.packing import pack
 from padless.planning.selection import Selection
-from padless.planning.sequences import Pieces
+from padless.planning.sequences import Sequences
 
-WINDOW_PIECES = 4_000_000
+WINDOW_SEQUENCES = 4_000_000
 
 Unit = Literal["tokens", "examples"]
 
@@ -25,9 +25,9 @@ class Windows:
 
     def __init__(self, selection: Selection, seed: int | None, unit: Unit) -> None:
         self._selection, self._seed, self.unit = selection, seed, selection.unit(unit)
-        filled = np.flatnonzero([tally.pieces for tally in selection.tallies])
+        filled = np.flatnonzero([tally.sequences for tally in selection.tallies])
         dealt = filled[self.order(Purpose.BLOCK_ORDER, filled)]
-        self._blocks = np.array_split(dealt, min(len(dealt), -(-selection.tally.pieces // WINDOW_PIECES)))
+        self._blocks = np.array_split(dealt, min(len(dealt), -(-selection.tally.sequences // WINDOW_SEQUENCES)))
         amounts = np.array([tally.amount(self.unit) for tally in selection.tallies])
         self.totals = np.array([amounts[blocks].sum() for blocks in self._blocks])
 
@@ -44,9 +44,11 @@ class Windows:
         place = np.searchsorted(firsts, rest, "right") - 1
         return epoch, int(windows[place]), int(rest - firsts[place])
 
-    def pieces(self, epoch: int, window: int) -> Pieces:
-        pieces = Pieces.join([self._selection.block(int(block), epoch).pieces for block in self._blocks[window]])
-        return pieces[self.order(Purpose.PIECE_ORDER, epoch, pieces.examples, pieces.starts)]
+    def sequences(self, epoch: int, window: int) -> Sequences:
+        sequences = Sequences.join(
+            [self._selection.block(int(block), epoch).sequences for block in self._blocks[window]]
+        )
+        return sequences[self.order(Purpose.PIECE_ORDER, epoch, sequences.examples, sequences.starts)]
 
 
 class Plan:
@@ -60,18 +62,18 @@ class Plan:
         self.step_tokens = size if unit == "tokens" else -(-tokens // self.epoch_steps)
         self._cached = lru_cache(1)(self._cut)
 
-    def step(self, number: int) -> Pieces:
-        """The pieces of a step, numbered from 0 through all epochs."""
+    def step(self, number: int) -> Sequences:
+        """The sequences of a step, numbered from 0 through all epochs."""
         epoch, window, inside = self._windows.find(number, self._window_steps)
-        pieces, edges = self._cached(epoch, window)
-        return pieces[edges[inside] : edges[inside + 1]]
+        sequences, edges = self._cached(epoch, window)
+        return sequences[edges[inside] : edges[inside + 1]]
 
     def _count_steps(self) -> Integers:
         return -(-self._windows.totals // self._size)
 
-    def _cut(self, epoch: int, window: int) -> tuple[Pieces, Integers]:
-        pieces = self._windows.pieces(epoch, window)
-        return pieces, even_edges(pieces.amounts(self._windows.unit), int(self._window_steps[window]))
+    def _cut(self, epoch: int, window: int) -> tuple[Sequences, Integers]:
+        sequences = self._windows.sequences(epoch, window)
+        return sequences, even_edges(sequences.amounts(self._windows.unit), int(self._window_steps[window]))
 
 
 class RowPlan(Plan):
@@ -81,26 +83,26 @@ class RowPlan(Plan):
         self._length, self._step_rows, self._drop_last = length, step_rows, drop_last
         super().__init__(selection, length * step_rows, seed)
 
-    def dropped(self, epoch: int) -> Pieces:
+    def dropped(self, epoch: int) -> Sequences:
         cuts = (self._cached(epoch, window) for window in range(len(self._window_steps)))
-        return Pieces.join([pieces[edges[-1] :] for pieces, edges in cuts])
+        return Sequences.join([sequences[edges[-1] :] for sequences, edges in cuts])
 
     def _count_steps(self) -> Integers:
-        windows = (self._windows.pieces(0, window) for window in range(len(self._windows.totals)))
-        rows = np.array([pack(pieces.sizes, self._length).max() + 1 for pieces in windows])
+        windows = (self._windows.sequences(0, window) for window in range(len(self._windows.totals)))
+        rows = np.array([pack(sequences.sizes, self._length).max() + 1 for sequences in windows])
         return rows // self._step_rows if self._drop_last else -(-rows // self._step_rows)
 
-    def _cut(self, epoch: int, window: int) -> tuple[Pieces, Integers]:
-        pieces = self._windows.pieces(epoch, window)
-        rows = pack(pieces.sizes, self._length)
+    def _cut(self, epoch: int, window: int) -> tuple[Sequences, Integers]:
+        sequences = self._windows.sequences(epoch, window)
+        rows = pack(sequences.sizes, self._length)
         shuffled = self._windows.order(Purpose.ROW_ORDER, epoch, window, np.unique(rows, return_index=True)[1])
         rows = np.argsort(shuffled)[rows]
-        pieces = replace(pieces, rows=rows)[by_row := np.argsort(rows, kind="stable")]
-        return pieces, np.searchsorted(rows[by_row], np.arange(self._window_steps[window] + 1) * self._step_rows)
+        sequences = replace(sequences, rows=rows)[by_row := np.argsort(rows, kind="stable")]
+        return sequences, np.searchsorted(rows[by_row], np.arange(self._window_steps[window] + 1) * self._step_rows)
 
 
 class Passes:
-    """A source's pieces end to end, epoch after epoch, measured in tokens or in pieces."""
+    """A source's sequences end to end, epoch after epoch, measured in tokens or in sequences."""
 
     def __init__(self, selection: Selection, seed: int | None, unit: Unit) -> None:
         self._windows = Windows(selection, seed, unit)
@@ -108,19 +110,19 @@ class Passes:
         self.size, self.largest = int(self._totals.sum()), selection.largest if unit == "tokens" else 1
         self._cached = lru_cache(1)(self._measured)
 
-    def between(self, start: int, stop: int) -> list[Pieces]:
-        """The pieces that begin in this stretch."""
+    def between(self, start: int, stop: int) -> list[Sequences]:
+        """The sequences that begin in this stretch."""
         found = []
         while start < stop:
             epoch, window, inside = self._windows.find(start, self._totals)
-            pieces, firsts = self._cached(epoch, window)
-            found.append(pieces[slice(*np.searchsorted(firsts, [inside, inside + stop - start]))])
+            sequences, firsts = self._cached(epoch, window)
+            found.append(sequences[slice(*np.searchsorted(firsts, [inside, inside + stop - start]))])
             start += int(self._totals[window]) - inside
         return found
 
-    def _measured(self, epoch: int, window: int) -> tuple[Pieces, Integers]:
-        pieces = self._windows.pieces(epoch, window)
-        return pieces, (amounts := pieces.amounts(self._windows.unit)).cumsum() - amounts
+    def _measured(self, epoch: int, window: int) -> tuple[Sequences, Integers]:
+        sequences = self._windows.sequences(epoch, window)
+        return sequences, (amounts := sequences.amounts(self._windows.unit)).cumsum() - amounts
 
 
 def even_edges(sizes: Integers, runs: int) -> Integers:

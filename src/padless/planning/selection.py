@@ -1,4 +1,4 @@
-"""The pieces of a store, or of one side of its hold-out, a block at a time."""
+"""The sequences of a store, or of one side of its hold-out, a block at a time."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padless.data.store.index import Index
-from padless.planning.sequences import Made, Tally
-from padless.planning.splitter import Objective
+from padless.planning.sequences import SplitResult, Tally
+from padless.planning.splitter import Splitter
 
 
 class Indexed(Protocol):
@@ -22,12 +22,12 @@ class Selection:
     """Only totals are kept, so memory does not grow with the number of examples."""
 
     def __init__(
-        self, source: Indexed, objective: Objective, choose: Callable[[int], NDArray[np.bool_]] | None = None
+        self, source: Indexed, objective: Splitter, choose: Callable[[int], NDArray[np.bool_]] | None = None
     ) -> None:
         """`choose` says which examples of a block are taken. By default all are."""
         self._source, self.objective, self._choose = source, objective, choose
         self.tallies: list[Tally] = []
-        self.longest = self.largest = 0  # Of a piece: its size, and what it adds to a step.
+        self.longest = self.largest = 0  # Of a sequence: its size, and what it adds to a step.
         self.lengths: Counter[str] = Counter()
         for number in range(source.blocks):
             index = source.index(number)
@@ -35,15 +35,15 @@ class Selection:
             made = objective.make(index, chosen, 0)
             self.lengths.update(made.length_counts(index, chosen))
             self.tallies.append(made.tally)
-            self.longest = max(self.longest, made.bound, int(made.pieces.sizes.max(initial=0)))
-            self.largest = max(self.largest, made.bound, int(made.pieces.amounts(objective.unit).max(initial=0)))
+            self.longest = max(self.longest, made.bound, int(made.sequences.sizes.max(initial=0)))
+            self.largest = max(self.largest, made.bound, int(made.sequences.amounts(objective.unit).max(initial=0)))
         self.tally = sum(self.tallies, Tally())
 
     def unit(self, asked: str) -> str:
         """Tokens are the target's alone in translation."""
         return self.objective.unit if asked == "tokens" else asked
 
-    def block(self, number: int, epoch: int = 0) -> Made:
+    def block(self, number: int, epoch: int = 0) -> SplitResult:
         return self.objective.make(self._source.index(number), self.chosen(number), epoch)
 
     def chosen(self, block: int) -> NDArray[np.bool_]:

@@ -1,4 +1,4 @@
-"""Examples to pieces: text is split, and a chat is cut after a whole answer or dropped."""
+"""Examples to sequences: text is split, and a chat is cut after a whole answer or dropped."""
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from padless.data.store.index import Index, Integers, Sequences
+from padless.data.store.index import Index, Integers, StoredSequences
 
 
 @dataclass(frozen=True)
-class Pieces:
+class Sequences:
     """Each holds an example's stored tokens from `starts`, and `sizes` ids in all, those that it adds included."""
 
     examples: Integers
@@ -22,28 +22,28 @@ class Pieces:
     rows: Integers | None = None  # Rising, where they have been packed.
     # In masked training:
     epochs: Integers | None = None  # For which its masks are drawn.
-    seconds: Integers | None = None  # [pieces, 3] Its second part: how many examples further on, a start and a size.
+    seconds: Integers | None = None  # [sequences, 3] Its second part: how many examples further on, a start and a size.
 
     def __len__(self) -> int:
         return len(self.examples)
 
-    def __getitem__(self, which: slice | NDArray[Any]) -> "Pieces":
-        return Pieces(**{name: column[which] for name, column in vars(self).items() if column is not None})
+    def __getitem__(self, which: slice | NDArray[Any]) -> "Sequences":
+        return Sequences(**{name: column[which] for name, column in vars(self).items() if column is not None})
 
     def amounts(self, unit: str) -> Integers:
         """What each adds to a step that is measured in tokens, targets or examples."""
         return {"tokens": self.sizes, "targets": self.targets}.get(unit, np.ones_like(self.sizes))
 
     @staticmethod
-    def none() -> "Pieces":
+    def none() -> "Sequences":
         empty = np.zeros(0, np.int64)
-        return Pieces(empty, empty, empty, empty > 0, empty, empty, empty, empty.reshape(0, 3))
+        return Sequences(empty, empty, empty, empty > 0, empty, empty, empty, empty.reshape(0, 3))
 
     @staticmethod
-    def join(parts: Sequence["Pieces"]) -> "Pieces":
+    def join(parts: Sequence["Sequences"]) -> "Sequences":
         """Without their rows."""
         names = [name for name, column in vars(parts[0]).items() if column is not None and name != "rows"]
-        return Pieces(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in names})
+        return Sequences(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in names})
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Tally:
     """Tokens stored + added = planned + cut + dropped."""
 
     examples: int = 0
-    pieces: int = 0
+    sequences: int = 0
     targets: int = 0
     tokens_stored: int = 0
     tokens_added: int = 0
@@ -65,19 +65,19 @@ class Tally:
     pairs_exchanged: int = 0  # and those from two, in the first epoch.
 
     def amount(self, unit: str) -> int:
-        return {"tokens": self.tokens_planned, "targets": self.targets, "examples": self.pieces}[unit]
+        return {"tokens": self.tokens_planned, "targets": self.targets, "examples": self.sequences}[unit]
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
 
 
 @dataclass(frozen=True)
-class Made:
-    pieces: Pieces
+class SplitResult:
+    sequences: Sequences
     tally: Tally
     cut: Integers  # The examples that lost some of their tokens, but not all.
     dropped: Integers
-    bound: int = 0  # On the size of a piece in any epoch, where that may exceed the largest of these.
+    bound: int = 0  # On the size of a sequence in any epoch, where that may exceed the largest of these.
     lengths: Integers | None = None  # Of the examples, as the limit sees them, where that is not their stored length.
 
     def length_counts(self, index: Index, chosen: NDArray[np.bool_]) -> dict[str, int]:
@@ -91,43 +91,43 @@ def places_in_runs(counts: Integers) -> Integers:
     return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
 
 
-def make_pieces(
+def split_examples(
     index: Index, chosen: NDArray[np.bool_], max_length: int, *, bos: bool, max_chat_length: int | None = None
-) -> Made:
-    """The pieces of the chosen examples. The limits apply to each of an example's sequences."""
-    sequences = Sequences.of(index)
-    is_document = index.splittable[sequences.owners]
-    is_chosen = chosen[sequences.owners]
-    split, later = _split(sequences[is_chosen & is_document], max_length, bos=bos)
-    whole = _cut(index, sequences[is_chosen & ~is_document], max_chat_length or max_length)
-    pieces = Pieces.join([split, whole])
+) -> SplitResult:
+    """The sequences of the chosen examples. The limits apply to each of an example's sequences."""
+    stored = StoredSequences.of(index)
+    is_document = index.splittable[stored.owners]
+    is_chosen = chosen[stored.owners]
+    split, later = _split(stored[is_chosen & is_document], max_length, bos=bos)
+    whole = _cut(index, stored[is_chosen & ~is_document], max_chat_length or max_length)
+    sequences = Sequences.join([split, whole])
 
-    added = np.zeros_like(pieces.sizes)
+    added = np.zeros_like(sequences.sizes)
     added[: len(split)][later] = 2 if bos else 1
     kept = np.zeros_like(index.lengths)  # Of each example's stored tokens.
-    np.add.at(kept, pieces.examples, pieces.sizes - added)
+    np.add.at(kept, sequences.examples, sequences.sizes - added)
     cut = np.flatnonzero((kept > 0) & (kept < index.lengths))
     dropped = np.flatnonzero(chosen & (kept == 0))
     tally = Tally(
         examples=int(chosen.sum()),
-        pieces=len(pieces),
-        targets=int(pieces.targets.sum()),
+        sequences=len(sequences),
+        targets=int(sequences.targets.sum()),
         tokens_stored=int(index.lengths[chosen].sum()),
         tokens_added=int(added.sum()),
-        tokens_planned=int(pieces.sizes.sum()),
+        tokens_planned=int(sequences.sizes.sum()),
         tokens_cut=int((index.lengths - kept)[cut].sum()),
         tokens_dropped=int(index.lengths[dropped].sum()),
         documents_split=len(np.unique(split.examples[later])),
         examples_cut=len(cut),
         examples_dropped=len(dropped),
     )
-    pieces = replace(pieces, examples=pieces.examples + index.first)
-    return Made(pieces, tally, cut + index.first, dropped + index.first, lengths=sequences.longest())
+    sequences = replace(sequences, examples=sequences.examples + index.first)
+    return SplitResult(sequences, tally, cut + index.first, dropped + index.first, lengths=stored.longest())
 
 
-def _split(documents: Sequences, max_length: int, *, bos: bool) -> tuple[Pieces, NDArray[np.bool_]]:
-    """Pieces that hold each target once, and which of them go on from an earlier one."""
-    # A later piece repeats BOS and the last token before it, so that its first new token has something to follow.
+def _split(documents: StoredSequences, max_length: int, *, bos: bool) -> tuple[Sequences, NDArray[np.bool_]]:
+    """Sequences that hold each target once, and which of them go on from an earlier one."""
+    # A later sequence repeats BOS and the last token before it, so that its first new token has something to follow.
     stride = max_length - (2 if bos else 1)
     counts = 1 + -(-np.maximum(documents.lengths - max_length, 0) // stride)
     numbers = places_in_runs(counts)
@@ -136,10 +136,10 @@ def _split(documents: Sequences, max_length: int, *, bos: bool) -> tuple[Pieces,
     stored = np.minimum(documents.lengths.repeat(counts), max_length + numbers * stride) - starts
     prefixed = later & bos
     starts += documents.starts.repeat(counts)
-    return Pieces(documents.owners.repeat(counts), starts, stored + prefixed, prefixed, stored - 1), later
+    return Sequences(documents.owners.repeat(counts), starts, stored + prefixed, prefixed, stored - 1), later
 
 
-def _cut(index: Index, chats: Sequences, max_length: int) -> Pieces:
+def _cut(index: Index, chats: StoredSequences, max_length: int) -> Sequences:
     """Each sequence whole or, if it is overlong, up to its last cut that fits. One with no such cut is left out."""
     bases = index.lengths.cumsum() - index.lengths
     cuts = index.cuts + bases.repeat(np.diff(index.cut_offsets))  # Counted through all examples, so they rise.
@@ -150,6 +150,6 @@ def _cut(index: Index, chats: Sequences, max_length: int) -> Pieces:
     chats, first, last = chats[fits], first[fits], last[fits]
     sizes = np.where(chats.lengths > max_length, index.cuts[last] - chats.starts, chats.lengths)
     earlier_targets = np.where(first > index.cut_offsets[chats.owners], index.cut_targets[first - 1], 0)
-    return Pieces(
+    return Sequences(
         chats.owners, chats.starts, sizes, np.zeros(len(sizes), bool), index.cut_targets[last] - earlier_targets
     )

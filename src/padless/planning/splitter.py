@@ -1,4 +1,4 @@
-"""What a task makes of stored examples: their pieces, and the tokens and targets of those."""
+"""What a task makes of stored examples: their sequences, and the tokens and targets of those."""
 
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
@@ -9,21 +9,21 @@ from numpy.typing import NDArray
 from padless.config.options import MaskingOptions
 from padless.data.encoding.tokenizer import MaskTokens
 from padless.data.store.index import Index
-from padless.planning.host_batch import Readable, Tokens, read_pieces
-from padless.planning.sequences import Made, Pieces, make_pieces
+from padless.planning.host_batch import HostBatch, Readable, read_spans
+from padless.planning.sequences import Sequences, SplitResult, split_examples
 from padless.tasks.masked.splitter import Masked
 from padless.tasks.translation.splitter import Translation
 
 
-class Objective(Protocol):
+class Splitter(Protocol):
     unit: ClassVar[str]  # What --step-tokens counts: "tokens" or "targets".
 
-    def make(self, index: Index, chosen: NDArray[np.bool_], epoch: int) -> Made:
-        """Every epoch has as many pieces and tokens."""
+    def make(self, index: Index, chosen: NDArray[np.bool_], epoch: int) -> SplitResult:
+        """Every epoch has as many sequences and tokens."""
 
-    def read(self, store: Readable, pieces: Pieces) -> Tokens: ...
+    def read(self, store: Readable, sequences: Sequences) -> HostBatch: ...
 
-    def counts(self, pieces: Pieces) -> dict[str, int] | None:
+    def counts(self, sequences: Sequences) -> dict[str, int] | None:
         """What each loss is divided by. None if only their tokens tell."""
 
 
@@ -34,15 +34,15 @@ class Causal:
     start_id: int | None = None
     max_chat_length: int | None = None  # In a stream, whose longest chat is not known. By default, `max_length`.
 
-    def make(self, index: Index, chosen: NDArray[np.bool_], epoch: int) -> Made:
+    def make(self, index: Index, chosen: NDArray[np.bool_], epoch: int) -> SplitResult:
         bos = self.start_id is not None
-        return make_pieces(index, chosen, self.max_length, bos=bos, max_chat_length=self.max_chat_length)
+        return split_examples(index, chosen, self.max_length, bos=bos, max_chat_length=self.max_chat_length)
 
-    def read(self, store: Readable, pieces: Pieces) -> Tokens:
-        return Tokens.shifted(*read_pieces(store, pieces, self.start_id), pieces.sizes)
+    def read(self, store: Readable, sequences: Sequences) -> HostBatch:
+        return HostBatch.shifted(*read_spans(store, sequences, self.start_id), sequences.sizes)
 
-    def counts(self, pieces: Pieces) -> dict[str, int] | None:
-        return {"loss": int(pieces.targets.sum())}
+    def counts(self, sequences: Sequences) -> dict[str, int] | None:
+        return {"loss": int(sequences.targets.sum())}
 
 
 def objective_for(
@@ -53,7 +53,7 @@ def objective_for(
     masks: MaskTokens | None,
     masking: MaskingOptions,
     seed: int,
-) -> Objective:
+) -> Splitter:
     """For a store, or a stream, with these tokens."""
     masking.check_task(task)
     if task == "translation":

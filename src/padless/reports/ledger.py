@@ -56,7 +56,7 @@ def store_rows(ledger: Ledger, folder: str, label: str = "Records") -> Rows:
     return [(label, records), ("", shapes), ("", tokens), *(("Note", note) for note in notes)]
 
 
-def piece_rows(account: Account, label: str) -> Rows:
+def sequence_rows(account: Account, label: str) -> Rows:
     tally = account.tally
     tokens = (
         f"{tally.tokens_stored:,} tokens stored + {tally.tokens_added:,} added = {tally.tokens_planned:,} planned "
@@ -65,7 +65,7 @@ def piece_rows(account: Account, label: str) -> Rows:
     rows = [
         (
             label,
-            f"{count(tally.examples, 'example')} as {count(tally.pieces, 'piece')}, {count(tally.targets, 'target')}",
+            f"{count(tally.examples, 'example')} as {count(tally.sequences, 'sequence')}, {count(tally.targets, 'target')}",
         ),
         ("", tokens),
     ]
@@ -97,7 +97,7 @@ def draws_masks(ledger: Ledger) -> bool:
 
 
 def token_rows(manifest: Manifest, tokenizer: Tokenizer) -> Rows:
-    name = tokenizer.stock.convert_ids_to_tokens
+    name = tokenizer.hf_tokenizer.convert_ids_to_tokens
     start = "their own first token" if manifest.start_id is None else name(manifest.start_id)
     if manifest.ledger.pairs:
         return [("Tokens", f"a vocabulary of {tokenizer.size:,}; each side ends with {name(manifest.end_id)}")]
@@ -105,7 +105,10 @@ def token_rows(manifest: Manifest, tokenizer: Tokenizer) -> Rows:
         return []
     if manifest.masks:
         return [
-            ("Pieces", f"begin with {start} and end with {name(manifest.end_id)}; any target may be drawn for a mask")
+            (
+                "Sequences",
+                f"begin with {start} and end with {name(manifest.end_id)}; any target may be drawn for a mask",
+            )
         ]
     framing = [("Documents", f"begin with {start} and end with {name(manifest.end_id)}")]
     return [*framing * bool(manifest.ledger.documents), ("Stops on", " ".join(name(manifest.stop_ids)))]

@@ -6,7 +6,6 @@ from typing import Any
 
 import jinja2
 from markupsafe import Markup
-from pydantic import TypeAdapter
 
 from padless.planning.account import Account
 from padless.reports import ledger, plots
@@ -39,10 +38,12 @@ def _section(run: SavedRun) -> dict[str, Any]:
     charts = {"Where the time went": plots.time_chart(time["seconds"])} if time else {}
     for role, accounts in (("Training", sources), ("Held-out", summary["held_out"])):
         for name, saved in accounts.items():
-            account = TypeAdapter(Account).validate_python(saved)
+            account = Account.from_json(saved)
             is_own_store = role == "Training" or all(account.store != other["store"] for other in sources.values())
             rows += [("Source", name)] * (name not in ("", "held-out"))
-            rows += ledger.store_rows(account.ledger, account.store) * is_own_store + ledger.piece_rows(account, role)
+            rows += ledger.store_rows(account.ledger, account.store) * is_own_store + ledger.sequence_rows(
+                account, role
+            )
             if role == "Training" and account.lengths:
                 charts[f"Lengths{f' of {name}' * bool(name)}"] = plots.length_chart(length_bins(account.lengths))
     return {

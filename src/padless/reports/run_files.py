@@ -10,7 +10,7 @@ from padless.errors import UserError
 from padless.files.folders import Folder
 from padless.files.urls import is_url
 from padless.redaction import public_url
-from padless.training.identity import Definition, upgraded_definition
+from padless.training.identity import RunIdentity, upgraded_definition
 
 RUN_FORMAT = 2
 CONFIG, SUMMARY, METRICS, MODEL, ADAPTER = "run.yaml", "run.json", "metrics.jsonl", "model", "adapter"
@@ -22,7 +22,7 @@ MODEL_MARK, ADAPTER_MARK = "config.json", "adapter_config.json"  # Uploaded last
 class _Resumable:
     """What a later command needs of a summary."""
 
-    definition: Definition
+    definition: RunIdentity
     stores: dict[str, dict[str, Any]]
     evaluations: list[dict[str, Any]]
     earlier_model: int | None  # While saved models await an extension or a repair: the step at which they ended.

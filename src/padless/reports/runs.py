@@ -21,7 +21,7 @@ from padless.planning.account import Account
 from padless.redaction import redacted
 from padless.reports.run_files import CONFIG, METRICS, MODEL, MODEL_MARK, SUMMARY, read_summary
 from padless.reports.terminal import count
-from padless.training.identity import Definition
+from padless.training.identity import RunIdentity
 
 Floats = NDArray[np.float64]
 
@@ -42,7 +42,7 @@ class _Summary:
     steps: int
     model: dict[str, Any]
     probe: dict[str, Any]
-    definition: Definition
+    definition: RunIdentity
     evaluations: list[dict[str, Any]]
     held_out: dict[str, Account]
     data: Account | None = None

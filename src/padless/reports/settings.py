@@ -33,8 +33,8 @@ def lora_rows(lora: Mapping[str, Any] | None) -> Rows:
 def plan_row(
     plan: PlanOptions, task: str, seed: int, steps: int, step_tokens: int, epoch_steps: int | None, offset: int = 0
 ) -> tuple[str, str]:
-    pieces = f"up to {plan.step_examples:,} pieces, " if plan.step_examples else ""
-    size = f"{pieces}about {step_tokens:,} {'target ' * (task == 'translation')}tokens"
+    sequences = f"up to {plan.step_examples:,} sequences, " if plan.step_examples else ""
+    size = f"{sequences}about {step_tokens:,} {'target ' * (task == 'translation')}tokens"
     epochs = f"epochs {(steps + offset) / epoch_steps:.3g}, " if epoch_steps else ""
     limit = f"max length {plan.max_length:,}" if plan.max_length else f"max length {MAX_LENGTH:,} but for chats"
     return "Plan", f"{count(steps, 'step')} of {size}, {epochs}{limit}, seed {seed}"
@@ -43,7 +43,7 @@ def plan_row(
 def setting_rows(config: TrainConfig, *, draws_masks: bool, highest_rate: float | None) -> Rows:
     optimizer, machine, masks = config.optimizer, config.machine, config.masking
     masking = f"{masks.rate:.0%} of the tokens" + ", in whole words" * masks.whole_word
-    masking += f", at most {masks.max_predictions} a piece" * bool(masks.max_predictions)
+    masking += f", at most {masks.max_predictions} a sequence" * bool(masks.max_predictions)
     masking = f"{masking}, drawn anew in each epoch" if draws_masks else "each record's own"
     masking += "; sentence pairs" if masks.next_sentence else "; no sentence pairs (--next-sentence)"
     rate = f"rate {optimizer.lr:g}"

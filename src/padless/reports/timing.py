@@ -63,7 +63,7 @@ def _of_waiting(account: dict[str, Any], config: TrainConfig, larger: str) -> st
     if (lead := max(waits) - waits[slowest]) > max(waits) / 2:
         if reads[slowest] - min(reads) > lead / 2:
             return f"Rank {slowest} reads its data slowly. Give --cache-dir a local disk on its machine."
-        return f"Rank {slowest} is slowest. Check its device or, if a step holds few pieces, {larger.lower()}."
+        return f"Rank {slowest} is slowest. Check its device or, if a step holds few sequences, {larger.lower()}."
     has_passes = account["tokens"] / account["steps"] / len(waits) > (config.machine.micro_tokens or 0)
     if has_passes and (config.machine.shard or config.machine.shard_size):
         return "Shards are exchanged in every pass. Raise --micro-tokens, or give --shard-size one machine's ranks."

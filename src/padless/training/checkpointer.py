@@ -21,7 +21,7 @@ from padless.training import checkpoints
 from padless.training.checkpoints import Checkpoint
 from padless.training.folder import RunFolder
 from padless.training.retention import prune
-from padless.training.state import Evaluated, Progress, Stepped
+from padless.training.state import Evaluated, Stepped, TrainerState
 from padless.training.stopping import Stopped, Watch
 
 LONGEST_PAUSE = 600  # Seconds between the attempts at a save that keeps failing.
@@ -47,7 +47,7 @@ def failing_together(feed: Iterable[tuple[Any, Any]], ranks: Ranks, *, is_stream
             raise
         except (UserError, OSError) as error:
             failure = DataFailed(described(error))
-            ranks.gather(failure)  # In place of this rank's part of the step. The others raise it too.
+            ranks.all_gather_object(failure)  # In place of this rank's part of the step. The others raise it too.
             raise failure from None
 
     if ranks.size > 1 and not is_stream:
@@ -151,7 +151,7 @@ class Saver:
         """What went wrong, which is the same on every rank."""
         step, team = about.progress.step, self._ranks.saving
         try:
-            team.first(self._run.settle)
+            team.run_on_rank_zero(self._run.settle)
             checkpoints.write(self._run.folder, about, self._export, tensors, team, self._run.check_lease)
         except (UserError, OSError) as error:
             return f"the checkpoint of step {step} could not be saved ({cause(error)})."
@@ -173,7 +173,7 @@ class Saver:
             if failure:
                 warn(f"{failure} Training goes on, and will try again.")
 
-    def _prune(self, progress: Progress) -> None:
+    def _prune(self, progress: TrainerState) -> None:
         try:
             self._run.check_lease()
             prune(self._run, self._options.keep_last, progress, self._damaged)

@@ -28,8 +28,8 @@ from padless.models.export import Export
 from padless.models.weights import local, stored_tensors
 from padless.optim.scale import LossScale
 from padless.redaction import redacted
-from padless.training.identity import Definition, upgraded_definition
-from padless.training.state import Progress
+from padless.training.identity import RunIdentity, upgraded_definition
+from padless.training.state import TrainerState
 
 CHECKPOINT_FORMAT = 2
 CHECKPOINTS, MANIFEST, ABOUT_MODEL, WEIGHTS = "checkpoints", "checkpoint.json", "about", "model/"
@@ -52,9 +52,9 @@ class Damaged(UserError):
 class Checkpoint:
     """What its manifest says."""
 
-    definition: Definition
+    definition: RunIdentity
     machine: dict[str, Any]  # What was chosen for the machine, and on which layout.
-    progress: Progress
+    progress: TrainerState
     metrics_bytes: int
     checksums: dict[str, str]
     stores: dict[str, Any]  # The run's pins, as in its summary.
@@ -127,9 +127,9 @@ def write(
             staging.rename(folder.local / name)
 
     try:
-        _save(tensors, dict(ChainMap(*team.each(begin))), staging, team)
-        checksums = dict(ChainMap(*team.each(finish)))
-        team.first(lambda: commit(checksums))
+        _save(tensors, dict(ChainMap(*team.run_on_all_ranks(begin))), staging, team)
+        checksums = dict(ChainMap(*team.run_on_all_ranks(finish)))
+        team.run_on_rank_zero(lambda: commit(checksums))
     finally:
         if keeps_staging:
             shutil.rmtree(staging, ignore_errors=True)
@@ -171,7 +171,7 @@ def read(folder: Folder, name: str, team: Team) -> tuple[Checkpoint, Path]:
         except (ValueError, KeyError, TypeError, AttributeError):
             return None, path, [f"{MANIFEST} has changed"]
 
-    found = team.each(check)
+    found = team.run_on_all_ranks(check)
     if faults := [fault for _, _, faults in found for fault in faults]:
         raise Damaged(f"{shown}: is damaged: {faults[0]}.")
     return found[team.rank][:2]
@@ -186,8 +186,8 @@ def _parse(manifest: bytes, shown: str) -> Checkpoint:
         raise ValueError
     if version == 1:
         content |= {"definition": upgraded_definition(content["definition"]), "stores": {}}
-    progress = Progress(**content["progress"] | {"scale": LossScale(**content["progress"]["scale"])})
-    return Checkpoint(**content | {"definition": Definition(**content["definition"]), "progress": progress})
+    progress = TrainerState(**content["progress"] | {"scale": LossScale(**content["progress"]["scale"])})
+    return Checkpoint(**content | {"definition": RunIdentity(**content["definition"]), "progress": progress})
 
 
 def _changed(path: Path, files: Iterable[str], checksums: dict[str, str]) -> list[str]:

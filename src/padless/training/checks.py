@@ -11,13 +11,13 @@ from padless.data.preparing import unused
 from padless.data.store.manifest import Ledger
 from padless.errors import UserError, naming
 from padless.models.decoding import saved_search
-from padless.models.source import Source, is_preset
+from padless.models.source import ModelSource, is_preset
 from padless.models.weights import has_dropout
 from padless.reports.ledger import draws_masks
-from padless.training.identity import Definition, options_of
+from padless.training.identity import RunIdentity, options_of
 
 
-def check_training(config: TrainConfig, cache: Path, parent: Definition | None = None) -> None:
+def check_training(config: TrainConfig, cache: Path, parent: RunIdentity | None = None) -> None:
     """Refuse the flags that a new run would ignore. A fork is not blamed for those that are as in its parent."""
     given = config.given if config.from_checkpoint else None
     found = unused.of_other_tasks(config, config.task) | _of_model(config.model, config.data, config.task, cache)
@@ -60,7 +60,7 @@ def _of_model(model: ModelOptions, data: DataOptions, task: str, cache: Path) ->
     return found
 
 
-def with_model_defaults(config: TrainConfig, source: Source) -> TrainConfig:
+def with_model_defaults(config: TrainConfig, source: ModelSource) -> TrainConfig:
     """`config`, with the LoRA settings of an adapter, and the search of a translation model."""
     if config.dropout and not has_dropout(source.config):
         unused.refuse({"--dropout": f"the config of {config.model.name} has no dropout"})
@@ -71,7 +71,7 @@ def with_model_defaults(config: TrainConfig, source: Source) -> TrainConfig:
     return config
 
 
-def _lora_of_adapter(config: TrainConfig, source: Source) -> LoraOptions:
+def _lora_of_adapter(config: TrainConfig, source: ModelSource) -> LoraOptions:
     """An adapter is trained further as it is, so that the result belongs on the same base."""
     assert source.adapter
     name, settings, given = config.model.name, source.adapter.settings, config.lora

@@ -3,15 +3,15 @@
 import shlex
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from padless.batching.assignment import Layout, deal, imbalance
+from padless.batching.assignment import BatchLayout, assign_to_ranks, imbalance
 from padless.batching.listings import as_begun
-from padless.batching.prefetcher import Feed
+from padless.batching.prefetcher import Prefetcher
 from padless.batching.states import EncodedOtherwise
 from padless.batching.step import Step
 from padless.batching.stream import BUFFER_MB, Stream, StreamFeed
@@ -36,7 +36,7 @@ from padless.planning.plan import Plan
 from padless.tasks.translation.sides import writes_languages
 from padless.training.checkpoints import name_of
 from padless.training.evaluator import HELD_OUT
-from padless.training.state import Progress
+from padless.training.state import TrainerState
 from padless.training.stores import Stores
 
 TOLERATED_IMBALANCE = 1.1
@@ -93,28 +93,36 @@ class Stored:
         return Part(data, source.name, source.label or source.name, source.share, source.repeats)
 
     def feed(
-        self, numbers: range, _: Progress, layout: Layout, device: torch.device, ranks: Ranks, watch: Callable[[], None]
-    ) -> Feed:
+        self,
+        numbers: range,
+        _: TrainerState,
+        layout: BatchLayout,
+        device: torch.device,
+        ranks: Ranks,
+        watch: Callable[[], None],
+    ) -> Prefetcher:
         """Of the plan's steps with these numbers."""
 
         def step(number: int) -> Step:
             epochs = epochs_by_label(self.mixture, self.plan, number + 1) if self.mixture.labels else ()
             place = (layout, device, ranks.rank, ranks.size)
-            return Step(self.mixture, self.mixture.objective, self.plan.step(number), *place, epochs, ranks.gather)
+            return Step(
+                self.mixture, self.mixture.objective, self.plan.step(number), *place, epochs, ranks.all_gather_object
+            )
 
         first = step(numbers.start)
-        if (slowest := imbalance(deal(first.pieces, layout, ranks.size), layout)) > TOLERATED_IMBALANCE:
+        if (slowest := imbalance(assign_to_ranks(first.sequences, layout, ranks.size), layout)) > TOLERATED_IMBALANCE:
             warn(
-                f"a step of {first.tokens:,} tokens in {len(first.pieces):,} pieces is too small for {ranks.size} "
+                f"a step of {first.tokens:,} tokens in {len(first.sequences):,} sequences is too small for {ranks.size} "
                 f"ranks, which will idle {1 - 1 / slowest:.0%} of the time. Raise --step-tokens or lower --max-length."
             )
-        return Feed(map(step, numbers), watch)
+        return Prefetcher(map(step, numbers), watch)
 
     def also_trained(self, held_out: Data) -> int | None:
         return overlap(held_out, [part.data for part in self.mixture.parts])
 
     def account(self) -> dict[str, Any]:
-        accounts = {part.name: asdict(part.data.account) for part in self.mixture.parts}
+        accounts = {part.name: part.data.account.to_json() for part in self.mixture.parts}
         return {"sources": accounts} if self.mixture.labels else {"data": accounts[""]}
 
 
@@ -167,12 +175,12 @@ class Streamed:
     def feed(
         self,
         numbers: range,
-        progress: Progress,
-        layout: Layout,
+        progress: TrainerState,
+        layout: BatchLayout,
         device: torch.device,
         ranks: Ranks,
         watch: Callable[[], None],
-    ) -> Feed:
+    ) -> Prefetcher:
         if progress.stream and progress.stream["world_size"] != ranks.size:
             raise UserError(
                 f"This stream was read by {progress.stream['world_size']} ranks, and only as many can go on with it. "
@@ -180,7 +188,7 @@ class Streamed:
             )
         if progress.stream:
             try:
-                self.stream.load_state_dict(progress.stream, ranks.gather)
+                self.stream.load_state_dict(progress.stream, ranks.all_gather_object)
             except EncodedOtherwise as error:
                 checkpoint = shlex.quote(self._parent or f"{self._out}/{name_of(progress.step)}")
                 raise UserError(
@@ -188,13 +196,13 @@ class Streamed:
                     f"from its start: give another --out, another --seed and --from-checkpoint {checkpoint}"
                 ) from None
         self.stream.layout, self.stream.device = layout, device
-        return StreamFeed(self.stream, len(numbers), ranks.gather, watch)
+        return StreamFeed(self.stream, len(numbers), ranks.all_gather_object, watch)
 
     def also_trained(self, held_out: Data) -> int | None:
         return None
 
     def account(self) -> dict[str, Any]:
-        return {"data": asdict(self.stream.ledger), "dropped": self.stream.dropped}
+        return {"data": self.stream.ledger.to_json(), "dropped": self.stream.dropped}
 
 
 def supply(config: TrainConfig, stores: Stores, positions: int | None) -> Stored | Streamed:
@@ -230,7 +238,7 @@ def _holds_out_records(stores: Stores, role: str, options: DataOptions) -> bool:
 def _open_source(config: TrainConfig, source: SourceOptions | None, stores: Stores, positions: int | None) -> _Opened:
     options: DataOptions = source or config.data
     framing = ["add_tokens", "source_prefix"]
-    if writes_languages(stores.tokenizer.stock):
+    if writes_languages(stores.tokenizer.hf_tokenizer):
         framing += ["source_lang", "target_lang"]
     fraction = config.eval.fraction if source is None or source.eval_fraction is None else source.eval_fraction
     with _naming_source(source):
@@ -274,7 +282,9 @@ def _add_sets(held_out: dict[str, Data], sets: dict[str, Store], max_length: int
 
 
 def held_out_accounts(found: Stored | Streamed, overlaps: dict[str, int | None]) -> dict[str, Any]:
-    return {name: asdict(data.account) | {"also_in_training": overlaps[name]} for name, data in found.held_out.items()}
+    return {
+        name: data.account.to_json() | {"also_in_training": overlaps[name]} for name, data in found.held_out.items()
+    }
 
 
 def used_tokenizer(found: Stored | Streamed, tokenizer: Tokenizer) -> Tokenizer:

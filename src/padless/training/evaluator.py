@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from padless.batching.prefetcher import Feed
+from padless.batching.prefetcher import Prefetcher
 from padless.batching.step import Step
 from padless.config import defaults
 from padless.config.options import DataOptions, SearchOptions
@@ -23,7 +23,7 @@ from padless.tasks.translation.scores import command_score, corpus_scores
 from padless.tasks.translation.translator import Translator
 from padless.training.model_setup import Built
 from padless.training.scores import Score, pooled, score
-from padless.training.unsharded import current_weights, whole_model
+from padless.training.unsharded import current_weights, unsharded_model
 
 HELD_OUT = "held-out"
 
@@ -43,9 +43,10 @@ class Scorer:
         plan, ranks = Plan(data.selection, defaults.DOCUMENT_STEP_TOKENS, seed=0), self.built.parallel.ranks
         place, objective = (self.built.layout, self.device, ranks.rank, ranks.size), data.selection.objective
         steps = (
-            Step(data.store, objective, plan.step(n), *place, gather=ranks.gather) for n in range(plan.epoch_steps)
+            Step(data.store, objective, plan.step(n), *place, gather=ranks.all_gather_object)
+            for n in range(plan.epoch_steps)
         )
-        return score(self.built.parallel.network, Feed(steps, self.before_pass), ranks.summed)
+        return score(self.built.parallel.network, Prefetcher(steps, self.before_pass), ranks.all_reduce)
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class TextScorer:
             own = command_score(command, content) if command else None
             return replace(found, sets=sets, command=own, **corpus_scores(metrics, every[0], every[1]))
 
-        return ranks.first(scores)
+        return ranks.run_on_rank_zero(scores)
 
     def _translated(self, sources: list[list[int]]) -> list[str]:
         """Copies of the model share the work. A sharded one is put together on rank 0."""
@@ -86,10 +87,12 @@ class TextScorer:
         share, was_training = slice(ranks.rank, None, ranks.size), model.training
         if built.parallel.shards > 1:
             weights, share = current_weights(built, but_frozen=False), slice(0 if ranks.rank else None)
-            model = None if ranks.rank else whole_model(built, weights)
+            model = None if ranks.rank else unsharded_model(built, weights)
         try:
             with autocast(device, built.network.precision), torch.compiler.set_stance("force_eager"):
-                translations = self._translator(model and model.to(device).eval(), sources, share, ranks.gather)
+                translations = self._translator(
+                    model and model.to(device).eval(), sources, share, ranks.all_gather_object
+                )
         finally:
             built.model.train(was_training)
         return [translation.text for translation in translations]
@@ -112,7 +115,7 @@ class TextScorer:
         chosen: list[Any] = [
             data.store.example(int(number))
             for block in range(data.store.blocks)
-            for number in data.selection.block(block).pieces.examples
+            for number in data.selection.block(block).sequences.examples
         ]
         sources = [translator.unframed(ids[~trained].tolist()) for ids, trained in chosen]
         return sources, [translator.decoded(ids[trained].tolist(), "\ufffd") for ids, trained in chosen]

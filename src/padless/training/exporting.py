@@ -16,11 +16,11 @@ from padless.errors import UserError, warn
 from padless.files import hub
 from padless.files.folders import Folder, fetched, open_folder
 from padless.files.paths import cache_folder
-from padless.models.adapters import Adapter, adapt
+from padless.models.adapters import LoraSpec, adapt
 from padless.models.devices import HOST
 from padless.models.export import CARD, Export, plan_export
 from padless.models.finding import find_model, find_source
-from padless.models.source import Source, open_source
+from padless.models.source import ModelSource, open_source
 from padless.models.weights import allocate, empty_model, load_model, stored_tensors
 from padless.planning.account import Account, select
 from padless.redaction import redacted
@@ -114,12 +114,12 @@ def _model(config: ExportConfig, out: Folder, cache: Path) -> int:
     return step
 
 
-def _of_lora(config: ExportConfig, about: Checkpoint, saved: Source, paths: list[Path], plan: Export) -> Any:
+def _of_lora(config: ExportConfig, about: Checkpoint, saved: ModelSource, paths: list[Path], plan: Export) -> Any:
     """Its checkpoint holds no frozen weight, so for a merge those come from where the run found them."""
     assert about.lora
     options, base = about.definition.options, about.lora["base"]
     lora = LoraOptions(**{name: options[f"--lora-{name}"] for name in ("rank", "alpha", "dropout")})
-    adapter = Adapter(lora, saved.task, about.lora["rows"], options["--next-sentence"], about.lora.get("settings", {}))
+    adapter = LoraSpec(lora, saved.task, about.lora["rows"], options["--next-sentence"], about.lora.get("settings", {}))
     adapt(empty := empty_model(saved), adapter, HOST)
     trained = {name: torch.empty(weight.shape) for name, weight in stored_tensors(empty).items()}
     checkpoints.load_mean(paths, {checkpoints.WEIGHTS + name: mean for name, mean in trained.items()}, config.which)

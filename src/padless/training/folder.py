@@ -23,7 +23,7 @@ from padless.redaction import redacted
 from padless.reports.run_files import CONFIG, METRICS, MODEL, RUN_FORMAT, SUMMARY, TRANSLATIONS, read_summary
 from padless.training import checkpoints
 from padless.training.saved_models import mark_of, models_in, replace_files
-from padless.training.state import Evaluated, Progress, Stepped
+from padless.training.state import Evaluated, Stepped, TrainerState
 
 
 class RunFolder:
@@ -34,11 +34,11 @@ class RunFolder:
         self._was_finished = False
         self._team, self.check_lease = team, check_lease
         self._summary: Callable[[], dict[str, Any]] = dict
-        self._progress, self._unwritten = Progress(), b""
+        self._progress, self._unwritten = TrainerState(), b""
         self._writing, self._summarising = threading.Lock(), threading.Lock()  # Against the thread that saves.
 
     def begin(
-        self, config: TrainConfig, summary: Callable[[], dict[str, Any]], progress: Progress, metrics_bytes: int
+        self, config: TrainConfig, summary: Callable[[], dict[str, Any]], progress: TrainerState, metrics_bytes: int
     ) -> None:
         """Make the folder that of a run at `progress`, whose metrics then had this size."""
         self.check_lease()
@@ -154,8 +154,8 @@ def claimed(folder: Folder, team: Team) -> Iterator[RunFolder]:
             checks.append(held.enter_context(leased(folder)))
             return _earlier_run(folder)
 
-        earlier = team.first(claim)
-        team.each(lambda: _check_shared(folder))
+        earlier = team.run_on_rank_zero(claim)
+        team.run_on_all_ranks(lambda: _check_shared(folder))
         yield RunFolder(folder, team, checks[0] if checks else lambda: None, earlier)
 
 

@@ -14,7 +14,7 @@ from padless.files.urls import is_url, place_of
 from padless.reports.run_files import read_summary
 from padless.training.checkpoints import ABOUT_MODEL
 from padless.training.data_sources import Stored, Streamed, supply
-from padless.training.identity import OF_THE_ORDER, Definition, options_of
+from padless.training.identity import OF_THE_ORDER, RunIdentity, options_of
 from padless.training.resuming import Start
 from padless.training.stores import Stores, learns_vocabulary, with_pinned_vocabulary
 
@@ -30,7 +30,7 @@ class Parent:
     inherited: TrainConfig  # The fork's, with the parent's value for every flag that it does not name.
 
     @property
-    def definition(self) -> Definition:
+    def definition(self) -> RunIdentity:
         return self.start.about.definition
 
     def agrees_on(self, flags: tuple[str, ...]) -> bool:
@@ -51,7 +51,7 @@ def parent_of(start: Start, inherited: TrainConfig, cache: Path, ranks: Ranks) -
         is_its_run = summary and summary["definition"]["inputs"] == start.about.definition.inputs
         return summary["stores"] if summary and is_its_run else None
 
-    pins = ranks.first(find_pins)
+    pins = ranks.run_on_rank_zero(find_pins)
     folder = None if pins is None else open_folder(above, cache)
     return Parent(start, folder, start.about.stores or pins or {}, inherited)
 

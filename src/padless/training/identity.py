@@ -51,7 +51,7 @@ _FITTED = ("--max-length", "--step-tokens", "--epochs")  # Their defaults follow
 
 
 @dataclass(frozen=True)
-class Definition:
+class RunIdentity:
     options: dict[str, Any]  # By flag, resolved.
     inputs: dict[str, Any]  # Digests.
     steps: int
@@ -107,7 +107,7 @@ def options_of(config: TrainConfig) -> dict[str, Any]:
     return json.loads(json.dumps({flag: leaf.value(config) for flag, leaf in _REMEMBERED.items()}, default=as_keywords))
 
 
-def inherit(config: TrainConfig, earlier: Definition, *, fork: bool, but: Collection[str] = ()) -> TrainConfig:
+def inherit(config: TrainConfig, earlier: RunIdentity, *, fork: bool, but: Collection[str] = ()) -> TrainConfig:
     """What the command leaves unsaid is as the earlier run resolved it, whatever the defaults have become."""
     ours = redacted(options_of(config))
     said = (
@@ -132,14 +132,14 @@ def inherit(config: TrainConfig, earlier: Definition, *, fork: bool, but: Collec
     )
 
 
-def fork_offset(parent: Definition, step: int, name: str, changes: dict[str, str]) -> int:
+def fork_offset(parent: RunIdentity, step: int, name: str, changes: dict[str, str]) -> int:
     """A fork goes on in its parent's order of the data or, where that has changed, from the start of the new one."""
     if fatal := [changes[part] for part in _OF_THE_WEIGHTS if part in changes]:
         raise UserError(f"{name}: its weights and optimizer state do not fit this run: {fatal[0]}. Undo that.{_ANEW}")
     return -step if any(part in changes for part in ("data", *OF_THE_ORDER)) else parent.offset
 
 
-def check_same(out: str, earlier: Definition, ours: Definition, checkpoint: str | None, obstacle: str | None) -> None:
+def check_same(out: str, earlier: RunIdentity, ours: RunIdentity, checkpoint: str | None, obstacle: str | None) -> None:
     """Refuse all but the same run. It may take another length, unless there is an `obstacle` to that."""
     changes = earlier.changes(ours.options, ours.inputs)
     lengths = [changes.pop(flag) for flag in sorted(_LENGTH) if flag in changes]

@@ -8,15 +8,15 @@ import numpy as np
 import psutil
 import torch
 
-from padless.batching.assignment import Layout
+from padless.batching.assignment import BatchLayout
 from padless.batching.micro_batch import collate
 from padless.config.options import Precision
 from padless.distributed.parallelize import Parallel
 from padless.errors import UserError
 from padless.files.ranks import local_world_size
 from padless.models.layers import layer_stack, trained_count
-from padless.models.packed import Network
-from padless.models.source import Source
+from padless.models.packed import PackedModel
+from padless.models.source import ModelSource
 
 # More only costs memory. What each pass spends on the weights counts for more in bf16, and with less work a token.
 CPU_MICRO_TOKENS = {"causal": 1024, "masked": 2048, "translation": 4096}
@@ -44,7 +44,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def check_fit(
-    source: Source, weights: int, empty: Any, device: torch.device, states: int, shards: int, ranks: int
+    source: ModelSource, weights: int, empty: Any, device: torch.device, states: int, shards: int, ranks: int
 ) -> None:
     """Before any weight is loaded. It counts only what is certain, so it refuses nothing that would fit."""
     stack, trained = layer_stack(empty), trained_count(empty)
@@ -74,10 +74,12 @@ def _bytes(module: torch.nn.Module) -> int:
     return sum(weight.nbytes * (1 + weight.requires_grad) for weight in module.parameters())
 
 
-def fit_micro_tokens(parallel: Parallel, network: Network, layout: Layout, device: torch.device, longest: int) -> int:
+def fit_micro_tokens(
+    parallel: Parallel, network: PackedModel, layout: BatchLayout, device: torch.device, longest: int
+) -> int:
     """The most, up to `layout.micro_tokens`, that fit on every rank, with gradients and optimizer state in place.
 
-    Passes over the longest pieces are measured at doubling sizes, each of which the last two say will fit: running out
+    Passes over the longest sequences are measured at doubling sizes, each of which the last two say will fit: running out
     of memory on purpose would leave the other ranks of a sharded model waiting. A CPU's passes are slow, so there only
     the first two sizes run.
     """
@@ -86,8 +88,8 @@ def fit_micro_tokens(parallel: Parallel, network: Network, layout: Layout, devic
 
     def peak(tokens: int) -> int:
         whole, rest = divmod(tokens, longest)
-        pieces = network.sample(np.array([longest] * whole + [rest] * (rest > 0)), np.random.default_rng(0))
-        return _peak(parallel, collate(pieces, {}, layout, device))
+        sequences = network.sample(np.array([longest] * whole + [rest] * (rest > 0)), np.random.default_rng(0))
+        return _peak(parallel, collate(sequences, {}, layout, device))
 
     parallel.network.train()
     peak(size)  # Makes the gradients, and whatever the libraries keep.
@@ -98,7 +100,7 @@ def fit_micro_tokens(parallel: Parallel, network: Network, layout: Layout, devic
         held = torch.cuda.memory_allocated(device) if on_gpu else 2 * before - used
         room = (free_bytes(device) + held) * (HEADROOM if on_gpu else 1)
         ours = size + int((room - used) * (size / 2) / max(1, used - before))
-        fits, before = min(parallel.ranks.gather(ours)), used
+        fits, before = min(parallel.ranks.all_gather_object(ours)), used
         if not on_gpu or 2 * size > min(fits, wanted):
             break
     chosen = min(layout.micro_tokens, _rounded_down(max(fits, 16)))
@@ -106,7 +108,7 @@ def fit_micro_tokens(parallel: Parallel, network: Network, layout: Layout, devic
         peak(max(chosen, longest))  # So that memory runs out now if it ever will.
     elif not on_gpu and longest > fits:
         raise UserError(
-            f"The longest piece has {longest:,} tokens, and the free memory holds about {max(fits, 0):,}. "
+            f"The longest sequence has {longest:,} tokens, and the free memory holds about {max(fits, 0):,}. "
             "Lower --max-length, or pass --activation-checkpointing."
         )
     parallel.clear_gradients()

@@ -46,7 +46,7 @@ class Meter:
         clock.take()
         with suppress(torch.OutOfMemoryError):
             rate = matrix_rate(self._device, DTYPES[self._built.network.precision], min(1, 0.05 + self._seconds / 50))
-        totals, flops, rates = zip(*self._ranks.gather((clock.totals, self._flops, rate)), strict=True)
+        totals, flops, rates = zip(*self._ranks.all_gather_object((clock.totals, self._flops, rate)), strict=True)
         found = {
             "steps": self._steps,
             "tokens": self._tokens,

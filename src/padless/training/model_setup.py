@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
-from padless.batching.assignment import Layout
+from padless.batching.assignment import BatchLayout
 from padless.config.options import MachineOptions, TrainingMachineOptions
 from padless.distributed.parallelize import Parallel, replicated, sharded
 from padless.distributed.ranks import Ranks
 from padless.errors import UserError, inform
 from padless.models import devices
-from padless.models.adapters import Adapter, adapt
+from padless.models.adapters import LoraSpec, adapt
 from padless.models.experts import autocast_experts
 from padless.models.layers import attention_par, checkpoint_activations, compile_layers, first_layers
-from padless.models.packed import Network
-from padless.models.probing.probe import Verdict, probe
+from padless.models.packed import PackedModel
+from padless.models.probing.probe import ProbeResult, probe
 from padless.models.rows import blank_rows, start_rows
-from padless.models.source import Source, rope_barrier
+from padless.models.source import ModelSource, rope_barrier
 from padless.models.weights import empty_model, load_model
 from padless.nn.dropout import quicken_dropout
 from padless.tasks.registry import NETWORKS
@@ -36,20 +36,20 @@ class Recipe:
     smoothing: float = 0.0
     pairs: bool = False
     balance: float | None = None  # The coefficient of a balance loss, in place of the config's.
-    adapter: Adapter | None = None
+    adapter: LoraSpec | None = None
     maybe_blank: tuple[int, ...] = ()  # Rows that the adapter also trains, from a new start, if they are blank.
     is_fork: bool = False
 
 
 @dataclass(frozen=True)
 class Built:
-    source: Source
-    network: Network  # Bare. It is called through `parallel`.
+    source: ModelSource
+    network: PackedModel  # Bare. It is called through `parallel`.
     parallel: Parallel
-    layout: Layout
-    verdict: Verdict
+    layout: BatchLayout
+    verdict: ProbeResult
     compiled: bool
-    adapter: Adapter | None
+    adapter: LoraSpec | None
 
     @property
     def model(self) -> Any:
@@ -57,7 +57,7 @@ class Built:
 
 
 def build(
-    source: Source, machine: MachineOptions, device: torch.device, ranks: Ranks, max_length: int, recipe: Recipe
+    source: ModelSource, machine: MachineOptions, device: torch.device, ranks: Ranks, max_length: int, recipe: Recipe
 ) -> Built:
     """Rank 0 probes for all. A model to be sharded is whole only on its host, and is probed in its first layers."""
     precision, shards = devices.choose_precision(machine.precision, device, machine.gpu_precision), recipe.shards
@@ -70,7 +70,10 @@ def build(
 
     def choose() -> tuple[Any, ...]:
         micro_tokens = machine.micro_tokens or memory.usual_micro_tokens(device, precision, source.task)
-        model, layout = models[0], Layout(micro_tokens, False, rope_barrier(source.config), device.type != "cpu", par)
+        model, layout = (
+            models[0],
+            BatchLayout(micro_tokens, False, rope_barrier(source.config), device.type != "cpu", par),
+        )
         with first_layers(model) if shards > 1 else nullcontext():
             found = probe(
                 model.to(device),
@@ -87,7 +90,7 @@ def build(
         attention = model.config.get_text_config()._attn_implementation
         return attention, found.network.rule, found.layout, found.verdict, found.compiled
 
-    attention, rule, layout, verdict, compiled = ranks.first(choose)
+    attention, rule, layout, verdict, compiled = ranks.run_on_rank_zero(choose)
     (model := models.pop()).set_attn_implementation(attention)
     if device.type == "cpu":
         quicken_dropout(model)
@@ -104,8 +107,8 @@ def build(
 
 
 def _models(
-    source: Source, recipe: Recipe, device: torch.device, ranks: Ranks
-) -> tuple[list[Any], Adapter | None, float]:
+    source: ModelSource, recipe: Recipe, device: torch.device, ranks: Ranks
+) -> tuple[list[Any], LoraSpec | None, float]:
     """The loaded one and, to be sharded, an empty one, which is all that later ranks then have."""
     adapter, whole = recipe.adapter, list[Any]()
     frozen = adapter.options.frozen if adapter else None
@@ -117,11 +120,11 @@ def _models(
                 load_model(source, home, seed=recipe.seed, dropout=recipe.dropout, pairs=recipe.pairs, frozen=frozen)
             )
 
-    ranks.each(load)
+    ranks.run_on_all_ranks(load)
     models = whole + [empty_model(source, dropout=recipe.dropout) for _ in range(recipe.shards > 1)]
     par = attention_par(models[0])
     if adapter:
-        if blank := ranks.first(lambda: blank_rows(whole[0], recipe.maybe_blank)):
+        if blank := ranks.run_on_rank_zero(lambda: blank_rows(whole[0], recipe.maybe_blank)):
             if recipe.is_fork:
                 raise UserError(
                     f"{source.options.name} has never learnt the ids {blank}, and the forked adapter does not train "

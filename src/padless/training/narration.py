@@ -76,13 +76,13 @@ def data_rows(data: Stored | Streamed, tokenizer: Tokenizer, steps: int, overlap
             if times is not None:
                 rows.append(("Source", f"{part.name}, logged as {part.label}: {times:.3g} passes in this run"))
             rows += ledger.store_rows(store.ledger, str(store.folder)) + ledger.token_rows(store.manifest, tokenizer)
-            rows += ledger.piece_rows(part.data.account, "Training")
+            rows += ledger.sequence_rows(part.data.account, "Training")
     for name, held in data.held_out.items():
         if name != HELD_OUT:
             rows.append(("Held-out", name))
         if not any(held.store is store for store in trained):
             rows += ledger.store_rows(held.account.ledger, held.account.store, "Held-out")
-        rows += ledger.piece_rows(held.account, "Held-out")
+        rows += ledger.sequence_rows(held.account, "Held-out")
         if overlaps[name] is not None:
             rows.append(("", f"{overlaps[name]:,} of these examples also occur in the training data"))
     return rows
@@ -91,7 +91,7 @@ def data_rows(data: Stored | Streamed, tokenizer: Tokenizer, steps: int, overlap
 def _close(run: Run, stopped: Stopped | None, *, say: Callable[[str], None], alert: Callable[[str], None]) -> None:
     if isinstance(run.data, Streamed):
         account = run.data.stream.ledger
-        rows = ledger.store_rows(account.ledger, "") + ledger.piece_rows(account, "Streamed")
+        rows = ledger.store_rows(account.ledger, "") + ledger.sequence_rows(account, "Streamed")
         say(labelled([*rows, ("", "this counts the first pass, through buffers that the steps may not have used up")]))
     if run.progress.skipped:
         alert(f"{count(run.progress.skipped, 'step')} made no update, for an overflow or a loss that was not finite.")

@@ -21,7 +21,7 @@ from padless.training.stopping import Stopped
 SECONDS_BETWEEN_LINES = 10
 
 
-def ending_lines(config: TrainConfig, progress: loop.Progress, steps: int, result: dict[str, Any]) -> list[str]:
+def ending_lines(config: TrainConfig, progress: loop.TrainerState, steps: int, result: dict[str, Any]) -> list[str]:
     """Which weights were saved."""
     done, options = progress.evaluations, config.eval
     lines = [f"{name}: {signature}" for name, signature in (done[-1].get("signatures", {}) if done else {}).items()]

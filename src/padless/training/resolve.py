@@ -15,16 +15,16 @@ from padless.files.paths import cache_folder
 from padless.models.experts import balance_coefficient
 from padless.models.finding import find_model
 from padless.models.layers import positions_of
-from padless.models.source import Source
+from padless.models.source import ModelSource
 from padless.models.weights import empty_model
-from padless.optim.schedules import rate
+from padless.optim.schedules import learning_rate
 from padless.planning.mixture import MixturePlan
 from padless.training import checkpoints
 from padless.training.checks import check_training, with_model_defaults
 from padless.training.data_sources import Stored, Streamed, supply
 from padless.training.folder import RunFolder
 from padless.training.forks import parent_of, supply_fork, with_parents_vocabulary
-from padless.training.identity import Definition, check_same, fork_offset, inherit, left_to_fit, options_of
+from padless.training.identity import RunIdentity, check_same, fork_offset, inherit, left_to_fit, options_of
 from padless.training.resuming import Earlier, Start, earlier_run, newest_whole, why_not_so_long
 from padless.training.stores import Stores, fork_advice, with_pinned_vocabulary
 
@@ -32,11 +32,11 @@ from padless.training.stores import Stores, fork_advice, with_pinned_vocabulary
 @dataclass(frozen=True)
 class Outline:
     config: TrainConfig  # With every default filled in, but for the machine's.
-    source: Source
+    source: ModelSource
     tokenizer: Tokenizer
     data: Stored | Streamed
     stores: Stores
-    definition: Definition
+    definition: RunIdentity
     start: Start | None
 
 
@@ -83,7 +83,7 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
     inputs = _inputs(source, tokenizer, data)
     if earlier:
         _check_found_again(run, earlier, stores, inputs)
-    if any(theirs != inputs for theirs in ranks.each(lambda: inputs)):
+    if any(theirs != inputs for theirs in ranks.run_on_all_ranks(lambda: inputs)):
         raise UserError("The ranks read different data or models. Give every machine the same files, or URLs.")
     model = replace(config.model, revision=source.revision, from_scratch=source.options.from_scratch)
     config = replace(
@@ -125,7 +125,7 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
         optimizer = replace(optimizer, decay_steps=min(optimizer.decay_steps, steps - first_step))  # No sudden drop.
     held_out = defaults.held_out(config.eval, config.task, optimizer.schedule, steps, is_there=bool(data.held_out))
     config = replace(config, optimizer=optimizer, eval=held_out)
-    definition = Definition(options_of(config), inputs, steps, first_step, offset, fitted, balance)
+    definition = RunIdentity(options_of(config), inputs, steps, first_step, offset, fitted, balance)
 
     if earlier:
         obstacle = why_not_so_long(steps, earlier, optimizer)
@@ -140,7 +140,7 @@ def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None
             f"warm-up outlasts the run: {warmup:,} steps of {steps:,}, so the rate only reaches "
             f"{steps / warmup:.2%} of --lr. Lower --warmup-steps."
         )
-    if optimizer.schedule == "polynomial" and not rate(steps, optimizer, steps) and optimizer.lr:
+    if optimizer.schedule == "polynomial" and not learning_rate(steps, optimizer, steps) and optimizer.lr:
         warn(f"the rate is 0 after step {optimizer.decay_steps} of {steps}. Raise --decay-steps or --end-lr.")
     if held_out.command and not shutil.which(program := held_out.words[0]):
         warn(f"--score-command: {program} is no program here, so the first score will stop the run.")
@@ -176,13 +176,13 @@ def _check_found_again(run: RunFolder, earlier: Earlier, stores: Stores, inputs:
         )
 
 
-def _keeps_its_parents_plan(parent: Definition, inherited: PlanOptions, data: Stored | Streamed) -> bool:
+def _keeps_its_parents_plan(parent: RunIdentity, inherited: PlanOptions, data: Stored | Streamed) -> bool:
     """Whether a fork, planned with its own defaults, must be planned again: on the same data, it keeps its order."""
     is_same_data = data.digest == parent.inputs["data"] and inherited.max_length == parent.options["--max-length"]
     return is_same_data and bool(parent.fitted) and inherited != data.options
 
 
-def _inputs(source: Source, tokenizer: Tokenizer, data: Stored | Streamed) -> dict[str, Any]:
+def _inputs(source: ModelSource, tokenizer: Tokenizer, data: Stored | Streamed) -> dict[str, Any]:
     digests = tokenizer.digests(data.eval_options.document_end)
     return {
         "starting model": source.digest(),

@@ -18,7 +18,7 @@ from padless.training.folder import RunFolder
 from padless.training.model_setup import Built
 from padless.training.resolve import Outline
 from padless.training.scores import Score
-from padless.training.unsharded import Weights, adapter_alone, current_weights, merge, whole_model
+from padless.training.unsharded import Weights, adapter_alone, current_weights, merge, unsharded_model
 from padless.training.validation import Validation
 
 
@@ -40,7 +40,7 @@ def save_models(ours: Outline, validation: Validation, built: Built, export: Exp
 
     def save(name: str, plan: Export, weights: Weights, folder: Path) -> None:
         if built.adapter is None:
-            plan.save(whole_model(built, weights), folder)
+            plan.save(unsharded_model(built, weights), folder)
         elif name == ADAPTER:
             plan.save_adapter(adapter_alone(source, built.adapter, source.address, source.revision, weights), folder)
         else:
@@ -54,11 +54,11 @@ def save_models(ours: Outline, validation: Validation, built: Built, export: Exp
         plan = export.with_card(card_scores(done, best_of(done, metric)["step"] if metric else last))
         with validation.using(f"best-{metric}" if metric else SMOOTHED):
             write = partial(save, name, plan, current_weights(built, but_frozen=True))
-            built.parallel.ranks.first(partial(run.write_model, name, write))
+            built.parallel.ranks.run_on_rank_zero(partial(run.write_model, name, write))
         del write
 
 
-def result_of(config: TrainConfig, progress: loop.Progress) -> dict[str, Any]:
+def result_of(config: TrainConfig, progress: loop.TrainerState) -> dict[str, Any]:
     """Which weights the run's model has, or would have if it ended now."""
     is_chosen = config.eval.select in METRICS and len(progress.evaluations) > 1
     step = best_of(progress.evaluations, config.eval.watched)["step"] if is_chosen else progress.step

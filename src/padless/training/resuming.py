@@ -9,12 +9,12 @@ from padless.config.options import OptimizerOptions
 from padless.distributed.ranks import Ranks
 from padless.errors import UserError, warn
 from padless.files.folders import Folder
-from padless.optim.schedules import rate
+from padless.optim.schedules import learning_rate
 from padless.reports.run_files import MODEL, SUMMARY
 from padless.training import checkpoints
 from padless.training.checkpoints import Checkpoint
 from padless.training.folder import RunFolder
-from padless.training.identity import Definition
+from padless.training.identity import RunIdentity
 from padless.training.saved_models import damaged_files, models_in
 
 
@@ -32,7 +32,7 @@ class Start:
 class Earlier:
     """The run that the folder holds."""
 
-    definition: Definition
+    definition: RunIdentity
     stores: dict[str, Any]  # Its pins.
     saved: list[int]  # The steps of its checkpoints, rising.
     is_finished: bool
@@ -42,8 +42,8 @@ class Earlier:
 def earlier_run(run: RunFolder, ranks: Ranks) -> Earlier | None:
     """Return None if the folder has neither a model nor a checkpoint: such a run gives way to any command."""
     folder, summary = run.folder, run.earlier
-    models = ranks.first(lambda: models_in(folder))
-    saved = ranks.first(lambda: checkpoints.steps_in(folder))
+    models = ranks.run_on_rank_zero(lambda: models_in(folder))
+    saved = ranks.run_on_rank_zero(lambda: checkpoints.steps_in(folder))
     if not models and not saved:
         return None
     if not summary:
@@ -53,10 +53,10 @@ def earlier_run(run: RunFolder, ranks: Ranks) -> Earlier | None:
     is_finished = MODEL in models and not summary["earlier_model"]
     if not is_finished and not saved:
         raise _without_checkpoint(folder, models, f"{folder}: holds a model, but has not finished")
-    damaged = ranks.first(lambda: _damaged_model_files(folder, models)) if is_finished else []
+    damaged = ranks.run_on_rank_zero(lambda: _damaged_model_files(folder, models)) if is_finished else []
     if damaged:
         _check_repairable(folder, saved, models, f"{folder}/{damaged[0]}: is missing or damaged")
-    return Earlier(Definition(**summary["definition"]), summary["stores"], saved, is_finished and not damaged)
+    return Earlier(RunIdentity(**summary["definition"]), summary["stores"], saved, is_finished and not damaged)
 
 
 def _damaged_model_files(folder: Folder, models: list[str]) -> list[str]:
@@ -86,7 +86,7 @@ def why_not_so_long(steps: int, earlier: Earlier, optimizer: OptimizerOptions) -
     newest = earlier.saved[-1]
     if steps < newest:
         return f"it has reached step {newest}"
-    is_level = rate(newest, optimizer, steps) == rate(newest, optimizer, earlier.definition.steps)
+    is_level = learning_rate(newest, optimizer, steps) == learning_rate(newest, optimizer, earlier.definition.steps)
     return None if is_level else "its rate has begun to decay"
 
 

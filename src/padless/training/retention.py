@@ -12,10 +12,10 @@ from padless.models.devices import DTYPES
 from padless.models.export import Export
 from padless.training import checkpoints
 from padless.training.folder import RunFolder
-from padless.training.state import Progress
+from padless.training.state import TrainerState
 
 
-def prune(run: RunFolder, keep_last: int, progress: Progress, damaged: Collection[int]) -> None:
+def prune(run: RunFolder, keep_last: int, progress: TrainerState, damaged: Collection[int]) -> None:
     """Keep the newest, the best, the milestones and that of an earlier model. Damaged and unfinished ones go too."""
     folder = run.folder
     whole = [step for step in checkpoints.steps_in(folder) if step not in damaged]

@@ -1,4 +1,4 @@
-"""A network's loss and accuracy over held-out pieces."""
+"""A network's loss and accuracy over held-out sequences."""
 
 import math
 from collections import Counter
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from padless.batching.prefetcher import Feed
+from padless.batching.prefetcher import Prefetcher
 from padless.batching.step import added, means
 from padless.planning.host_batch import PAIR_LOSS
 
@@ -48,7 +48,7 @@ def _score(sums: Mapping[str, float], counts: Mapping[str, int]) -> Score:
 
 
 @torch.no_grad()
-def score(network: nn.Module, feed: Feed, of_all_ranks: Callable[[Tensor], Tensor] = lambda sums: sums) -> Score:
+def score(network: nn.Module, feed: Prefetcher, of_all_ranks: Callable[[Tensor], Tensor] = lambda sums: sums) -> Score:
     was_training = network.training
     network.eval()
     totals: Any = Counter()

@@ -11,7 +11,7 @@ from padless.distributed.parallelize import shard_count
 from padless.distributed.ranks import Ranks
 from padless.errors import UserError, need_extra, warn
 from padless.models import devices
-from padless.models.adapters import Adapter, adapt, lora_settings, stacked_experts, table_names
+from padless.models.adapters import LoraSpec, adapt, lora_settings, stacked_experts, table_names
 from padless.models.decoding import generation_settings, stops_in
 from padless.models.export import Export, plan_export
 from padless.models.flops import Work
@@ -54,8 +54,8 @@ def ready(ours: Outline, run: RunFolder, ranks: Ranks, device: torch.device) -> 
         _tell_limits(ours, empty, recipe.adapter)
     states = STATES[config.optimizer.name] + bool(config.optimizer.smoothing)
     numbers = trained_count(empty) * (1 + states + len(config.eval.metrics or ()))
-    ranks.each(lambda: memory.check_fit(source, weights, empty, device, states, recipe.shards, ranks.size))
-    ranks.first(lambda: check_space(run, config.checkpoints, weights, numbers, export))
+    ranks.run_on_all_ranks(lambda: memory.check_fit(source, weights, empty, device, states, recipe.shards, ranks.size))
+    ranks.run_on_rank_zero(lambda: check_space(run, config.checkpoints, weights, numbers, export))
     built = build(source, machine, device, ranks, data.max_length, recipe)
     if is_thor := config.optimizer.name == "thor":  # Every row of a layer counts towards its factors.
         if built.layout.padded:
@@ -106,12 +106,12 @@ def _recipe(ours: Outline, empty: Any, ranks: Ranks, precision: str | None) -> R
         settings = lora_settings(ours.source, empty, options)
     if saved and saved.adapts(table_names(empty)):
         maybe_blank = set()
-    adapter = Adapter(options, config.task, rows, pairs, settings, start=saved)
+    adapter = LoraSpec(options, config.task, rows, pairs, settings, start=saved)
     is_fork = bool(ours.start and not ours.start.is_own)
     return replace(recipe, adapter=adapter, maybe_blank=tuple(sorted(maybe_blank)), is_fork=is_fork)
 
 
-def _tell_limits(ours: Outline, empty: Any, adapter: Adapter) -> None:
+def _tell_limits(ours: Outline, empty: Any, adapter: LoraSpec) -> None:
     """Say, before the first step, what this adapter cannot hold."""
     name, experts = ours.config.model.name, stacked_experts(empty)
     if experts and not any(hasattr(module, "parameter_name") for module in empty.modules()):
@@ -138,7 +138,7 @@ def _export(ours: Outline, empty: Any) -> Export:
         encodings = [Encoding(data.ledgers[0], config.data.template_args or (), config.data.document_end)]
     tokenizer = served(tokenizer, encodings, data.stop_ids, from_scratch=config.model.from_scratch)
     export = plan_export(ours.source, empty, tokenizer, data.stop_ids, config.save_dtype, config.search)
-    stops = tokenizer.stock.convert_ids_to_tokens(data.stop_ids)
+    stops = tokenizer.hf_tokenizer.convert_ids_to_tokens(data.stop_ids)
     return export.with_card(card(config, ours.definition.steps, ours.definition.first_step, data.ledgers, stops))
 
 
@@ -152,12 +152,14 @@ def _machine(ours: Outline, empty: Any, ranks: Ranks, device: torch.device) -> T
     compile = devices.compiling_pays(empty, device, tokens) if given.compile is None else given.compile
     return replace(
         given,
-        precision=ranks.first(lambda: devices.choose_precision(given.precision, device, given.gpu_precision)),
+        precision=ranks.run_on_rank_zero(
+            lambda: devices.choose_precision(given.precision, device, given.gpu_precision)
+        ),
         compile=compile,
     )
 
 
 def chosen(machine: TrainingMachineOptions, ranks: Ranks, device: torch.device) -> dict[str, Any]:
-    kind = ranks.first(lambda: torch.cuda.get_device_name(device) if device.type == "cuda" else device.type)
+    kind = ranks.run_on_rank_zero(lambda: torch.cuda.get_device_name(device) if device.type == "cuda" else device.type)
     layout = [kind, ranks.size, shard_count(machine, ranks.size), machine.activation_checkpointing]
     return {"layout": layout, **{name: getattr(machine, name) for name in ("precision", "micro_tokens", "compile")}}

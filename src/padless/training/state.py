@@ -28,7 +28,7 @@ MOST_FAILURES_IN_A_ROW = 5
 
 
 @dataclass
-class Progress:
+class TrainerState:
     """What a run carries beside its tensors. Its draws and the place in the data follow from `step`."""
 
     step: int = 0  # The last that finished.
@@ -68,7 +68,7 @@ class Evaluated:
 def train(
     parallel: Parallel,
     updater: Updater,
-    progress: Progress,
+    progress: TrainerState,
     feed: Iterable[tuple[Step, Iterator[MicroBatch]]],
     *,
     seed: int,
@@ -136,7 +136,7 @@ def _measure(
     zero = sums["loss"].new_zeros(1)
     squares = squared_norms([zero if weight.grad is None else local(weight.grad) for weight in weights])
     squares = squares / scale / scale * (parallel.copy == 0)
-    values = iter(parallel.ranks.summed(torch.cat([*sums.values(), squares])).tolist())
+    values = iter(parallel.ranks.all_reduce(torch.cat([*sums.values(), squares])).tolist())
     totals, found = {name: list(islice(values, len(ours))) for name, ours in sums.items()}, list(values)
     for weight, square in zip(weights, found, strict=True):
         if square == 0:
@@ -144,7 +144,7 @@ def _measure(
     return totals, found
 
 
-def _check_hope(progress: Progress, steps: int) -> None:
+def _check_hope(progress: TrainerState, steps: int) -> None:
     ends_badly = progress.step == steps and (progress.failures >= 2 or progress.skipped == steps)
     if progress.failures == MOST_FAILURES_IN_A_ROW or ends_badly:
         raise UserError(

@@ -17,10 +17,10 @@ from padless.files.paths import cache_folder
 from padless.files.ranks import local_rank, world_size
 from padless.files.urls import is_url
 from padless.models import devices
-from padless.models.probing.probe import Verdict
-from padless.optim.averaging import Copies
+from padless.models.probing.probe import ProbeResult
+from padless.optim.averaging import WeightSnapshots
 from padless.optim.scale import loss_scale
-from padless.optim.schedules import rate
+from padless.optim.schedules import learning_rate
 from padless.training import checkpoints
 from padless.training import state as loop
 from padless.training.checkpointer import Event, Saver, failing_together
@@ -48,10 +48,10 @@ class Run:
     steps: int
     offset: int  # Step n trains on the plan's step n + offset.
     highest_rate: float | None  # Of a fork, whose schedule may be past its peak.
-    progress: loop.Progress  # As it goes.
+    progress: loop.TrainerState  # As it goes.
     ranks: int
     shards: int
-    verdict: Verdict
+    verdict: ProbeResult
     lora: dict[str, Any] | None  # What is trained, and how the rest is kept.
     watch: Watch
     events: Generator[Event] = field(default_factory=lambda: (event for event in list[Event]()))
@@ -107,8 +107,8 @@ def _train(config: TrainConfig) -> Generator[Any]:
         resumed = ours.start if ours.start and ours.start.is_own else None
         with watch.listening(), checkpoints.quiet_when_alone():
             kept = resumed.about.metrics_bytes if resumed else 0
-            ranks.first(lambda: out.begin(config, partial(_summary, ours, run), progress, kept))
-            ranks.first(ours.stores.upload)
+            ranks.run_on_rank_zero(lambda: out.begin(config, partial(_summary, ours, run), progress, kept))
+            ranks.run_on_rank_zero(ours.stores.upload)
             evaluate = evaluation(ours, out, Scorer(built, data.held_out, device, watch)) if data.held_out else None
             validation = Validation(
                 config.eval, config.optimizer, built.parallel, copies, progress.evaluations, evaluate
@@ -136,29 +136,29 @@ def _highest_rate(ours: Outline) -> float | None:
     if not definition.first_step:
         return None
     end_of_warmup = min(options.warmup_steps or 0, definition.steps)
-    return rate(max(definition.first_step + 1, end_of_warmup), options, definition.steps)
+    return learning_rate(max(definition.first_step + 1, end_of_warmup), options, definition.steps)
 
 
-def _state(ours: Outline, made: Ready, folder: Folder) -> tuple[dict[str, Tensor], Copies]:
+def _state(ours: Outline, made: Ready, folder: Folder) -> tuple[dict[str, Tensor], WeightSnapshots]:
     """All the tensors that a checkpoint holds, with the values of any that the run starts from."""
     config, start, ranks = ours.config, ours.start, made.built.parallel.ranks
     tensors = checkpoints.state_of(made.built.model, made.updater.optimizer)
-    copies = Copies(
+    copies = WeightSnapshots(
         made.built.model, (f"best-{metric}" for metric in config.eval.metrics or ()), config.optimizer.smoothing
     )
     if start:
-        ranks.each(lambda: checkpoints.load(start.path, tensors | (copies.state() if start.is_own else {})))
-        ranks.each(lambda: None if local_rank() else folder.forget(checkpoints.CHECKPOINTS))
+        ranks.run_on_all_ranks(lambda: checkpoints.load(start.path, tensors | (copies.state() if start.is_own else {})))
+        ranks.run_on_all_ranks(lambda: None if local_rank() else folder.forget(checkpoints.CHECKPOINTS))
     if start and not start.is_own:
         copies.begin_anew()
     return tensors | copies.state(), copies
 
 
-def _progress(ours: Outline, machine: TrainingMachineOptions) -> loop.Progress:
-    progress = ours.start.about.progress if ours.start else loop.Progress()
+def _progress(ours: Outline, machine: TrainingMachineOptions) -> loop.TrainerState:
+    progress = ours.start.about.progress if ours.start else loop.TrainerState()
     if ours.start and not ours.start.is_own:
         goes_on = ours.definition.offset == ours.start.about.definition.offset
-        progress = loop.Progress(progress.step, progress.scale, stream=progress.stream if goes_on else None)
+        progress = loop.TrainerState(progress.step, progress.scale, stream=progress.stream if goes_on else None)
     assert machine.precision
     return replace(progress, scale=loss_scale(ours.config.loss_scale, machine.precision, progress.scale))
 

@@ -8,10 +8,10 @@ from torch import Tensor
 from padless.config.options import Precision
 from padless.distributed.parallelize import gathered
 from padless.errors import UserError
-from padless.models.adapters import Adapter, adapt
+from padless.models.adapters import LoraSpec, adapt
 from padless.models.devices import HOST
 from padless.models.saved_adapters import merged
-from padless.models.source import Source
+from padless.models.source import ModelSource
 from padless.models.weights import empty_model, load_model, stored_tensors
 from padless.training.model_setup import Built
 
@@ -25,7 +25,7 @@ def current_weights(built: Built, *, but_frozen: bool) -> Weights:
     return gathered(stored_tensors(built.model) if only_trained else built.model.state_dict(), built.parallel.ranks)
 
 
-def whole_model(built: Built, weights: Weights) -> Any:
+def unsharded_model(built: Built, weights: Weights) -> Any:
     """As it trains."""
     model = empty_model(built.source)
     if built.adapter:
@@ -36,7 +36,7 @@ def whole_model(built: Built, weights: Weights) -> Any:
     return model
 
 
-def adapter_alone(source: Source, adapter: Adapter, base: str, revision: str | None, trained: Weights) -> Any:
+def adapter_alone(source: ModelSource, adapter: LoraSpec, base: str, revision: str | None, trained: Weights) -> Any:
     """On an empty model, so that it can be saved whatever has become of its `base`."""
     adapted = adapt(model := empty_model(source), adapter.on("fp32"), HOST)
     model.load_state_dict(trained, assign=True, strict=False)
@@ -46,7 +46,7 @@ def adapter_alone(source: Source, adapter: Adapter, base: str, revision: str | N
     return adapted
 
 
-def merge(source: Source, digest: str, adapter: Adapter, trained: Weights, precision: Precision) -> Any:
+def merge(source: ModelSource, digest: str, adapter: LoraSpec, trained: Weights, precision: Precision) -> Any:
     """Into the source's own weights, which had this `digest`, to be saved in `precision`."""
     if source.digest() != digest:
         raise UserError(f"{source.options.name}: has changed since the adapter was trained on it. Restore it.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from padless.config.options import HeldOutOptions, OptimizerOptions
 from padless.distributed.parallelize import Parallel
-from padless.optim.averaging import SMOOTHED, Copies
+from padless.optim.averaging import SMOOTHED, WeightSnapshots
 from padless.reports.best import improvements, stalls
 from padless.training.scores import Score
 
@@ -19,7 +19,7 @@ class Validation:
     options: HeldOutOptions
     schedule: OptimizerOptions
     parallel: Parallel
-    copies: Copies
+    copies: WeightSnapshots
     evaluations: list[dict[str, Any]]
     evaluate: Callable[[int], Score] | None = None
 

@@ -54,7 +54,7 @@ class Rules:
 @dataclass(frozen=True)
 class Tokenizer:
     name: str
-    stock: Any  # What `AutoTokenizer` gives.
+    hf_tokenizer: Any  # What `AutoTokenizer` gives.
     files: dict[str, bytes]  # As the source has them: saving through transformers rewrites some, and drops others.
     template: str | None = None  # In place of the stock one.
     task: str = "causal"
@@ -62,7 +62,7 @@ class Tokenizer:
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:
-        return self.stock.get_vocab()
+        return self.hf_tokenizer.get_vocab()
 
     @property
     def size(self) -> int:
@@ -71,8 +71,12 @@ class Tokenizer:
 
     def written_ids(self) -> list[int]:
         """Of the added tokens that its chat template writes."""
-        template = str(self.template or self.stock.chat_template or "")
-        return [number for token, number in self.stock.get_added_vocab().items() if token.strip() and token in template]
+        template = str(self.template or self.hf_tokenizer.chat_template or "")
+        return [
+            number
+            for token, number in self.hf_tokenizer.get_added_vocab().items()
+            if token.strip() and token in template
+        ]
 
     def check_template(self) -> None:
         """Refuse to encode with a --chat-template whose control tokens would be spelt as text."""
@@ -87,24 +91,31 @@ class Tokenizer:
 
     def rules(self, document_end: str | None = None) -> Rules:
         if self.task == "translation":
-            sides = sides_of(self.name, self.stock, settings_in(self.files).get("source_prefix", ""))
-            backend = "" if sides[0].pieces else self.stock.backend_tokenizer.to_str()
-            return Rules(backend, {}, {}, False, self.stock.pad_token_id, self.stock.eos_token_id, sides=sides)
-        if not hasattr(self.stock, "backend_tokenizer"):
-            raise UserError(
-                f"{self.name}: its {type(self.stock).__name__} serves --task translation alone. Give another."
+            sides = sides_of(self.name, self.hf_tokenizer, settings_in(self.files).get("source_prefix", ""))
+            backend = "" if sides[0].pieces else self.hf_tokenizer.backend_tokenizer.to_str()
+            return Rules(
+                backend, {}, {}, False, self.hf_tokenizer.pad_token_id, self.hf_tokenizer.eos_token_id, sides=sides
             )
-        own, start, end = self.template or self.stock.chat_template, self._start(), self._end(document_end)
+        if not hasattr(self.hf_tokenizer, "backend_tokenizer"):
+            raise UserError(
+                f"{self.name}: its {type(self.hf_tokenizer).__name__} serves --task translation alone. Give another."
+            )
+        own, start, end = self.template or self.hf_tokenizer.chat_template, self._start(), self._end(document_end)
         template = own or self._plain(document_end)
         templates = template if isinstance(template, dict) else {"default": template}
         rules = Rules(
-            self.stock.backend_tokenizer.to_str(), self.stock.special_tokens_map, templates, bool(own), start, end
+            self.hf_tokenizer.backend_tokenizer.to_str(),
+            self.hf_tokenizer.special_tokens_map,
+            templates,
+            bool(own),
+            start,
+            end,
         )
         return self._masked(rules, document_end) if self.task == "masked" else rules
 
     def _masked(self, rules: Rules, document_end: str | None) -> Rules:
         """A piece is framed as the tokenizer frames a text."""
-        stock = self.stock
+        stock = self.hf_tokenizer
         if stock.mask_token_id is None:
             raise UserError(
                 f"{self.name}: the tokenizer has no mask token, which --task masked needs. Give --tokenizer an "
@@ -149,25 +160,28 @@ class Tokenizer:
         settings = json.loads(self.files.get("tokenizer_config.json", b"{}"))
         if "tokenizer_class" in settings:
             return self.files
-        named = {"tokenizer_class": class_name(self.stock), "model_input_names": self.stock.model_input_names}
-        settings = named | self.stock.special_tokens_map | settings
+        named = {
+            "tokenizer_class": class_name(self.hf_tokenizer),
+            "model_input_names": self.hf_tokenizer.model_input_names,
+        }
+        settings = named | self.hf_tokenizer.special_tokens_map | settings
         return self.files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
 
     def _plain(self, document_end: str | None) -> str:
-        name, start = self.stock.convert_ids_to_tokens, self._start()
+        name, start = self.hf_tokenizer.convert_ids_to_tokens, self._start()
         return plain_template("" if start is None else name(start), name(self._end(document_end)))
 
     def _start(self) -> int | None:
         """BOS, if `tokenizer(text)` adds one."""
-        encoded = self.stock("a", return_special_tokens_mask=True)
+        encoded = self.hf_tokenizer("a", return_special_tokens_mask=True)
         return encoded["input_ids"][0] if encoded["special_tokens_mask"][:1] == [1] else None
 
     def _end(self, chosen: str | None) -> int:
         if chosen is not None and chosen not in self.vocabulary:
-            hint = suggestion(chosen, self.stock.get_added_vocab())
+            hint = suggestion(chosen, self.hf_tokenizer.get_added_vocab())
             raise UserError(f"--document-end {chosen} is not a token of {self.name}. Name one that is.{hint}")
-        trained = self.stock.special_tokens_map.get("document_end_token")  # Saved by a run.
-        for token in (chosen, trained, *_END_OF_TEXT, self.stock.eos_token, self.stock.sep_token):
+        trained = self.hf_tokenizer.special_tokens_map.get("document_end_token")  # Saved by a run.
+        for token in (chosen, trained, *_END_OF_TEXT, self.hf_tokenizer.eos_token, self.hf_tokenizer.sep_token):
             if token in self.vocabulary:
                 return self.vocabulary[token]
         raise UserError(f"{self.name}: the tokenizer has no end-of-text token. Name one with --document-end.")

@@ -62,7 +62,7 @@ def tokenizer_for(
         trust_remote_code=trust_remote_code,
     )
     if task == "translation":
-        files = with_languages(name, tokenizer.stock, tokenizer.files, options.source_lang, options.target_lang)
+        files = with_languages(name, tokenizer.hf_tokenizer, tokenizer.files, options.source_lang, options.target_lang)
         files = with_settings(files, source_prefix=options.source_prefix)
         if options.pretokenized and not settings_in(files).get("pretokenized"):
             raise UserError(

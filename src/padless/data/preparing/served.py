@@ -54,7 +54,7 @@ def served(
         return tokenizer
     chosen_end = encodings[0].document_end
     rules = tokenizer.rules(chosen_end)
-    name = tokenizer.stock.convert_ids_to_tokens
+    name = tokenizer.hf_tokenizer.convert_ids_to_tokens
     end = name(rules.end)
     of_chats = [encoding for encoding in encodings if encoding.ledger.chats]
 
@@ -71,10 +71,10 @@ def served(
     # A chat model that has only read documents still ends its answers as before.
     if of_chats or chosen_end or from_scratch or not rules.has_template:
         stops = [name(stop) for stop in stop_ids if stop != rules.end] or [end]
-        eos = tokenizer.stock.eos_token
+        eos = tokenizer.hf_tokenizer.eos_token
         if eos not in stops:
             tokens = {"eos_token": stops[0], "document_end_token": end}
-    added = tokenizer.stock.get_added_vocab()  # Any other would be cut out of words once it is named.
+    added = tokenizer.hf_tokenizer.get_added_vocab()  # Any other would be cut out of words once it is named.
     tokens = {key: token for key, token in tokens.items() if token in added}
     if "eos_token" in tokens and eos:
         templates = {kind: _with_old_eos(text, eos) for kind, text in templates.items()}
@@ -141,18 +141,18 @@ def _with_templates(tokenizer: Tokenizer, templates: dict[str, str]) -> Tokenize
         return tokenizer
     files = {file: content for file, content in tokenizer.files.items() if "chat_template" not in file}
     named = [{"name": name, "template": text} for name, text in templates.items()]
-    stock = copy.deepcopy(tokenizer.stock)
+    stock = copy.deepcopy(tokenizer.hf_tokenizer)
     stock.chat_template = templates
-    return replace(tokenizer, stock=stock, template=None, files=with_config(files, chat_template=named))
+    return replace(tokenizer, hf_tokenizer=stock, template=None, files=with_config(files, chat_template=named))
 
 
 def _with_special_tokens(tokenizer: Tokenizer, tokens: dict[str, str]) -> Tokenizer:
     files = with_config(tokenizer.files, **tokens)
-    stock = tokenizer.stock
+    stock = tokenizer.hf_tokenizer
     if "eos_token" in tokens:
         stock = copy.deepcopy(stock)
         stock.eos_token = tokens["eos_token"]
         if _TOKENS_MAP in files:
             older = json.loads(files[_TOKENS_MAP]) | {"eos_token": tokens["eos_token"]}
             files = files | {_TOKENS_MAP: json.dumps(older, indent=2).encode()}
-    return replace(tokenizer, stock=stock, files=files)
+    return replace(tokenizer, hf_tokenizer=stock, files=files)

@@ -23,7 +23,7 @@ class Index:
 
 
 @dataclass(frozen=True)
-class Sequences:
+class StoredSequences:
     """Stored sequences, before any is split or cut."""
 
     owners: Integers  # The example's place in the index.
@@ -31,14 +31,14 @@ class Sequences:
     lengths: Integers
 
     @staticmethod
-    def of(index: Index) -> "Sequences":
+    def of(index: Index) -> "StoredSequences":
         bases = index.lengths.cumsum() - index.lengths
         firsts = np.insert(bases, np.searchsorted(bases, index.breaks), index.breaks)
         owners = np.searchsorted(bases, firsts, "right") - 1
-        return Sequences(owners, firsts - bases[owners], np.diff(firsts, append=index.lengths.sum()))
+        return StoredSequences(owners, firsts - bases[owners], np.diff(firsts, append=index.lengths.sum()))
 
-    def __getitem__(self, which: NDArray[np.bool_]) -> "Sequences":
-        return Sequences(self.owners[which], self.starts[which], self.lengths[which])
+    def __getitem__(self, which: NDArray[np.bool_]) -> "StoredSequences":
+        return StoredSequences(self.owners[which], self.starts[which], self.lengths[which])
 
     def longest(self) -> Integers:
         """The length of each example's longest sequence."""

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from padless.data.encoding.example import Kind
 from padless.data.store.checksums import Damaged
-from padless.data.store.index import Index, Integers, Sequences
+from padless.data.store.index import Index, Integers, StoredSequences
 from padless.data.store.manifest import DUPLICATES, MANIFEST, Ledger, read_manifest
 from padless.data.store.shards import Digests, Shard, open_shard
 
@@ -128,7 +128,7 @@ class Store:
         for block in range(self.blocks):
             is_whole = np.isin(self.column("kind", block), (Kind.CHAT, Kind.MASKED))
             if is_whole.any():
-                longest = max(longest, int(Sequences.of(self.index(block)).longest()[is_whole].max()))
+                longest = max(longest, int(StoredSequences.of(self.index(block)).longest()[is_whole].max()))
         return longest
 
     def locate(self, example: int) -> tuple[Shard, int]:

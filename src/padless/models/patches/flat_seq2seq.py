@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from padless.batching.micro_batch import MicroBatch
 from padless.nn.attention.hook import attend
-from padless.nn.attention.metadata import Boundaries
-from padless.nn.attention.settings import Settings
+from padless.nn.attention.metadata import AttentionMetadata
+from padless.nn.attention.settings import AttentionSettings
 from padless.nn.dropout import dropout
 
 
@@ -26,13 +26,13 @@ def is_flat(model: Any) -> bool:
 
 def states(model: Any, source: MicroBatch, target: MicroBatch) -> Tensor:
     """The decoder's last, [target tokens, width]."""
-    sources, targets = Boundaries.paired(source, target)
+    sources, targets = AttentionMetadata.paired(source, target)
     memory = _stack(model.get_encoder(), source.input_ids, source.position_ids, sources)
     ids = target.input_ids.masked_fill(target.position_ids == 0, model.config.decoder_start_token_id)
     return _stack(model.get_decoder(), ids, target.position_ids, targets, memory, sources)
 
 
-def _stack(stack: Any, ids: Tensor, positions: Tensor, boundaries: Boundaries, *source: Any) -> Tensor:
+def _stack(stack: Any, ids: Tensor, positions: Tensor, boundaries: AttentionMetadata, *source: Any) -> Tensor:
     hidden = _dropped(stack.embed_tokens(ids), stack, getattr(stack.config, "embedding_dropout", 0))
     hidden = torch.add(F.embedding(positions, stack.embed_positions.weight), hidden, alpha=stack.embed_scale)
     hidden = _dropped(hidden, stack, stack.dropout)
@@ -42,7 +42,11 @@ def _stack(stack: Any, ids: Tensor, positions: Tensor, boundaries: Boundaries, *
 
 
 def _layer(
-    layer: Any, hidden: Tensor, own: Boundaries, memory: Tensor | None = None, source: Boundaries | None = None
+    layer: Any,
+    hidden: Tensor,
+    own: AttentionMetadata,
+    memory: Tensor | None = None,
+    source: AttentionMetadata | None = None,
 ) -> Tensor:
     config = layer.self_attn.config
 
@@ -64,10 +68,12 @@ def _layer(
     return sublayer(hidden, layer.final_layer_norm, feed_forward)
 
 
-def _attention(module: Any, asking: Tensor, seen: Tensor, queries: Boundaries, keys: Boundaries) -> Tensor:
+def _attention(
+    module: Any, asking: Tensor, seen: Tensor, queries: AttentionMetadata, keys: AttentionMetadata
+) -> Tensor:
     projected = (module.q_proj(asking), module.k_proj(seen), module.v_proj(seen))
     query, key, value = (x.unflatten(1, (module.num_heads, -1)) for x in projected)
-    settings = Settings(module.scaling, dropout=module.dropout * module.training, causal=module.is_causal)
+    settings = AttentionSettings(module.scaling, dropout=module.dropout * module.training, causal=module.is_causal)
     return module.out_proj(attend(query, key, value, queries, keys, settings).flatten(1))
 
 
@@ -79,7 +85,9 @@ def _dropped(values: Tensor, module: nn.Module, rate: float | None) -> Tensor:
 def _taking_boundaries(stock: Any) -> type:
     """A layer is still entered by its own call, on which sharding, recomputing and compiling hang."""
 
-    def forward(self: Any, hidden: Tensor, *others: Any, boundaries: Boundaries | None = None, **named: Any) -> Any:
+    def forward(
+        self: Any, hidden: Tensor, *others: Any, boundaries: AttentionMetadata | None = None, **named: Any
+    ) -> Any:
         return (
             _layer(self, hidden, boundaries, *others) if boundaries else stock.forward(self, hidden, *others, **named)
         )

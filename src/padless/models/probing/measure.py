@@ -1,4 +1,4 @@
-"""The loss and gradients of a few pieces, through a network or one at a time through the stock model."""
+"""The loss and gradients of a few sequences, through a network or one at a time through the stock model."""
 
 import math
 from collections.abc import Iterable
@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from padless.batching.assignment import Layout
+from padless.batching.assignment import BatchLayout
 from padless.batching.micro_batch import collate
 from padless.config.options import Precision
 from padless.data.encoding.ready import NO_LABEL
 from padless.models.head_hooks import logits_of
-from padless.models.packed import BALANCE_LOSS, Network, autocast
-from padless.planning.host_batch import Tokens
+from padless.models.packed import BALANCE_LOSS, PackedModel, autocast
+from padless.planning.host_batch import HostBatch
 
 
 @dataclass(frozen=True)
@@ -43,29 +43,29 @@ def _square(gradient: Tensor | None) -> float:
     return 0.0 if gradient is None else torch.linalg.vector_norm(gradient).item() ** 2
 
 
-def alone(network: Network, pieces: Tokens, precision: Precision) -> Measurement:
-    def loss(piece: Tokens) -> Tensor:
+def alone(network: PackedModel, sequences: HostBatch, precision: Precision) -> Measurement:
+    def loss(sequence: HostBatch) -> Tensor:
         with autocast(network.model.device, precision):
-            return network.alone(piece)
+            return network.alone(sequence)
 
-    return _measure(network, map(loss, _each(pieces)))
+    return _measure(network, map(loss, _each(sequences)))
 
 
-def together(network: Network, pieces: Tokens, layout: Layout) -> Measurement:
-    counts = pieces.counts()
+def together(network: PackedModel, sequences: HostBatch, layout: BatchLayout) -> Measurement:
+    counts = sequences.counts()
 
-    def loss(part: Tokens) -> Tensor:
+    def loss(part: HostBatch) -> Tensor:
         sums = network(collate(part, counts, layout, network.model.device))
         return torch.stack([sums[name] for name in counts]).sum()
 
-    return _measure(network, map(loss, _each(pieces) if layout.one_by_one else [pieces]))
+    return _measure(network, map(loss, _each(sequences) if layout.one_by_one else [sequences]))
 
 
 @torch.no_grad()
-def balance_loss(network: Network, piece: Tokens, layout: Layout) -> float:
-    """Return the balance loss that training takes on one piece, beside any filler. Dropout stays off."""
+def balance_loss(network: PackedModel, sequence: HostBatch, layout: BatchLayout) -> float:
+    """Return the balance loss that training takes on one sequence, beside any filler. Dropout stays off."""
     device = network.model.device
-    batch = collate(piece, {}, layout, device, example_ids=torch.zeros(1, dtype=torch.long, device=device))
+    batch = collate(sequence, {}, layout, device, example_ids=torch.zeros(1, dtype=torch.long, device=device))
     network.training = True
     try:
         return network(batch)[BALANCE_LOSS].item() / len(batch.target_ids)
@@ -73,8 +73,8 @@ def balance_loss(network: Network, piece: Tokens, layout: Layout) -> float:
         network.training = False
 
 
-def _each(pieces: Tokens) -> list[Tokens]:
-    return [pieces[number : number + 1] for number in range(len(pieces.lengths))]
+def _each(sequences: HostBatch) -> list[HostBatch]:
+    return [sequences[number : number + 1] for number in range(len(sequences.lengths))]
 
 
 def _measure(module: nn.Module, losses: Iterable[Tensor]) -> Measurement:
@@ -89,12 +89,12 @@ def _measure(module: nn.Module, losses: Iterable[Tensor]) -> Measurement:
         module.zero_grad()
 
 
-def leaks(network: Network, pieces: Tokens, layout: Layout) -> bool:
-    """Whether the second piece's loss depends at all on the others' tokens. A leak may start faint, and be learnt."""
+def leaks(network: PackedModel, sequences: HostBatch, layout: BatchLayout) -> bool:
+    """Whether the second sequence's loss depends at all on the others' tokens. A leak may start faint, and be learnt."""
     embedded: list[Tensor] = []
-    is_second = np.arange(len(pieces.lengths)).repeat(pieces.lengths) == 1
+    is_second = np.arange(len(sequences.lengths)).repeat(sequences.lengths) == 1
     batch = collate(
-        replace(pieces, labels=np.where(is_second, pieces.labels, NO_LABEL)), {}, layout, network.model.device
+        replace(sequences, labels=np.where(is_second, sequences.labels, NO_LABEL)), {}, layout, network.model.device
     )
     model = network.model.get_encoder() if batch.source else network.model
     with model.get_input_embeddings().register_forward_hook(lambda _, __, out: embedded.append(out.requires_grad_())):

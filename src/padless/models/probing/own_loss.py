@@ -39,7 +39,7 @@ def check_own_loss(model: Any, name: str, ids: Tensor) -> None:
 
 
 @torch.no_grad()
-def stock_balance_loss(model: Any, name: str, ids: Tensor) -> float | None:
+def hf_balance_loss(model: Any, name: str, ids: Tensor) -> float | None:
     """Return the stock model's balance loss on `ids`, before its coefficient. None if it computes none."""
     output = model(input_ids=ids, use_cache=False, **router_inputs(model, wanted=True))
     if isinstance(getattr(output, "aux_loss", None), Tensor):

@@ -1,4 +1,4 @@
-"""Find the fastest layout in which a model gives the loss and gradients of its pieces run alone."""
+"""Find the fastest layout in which a model gives the loss and gradients of its sequences run alone."""
 
 import math
 from collections.abc import Iterator
@@ -9,20 +9,20 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from padless.batching.assignment import Layout
+from padless.batching.assignment import BatchLayout
 from padless.config.options import Precision
 from padless.errors import UserError, cause
 from padless.models.head_hooks import logit_rule
 from padless.models.layers import compile_layers
-from padless.models.packed import Network
+from padless.models.packed import PackedModel
 from padless.models.probing.measure import Errors, Measurement, alone, balance_loss, leaks, reads_ahead, together
-from padless.models.probing.own_loss import check_own_loss, stock_balance_loss
+from padless.models.probing.own_loss import check_own_loss, hf_balance_loss
 from padless.models.probing.rounding import full_fp32, rounding_settings
 from padless.models.probing.windows import keeps_top_keys, narrowed_windows
 from padless.models.source import unsuited
 from padless.models.weights import is_out_of_memory
 from padless.nn.attention.hook import Unsupported
-from padless.planning.host_batch import Tokens
+from padless.planning.host_batch import HostBatch
 from padless.tasks.registry import NETWORKS
 
 TOLERANCE = 1e-4
@@ -32,7 +32,7 @@ LENGTHS = (21, 19, 5)  # Two that share a padded group and cross a narrowed wind
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ProbeResult:
     path: Literal["packed", "padded"]
     loss_error: float  # Of that path in fp32, relative.
     gradient_error: float
@@ -43,9 +43,9 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Probed:
-    network: Network
-    layout: Layout
-    verdict: Verdict
+    network: PackedModel
+    layout: BatchLayout
+    verdict: ProbeResult
     compiled: bool = False
 
 
@@ -55,19 +55,19 @@ class _Mismatch(Exception):
 
 @dataclass(frozen=True)
 class _Reference:
-    """What the stock model gives with eager attention, one piece at a time."""
+    """What the stock model gives with eager attention, one sequence at a time."""
 
-    pieces: Tokens
+    sequences: HostBatch
     measurement: Measurement  # In fp32.
     limit: float  # On the relative errors in the run's own precision.
-    balance_loss: float | None  # Of the first piece.
+    balance_loss: float | None  # Of the first sequence.
 
 
 def probe(
     model: Any,
     name: str,
     precision: Precision,
-    layout: Layout,
+    layout: BatchLayout,
     max_length: int,
     *,
     task: str = "causal",
@@ -105,69 +105,69 @@ def probe(
                 raise UserError(f"{name}: cannot be packed: {failures[0]}. Leave out --require-packed to pad.")
         else:
             raise UserError(f"{name}: cannot be trained exactly, even unpacked: {failures[-1]}. Choose another model.")
-    pieces, limit = reference.pieces, reference.limit
+    sequences, limit = reference.sequences, reference.limit
     del reference
 
-    failure = _compile(network, pieces, tried, limit) if compile else None
+    failure = _compile(network, sequences, tried, limit) if compile else None
     path: Literal["packed", "padded"] = "padded" if tried.padded else "packed"
     reason = failures[0] if failures else None
     if tried.one_by_one:
         reason = f"{reason}; and padding changes its result, so each example runs alone"
-    verdict = Verdict(path, errors.loss, errors.gradient, bool(network.rule), reason, failure)
+    verdict = ProbeResult(path, errors.loss, errors.gradient, bool(network.rule), reason, failure)
     return Probed(network, tried, verdict, compiled=compile and not failure)
 
 
-def _reference(network: Network, name: str, pieces: Tokens, precision: Precision) -> _Reference:
+def _reference(network: PackedModel, name: str, sequences: HostBatch, precision: Precision) -> _Reference:
     """Measure the stock model, and refuse one that no layout could train as it asks to be trained."""
     model = network.model
-    ids = torch.from_numpy(pieces[:1].ids).to(model.device)
+    ids = torch.from_numpy(sequences[:1].ids).to(model.device)
     with full_fp32(model.device):
         if not network.reads_ahead and reads_ahead(model, ids):
             raise unsuited(name, network.task, "its tokens see the tokens after them")
-        measurement = alone(network, pieces, "fp32")
+        measurement = alone(network, sequences, "fp32")
         if not math.isfinite(measurement.loss):
             raise UserError(f"{name}: its loss is not finite before any training. Check its weights for NaN.")
         check_own_loss(model, name, ids[None])
-        balance = stock_balance_loss(model, name, ids[None]) if network.balance else None
+        balance = hf_balance_loss(model, name, ids[None]) if network.balance else None
     limit = TOLERANCE
     if precision != "fp32" or rounding_settings(model.device):
         # The stock loss's own error can be near zero by luck, so both errors are held to that of its gradient.
-        limit += HALF_PRECISION_SLACK * alone(network, pieces, precision).against(measurement).gradient
+        limit += HALF_PRECISION_SLACK * alone(network, sequences, precision).against(measurement).gradient
         if not math.isfinite(limit):
             raise UserError(f"{name}: overflows in {precision} before any training. Try --precision bf16 or fp32.")
-    return _Reference(pieces, measurement, limit, balance)
+    return _Reference(sequences, measurement, limit, balance)
 
 
-def _check(network: Network, layout: Layout, reference: _Reference, precision: Precision) -> Errors:
+def _check(network: PackedModel, layout: BatchLayout, reference: _Reference, precision: Precision) -> Errors:
     """First in fp32, where rounding cannot hide a fault; then the kernels of the run's own precision."""
-    pieces, expected = reference.pieces, reference.measurement
+    sequences, expected = reference.sequences, reference.measurement
     network.precision = "fp32"
     attention = network.model.config.get_text_config()._attn_implementation
     if not layout.padded and network.attention not in (None, attention):
         raise _Mismatch("its attention cannot be replaced")
     with full_fp32(network.model.device):
-        if not layout.padded and leaks(network, pieces, layout):
+        if not layout.padded and leaks(network, sequences, layout):
             raise _Mismatch("one example would read another")
-        errors = _within(TOLERANCE, together(network, pieces, layout).against(expected), "from each example alone")
+        errors = _within(TOLERANCE, together(network, sequences, layout).against(expected), "from each example alone")
         if reference.balance_loss is not None:
-            found = balance_loss(network, pieces[:1], layout)
+            found = balance_loss(network, sequences[:1], layout)
             if not math.isclose(found, reference.balance_loss, rel_tol=TOLERANCE):
                 raise _Mismatch("its balance loss differs from that of the example alone")
     network.precision = precision
     if precision != "fp32":
-        _within(reference.limit, together(network, pieces, layout).against(expected), f"too much in {precision}")
+        _within(reference.limit, together(network, sequences, layout).against(expected), f"too much in {precision}")
     return errors
 
 
-def _compile(network: Network, pieces: Tokens, layout: Layout, limit: float) -> str | None:
+def _compile(network: PackedModel, sequences: HostBatch, layout: BatchLayout, limit: float) -> str | None:
     """Compile the layers and hold them to the eager ones. On any failure, undo that and return its cause."""
-    eager = together(network, pieces, layout)
+    eager = together(network, sequences, layout)
     # Where training mode draws nothing, what is compiled here is the very code that trains.
-    network.train(together(network.train(), pieces, layout).loss == eager.loss)
+    network.train(together(network.train(), sequences, layout).loss == eager.loss)
     undo = compile_layers(network.model)
     failures: list[str] = []
     with _noting(failures):
-        _within(limit, together(network, pieces, layout).against(eager), "from the eager one")
+        _within(limit, together(network, sequences, layout).against(eager), "from the eager one")
         return None
     undo()
     return failures[0]

@@ -1,7 +1,7 @@
-"""Attention windows, narrowed so that the probe's short pieces cross them.
+"""Attention windows, narrowed so that the probe's short sequences cross them.
 
 A model may state its window to the attention function, or only in the mask, which a packed batch does not have.
-Pieces that end inside the window cannot tell the two apart, and pieces that cross a real one are slow to probe.
+Sequences that end inside the window cannot tell the two apart, and sequences that cross a real one are slow to probe.
 """
 
 from collections.abc import Iterator
@@ -14,10 +14,10 @@ _TOP_KEYS = ("index_topk", "indexer_budget", "keep_window_size")
 
 
 def keeps_top_keys(model: Any, max_length: int) -> bool:
-    """Whether attention keeps only its best keys, and a piece may have more.
+    """Whether attention keeps only its best keys, and a sequence may have more.
 
     Which of several equal keys `topk` keeps depends on the width of the row, so padding changes the result wherever
-    scores tie. A few pieces need not hold a tie, so measuring would miss it.
+    scores tie. A few sequences need not hold a tie, so measuring would miss it.
     """
     settings = vars(model.config.get_text_config())
     return any(type(settings.get(name)) is int and settings[name] < max_length for name in _TOP_KEYS)
@@ -26,7 +26,7 @@ def keeps_top_keys(model: Any, max_length: int) -> bool:
 def _is_window(name: str, value: Any, max_length: int) -> bool:
     if type(value) is not int or value <= NARROW:
         return False
-    # Llama 4 scales queries by their place in the whole batch, beyond `floor_scale`, however short the pieces are.
+    # Llama 4 scales queries by their place in the whole batch, beyond `floor_scale`, however short the sequences are.
     return name == "floor_scale" or (value < max_length and name.endswith(_SPANS))
 
 

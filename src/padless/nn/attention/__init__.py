@@ -1,1 +1,1 @@
-"""Attention that stays inside each piece, and its hook into transformers."""
+"""Attention that stays inside each sequence, and its hook into transformers."""

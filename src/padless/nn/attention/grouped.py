@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from padless.nn.attention.metadata import Boundaries
-from padless.nn.attention.settings import Settings
+from padless.nn.attention.metadata import AttentionMetadata
+from padless.nn.attention.settings import AttentionSettings
 from padless.nn.dropout import dropout
 
 QUERY_BLOCK = 512  # Masks and explicit scores exist for this many queries at a time.
@@ -14,7 +14,12 @@ QUERY_BLOCK = 512  # Masks and explicit scores exist for this many queries at a 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # The number of groups differs in every micro-batch.
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, queries: Boundaries, keys: Boundaries, settings: Settings
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    queries: AttentionMetadata,
+    keys: AttentionMetadata,
+    settings: AttentionSettings,
 ) -> Tensor:
     """All tensors are [tokens, heads, head size]."""
     reals = [None] * len(keys.groups.shapes) if settings.causal else keys.groups.reals
@@ -22,8 +27,8 @@ def attend(
     return queries.groups.join([_group(*part, settings) for part in parts])
 
 
-def _group(q: Tensor, k: Tensor, v: Tensor, real: Tensor | None, settings: Settings) -> Tensor:
-    """`q`, `k` and `v` are [pieces, heads, width, head size]. `real` marks the keys that are no padding."""
+def _group(q: Tensor, k: Tensor, v: Tensor, real: Tensor | None, settings: AttentionSettings) -> Tensor:
+    """`q`, `k` and `v` are [sequences, heads, width, head size]. `real` marks the keys that are no padding."""
     width = q.shape[2]
     is_explicit = settings.needs_scores or (q.is_cpu and settings.dropout > 0)  # A CPU's fused kernel has no dropout.
     if k.shape[1] != q.shape[1] and (not q.is_cpu or width > QUERY_BLOCK or is_explicit):
@@ -53,7 +58,7 @@ def _block(
     ahead: int,
     window: int | None,
     is_explicit: bool,
-    settings: Settings,
+    settings: AttentionSettings,
 ) -> Tensor:
     """The queries begin so many tokens `ahead` of the keys."""
     seen = real
@@ -66,7 +71,7 @@ def _block(
     return _explicit(q, k, v, seen, ahead, settings) if is_explicit else _fused(q, k, v, seen, settings)
 
 
-def _explicit(q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, ahead: int, settings: Settings) -> Tensor:
+def _explicit(q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, ahead: int, settings: AttentionSettings) -> Tensor:
     scores = (q := q * settings.scale) @ k.mT
     if (table := settings.relative) is not None:
         table, most = table.to(q.dtype), len(table) // 2
@@ -90,7 +95,7 @@ def _explicit(q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, ahead: int, 
     return output
 
 
-def _fused(q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, settings: Settings) -> Tensor:
+def _fused(q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, settings: AttentionSettings) -> Tensor:
     is_causal, shared = settings.causal and seen is None, k.shape[1] != q.shape[1]
     return F.scaled_dot_product_attention(
         q, k, v, seen, settings.dropout, is_causal=is_causal, scale=settings.scale, enable_gqa=shared

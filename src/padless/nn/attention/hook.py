@@ -6,11 +6,11 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from padless.nn.attention import grouped, varlen
-from padless.nn.attention.metadata import Boundaries
-from padless.nn.attention.settings import Settings
+from padless.nn.attention.metadata import AttentionMetadata
+from padless.nn.attention.settings import AttentionSettings
 from padless.nn.autocast import computing_dtype
 
-ISOLATED = "padless"
+PACKED_ATTENTION = "padless"
 
 # Arguments that models hand on to attention, and that have no bearing on its result.
 _PASSING = frozenset(
@@ -24,7 +24,12 @@ class Unsupported(Exception):
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, queries: Boundaries, keys: Boundaries, settings: Settings
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    queries: AttentionMetadata,
+    keys: AttentionMetadata,
+    settings: AttentionSettings,
 ) -> Tensor:
     """All tensors are [tokens, heads, head size]."""
     return (varlen if varlen.serves(query, value, settings) else grouped).attend(
@@ -32,14 +37,14 @@ def attend(
     )
 
 
-def isolated_attention(
+def packed_attention(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None = None,
     *,
-    boundaries: Boundaries | None = None,
+    boundaries: AttentionMetadata | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     is_causal: bool | None = None,
@@ -51,7 +56,7 @@ def isolated_attention(
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, head size] and returns [1, tokens, heads, head size], as transformers expects."""
     if boundaries is None:
-        raise Unsupported("the boundaries of the pieces do not reach its attention")
+        raise Unsupported("the boundaries of the sequences do not reach its attention")
     if attention_mask is not None:
         raise Unsupported("it builds an attention mask of its own")
     for name, argument in others.items():
@@ -63,8 +68,8 @@ def isolated_attention(
     query, key, value = (x.to(dtype).squeeze(0).transpose(0, 1) for x in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    settings = Settings(scale, sliding_window or None, dropout, softcap or None, s_aux, causal, relative)
+    settings = AttentionSettings(scale, sliding_window or None, dropout, softcap or None, s_aux, causal, relative)
     return attend(query, key, value, boundaries, boundaries, settings).unsqueeze(0), None
 
 
-AttentionInterface.register(ISOLATED, isolated_attention)
+AttentionInterface.register(PACKED_ATTENTION, packed_attention)

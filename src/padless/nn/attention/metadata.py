@@ -1,4 +1,4 @@
-"""Where the pieces of a flat micro-batch begin and end."""
+"""Where the sequences of a flat micro-batch begin and end."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -11,7 +11,7 @@ from padless.batching.micro_batch import MicroBatch, on_device
 from padless.data.store.index import Integers
 from padless.planning.sequences import places_in_runs
 
-# A group takes in the next piece while that is at least this share of its longest, or the longest is short anyway.
+# A group takes in the next sequence while that is at least this share of its longest, or the longest is short anyway.
 # A call is cheap on a CPU and padding is not; on a GPU it is the other way round.
 _CPU_LIKENESS, _CPU_SHORT = 0.9, 16
 _GPU_LIKENESS, _GPU_SHORT = 0.5, 64
@@ -19,7 +19,7 @@ _PAIR_LIKENESS = 0.6  # Sentences are so short that a call costs more than their
 
 
 class Groups:
-    """Runs of so many pieces as rectangles, each row padded on the right, where causal attention never looks."""
+    """Runs of so many sequences as rectangles, each row padded on the right, where causal attention never looks."""
 
     def __init__(self, lengths: Integers, counts: Sequence[int], device: torch.device) -> None:
         firsts = np.cumsum(counts) - counts
@@ -38,7 +38,7 @@ class Groups:
 
     @cached_property
     def reals(self) -> list[Tensor | None]:
-        """Of each, [pieces, 1, 1, width]: the cells that are no padding. None where all are."""
+        """Of each, [sequences, 1, 1, width]: the cells that are no padding. None where all are."""
         if self._gather is None:
             return [None] * len(self.shapes)
         parts = zip(
@@ -47,7 +47,7 @@ class Groups:
         return [part.view(count, 1, 1, width) if is_padded else None for part, (count, width), is_padded in parts]
 
     def split(self, flat: Tensor) -> list[Tensor]:
-        """From [tokens, heads, size] to [pieces, heads, width, size] for each."""
+        """From [tokens, heads, size] to [sequences, heads, width, size] for each."""
         parts = (flat if self._gather is None else flat.index_select(0, self._gather)).split(self._cells)
         return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, self.shapes, strict=True)]
 
@@ -57,7 +57,7 @@ class Groups:
         return flat if self._scatter is None else flat.index_select(0, self._scatter)
 
 
-class Boundaries:
+class AttentionMetadata:
     """Made once for a forward pass and handed to every layer as an argument."""
 
     def __init__(self, lengths: Integers, cu_seqlens: Tensor) -> None:
@@ -65,9 +65,12 @@ class Boundaries:
         self.wanted: Tensor | None = None  # The tokens whose last states are used, where those are few.
 
     @staticmethod
-    def paired(source: MicroBatch, target: MicroBatch) -> tuple["Boundaries", "Boundaries"]:
-        """The two sides of a micro-batch, whose groups hold the same pieces."""
-        sides = Boundaries(source.lengths, source.cu_seqlens), Boundaries(target.lengths, target.cu_seqlens)
+    def paired(source: MicroBatch, target: MicroBatch) -> tuple["AttentionMetadata", "AttentionMetadata"]:
+        """The two sides of a micro-batch, whose groups hold the same sequences."""
+        sides = (
+            AttentionMetadata(source.lengths, source.cu_seqlens),
+            AttentionMetadata(target.lengths, target.cu_seqlens),
+        )
         sides[0]._counts = sides[1]._counts = _runs(source.lengths + target.lengths, _PAIR_LIKENESS, _CPU_SHORT)
         return sides
 

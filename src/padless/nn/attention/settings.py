@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Settings:
+class AttentionSettings:
     scale: float
     window: int | None = None  # A query sees this many tokens, itself included, and as many ahead unless causal.
     dropout: float = 0.0

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from padless.nn.attention.metadata import Boundaries
-from padless.nn.attention.settings import Settings
+from padless.nn.attention.metadata import AttentionMetadata
+from padless.nn.attention.settings import AttentionSettings
 
 # The kernel shares key heads among query heads in every version; after torch 2.11 it has to be asked to.
 _OPTIONS: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -21,7 +21,7 @@ def _runs_on(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def serves(query: Tensor, value: Tensor, settings: Settings) -> bool:
+def serves(query: Tensor, value: Tensor, settings: AttentionSettings) -> bool:
     size = query.shape[-1]
     return (
         _runs_on(query.device)
@@ -35,7 +35,12 @@ def serves(query: Tensor, value: Tensor, settings: Settings) -> bool:
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, queries: Boundaries, keys: Boundaries, settings: Settings
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    queries: AttentionMetadata,
+    keys: AttentionMetadata,
+    settings: AttentionSettings,
 ) -> Tensor:
     """All tensors are [tokens, heads, head size]."""
     edges = (queries.cu_seqlens, keys.cu_seqlens, queries.longest, keys.longest)

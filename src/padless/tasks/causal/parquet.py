@@ -13,15 +13,15 @@ from padless.data.store.index import Integers
 from padless.errors import UserError
 from padless.files.atomic import staged_file
 from padless.planning.account import Data
-from padless.planning.host_batch import read_pieces
+from padless.planning.host_batch import read_spans
 from padless.planning.plan import Plan, RowPlan
-from padless.planning.sequences import Pieces, places_in_runs
+from padless.planning.sequences import Sequences, places_in_runs
 
 GROUP_TOKENS = 2**23
 
 
 def write_parquet(data: Data, file: Path, row_length: int | None) -> int:
-    """A row a piece or, with `row_length`, pieces packed into rows of at most so many tokens. Returns the rows."""
+    """A row a sequence or, with `row_length`, sequences packed into rows of at most so many tokens. Returns the rows."""
     if data.store.manifest.task != "causal":
         raise UserError(
             f"{data.store.folder}: only a causal store can be exported. Read it with padless.Loader instead."
@@ -39,20 +39,20 @@ def write_parquet(data: Data, file: Path, row_length: int | None) -> int:
     return written
 
 
-def _tables(data: Data, steps: Iterator[Pieces]) -> Iterator[pa.Table]:
+def _tables(data: Data, steps: Iterator[Sequences]) -> Iterator[pa.Table]:
     """Labels are not shifted, as transformers expects."""
-    for pieces in steps:
-        ids, trained = read_pieces(data.store, pieces, data.store.manifest.start_id)
-        rows = np.arange(len(pieces)) if pieces.rows is None else pieces.rows
-        edges = np.append(np.unique(rows, return_index=True)[1], len(pieces))
-        token_edges = np.append(0, pieces.sizes.cumsum())[edges]
+    for sequences in steps:
+        ids, trained = read_spans(data.store, sequences, data.store.manifest.start_id)
+        rows = np.arange(len(sequences)) if sequences.rows is None else sequences.rows
+        edges = np.append(np.unique(rows, return_index=True)[1], len(sequences))
+        token_edges = np.append(0, sequences.sizes.cumsum())[edges]
         columns = {
             "input_ids": _lists(token_edges, ids),
             "labels": _lists(token_edges, np.where(trained, ids, NO_LABEL)),
         }
-        if pieces.rows is not None:
-            columns["position_ids"] = _lists(token_edges, places_in_runs(pieces.sizes))
-            columns["seq_lengths"] = _lists(edges, pieces.sizes)
+        if sequences.rows is not None:
+            columns["position_ids"] = _lists(token_edges, places_in_runs(sequences.sizes))
+            columns["seq_lengths"] = _lists(edges, sequences.sizes)
         yield pa.table(columns)
 
 

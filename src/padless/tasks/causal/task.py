@@ -8,19 +8,19 @@ from torch import Tensor
 from padless.batching.micro_batch import MicroBatch
 from padless.data.store.index import Integers
 from padless.models.experts import router_inputs
-from padless.models.packed import BALANCE_LOSS, Network, Sums, token_inputs
-from padless.planning.host_batch import Tokens
+from padless.models.packed import BALANCE_LOSS, PackedModel, Sums, token_inputs
+from padless.planning.host_batch import HostBatch
 
 
-class CausalNetwork(Network):
+class CausalNetwork(PackedModel):
     task, reads_ahead = "causal", False
 
-    def sample(self, lengths: Integers, draws: np.random.Generator) -> Tokens:
+    def sample(self, lengths: Integers, draws: np.random.Generator) -> HostBatch:
         ids = draws.integers(self.model.config.get_text_config().vocab_size, size=lengths.sum())
-        return Tokens.shifted(ids, ids >= 0, lengths)
+        return HostBatch.shifted(ids, ids >= 0, lengths)
 
-    def alone(self, piece: Tokens) -> Tensor:
-        return self._stock_loss(piece, use_cache=False)
+    def alone(self, sequence: HostBatch) -> Tensor:
+        return self._stock_loss(sequence, use_cache=False)
 
     def _scored(self, batch: MicroBatch) -> tuple[Tensor, Sums]:
         balances = self.training and self.balance != 0

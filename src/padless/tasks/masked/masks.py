@@ -13,12 +13,12 @@ Draws = NDArray[np.uint64]
 
 
 def budgets(sizes: Integers, options: MaskingOptions) -> Integers:
-    """The targets that each piece should have."""
+    """The targets that each sequence should have."""
     return np.rint(sizes * options.rate).astype(np.int64).clip(1, options.max_predictions)
 
 
 def choose(sizes: Integers, maskable: Flags, joined: Flags, draws: Draws, options: MaskingOptions) -> Flags:
-    """Words are taken in the order of their draws, passing over any that would overshoot the piece's budget."""
+    """Words are taken in the order of their draws, passing over any that would overshoot the sequence's budget."""
     begins = maskable & ~(joined & np.roll(maskable, 1)) if options.whole_word else maskable
     word_of, firsts = begins.cumsum() - 1, np.flatnonzero(begins)
     lengths = np.bincount(word_of[maskable], minlength=len(firsts))
@@ -32,8 +32,8 @@ def choose(sizes: Integers, maskable: Flags, joined: Flags, draws: Draws, option
         left = left - np.bincount(owners[fitting], lengths[fitting], len(sizes)).astype(np.int64)
 
     # Where every word is longer than the budget, the first is taken all the same, as far as the cap allows.
-    pieces, places = np.unique(owners[every], return_index=True)
-    forced = every[places[left[pieces] == budgets(sizes, options)[pieces]]]
+    sequences, places = np.unique(owners[every], return_index=True)
+    forced = every[places[left[sequences] == budgets(sizes, options)[sequences]]]
     taken[forced] = lengths[forced].clip(None, options.max_predictions)
     return maskable & (np.arange(len(maskable)) - np.append(firsts, 0)[word_of] < taken[word_of])
 

@@ -1,4 +1,4 @@
-"""Masked training: documents to pieces or pairs, each with its own special tokens, masked anew in every epoch."""
+"""Masked training: documents to sequences or pairs, each with its own special tokens, masked anew in every epoch."""
 
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -12,15 +12,15 @@ from padless.data.encoding.tokenizer import MaskTokens
 from padless.data.store.index import Index, Integers
 from padless.errors import UserError
 from padless.planning.draws import Purpose, draw
-from padless.planning.host_batch import Readable, Tokens
-from padless.planning.sequences import Made, Pieces, Tally, make_pieces, places_in_runs
+from padless.planning.host_batch import HostBatch, Readable
+from padless.planning.sequences import Sequences, SplitResult, Tally, places_in_runs, split_examples
 from padless.tasks.masked import masks
 from padless.tasks.masked.sentence_pairs import make_pairs
 
 
 @dataclass(frozen=True)
 class Masked:
-    """A piece is [CLS] A [SEP] or [CLS] A [SEP] B [SEP]. One that starts at 0 came with its masks, and keeps them."""
+    """A sequence is [CLS] A [SEP] or [CLS] A [SEP] B [SEP]. One that starts at 0 came with its masks, and keeps them."""
 
     unit: ClassVar[str] = "tokens"
     max_length: int
@@ -30,7 +30,7 @@ class Masked:
     options: MaskingOptions
     seed: int
 
-    def make(self, index: Index, chosen: NDArray[np.bool_], epoch: int) -> Made:
+    def make(self, index: Index, chosen: NDArray[np.bool_], epoch: int) -> SplitResult:
         documents = np.flatnonzero(chosen & index.splittable)
         if self.options.next_sentence:
             if (room := self.max_length - 2 - self.tokens.separators) < 2:
@@ -43,14 +43,16 @@ class Masked:
         sizes = 2 + sizes + np.where(seconds[:, 2] > 0, seconds[:, 2] + self.tokens.separators, 0)
         seconds[:, 0] -= owners
         targets = np.minimum(masks.budgets(sizes, self.options), firsts[:, 2] + seconds[:, 2])
-        ours = Pieces(owners + index.first, starts, sizes, sizes < 0, targets, seconds=seconds)
+        ours = Sequences(owners + index.first, starts, sizes, sizes < 0, targets, seconds=seconds)
 
-        ready = make_pieces(index, chosen & ~index.splittable, self.max_length, bos=False)
-        pieces = Pieces.join([ours, replace(ready.pieces, seconds=np.zeros((len(ready.pieces), 3), np.int64))])
+        ready = split_examples(index, chosen & ~index.splittable, self.max_length, bos=False)
+        sequences = Sequences.join(
+            [ours, replace(ready.sequences, seconds=np.zeros((len(ready.sequences), 3), np.int64))]
+        )
         stored = int(index.lengths[documents].sum())
         tally = ready.tally + Tally(
             examples=len(documents),
-            pieces=len(ours),
+            sequences=len(ours),
             targets=int(targets.sum()),
             tokens_stored=stored,
             tokens_added=int(sizes.sum()) - stored,
@@ -61,7 +63,9 @@ class Masked:
         )
         # An exchange may give a pair a longer second part than in this epoch.
         longest = min(self.max_length, 2 * int(sizes.max(initial=0))) * self.options.next_sentence
-        return replace(ready, pieces=replace(pieces, epochs=np.full(len(pieces), epoch)), tally=tally, bound=longest)
+        return replace(
+            ready, sequences=replace(sequences, epochs=np.full(len(sequences), epoch)), tally=tally, bound=longest
+        )
 
     def _split(self, index: Index, documents: Integers) -> Integers:
         room = self.max_length - 2
@@ -69,13 +73,13 @@ class Masked:
         owners, starts = documents.repeat(counts), 1 + room * places_in_runs(counts)
         return np.column_stack([owners, starts, np.minimum(room, index.lengths[owners] - 1 - starts)])
 
-    def counts(self, pieces: Pieces) -> dict[str, int] | None:
+    def counts(self, sequences: Sequences) -> dict[str, int] | None:
         return None  # Whole words, and unknown tokens, may leave a budget unspent.
 
-    def read(self, store: Readable, pieces: Pieces) -> Tokens:
-        sizes, total = pieces.sizes, int(pieces.sizes.sum())
+    def read(self, store: Readable, sequences: Sequences) -> HostBatch:
+        sizes, total = sequences.sizes, int(sequences.sizes.sum())
         ids, labels, types = np.full(total, self.end_id), np.full(total, NO_LABEL), np.zeros(total, np.int64)
-        maskable, joined, pairs = np.zeros(total, bool), np.zeros(total, bool), np.full(len(pieces), NO_LABEL)
+        maskable, joined, pairs = np.zeros(total, bool), np.zeros(total, bool), np.full(len(sequences), NO_LABEL)
         examples, offsets = np.zeros((2, total), np.int64)  # Whence each token comes.
 
         def put(at: int, example: int, start: int, size: int) -> None:
@@ -85,9 +89,9 @@ class Masked:
             if self.options.whole_word:
                 joined[span] = shard.joined(number, start, size)
 
-        assert pieces.seconds is not None and pieces.epochs is not None
-        columns = (sizes.cumsum() - sizes, sizes.cumsum(), pieces.examples, pieces.starts, *pieces.seconds.T)
-        for piece, row in enumerate(np.column_stack(columns).tolist()):
+        assert sequences.seconds is not None and sequences.epochs is not None
+        columns = (sizes.cumsum() - sizes, sizes.cumsum(), sequences.examples, sequences.starts, *sequences.seconds.T)
+        for sequence, row in enumerate(np.column_stack(columns).tolist()):
             first, end, example, start, distance, second_start, second_size = row
             if start:
                 middle = end - (second_size and second_size + self.tokens.separators)
@@ -95,15 +99,15 @@ class Masked:
                 put(first + 1, example, start, middle - first - 2)
                 if second_size:
                     put(end - 1 - second_size, example + distance, second_start, second_size)
-                    pairs[piece] = distance != 0
+                    pairs[sequence] = distance != 0
             else:
                 shard, number = store.locate(example)
                 ids[first:end], is_masked = shard.span(number, 0, end - first)
-                pairs[piece], types[first:end], labels[first:end][is_masked] = unpacked_masks(
+                pairs[sequence], types[first:end], labels[first:end][is_masked] = unpacked_masks(
                     shard.ready(number), end - first
                 )
 
-        draws = draw(Purpose.MASK, self.seed, pieces.epochs.repeat(sizes), examples, offsets + np.arange(total))
+        draws = draw(Purpose.MASK, self.seed, sequences.epochs.repeat(sizes), examples, offsets + np.arange(total))
         chosen = masks.choose(sizes, maskable, joined, draws, self.options)
         labels[chosen], ids[chosen] = ids[chosen], masks.replacements(ids[chosen], draws[chosen], self.tokens)
-        return Tokens(sizes, ids, labels, types, pairs if self.options.next_sentence else None)
+        return HostBatch(sizes, ids, labels, types, pairs if self.options.next_sentence else None)

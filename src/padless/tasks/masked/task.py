@@ -12,12 +12,12 @@ from padless.data.encoding.ready import NO_LABEL
 from padless.data.store.index import Integers
 from padless.models.encoders import first_position, pair_head
 from padless.models.layers import layer_stack
-from padless.models.packed import Network, Sums, token_inputs
-from padless.planning.host_batch import PAIR_LOSS, Tokens
+from padless.models.packed import PackedModel, Sums, token_inputs
+from padless.planning.host_batch import PAIR_LOSS, HostBatch
 from padless.planning.sequences import places_in_runs
 
 
-class MaskedNetwork(Network):
+class MaskedNetwork(PackedModel):
     task, reads_ahead = "masked", True
 
     def __init__(self, model: Any, *others: Any) -> None:
@@ -28,23 +28,23 @@ class MaskedNetwork(Network):
             if attention is not None and _keep_wanted not in attention._forward_hooks.values():
                 attention.register_forward_hook(_keep_wanted, with_kwargs=True)
 
-    def sample(self, lengths: Integers, draws: np.random.Generator) -> Tokens:
+    def sample(self, lengths: Integers, draws: np.random.Generator) -> HostBatch:
         config, places = self.model.config.get_text_config(), places_in_runs(lengths)
-        # RoBERTa gives its padding token no position, and no piece holds one.
+        # RoBERTa gives its padding token no position, and no sequence holds one.
         ids, labels = draws.choice(np.setdiff1d(range(config.vocab_size), config.pad_token_id or 0), (2, len(places)))
         types, pairs = (places > lengths.repeat(lengths) // 2).astype(np.int64), np.arange(len(lengths)) % 2
         labels[places % 2 == 0] = NO_LABEL
         if getattr(config, "mask_token_id", None) is not None:  # ESM scales a sequence by its share of these.
             ids[places % 8 == 1] = config.mask_token_id
-        return Tokens(lengths, ids, labels, types, pairs if pair_head(self.model) else None)
+        return HostBatch(lengths, ids, labels, types, pairs if pair_head(self.model) else None)
 
-    def alone(self, piece: Tokens) -> Tensor:
-        ids, types = (torch.from_numpy(x)[None].to(self.model.device) for x in (piece.ids, piece.types))
-        loss = self._stock_loss(piece, **self._typed(types))
-        if piece.pairs is None:
+    def alone(self, sequence: HostBatch) -> Tensor:
+        ids, types = (torch.from_numpy(x)[None].to(self.model.device) for x in (sequence.ids, sequence.types))
+        loss = self._stock_loss(sequence, **self._typed(types))
+        if sequence.pairs is None:
             return loss
         logits = pair_head(self.model)(self.model.base_model(input_ids=ids, **self._typed(types))[0])
-        return loss + F.cross_entropy(logits.float(), ids.new_tensor(piece.pairs))
+        return loss + F.cross_entropy(logits.float(), ids.new_tensor(sequence.pairs))
 
     def _scored(self, batch: MicroBatch) -> tuple[Tensor, Sums]:
         inputs, states = token_inputs(batch, first_position(self.model)), []

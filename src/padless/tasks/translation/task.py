@@ -11,15 +11,15 @@ from torch import Tensor
 from padless.batching.micro_batch import MicroBatch
 from padless.data.encoding.ready import NO_LABEL
 from padless.data.store.index import Integers
-from padless.models.adapters import stock_head
-from padless.models.packed import Network, Sums, token_inputs
+from padless.models.adapters import hf_lm_head
+from padless.models.packed import PackedModel, Sums, token_inputs
 from padless.models.patches import flat_seq2seq as flat
 from padless.nn.attention.hook import Unsupported
 from padless.nn.head import LogitRule
-from padless.planning.host_batch import Tokens
+from padless.planning.host_batch import HostBatch
 
 
-class TranslationNetwork(Network):
+class TranslationNetwork(PackedModel):
     """Marian and Pegasus run flat, and any other model padded."""
 
     task, reads_ahead, attention = "translation", True, None
@@ -31,20 +31,20 @@ class TranslationNetwork(Network):
             rule = rule and replace(rule, held_row=model.config.pad_token_id)
         super().__init__(model, rule, *others)
 
-    def sample(self, lengths: Integers, draws: np.random.Generator) -> Tokens:
+    def sample(self, lengths: Integers, draws: np.random.Generator) -> HostBatch:
         """`lengths` are those of both sides together."""
         halves = np.maximum(lengths // 2, 1)
-        size = min(len(self.model.get_input_embeddings().weight), len(stock_head(self.model).weight))
+        size = min(len(self.model.get_input_embeddings().weight), len(hf_lm_head(self.model).weight))
         known = np.setdiff1d(range(size), getattr(self.model.config, "pad_token_id", None) or 0)
         sources = np.maximum(lengths - halves - np.arange(len(lengths)) % 2, 1)
         source, labels = draws.choice(known, sources.sum()), draws.choice(known, halves.sum())
-        return Tokens(
-            halves, np.roll(labels, 1), labels, source=Tokens(sources, source, np.full_like(source, NO_LABEL))
+        return HostBatch(
+            halves, np.roll(labels, 1), labels, source=HostBatch(sources, source, np.full_like(source, NO_LABEL))
         )
 
-    def alone(self, piece: Tokens) -> Tensor:
-        assert piece.source
-        ids, labels = (torch.from_numpy(x)[None].to(self.model.device) for x in (piece.source.ids, piece.labels))
+    def alone(self, sequence: HostBatch) -> Tensor:
+        assert sequence.source
+        ids, labels = (torch.from_numpy(x)[None].to(self.model.device) for x in (sequence.source.ids, sequence.labels))
         with ExitStack() as hooks:
             if self.rule and (row := self.rule.held_row) is not None:
                 hooks.enter_context(self.model.get_output_embeddings().register_forward_hook(_holding(row)))

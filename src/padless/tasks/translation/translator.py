@@ -26,7 +26,7 @@ class Translation:
 
 class Translator:
     def __init__(self, tokenizer: Tokenizer, search: SearchOptions, max_length: int, positions: int | None) -> None:
-        self._stock = tokenizer.stock
+        self._stock = tokenizer.hf_tokenizer
         self._search = search
         self._max_length = max_length
         self._positions = positions
