@@ -9,7 +9,8 @@ import pyarrow.compute  # noqa: F401
 import s3fs  # noqa: F401
 import torch._dynamo  # noqa: F401
 
-import padless.cli.models  # noqa: F401
+import padless.cli.evaluate
+import padless.cli.train  # noqa: F401
 import tests.support  # noqa: F401
 from padless.cli.flags import read_command
 from padless.models.kernels import no_hub_kernels

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from padless import api
+from padless import Callback, Trainer
 from padless.cli.flags import read_command
 from padless.cli.main import main
+from padless.training.job import Job
 from tests.support import documents, jsonl, read_jsonl
 
 FP32 = ("--device", "cpu", "--precision", "fp32")
@@ -44,11 +45,28 @@ def copy_here(folder):
     shutil.copytree(folder, ".", dirs_exist_ok=True)
 
 
+class Crash(BaseException):
+    pass
+
+
+class CrashAfter(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, trainer, metrics):
+        if metrics["step"] == self.step:
+            raise Crash
+
+
+def trainer_of(*arguments, callbacks=()):
+    """Return the trainer that this command line would run."""
+    return Trainer.of_job(Job(read_command([*map(str, arguments)])[1]), callbacks)
+
+
 def broken_off(*arguments, after, every=1):
     """Train as far as this step, saving `every` so many, and stop as a crash would."""
-    events = api.train(read_command([*map(str, arguments), "--save-every", str(every)])[1]).events
-    next(event for event in events if event.step == after)
-    events.close()
+    with pytest.raises(Crash):
+        trainer_of(*arguments, "--save-every", every, callbacks=[CrashAfter(after)]).fit()
 
 
 def weights(folder="run/model"):

@@ -11,12 +11,15 @@ import tokenizers
 import torch
 import transformers
 
-from padless import api
 from padless.config import commands, options
 from padless.data.encoding.encoder import Encoder
 from padless.data.encoding.tokenizer import Tokenizer
 from padless.data.preparing import prepare as preparing
 from padless.data.store.store import Store
+from padless.tasks.registry import find_data_spec
+from padless.training.callbacks import Callback
+from padless.training.job import Job
+from padless.training.trainer import Trainer
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -145,7 +148,9 @@ def stored(*paths, stock=None, given=(), **settings):
     """A new store of the files, made without loading a tokenizer from disk."""
     tokenizer = Tokenizer("test", stock, {}) if stock else _usual_tokenizer()
     data = options.DataOptions(paths=tuple(map(str, paths)), **settings)
-    return preparing.prepare(data, tokenizer, Path(tempfile.mkdtemp(prefix=".store", dir=".")), given)
+    return preparing.prepare(
+        find_data_spec("causal"), data, tokenizer, Path(tempfile.mkdtemp(prefix=".store", dir=".")), given
+    )
 
 
 @cache
@@ -172,21 +177,38 @@ def trained_texts(stock, example):
     return [stock.decode(run) for run in runs]
 
 
+class Recorder(Callback):
+    """Keeps what a run logs, and its `run`, whose `config` has every default filled in."""
+
+    def __init__(self):
+        self.run = None
+        self.steps = []
+        self.evaluations = []
+
+    def on_train_begin(self, trainer):
+        self.run = trainer.run
+
+    def on_step_end(self, trainer, metrics):
+        self.steps.append(metrics)
+
+    def on_evaluate(self, trainer, metrics):
+        self.evaluations.append(metrics)
+
+
 def train(model, records, out="run", *, data=None, plan=None, optimizer=None, machine=None, **others):
     """Train through the library, on the CPU in fp32 unless told. Returns the run, and the saved weights."""
-    run = api.train(
-        commands.TrainConfig(
-            model=options.ModelOptions(name=str(model)),
-            data=options.DataOptions(paths=(jsonl("data.jsonl", records),), **data or {}),
-            out=out,
-            plan=options.PlanOptions(**plan or {}),
-            optimizer=options.OptimizerOptions(**optimizer or {}),
-            machine=options.TrainingMachineOptions(**{"device": "cpu", "precision": "fp32"} | (machine or {})),
-            **others,
-        )
+    recorder = Recorder()
+    config = commands.TrainConfig(
+        model=options.ModelOptions(name=str(model)),
+        data=options.DataOptions(paths=(jsonl("data.jsonl", records),), **data or {}),
+        out=out,
+        plan=options.PlanOptions(**plan or {}),
+        optimizer=options.OptimizerOptions(**optimizer or {}),
+        machine=options.TrainingMachineOptions(**{"device": "cpu", "precision": "fp32"} | (machine or {})),
+        **others,
     )
-    list(run.events)
-    return run, load(f"{out}/model").state_dict()
+    Trainer.of_job(Job(config), [recorder]).fit()
+    return recorder.run, load(f"{out}/model").state_dict()
 
 
 def load(folder):

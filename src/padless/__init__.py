@@ -8,26 +8,47 @@ from padless.public import prepare, train
 from padless.version import __version__
 
 if TYPE_CHECKING:
-    from padless.batching.stream import Stream
     from padless.integrations.hf_trainer import attach
     from padless.integrations.loader import Loader, Source
+    from padless.integrations.stream import Stream
     from padless.integrations.wrapping import wrap
     from padless.planning.packing import pack
+    from padless.training.callbacks import Callback
+    from padless.training.trainer import Trainer
 
-__all__ = ["Loader", "Source", "Stream", "UserError", "__version__", "attach", "pack", "prepare", "train", "wrap"]
+__all__ = [
+    "Callback",
+    "Loader",
+    "Source",
+    "Stream",
+    "Trainer",
+    "UserError",
+    "__version__",
+    "attach",
+    "pack",
+    "prepare",
+    "train",
+    "wrap",
+]
 
-_HOMES = {
+_MODULES = {
+    "Callback": "training.callbacks",
+    "Loader": "integrations.loader",
+    "Source": "integrations.loader",
+    "Stream": "integrations.stream",
+    "Trainer": "training.trainer",
     "attach": "integrations.hf_trainer",
-    "wrap": "integrations.wrapping",
-    **dict.fromkeys(("Loader", "Source"), "integrations.loader"),
-    "Stream": "batching.stream",
     "pack": "planning.packing",
+    "wrap": "integrations.wrapping",
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        """On first use, so that importing padless loads neither NumPy nor torch."""
-        if name not in _HOMES:
+        """Import each name on first use, so that importing padless loads neither NumPy nor torch."""
+        if name not in _MODULES:
             raise AttributeError(f"module 'padless' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"padless.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"padless.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -35,6 +35,19 @@ def naming(entry: str) -> Iterator[None]:
         raise UserError(f"{entry}: {error}") from None
 
 
+@contextmanager
+def as_user_errors() -> Iterator[None]:
+    """Raise a missing file or a full disk as the `UserError` that the command would print."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise UserError(described(error)) from None
+
+
 def install_command(extra: str) -> str:
     return f'Run: pip install "padless[{extra}]"'
 

@@ -1,31 +1,17 @@
 """What `import padless` offers. Each function imports what it needs, so that the import itself is quick."""
 
-import json
 import os
-import signal
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from padless.errors import UserError, described, inform, warn
+from padless.errors import as_user_errors, warn
 
 if TYPE_CHECKING:
     from padless.data.store.store import Store
+    from padless.training.trainer import Trained
 
 PathLike = str | os.PathLike[str]
-
-
-@contextmanager
-def _refusing_as_the_command() -> Iterator[None]:
-    """A missing file or a full disk is the user's to mend."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno is None:
-            raise
-        raise UserError(described(error)) from None
 
 
 def prepare(
@@ -45,51 +31,34 @@ def prepare(
     from padless.planning.notes import dropped_records
     from padless.reports import ledger
     from padless.reports.terminal import log_rows
+    from padless.tasks.registry import check_data_flags, find_data_spec
 
     paths, given = from_python(data)
-    with _refusing_as_the_command():
+    with as_user_errors():
         config = from_keywords(PrepareConfig, {"data": paths, "tokenizer": tokenizer, "out": out, **options})
-        store, used_tokenizer = prepare_as_told(config, given)
-    log_rows(ledger.store_rows(store.ledger, str(store.folder)) + ledger.token_rows(store.manifest, used_tokenizer))
+        spec = find_data_spec(config.task)
+        check_data_flags(config, spec)
+        store, used_tokenizer = prepare_as_told(config, spec, given)
+    log_rows(ledger.store_rows(store.ledger, str(store.folder)) + spec.describe_framing(store.manifest, used_tokenizer))
     for sentence in dropped_records(store.ledger, str(store.folder)).values():
         warn(sentence)
     return store
 
 
-@dataclass(frozen=True)
-class Trained:
-    model: str | None  # Its folder. None if a signal or the time limit stopped the run, which the same call resumes.
-    evaluations: list[dict[str, Any]]  # As in run.json.
+def train(config: PathLike | None = None, /, *data: object, **options: Any) -> "Trained":
+    """Run `padless train`, as `Trainer(...).fit()` does.
 
-
-def train(config: PathLike | None = None, /, **options: Any) -> Trained:
-    """Run `padless train`. What the command prints goes to the logger `padless`, with any loss of data as a warning.
-
-    `config` is a run's YAML. `options` are the command's flags, such as `step_tokens=8192`, with `sources` as a list of
-    dicts. Bad input raises `padless.UserError`. SIGINT, SIGTERM and SIGUSR1 save a checkpoint, and then have their
-    usual effect: Ctrl-C raises `KeyboardInterrupt`.
+    It takes what `Trainer` takes: `train(model, data, out="run")`, or the same by keywords. A single positional
+    argument is a run's YAML, whose values the keywords override.
     """
-    from padless import api
-    from padless.config.commands import TrainConfig
-    from padless.config.parsing import from_keywords
-    from padless.files.folders import open_folder
-    from padless.files.paths import cache_folder
-    from padless.reports.run_files import MODEL, SUMMARY
-    from padless.training.narration import memory_advice, train_logging
+    from padless.training.job import job_from_python
+    from padless.training.trainer import Trainer
 
-    with _refusing_as_the_command():
-        parsed = from_keywords(TrainConfig, options, Path(config) if config else None)
-    folder = open_folder(parsed.out, cache_folder(parsed.machine.cache_dir))
-    run = stopped = None
-    try:
-        with _refusing_as_the_command(), memory_advice(parsed):
-            run = api.train(parsed)
-            if run:
-                _, stopped = train_logging(run)
-    finally:
-        if run and run.watch.signal:
-            signal.raise_signal(run.watch.signal)
-    model = None if stopped else f"{folder}/{MODEL}"
-    if model:
-        inform(f"The model is in {model}" if run else f"This run has already finished. Its model is in {model}")
-    return Trained(model, json.loads(folder.read(SUMMARY) or "")["evaluations"])
+    if data:
+        return Trainer(config, *data, **options).fit()
+    if config is not None and not isinstance(config, str | os.PathLike):
+        return Trainer(config, **options).fit()
+    callbacks = options.pop("callbacks", ())
+    with as_user_errors():
+        job = job_from_python(options, Path(config) if config else None)
+    return Trainer.of_job(job, callbacks).fit()

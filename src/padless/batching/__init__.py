@@ -1,1 +1,1 @@
-"""Planned sequences to tensors."""
+"""A planned step as each rank's micro-batches of tensors. torch begins here."""

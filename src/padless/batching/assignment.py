@@ -40,7 +40,7 @@ def assign_to_ranks(sequences: Sequences, layout: BatchLayout, ranks: int) -> li
     return [sequences[np.array(sorted(share), np.intp)] for share in shares]
 
 
-def passes(sequences: Sequences, layout: BatchLayout, ranks: int) -> list[list[Sequences]]:
+def assign_micro_batches(sequences: Sequences, layout: BatchLayout, ranks: int) -> list[list[Sequences]]:
     """Each rank's micro-batches. Those of fixed rows all cost the same, so they are dealt in turn."""
     if layout.rows is None:
         return [micro_batches(share, layout) for share in assign_to_ranks(sequences, layout, ranks)]
@@ -64,13 +64,15 @@ def micro_batches(sequences: Sequences, layout: BatchLayout) -> list[Sequences]:
         sequences = sequences[np.argsort(-sequences.sizes, kind="stable")]
     ends = sequences.sizes.cumsum()
     above = int((sequences.sizes > layout.barrier).sum()) if layout.barrier else 0
-    batches, start = [], 0
+    rows_each = 1 if sequences.group_sizes is None else int(sequences.group_sizes.max(initial=1))
+    batches = []
+    start = 0
     while start < len(sequences):
         longest = int(sequences.sizes[start])
         if layout.one_by_one:
             stop = start + 1
         elif layout.padded:
-            stop = start + layout.micro_tokens // longest
+            stop = start + layout.micro_tokens // (longest * rows_each)
         else:
             stop = int(np.searchsorted(ends, ends[start] - longest + layout.micro_tokens, "right"))
         stop = max(start + 1, min(stop, above) if start < above else stop)

@@ -1,7 +1,7 @@
-"""Steps planned and read by a thread, ahead of the device."""
+"""Steps that a thread plans, reads and copies to the device, ahead of the thread that trains."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice
@@ -12,37 +12,36 @@ import torch
 from padless.batching.micro_batch import MicroBatch
 from padless.batching.step import Step
 
-AHEAD = 8  # Steps and micro-batches.
-
+_DEPTH = 8  # Steps and micro-batches.
 Item = TypeVar("Item")
+StepBatches = tuple[Step, Iterator[MicroBatch]]  # All of the micro-batches must be taken before the next step.
 
 
-class Prefetcher:
-    """Yields each step with its micro-batches, all of which must be taken before the next step."""
+def prefetch_steps(steps: Iterable[Step]) -> Generator[StepBatches]:
+    """Yield each step with its micro-batches."""
+    items = prefetch(_steps_and_batches(steps), _DEPTH)
+    for step in items:
+        counts = step.counts  # The ranks may have to agree on these, which the other thread cannot do.
+        yield step, _with_counts(islice(items, len(step)), counts)
 
-    def __init__(self, steps: Iterable[Step], before_pass: Callable[[], None] = lambda: None) -> None:
-        self._steps, self._before_pass = steps, before_pass
 
-    def __iter__(self) -> Iterator[tuple[Step, Iterator[MicroBatch]]]:
-        for step in (items := self._ahead(self._items(), AHEAD)):
-            yield step, self._watched(islice(items, len(step)), step.counts)
+def prefetch(items: Iterator[Item], depth: int) -> Iterator[Item]:
+    """Yield the same items, of which a thread makes up to `depth` ahead."""
+    with ThreadPoolExecutor(1, "padless-prefetch") as thread:
+        queue = deque(thread.submit(next, items, None) for _ in range(depth))
+        while (item := queue.popleft().result()) is not None:
+            queue.append(thread.submit(next, items, None))
+            yield item
 
-    def _items(self) -> Iterator[Any]:
-        for step in self._steps:
-            if step.device.type == "cuda" and step.device.index is not None:
-                torch.cuda.set_device(step.device)  # A new thread would pin its memory through the first GPU.
-            step.prepare()
-            yield step
-            yield from step.batches({})  # The ranks may have to agree on the counts, which this thread cannot do.
 
-    def _watched(self, batches: Iterable[MicroBatch], counts: Mapping[str, int]) -> Iterator[MicroBatch]:
-        for batch in batches:
-            self._before_pass()
-            yield replace(batch, counts=counts)
+def _steps_and_batches(steps: Iterable[Step]) -> Iterator[Any]:
+    for step in steps:
+        if step.device.type == "cuda" and step.device.index is not None:
+            torch.cuda.set_device(step.device)  # A new thread would pin its memory through the first GPU.
+        yield step
+        yield from step.micro_batches({})
 
-    def _ahead(self, items: Iterator[Item], depth: int) -> Iterator[Item]:
-        with ThreadPoolExecutor(1, "padless-feed") as thread:
-            queue = deque(thread.submit(next, items, None) for _ in range(depth))
-            while (item := queue.popleft().result()) is not None:
-                queue.append(thread.submit(next, items, None))
-                yield item
+
+def _with_counts(batches: Iterable[MicroBatch], counts: dict[str, int]) -> Iterator[MicroBatch]:
+    for batch in batches:
+        yield replace(batch, counts=counts)

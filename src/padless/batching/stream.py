@@ -1,43 +1,35 @@
 """Steps straight from raw files, with no store."""
 
 import copy
-import os
+import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import get_worker_info
 
 from padless.batching.assignment import BatchLayout
 from padless.batching.listings import as_begun, fingerprint
-from padless.batching.micro_batch import MicroBatch, collate
-from padless.batching.prefetcher import Prefetcher
 from padless.batching.states import check_encoding, check_format, check_identity, check_keys, encoded_counts
-from padless.batching.step import FILLER, added, means
-from padless.batching.worker_batches import WorkerBatch, shares
+from padless.batching.step import AllGather, Step, added, filler_origin
+from padless.batching.worker_batches import WorkerBatch, worker_batches
 from padless.config import defaults
-from padless.config.commands import PrepareConfig
-from padless.config.options import DataOptions, MaskingOptions, PlanOptions
-from padless.config.parsing import from_keywords
-from padless.config.tree import leaves
+from padless.config.options import DataOptions
 from padless.data.encoding.tokenizer import Tokenizer
 from padless.data.preparing.batches import BatchEncoder
 from padless.data.preparing.chunks import Chunk, Records, Spot, chunks, deal_files
 from padless.data.preparing.groups import digest
-from padless.data.preparing.prepare import ENCODING_RULES, demonstrated_within, raw_inputs, settings_of, tokenizer_for
+from padless.data.preparing.prepare import ENCODING_RULES, demonstrated_within, raw_inputs, settings_of
 from padless.errors import UserError, inform
-from padless.files.folders import fetched
-from padless.files.inputs import TRAINING, Input, Use, from_python
-from padless.files.paths import cache_folder
-from padless.integrations.loader import PathLike, place_among_ranks
+from padless.files.inputs import TRAINING, Input, Use
 from padless.planning.account import Account, counted
+from padless.planning.data_spec import DataSpec
 from padless.planning.draws import Purpose, order
 from padless.planning.notes import Notes
-from padless.planning.splitter import Causal, objective_for
+from padless.planning.splitter import SplitSettings
 
 STATE_FORMAT = 2
 BUFFER_MB = 8.0
@@ -46,108 +38,99 @@ DROPS_LISTED = 100
 
 
 @dataclass(frozen=True)
-class StreamStep:
-    """`tokens` and `targets` are the whole step's. Iterating gives this rank's micro-batches."""
+class StreamSettings:
+    """What decides a stream's steps, beside its data and its tokenizer."""
 
-    batches: Sequence[MicroBatch]
+    max_length: int | None = None
+    positions: int | None = None  # The model's. Without `max_length`, a chat is whole unless it is longer than this.
+    step_tokens: int = defaults.CHAT_STEP_TOKENS
+    seed: int = 0
+    shuffle: bool = True
+    buffer_mb: float = BUFFER_MB
+    rank: int = 0
+    world_size: int = 1
+
+
+@dataclass(frozen=True)
+class _Report:
+    """What a rank tells the others of its part of a step."""
+
+    rank: int
+    batch: WorkerBatch  # Without its tokens.
+    micro_batches: int
     tokens: int
     counts: dict[str, int]
-    device: torch.device
-    state: dict[str, Any]
 
-    @property
-    def targets(self) -> int:
-        return self.counts["loss"]
-
-    def __len__(self) -> int:
-        return len(self.batches)
-
-    def __iter__(self) -> Iterator[MicroBatch]:
-        return (replace(batch, counts=self.counts).to(self.device) for batch in self.batches)
-
-    def figures(self, sums: Mapping[str, list[float]]) -> dict[str, Any]:
-        return means(sums, self.counts)
+    @staticmethod
+    def of(rank: int, batch: WorkerBatch, micro_batches: int) -> "_Report":
+        tokens = sum(int(sequences.sizes.sum()) for sequences in batch.sequences)
+        counts = added(host.counts() for host in batch.tokens)
+        return _Report(rank, replace(batch, sequences=[], tokens=[], places=[]), micro_batches, tokens, counts)
 
 
-class Stream(IterableDataset[Any]):
-    """Each iteration yields what is left of the current pass over the data, as steps like a `Loader`'s.
-
-    `data` is paths, or a function from (reader, readers) to that reader's records. `options` are the flags of `padless
-    prepare`, and those of masking. Without `max_length`, a chat is whole unless it is longer than `positions`, the
-    model's. To read in the workers of a `DataLoader`, iterate over
-    `stream.steps(DataLoader(stream, batch_size=None, num_workers=4))`.
-    """
+class StreamReader:
+    """Reads, encodes and cuts the data into steps, and keeps its place. Set `layout` and `device` before any step."""
 
     def __init__(
         self,
-        data: PathLike | Sequence[PathLike] | Records,
-        *,
-        tokenizer: PathLike | Tokenizer,
-        max_length: int | None = None,
-        step_tokens: int = defaults.CHAT_STEP_TOKENS,
-        micro_tokens: int | None = None,
-        seed: int = 0,
-        rank: int | None = None,
-        world_size: int | None = None,
-        shuffle: bool = True,
-        buffer_mb: float = BUFFER_MB,
-        device: torch.device | str = "cpu",
-        positions: int | None = None,
+        spec: DataSpec,
+        tokenizer: Tokenizer,
+        options: DataOptions,
+        settings: StreamSettings,
         use: Use = TRAINING,
-        **options: Any,
+        records: Records | None = None,
     ) -> None:
-        paths, given = (["-"], []) if callable(data) else from_python(data)
-        if given:
-            raise UserError("A stream's records come from files, or from a function of (reader, readers). Give one.")
-        masks = {leaf.keyword: options.pop(leaf.keyword, None) for leaf in leaves(MaskingOptions)}
-        masking = from_keywords(MaskingOptions, masks)
-        config = from_keywords(PrepareConfig, {"data": paths, "tokenizer": "-", "out": "-", "workers": 1, **options})
-        self._options, trusted = config.data, config.trust_remote_code
-        if not isinstance(tokenizer, Tokenizer):
-            name = fetched(os.fspath(tokenizer), cache_folder(config.cache_dir))
-            tokenizer = tokenizer_for(name, config.data, config.task, trust_remote_code=trusted)
-        _check_streamable(config.data)
+        """The data is the files that `options` name, or else what the function `records` gives each reader."""
+        _check_streamable(options)
         tokenizer.check_template()
-        self.rank, self.world_size = place_among_ranks(rank, world_size)
-        self._has_limit = max_length is not None
-        max_length = defaults.max_length(max_length, positions, tokenizer.task)
-        PlanOptions(max_length=max_length, step_tokens=step_tokens, buffer_mb=buffer_mb)  # Checks their ranges.
-        if min(seed, micro_tokens or 0) < 0:
-            raise UserError(f"seed is {seed} and micro_tokens {micro_tokens}. Give no negative number.")
-        self.layout, self.device = BatchLayout(micro_tokens or max_length, in_order=not shuffle), torch.device(device)
+        max_length = defaults.max_length(settings.max_length, settings.positions, spec.max_length)
+        self.rank = settings.rank
+        self.world_size = settings.world_size
+        self.layout = BatchLayout(max_length, in_order=not settings.shuffle)
+        self.device = torch.device("cpu")
+        self._options = options
         self._use = use
-        self._source: Records | list[Input] = data if callable(data) else raw_inputs(config.data, use)
-        rules, self._seed = tokenizer.rules(config.data.document_end), seed if shuffle else None
-        self._objective = objective_for(tokenizer.task, max_length, rules.start, rules.end, rules.masks, masking, seed)
-        self._encoder_for = partial(BatchEncoder, rules, vocabulary=tokenizer.size)
-        self._tokens, self._buffer_bytes = -(-step_tokens // self.world_size), max(1, int(buffer_mb * 2**20))
+        self._has_limit = settings.max_length is not None
+        self._seed = settings.seed if settings.shuffle else None
+        self._tokens = math.ceil(settings.step_tokens / self.world_size)
+        self._buffer_bytes = max(1, int(settings.buffer_mb * 2**20))
+        self._source: Records | list[Input] = records or raw_inputs(options, use)
         files = [] if callable(self._source) else self._source
-        if unstamped := next((file for file in files if file.stamp is None), None):
-            raise UserError(f"{unstamped.name}: cannot be read twice, as readers and resuming need. Save it as a file.")
+        for file in files:
+            if file.stamp is None:
+                raise UserError(f"{file.name}: cannot be read twice, as readers and resuming need. Save it as a file.")
+
+        rules = spec.rules(tokenizer, options.document_end)
+        self._encoder_for = partial(BatchEncoder, spec, rules, vocabulary=tokenizer.size)
+        self.splitter = spec.splitter(
+            SplitSettings(max_length, rules.start, rules.end, rules.split_settings(), settings.seed)
+        )
+        encoding = [spec.digests(tokenizer, options.document_end), settings_of(options)]
+        if spec.identity():
+            encoding.append(spec.identity())
         self.identity: dict[str, Any] = {
             "data": fingerprint(files),
-            "encoding": digest([tokenizer.digests(config.data.document_end), settings_of(config.data)]),
-            **{"max_length": max_length, "step_tokens": step_tokens, "buffer_mb": buffer_mb},
-            **{"seed": self._seed, "world_size": self.world_size},
-            **({"masking": [*asdict(masking).values(), seed]} if rules.masks else {}),
+            "encoding": digest(encoding),
+            "max_length": max_length,
+            "step_tokens": settings.step_tokens,
+            "buffer_mb": settings.buffer_mb,
+            "seed": self._seed,
+            "world_size": self.world_size,
+            **self.splitter.state_identity(),
         }
-        is_unlimited = isinstance(self._objective, Causal) and not self._has_limit
-        self._limit_chats((positions or NO_LIMIT) if is_unlimited else max_length)
+        if spec.streams_whole_chats and not self._has_limit:
+            self._limit_chats(settings.positions or NO_LIMIT)
+        else:
+            self._limit_chats(max_length)
         self._state: dict[str, Any] = {"epoch": 0, "workers": None, "readers": {}, "counts": {}, "dropped": []}
         self._notes = Notes()
 
     def _limit_chats(self, length: int) -> None:
         self.identity["max_chat_length"] = length
         self._encode = self._encoder_for(demonstrated_within(self._options, length))
-        if isinstance(self._objective, Causal):
-            self._objective = replace(self._objective, max_chat_length=length)
+        self.splitter = replace(self.splitter, settings=replace(self.splitter.settings, max_chat_length=length))
 
-    def __iter__(self) -> Iterator[Any]:
-        if worker := get_worker_info():
-            return self.shares(worker.id, worker.num_workers)
-        return self.steps(self.shares())
-
-    def shares(self, worker: int = 0, workers: int = 1) -> Iterator[WorkerBatch]:
+    def worker_batches(self, worker: int = 0, workers: int = 1) -> Iterator[WorkerBatch]:
         """One reader's part of each step, up to the end of the pass."""
         if self._state["readers"] and self._state["workers"] != workers:
             raise UserError(
@@ -158,19 +141,19 @@ class Stream(IterableDataset[Any]):
         worker = (worker + ours.get("turn", 0)) % workers
         reader = self.rank * workers + worker
         file, record, taken, ahead = ours.get(str(worker), (0, 0, 0, 0))
-        for share in shares(
+        batches = worker_batches(
             self._chunks(reader, self.world_size * workers, epoch, (file, record)),
             taken,
             ahead,
             worker=worker,
             tokens=self._tokens,
-            objective=self._objective,
-            layout=self.layout,
+            splitter=self.splitter,
             counters=(self._seed or 0, epoch, reader),
             shuffle=self._seed is not None,
-        ):
-            share.workers = workers
-            yield share
+        )
+        for batch in batches:
+            batch.workers = workers
+            yield batch
 
     def _chunks(self, reader: int, readers: int, epoch: int, start: Spot = (0, 0)) -> Iterator[Chunk]:
         """One reader's part of a pass, encoded."""
@@ -185,37 +168,34 @@ class Stream(IterableDataset[Any]):
         options = replace(self._options, workers=1) if get_worker_info() else self._options
         return chunks(files, stripe, start, self._encode, options, self._buffer_bytes)
 
-    def steps(self, ours: Iterable[Any], gather: Callable[[Any], list[Any]] | None = None) -> Iterator[StreamStep]:
-        """Agree each step's counts and passes among the ranks. One that has run out gets fillers until all have."""
-        if getattr(ours, "persistent_workers", False):
-            raise UserError("Persistent workers would read the first pass again. Leave out persistent_workers.")
-        if not gather and self.world_size != (dist.get_world_size() if dist.is_initialized() else 1):
-            raise UserError(f"The {self.world_size} ranks must agree each step. Call init_process_group on all first.")
-        remaining = self.shares() if getattr(ours, "num_workers", None) == 0 else iter(ours)
+    def steps_of(self, batches: Iterator[WorkerBatch], all_gather: AllGather) -> Iterator[Step]:
+        """Yield the rest of the pass. The ranks agree on each step, and one that has run out gets fillers."""
         while True:
-            share = next(remaining, None)
-            told = (gather or _gather)(share and (self.rank, len(share.batches), replace(share, batches=[])))
-            told = [item for item in told if item]
-            for rank, _, theirs in told:
-                self._note(rank, theirs)
+            batch = next(batches, None)
+            host_batches = batch.host_batches(self.layout) if batch else []
+            ours = _Report.of(self.rank, batch, len(host_batches)) if batch else None
+            reports = [report for report in all_gather(ours) if report]
+            for report in reports:
+                self._note(report.rank, report.batch)
             if self.rank == 0 and self._state["epoch"] == 0:
-                self._notes.tell(self.ledger, is_whole=not told)
-            if not told:
+                self._notes.tell(self.ledger, is_whole=not reports)
+            if not reports:
                 self._state |= {"epoch": self._state["epoch"] + 1, "readers": {}}
                 return
-            if passes := max(count for _, count, _ in told):
-                batches = share.batches if share else []
-                batches += [collate(FILLER, {}, self.layout, torch.device("cpu"))] * (passes - len(batches))
-                tokens, counts = sum(theirs.tokens for *_, theirs in told), added(theirs.terms for *_, theirs in told)
-                yield StreamStep(batches, tokens, counts, self.device, self.state_dict())
+            length = max(report.micro_batches for report in reports)
+            if length:
+                host_batches += [(self.splitter.filler(), filler_origin())] * (length - len(host_batches))
+                tokens = sum(report.tokens for report in reports)
+                count = partial(added, [report.counts for report in reports])
+                yield Step(host_batches, tokens, count, self.layout, self.device, stream_state=self.state_dict())
 
-    def _note(self, rank: int, share: WorkerBatch) -> None:
+    def _note(self, rank: int, batch: WorkerBatch) -> None:
         state = self._state
-        state["workers"], turn = share.workers, (share.worker + 1) % share.workers
-        state["readers"].setdefault(str(rank), {}).update({str(share.worker): share.position, "turn": turn})
+        state["workers"], turn = batch.workers, (batch.worker + 1) % batch.workers
+        state["readers"].setdefault(str(rank), {}).update({str(batch.worker): batch.position, "turn": turn})
         if not state["epoch"]:
-            state["counts"] = dict(Counter(state["counts"]) + share.counts)
-            state["dropped"] = (state["dropped"] + share.dropped)[:DROPS_LISTED]
+            state["counts"] = dict(Counter(state["counts"]) + batch.counts)
+            state["dropped"] = (state["dropped"] + batch.dropped)[:DROPS_LISTED]
 
     @property
     def ledger(self) -> Account:
@@ -231,11 +211,11 @@ class Stream(IterableDataset[Any]):
         """Plain JSON, the same on every rank. A step once yielded counts as done."""
         return {"format": STATE_FORMAT, "rules": ENCODING_RULES, **self.identity, **copy.deepcopy(self._state)}
 
-    def load_state_dict(self, state: Mapping[str, Any], gather: Callable[[Any], list[Any]] | None = None) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], gather: AllGather | None = None) -> None:
         """On as many ranks and workers as it was saved with. Each reads again from where its buffer began.
 
         If it was saved under other encoding rules, what it has read is encoded once more, and must count the same.
-        With `gather`, which takes this rank's value and returns every rank's, the ranks share that work.
+        With `gather`, which takes this rank's value and returns every rank's, the ranks batch that work.
         """
         check_format(state, STATE_FORMAT)
         if state["format"] == 1:
@@ -273,34 +253,9 @@ class Stream(IterableDataset[Any]):
         """The ledger of the data's beginning and the tokens on which its examples end, the same on every rank."""
         assert not callable(self._source)
         read = chunks(self._source, (0, 1), (0, 0), self._encode, replace(self._options, workers=1), size)
-        settings: dict[str, Any] = {"objective": self._objective, "layout": self.layout, "shuffle": False}
-        counts = next(shares(read, 0, 0, worker=0, tokens=1, counters=(), **settings), WorkerBatch(0)).counts
+        batches = worker_batches(read, 0, 0, worker=0, tokens=1, splitter=self.splitter, counters=(), shuffle=False)
+        counts = next(batches, WorkerBatch(0)).counts
         return counted(counts), sorted(int(name[6:]) for name in counts if name.startswith("stops/"))
-
-
-class StreamFeed(Prefetcher):
-    """Pass after pass, for so many steps. A thread reads ahead, and the thread that trains agrees with the others."""
-
-    def __init__(
-        self, stream: Stream, steps: int, gather: Callable[[Any], list[Any]], watch: Callable[[], None]
-    ) -> None:
-        super().__init__((), watch)
-        self._stream, self._left, self._gather = stream, steps, gather
-
-    def __iter__(self) -> Iterator[Any]:
-        while self._left:
-            for step in self._stream.steps(self._ahead(self._stream.shares(), 2), self._gather):
-                self._left -= 1
-                yield step, self._watched(step, step.counts)
-                if not self._left:
-                    return
-
-
-def _gather(ours: Any) -> list[Any]:
-    if not dist.is_initialized():
-        return [ours]
-    dist.all_gather_object(everyone := [None] * dist.get_world_size(), ours)
-    return everyone
 
 
 def _check_streamable(options: DataOptions) -> None:

@@ -1,4 +1,4 @@
-"""A stream's chunks to one reader's share of each step. Each chunk's sequences are shuffled among themselves."""
+"""A stream's chunks, cut into one reader's part of each step. A chunk's sequences are shuffled among themselves."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from padless.batching.assignment import BatchLayout, micro_batches
-from padless.batching.micro_batch import MicroBatch, collate
+from padless.batching.collate import Origin
+from padless.batching.step import origin_of
 from padless.data.encoding.example import Kind
 from padless.data.preparing.chunks import Chunk
 from padless.data.store.shards import Shard, joined_rows
@@ -17,125 +17,135 @@ from padless.data.store.store import index_of
 from padless.errors import UserError
 from padless.planning.draws import Purpose, draw, order
 from padless.planning.host_batch import HostBatch
-from padless.planning.sequences import Sequences
+from padless.planning.sequences import Sequences, places_in_runs
 from padless.planning.splitter import Splitter
 from padless.planning.tally_format import tally_to_json
 
-
-@dataclass
-class WorkerBatch:
-    worker: int
-    workers: int = 1
-    position: list[int] = field(default_factory=list)  # After it: its last chunk's start, `taken` and `ahead`.
-    batches: list[MicroBatch] = field(default_factory=list)
-    tokens: int = 0
-    amount: int = 0  # Of those, the ones that count towards a step's size.
-    terms: dict[str, int] = field(default_factory=dict)  # What each loss sums over.
-    counts: Counter[str] = field(default_factory=Counter)  # Of the chunks that it is the first to draw on.
-    dropped: list[dict[str, Any]] = field(default_factory=list)
-
-    def __iter__(self) -> Iterator[MicroBatch]:
-        raise UserError("This is one worker's part of a step. Iterate over stream.steps(DataLoader(stream, ...)).")
+_COUNTED_KINDS = {"stored/chats": Kind.CHAT, "stored/pairs": Kind.PAIR, "stored/groups": Kind.GROUP}
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _StoredChunk:
+    """A chunk's examples, readable as a store's are."""
+
     shard: Shard
-    names: dict[int, str]
+    file_names: dict[int, str]
 
     def locate(self, example: int) -> tuple[Shard, int]:
         return self.shard, example
 
     def place(self, example: int) -> str:
-        return f"{self.names[int(self.shard.column('file', example))]}:{self.shard.column('line', example)}"
+        file = int(self.shard.column("file", example))
+        return f"{self.file_names[file]}:{self.shard.column('line', example)}"
 
 
 @dataclass
-class _Taken:
-    """Sequences that have been read out of their chunks, each now an example of its own."""
+class WorkerBatch:
+    """One reader's part of a step. Its tokens are read already, since the chunks that held them are let go."""
 
-    tokens: list[HostBatch] = field(default_factory=list)
-    places: list[str] = field(default_factory=list)
-    offsets: list[int] = field(default_factory=list)
+    worker: int
+    workers: int = 1
+    position: list[int] = field(default_factory=list)  # After it: its last chunk's start, `taken` and `ahead`.
+    amount: int = 0  # What it adds to the size of a step.
+    counts: Counter[str] = field(default_factory=Counter)  # For the ledger: of the chunks that it is the first to use.
+    dropped: list[dict[str, Any]] = field(default_factory=list)
+    sequences: list[Sequences] = field(default_factory=list)  # From each of its chunks,
+    tokens: list[HostBatch] = field(default_factory=list)  # with their tokens,
+    places: list[str] = field(default_factory=list)  # and the file and line of each.
 
-    def add(self, store: _Stored, objective: Splitter, sequences: Sequences) -> None:
-        self.tokens.append(objective.read(store, sequences))
-        self.places += map(store.place, sequences.examples.tolist())
-        self.offsets += sequences.starts.tolist()
+    def __iter__(self) -> Iterator[None]:
+        raise UserError("This is one worker's part of a step. Iterate over stream.steps(DataLoader(stream, ...)).")
 
-    def fill(self, share: WorkerBatch, layout: BatchLayout) -> WorkerBatch:
-        if self.tokens:
-            tokens = HostBatch.join(self.tokens)
-            sizes = tokens.lengths + (tokens.source.lengths if tokens.source else 0)
-            share.terms, share.tokens = tokens.counts(), int(sizes.sum())
-            for ours in micro_batches(
-                Sequences(np.arange(len(sizes)), np.array(self.offsets), sizes, sizes < 0, sizes), layout
-            ):
-                origin: dict[str, Any] = {
-                    "example_ids": torch.tensor(ours.examples),
-                    "offsets": torch.tensor(ours.starts),
-                }
-                batch = collate(tokens[ours.examples], {}, layout, torch.device("cpu"), None, **origin)
-                share.batches.append(replace(batch, place=self.places.__getitem__))
-        return share
+    def add(self, chunk: _StoredChunk, splitter: Splitter, sequences: Sequences) -> None:
+        self.sequences.append(sequences)
+        self.tokens.append(splitter.read(chunk, sequences))
+        self.places += map(chunk.place, sequences.examples.tolist())
+
+    def host_batches(self, layout: BatchLayout) -> list[tuple[HostBatch, Origin]]:
+        """Return its micro-batches. Each sequence, or group of them, counts as an example of its own."""
+        if not self.sequences:
+            return []
+        tokens = HostBatch.join(self.tokens)
+        sequences = Sequences.join(self.sequences)
+        sequences = replace(sequences, examples=np.arange(len(sequences)))
+        group_sizes = np.bincount(sequences.for_each_sequence(sequences.examples))
+        firsts = group_sizes.cumsum() - group_sizes
+        batches = []
+        for part in micro_batches(sequences, layout):
+            sizes = group_sizes[part.examples]
+            which = firsts[part.examples].repeat(sizes) + places_in_runs(sizes)
+            batches.append((tokens[which], origin_of(part, self.places.__getitem__)))
+        return batches
 
 
-def shares(
+def worker_batches(
     chunks: Iterable[Chunk],
     taken: int,
     ahead: int,
     *,
     worker: int,
     tokens: int,
-    objective: Splitter,
-    layout: BatchLayout,
+    splitter: Splitter,
     counters: tuple[int, ...],
     shuffle: bool,
 ) -> Iterator[WorkerBatch]:
-    """Of so many `tokens` on average: what one takes `ahead`, to end on a whole sequence, comes off the next.
+    """Yield batches of so many `tokens` on average. What one takes `ahead`, to end on a whole sequence, the next lacks.
 
-    It passes over `taken` sequences of the first chunk. `counters` seed the shuffle, the masks and the pairs.
+    It passes over `taken` sequences of the first chunk. `counters` seed the shuffle and the splitter's draws.
     """
-    share, held = WorkerBatch(worker), _Taken()
+    batch = WorkerBatch(worker)
     for chunk in chunks:
-        while ahead >= tokens:  # Only when resumed among the empty shares that follow a long sequence.
+        while ahead >= tokens:  # Only when resumed among the empty batches that follow a long sequence.
             ahead -= tokens
             yield WorkerBatch(worker, position=[*chunk.start, taken, ahead])
-        sequences, counts = Sequences.none(), Counter({f"{part}/{name}": n for (part, name), n in chunk.counts.items()})
+        counts = Counter({f"{part}/{name}": number for (part, name), number in chunk.counts.items()})
+        sequences = Sequences.none()
         if chunk.rows:
-            store = _Stored(Shard(joined_rows(chunk.rows)), chunk.names)
-            index = index_of([(store.shard, slice(None))], 0)
-            # Every chunk numbers its examples from 0, so each draws as an epoch of its own.
-            epoch = int(draw(Purpose.MASK, *counters, *chunk.start)[0]) >> 1
-            made = objective.make(index, chosen := np.ones(len(index.lengths), bool), epoch)
-            counts.update({f"lengths/{limit}": number for limit, number in made.length_counts(index, chosen).items()})
-            keys = (made.sequences.examples, made.sequences.starts)
-            sequences = made.sequences[
-                order(Purpose.PIECE_ORDER, *counters, *chunk.start, *keys) if shuffle else np.lexsort(keys[::-1])
-            ]
-            counts.update({f"tally/{name}": number for name, number in tally_to_json(made.tally).items()})
-            kinds = {"stored/chats": Kind.CHAT, "stored/pairs": Kind.PAIR}
-            counts.update({name: int((store.shard.column("kind") == kind).sum()) for name, kind in kinds.items()})
-            counts.update({f"stored/{name}": int(store.shard.column(name).sum()) for name in ("targets", "unknown")})
-            counts["stored/breaks"] = len(index.breaks)
-        ends = (amounts := sequences.amounts(objective.unit)).cumsum()
+            stored = _StoredChunk(Shard(joined_rows(chunk.rows)), chunk.names)
+            sequences = _split(stored.shard, splitter, (*counters, *chunk.start), counts, shuffle=shuffle)
+        amounts = sequences.amounts(splitter.step_unit)
+        ends = amounts.cumsum()
         while taken < max(1, len(sequences)):  # A chunk without sequences is taken once too, for its counts.
             if not taken:
-                share.counts.update(counts)
-                share.dropped += chunk.dropped
+                batch.counts.update(counts)
+                batch.dropped += chunk.dropped
             stop = 1
             if len(sequences):
-                # Through the sequence that fills the share.
+                # Through the sequence that fills the batch.
                 before = int(ends[taken] - amounts[taken])
-                stop = min(len(sequences), int(np.searchsorted(ends, before + tokens - ahead - share.amount)) + 1)
-                held.add(store, objective, sequences[taken:stop])
-                share.amount += int(ends[stop - 1]) - before
-            share.position, taken = [*chunk.start, stop, 0], stop
-            while share.amount + ahead >= tokens:
-                ahead += share.amount - tokens
-                share.position = [*chunk.start, stop, ahead]
-                yield held.fill(share, layout)
-                share, held = WorkerBatch(worker), _Taken()
+                filling = int(np.searchsorted(ends, before + tokens - ahead - batch.amount))
+                stop = min(len(sequences), filling + 1)
+                batch.add(stored, splitter, sequences[taken:stop])
+                batch.amount += int(ends[stop - 1]) - before
+            batch.position = [*chunk.start, stop, 0]
+            taken = stop
+            while batch.amount + ahead >= tokens:
+                ahead += batch.amount - tokens
+                batch.position = [*chunk.start, stop, ahead]
+                yield batch
+                batch = WorkerBatch(worker)
         taken = 0
-    if share.amount or +share.counts:
-        yield held.fill(share, layout)
+    if batch.amount or any(batch.counts.values()):
+        yield batch
+
+
+def _split(
+    shard: Shard, splitter: Splitter, counters: tuple[int, ...], counts: Counter[str], *, shuffle: bool
+) -> Sequences:
+    """Return a chunk's sequences in the order of training, and add what the ledger needs to `counts`."""
+    index = index_of([(shard, slice(None))], 0)
+    chosen = np.ones(len(index.lengths), bool)
+    # Every chunk numbers its examples from 0, so each draws as an epoch of its own.
+    epoch = int(draw(Purpose.MASK, *counters)[0]) >> 1
+    result = splitter.split(index, chosen, epoch)
+
+    counts.update({f"lengths/{limit}": number for limit, number in result.length_counts(index, chosen).items()})
+    counts.update({f"tally/{name}": number for name, number in tally_to_json(result.tally).items()})
+    counts.update({name: int((shard.column("kind") == kind).sum()) for name, kind in _COUNTED_KINDS.items()})
+    counts.update({f"stored/{name}": int(shard.column(name).sum()) for name in ("targets", "unknown")})
+    counts["stored/breaks"] = len(index.breaks)
+
+    sequences = result.sequences
+    if shuffle:
+        return sequences[order(Purpose.PIECE_ORDER, *counters, sequences.examples, sequences.starts)]
+    return sequences[np.lexsort([sequences.starts, sequences.examples])]

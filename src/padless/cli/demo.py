@@ -9,8 +9,8 @@ from pathlib import Path
 import tokenizers
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
-from padless import api
-from padless.cli.models import run_train
+from padless.cli.generate import generator
+from padless.cli.train import run_train
 from padless.config import commands, options
 from padless.data.encoding import bare
 from padless.errors import UserError
@@ -32,7 +32,7 @@ def run_demo(config: commands.DemoConfig) -> None:
         print(f"Training a tokenizer and a tiny Llama on {len(texts):,} docstrings of Python's standard library.")
         _write_start(start, texts)
         data.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts), encoding="utf-8")
-        before, after = run_train(
+        result = run_train(
             commands.TrainConfig(
                 model=options.ModelOptions(name=str(start), from_scratch=True),
                 data=options.DataOptions(paths=(str(data),)),
@@ -45,8 +45,9 @@ def run_demo(config: commands.DemoConfig) -> None:
             )
         )
         trained = options.ModelOptions(name=str(out / "model"))
-        sample = api.generator(commands.GenerateConfig(model=trained, max_new_tokens=60, temperature=0.6))(PROMPT)
-    print(f"\nHeld-out loss: {before.score.loss:.3f} before, {after.score.loss:.3f} after")
+        sample = generator(commands.GenerateConfig(model=trained, max_new_tokens=60, temperature=0.6))(PROMPT)
+    before, after = result.evaluations
+    print(f"\nHeld-out loss: {before['loss']:.3f} before, {after['loss']:.3f} after")
     print(f"Sample: {PROMPT}{harmless(sample)}")
     if not config.out:
         print("That folder was temporary; `padless demo --out DIR` keeps it.")

@@ -1,15 +1,48 @@
-"""Text from a model, through the stock `generate`."""
+"""`generate`: text from a model, through transformers' own `generate`."""
 
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from padless.config.commands import GenerateConfig
+from padless.config.options import DataOptions
+from padless.data.encoding.encoder import Encoder
 from padless.data.encoding.tokenizer import Tokenizer
 from padless.errors import UserError
-from padless.models.devices import seed_device
+from padless.files.paths import cache_folder
+from padless.models.devices import choose_device, seed_device
+from padless.models.finding import find_source, with_tokenizer
+from padless.models.kinds import DECODER
+from padless.models.layers import positions_of
+from padless.models.weights import load_model
+from padless.reports.terminal import harmless
+from padless.tasks.registry import pretraining_task
 
 USUAL_NEW_TOKENS = 256
+
+
+def run_generate(config: GenerateConfig) -> None:
+    write = generator(config)
+    if config.prompt is not None:
+        print(harmless(write(config.prompt)), flush=True)
+        return
+    if sys.stdin.isatty():
+        print("Type a prompt and press Enter. Ctrl-D ends.", file=sys.stderr)
+    for line in filter(str.strip, sys.stdin):
+        print(harmless(write(line.rstrip("\r\n"))), flush=True)
+
+
+def generator(config: GenerateConfig) -> Callable[[str], str]:
+    """Load the model once, and return a function from a prompt to what the model writes after it."""
+    typed = DataOptions(paths=("-",))
+    source = find_source(config.model, [DECODER], cache_folder(config.cache_dir))
+    source, tokenizer = with_tokenizer(source, pretraining_task(DECODER).data, typed)
+    model = load_model(source, choose_device(config.device)).eval()
+    encoder = Encoder(tokenizer.rules(), typed)
+    chat = bool(tokenizer.hf_tokenizer.chat_template) if config.chat is None else config.chat
+    return lambda prompt: complete(model, tokenizer, encoder.prompt(prompt, chat=chat), config, positions_of(model))
 
 
 def complete(model: Any, tokenizer: Tokenizer, ids: list[int], config: GenerateConfig, positions: int | None) -> str:

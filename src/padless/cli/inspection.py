@@ -1,58 +1,142 @@
-"""`inspect`."""
+"""`inspect`: a run's data and plan, made as `train` makes them."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from padless import api
 from padless.config.commands import InspectConfig
+from padless.data.encoding.tokenizer import Tokenizer
+from padless.data.preparing.held_out import training_use
+from padless.data.preparing.prepare import tokenizer_for
+from padless.data.store.copies import store_folder
+from padless.data.store.manifest import TOKENIZER, read_manifest
+from padless.errors import UserError, warn
+from padless.files.folders import fetched, open_folder
+from padless.files.inputs import Use
+from padless.files.paths import cache_folder
 from padless.files.strict_json import to_json
+from padless.models.layers import positions_of
+from padless.models.weights import empty_model
 from padless.planning.account import Data
+from padless.planning.costs import Costs, costs
+from padless.planning.data_spec import DataSpec
 from padless.reports.examples import as_record, print_examples
 from padless.reports.inspection import cost_rows, length_rows
 from padless.reports.settings import plan_row
 from padless.reports.terminal import console, labelled
-from padless.training.data_sources import held_out_accounts
+from padless.tasks.registry import find_task
+from padless.training.checks import check_training
+from padless.training.data_sources import DataRequest, StoreSource, open_data_source
 from padless.training.narration import data_rows
+from padless.training.resolve import find_model_to_train
+from padless.training.stores import Stores
 
 LONGEST_RUN = 100  # Tokens of an example that are shown at a stretch.
 LONGEST_LISTED = 2**18  # Tokens of an example in --json. `show --json` lists them all.
 
 
+@dataclass(frozen=True)
+class _Inspection:
+    spec: DataSpec
+    tokenizer: Tokenizer
+    data: StoreSource
+    steps: int
+    costs: Costs
+
+    @property
+    def target_share(self) -> float:
+        tallies = [part.data.account.tally for part in self.data.mixture.parts]
+        return sum(tally.targets for tally in tallies) / sum(tally.tokens_planned for tally in tallies)
+
+
 def run_inspect(config: InspectConfig, *, as_json: bool = False) -> None:
-    found = api.inspect(config)
-    data, parts = found.data, found.data.mixture.parts
-    tallies = [part.data.account.tally for part in parts]
-    share = sum(tally.targets for tally in tallies) / sum(tally.tokens_planned for tally in tallies)
-    overlaps = {name: data.also_trained(held) for name, held in data.held_out.items()}
-    assert data.options.max_length
+    inspection = _inspect(config)
     if as_json:
-        plan = {"steps": found.steps, "epoch_steps": data.epoch_steps, "step_tokens": data.step_tokens}
-        plan |= {"max_length": data.options.max_length}
-        examples = [example for part in parts for example in _examples(part.data, config.limit)]
-        others = {"held_out": held_out_accounts(data, overlaps), "costs": asdict(found.costs), "examples": examples}
-        print(to_json({**plan, "target_share": share, **data.account(), **others}))
-        return
-    rows = data_rows(data, found.tokenizer, found.steps, overlaps)
-    for part in parts:
-        rows += [("Source", part.name)] * bool(part.name)
-        rows += length_rows(part.data.account.lengths, of_pairs=bool(part.data.store.ledger.pairs))
-    rows.append(("Targets", f"{share:.1%} of the planned tokens"))
-    rows.append(
-        plan_row(data.options, found.tokenizer.task, config.seed, found.steps, data.step_tokens, data.epoch_steps)
+        print(to_json(_as_json(inspection, config.limit)))
+    else:
+        _print(inspection, config)
+
+
+def _inspect(config: InspectConfig) -> _Inspection:
+    cache = cache_folder(config.machine.cache_dir)
+    if config.plan.stream:
+        warn("--stream is left out: these are the figures of a store, which is made now.")
+        config = replace(config, plan=replace(config.plan, stream=False, buffer_mb=None))
+    first_source = config.sources[0] if config.sources else config.data
+    store = store_folder(first_source.paths[0], cache)
+    if store and "--task" not in config.given:
+        config = replace(config, task=read_manifest(store).task)
+    task = find_task(config.task).configured(config)
+    check_training(config, task, cache)
+    use = training_use(config)
+    positions = None
+    if config.model.name:
+        source, tokenizer = find_model_to_train(config, task, cache, use)
+        positions = positions_of(empty_model(source))
+    else:
+        tokenizer = _tokenizer(config, task.data, store, cache, use)
+    out = open_folder(config.out, cache) if config.out else None
+    data = open_data_source(DataRequest.of(config, positions), Stores(task.data, tokenizer, cache, use, out))
+    assert isinstance(data, StoreSource)
+    steps = data.last_step(config.skip_steps)
+    if steps < 1:
+        raise UserError(f"--skip-steps {config.skip_steps} leaves no step. Lower it, or raise --epochs.")
+    numbers = range(config.skip_steps, config.skip_steps + steps)
+    return _Inspection(
+        task.data, tokenizer, data, steps, costs(data.plan.step, numbers, config.padded_batch, data.splitter)
     )
+
+
+def _tokenizer(config: InspectConfig, spec: DataSpec, store: Path | None, cache: Path, use: Use) -> Tokenizer:
+    name = config.model.tokenizer and fetched(config.model.tokenizer, cache)
+    if store:
+        name = name or str(store / TOKENIZER)
+    else:
+        name = spec.find_tokenizer(name, config.sources or [config.data], cache, use)
+    if not name:
+        raise UserError("--model is missing. Give the model that you will train, or just a --tokenizer, or a store.")
+    return tokenizer_for(name, config.data, spec, trust_remote_code=config.model.trust_remote_code)
+
+
+def _as_json(inspection: _Inspection, limit: int) -> dict[str, Any]:
+    data = inspection.data
+    examples = []
+    for part in data.mixture.parts:
+        store = part.data.store
+        for number in _spread(part.data, limit):
+            examples.append({"place": store.place(number), **as_record(store, number, LONGEST_LISTED)})
+    return {
+        "steps": inspection.steps,
+        "epoch_steps": data.epoch_steps,
+        "step_tokens": data.step_tokens,
+        "max_length": data.max_length,
+        "target_share": inspection.target_share,
+        **data.account(),
+        "held_out": data.held_out_accounts(data.overlaps()),
+        "costs": asdict(inspection.costs),
+        "examples": examples,
+    }
+
+
+def _print(inspection: _Inspection, config: InspectConfig) -> None:
+    data = inspection.data
+    rows = data_rows(data, inspection.spec, inspection.tokenizer, inspection.steps, data.overlaps())
+    for part in data.mixture.parts:
+        if part.name:
+            rows.append(("Source", part.name))
+        rows += length_rows(part.data.account.lengths, of_pairs=bool(part.data.store.ledger.pairs))
+    rows.append(("Targets", f"{inspection.target_share:.1%} of the planned tokens"))
+    unit = data.splitter.step_unit
+    rows.append(plan_row(data.options, unit, config.seed, inspection.steps, data.step_tokens, data.epoch_steps))
     if not config.model.name and not config.plan.max_length:
         rows.append(("", "a model with fewer positions lowers that limit; give --model or --max-length"))
-    print(labelled(rows + cost_rows(found.costs, data.options.max_length)), end="\n\n" if config.limit else "\n")
-    for part in parts:
-        print_examples(
-            console(), part.data.store, found.tokenizer.hf_tokenizer, _spread(part.data, config.limit), LONGEST_RUN
-        )
+    rows += cost_rows(inspection.costs, data.max_length)
+    print(labelled(rows), end="\n\n" if config.limit else "\n")
+    for part in data.mixture.parts:
+        numbers = _spread(part.data, config.limit)
+        print_examples(console(), part.data.store, inspection.tokenizer.hf_tokenizer, numbers, LONGEST_RUN)
 
 
 def _spread(data: Data, limit: int) -> list[int]:
-    """From all through the data, whose beginning may not be like the rest."""
+    """Return examples from all through the data, whose beginning may not be like the rest."""
     return sorted({number * len(data.store) // limit for number in range(limit)})
-
-
-def _examples(data: Data, limit: int) -> list[dict[str, Any]]:
-    return [{"place": data.store.place(n), **as_record(data.store, n, LONGEST_LISTED)} for n in _spread(data, limit)]

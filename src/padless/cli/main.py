@@ -14,12 +14,22 @@ from padless.files.ranks import local_rank, rank
 from padless.reports.terminal import harmless
 
 ECHO_SECONDS = 5  # A later rank waits with its error: if the first has it too, torchrun ends the others meanwhile.
-_MODULES = {"prepare": "stores", "show": "stores", "tokenizer": "stores", "demo": "demo", "import": "imports"}
-_MODULES |= {
-    "translate": "translate",
+# The module of this package that has each command's `run_` function.
+_MODULES = {
+    "train": "train",
     "inspect": "inspection",
     "report": "runs",
     "compare": "runs",
+    "prepare": "stores",
+    "show": "stores",
+    "tokenizer": "stores",
+    "eval": "evaluate",
+    "verify": "evaluate",
+    "export": "export",
+    "generate": "generate",
+    "translate": "translate",
+    "import": "imports",
+    "demo": "demo",
     "completion": "completion",
 }
 
@@ -48,7 +58,7 @@ def main(arguments: list[str] | None = None) -> int:
         name, config, as_json = read_command(sys.argv[1:] if arguments is None else arguments)
         if arguments is None:
             _own_process(name, config)
-        command = getattr(importlib.import_module(f"padless.cli.{_MODULES.get(name, 'models')}"), f"run_{name}")
+        command = getattr(importlib.import_module(f"padless.cli.{_MODULES[name]}"), f"run_{name}")
         command(config, as_json=True) if as_json else command(config)
         sys.stdout.flush()
     except UserError as error:

@@ -14,16 +14,19 @@ from padless.files.paths import cache_folder
 from padless.reports import ledger
 from padless.reports.examples import as_record, print_examples
 from padless.reports.terminal import console, labelled
+from padless.tasks.registry import check_data_flags, find_data_spec
 
 EXAMPLES_SHOWN = 10
 
 
 def run_prepare(config: PrepareConfig, *, as_json: bool = False) -> None:
-    store, tokenizer = prepare_as_told(config)
+    spec = find_data_spec(config.task)
+    check_data_flags(config, spec)
+    store, tokenizer = prepare_as_told(config, spec)
     if as_json:
         print(json.dumps(asdict(store.manifest.ledger)))
     else:
-        rows = ledger.store_rows(store.manifest.ledger, config.out) + ledger.token_rows(store.manifest, tokenizer)
+        rows = ledger.store_rows(store.manifest.ledger, config.out) + spec.describe_framing(store.manifest, tokenizer)
         print(labelled([*rows, ("Store", config.out)]))
 
 

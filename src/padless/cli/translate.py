@@ -4,11 +4,11 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
-from padless.cli.translating import translations
 from padless.config.commands import TranslateConfig
 from padless.errors import UserError
 from padless.files.atomic import staged_file
 from padless.reports.terminal import harmless
+from padless.tasks.translation.lines import translations
 
 
 def run_translate(config: TranslateConfig) -> None:

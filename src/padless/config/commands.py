@@ -6,8 +6,8 @@ from typing import Literal
 from padless.config.options import (
     CACHE_HELP,
     MAX_LENGTH_HELP,
-    OF_TRANSLATIONS,
     REMOTE_CODE_HELP,
+    TASKS,
     TOKENIZER_HELP,
     CheckpointOptions,
     DataOptions,
@@ -23,7 +23,6 @@ from padless.config.options import (
     ReadOptions,
     SearchOptions,
     SourceOptions,
-    Task,
     Tracker,
     TrainingMachineOptions,
 )
@@ -45,7 +44,7 @@ class TrainConfig(Section):
     sources: tuple[SourceOptions, ...] | None = option(
         "a YAML file with a mixture, in place of --data", None, names_input=True
     )
-    task: Task = option(_TASK, "causal")
+    task: str = option(_TASK, "causal", choices=TASKS)
     z_loss: float = option("add this times the mean square of the logits' log-sum-exp to the loss", 0.0, least=0)
     label_smoothing: float = option("spread this share of each target over the vocabulary", 0.0, least=0, below=1)
     seed: int = option("of the order of the data, new weights and dropout", 0, least=0, below=2**63)
@@ -74,15 +73,9 @@ class TrainConfig(Section):
         super().__post_init__()
         if bool(self.sources) == bool(self.data.paths):
             raise UserError("--data and --sources both name what to train on. Give one of them.")
-        self.masking.check_task(self.task)
         if (given := self.lora.changed()) and not self.lora.rank:
             raise UserError(f"{given[0]} belongs to LoRA. Add --lora-rank, such as 16, or leave it out.")
-        if self.task != "translation" and (
-            self.eval.command or {self.eval.select, *(self.eval.metrics or ())} & {*OF_TRANSLATIONS}
-        ):
-            raise UserError(
-                "BLEU, chrF and --score-command score translations. Add --task translation, or leave them out."
-            )
+
         if self.optimizer.name == "thor" and (self.machine.shard or self.machine.shard_size):
             raise UserError("THOR needs each layer's whole gradient. Leave out --shard, or give --optimizer lamb.")
         names = [source.name for source in self.sources or ()]
@@ -156,14 +149,9 @@ class PrepareConfig(Section):
     data: DataOptions
     tokenizer: str | None = option(TOKENIZER_HELP + " (translation: by default one is made)", None)
     out: str = option("the store's folder or URL")
-    task: Task = option(_TASK, "causal")
+    task: str = option(_TASK, "causal", choices=TASKS)
     trust_remote_code: bool = option(REMOTE_CODE_HELP, False)
     cache_dir: str | None = option(CACHE_HELP, None)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.tokenizer and self.task != "translation":
-            raise UserError(f"--tokenizer is missing. Give {TOKENIZER_HELP}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,14 +181,10 @@ class VerifyConfig(Section):
     """Check that a model gives the same loss and gradients packed as alone."""
 
     model: ModelOptions
-    task: Task = option(_TASK, "causal")
+    task: str = option(_TASK, "causal", choices=TASKS)
     max_length: int | None = option(MAX_LENGTH_HELP, None, least=3)
     masking: MaskingOptions = MaskingOptions()
     machine: MachineOptions = MachineOptions()
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.masking.check_task(self.task)
 
 
 @dataclass(frozen=True, kw_only=True)

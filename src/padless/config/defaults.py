@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
-from padless.config.options import METRICS, HeldOutOptions, LoraOptions, OptimizerOptions, PlanOptions, Schedule
+from padless.config.options import HeldOutOptions, LoraOptions, OptimizerOptions, PlanOptions, Schedule
 from padless.errors import UserError
 
 MAX_LENGTH = 8192
@@ -14,22 +14,24 @@ ATTENTION_PAR = 20_000.0  # For dealing steps to ranks where the model is not kn
 
 
 @dataclass(frozen=True)
-class Job:
-    step_tokens: int
-    epochs: int
-    max_length: int = MAX_LENGTH
+class PlanDefaults:
+    """What a kind of data is trained with, unless flags say otherwise."""
+
+    step_tokens: int = CHAT_STEP_TOKENS  # At most. Small data gets smaller steps.
+    epochs: int = 1
+
+
+@dataclass(frozen=True)
+class OptimizerDefaults:
+    """What a task is trained with, unless flags say otherwise."""
+
     lr: float = 2e-5  # AdamW's, for a model that has been trained.
     beta2: float = 0.95
-    warmup: float = 0.02
+    warmup_ratio: float = 0.02
+    max_warmup_steps: float = math.inf
     schedule: Schedule = "cosine"
-    most_warmup: float = math.inf
 
 
-DOCUMENTS, CHATS = Job(DOCUMENT_STEP_TOKENS, 1), Job(CHAT_STEP_TOKENS, 2)
-MASKED = Job(256 * 2**10, 3, max_length=512, lr=5e-5, beta2=0.98, warmup=0.06, schedule="linear")
-TRANSLATION = Job(
-    25_000, 10, max_length=256, lr=5e-5, beta2=0.98, warmup=0.1, schedule="inverse-sqrt", most_warmup=4000
-)
 SCORES_IN_A_RUN, LEAST_BETWEEN_SCORES = 10, 100
 
 _SCRATCH_LR, _LORA_LR = 5e-4, 2e-4
@@ -47,17 +49,13 @@ OWNERS = {
 }
 
 
-def job(task: str, chats: bool = False) -> Job:
-    return {"masked": MASKED, "translation": TRANSLATION}.get(task, CHATS if chats else DOCUMENTS)
-
-
-def max_length(given: int | None, positions: int | None, task: str = "causal") -> int:
+def max_length(given: int | None, positions: int | None, usual: int = MAX_LENGTH) -> int:
     if given and positions and given > positions:
         raise UserError(f"--max-length is {given}, but the model has {positions} positions. Give {positions} or less.")
-    return given if given is not None else min(job(task).max_length, positions or MAX_LENGTH)
+    return given if given is not None else min(usual, positions or MAX_LENGTH)
 
 
-def plan(given: PlanOptions, usual: Job, *, tokens: int | None, longest: int) -> PlanOptions:
+def plan(given: PlanOptions, usual: PlanDefaults, *, tokens: int | None, longest: int) -> PlanOptions:
     """`tokens` is those of an epoch, which a stream or a mixture of shares alone does not have."""
     if tokens is None and (given.epochs or not (given.steps or given.tokens)):
         raise UserError(
@@ -78,9 +76,11 @@ def plan(given: PlanOptions, usual: Job, *, tokens: int | None, longest: int) ->
     )
 
 
-def held_out(given: HeldOutOptions, task: str, schedule: str | None, steps: int, *, is_there: bool) -> HeldOutOptions:
+def held_out(
+    given: HeldOutOptions, task_metrics: tuple[str, ...], schedule: str | None, steps: int, *, is_there: bool
+) -> HeldOutOptions:
     """Where the scores decide something, the run is scored about ten times."""
-    chosen = [given.select] if given.select in METRICS else []
+    chosen = [given.selected_metric] if given.selected_metric else []
     asked: dict[str, Any] = {
         "--eval-every": given.every,
         "--metrics": given.metrics,
@@ -92,7 +92,7 @@ def held_out(given: HeldOutOptions, task: str, schedule: str | None, steps: int,
         if flag := next((flag for flag, value in asked.items() if value), None):
             raise UserError(f"{flag} has nothing to score. Add --eval-data, --eval-source or --eval-fraction.")
         return given
-    usual = ("loss", "bleu", "chrf") if task == "translation" else ("loss",) * bool(given.patience)
+    usual = task_metrics or (("loss",) if given.patience else ())
     metrics = tuple(dict.fromkeys([*(given.metrics or usual), *chosen, *["command"] * bool(given.command)]))
     if "command" in metrics and not given.command:
         raise UserError("The metric `command` needs --score-command, in a resumed run too. Add it.")
@@ -107,13 +107,13 @@ def lora(given: LoraOptions) -> LoraOptions:
 
 
 def optimizer(
-    given: OptimizerOptions, usual: Job = DOCUMENTS, *, from_scratch: bool, steps: int, lora: bool = False
+    given: OptimizerOptions, usual: OptimizerDefaults, *, from_scratch: bool, steps: int, lora: bool = False
 ) -> OptimizerOptions:
     name, schedule = given.name, given.schedule or usual.schedule
     values: dict[str, Any] = {
         "schedule": schedule,
         "lr": (_SCRATCH_LR if from_scratch else _LORA_LR if lora else usual.lr) * _TIMES_ADAMW.get(name, 1),
-        "warmup_steps": round(min(usual.warmup * steps, usual.most_warmup)),
+        "warmup_steps": round(min(usual.warmup_ratio * steps, usual.max_warmup_steps)),
         "weight_decay": {"momentum": 0.0, "thor": 1e-5}.get(name, 0.01),
         "clip_by": "tensor" if name == "thor" else "global",
         "decay_steps": round(0.1 * steps) if schedule == "wsd" else None,

@@ -11,7 +11,7 @@ from typing import Literal
 from padless.config.tree import Section, option
 from padless.errors import UserError
 
-Task = Literal["causal", "masked", "translation"]
+TASKS = ("causal", "masked", "translation")  # The folders of `padless.tasks`.
 Precision = Literal["fp32", "bf16", "fp16"]
 Schedule = Literal["cosine", "linear", "constant", "wsd", "polynomial", "inverse-sqrt", "plateau"]
 Format = Literal["jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "tfrecord", "mindrecord"]
@@ -31,7 +31,7 @@ Shape = Literal[
 Frozen = Literal["fp32", "bf16", "4bit"]
 Tracker = Literal["tensorboard", "wandb", "mlflow"]
 METRICS = ("loss", "perplexity", "accuracy", "bleu", "chrf", "command")
-OF_TRANSLATIONS = METRICS[3:]
+
 
 # Far above any real run. Beyond them a slip of the finger would only hang.
 MOST_EPOCHS, MOST_STEPS, MOST_STEP_TOKENS, MOST_TOKENS = 10**6, 10**9, 10**10, 10**15
@@ -270,9 +270,7 @@ class HeldOutOptions(Section):
         super().__post_init__()
         if self.paths and self.fraction:
             raise UserError("--eval-data and --eval-fraction both name the held-out data. Give one of them.")
-        for name in (*(self.metrics or ()), *[self.select] * (self.select not in (None, "last"))):
-            if name not in METRICS:
-                raise UserError(f"{name} is not a metric. Give one of {', '.join(METRICS)}.")
+
         if self.target and len(self.target) != len(self.paths or ()):
             raise UserError("--eval-source and --eval-target go together. Give a target file for each source file.")
 
@@ -285,9 +283,14 @@ class HeldOutOptions(Section):
             raise UserError(f"--score-command {self.command}: {error}. Mend its quotes.") from None
 
     @property
+    def selected_metric(self) -> str | None:
+        """The metric whose best model is the run's result, or None if that is the last model."""
+        return None if self.select == "last" else self.select
+
+    @property
     def watched(self) -> str:
         """The metric of early stopping and plateaus."""
-        return self.select if self.select in METRICS else (self.metrics or METRICS)[0]
+        return self.selected_metric or (self.metrics or METRICS)[0]
 
     def sets(self, unnamed: str) -> dict[str, dict[str, tuple[str, ...] | None]]:
         """Each one's `paths` and `target`."""
@@ -333,10 +336,6 @@ class MaskingOptions(Section):
     max_predictions: int | None = option("most targets in a piece (default: no cap)", None, least=1)
     whole_word: bool = option("mask all of a word's tokens together", False)
     next_sentence: bool = option("train on pairs, and on whether the second part follows the first", False)
-
-    def check_task(self, task: str) -> None:
-        if (given := self.changed()) and task != "masked":
-            raise UserError(f"{given[0]} belongs to masked training. Add --task masked, or leave it out.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,7 @@ class About:
     names_input: bool = False  # What the file or model holds defines the run, and not what it is called.
     counted: bool = False  # It may be written as 500K, 20M, 1.5B or 2T.
     also: tuple[str, ...] = ()  # What other trainers call it. Suggested from, never accepted.
+    choices: tuple[str, ...] = ()  # For help and completion, where the type does not list them.
     least: float | None = None
     below: float = math.inf
 
@@ -52,7 +53,7 @@ class Leaf:
     def choices(self) -> tuple[str, ...]:
         """The words that it takes, if those are few."""
         word = get_args(self.kind)[0] if self.takes_many else self.kind
-        return get_args(word) if get_origin(word) is Literal else ()
+        return get_args(word) if get_origin(word) is Literal else self.about.choices
 
     @property
     def keyword(self) -> str:

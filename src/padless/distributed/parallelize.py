@@ -1,4 +1,4 @@
-"""A network on several ranks: a copy on each, or spread over them by FSDP2."""
+"""A model on several ranks: a copy on each, or spread over them by FSDP2."""
 
 import warnings
 from collections.abc import Callable
@@ -23,14 +23,15 @@ from padless.distributed.clock import Clock
 from padless.distributed.ranks import Ranks
 from padless.errors import UserError
 from padless.models.layers import layer_stack
+from padless.models.packed import PackedModel
 from padless.models.weights import allocate
 
 
 @dataclass(frozen=True)
 class Parallel:
-    """`network` is the only way in: called any other way, a model's gradients would silently stay on their rank."""
+    """`module` is the only way in: called any other way, a model's gradients would silently stay on their rank."""
 
-    network: nn.Module
+    module: nn.Module
     ranks: Ranks
     shards: int = 1  # The ranks that hold one copy between them.
 
@@ -49,11 +50,9 @@ class Parallel:
     def of_shards(self, values: Tensor) -> Tensor:
         return values if self.shards == 1 else self.ranks.all_reduce(values * (self.copy == 0))
 
-    def passing(self, *, last: bool) -> AbstractContextManager[None]:
+    def accumulating(self, *, last: bool) -> AbstractContextManager[None]:
         """Copies reduce once, in a step's last pass. Shards do in every pass, or each would hold whole gradients."""
-        return (
-            self.network.no_sync() if isinstance(self.network, DistributedDataParallel) and not last else nullcontext()
-        )
+        return self.module.no_sync() if isinstance(self.module, DistributedDataParallel) and not last else nullcontext()
 
     def backward(self, loss: Tensor) -> None:
         """Gradients are waited for in autograd's last callbacks. One that is queued sooner marks where that begins."""
@@ -64,13 +63,13 @@ class Parallel:
 
     def reshard(self) -> None:
         """A pass with no way back leaves whole weights behind, which the next would use even if the shards change."""
-        for module in self.network.modules() if self.shards > 1 else ():
+        for module in self.module.modules() if self.shards > 1 else ():
             if isinstance(module, FSDPModule):
                 module.reshard()
 
     def clear_gradients(self) -> None:
         """Those of copies lie in the buffers that are reduced; dropped, they would exist twice in the next step."""
-        self.network.zero_grad(set_to_none=not isinstance(self.network, DistributedDataParallel))
+        self.module.zero_grad(set_to_none=not isinstance(self.module, DistributedDataParallel))
 
 
 def shard_count(options: TrainingMachineOptions, ranks: int) -> int:
@@ -81,39 +80,48 @@ def shard_count(options: TrainingMachineOptions, ranks: int) -> int:
     return options.shard_size or (ranks if options.shard else 1)
 
 
-def replicated(network: nn.Module, ranks: Ranks) -> Parallel:
+def parallelize(
+    packed: PackedModel, ranks: Ranks, device: torch.device, shards: int, weights: dict[str, Tensor]
+) -> Parallel:
+    """Put the model on its ranks, to be trained. One that is sharded must be empty, and rank 0 must give `weights`."""
+    if shards > 1:
+        return _sharded(packed, weights, ranks, shards, device)
+    return _replicated(packed.to(device), ranks)
+
+
+def _replicated(packed: nn.Module, ranks: Ranks) -> Parallel:
     if ranks.size == 1:
-        return Parallel(network, ranks)
+        return Parallel(packed, ranks)
     # A resumed run must round as the unbroken one does. Looking for unused weights keeps the buckets as they are after
     # the first step, and the hook divides a new gradient as it does one that already lies in its bucket.
     settings: dict[str, Any] = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch 2.13 renames the argument.
-        wrapped = DistributedDataParallel(network, broadcast_buffers=False, **settings)
+        wrapped = DistributedDataParallel(packed, broadcast_buffers=False, **settings)
     wrapped.register_comm_hook(dist.group.WORLD, allreduce_hook)
     return Parallel(wrapped, ranks)
 
 
-def sharded(network: Any, weights: dict[str, Tensor], ranks: Ranks, shards: int, device: torch.device) -> Parallel:
-    """Spread an empty network, and fill it a tensor at a time from rank 0's `weights`, which lie on its host."""
-    if getattr(network.model.config.get_text_config(), "layerdrop", 0):
+def _sharded(packed: Any, weights: dict[str, Tensor], ranks: Ranks, shards: int, device: torch.device) -> Parallel:
+    """Spread an empty model, and fill it a tensor at a time from rank 0's `weights`, which lie on its host."""
+    if getattr(packed.model.config.get_text_config(), "layerdrop", 0):
         raise UserError(
             "This model skips layers at random, for which shards would wait. Set layerdrop to 0 in its config."
         )
     mesh = init_device_mesh(device.type, (ranks.size // shards, shards), mesh_dim_names=("copies", "shards"))
-    for module in (*layer_stack(network.model), network):
+    for module in (*layer_stack(packed.model), packed):
         fully_shard(module, mesh=mesh if shards < ranks.size else mesh["shards"])
         _time_exchanges(module, ranks.clock)
-    if hasattr(network, "set_reduce_scatter_unused_params"):
-        network.set_reduce_scatter_unused_params(True)
-    elif any(isinstance(inner, nn.ModuleList) for layer in layer_stack(network.model) for inner in layer.modules()):
+    if hasattr(packed, "set_reduce_scatter_unused_params"):
+        packed.set_reduce_scatter_unused_params(True)
+    elif any(isinstance(inner, nn.ModuleList) for layer in layer_stack(packed.model) for inner in layer.modules()):
         raise UserError("Sharding a model whose experts are separate modules needs torch 2.13. Upgrade torch.")
-    allocate(network, device)
+    allocate(packed, device)
     # A tensor that has two names is filled under the first: torch leaves the second whole where a module is shared.
-    firsts = {name for name, _ in (*network.model.named_parameters(), *network.model.named_buffers())}
-    assert ranks.rank or all(name in weights for name, _ in network.model.named_parameters())
+    firsts = {name for name, _ in (*packed.model.named_parameters(), *packed.model.named_buffers())}
+    assert ranks.rank or all(name in weights for name, _ in packed.model.named_parameters())
     options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True, strict=False)
-    set_model_state_dict(network.model, {name: weights[name] for name in weights if name in firsts}, options=options)
-    return Parallel(network, ranks, shards)
+    set_model_state_dict(packed.model, {name: weights[name] for name in weights if name in firsts}, options=options)
+    return Parallel(packed, ranks, shards)
 
 
 def _time_exchanges(module: nn.Module, clock: Clock) -> None:

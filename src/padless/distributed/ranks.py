@@ -1,5 +1,6 @@
 """The processes of a run, and what they tell each other."""
 
+import os
 import secrets
 import sys
 import time
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -109,8 +111,14 @@ def joined(device: torch.device) -> Iterator[Ranks]:
         ) from None
 
 
+@cache
+def _rendezvous(_address: str | None, _port: str | None) -> tuple[dist.Store, int, int]:
+    """Meet once in a process. A second meeting could reach rank 0's first server just as that closes."""
+    return next(dist.rendezvous("env://", timeout=TIMEOUT))
+
+
 def _init_process_group(device: torch.device) -> None:
-    store, rank, size = next(dist.rendezvous("env://", timeout=TIMEOUT))
+    store, rank, size = _rendezvous(os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT"))
     store = dist.PrefixStore(_fresh_prefix(store, rank, size), store)
     backend = "nccl" if device.type == "cuda" else "gloo"
     excepthook = sys.excepthook  # torch wraps it in one that prints the rank.

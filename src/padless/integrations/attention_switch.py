@@ -44,7 +44,7 @@ class AttentionSwitch:
             self._restore()
 
     def _enter(self, module: nn.Module, _arguments: Any, keywords: dict[str, Any]) -> None:
-        if "boundaries" in keywords and not self._before:
+        if "attention_metadata" in keywords and not self._before:
             self._switch()
             self._switched_by = module
 

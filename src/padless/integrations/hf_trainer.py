@@ -49,7 +49,7 @@ class _Steps:
         self._usual_forward = trainer.model.forward
         self._usual_step = trainer.training_step
         self._usual_loss = trainer.compute_loss
-        self._log = _SftLog(trainer, share.network) if hasattr(trainer, "_total_train_tokens") else None
+        self._log = _SftLog(trainer, share.packed) if hasattr(trainer, "_total_train_tokens") else None
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], *_: Any, **__: Any) -> Tensor:
         step = self._loader.step(self._trainer.state.global_step)
@@ -80,11 +80,11 @@ class _Steps:
 class _SftLog:
     """Keeps up what `SFTTrainer` logs beside its loss, over the targets of each whole step."""
 
-    def __init__(self, trainer: Any, network: PackedModel) -> None:
+    def __init__(self, trainer: Any, packed: PackedModel) -> None:
         self._trainer = trainer
         self._sums: dict[str, Tensor] = {}
-        network.observer = self._add_logits
-        network.register_forward_hook(self._add_balance_loss)
+        packed.observer = self._add_logits
+        packed.register_forward_hook(self._add_balance_loss)
 
     def end_step(self, step: Step) -> None:
         trainer = self._trainer
@@ -103,7 +103,7 @@ class _SftLog:
         self._add("entropy", torch.special.entr(probabilities, out=probabilities).sum())
         self._add("mean_token_accuracy", (logits.argmax(1) == targets).sum(dtype=torch.float32))
 
-    def _add_balance_loss(self, _network: PackedModel, _arguments: Any, sums: Sums) -> None:
+    def _add_balance_loss(self, _packed: PackedModel, _arguments: Any, sums: Sums) -> None:
         if BALANCE_LOSS in sums:
             self._add("aux_loss", sums[BALANCE_LOSS].detach())
 

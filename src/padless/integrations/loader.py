@@ -2,32 +2,41 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
 
 from padless.batching.assignment import BatchLayout
+from padless.batching.placement import place_among_ranks
 from padless.batching.states import check_format, check_identity, check_keys
-from padless.batching.step import Step
+from padless.batching.step import Step, read_step
 from padless.config import defaults
 from padless.config.options import MaskingOptions, PlanOptions, check_weight
 from padless.config.parsing import from_keywords
+from padless.config.tree import Section
 from padless.data.store.store import Store
 from padless.errors import UserError, naming
-from padless.files import ranks
 from padless.files.folders import open_folder
 from padless.files.paths import cache_folder
-from padless.planning.account import Account, max_length_for, select
+from padless.planning.account import Account, select
+from padless.planning.data_spec import DataSpec
 from padless.planning.hold_out import HoldOut, Untrained
 from padless.planning.mixture import Mixture, Part
 from padless.planning.notes import Notes
 from padless.planning.plan import RowPlan, Unit
+from padless.planning.splitter import Splitter
+from padless.tasks.registry import check_data_flags, find_data_spec
 
 STATE_FORMAT = 1
 ROWS_IN_A_STEP = 16  # By default.
 
 PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Masking(Section):
+    masking: MaskingOptions = field(default_factory=MaskingOptions)
 
 
 @dataclass(frozen=True)
@@ -73,7 +82,8 @@ class Loader:
         is_known = layout in ("flat", "rows") and shares_of in ("tokens", "examples")
         if not is_known or (micro_tokens is not None and micro_tokens < 1) or seed < 0:
             raise UserError('Give layout "flat" or "rows", shares_of "tokens" or "examples", and no negative number.')
-        self._stores, self._masking = _stores(store), from_keywords(MaskingOptions, masking)
+        self._stores = _stores(store)
+        self._spec = spec_with_masking(self._stores[0][1].manifest.task, masking)
         self._given = PlanOptions(
             max_length=max_length,
             step_tokens=step_tokens,
@@ -85,21 +95,25 @@ class Loader:
         self._micro_tokens, self._seed = micro_tokens, seed
         self._layout_name, self._drop_last = layout, drop_last
         self._device, self._done = torch.device(device), 0
-        self._make_plan(max_length_for([opened for _, opened in self._stores], max_length, None))
+        self._make_plan(self._spec.max_length_for([opened for _, opened in self._stores], max_length, None))
 
     def _make_plan(self, length: int) -> None:
-        given, masks, is_rows = self._given, self._masking, self._layout_name == "rows"
+        given = self._given
+        is_rows = self._layout_name == "rows"
         stores = [opened for _, opened in self._stores]
-        task = stores[0].manifest.task
-        if is_rows and (given.step_examples or masks.next_sentence or task == "translation"):
-            raise UserError('layout="rows" is not for step_examples, next_sentence or translation. Give layout="flat".')
         untrained = Untrained.of([HoldOut(opened) for opened in stores])
-        mixture = Mixture([_part(*each, length, masks, self._seed, untrained) for each in self._stores])
+        parts = []
+        for source, opened in self._stores:
+            _check_task(source, opened, self._spec)
+            parts.append(_part(source, opened, self._spec.store_splitter(opened, length, self._seed), untrained))
+        mixture = Mixture(parts)
+        if is_rows and (given.step_examples or not mixture.splitter.fits_rows):
+            raise UserError('layout="rows" is not for step_examples, next_sentence or translation. Give layout="flat".')
         options = replace(given, max_length=length)
         if is_rows and not given.step_tokens:
             options = replace(options, step_tokens=ROWS_IN_A_STEP * length)
-        job = defaults.job(task, sum(each.ledger.chats - each.ledger.documents for each in stores) > 0)
-        options = defaults.plan(options, job, tokens=mixture.tokens(given.shares_of), longest=mixture.largest)
+        usual = self._spec.plan_defaults([opened.ledger for opened in stores])
+        options = defaults.plan(options, usual, tokens=mixture.tokens(given.shares_of), longest=mixture.largest)
         micro_tokens = self._micro_tokens or length
         if is_rows and min(micro_tokens, given.step_tokens or length) < length:
             raise UserError(f"A row holds max_length, {length} tokens. Give no less for micro_tokens and step_tokens.")
@@ -129,8 +143,7 @@ class Loader:
         }
         if given.step_examples:
             self._identity["step_examples"] = given.step_examples
-        if task == "masked":
-            self._identity["masking"] = [*asdict(masks).values(), self._seed]
+        self._identity |= mixture.splitter.state_identity()
         if self.rank == 0:
             for account in self.ledger.values():
                 Notes().tell(account, is_whole=True)
@@ -146,9 +159,7 @@ class Loader:
 
     def step(self, number: int) -> Step:
         """Any step, numbered from 0 through all epochs. The loader's place does not move."""
-        store = self._mixture if self._mixture.labels else self._mixture.parts[0].data.store
-        sequences, objective = self._plan.step(number), self._mixture.objective
-        return Step(store, objective, sequences, self._layout, self._device, self.rank, self.world_size)
+        return read_step(self._mixture, self._plan.step(number), self._layout, self._device, self.rank, self.world_size)
 
     @property
     def epoch(self) -> int:
@@ -187,19 +198,6 @@ class Loader:
         self._done = state["step"]
 
 
-def place_among_ranks(rank: int | None, size: int | None) -> tuple[int, int]:
-    is_set_up = torch.distributed.is_available() and torch.distributed.is_initialized()
-    usual = (
-        (torch.distributed.get_rank(), torch.distributed.get_world_size())
-        if is_set_up
-        else (ranks.rank(), ranks.world_size())
-    )
-    rank, size = usual[0] if rank is None else rank, usual[1] if size is None else size
-    if not 0 <= rank < size:
-        raise UserError(f"rank is {rank} and world_size {size}. Ranks are numbered from 0 to world_size - 1.")
-    return rank, size
-
-
 def _stores(given: PathLike | Sequence[Source]) -> list[tuple[Source | None, Store]]:
     def opened(path: PathLike) -> Store:
         return path if isinstance(path, Store) else Store(open_folder(os.fspath(path), cache_folder(None)).fetch())
@@ -219,12 +217,23 @@ def _stores(given: PathLike | Sequence[Source]) -> list[tuple[Source | None, Sto
     return list(found.values())
 
 
-def _part(
-    source: Source | None, store: Store, max_length: int, masking: MaskingOptions, seed: int, untrained: Untrained
-) -> Part:
+def spec_with_masking(task: str, keywords: Mapping[str, Any]) -> DataSpec:
+    """Return the data spec of a built-in task, set up by keywords such as `whole_word`."""
+    config = from_keywords(_Masking, keywords)
+    spec = find_data_spec(task)
+    check_data_flags(config, spec)
+    return spec.configured(config)
+
+
+def _check_task(source: Source | None, store: Store, spec: DataSpec) -> None:
+    if source and store.manifest.task != spec.name:
+        raise UserError(f"Source {source.name}: has another task than the first. Prepare both alike.")
+
+
+def _part(source: Source | None, store: Store, splitter: Splitter, untrained: Untrained) -> Part:
     if source is None:
-        return Part(select(store, max_length, masking, seed), store.folder.name)
+        return Part(select(store, splitter), store.folder.name)
     name = source.name or ""
     with naming(f"Source {name}"):
-        data = select(store, max_length, masking, seed, untrained=untrained)
+        data = select(store, splitter, untrained=untrained)
     return Part(data, name, source.label or name, source.share, source.repeats)

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,50 +12,62 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from padless.batching.assignment import BatchLayout
-from padless.batching.micro_batch import MicroBatch, collate
+from padless.batching.collate import collate
+from padless.batching.micro_batch import MicroBatch
 from padless.config import defaults
 from padless.errors import UserError, warn
 from padless.integrations.attention_switch import AttentionSwitch
 from padless.models.devices import DTYPES, HOST
-from padless.models.encoders import pair_head
-from padless.models.layers import first_layers, layer_stack, positions_of
-from padless.models.packed import PackedModel
+from padless.models.kinds import DECODER, ENCODER, ENCODER_DECODER, ModelKind, kind_of
+from padless.models.layers import attention_implementation, first_layers, layer_stack, positions_of
+from padless.models.packed import PackedModel, step_share
+from padless.models.patches import PATCHES, apply_patches
+from padless.models.patches.attention_hook import use_packed_attention
 from padless.models.probing.probe import ProbeResult, blaming_the_model, probe
 from padless.models.source import rope_barrier
 from padless.models.trial import try_out
+from padless.nn.attention.hook import PACKED_ATTENTION
 from padless.nn.autocast import computing_dtype
-from padless.planning.host_batch import PAIR_LOSS
+from padless.tasks.registry import pretraining_task
+from padless.tasks.task import Task
 
 
 class Wrapped(nn.Module):
     """From a micro-batch to its share of the step's loss. `verdict` is what the probe found."""
 
-    def __init__(self, network: PackedModel, layout: BatchLayout, verdict: ProbeResult) -> None:
+    def __init__(self, packed: PackedModel, task: Task, layout: BatchLayout, verdict: ProbeResult) -> None:
         super().__init__()
-        self.network, self._rule, self._layout, self.verdict = network, network.rule, layout, verdict
-        self._switch = None
-        if network.attention and not layout.padded:
-            self._switch = AttentionSwitch.of(network.model, layer_stack(network.model))
+        self.packed = packed
+        self.verdict = verdict
+        self._task = task
+        self._rule = packed.rule
+        self._layout = layout
+        self._switch: AttentionSwitch | None = None
+
+    def switch_attention(self) -> None:
+        """Use packed attention for the length of each call, and leave the model's own in place between calls."""
+        self._switch = AttentionSwitch.of(self.packed.model, layer_stack(self.packed.model))
 
     def forward(self, batch: MicroBatch) -> Tensor:
-        model = self.network.model
-        _check_fit(self.network, batch)
+        packed = self.packed
+        model = packed.model
+        _check_fit(packed, batch)
         dtype = computing_dtype(model.device, model.dtype)
-        self.network.precision = next(name for name, known in DTYPES.items() if known == dtype)
+        packed.precision = next(name for name, known in DTYPES.items() if known == dtype)
         # The chunked head reads the weight alone, so it would pass over an adapter that has been put there since.
-        self.network.rule = self._rule if type(model.get_output_embeddings()) is nn.Linear else None
+        packed.rule = self._rule if type(model.get_output_embeddings()) is nn.Linear else None
         isolation = self._switch.isolated() if self._switch else nullcontext()
         with isolation, torch.autocast(model.device.type, enabled=False):
-            parts = [self.network(part.to(model.device)) for part in self._laid_out(batch)]
-        shares = [sums[name] / max(1, count) for sums in parts for name, count in batch.counts.items()]
-        return torch.stack(shares).sum() * (dist.get_world_size() if dist.is_initialized() else 1)
+            results = [packed(part.to(model.device), self._task.loss) for part in self._laid_out(batch)]
+        share = torch.stack([step_share(sums, batch.counts) for sums in results]).sum()
+        return share * (dist.get_world_size() if dist.is_initialized() else 1)
 
     def _laid_out(self, batch: MicroBatch) -> list[MicroBatch]:
         """Anew, for a model that must be padded or that keeps long and short sequences apart."""
         barrier = self._layout.barrier or np.inf
         if not self._layout.padded and (batch.lengths.max() <= barrier or batch.lengths.min() > barrier):
             return [batch]
-        tokens = batch.tokens()
+        tokens = batch.to_host_batch()
         is_real = batch.segment_ids.flatten()[batch.cu_seqlens[:-1].long()].cpu().numpy() >= 0
         if is_real.any():  # The gaps in fixed rows count as sequences.
             tokens = tokens[is_real]
@@ -76,25 +89,29 @@ def wrap(model: Any, *, z_loss: float = 0.0, require_packed: bool = False, balan
             "or AutoModelForMaskedLM loads, and put DDP around the result."
         )
     name, layout = type(model).__name__, BatchLayout(defaults.MAX_LENGTH, barrier=rope_barrier(model.config))
-    task = "masked" if name.endswith(("ForMaskedLM", "ForPreTraining")) else "causal"
-    task = "translation" if model.config.is_encoder_decoder else task
+    kind = kind_of(model)
     small, device = _small_copy(model), model.device
     keeping_seeds = torch.random.fork_rng([] if device == HOST else [device], device_type=device.type)
     with keeping_seeds, torch.enable_grad(), torch.autocast(device.type, enabled=False):
         with blaming_the_model(name):
             try_out(small.eval(), name)
-        found = probe(small, name, "fp32", layout, 2**31, task=task, require_packed=require_packed, balance=balance)
+        found = probe(small, kind, name, "fp32", layout, 2**31, require_packed=require_packed, balance=balance)
     if found.layout.padded:
         needed = small.config.get_text_config()._attn_implementation
         if needed != model.config.get_text_config()._attn_implementation:
             raise UserError(
-                f"{name} cannot be packed: {found.verdict.reason}. Padded, it passes the probe only with {needed} "
+                f"{name} cannot be packed: {found.result.reason}. Padded, it passes the probe only with {needed} "
                 f'attention. Load it with attn_implementation="{needed}".'
             )
-        warn(f"{name} cannot be packed: {found.verdict.reason}. Each micro-batch is padded instead.")
-    network = type(found.network)(model, found.network.rule, "fp32", z_loss)
-    network.balance = found.network.balance
-    return Wrapped(network, found.layout, found.verdict)
+        warn(f"{name} cannot be packed: {found.result.reason}. Each micro-batch is padded instead.")
+    task = replace(pretraining_task(kind), z_loss=z_loss)  # type: ignore[call-arg]
+    packed = PackedModel(model, kind, found.packed.rule, balance=found.packed.balance)
+    wrapped = Wrapped(packed, task, found.layout, found.result)
+    if not found.layout.padded:  # The other patches act only on calls that bring attention metadata, so they can stay.
+        apply_patches(model, [patch for patch in PATCHES if patch is not use_packed_attention])
+    if attention_implementation(small) == PACKED_ATTENTION:
+        wrapped.switch_attention()
+    return wrapped
 
 
 def _small_copy(model: Any) -> Any:
@@ -110,17 +127,17 @@ def _small_copy(model: Any) -> Any:
     return small
 
 
-def _check_fit(network: PackedModel, batch: MicroBatch) -> None:
-    model, task = (
-        network.model,
-        "translation" if batch.source else "causal" if batch.token_type_ids is None else "masked",
-    )
-    if len(batch.target_ids) and task != network.task:
+def _check_fit(packed: PackedModel, batch: MicroBatch) -> None:
+    model = packed.model
+    if batch.source:
+        needed: ModelKind = ENCODER_DECODER
+    else:
+        needed = DECODER if batch.token_type_ids is None else ENCODER
+    if len(batch.targets) and needed is not packed.kind:
         raise UserError(
-            f'The data is for the task {task}, and the model is not. Prepare it with task="{network.task}".'
+            f"The data is for the task {pretraining_task(needed).name}, and the model is not. "
+            f'Prepare it with task="{pretraining_task(packed.kind).name}".'
         )
-    if PAIR_LOSS in batch.counts and not pair_head(model):
-        raise UserError("The model has no next-sentence head. Load it with AutoModelForPreTraining, or give no pairs.")
     if (positions := positions_of(model)) and batch.max_seqlen > positions:
         raise UserError(
             f"A sequence has {batch.max_seqlen} tokens, and the model {positions} positions. Lower max_length."

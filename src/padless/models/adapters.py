@@ -13,11 +13,10 @@ from padless.config.options import Frozen, LoraOptions
 from padless.models.encoders import is_of_pair_head
 from padless.models.frozen import compact
 from padless.models.kernels import no_hub_kernels
-from padless.models.saved_adapters import TASK_TYPES, SavedAdapter
-from padless.models.source import ModelSource
+from padless.models.saved_adapters import SavedAdapter
 
 PAIR_HEAD = ("pooler.dense", "seq_relationship")
-_OF_THE_FILE = ("inference_mode", "peft_version", "auto_mapping")  # PEFT writes these anew.
+
 _NAME = "default"  # PEFT's, for a model's only adapter.
 
 
@@ -26,7 +25,7 @@ class LoraSpec:
     """What is trained."""
 
     options: LoraOptions
-    task: str
+    task_type: str | None  # PEFT's.
     rows: list[int]  # Of the embedding and the head.
     pairs: bool = False  # The pooler and the next-sentence head, whole.
     settings: dict[str, Any] = field(default_factory=dict)  # Of PEFT's config, in place of the usual ones.
@@ -70,15 +69,6 @@ def adapt(model: Any, adapter: LoraSpec, device: torch.device, seed: int = 0) ->
     return adapted
 
 
-def lora_settings(source: ModelSource, model: Any, options: LoraOptions) -> dict[str, Any]:
-    """A new run's `LoraSpec.settings`: those of the source's own adapter, or else the stacked experts as targets."""
-    if source.adapter:
-        own = {name: value for name, value in source.adapter.settings.items() if name not in _OF_THE_FILE}
-        return own | {"base_model_name_or_path": source.origin.address, "revision": source.origin.revision}
-    experts = stacked_experts(model)
-    return {"target_parameters": experts} if experts and not options.dropout else {}
-
-
 def stacked_experts(model: Any) -> list[str]:
     """The last names of the weights that hold all of a layer's experts, as [experts, ..., ...]."""
     names = set()
@@ -115,7 +105,7 @@ def _lora_config(model: Any, adapter: LoraSpec, layers: dict[str, Any]) -> Any:
     settings = {
         "target_modules": _targets(model, layers),
         "fan_in_fan_out": any(isinstance(layer, Conv1D) for layer in layers.values()),
-        "task_type": TASK_TYPES.get(adapter.task),
+        "task_type": adapter.task_type,
         **copy.deepcopy(adapter.settings),  # PEFT changes them in place.
     }
     whole = [*(settings.get("modules_to_save") or ()), *(PAIR_HEAD if adapter.pairs else ())]

@@ -6,20 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import CONFIG_MAPPING, GenerationConfig
+from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedModel
 
-from padless.config.options import Precision, SearchOptions
+from padless.config.options import Precision
 from padless.data.encoding.pipeline import note_forced_class
 from padless.data.encoding.tokenizer import Tokenizer
 from padless.errors import UserError
 from padless.files import hub
 from padless.files.atomic import staged_folder
-from padless.models.decoding import GENERATION_CONFIG, stops_in, with_search, with_stops
+from padless.models.decoding import GENERATION_CONFIG, stops_in
 from padless.models.devices import DTYPES
 from padless.models.encoders import drop_blank_pair_head
-from padless.models.layers import decoder_start, positions_of
 from padless.models.source import ModelSource
-from padless.tasks.translation.sides import Side, settings_in
 
 CARD = "README.md"
 
@@ -68,16 +66,16 @@ class Export:
 
 def plan_export(
     source: ModelSource,
-    model: Any,
+    model: PreTrainedModel,
     tokenizer: Tokenizer,
     stop_ids: list[int],
     dtype: Precision,
-    search: SearchOptions | None = None,
+    generation: dict[str, Any],
 ) -> Export:
-    """The files beside the weights of a model that was trained to end on `stop_ids`, and translates by `search`."""
+    """Gather the files beside the weights of a model that ends on `stop_ids`, and has this generation config."""
     documents = {"config.json": _config(source, model, tokenizer, stop_ids)}
     if model.can_generate():
-        documents[GENERATION_CONFIG] = _generation(source, model, tokenizer, stop_ids, search)
+        documents[GENERATION_CONFIG] = generation
     base = source.origin.options
     if base.config or base.weights:
         weights = base.weights and str(Path(base.weights).expanduser().absolute())
@@ -94,7 +92,7 @@ def _config(source: ModelSource, model: Any, tokenizer: Tokenizer, stop_ids: lis
     config.pop("quantization_config", None)
     if source.config.architectures != ["BertForPreTraining"]:  # That is the masked model and its pair head.
         config["architectures"] = [type(model).__name__]
-    if tokenizer.task == "causal" and tokenizer.hf_tokenizer.eos_token_id in stop_ids:
+    if source.kind.is_causal and tokenizer.hf_tokenizer.eos_token_id in stop_ids:
         _set_eos(config, tokenizer.hf_tokenizer.eos_token_id)
     return config
 
@@ -105,27 +103,6 @@ def _set_eos(config: dict[str, Any], eos: int) -> None:
         own = stops_in(part)
         if eos not in own and (own or part is config):
             part["eos_token_id"] = [eos, *own] if len(own) > 1 else eos
-
-
-def _generation(
-    source: ModelSource, model: Any, tokenizer: Tokenizer, stop_ids: list[int], search: SearchOptions | None
-) -> dict[str, Any]:
-    settings = with_stops(source, stop_ids)
-    if tokenizer.task != "translation":
-        return settings
-    sides = tokenizer.rules().sides
-    assert sides
-    settings = {"decoder_start_token_id": decoder_start(model, sides[1].after)} | settings
-    if search:
-        settings = with_search(settings, search, settings_in(tokenizer.files)["max_length"], positions_of(model))
-    return settings | start_of_generation(source.config, tokenizer.hf_tokenizer, sides[1])
-
-
-def start_of_generation(config: Any, stock: Any, target: Side) -> dict[str, Any]:
-    """mBART's decoder starts from the last token of a target's frame, and a language's code is given, not guessed."""
-    found: dict[str, Any] = {"decoder_start_token_id": target.after[-1]} if config.model_type == "mbart" else {}
-    found |= {"bad_words_ids": [[stock.pad_token_id]]} if stock.pad_token_id != stock.eos_token_id else {}
-    return found | ({"forced_bos_token_id": target.before[0]} if target.before else {})
 
 
 def _encoded(document: dict[str, Any]) -> bytes:

@@ -47,9 +47,9 @@ class Work:
         return Work(each * sides[True], each * sides[False], each * head, sights, windows, causal)
 
     def __call__(self, batch: MicroBatch) -> float:
-        real = len(batch.example_ids)  # A filler comes after the sequences.
+        real = batch.num_sequences  # A filler comes after the sequences.
         lengths = batch.lengths[:real].astype(float)
-        flops = self.token * lengths.sum() + self.target * len(batch.target_ids)
+        flops = self.token * lengths.sum() + self.target * len(batch.targets)
         if batch.source:  # Half of the layers are taken for each side's.
             sources = batch.source.lengths[:real].astype(float)
             seen = (sources**2 + lengths**2 / 2 + sources * lengths).sum() / 2

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch._functorch.config
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from padless.errors import UserError
@@ -33,6 +34,10 @@ def _stacks(model: Any) -> list[nn.ModuleList]:
 def layer_stack(model: Any) -> nn.ModuleList:
     """The layers that text goes through."""
     return nn.ModuleList(layer for stack in _stacks(model) for layer in stack)
+
+
+def attention_implementation(model: PreTrainedModel) -> str:
+    return model.config.get_text_config()._attn_implementation
 
 
 def trial_inputs(model: Any, tokens: int) -> dict[str, Any]:
@@ -102,3 +107,16 @@ def compile_layers(model: Any) -> Callable[[], None]:
             layer._compiled_call_impl = None
 
     return undo
+
+
+@contextmanager
+def uncompiled(model: nn.Module) -> Iterator[None]:
+    """Run the compiled layers eagerly inside the block."""
+    compiled = {module: module._compiled_call_impl for module in model.modules() if module._compiled_call_impl}
+    for module in compiled:
+        module._compiled_call_impl = None
+    try:
+        yield
+    finally:
+        for module, call in compiled.items():
+            module._compiled_call_impl = call

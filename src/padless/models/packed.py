@@ -1,25 +1,32 @@
-"""What the networks of all tasks share: a stock model's body, the chunked head, and named sums."""
+"""A transformers model as a task sees it: packed or padded, chunked or not, the calls and their results are the same."""
 
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from padless.batching.micro_batch import MicroBatch
 from padless.config.options import Precision
-from padless.data.store.index import Integers
 from padless.models.adapters import hf_lm_head, trained_rows
 from padless.models.devices import DTYPES
 from padless.models.experts import balance_coefficient
-from padless.models.head_hooks import capture_hidden_states, logits_of
-from padless.nn.attention.hook import PACKED_ATTENTION
-from padless.nn.attention.metadata import AttentionMetadata
-from padless.nn.head import LogitRule, Observer, head_loss, logits_loss
-from padless.planning.host_batch import HostBatch
+from padless.models.kinds.base import ModelKind, PassOptions
+from padless.nn.head import (
+    CrossEntropy,
+    LinearHead,
+    LogitFunction,
+    LogitRule,
+    Observer,
+    chunked_cross_entropy,
+    cross_entropy,
+    map_logits,
+)
 
 Sums = dict[str, Tensor]
+LossFunction = Callable[["PackedModel", MicroBatch], Sums]
 BALANCE_LOSS = "balance_loss"
 
 
@@ -28,97 +35,118 @@ def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     return torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32", cache_enabled=False)
 
 
-class PackedModel(nn.Module):
-    """A micro-batch to its named loss sums. Without a `rule`, the stock head computes the logits."""
+def step_share(sums: Sums, counts: Mapping[str, int]) -> Tensor:
+    """Return a micro-batch's part of its step's loss: each sum that has a count, over that count."""
+    return torch.stack([sums[name] / max(1, count) for name, count in counts.items()]).sum()
 
-    task: ClassVar[str]
-    reads_ahead: ClassVar[bool]  # Whether a token may see those after it.
-    attention: ClassVar[str | None] = (
-        PACKED_ATTENTION  # What the model is set to for flat batches. None leaves it as it is.
-    )
+
+@dataclass(frozen=True)
+class PackedOutput:
+    """One forward pass, up to the vocabulary head. Its methods run the head, on the targets alone and in chunks."""
+
+    hidden_states: Tensor | None  # [len(hidden_indices), hidden], if `PackedModel.run` was given those.
+    _at_targets: Tensor  # What enters `_head` or, if there is none, the logits.
+    _target_ids: Tensor
+    _head: LinearHead | None
+    _gain: float
+    _observer: Observer | None
+
+    def cross_entropy(self, *, z_loss: float = 0.0, label_smoothing: float = 0.0) -> CrossEntropy:
+        """Return the targets' cross-entropy. It is quicker than `token_logprobs`, but only its sum has a gradient."""
+        with torch.autocast(self._at_targets.device.type, enabled=False):
+            if self._head is None:
+                return cross_entropy(
+                    self._at_targets,
+                    self._target_ids,
+                    z_loss=z_loss,
+                    label_smoothing=label_smoothing,
+                    observer=self._observer,
+                )
+            return chunked_cross_entropy(
+                self._at_targets,
+                self._target_ids,
+                self._head,
+                gain=self._gain,
+                z_loss=z_loss,
+                label_smoothing=label_smoothing,
+                observer=self._observer,
+            )
+
+    def token_logprobs(self) -> Tensor:
+        """Return [targets]: each target's log-probability, in fp32. A loss may be any function of them."""
+        return self.map_logits(
+            lambda logits, chunk: -F.cross_entropy(logits, self._target_ids[chunk], reduction="none")
+        )
+
+    def map_logits(self, function: LogitFunction) -> Tensor:
+        """Return `function(logits, chunk)` for each chunk of the targets, concatenated. It runs again in backward."""
+        if self._head is None:
+            return function(self._at_targets.float(), slice(0, len(self._target_ids)))
+        return map_logits(self._at_targets, self._head, function)
+
+
+class PackedModel(nn.Module):
+    """The one module that DDP or FSDP wraps, so every loss is computed inside its `forward`."""
 
     def __init__(
-        self, model: Any, rule: LogitRule | None, precision: Precision, z_loss: float = 0.0, smoothing: float = 0.0
+        self,
+        model: PreTrainedModel,
+        kind: ModelKind,
+        rule: LogitRule | None,
+        precision: Precision = "fp32",
+        balance: float | None = None,
     ) -> None:
+        """Without a `rule`, the model's own head computes the logits. `balance` replaces the config's coefficient."""
         super().__init__()
-        self.model, self.rule, self.precision, self.z_loss, self.smoothing = model, rule, precision, z_loss, smoothing
-        self.balance = balance_coefficient(model)  # What a mixture of experts' balance loss is multiplied by.
+        self.model = model
+        self.kind = kind
+        self.rule = kind.prepare(model, rule)
+        self.precision = precision
+        self.balance = balance_coefficient(model) if balance is None else balance
         self.observer: Observer | None = None
+        self.computes_all_tokens = False  # Even the states that no loss depends on.
+        self._loss_scale = 1.0
+        self._balance_losses: list[Tensor] = []
 
-    def forward(self, batch: MicroBatch, loss_scale: float = 1.0) -> Sums:
-        """Those named in `batch.counts` are trained on, and the others only logged.
+    def forward(self, batch: MicroBatch, loss_function: LossFunction, loss_scale: float = 1.0) -> Sums:
+        """Return the function's sums, under autocast, with the balance loss of a mixture of experts added to "loss".
 
-        The sums are not scaled; `loss_scale` only tells what their means will be multiplied by.
+        The sums are not scaled: `loss_scale` only tells what their means will be multiplied by.
         """
+        self._loss_scale = loss_scale
+        self._balance_losses = []
         with autocast(batch.input_ids.device, self.precision):
-            scored, sums = self._scored(batch)
-        z_loss, smoothing = self.z_loss * self.training, self.smoothing * self.training
-        if self.rule is None:
-            total, each, hits = logits_loss(scored, batch.target_ids, z_loss, smoothing, self.observer)
-        else:
-            head, gain = hf_lm_head(self.model), loss_scale / max(1, batch.counts.get("loss", 1))
-            bias, dtype = self.model.final_logits_bias[0] if self.rule.is_offset else head.bias, DTYPES[self.precision]
-            total, each, hits = head_loss(
-                scored,
-                head.weight,
-                bias,
-                batch.target_ids,
-                self.rule,
-                dtype,
-                gain=gain,
-                z_loss=z_loss,
-                smoothing=smoothing,
-                part=trained_rows(self.model),
-                observer=self.observer,
-            )
-        sums = {"loss": total} | sums
-        if BALANCE_LOSS in sums:
-            sums["loss"] = total + self.balance * sums[BALANCE_LOSS]
-        if smoothing:
-            sums["cross_entropy"] = each.sum().detach()
-        elif z_loss:
-            sums["z_loss"] = (total - each.sum()).detach()
-        if not torch.is_grad_enabled():
-            sums["accuracy"] = hits.sum(dtype=torch.float32)
-        if batch.label_names:
-            labels = batch.label_ids[batch.segment_ids.flatten()[batch.target_places]]
-            values = torch.stack([each.detach(), torch.ones_like(each)])
-            sums["labels"] = each.new_zeros(2, len(batch.label_names)).index_add_(1, labels, values).flatten()
+            sums = loss_function(self, batch)
+        if self._balance_losses:
+            # A mean over this micro-batch's tokens, which counts in the step as much as the micro-batch's loss does.
+            sums[BALANCE_LOSS] = torch.stack(self._balance_losses).float().mean() * batch.own_count
+            sums["loss"] = sums["loss"] + self.balance * sums[BALANCE_LOSS]
+            self._balance_losses = []
         return sums
 
-    def sample(self, lengths: Integers, draws: np.random.Generator) -> HostBatch:
-        """Random sequences that use all that the task has."""
-        raise NotImplementedError
+    def run(self, batch: MicroBatch, hidden_indices: Tensor | None = None) -> PackedOutput:
+        """Run the model once. `hidden_indices` are tokens whose last hidden states the loss needs too."""
+        options = PassOptions(
+            skips_head=self.rule is not None,
+            hidden_indices=hidden_indices,
+            balance_loss=self.training and self.balance != 0,
+            all_tokens=self.computes_all_tokens,
+        )
+        output = self.kind.run(self.model, batch, options)
+        if output.balance_loss is not None:
+            self._balance_losses.append(output.balance_loss)
+        gain = self._loss_scale / max(1, batch.counts.get("loss", 1))
+        return PackedOutput(
+            output.hidden_states, output.at_targets, batch.targets.ids, self._head(), gain, self.observer
+        )
 
-    def alone(self, sequence: HostBatch) -> Tensor:
-        """One sequence's summed losses, from the stock model's own logits."""
-        raise NotImplementedError
+    def sum_by_sequence(self, batch: MicroBatch, values: Tensor) -> Tensor:
+        """Return [num_sequences]: the sum of `values`, [targets], over each sequence's targets."""
+        return values.new_zeros(batch.num_sequences).index_add(0, batch.target_sequences, values)
 
-    def _scored(self, batch: MicroBatch) -> tuple[Tensor, Sums]:
-        """`_outputs` at the targets, and any other sums."""
-        raise NotImplementedError
-
-    def _outputs(self, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
-        """Return a row a token, of what enters the head or, without a rule, what leaves it; and the model's output."""
+    def _head(self) -> LinearHead | None:
         if self.rule is None:
-            output = self.model(**inputs)
-            return logits_of(output).flatten(0, 1), output
-        hidden, output = capture_hidden_states(self.model, inputs)
-        return hidden.flatten(0, 1), output
-
-    def _stock_loss(self, sequence: HostBatch, **inputs: Any) -> Tensor:
-        ids, labels = (torch.from_numpy(x).to(self.model.device) for x in (sequence.ids, sequence.labels))
-        logits = logits_of(self.model(input_ids=ids[None], **inputs))
-        return F.cross_entropy(logits[0].float(), labels, reduction="sum")
-
-
-def token_inputs(batch: MicroBatch, first_position: int = 0) -> dict[str, Any]:
-    """A stock model's arguments in the batch's layout."""
-    if batch.padded:
-        rows = (len(batch.lengths), -1)
-        return {"input_ids": batch.input_ids.view(rows), "attention_mask": (batch.segment_ids >= 0).long().view(rows)}
-    return {
-        "input_ids": batch.input_ids.view(1, -1),
-        "position_ids": batch.position_ids.view(1, -1) + first_position,
-        "boundaries": AttentionMetadata(batch.lengths, batch.cu_seqlens),
-    }
+            return None
+        layer = hf_lm_head(self.model)
+        bias = self.model.final_logits_bias[0] if self.rule.is_offset else layer.bias
+        return LinearHead(layer.weight, bias, self.rule, DTYPES[self.precision], trained_rows(self.model))

@@ -27,7 +27,9 @@ def blank_rows(model: Any, ids: Sequence[int]) -> list[int]:
     for table in (table.float() for table in _tables(model)):
         norms, rows = table.norm(dim=1), list(ids)
         cosines = F.normalize(table[rows]) @ table.T / norms.clamp(min=1e-12)
-        found |= (norms[rows] < FAINT * norms.median()) | ((cosines > ALIKE).sum(1) > 1)
+        is_faint = norms[rows] < FAINT * norms.median()
+        has_twin = (cosines > ALIKE).sum(1) > 1
+        found |= (is_faint | has_twin).cpu()
     return [number for number, is_blank in zip(ids, found, strict=True) if is_blank]
 
 
@@ -36,6 +38,8 @@ def start_rows(model: Any, ids: Sequence[int]) -> None:
     """Near the mean of the others, so that at first the model neither favours these tokens nor is upset by them."""
     draws, rows = torch.Generator().manual_seed(0), list(ids)
     for table in _tables(model):
-        (is_other := torch.ones(len(table), dtype=torch.bool))[rows] = False
+        is_other = torch.ones(len(table), dtype=torch.bool, device=table.device)
+        is_other[rows] = False
         spread, mean = torch.std_mean(table[is_other].float(), 0)
-        table[rows] = (mean + SPREAD * spread * torch.randn(len(rows), len(mean), generator=draws)).to(table.dtype)
+        noise = torch.randn(len(rows), len(mean), generator=draws).to(table.device)
+        table[rows] = (mean + SPREAD * spread * noise).to(table.dtype)

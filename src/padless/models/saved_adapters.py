@@ -13,8 +13,6 @@ from torch import Tensor, nn
 from padless.errors import UserError, cause
 from padless.files.hub import ADAPTER_BASE, ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
-TASK_TYPES = {"causal": "CAUSAL_LM", "translation": "SEQ_2_SEQ_LM"}
-
 
 @dataclass(frozen=True)
 class SavedAdapter:

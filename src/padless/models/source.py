@@ -10,13 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMaskedLM
+from transformers import (
+    AutoConfig,
+    AutoModelForMaskedLM,
+    PreTrainedConfig,
+)
 
 from padless.config.options import ModelOptions, Precision
 from padless.data.encoding.tokenizer import Tokenizer, load_tokenizer
 from padless.errors import UserError, cause, naming, suggestion, warn
 from padless.files import hub
 from padless.models.devices import DTYPES
+from padless.models.kinds import ModelKind, kind_of
+from padless.models.loaded import LoadedModel
 from padless.models.saved_adapters import SavedAdapter, read_adapter
 
 PRESETS = {file.parent.name: file.parent for file in sorted(Path(__file__).parent.glob("presets/*/config.json"))}
@@ -27,14 +33,6 @@ _OF_BOTH_SIDES = {
     "num_attention_heads": "attention_heads",
     "intermediate_size": "ffn_dim",
 }
-_WANTED = {
-    "causal": "a causal language model ({}). Give --model a decoder that predicts the next token, such as "
-    "HuggingFaceTB/SmolLM2-135M. An encoder takes --task masked, and an encoder-decoder --task translation.",
-    "masked": "a masked language model ({}). Give --model an encoder such as google-bert/bert-base-uncased, or leave "
-    "out --task masked.",
-    "translation": "an encoder-decoder ({}). Give --model one such as google-t5/t5-small, or the preset "
-    "transformer-base.",
-}
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class ModelSource:
     """What can be known of a model without loading its weights."""
 
     options: ModelOptions
-    task: str
+    kind: ModelKind
     folder: Path
     config: Any
     config_json: dict[str, Any]  # As written, with keys that transformers would drop or rename.
@@ -50,6 +48,7 @@ class ModelSource:
     stored_rows: int | None = None  # Of the embedding in its files, where the config above has another number.
     adapter: SavedAdapter | None = None
     base: "ModelSource | None" = None  # The model under that adapter.
+    loaded: LoadedModel | None = None  # The weights, where they are in memory. `folder` then holds only small files.
 
     @property
     def origin(self) -> "ModelSource":
@@ -63,7 +62,7 @@ class ModelSource:
 
     @property
     def is_local(self) -> bool:
-        return self.folder in PRESETS.values() or Path(self.options.name).expanduser().exists()
+        return bool(self.loaded) or self.folder in PRESETS.values() or Path(self.options.name).expanduser().exists()
 
     @property
     def revision(self) -> str | None:
@@ -87,6 +86,8 @@ class ModelSource:
 
     def digest(self) -> str:
         """Of the config and the weights: their revision on the Hub, or a sample of each file, as all would be slow."""
+        if self.loaded:
+            return self.loaded.digest
         found, files = hashlib.sha256(json.dumps(self.config_json, sort_keys=True).encode()), []
         if self.adapter:
             found.update(json.dumps([self.origin.digest(), self.adapter.settings], sort_keys=True).encode())
@@ -114,6 +115,11 @@ class ModelSource:
             warn(f"{tokenizer.name} lacks, or gives other ids to, {moved:,} of the model's own tokens.")
         beyond = {token for token, number in tokenizer.vocabulary.items() if number >= rows}
         is_extension = not moved and (beyond - tokenizer.hf_tokenizer.get_added_vocab().keys()).isdisjoint(own)
+        if beyond and self.loaded:
+            raise UserError(
+                f"The tokenizer has {tokenizer.size} ids, but the embedding of {self.options.name} has {rows} rows. "
+                f"Call model.resize_token_embeddings({tokenizer.size}) first, or give the model's own tokenizer."
+            )
         if beyond and not (may_grow and (self.options.from_scratch or is_extension)):
             raise UserError(
                 f"{tokenizer.name}: the tokenizer has {tokenizer.size} ids, but the embedding of {self.options.name} "
@@ -156,8 +162,8 @@ def is_preset(name: str) -> bool:
     return name in PRESETS and not Path(name, "config.json").exists()
 
 
-def open_source(options: ModelOptions, task: str) -> ModelSource:
-    """The model that `options` name or, where they name an adapter, that adapter on its base."""
+def open_source(options: ModelOptions, kinds: Sequence[ModelKind]) -> ModelSource:
+    """Open the model that `options` name, or the adapter on its base, as the first of these kinds that suits it."""
     path = Path(options.name).expanduser()
     if options.revision and (is_preset(options.name) or path.exists()):
         raise UserError(f"--revision would do nothing: {options.name} is not on the Hugging Face Hub. Leave it out.")
@@ -165,11 +171,26 @@ def open_source(options: ModelOptions, task: str) -> ModelSource:
     if not is_preset(options.name) and not is_other_file:
         folder = hub.locate(options.name, options.revision)
         if (folder / hub.ADAPTER_CONFIG).is_file():
-            return _open_adapter(options, task, folder)
-    return _open_model(options, task)
+            return _open_adapter(options, kinds, folder)
+    return _open_model(options, kinds)
 
 
-def _open_adapter(options: ModelOptions, task: str, folder: Path) -> ModelSource:
+def open_loaded(loaded: LoadedModel, options: ModelOptions, kinds: Sequence[ModelKind]) -> ModelSource:
+    """Describe a model that is in memory. A PEFT model is an adapter on its base, as if it had been saved."""
+    kind = kind_of(loaded.base)
+    if kind not in kinds:
+        raise kinds[0].mismatch(options.name, f"it is a {type(loaded.base).__name__}")
+    folder, adapter_folder = loaded.write_small_files()
+    config = copy.deepcopy(loaded.base.config)
+    config.dtype = loaded.base.dtype
+    config_json = json.loads((folder / "config.json").read_bytes())
+    base = ModelSource(options, kind, folder, config, config_json, loaded=loaded)
+    if adapter_folder is None:
+        return base
+    return replace(base, adapter=read_adapter(options.name, adapter_folder), base=base)
+
+
+def _open_adapter(options: ModelOptions, kinds: Sequence[ModelKind], folder: Path) -> ModelSource:
     if options.from_scratch:
         raise UserError(f"{options.name}: is an adapter, which needs its base's weights. Leave out --from-scratch.")
     adapter = read_adapter(options.name, folder)
@@ -184,8 +205,8 @@ def _open_adapter(options: ModelOptions, task: str, folder: Path) -> ModelSource
         weights=options.weights or adapter.base_options.get("weights"),
     )
     with naming(f"{options.name}: its base, which base_model_name_or_path names in {hub.ADAPTER_CONFIG}"):
-        base = _open_model(of_base, task)
-    return ModelSource(options, task, folder, base.config, base.config_json, adapter=adapter, base=base)
+        base = _open_model(of_base, kinds)
+    return ModelSource(options, base.kind, folder, base.config, base.config_json, adapter=adapter, base=base)
 
 
 def _base_of(adapter: SavedAdapter, folder: Path) -> tuple[str, str | None]:
@@ -217,15 +238,14 @@ def _weight_files(folder: Path) -> list[Path]:
     return sorted(file for file in files if file.name not in hub.ADAPTER_WEIGHTS)
 
 
-def _open_model(options: ModelOptions, task: str) -> ModelSource:
+def _open_model(options: ModelOptions, kinds: Sequence[ModelKind]) -> ModelSource:
     path, changes = Path(options.name).expanduser(), {}
     if is_preset(options.name):
         path, options = PRESETS[options.name], replace(options, from_scratch=not options.weights)
         if options.tokenizer:
-            tokenizer = load_tokenizer(options.tokenizer, trust_remote_code=options.trust_remote_code)
-            changes = {"vocab_size": tokenizer.size, "pad_token_id": (pad := tokenizer.hf_tokenizer.pad_token_id)}
-            if task == "translation":
-                changes |= {"decoder_start_token_id": pad, "eos_token_id": replace(tokenizer, task=task).rules().end}
+            changes = _fitting_preset(
+                path, load_tokenizer(options.tokenizer, trust_remote_code=options.trust_remote_code)
+            )
     if path.suffix == ".ckpt":
         raise UserError(f"{path}: holds weights alone. Give it to --weights, and --model a preset such as bert-base.")
     folder = hub.locate(str(path) if path.exists() else options.name, options.revision)
@@ -250,13 +270,27 @@ def _open_model(options: ModelOptions, task: str) -> ModelSource:
             f"{options.name}: the config does not load ({cause(error)}). Mend it, upgrade transformers or, "
             "if the model comes with code that you trust, pass --trust-remote-code."
         ) from None
-    if config.is_encoder_decoder != (task == "translation") or auto_class(config, task) is None:
-        raise unsuited(options.name, task, f"it is a {config.model_type} model")
-    if task == "masked" and getattr(config, "is_decoder", False):
-        raise unsuited(options.name, task, "its config has is_decoder")
-    if folder in PRESETS.values() and task == "causal":
-        raise unsuited(options.name, task, "it is a preset for masked training")
-    return ModelSource(options, task, folder, config, written)
+    return ModelSource(options, _kind_for(config, kinds, options.name, folder), folder, config, written)
+
+
+def _fitting_preset(folder: Path, tokenizer: Tokenizer) -> dict[str, Any]:
+    """Return the entries of a preset's config that follow from the tokenizer."""
+    pad = tokenizer.hf_tokenizer.pad_token_id
+    changes = {"vocab_size": tokenizer.size, "pad_token_id": pad}
+    if "decoder_layers" in json.loads((folder / "config.json").read_bytes()):
+        changes |= {"decoder_start_token_id": pad, "eos_token_id": tokenizer.hf_tokenizer.eos_token_id}
+    return changes
+
+
+def _kind_for(config: PreTrainedConfig, kinds: Sequence[ModelKind], name: str, folder: Path) -> ModelKind:
+    for kind in kinds:
+        if kind.auto_class(config) is None:
+            continue
+        if folder in PRESETS.values() and not kind.has_presets:
+            raise kind.mismatch(name, "it is a preset for masked training")
+        return kind
+    is_decoder = getattr(config, "is_decoder", False)
+    raise kinds[0].mismatch(name, "its config has is_decoder" if is_decoder else f"it is a {config.model_type} model")
 
 
 def _changes(words: tuple[str, ...], config: Any) -> dict[str, Any]:
@@ -290,18 +324,3 @@ def rope_barrier(config: Any) -> int | None:
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     kinds = [rope, *(inner for inner in rope.values() if isinstance(inner, dict))]
     return next((k["original_max_position_embeddings"] for k in kinds if k.get("rope_type") == "longrope"), None)
-
-
-def unsuited(name: str, task: str, evidence: str) -> UserError:
-    return UserError(f"{name}: is not {_WANTED[task].format(evidence)}")
-
-
-def auto_class(config: Any, task: str) -> Any:
-    # A multimodal model is loaded whole, so that it is saved whole. Text alone gives its other parts no gradient.
-    is_multimodal = config.get_text_config() is not config and task == "causal"
-    if is_multimodal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return AutoModelForImageTextToText
-    auto = {"masked": AutoModelForMaskedLM, "translation": transformers.AutoModelForSeq2SeqLM}.get(
-        task, AutoModelForCausalLM
-    )
-    return auto if type(config) in auto._model_mapping or auto.__name__ in getattr(config, "auto_map", {}) else None

@@ -11,19 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from padless.config.options import Frozen
 from padless.errors import UserError, cause, warn
 from padless.files.hub import ADAPTER_CONFIG
 from padless.models.decoding import generation_settings
 from padless.models.devices import DTYPES
-from padless.models.encoders import is_of_pair_head, start_pair_head, with_pair_head
+from padless.models.encoders import is_of_pair_head, start_pair_head
 from padless.models.kernels import no_hub_kernels
+from padless.models.layers import checkpoint_activations
+from padless.models.loaded import LoadedModel
 from padless.models.mindspore import read_weights
-from padless.models.patches.flat_seq2seq import draw_weights, is_flat
+from padless.models.patches.flat_seq2seq import draw_weights, is_marian_like
 from padless.models.rows import start_rows
-from padless.models.source import ModelSource, auto_class, unsuited, with_rows
+from padless.models.source import ModelSource, with_rows
 from padless.models.trial import try_out
 
 _DROPOUT = re.compile(r"(dropout|dropout_rate|dropout_prob|dropout_p|pdrop)$")
@@ -38,21 +40,28 @@ def load_model(
     dropout: float | None = None,
     pairs: bool = False,
     frozen: Frozen | None = None,
-) -> Any:
+    may_share: bool = False,
+) -> PreTrainedModel:
     """The stock model, seen to run, in fp32 and with any adapter of the source merged in.
 
     One that is to be `frozen` under LoRA is the base alone and, if frozen in less than fp32, as its files hold it.
+    If it `may_share`, the weights of a model in memory are that model's own tensors, where their type allows.
     """
-    config, options = _working_config(source, dropout), source.options
+    config = _working_config(source, dropout)
+    options = source.options
     with _building(source):
-        with _blaming_the_config(source):
-            kind = _model_class(source, config)
         torch.default_generator.manual_seed(seed)  # New weights are drawn on the CPU, the same for every device.
-        if options.from_scratch:
-            model = _drawn(kind, source, config)
+        missing: list[str] = []
+        if source.loaded:
+            is_merged = source.adapter is not None and not frozen
+            model = _of_loaded(
+                source.loaded, device, keeps_dtype=frozen in ("bf16", "4bit"), shares=may_share and not is_merged
+            )
+        elif options.from_scratch:
+            model = _drawn(_model_class(source, config), source, config)
             missing = list(model.state_dict())
         else:
-            model, missing = _pretrained(kind, source, config, frozen)
+            model, missing = _pretrained(_model_class(source, config), source, config, frozen)
         fresh = start_pair_head(model, missing, wanted=pairs)
         if fresh and pairs and not options.from_scratch:
             warn(f"{options.name} has no {' and no '.join(fresh)}, so it gets fresh weights for that.")
@@ -71,6 +80,8 @@ def empty_model(source: ModelSource, *, dropout: float | None = None) -> Any:
     def emptied(_module: nn.Module, _name: str, weight: nn.Parameter) -> Any:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
+    if source.loaded:
+        return source.loaded.copy(lambda weight: weight.to("meta", torch.float32))
     config = _working_config(source, dropout)
     emptying = nn.modules.module.register_module_parameter_registration_hook
     with _building(source), _blaming_the_config(source), emptying(emptied):
@@ -136,25 +147,36 @@ def _parts(config: Any) -> list[Any]:
 def _working_config(source: ModelSource, dropout: float | None) -> Any:
     """The config to train with. The saved model gets the source's own."""
     config = copy.deepcopy(source.config)
+    _ask_for_plain_outputs(config)
     for part in _parts(config):
-        part.return_dict = True
         part._attn_implementation = part._experts_implementation = None  # Either may name a kernel on the Hub.
-        for name in _EXTRA_OUTPUTS:
-            if getattr(part, name, False):
-                setattr(part, name, False)
         for name, value in list(vars(part).items()):
             if dropout is not None and _DROPOUT.search(name) and type(value) in (int, float):  # Not a switch.
                 setattr(part, name, dropout)
     return config
 
 
-def _model_class(source: ModelSource, config: Any) -> Any:
-    auto = auto_class(config, source.task)
-    if source.task != "masked":
-        return auto
-    with torch.device("meta"):
-        stock: Any = type(_new(auto, source, copy.deepcopy(config)))
-    return with_pair_head(stock)
+def _ask_for_plain_outputs(config: PreTrainedConfig) -> None:
+    for part in _parts(config):
+        part.return_dict = True
+        for name in _EXTRA_OUTPUTS:
+            if getattr(part, name, False):
+                setattr(part, name, False)
+
+
+def _of_loaded(loaded: LoadedModel, device: torch.device, *, keeps_dtype: bool, shares: bool) -> PreTrainedModel:
+    model = loaded.copy(
+        lambda weight: weight.to(device, weight.dtype if keeps_dtype else torch.float32, copy=not shares)
+    )
+    _ask_for_plain_outputs(model.config)
+    if model.is_gradient_checkpointing:  # The owner's may be the reentrant kind, which DDP cannot follow.
+        checkpoint_activations(model)
+    return model
+
+
+def _model_class(source: ModelSource, config: PreTrainedConfig) -> Any:
+    with _blaming_the_config(source), torch.random.fork_rng(devices=[]):
+        return source.kind.model_class(config, source.options.trust_remote_code)
 
 
 def _new(kind: Any, source: ModelSource, config: Any) -> Any:
@@ -167,7 +189,7 @@ def _drawn(kind: Any, source: ModelSource, config: Any) -> Any:
     """A model with random weights."""
     with _blaming_the_config(source):
         model = _new(kind, source, config)
-    if is_flat(model):
+    if is_marian_like(model):
         draw_weights(model)
     return model
 
@@ -226,8 +248,8 @@ def _pretrained(kind: Any, source: ModelSource, config: Any, frozen: Frozen | No
         raise UserError(f"{name}: {weight} has shape {list(stored)}, and its config asks for {list(wanted)}. {remedy}.")
     if missing and ours not in (source.config.architectures or [ours]):
         theirs = source.config.architectures[0]
-        if source.task != "masked" or any(weight.startswith(model.base_model_prefix + ".") for weight in missing):
-            raise unsuited(name, source.task, f"it is a {theirs}, whose weights lack {missing[0]}")
+        if not source.kind.may_lack_head or any(weight.startswith(model.base_model_prefix + ".") for weight in missing):
+            raise source.kind.mismatch(name, f"it is a {theirs}, whose weights lack {missing[0]}")
         if frozen:
             raise UserError(f"{name}: is a {theirs}, whose new head LoRA would not train. Leave out --lora-rank.")
         warn(f"{name} is a {theirs}, which has no head for masked tokens, so it gets a fresh one.")

@@ -11,11 +11,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 CHUNK_LOGITS = 2**26  # Logits that exist at once,
 LEAST_CHUNK = 256  # unless that would be fewer targets than keep the matrix products efficient.
 
 Observer = Callable[[Tensor, Tensor], None]  # Is shown each chunk's logits and targets, and must not keep them.
+# From a chunk's logits, [chunk, vocabulary] in fp32, and its place among all targets, to a tensor [chunk, ...].
+LogitFunction = Callable[[Tensor, slice], Tensor]
 
 
 @dataclass(frozen=True)
@@ -27,51 +30,133 @@ class LogitRule:
     is_offset: bool = False  # It first adds a buffer, `final_logits_bias`.
     held_row: int | None = None  # Of the head's weight, which gets no gradient.
 
+    def apply(self, logits: Tensor) -> Tensor:
+        if self.cap is not None:
+            return self.cap * torch.tanh(logits * (self.scale / self.cap))
+        return logits if self.scale == 1 else logits * self.scale
+
     def apply_(self, logits: Tensor) -> Tensor:
         if self.cap is not None:
             return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
 
-def head_loss(
+@dataclass(frozen=True)
+class LinearHead:
+    """A vocabulary head whose logits can be computed a chunk at a time."""
+
+    weight: Tensor  # [vocabulary, hidden]
+    bias: Tensor | None = None
+    rule: LogitRule = LogitRule()
+    dtype: torch.dtype = torch.float32  # Of the products.
+    # Some rows of a frozen `weight`: their numbers, and a tensor of their values that takes their gradient.
+    trained_rows: tuple[list[int], Tensor] | None = None
+
+
+@dataclass(frozen=True)
+class CrossEntropy:
+    total: Tensor  # The sum over the targets, with any z-loss and label smoothing. It alone has a gradient.
+    per_target: Tensor  # [targets] The plain cross-entropy.
+    hits: Tensor  # [targets] Whether the target has the largest logit. Empty while gradients are enabled.
+
+
+def chunked_cross_entropy(
     hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
     targets: Tensor,
-    rule: LogitRule,
-    dtype: torch.dtype,
+    head: LinearHead,
+    *,
     gain: float = 1.0,
     z_loss: float = 0.0,
-    smoothing: float = 0.0,
-    part: tuple[list[int], Tensor] | None = None,
+    label_smoothing: float = 0.0,
     observer: Observer | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The summed cross-entropy of `targets` [N], given `hidden` [N, H] and `weight` [V, H]. Products run in `dtype`.
+) -> CrossEntropy:
+    """Return the cross-entropy of `targets` [targets], given what enters the head, `hidden` [targets, hidden].
 
-    The sum includes `z_loss` times each squared log-sum-exp, and is that of labels with this `smoothing`.
-    Beside it come each target's cross-entropy alone and,
-    without gradients, whether it has the largest logit.
-    `gain` is about what the result will be multiplied by. fp16 needs it now, or the loss scale would come too late.
-    `part` is some rows of a frozen `weight`: their numbers, and a tensor of their values that takes their gradient.
+    `gain` is about what the total will be multiplied by. fp16 needs it now, or the loss scale would come too late.
     """
-    gain = gain if dtype == torch.float16 else 1.0
-    columns, trained = part or (slice(None), weight)
-    extras, training = (z_loss, smoothing), torch.is_grad_enabled()
-    return _Head.apply(
-        hidden, trained, bias, weight.detach(), columns, targets, rule, dtype, gain, extras, training, observer
+    if head.dtype != torch.float16:
+        gain = 1.0
+    columns, trained = head.trained_rows or (slice(None), head.weight)
+    total, per_target, hits = _Head.apply(
+        hidden,
+        trained,
+        head.bias,
+        head.weight.detach(),
+        columns,
+        targets,
+        head.rule,
+        head.dtype,
+        gain,
+        (z_loss, label_smoothing),
+        torch.is_grad_enabled(),
+        observer,
     )
+    return CrossEntropy(total, per_target, hits)
 
 
-def logits_loss(
-    logits: Tensor, targets: Tensor, z_loss: float, smoothing: float, observer: Observer | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The same, from the logits of a head that cannot be chunked."""
+def cross_entropy(
+    logits: Tensor,
+    targets: Tensor,
+    *,
+    z_loss: float = 0.0,
+    label_smoothing: float = 0.0,
+    observer: Observer | None = None,
+) -> CrossEntropy:
+    """Return the same from all the logits at once, for a head that cannot be chunked."""
     if observer:
         observer(logits.detach(), targets)
-    each = F.cross_entropy(logits := logits.float(), targets, reduction="none")
-    total = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing) if smoothing else each.sum()
-    total = total + z_loss * logits.logsumexp(1).square().sum() if z_loss else total
-    return total, each, targets[:0] > 0 if torch.is_grad_enabled() else logits.argmax(1) == targets
+    logits = logits.float()
+    per_target = F.cross_entropy(logits, targets, reduction="none")
+    if label_smoothing:
+        total = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=label_smoothing)
+    else:
+        total = per_target.sum()
+    if z_loss:
+        total = total + z_loss * logits.logsumexp(1).square().sum()
+    hits = targets[:0] > 0 if torch.is_grad_enabled() else logits.argmax(1) == targets
+    return CrossEntropy(total, per_target.detach(), hits)
+
+
+def map_logits(hidden: Tensor, head: LinearHead, function: LogitFunction) -> Tensor:
+    """Return `function` of each chunk's logits, concatenated, with a gradient for any use of the result.
+
+    No logits are kept: the backward pass computes each chunk's again, which costs one more product than
+    `chunked_cross_entropy` does.
+    """
+
+    def of_chunk(states: Tensor, chunk: slice) -> Tensor:
+        with torch.autocast(states.device.type, enabled=False):
+            return function(_logits(states, head), chunk)
+
+    size = _chunk_size(len(hidden), len(head.weight))
+    results = []
+    for number, states in enumerate(hidden.split(size)):  # With no target, one empty chunk keeps the graph whole.
+        chunk = slice(number * size, number * size + len(states))
+        results.append(checkpoint(of_chunk, states, chunk, use_reentrant=False))
+    return torch.cat(results)
+
+
+def _logits(hidden: Tensor, head: LinearHead) -> Tensor:
+    """Return [targets, vocabulary] in fp32, differentiably."""
+    hidden = hidden.to(head.dtype)
+    logits = hidden @ head.weight.to(head.dtype).T
+    own_rows = head.trained_rows
+    if own_rows is None and head.rule.held_row is not None:
+        own_rows = [head.rule.held_row], head.weight[head.rule.held_row, None].detach()
+    if own_rows is not None:
+        numbers, values = own_rows
+        logits[:, numbers] = hidden @ values.to(head.dtype).T
+    logits = logits.float()
+    if head.bias is not None:
+        logits = logits + head.bias
+    return head.rule.apply(logits)
+
+
+def _chunk_size(targets: int, vocabulary: int) -> int:
+    """Return the targets in a chunk, such that the chunks are few and about equal."""
+    most = max(LEAST_CHUNK, CHUNK_LOGITS // vocabulary)
+    chunks = math.ceil(targets / most)
+    return math.ceil(targets / chunks) if targets else 1
 
 
 class _Head(torch.autograd.Function):
@@ -93,8 +178,7 @@ class _Head(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         for_hidden, for_weight, for_bias = (training and needed for needed in ctx.needs_input_grad[:3])
         count, vocabulary = len(targets), len(weight)
-        most = max(LEAST_CHUNK, CHUNK_LOGITS // vocabulary)
-        rows = -(-count // -(-count // most)) if count else 1
+        rows = _chunk_size(count, vocabulary)
         inputs, matrix = hidden.to(dtype), weight.to(dtype)
         buffer = inputs.new_empty(rows * vocabulary)
         # MKL fills a tall matrix a fifth faster than a wide one.

@@ -7,10 +7,8 @@ With B sequences in the step, a layer's n rows of inputs X and of output gradien
     norm        grad / (grad^2 / B + s)
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,21 +16,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from padless.batching.micro_batch import MicroBatch
 from padless.config.options import OptimizerOptions
+from padless.models.layers import uncompiled
+from padless.models.packed import PackedModel
 from padless.optim.norms import squared_norms
 from padless.optim.schedules import damping
-from padless.optim.updater import Spread, Updater, is_of_a_norm
+from padless.optim.updater import MomentumUpdater, Spread, is_of_a_norm
 
 BLOCK = 128
 _INVERSES = ("input_inverse", "output_inverse")
 
 
-class Thor(Updater):
+class Thor(MomentumUpdater):
     """The vocabulary head has no factors of its own: tied, it is the embedding, and otherwise it goes unbent."""
 
-    def __init__(self, model: Any, options: OptimizerOptions, steps: int, spread: Spread) -> None:
-        super().__init__(model, options, steps, spread)
+    def __init__(self, packed: PackedModel, options: OptimizerOptions, steps: int, spread: Spread) -> None:
+        super().__init__(packed, options, steps, spread)
+        model = packed.model
         self._norms = [weight for name, weight in model.named_parameters() if is_of_a_norm(model, name)]
         self._layers: list[Any] = [
             layer
@@ -46,26 +46,46 @@ class Thor(Updater):
             shapes = [(inputs,) if isinstance(layer, nn.Embedding) else _shape(inputs), _shape(outputs)]
             self.optimizer.state[layer.weight] |= dict(zip(_INVERSES, map(layer.weight.new_zeros, shapes), strict=True))
         self._refreshed = self.optimizer.state[self.weights[0]]["refreshed"] = torch.zeros((), dtype=torch.long)
-        self._sequences, self._sums = 0, dict[Tensor, list[Tensor]]()
+        self._packed = packed
+        self._sums: dict[Tensor, list[Tensor]] = {}  # By weight, while a step sums the factors.
+        self._observing = ExitStack()
+        self._sequences = 0  # Of this rank in this step.
+        self._gain: float | None = None  # What the current micro-batch's loss is multiplied by. None for a filler.
+        packed.register_forward_pre_hook(self._note_micro_batch)
 
-    def watching(self, batches: Iterable[MicroBatch], step: int, gain: float) -> Iterator[MicroBatch]:
+    def make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        """THOR adds the weight decay itself, before it clips."""
+        return super().make_optimizer([group | {"weight_decay": 0.0} for group in groups])
+
+    def start_step(self, step: int, slowdown: float = 1.0) -> None:
         """The first step of each interval sums the factors or, if that makes no update, the next."""
-        every, self._sequences, self._sums = self.options.refresh_every or 1, 0, {}
-        if (step - 1) // every != (int(self._refreshed) - 1) // every:
-            for weight in (layer.weight for layer in self._layers):
-                factors = [torch.zeros_like(self.optimizer.state[weight][name]) for name in _INVERSES]
-                self._sums[weight] = [*factors, torch.zeros((), dtype=torch.long, device=weight.device)]
-        for batch in batches:
-            self._sequences += len(batch.example_ids)
-            with ExitStack() as hooks:
-                if self._sums and len(batch.example_ids):  # Not a filler.
-                    hooks.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled layers ignore new hooks.
-                    for layer in self._layers:
-                        hooks.enter_context(layer.register_forward_hook(partial(self._observe, gain)))
-                yield replace(batch, every_token=bool(self._sums))
+        super().start_step(step, slowdown)
+        self._observing.close()
+        self._sequences = 0
+        self._sums = {}
+        interval = self.options.refresh_every or 1
+        if (step - 1) // interval == (int(self._refreshed) - 1) // interval:
+            return
+        for layer in self._layers:
+            factors = [torch.zeros_like(self.optimizer.state[layer.weight][name]) for name in _INVERSES]
+            self._sums[layer.weight] = [*factors, torch.zeros((), dtype=torch.long, device=layer.weight.device)]
+            self._observing.enter_context(layer.register_forward_hook(self._observe))
+        self._observing.enter_context(uncompiled(self._packed.model))  # Compiled layers ignore new hooks.
+        self._packed.computes_all_tokens = True  # Every row of a layer counts towards its factors.
+        self._observing.callback(setattr, self._packed, "computes_all_tokens", False)
 
-    def _observe(self, gain: float, layer: Any, arguments: tuple[Tensor, ...], output: Tensor) -> None:
+    def _note_micro_batch(self, packed: PackedModel, arguments: tuple[Any, ...]) -> None:
+        batch, _, *loss_scale = arguments
+        self._gain = None
+        if packed.training and loss_scale and batch.num_sequences:
+            self._sequences += batch.num_sequences
+            self._gain = loss_scale[0]
+
+    def _observe(self, layer: Any, arguments: tuple[Tensor, ...], output: Tensor) -> None:
         """Rows count once their gradient comes, which it never does for activations that are only recomputed."""
+        gain = self._gain
+        if gain is None:
+            return
         inputs, outputs, rows = self._sums[layer.weight]
         seen = arguments[0].flatten() if isinstance(layer, nn.Embedding) else _products(arguments[0])
 
@@ -81,13 +101,14 @@ class Thor(Updater):
             output.register_hook(add)
 
     @torch.no_grad()
-    def update(self, step: int, squares: Sequence[float], scale: float) -> None:
+    def update(self, squares: Sequence[float], scale: float) -> None:
+        self._observing.close()
         self.multiply([1 / scale] * len(self.weights))
         sequences = self.spread.of_ranks(self.weights[0].new_full((), self._sequences))
-        shift = damping(step, self.options) ** 0.5
+        shift = damping(self.step, self.options) ** 0.5
         if self._sums:
             self._refresh(sequences, shift)
-            self._refreshed.fill_(step)
+            self._refreshed.fill_(self.step)
         for weight, layer in {layer.weight: layer for layer in self._layers if layer.weight.grad is not None}.items():
             inputs, outputs = (self.optimizer.state[weight][name] for name in _INVERSES)
             first, second = (outputs, inputs) if isinstance(layer, nn.Linear) else (inputs, outputs)
@@ -97,7 +118,7 @@ class Thor(Updater):
         for weight in (weight for weight in self.decayed if weight.grad is not None):
             weight.grad.add_(weight, alpha=self.options.weight_decay or 0)  # type: ignore[union-attr]
         gradients = [sequences[None][:0] if weight.grad is None else weight.grad for weight in self.weights]
-        super().update(step, squared_norms(gradients).tolist(), 1)
+        super().update(squared_norms(gradients).tolist(), 1)
 
     def _refresh(self, sequences: Tensor, shift: float) -> None:
         """The factors are summed over the ranks before they are inverted, so the ranks' number plays no part."""

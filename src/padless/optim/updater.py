@@ -1,20 +1,20 @@
 """From a step's gradients to new weights: the rate, clipping, weight decay and the optimizer."""
 
 import math
-from collections.abc import Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from padless.batching.micro_batch import MicroBatch
 from padless.config.options import OptimizerOptions
 from padless.errors import warn
+from padless.models.packed import PackedModel
 from padless.models.weights import local
 from padless.optim.lamb import Lamb
 from padless.optim.schedules import learning_rate
 
-STATES = {"adamw": 2, "lamb": 2, "momentum": 1, "thor": 1}  # The numbers that an optimizer keeps for each weight.
 _LATE = 2**24  # A step by which Adam's bias correction is 1, and beyond which a float does not count.
 
 
@@ -28,17 +28,23 @@ class Spread(Protocol):
         """Summed over those that hold one copy between them."""
 
 
-class Updater:
+class Updater(ABC):
     """Its optimizer's state is in place from the start, to be measured and loaded into."""
 
-    def __init__(self, model: nn.Module, options: OptimizerOptions, steps: int, spread: Spread) -> None:
-        self.options, self.steps, self.spread = options, steps, spread
-        self.slowdown = 1.0  # Of the rate, after plateaus.
+    def __init__(self, packed: PackedModel, options: OptimizerOptions, steps: int, spread: Spread) -> None:
+        model = packed.model
+        self.options = options
+        self.steps = steps
+        self.spread = spread
+        self.step = 0
+        self.learning_rate = 0.0
         self.decayed, exempt = _by_decay(model, options.decay_filter)
         self.weights = [*self.decayed, *exempt]
-        decay = 0.0 if options.name == "thor" else options.weight_decay  # THOR adds its own, before it clips.
-        groups: Any = [{"params": self.decayed, "weight_decay": decay}, {"params": exempt, "weight_decay": 0.0}]
-        self.optimizer = _optimizer(groups, options, spread)
+        groups: list[dict[str, Any]] = [
+            {"params": self.decayed, "weight_decay": options.weight_decay},
+            {"params": exempt, "weight_decay": 0.0},
+        ]
+        self.optimizer = self.make_optimizer(groups)
         for weight in self.weights:
             weight.grad = torch.zeros_like(weight)
         self.optimizer.step()  # At rate 0.
@@ -47,23 +53,26 @@ class Updater:
             for name, tensor in state.items():
                 tensor.fill_(_LATE if name == "step" and not options.bias_correction else 0)
 
-    def rate(self, step: int) -> float:
-        return learning_rate(step, self.options, self.steps) * self.slowdown
+    @abstractmethod
+    def make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        """Return the optimizer of these parameter groups, at a learning rate of 0. Its state must start at zero."""
 
-    def watching(self, batches: Iterable[MicroBatch], step: int, gain: float) -> Iterable[MicroBatch]:
-        """The same micro-batches. Their shares of the step's loss will be multiplied by `gain`."""
-        return batches
+    def start_step(self, step: int, slowdown: float = 1.0) -> None:
+        """Set the learning rate of the step that begins. `slowdown` is the plateau schedule's factor."""
+        self.step = step
+        self.learning_rate = learning_rate(step, self.options, self.steps) * slowdown
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.learning_rate
 
     @torch.no_grad()
-    def update(self, step: int, squares: Sequence[float], scale: float) -> None:
+    def update(self, squares: Sequence[float], scale: float) -> None:
         """The gradients are `scale` times the true ones, whose squared norms are `squares`."""
         limit, norms = self.options.clip_norm or math.inf, [math.sqrt(square) for square in squares]
         if self.options.clip_by == "tensor":
             self.multiply([min(1, limit / norm) / scale if norm else 1 for norm in norms])
         else:
             self.multiply([min(1, limit / (math.hypot(*norms) + 1e-6)) / scale] * len(norms))
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.rate(step)
+
         self.optimizer.step()
 
     def multiply(self, factors: Sequence[float]) -> None:
@@ -72,6 +81,22 @@ class Updater:
         ]
         if pairs:
             torch._foreach_mul_(*zip(*pairs, strict=True))
+
+
+class AdamWUpdater(Updater):
+    def make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        settings: dict[str, Any] = {"betas": self.options.betas, "eps": self.options.eps}
+        return torch.optim.AdamW(groups, lr=0.0, fused=True, **settings)
+
+
+class LambUpdater(Updater):
+    def make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        return Lamb(groups, {"lr": 0.0, "betas": self.options.betas, "eps": self.options.eps}, self.spread.of_shards)
+
+
+class MomentumUpdater(Updater):
+    def make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        return torch.optim.SGD(groups, lr=0.0, momentum=self.options.momentum or 0.0)
 
 
 def is_of_a_norm(model: nn.Module, name: str) -> bool:
@@ -90,12 +115,3 @@ def _by_decay(model: nn.Module, words: Sequence[str] | None) -> tuple[list[Tenso
         else:
             sides[weight.ndim < 2 or name.endswith("bias") or is_of_a_norm(model, name)].append(weight)
     return sides
-
-
-def _optimizer(groups: list[dict[str, Any]], options: OptimizerOptions, spread: Spread) -> torch.optim.Optimizer:
-    if options.name in ("momentum", "thor"):
-        return torch.optim.SGD(groups, lr=0.0, momentum=options.momentum or 0.0)
-    settings: dict[str, Any] = {"lr": 0.0, "betas": options.betas, "eps": options.eps}
-    if options.name == "lamb":
-        return Lamb(groups, settings, spread.of_shards)
-    return torch.optim.AdamW(groups, fused=True, **settings)

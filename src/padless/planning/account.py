@@ -12,15 +12,14 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from padless.config import defaults
-from padless.config.options import MaskingOptions
 from padless.data.store.manifest import Ledger
 from padless.data.store.shards import Digests
 from padless.data.store.store import Store
-from padless.errors import UserError, warn
+from padless.errors import UserError
 from padless.planning.hold_out import HoldOut, Untrained, is_among
 from padless.planning.selection import Selection
 from padless.planning.sequences import Tally
-from padless.planning.splitter import objective_for
+from padless.planning.splitter import Splitter
 from padless.planning.tally_format import tally_from_json, tally_to_json
 
 PLACES_SHOWN = 3
@@ -67,9 +66,9 @@ class Data:
     account: Account
 
 
-def max_length_for(stores: Sequence[Store], given: int | None, positions: int | None) -> int:
-    """The given limit, or else the task's usual one, raised to hold the longest chat as far as `positions` allow."""
-    usual = defaults.max_length(given, positions, stores[0].manifest.task)
+def max_length_for(stores: Sequence[Store], given: int | None, positions: int | None, usual: int) -> int:
+    """The given limit, or else the task's `usual` one, raised to hold the longest chat as far as `positions` allow."""
+    usual = defaults.max_length(given, positions, usual)
     if given is not None or usual == positions:
         return usual
     longest = max(usual, *(store.longest_whole() for store in stores))
@@ -78,9 +77,7 @@ def max_length_for(stores: Sequence[Store], given: int | None, positions: int | 
 
 def select(
     store: Store,
-    max_length: int,
-    masking: MaskingOptions | None = None,
-    seed: int = 0,
+    splitter: Splitter,
     *,
     hold_out: float = 0,
     held: bool = False,
@@ -88,10 +85,11 @@ def select(
 ) -> Data:
     """The sequences of all but the share `hold_out` of the store or, if `held`, of that share alone.
 
-    `seed` is that of the masks and pairs. Held-out data keeps the usual one, so that all scores can be compared.
+
     `untrained` is what other sources hold out.
     """
-    manifest, masking = store.manifest, masking or MaskingOptions()
+    manifest = store.manifest
+    max_length = splitter.settings.max_length
     split = HoldOut(store, hold_out)
     left_out: dict[int, int] = {}  # By block.
 
@@ -103,10 +101,7 @@ def select(
             chosen &= ~is_left_out
         return chosen
 
-    objective = objective_for(
-        manifest.task, max_length, manifest.start_id, manifest.end_id, manifest.masks, masking, seed
-    )
-    selection = Selection(store, objective, choose)
+    selection = Selection(store, splitter, choose)
 
     def places(fate: str) -> list[str]:
         blocks = (n for n, tally in enumerate(selection.tallies) if getattr(tally, f"examples_{fate}"))
@@ -132,8 +127,7 @@ def select(
             "Lower --eval-fraction or --hold-out, or give more distinct records."
         )
     _check_demonstrations(store, selection.tally, max_length)
-    if masking.next_sentence:
-        check_pairs(selection.tally, store.place(0), "held-out data" if held else "data")
+    splitter.check(selection.tally, store.place(0), "held-out data" if held else "data")
     if not selection.tally.targets and not manifest.ledger.chats:
         raise UserError(
             f"{account.first_dropped[0]}: every record has over {max_length} tokens, and none can be split. "
@@ -159,19 +153,6 @@ def _check_demonstrations(store: Store, tally: Tally, max_length: int) -> None:
         )
 
 
-def check_pairs(tally: Tally, place: str, what: str = "data") -> None:
-    if tally.examples == 1 and tally.pairs:
-        raise UserError(
-            f"{place}: the {what} is a single document, and --next-sentence draws half of its pairs from two. "
-            "Give more: in plain text, a blank line ends a document."
-        )
-    if tally.pairs > 50 and tally.pairs_exchanged < 0.3 * tally.pairs:
-        warn(
-            f"{place}: only {tally.pairs_exchanged:,} of the {what}'s {tally.pairs:,} pairs are from two documents, "
-            "where half should be. Give more documents."
-        )
-
-
 def counted(counts: Mapping[str, int]) -> Account:
     """A stream's, from its counts by `part/name`."""
 
@@ -183,7 +164,7 @@ def counted(counts: Mapping[str, int]) -> Account:
         records_read=counts.get("records/read", 0),
         records_kept=tally.examples,
         records_dropped=part("dropped"),
-        documents=tally.examples - stored["chats"] - stored["pairs"],
+        documents=tally.examples - stored["chats"] - stored["pairs"] - stored["groups"],
         pairs=stored["pairs"],
         chats=stored["chats"],
         sequences=tally.examples + stored["breaks"],

@@ -7,6 +7,7 @@ import numpy as np
 
 from padless.data.store.index import Integers
 from padless.planning.sequences import Sequences
+from padless.planning.splitter import Splitter
 
 MOST_SEQUENCES, MOST_STEPS = 2_000_000, 20_000
 GROUPED_BATCHES = 50  # That transformers' length grouping sorts at a time.
@@ -22,7 +23,7 @@ class Costs:
     is_estimate: bool  # Scaled up from the first steps.
 
 
-def costs(step: Callable[[int], Sequences], numbers: range, batch: int, max_length: int, *, pairs: bool) -> Costs:
+def costs(step: Callable[[int], Sequences], numbers: range, batch: int, splitter: Splitter) -> Costs:
     """Of the steps with these numbers, in their order. Each side of a pair is padded by itself."""
     steps, seen = list[Sequences](), 0
     for number in numbers[:MOST_STEPS]:
@@ -30,9 +31,14 @@ def costs(step: Callable[[int], Sequences], numbers: range, batch: int, max_leng
         if (seen := seen + len(steps[-1])) > MOST_SEQUENCES:
             break
     sequences, scale = Sequences.join(steps), len(numbers) / len(steps)
-    sides = np.stack([sequences.sizes - sequences.targets, sequences.targets] if pairs else [sequences.sizes])
+    sides = splitter.padded_lengths(sequences)
     grouped = np.lexsort([-sequences.sizes, np.arange(len(sequences)) // (GROUPED_BATCHES * batch)])
-    totals = (sides.sum(), _padded(sides, batch), _padded(sides[:, grouped], batch), sides.size * max_length)
+    totals = (
+        sides.sum(),
+        _padded(sides, batch),
+        _padded(sides[:, grouped], batch),
+        sides.size * splitter.settings.max_length,
+    )
     padless, padding, grouping, to_limit = (round(int(total) * scale) for total in totals)
     return Costs(batch, padless, padding, grouping, to_limit, scale > 1)
 

@@ -13,6 +13,7 @@ from padless.data.store.index import Integers
 from padless.data.store.shards import Shard
 from padless.errors import UserError, warn
 from padless.planning.account import Data
+from padless.planning.host_batch import Readable
 from padless.planning.plan import Passes, Plan, Unit
 from padless.planning.sequences import Sequences
 
@@ -38,8 +39,8 @@ class Mixture:
         self.parts, self.firsts = parts, np.cumsum([0, *(len(part.data.store) for part in parts)])
         self._edges = self.firsts.tolist()
         self.labels = list(dict.fromkeys(part.label for part in parts if part.label))
-        self.objective, self.longest = (
-            parts[0].data.selection.objective,
+        self.splitter, self.longest = (
+            parts[0].data.selection.splitter,
             max(part.data.selection.longest for part in parts),
         )
         self.largest = max(part.data.selection.largest for part in parts)
@@ -47,6 +48,11 @@ class Mixture:
             for name in ("vocabulary", "task"):
                 if part.data.store.manifest.key[name] != parts[0].data.store.manifest.key[name]:
                     raise UserError(f"Source {part.name}: has another {name} than {parts[0].name}. Prepare both alike.")
+
+    @property
+    def store(self) -> Readable:
+        """What its examples are read from."""
+        return self.parts[0].data.store if len(self.parts) == 1 else self
 
     def part_of(self, examples: Integers) -> Integers:
         return np.searchsorted(self.firsts, examples, "right") - 1
@@ -80,7 +86,7 @@ class Mixture:
     def _tokens(self, passes: Sequence[Fraction]) -> Fraction:
         tallies = (part.data.selection.tally for part in self.parts)
         return sum(
-            (times * tally.amount(self.objective.unit) for times, tally in zip(passes, tallies, strict=True)),
+            (times * tally.amount(self.splitter.step_unit) for times, tally in zip(passes, tallies, strict=True)),
             Fraction(),
         )
 

@@ -22,29 +22,29 @@ class Selection:
     """Only totals are kept, so memory does not grow with the number of examples."""
 
     def __init__(
-        self, source: Indexed, objective: Splitter, choose: Callable[[int], NDArray[np.bool_]] | None = None
+        self, source: Indexed, splitter: Splitter, choose: Callable[[int], NDArray[np.bool_]] | None = None
     ) -> None:
         """`choose` says which examples of a block are taken. By default all are."""
-        self._source, self.objective, self._choose = source, objective, choose
+        self._source, self.splitter, self._choose = source, splitter, choose
         self.tallies: list[Tally] = []
         self.longest = self.largest = 0  # Of a sequence: its size, and what it adds to a step.
         self.lengths: Counter[str] = Counter()
         for number in range(source.blocks):
             index = source.index(number)
             chosen = self.chosen(number)
-            made = objective.make(index, chosen, 0)
+            made = splitter.split(index, chosen, 0)
             self.lengths.update(made.length_counts(index, chosen))
             self.tallies.append(made.tally)
             self.longest = max(self.longest, made.bound, int(made.sequences.sizes.max(initial=0)))
-            self.largest = max(self.largest, made.bound, int(made.sequences.amounts(objective.unit).max(initial=0)))
+            self.largest = max(self.largest, made.bound, int(made.sequences.amounts(splitter.step_unit).max(initial=0)))
         self.tally = sum(self.tallies, Tally())
 
     def unit(self, asked: str) -> str:
         """Tokens are the target's alone in translation."""
-        return self.objective.unit if asked == "tokens" else asked
+        return self.splitter.step_unit if asked == "tokens" else asked
 
     def block(self, number: int, epoch: int = 0) -> SplitResult:
-        return self.objective.make(self._source.index(number), self.chosen(number), epoch)
+        return self.splitter.split(self._source.index(number), self.chosen(number), epoch)
 
     def chosen(self, block: int) -> NDArray[np.bool_]:
         return self._choose(block) if self._choose else np.ones(len(self._source.index(block).lengths), bool)

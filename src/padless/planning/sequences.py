@@ -1,7 +1,7 @@
 """Examples to sequences: text is split, and a chat is cut after a whole answer or dropped."""
 
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,38 +12,51 @@ from padless.data.store.index import Index, Integers, StoredSequences
 
 @dataclass(frozen=True)
 class Sequences:
-    """Each holds an example's stored tokens from `starts`, and `sizes` ids in all, those that it adds included."""
+    """A table with a line for each planned sequence: an example's stored tokens from `starts`, `sizes` ids in all.
+
+    Steps, ranks and micro-batches are dealt whole lines. So sequences that must share a micro-batch are one line
+    together, and `group_sizes` says how many they are.
+    """
 
     examples: Integers
     starts: Integers
-    sizes: Integers
-    prefixed: NDArray[np.bool_]  # With BOS, in causal training.
+    sizes: Integers  # With the tokens that splitting adds.
+    prefixed: NDArray[np.bool_]  # Whether BOS is put before the stored tokens.
     targets: Integers
-    rows: Integers | None = None  # Rising, where they have been packed.
-    # In masked training:
-    epochs: Integers | None = None  # For which its masks are drawn.
-    seconds: Integers | None = None  # [sequences, 3] Its second part: how many examples further on, a start and a size.
+    group_sizes: Integers | None = None
+    rows: Integers | None = None  # Rising, where they have been packed into rows.
+    columns: Mapping[str, Integers] = field(default_factory=dict)  # Whatever else the splitter needs to read them.
 
     def __len__(self) -> int:
         return len(self.examples)
 
     def __getitem__(self, which: slice | NDArray[Any]) -> "Sequences":
-        return Sequences(**{name: column[which] for name, column in vars(self).items() if column is not None})
+        arrays = {name: array[which] for name, array in self._arrays().items()}
+        return Sequences(**arrays, columns={name: array[which] for name, array in self.columns.items()})
+
+    def _arrays(self) -> dict[str, NDArray[Any]]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
 
     def amounts(self, unit: str) -> Integers:
-        """What each adds to a step that is measured in tokens, targets or examples."""
+        """Return what each adds to a step that is measured in tokens, targets or examples."""
         return {"tokens": self.sizes, "targets": self.targets}.get(unit, np.ones_like(self.sizes))
+
+    def for_each_sequence(self, values: Integers) -> Integers:
+        """Return a value of each line for each of the line's sequences, as a new array."""
+        return values.copy() if self.group_sizes is None else values.repeat(self.group_sizes)
 
     @staticmethod
     def none() -> "Sequences":
         empty = np.zeros(0, np.int64)
-        return Sequences(empty, empty, empty, empty > 0, empty, empty, empty, empty.reshape(0, 3))
+        return Sequences(empty, empty, empty, empty > 0, empty)
 
     @staticmethod
     def join(parts: Sequence["Sequences"]) -> "Sequences":
-        """Without their rows."""
-        names = [name for name, column in vars(parts[0]).items() if column is not None and name != "rows"]
-        return Sequences(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in names})
+        """Return the lines of all parts, without their rows."""
+        names = parts[0]._arrays().keys() - {"rows"}
+        arrays = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
+        columns = {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns}
+        return Sequences(**arrays, columns=columns)
 
 
 @dataclass(frozen=True)
@@ -63,6 +76,21 @@ class Tally:
     examples_dropped: int = 0
     pairs: int = 0  # Of sentences, drawn from documents;
     pairs_exchanged: int = 0  # and those from two, in the first epoch.
+
+    @staticmethod
+    def of_whole_examples(index: Index, kept: Sequences, dropped: Integers) -> "Tally":
+        """Count examples that are either `kept` as they are stored, or `dropped`: those are places in `index`."""
+        tokens_planned = int(kept.sizes.sum())
+        tokens_dropped = int(index.lengths[dropped].sum())
+        return Tally(
+            examples=len(kept) + len(dropped),
+            sequences=len(kept),
+            targets=int(kept.targets.sum()),
+            tokens_stored=tokens_planned + tokens_dropped,
+            tokens_planned=tokens_planned,
+            tokens_dropped=tokens_dropped,
+            examples_dropped=len(dropped),
+        )
 
     def amount(self, unit: str) -> int:
         return {"tokens": self.tokens_planned, "targets": self.targets, "examples": self.sequences}[unit]

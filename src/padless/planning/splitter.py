@@ -1,63 +1,67 @@
-"""What a task makes of stored examples: their sequences, and the tokens and targets of those."""
+"""What the planner needs from a task: the sequences that stored examples make, and the tokens of those."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from padless.config.options import MaskingOptions
-from padless.data.encoding.tokenizer import MaskTokens
-from padless.data.store.index import Index
-from padless.planning.host_batch import HostBatch, Readable, read_spans
-from padless.planning.sequences import Sequences, SplitResult, split_examples
-from padless.tasks.masked.splitter import Masked
-from padless.tasks.translation.splitter import Translation
-
-
-class Splitter(Protocol):
-    unit: ClassVar[str]  # What --step-tokens counts: "tokens" or "targets".
-
-    def make(self, index: Index, chosen: NDArray[np.bool_], epoch: int) -> SplitResult:
-        """Every epoch has as many sequences and tokens."""
-
-    def read(self, store: Readable, sequences: Sequences) -> HostBatch: ...
-
-    def counts(self, sequences: Sequences) -> dict[str, int] | None:
-        """What each loss is divided by. None if only their tokens tell."""
+from padless.data.store.index import Index, Integers
+from padless.planning.host_batch import HostBatch, Readable
+from padless.planning.sequences import Sequences, SplitResult, Tally
 
 
 @dataclass(frozen=True)
-class Causal:
-    unit: ClassVar[str] = "tokens"
+class SplitSettings:
+    """What a splitter is told of the run, and of the store or stream."""
+
     max_length: int
     start_id: int | None = None
+    end_id: int = 0
+    vocabulary: dict[str, Any] | None = None  # What `Rules.split_settings` gave.
+    seed: int = 0
     max_chat_length: int | None = None  # In a stream, whose longest chat is not known. By default, `max_length`.
 
-    def make(self, index: Index, chosen: NDArray[np.bool_], epoch: int) -> SplitResult:
-        bos = self.start_id is not None
-        return split_examples(index, chosen, self.max_length, bos=bos, max_chat_length=self.max_chat_length)
 
+@dataclass(frozen=True)
+class Splitter(ABC):
+    """All of it runs in NumPy, and all that it draws follows from the seed, the epoch and the example."""
+
+    step_unit: ClassVar[Literal["tokens", "targets"]] = "tokens"  # What --step-tokens counts.
+    makes_groups: ClassVar[bool] = False  # Whether some of its sequences must share a micro-batch.
+
+    settings: SplitSettings
+
+    @abstractmethod
+    def split(self, index: Index, chosen: NDArray[np.bool_], epoch: int) -> SplitResult:
+        """Return the sequences of the chosen examples, reading no token. Every epoch has as many, and as many tokens."""
+
+    @abstractmethod
     def read(self, store: Readable, sequences: Sequences) -> HostBatch:
-        return HostBatch.shifted(*read_spans(store, sequences, self.start_id), sequences.sizes)
+        """Return the tokens and targets of these sequences, in their order."""
 
-    def counts(self, sequences: Sequences) -> dict[str, int] | None:
+    def denominators(self, sequences: Sequences) -> dict[str, int] | None:
+        """Return what each loss of a step of these sequences is divided by, or None if only their tokens can tell."""
         return {"loss": int(sequences.targets.sum())}
 
+    def filler(self) -> HostBatch:
+        """Return a batch with no target, for a rank that has fewer micro-batches than another."""
+        return HostBatch.shifted(np.zeros(2, np.int64), np.zeros(2, bool), np.array([2]))
 
-def objective_for(
-    task: str,
-    max_length: int,
-    start_id: int | None,
-    end_id: int,
-    masks: MaskTokens | None,
-    masking: MaskingOptions,
-    seed: int,
-) -> Splitter:
-    """For a store, or a stream, with these tokens."""
-    masking.check_task(task)
-    if task == "translation":
-        return Translation(max_length, start_id or 0)
-    if masks is None or start_id is None:
-        return Causal(max_length, start_id)
-    return Masked(max_length, start_id, end_id, masks, masking, seed)
+    def check(self, tally: Tally, place: str, what: str) -> None:
+        """Refuse, or warn of, data that cannot train as asked. `what` is "data" or "held-out data"."""
+        return None
+
+    def state_identity(self) -> dict[str, Any]:
+        """Return its settings that a `Loader`'s or a `Stream`'s state must agree on, as JSON."""
+        return {}
+
+    def padded_lengths(self, sequences: Sequences) -> Integers:
+        """Return [sides, sequences]: the lengths that a trainer that pads would pad, each side by itself."""
+        return sequences.sizes[None]
+
+    @property
+    def fits_rows(self) -> bool:
+        """Whether its sequences can be packed into rows of a fixed length."""
+        return True

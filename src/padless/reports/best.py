@@ -4,13 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-_FALLING = ("loss", "perplexity")
+_LOWER_IS_BETTER = ("loss", "perplexity")  # The ends of such metrics' names.
 
 
 def improvements(evaluations: Sequence[dict[str, Any]], metric: str) -> list[bool]:
     """For each evaluation after the one before training, whether it beats all such before it."""
     best, found = -math.inf, list[bool]()
-    for value in (evaluation[metric] * (-1 if metric in _FALLING else 1) for evaluation in evaluations[1:]):
+    for value in (
+        evaluation[metric] * (-1 if metric.endswith(_LOWER_IS_BETTER) else 1) for evaluation in evaluations[1:]
+    ):
         found.append(value > best or not found)
         best = value if value > best else best
     return found

@@ -17,13 +17,14 @@ from padless.reports.terminal import count, harmless
 from padless.version import __version__
 
 FILES_NAMED = 5
-_PIPELINES = {"causal": "text-generation", "masked": "fill-mask", "translation": "translation"}
 
 
-def card(config: TrainConfig, steps: int, first_step: int, ledgers: Sequence[Ledger], stops: list[str]) -> str:
+def card(
+    config: TrainConfig, pipeline_tag: str, steps: int, first_step: int, ledgers: Sequence[Ledger], stops: list[str]
+) -> str:
     """All but the scores."""
     model = config.model
-    head = {"library_name": "transformers", "pipeline_tag": _PIPELINES[config.task], "tags": ["padless"]}
+    head = {"library_name": "transformers", "pipeline_tag": pipeline_tag, "tags": ["padless"]}
     head |= {"base_model": model.name} if model.revision and not model.from_scratch else {}
     origin = _code(model.name if model.revision else _name(model.name))
     lines = [
@@ -31,7 +32,7 @@ def card(config: TrainConfig, steps: int, first_step: int, ledgers: Sequence[Led
         f"{'Trained from scratch with the config of' if model.from_scratch else 'Tuned from'} {origin}"
         f"{' with LoRA' * bool(config.lora.rank)} by padless {__version__}, in a run set to {count(steps, 'step')}."
         + f" It was forked from another after step {first_step:,}; the settings below are its own." * bool(first_step)
-        + f" It stops on {', '.join(map(_code, stops))}." * (config.task == "causal"),
+        + f" It stops on {', '.join(map(_code, stops))}." * bool(stops),
         "\n## Data\n\n| Files | Records read | Kept | Tokens | Targets |\n|---|---|---|---|---|",
     ]
     for data, ledger in zip(config.sources or [config.data], ledgers, strict=True):

@@ -4,18 +4,17 @@ import json
 from pathlib import Path
 
 from padless.data.encoding.encoder import PLAIN_CHATS, TYPED_CONTROLS
+from padless.data.encoding.ready import FOREIGN_START, OWN_MASKS
 from padless.data.encoding.template import PLAIN_FORMAT
-from padless.data.encoding.tokenizer import Tokenizer
 from padless.data.encoding.turns import ADDED_REASONING, LOST_REASONING
 from padless.data.readers.read import JSON_AS_TEXT
 from padless.data.readers.tables import JOINED
 from padless.data.readers.text import LOOKS_LIKE
-from padless.data.store.manifest import DROPPED, Ledger, Manifest
+from padless.data.store.manifest import DROPPED, Ledger
 from padless.planning.account import Account
 from padless.reports.terminal import Rows, count
-from padless.tasks.masked.encoder import FOREIGN_START, OWN_MASKS
 
-_UNFIT = {"pair": "a side does not fit", "chat": "no answer ends", "record": "their ready masks do not fit"}
+_UNFIT = {"pair": "a side does not fit", "chat": "no answer ends", "record": "they cannot be split, and do not fit"}
 _HINTS = {
     TYPED_CONTROLS: "--parse-control-tokens reads them as tokens",
     PLAIN_CHATS: f"{PLAIN_FORMAT}; it is saved with the model, and --chat-template gives another",
@@ -42,7 +41,8 @@ def store_rows(ledger: Ledger, folder: str, label: str = "Records") -> Rows:
         shapes += "; fields not used: " + ", ".join(
             json.dumps(n[:40], ensure_ascii=False) for n in ledger.unused_fields
         )
-    kinds = ((ledger.documents, "document"), (ledger.chats, "chat"), (ledger.pairs, "pair"))
+    groups = ledger.records_kept - ledger.documents - ledger.chats - ledger.pairs
+    kinds = ((ledger.documents, "document"), (ledger.chats, "chat"), (ledger.pairs, "pair"), (groups, "example"))
     examples = " and ".join(count(number, noun) for number, noun in kinds if number)
     if ledger.sequences > ledger.records_kept:
         examples += f" in {ledger.sequences:,} sequences"
@@ -90,25 +90,3 @@ def sequence_rows(account: Account, label: str) -> Rows:
             more = ", ..." if number > len(places) else ""
             rows.append(("", f"{count(number, noun)} {fate}" + f": {', '.join(places)}{more}" * bool(places)))
     return rows
-
-
-def draws_masks(ledger: Ledger) -> bool:
-    return ledger.notes.get(OWN_MASKS, 0) < ledger.records_kept
-
-
-def token_rows(manifest: Manifest, tokenizer: Tokenizer) -> Rows:
-    name = tokenizer.hf_tokenizer.convert_ids_to_tokens
-    start = "their own first token" if manifest.start_id is None else name(manifest.start_id)
-    if manifest.ledger.pairs:
-        return [("Tokens", f"a vocabulary of {tokenizer.size:,}; each side ends with {name(manifest.end_id)}")]
-    if not draws_masks(manifest.ledger):
-        return []
-    if manifest.masks:
-        return [
-            (
-                "Sequences",
-                f"begin with {start} and end with {name(manifest.end_id)}; any target may be drawn for a mask",
-            )
-        ]
-    framing = [("Documents", f"begin with {start} and end with {name(manifest.end_id)}")]
-    return [*framing * bool(manifest.ledger.documents), ("Stops on", " ".join(name(manifest.stop_ids)))]

@@ -1,16 +1,15 @@
 """The files of a run's folder. Reading them needs no torch."""
 
 import json
-from dataclasses import dataclass
 from typing import Any
 
 from pydantic import TypeAdapter
+from typing_extensions import TypedDict
 
 from padless.errors import UserError
 from padless.files.folders import Folder
 from padless.files.urls import is_url
 from padless.redaction import public_url
-from padless.training.identity import RunIdentity, upgraded_definition
 
 RUN_FORMAT = 2
 CONFIG, SUMMARY, METRICS, MODEL, ADAPTER = "run.yaml", "run.json", "metrics.jsonl", "model", "adapter"
@@ -18,11 +17,22 @@ TRANSLATIONS = "translations"
 MODEL_MARK, ADAPTER_MARK = "config.json", "adapter_config.json"  # Uploaded last.
 
 
-@dataclass(frozen=True)
-class _Resumable:
+class StoredIdentity(TypedDict):
+    """The key "definition" of run.json and of a checkpoint."""
+
+    options: dict[str, Any]
+    inputs: dict[str, Any]
+    steps: int
+    first_step: int
+    offset: int
+    fitted: list[str]
+    balance: float
+
+
+class _Resumable(TypedDict):
     """What a later command needs of a summary."""
 
-    definition: RunIdentity
+    definition: StoredIdentity
     stores: dict[str, dict[str, Any]]
     evaluations: list[dict[str, Any]]
     earlier_model: int | None  # While saved models await an extension or a repair: the step at which they ended.
@@ -49,4 +59,17 @@ def _from_format_1(summary: dict[str, Any]) -> dict[str, Any]:
     accounts = [*summary["sources"].values()] if "sources" in summary else [summary["data"]]
     for account in (*accounts, *summary["held_out"].values()):
         account["ledger"]["sequences"] = account["ledger"]["records_kept"]
-    return summary | {"definition": upgraded_definition(summary["definition"]), "earlier_model": None}
+    return summary | {"definition": identity_from_format_1(summary["definition"]), "earlier_model": None}
+
+
+def identity_from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return a definition of format 1 as one of format 2.
+
+    That format does not say which flags were given. A step that other data might not fit into counts as fitted.
+    Its runs have no balance loss, and those of every task have a --length-factor.
+    """
+    options = dict(stored["options"])
+    if options["--task"] != "translation":
+        options["--length-factor"] = None
+    is_small = options["--step-tokens"] and options["--step-tokens"] < options["--max-length"]
+    return stored | {"options": options, "fitted": ["--step-tokens"] if is_small else [], "balance": 0.0}

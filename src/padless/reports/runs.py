@@ -19,9 +19,8 @@ from padless.files.folders import Folder, open_folder
 from padless.files.paths import cache_folder
 from padless.planning.account import Account
 from padless.redaction import redacted
-from padless.reports.run_files import CONFIG, METRICS, MODEL, MODEL_MARK, SUMMARY, read_summary
+from padless.reports.run_files import CONFIG, METRICS, MODEL, MODEL_MARK, SUMMARY, StoredIdentity, read_summary
 from padless.reports.terminal import count
-from padless.training.identity import RunIdentity
 
 Floats = NDArray[np.float64]
 
@@ -42,7 +41,7 @@ class _Summary:
     steps: int
     model: dict[str, Any]
     probe: dict[str, Any]
-    definition: RunIdentity
+    definition: StoredIdentity
     evaluations: list[dict[str, Any]]
     held_out: dict[str, Account]
     data: Account | None = None

@@ -31,21 +31,18 @@ def lora_rows(lora: Mapping[str, Any] | None) -> Rows:
 
 
 def plan_row(
-    plan: PlanOptions, task: str, seed: int, steps: int, step_tokens: int, epoch_steps: int | None, offset: int = 0
+    plan: PlanOptions, unit: str, seed: int, steps: int, step_tokens: int, epoch_steps: int | None, offset: int = 0
 ) -> tuple[str, str]:
     sequences = f"up to {plan.step_examples:,} sequences, " if plan.step_examples else ""
-    size = f"{sequences}about {step_tokens:,} {'target ' * (task == 'translation')}tokens"
+    size = f"{sequences}about {step_tokens:,} {'target tokens' if unit == 'targets' else 'tokens'}"
     epochs = f"epochs {(steps + offset) / epoch_steps:.3g}, " if epoch_steps else ""
     limit = f"max length {plan.max_length:,}" if plan.max_length else f"max length {MAX_LENGTH:,} but for chats"
     return "Plan", f"{count(steps, 'step')} of {size}, {epochs}{limit}, seed {seed}"
 
 
-def setting_rows(config: TrainConfig, *, draws_masks: bool, highest_rate: float | None) -> Rows:
-    optimizer, machine, masks = config.optimizer, config.machine, config.masking
-    masking = f"{masks.rate:.0%} of the tokens" + ", in whole words" * masks.whole_word
-    masking += f", at most {masks.max_predictions} a sequence" * bool(masks.max_predictions)
-    masking = f"{masking}, drawn anew in each epoch" if draws_masks else "each record's own"
-    masking += "; sentence pairs" if masks.next_sentence else "; no sentence pairs (--next-sentence)"
+def setting_rows(config: TrainConfig, *, highest_rate: float | None) -> Rows:
+    optimizer = config.optimizer
+    machine = config.machine
     rate = f"rate {optimizer.lr:g}"
     if highest_rate not in (None, optimizer.lr):
         rate = f"rate {highest_rate:.3g} at most after the fork, on a schedule whose peak is {optimizer.lr:g}"
@@ -54,7 +51,6 @@ def setting_rows(config: TrainConfig, *, draws_masks: bool, highest_rate: float 
     passes = f"{machine.device}, {machine.precision}, micro-batches of {machine.micro_tokens:,} tokens"
     passes += ", activation checkpointing" * machine.activation_checkpointing + ", compiled" * bool(machine.compile)
     return [
-        *[("Masks", masking)] * (config.task == "masked"),
         ("Optimizer", updates + " for each tensor" * (optimizer.clip_by == "tensor")),
         ("Machine", f"{passes}; saving in {config.save_dtype}"),
     ]

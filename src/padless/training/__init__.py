@@ -1,1 +1,1 @@
-"""The loop, its ranks and checkpoints, and the folder that it fills."""
+"""The `Trainer` and its callbacks, how a run is resolved and set up, its checkpoints, and its folder."""

@@ -1,181 +1,185 @@
-"""When checkpoints are saved, in the background."""
+"""When checkpoints are saved. A thread writes them while training goes on."""
 
 import copy
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from padless.config.options import CheckpointOptions
 from padless.distributed.parallelize import Parallel
-from padless.distributed.ranks import Ranks
-from padless.errors import UserError, cause, described, warn
+from padless.errors import UserError, cause, warn
 from padless.models.export import Export
-from padless.tasks.translation.scores import ScoringFailed
 from padless.training import checkpoints
-from padless.training.checkpoints import Checkpoint
+from padless.training.checkpoint_format import Checkpoint
+from padless.training.data_errors import DataFailed
 from padless.training.folder import RunFolder
 from padless.training.retention import prune
-from padless.training.state import Evaluated, Stepped, TrainerState
-from padless.training.stopping import Stopped, Watch
+from padless.training.state import TrainerState
+from padless.training.stopping import StopControl, Stopped
 
 LONGEST_PAUSE = 600  # Seconds between the attempts at a save that keeps failing.
 
-Event = Stepped | Evaluated | Stopped
-Item = TypeVar("Item")
 
-
-class DataFailed(UserError):
-    """The data cannot be read on. It is raised on every rank, so that the run can still be saved."""
-
-
-def failing_together(feed: Iterable[tuple[Any, Any]], ranks: Ranks, *, is_stream: bool) -> Iterable[tuple[Any, Any]]:
-    """Return the same steps and micro-batches, with their errors as `DataFailed` wherever all ranks can learn of them.
-
-    A stream's ranks meet before each step. Those of a store do not, and would be waiting for gradients.
-    """
-
-    def sharing_errors(items: Iterable[Item]) -> Iterator[Item]:
-        try:
-            yield from items
-        except DataFailed:
-            raise
-        except (UserError, OSError) as error:
-            failure = DataFailed(described(error))
-            ranks.all_gather_object(failure)  # In place of this rank's part of the step. The others raise it too.
-            raise failure from None
-
-    if ranks.size > 1 and not is_stream:
-        return feed
-    return ((step, sharing_errors(batches)) for step, batches in sharing_errors(feed))
-
-
-class Saver:
-    """Every rank makes the same calls. Where a clock decides, it is rank 0's, through the watch."""
+class Checkpointer:
+    """Every rank makes the same calls. Where a clock decides, it is rank 0's, and the ranks vote through `stop`."""
 
     def __init__(
         self,
-        run: RunFolder,
+        folder: RunFolder,
         options: CheckpointOptions,
-        about: Checkpoint,
+        checkpoint: Checkpoint,
         export: Export,
         tensors: dict[str, Tensor],
         parallel: Parallel,
-        watch: Watch,
-        saved: int,
+        stop: StopControl,
+        saved_step: int,
         damaged: Iterable[int],
     ) -> None:
-        """`about.progress` and `tensors` are the live ones. `saved` is the step of the newest whole checkpoint."""
-        self._run, self._options, self._about, self._export = run, options, about, export
-        self._ranks, self._watch, self._saved = parallel.ranks, watch, saved
+        """`checkpoint.state` and `tensors` are the live ones. `saved_step` is that of the newest whole checkpoint."""
+        self.saved_step = saved_step
+        self._folder = folder
+        self._options = options
+        self._checkpoint = checkpoint
+        self._state = checkpoint.state
+        self._export = export
+        self._ranks = parallel.ranks
+        self._stop = stop
         # The copies of the model share the writing, by size, so that each stages only a part on its host.
         names = sorted(tensors, key=lambda name: -tensors[name].numel())[parallel.copy :: parallel.copies]
         self._tensors = {name: tensors[name] for name in names}
-        self._begun, self._failures, self._damaged = 0, 0, set(damaged)
-        self._latest, self._due = saved, time.monotonic() + 60 * options.save_minutes
+        self._damaged = set(damaged)
+        self._saves_begun = 0
+        self._failures = 0  # In a row.
+        self._begun_step = saved_step
+        self._due_at = time.monotonic() + 60 * options.save_minutes
         self._pending: Future[str | None] | None = None
-
-    def following(self, events: Iterable[Stepped | Evaluated]) -> Iterator[Event]:
-        """Pass the loop's events on, and save after its last step, when it is stopped, or when its data fails."""
-        progress = self._about.progress
-        stopped: Stopped | UserError | None = None
         # A new thread would reach for the first GPU, whichever is this rank's.
         gpu = next((tensor.device for tensor in self._tensors.values() if tensor.is_cuda), None)
-        with ThreadPoolExecutor(1, "padless-save", partial(torch.cuda.set_device, gpu) if gpu else None) as thread:
-            try:
-                for event in events:
-                    if self._is_due(event):
-                        with self._ranks.clock.during("saving"):
-                            self._collect()
-                            self._pending = thread.submit(self._write, *self._snapshot(copied=True))
-                    elif not self._ranks.rank and time.monotonic() > self._due:
-                        self._watch.saves_wanted = self._begun + 1
-                    if self._pending and self._pending.done():
-                        self._collect()
-                    yield event
-            except (Stopped, ScoringFailed, DataFailed) as stop:
-                stopped = stop
-            self._ranks.clock.enter("saving")
-        self._collect()
-        if self._saved != progress.step > self._about.definition.first_step and self._may_save():
-            failure = self._write(*self._snapshot(copied=False))
-            if failure and isinstance(stopped, Stopped):
-                raise UserError(
-                    f"Stopped by {stopped.cause}, but {failure} The same command goes on from step {self._saved}."
-                )
-            if failure:
-                warn(failure if stopped else f"{failure} The run cannot be extended from its end.")
-        else:
-            self.tidy()
-        if isinstance(stopped, DataFailed) and self._saved:
-            raise UserError(f"{stopped} The same command then goes on from the checkpoint of step {self._saved}.")
-        if isinstance(stopped, UserError):
-            raise stopped
-        if stopped:
-            yield Stopped(stopped.cause, self._saved)
+        self._thread = ThreadPoolExecutor(1, "padless-save", partial(torch.cuda.set_device, gpu) if gpu else None)
 
-    def tidy(self) -> None:
+    def close(self) -> None:
+        """Wait for any save that is under way."""
+        self._thread.shutdown()
+
+    def after_step(self) -> None:
+        """Begin a save if an interval of steps or minutes has passed."""
+        intervals = (self._options.save_every, self._options.keep_every)
+        is_on_interval = any(every and self._state.step % every == 0 for every in intervals)
+        self._save_if(is_on_interval or self._stop.saves_agreed > self._saves_begun)
+
+    def after_evaluation(self) -> None:
+        """Begin a save if the held-out loss is the lowest since training began."""
+        *earlier, newest = self._state.evaluations
+        self._save_if(not any(evaluation["loss"] <= newest["loss"] for evaluation in earlier[1:]))
+
+    def save_last(self) -> None:
+        """Save the last step, so that the run can be extended from there."""
+        failure = self._save_now()
+        if failure:
+            warn(f"{failure} The run cannot be extended from its end.")
+
+    def save_stopped(self, stopped: Stopped) -> Stopped:
+        """Save a run that was told to stop. Return the same cause, with the step from which the run will go on."""
+        failure = self._save_now()
+        if failure:
+            raise UserError(
+                f"Stopped by {stopped.cause}, but {failure} The same command goes on from step {self.saved_step}."
+            )
+        return Stopped(stopped.cause, self.saved_step)
+
+    def save_failed(self, error: UserError) -> UserError:
+        """Save a run whose weights are sound, though its data or its scoring has failed. Return the error to raise."""
+        failure = self._save_now()
+        if failure:
+            warn(failure)
+        if isinstance(error, DataFailed) and self.saved_step:
+            return UserError(f"{error} The same command then goes on from the checkpoint of step {self.saved_step}.")
+        return error
+
+    def prune(self) -> None:
         """Remove the checkpoints that are no longer needed."""
-        if self._saved and self._options.keep_last and not self._ranks.rank:
-            self._prune(self._about.progress)
+        if self.saved_step and self._options.keep_last and not self._ranks.rank:
+            self._prune(self._state)
 
     def _may_save(self) -> bool:
         """While steps fail, the weights may be at fault, and must not displace earlier ones."""
-        return bool(self._options.keep_last) and not self._about.progress.failures
+        return bool(self._options.keep_last) and not self._state.failures
 
-    def _is_due(self, event: Stepped | Evaluated) -> bool:
-        step, definition = event.step, self._about.definition
-        if not self._may_save() or step in (self._latest, definition.first_step, definition.steps):
-            return False
-        if isinstance(event, Evaluated):
-            earlier = (score["loss"] for score in self._about.progress.evaluations[1:-1])
-            return not any(loss <= event.score.loss for loss in earlier)
-        intervals = (self._options.save_every, self._options.keep_every)
-        return self._watch.saves_agreed > self._begun or any(every and step % every == 0 for every in intervals)
+    def _save_if(self, is_wanted: bool) -> None:
+        identity = self._checkpoint.identity
+        is_new = self._state.step not in (self._begun_step, identity.first_step, identity.steps)
+        if is_wanted and is_new and self._may_save():
+            with self._ranks.clock.during("saving"):
+                self._collect()
+                self._pending = self._thread.submit(self._write, *self._snapshot(copied=True))
+        elif not self._ranks.rank and time.monotonic() > self._due_at:
+            self._stop.saves_wanted = self._saves_begun + 1
+        if self._pending and self._pending.done():
+            self._collect()
+
+    def _save_now(self) -> str | None:
+        """Save the current step in this thread, unless that is needless. Return what went wrong."""
+        self._ranks.clock.enter("saving")
+        self._collect()
+        step = self._state.step
+        if step != self.saved_step and step > self._checkpoint.identity.first_step and self._may_save():
+            return self._write(*self._snapshot(copied=False))
+        self.prune()
+        return None
 
     def _snapshot(self, *, copied: bool) -> tuple[Checkpoint, dict[str, Tensor]]:
-        progress = copy.deepcopy(self._about.progress)
-        every, before = self._options.keep_every, self._saved or self._about.definition.first_step
-        if every and progress.step // every > before // every:  # A later step stands in for one whose save failed.
-            progress.milestones.append(progress.step)
-        self._begun, self._latest, self._due = self._begun + 1, progress.step, float("inf")
-        tensors = {name: tensor.to("cpu", copy=True) if copied else tensor for name, tensor in self._tensors.items()}
-        return replace(self._about, progress=progress, metrics_bytes=self._run.metrics_bytes), tensors
+        state = copy.deepcopy(self._state)
+        every = self._options.keep_every
+        before = self.saved_step or self._checkpoint.identity.first_step
+        if every and state.step // every > before // every:  # A later step stands in for one whose save failed.
+            state.milestones.append(state.step)
+        self._saves_begun += 1
+        self._begun_step = state.step
+        self._due_at = float("inf")
+        tensors = self._tensors
+        if copied:
+            tensors = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+        return replace(self._checkpoint, state=state, metrics_bytes=self._folder.metrics_bytes), tensors
 
-    def _write(self, about: Checkpoint, tensors: dict[str, Tensor]) -> str | None:
-        """What went wrong, which is the same on every rank."""
-        step, team = about.progress.step, self._ranks.saving
+    def _write(self, checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> str | None:
+        """Return what went wrong, which is the same on every rank."""
+        step = checkpoint.state.step
+        team = self._ranks.saving
         try:
-            team.run_on_rank_zero(self._run.settle)
-            checkpoints.write(self._run.folder, about, self._export, tensors, team, self._run.check_lease)
+            team.run_on_rank_zero(self._folder.settle)
+            checkpoints.write(self._folder.folder, checkpoint, self._export, tensors, team, self._folder.check_lease)
         except (UserError, OSError) as error:
             return f"the checkpoint of step {step} could not be saved ({cause(error)})."
-        self._saved, self._about.progress.milestones = step, about.progress.milestones
+        self.saved_step = step
+        self._state.milestones = checkpoint.state.milestones
         self._damaged.discard(step)
         if not team.rank:
-            self._prune(about.progress)
+            self._prune(checkpoint.state)
         return None
 
     def _collect(self) -> None:
-        """Wait for the save that is under way."""
-        if self._pending:
-            failure, self._pending = self._pending.result(), None
-            self._failures = self._failures + 1 if failure else 0
-            pause = (
-                min(LONGEST_PAUSE, 2 ** min(self._failures - 1, 16) - 1) if failure else 60 * self._options.save_minutes
-            )
-            self._due = time.monotonic() + pause
-            if failure:
-                warn(f"{failure} Training goes on, and will try again.")
+        """Wait for the save that is under way, and set the time of the next."""
+        if not self._pending:
+            return
+        failure = self._pending.result()
+        self._pending = None
+        if failure:
+            warn(f"{failure} Training goes on, and will try again.")
+            pause = min(LONGEST_PAUSE, 2 ** min(self._failures, 16) - 1)
+            self._failures += 1
+        else:
+            pause = 60 * self._options.save_minutes
+            self._failures = 0
+        self._due_at = time.monotonic() + pause
 
-    def _prune(self, progress: TrainerState) -> None:
+    def _prune(self, state: TrainerState) -> None:
         try:
-            self._run.check_lease()
-            prune(self._run, self._options.keep_last, progress, self._damaged)
+            self._folder.check_lease()
+            prune(self._folder, self._options.keep_last, state, self._damaged)
         except (UserError, OSError) as error:
             warn(f"older checkpoints could not be removed ({cause(error)}).")

@@ -1,7 +1,6 @@
 """A checkpoint: tensors in safetensors files, all else in JSON, and a checksum of every file."""
 
 import hashlib
-import json
 import re
 import shlex
 import shutil
@@ -9,7 +8,7 @@ import warnings
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -26,12 +25,8 @@ from padless.files.folders import Folder, open_folder
 from padless.files.ranks import local_rank, local_world_size
 from padless.models.export import Export
 from padless.models.weights import local, stored_tensors
-from padless.optim.scale import LossScale
-from padless.redaction import redacted
-from padless.training.identity import RunIdentity, upgraded_definition
-from padless.training.state import TrainerState
+from padless.training.checkpoint_format import Checkpoint, decode_checkpoint, encode_checkpoint
 
-CHECKPOINT_FORMAT = 2
 CHECKPOINTS, MANIFEST, ABOUT_MODEL, WEIGHTS = "checkpoints", "checkpoint.json", "about", "model/"
 FILE_BYTES = 2**28  # The writer builds each file in memory.
 
@@ -46,19 +41,6 @@ def quiet_when_alone() -> Iterator[None]:
 
 class Damaged(UserError):
     pass
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    """What its manifest says."""
-
-    definition: RunIdentity
-    machine: dict[str, Any]  # What was chosen for the machine, and on which layout.
-    progress: TrainerState
-    metrics_bytes: int
-    checksums: dict[str, str]
-    stores: dict[str, Any]  # The run's pins, as in its summary.
-    lora: dict[str, Any] | None = None  # The `rows` that are trained, the `base` under them, and PEFT's `settings`.
 
 
 def name_of(step: int) -> str:
@@ -91,7 +73,7 @@ def write(
     check_lease: Callable[[], None],
 ) -> None:
     """Each rank gives some of the tensors. The checkpoint appears once all have written theirs."""
-    name = name_of(about.progress.step)
+    name = name_of(about.state.step)
     # For an upload each rank stages alone, since hosts may or may not share their cache.
     staging = folder.local / CHECKPOINTS / (f".partial-{team.rank}" if folder.is_remote else ".partial")
     keeps_staging = folder.is_remote or not team.rank
@@ -116,8 +98,7 @@ def write(
         return {file: _checksum(staging / file) for file in names}
 
     def commit(checksums: dict[str, str]) -> None:
-        content = redacted(asdict(replace(about, checksums=checksums)))
-        manifest = json.dumps({"format": CHECKPOINT_FORMAT, **content, "checksum": _digest(content)}, indent=2).encode()
+        manifest = encode_checkpoint(replace(about, checksums=checksums))
         check_lease()
         if folder.is_remote:
             folder.write(f"{name}/{MANIFEST}", manifest)
@@ -163,7 +144,7 @@ def read(folder: Folder, name: str, team: Team) -> tuple[Checkpoint, Path]:
         path = folder.fetch(name)
         share = slice(local_rank(), None, local_world_size()) if folder.is_remote else slice(team.rank, None, team.size)
         try:
-            about = _parse((path / MANIFEST).read_bytes(), shown)
+            about = decode_checkpoint((path / MANIFEST).read_bytes(), shown)
             files = {*about.checksums, *(file.name for file in path.glob("*.safetensors"))}
             return about, path, _changed(path, sorted(files)[share], about.checksums)
         except FileNotFoundError as error:
@@ -175,19 +156,6 @@ def read(folder: Folder, name: str, team: Team) -> tuple[Checkpoint, Path]:
     if faults := [fault for _, _, faults in found for fault in faults]:
         raise Damaged(f"{shown}: is damaged: {faults[0]}.")
     return found[team.rank][:2]
-
-
-def _parse(manifest: bytes, shown: str) -> Checkpoint:
-    content = json.loads(manifest)
-    version, checksum = content.pop("format"), content.pop("checksum")
-    if version > CHECKPOINT_FORMAT:
-        raise UserError(f"{shown}: has format {version}, and this padless reads {CHECKPOINT_FORMAT}. Upgrade padless.")
-    if checksum != _digest(content):
-        raise ValueError
-    if version == 1:
-        content |= {"definition": upgraded_definition(content["definition"]), "stores": {}}
-    progress = TrainerState(**content["progress"] | {"scale": LossScale(**content["progress"]["scale"])})
-    return Checkpoint(**content | {"definition": RunIdentity(**content["definition"]), "progress": progress})
 
 
 def _changed(path: Path, files: Iterable[str], checksums: dict[str, str]) -> list[str]:
@@ -222,7 +190,3 @@ def load_mean(paths: list[Path], weights: dict[str, Tensor], which: str) -> None
 def _checksum(file: Path) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
-
-
-def _digest(content: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,73 +1,71 @@
-"""A command against its model: what it takes from the model, and what it says to no effect."""
+"""A command against its task and its model: what it takes from the model, and what it says to no effect."""
 
 import shlex
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from padless.config.commands import EvalConfig, TrainConfig
-from padless.config.options import DataOptions, LoraOptions, ModelOptions
+from padless.config.commands import TrainConfig
+from padless.config.options import DataOptions, HeldOutOptions, LoraOptions, ModelOptions
 from padless.data.preparing import unused
-from padless.data.store.manifest import Ledger
 from padless.errors import UserError, naming
-from padless.models.decoding import saved_search
 from padless.models.source import ModelSource, is_preset
 from padless.models.weights import has_dropout
-from padless.reports.ledger import draws_masks
+from padless.tasks.registry import check_data_flags, check_task_flags
+from padless.tasks.task import Task
 from padless.training.identity import RunIdentity, options_of
 
 
-def check_training(config: TrainConfig, cache: Path, parent: RunIdentity | None = None) -> None:
+def check_training(config: TrainConfig, task: Task, cache: Path, parent: RunIdentity | None = None) -> None:
     """Refuse the flags that a new run would ignore. A fork is not blamed for those that are as in its parent."""
-    given = config.given if config.from_checkpoint else None
-    found = unused.of_other_tasks(config, config.task) | _of_model(config.model, config.data, config.task, cache)
-    if not config.eval.paths:  # Those files are read by the same options.
-        found |= unused.of_reading(config.data, cache)
-    if not config.plan.stream:
-        found |= unused.among(config.plan, ["--buffer-mb"], "it belongs to --stream")
-    if not config.sources:
-        found |= unused.among(config.plan, ["--shares-of"], "it belongs to --sources")
+    blamed = set(config.changed())
     if parent:
         options = options_of(config)
-        found = {flag: reason for flag, reason in found.items() if not parent.agrees_on(options, [flag])}
-    unused.refuse(found, given)
+        blamed = {flag for flag in config.given if flag not in options or not parent.agrees_on(options, [flag])}
+    check_task_flags(config, task, blamed)
+    _check_metrics(config.eval, task)
+    idle = unused_model_flags(config.model, config.data, cache)
+    if not config.eval.paths:  # Those files are read by the same options.
+        idle |= unused.of_reading(config.data, cache)
+    if not config.plan.stream:
+        idle |= unused.among(config.plan, ["--buffer-mb"], "it belongs to --stream")
+    if not config.sources:
+        idle |= unused.among(config.plan, ["--shares-of"], "it belongs to --sources")
+    unused.refuse(idle, blamed)
     unused.check_one_tokenizer(config.sources or (), config.data)
     for source in config.sources or ():
         with naming(f"Source {source.name}"):
-            unused.refuse(unused.of_other_tasks(source, config.task))
+            check_data_flags(source, task.data)
 
 
-def check_evaluation(config: EvalConfig, cache: Path) -> None:
-    """Refuse the flags that `eval` would ignore."""
-    found = unused.of_other_tasks(config, config.task) | _of_model(config.model, config.data, config.task, cache)
-    unused.refuse(found | unused.of_reading(config.data, cache))
+def _check_metrics(options: HeldOutOptions, task: Task) -> None:
+    for name in (*(options.metrics or ()), options.selected_metric):
+        if name is not None and name not in task.metric_names:
+            raise UserError(
+                f"{name} is not a metric of --task {task.name}. Give one of {', '.join(task.metric_names)}."
+            )
 
 
-def check_masking(config: TrainConfig, ledgers: Sequence[Ledger]) -> None:
-    """Refuse the flags for drawing masks if all the data comes with its own."""
-    if not any(map(draws_masks, ledgers)):
-        flags = ("--mask-rate", "--max-predictions", "--whole-word")
-        unused.refuse(unused.among(config.masking, flags, "every record comes with its own masks"))
-
-
-def _of_model(model: ModelOptions, data: DataOptions, task: str, cache: Path) -> unused.Unused:
-    found: unused.Unused = {}
+def unused_model_flags(model: ModelOptions, data: DataOptions, cache: Path) -> unused.Unused:
+    """Return the flags that would do nothing with this model, or with none."""
+    owner = model.tokenizer or (None if is_preset(model.name) else model.name)
+    idle = unused.of_vocabulary(data, owner, cache)
     if not model.name:  # `inspect` needs none.
-        found |= unused.among(model, ("--revision", "--model-config", "--weights"), "it belongs to --model")
-    if task == "translation":
-        owner = model.tokenizer or (None if is_preset(model.name) else model.name)
-        found |= unused.of_vocabulary(data, owner, cache)
-    return found
+        idle |= unused.among(model, ("--revision", "--model-config", "--weights"), "it belongs to --model")
+    return idle
 
 
-def with_model_defaults(config: TrainConfig, source: ModelSource) -> TrainConfig:
-    """`config`, with the LoRA settings of an adapter, and the search of a translation model."""
+def with_model_defaults(config: TrainConfig, task: Task, source: ModelSource) -> TrainConfig:
+    """Return the config with the settings that the model brings: an adapter's, and any that the task takes from it."""
     if config.dropout and not has_dropout(source.config):
         unused.refuse({"--dropout": f"the config of {config.model.name} has no dropout"})
     if source.adapter:
         config = replace(config, lora=_lora_of_adapter(config, source))
-    if config.task == "translation" and not config.from_checkpoint:
-        config = replace(config, search=saved_search(source, config.search, config.given))
+    if not config.from_checkpoint:
+        config = replace(config, **task.options_from_model(source, config.given))  # type: ignore[arg-type]
+    if config.lora.rank and source.options.from_scratch:
+        raise UserError(
+            f"{config.model.name} starts from random weights, which LoRA would freeze. Leave out --lora-rank."
+        )
     return config
 
 

@@ -1,121 +1,132 @@
-"""Held-out data to its scores: losses and, in translation, those of the translations."""
+"""Held-out data to its scores."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
-from typing import Any
 
 import torch
 
-from padless.batching.prefetcher import Prefetcher
-from padless.batching.step import Step
+from padless.batching.prefetcher import prefetch_steps
+from padless.batching.step import added, read_step
 from padless.config import defaults
-from padless.config.options import DataOptions, SearchOptions
+from padless.config.options import MachineOptions
 from padless.data.encoding.tokenizer import Tokenizer
-from padless.data.preparing.contents import pairs_in
-from padless.files.inputs import SCORING, expand
+from padless.distributed.ranks import Ranks
 from padless.models.layers import positions_of
 from padless.models.packed import autocast
+from padless.models.source import ModelSource
 from padless.planning.account import Data
+from padless.planning.mixture import Mixture, Part
 from padless.planning.plan import Plan
-from padless.tasks.translation.scores import command_score, corpus_scores
-from padless.tasks.translation.translator import Translator
-from padless.training.model_setup import Built
-from padless.training.scores import Score, pooled, score
+from padless.reports.scores import with_usual_keys
+from padless.tasks.task import GenerationScorer, HeldOutSet, Scores, Task
+from padless.training.held_out import HELD_OUT
+from padless.training.model_setup import ModelSettings, ReadyModel, set_up_model
 from padless.training.unsharded import current_weights, unsharded_model
 
-HELD_OUT = "held-out"
+MOST_MICRO_TOKENS = 8192  # Of a model that is only evaluated, unless --micro-tokens is given.
 
 
 @dataclass(frozen=True)
-class Scorer:
-    built: Built
-    sets: dict[str, Data]
-    device: torch.device
-    before_pass: Callable[[], None] = lambda: None
+class Evaluator:
+    """Every rank makes the same calls, and gets the same scores."""
 
-    def losses(self) -> Score:
-        scores = {name: self._loss(data) for name, data in self.sets.items()}
-        return scores[HELD_OUT] if scores.keys() == {HELD_OUT} else pooled(scores)
-
-    def _loss(self, data: Data) -> Score:
-        plan, ranks = Plan(data.selection, defaults.DOCUMENT_STEP_TOKENS, seed=0), self.built.parallel.ranks
-        place, objective = (self.built.layout, self.device, ranks.rank, ranks.size), data.selection.objective
-        steps = (
-            Step(data.store, objective, plan.step(n), *place, gather=ranks.all_gather_object)
-            for n in range(plan.epoch_steps)
-        )
-        return score(self.built.parallel.network, Prefetcher(steps, self.before_pass), ranks.all_reduce)
-
-
-@dataclass(frozen=True)
-class TextScorer:
-    """Files are translated whole and scored against their own text. Of a store, only the ids are there."""
-
-    scorer: Scorer
+    task: Task
+    model: ReadyModel
     tokenizer: Tokenizer
-    search: SearchOptions
+    sets: Mapping[str, HeldOutSet]
     max_length: int
-    files: dict[str, DataOptions] = field(default_factory=dict)  # Of the sets that have them.
-    language: str | None = None
+    before_micro_batch: Callable[[], None] = lambda: None
 
-    def __call__(self, metrics: tuple[str, ...], command: str | None, save: Callable[[bytes], None]) -> Score:
-        found, built = self.scorer.losses(), self.scorer.built
-        ranks, texts = (
-            built.parallel.ranks,
-            {name: self._translated(sources) for name, (sources, _) in self._sets.items()},
-        )
-        references = {name: lines for name, (_, lines) in self._sets.items()}
+    def evaluate(self, metrics: Collection[str] = (), save_texts: Callable[[bytes], None] = lambda _: None) -> Scores:
+        """Return the scores of all the sets together, with those of each named one under "sets".
 
-        def scores() -> Score:
-            every = [list(chain(*sets.values())) for sets in (texts, references)]
-            save(content := "".join(text + "\n" for text in every[0]).encode())
-            sets = {
-                name: replace(one, **corpus_scores(metrics, texts[name], references[name]))
-                for name, one in found.sets.items()
-            }
-            own = command_score(command, content) if command else None
-            return replace(found, sets=sets, command=own, **corpus_scores(metrics, every[0], every[1]))
-
-        return ranks.run_on_rank_zero(scores)
-
-    def _translated(self, sources: list[list[int]]) -> list[str]:
-        """Copies of the model share the work. A sharded one is put together on rank 0."""
-        built, device = self.scorer.built, self.scorer.device
-        ranks, model = built.parallel.ranks, built.model
-        share, was_training = slice(ranks.rank, None, ranks.size), model.training
-        if built.parallel.shards > 1:
-            weights, share = current_weights(built, but_frozen=False), slice(0 if ranks.rank else None)
-            model = None if ranks.rank else unsharded_model(built, weights)
+        The model writes text only if one of `metrics` needs that.
+        """
+        was_training = self.model.packed.training
+        self.model.parallel.module.eval()
         try:
-            with autocast(device, built.network.precision), torch.compiler.set_stance("force_eager"):
-                translations = self._translator(
-                    model and model.to(device).eval(), sources, share, ranks.all_gather_object
-                )
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):  # Layers would be compiled again.
+                sums, counts = zip(*(self._sums(held_out.data) for held_out in self.sets.values()), strict=True)
+                pooled = self.task.scores(_added_exactly(sums), added(counts))
+                by_set = dict(zip(self.sets, map(self.task.scores, sums, counts), strict=True))
+                if not set(metrics).isdisjoint(self.task.generation_metrics):
+                    of_all, of_each = self._generation_scores(metrics, save_texts)
+                    pooled |= of_all
+                    by_set = {name: scores | of_each[name] for name, scores in by_set.items()}
         finally:
-            built.model.train(was_training)
-        return [translation.text for translation in translations]
+            self.model.parallel.module.train(was_training)
+        if by_set.keys() != {HELD_OUT}:
+            pooled["sets"] = {name: with_usual_keys(scores) for name, scores in by_set.items()}
+        return with_usual_keys(pooled)
+
+    def _sums(self, data: Data) -> tuple[dict[str, float], dict[str, int]]:
+        """Return the sums that the task's loss gives over all of a set, and their counts."""
+        model = self.model
+        ranks = model.parallel.ranks
+        mixture = Mixture([Part(data)])
+        plan = Plan(data.selection, defaults.DOCUMENT_STEP_TOKENS, seed=0)
+        steps = (
+            read_step(
+                mixture, plan.step(number), model.layout, model.device, ranks.rank, ranks.size, ranks.all_gather_object
+            )
+            for number in range(plan.epoch_steps)
+        )
+        totals: dict[str, float] = {}
+        counts: Counter[str] = Counter()
+        for step, micro_batches in prefetch_steps(steps):
+            results = []
+            for batch in micro_batches:
+                self.before_micro_batch()
+                results.append(model.parallel.module(batch, self.task.loss))
+            for name in results[0]:
+                values = ranks.all_reduce(torch.stack([sums[name] for sums in results]))
+                totals[name] = totals.get(name, 0) + math.fsum(values.tolist())
+            counts.update(step.counts)
+        return totals, dict(counts)
+
+    def _generation_scores(
+        self, metrics: Collection[str], save_texts: Callable[[bytes], None]
+    ) -> tuple[Scores, dict[str, Scores]]:
+        """Copies of the model share the work. A sharded one is put together on rank 0, which then does it all."""
+        ready = self.model
+        ranks = ready.parallel.ranks
+        model = ready.hf_model
+        share = slice(ranks.rank, None, ranks.size)
+        if ready.parallel.shards > 1:
+            weights = current_weights(ready, but_frozen=False)
+            model = None if ranks.rank else unsharded_model(ready, weights).to(ready.device).eval()
+            share = slice(0 if ranks.rank else None)
+        with autocast(ready.device, ready.packed.precision):
+            texts = self._scorer.generate(model, share, ranks.all_gather_object)
+        return ranks.run_on_rank_zero(lambda: self._scorer.score(texts, metrics, save_texts))
 
     @cached_property
-    def _translator(self) -> Translator:
-        return Translator(self.tokenizer, self.search, self.max_length, positions_of(self.scorer.built.model))
+    def _scorer(self) -> GenerationScorer:
+        positions = positions_of(self.model.hf_model)
+        return self.task.generation_scorer(self.tokenizer, self.sets, self.max_length, positions)
 
-    @cached_property
-    def _sets(self) -> dict[str, tuple[list[list[int]], list[str]]]:
-        return {name: self._read(data, self.files.get(name)) for name, data in self.scorer.sets.items()}
 
-    def _read(self, data: Data, options: DataOptions | None) -> tuple[list[list[int]], list[str]]:
-        translator = self._translator
-        if options:
-            pairs = list(pairs_in(expand(options.paths, targets=options.target, use=SCORING), options))
-            return translator.encoded([pair.source for pair in pairs]), [
-                translator.plain(pair.target) for pair in pairs
-            ]
-        chosen: list[Any] = [
-            data.store.example(int(number))
-            for block in range(data.store.blocks)
-            for number in data.selection.block(block).sequences.examples
-        ]
-        sources = [translator.unframed(ids[~trained].tolist()) for ids, trained in chosen]
-        return sources, [translator.decoded(ids[trained].tolist(), "\ufffd") for ids, trained in chosen]
+def _added_exactly(sums: Collection[Mapping[str, float]]) -> dict[str, float]:
+    names = dict.fromkeys(name for each in sums for name in each)
+    return {name: math.fsum(each.get(name, 0) for each in sums) for name in names}
+
+
+def model_to_evaluate(
+    source: ModelSource,
+    task: Task,
+    machine: MachineOptions,
+    device: torch.device,
+    ranks: Ranks,
+    max_length: int,
+    seed: int = 0,
+) -> ReadyModel:
+    """Load and probe a model that is not being trained. `seed` draws its weights, if it has none."""
+    settings = ModelSettings(seed=seed, pair_head=task.trains_pair_head)
+    model = set_up_model(source, machine, device, ranks, max_length, settings)
+    if machine.micro_tokens:
+        return model
+    # Evaluation keeps no activations, so it needs less than the probe's gradients took.
+    return model.with_layout(micro_tokens=min(model.layout.micro_tokens, MOST_MICRO_TOKENS))

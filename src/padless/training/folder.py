@@ -3,7 +3,7 @@
 import os
 import shutil
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from padless.redaction import redacted
 from padless.reports.run_files import CONFIG, METRICS, MODEL, RUN_FORMAT, SUMMARY, TRANSLATIONS, read_summary
 from padless.training import checkpoints
 from padless.training.saved_models import mark_of, models_in, replace_files
-from padless.training.state import Evaluated, Stepped, TrainerState
+from padless.training.state import TrainerState
 
 
 class RunFolder:
@@ -34,19 +34,19 @@ class RunFolder:
         self._was_finished = False
         self._team, self.check_lease = team, check_lease
         self._summary: Callable[[], dict[str, Any]] = dict
-        self._progress, self._unwritten = TrainerState(), b""
+        self._state, self._unwritten = TrainerState(), b""
         self._writing, self._summarising = threading.Lock(), threading.Lock()  # Against the thread that saves.
 
     def begin(
-        self, config: TrainConfig, summary: Callable[[], dict[str, Any]], progress: TrainerState, metrics_bytes: int
+        self, config: TrainConfig, summary: Callable[[], dict[str, Any]], state: TrainerState, metrics_bytes: int
     ) -> None:
-        """Make the folder that of a run at `progress`, whose metrics then had this size."""
+        """Make the folder that of a run at `state`, whose metrics then had this size."""
         self.check_lease()
         models = models_in(self.folder)
         if models and not self.earlier_model:
-            self.earlier_model = self.earlier["definition"]["steps"] if self.earlier else progress.step
+            self.earlier_model = self.earlier["definition"]["steps"] if self.earlier else state.step
             self._was_finished = bool(self.earlier) and MODEL in models
-        self._summary, self._progress = summary, progress
+        self._summary, self._state = summary, state
         self._write_summary()
         tree = {"format": CONFIG_FORMAT, **redacted(as_tree(config))}
         self.folder.write(CONFIG, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True).encode())
@@ -58,16 +58,19 @@ class RunFolder:
             self.metrics_bytes = start + metrics.read(metrics_bytes - start).rfind(b"\n") + 1  # Even if it was edited.
             metrics.truncate(self.metrics_bytes)
 
-    def recording(self, events: Iterable[Stepped | Evaluated]) -> Iterator[Stepped | Evaluated]:
-        """Pass events on, writing each down. What a full disk refuses is written with the next."""
-        for event in events:
-            if not self._team.rank:
-                with suppress(OSError):
-                    self.check_lease(ask=not self.folder.is_remote)
-                    self._append(to_json(event.metrics()) + "\n" if isinstance(event, Stepped) else "")
-                    if isinstance(event, Evaluated) and not self.folder.is_remote:
-                        self._write_summary()
-            yield event
+    def append_metrics(self, metrics: dict[str, Any]) -> None:
+        """Add a step's line to metrics.jsonl. What a full disk refuses is written with the next."""
+        if not self._team.rank:
+            with suppress(OSError):
+                self.check_lease(ask=not self.folder.is_remote)
+                self._append(to_json(metrics) + "\n")
+
+    def record_evaluation(self) -> None:
+        """Show the newest evaluation in run.json. In an object store that waits for the next checkpoint."""
+        if not self._team.rank and not self.folder.is_remote:
+            with suppress(OSError):
+                self.check_lease(ask=True)
+                self._write_summary()
 
     def settle(self) -> None:
         """Put the metrics and the summary beyond the reach of a crash."""
@@ -110,7 +113,7 @@ class RunFolder:
 
     def _write_over(self, name: str, save: Callable[[Path], None]) -> None:
         """A model of this very step is only repaired. Its weights are trusted if the summary said that it was done."""
-        is_repair = self.earlier_model == self._progress.step
+        is_repair = self.earlier_model == self._state.step
         new = self.folder.local / f".{name}.new"
         try:
             save(new)
@@ -135,8 +138,8 @@ class RunFolder:
             "padless_run": RUN_FORMAT,
             **self._summary(),
             "earlier_model": self.earlier_model,
-            "skipped_steps": self._progress.skipped,
-            "evaluations": list(self._progress.evaluations),
+            "skipped_steps": self._state.skipped_steps,
+            "evaluations": list(self._state.evaluations),
         }
         content = (to_json(redacted(summary), 2) + "\n").encode()
         with self._summarising:

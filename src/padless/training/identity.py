@@ -12,6 +12,7 @@ from padless.config.options import ReadOptions, SearchOptions
 from padless.config.tree import Leaf, as_keywords, leaves, with_values
 from padless.errors import UserError
 from padless.redaction import redacted
+from padless.reports.run_files import StoredIdentity
 
 _DEFINING = {leaf.flag: leaf for leaf in leaves(TrainConfig) if not leaf.about.free}
 _SAVING = {"--save-every", "--save-minutes", "--keep-last", "--keep-every"}
@@ -60,6 +61,29 @@ class RunIdentity:
     fitted: list[str]  # The flags that nobody gave, and whose values were made to suit this run's data.
     balance: float  # The coefficient of a mixture of experts' balance loss.
 
+    def to_json(self) -> StoredIdentity:
+        return {
+            "options": self.options,
+            "inputs": self.inputs,
+            "steps": self.steps,
+            "first_step": self.first_step,
+            "offset": self.offset,
+            "fitted": self.fitted,
+            "balance": self.balance,
+        }
+
+    @staticmethod
+    def from_json(stored: StoredIdentity) -> "RunIdentity":
+        return RunIdentity(
+            options=stored["options"],
+            inputs=stored["inputs"],
+            steps=stored["steps"],
+            first_step=stored["first_step"],
+            offset=stored["offset"],
+            fitted=stored["fitted"],
+            balance=stored["balance"],
+        )
+
     @property
     def stream_fingerprint(self) -> str | None:
         """Of the files that it reads, if it is a stream."""
@@ -72,7 +96,8 @@ class RunIdentity:
 
     def changes(self, options: dict[str, Any], inputs: dict[str, Any]) -> dict[str, str]:
         """Each in words, by its input or flag. An option that is newer than the run was at its default."""
-        found = {part: f"its {part} has changed" for part, value in inputs.items() if self.inputs.get(part) != value}
+        parts = inputs | self.inputs
+        found = {part: f"its {part} has changed" for part in parts if self.inputs.get(part) != inputs.get(part)}
         before, now = redacted(self.options), redacted(options)
         for flag, leaf in _DEFINING.items():
             old = before.get(flag, leaf.default)
@@ -83,19 +108,6 @@ class RunIdentity:
     def fitted_after(self, options: dict[str, Any]) -> list[str]:
         """Return the flags that still count as fitted in a run that goes on from this one with these options."""
         return [flag for flag in self.fitted if self.options[flag] == options[flag]]
-
-
-def upgraded_definition(stored: dict[str, Any]) -> dict[str, Any]:
-    """Return a definition of format 1 as one of format 2.
-
-    That format does not say which flags were given. A step that other data might not fit into counts as fitted.
-    Its runs have no balance loss, and those of every task have a --length-factor.
-    """
-    options = dict(stored["options"])
-    if options["--task"] != "translation":
-        options["--length-factor"] = None
-    is_small = options["--step-tokens"] and options["--step-tokens"] < options["--max-length"]
-    return stored | {"options": options, "fitted": ["--step-tokens"] if is_small else [], "balance": 0.0}
 
 
 def left_to_fit(config: TrainConfig) -> list[str]:

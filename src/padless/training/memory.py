@@ -1,6 +1,7 @@
 """Whether a model fits its devices, and how many tokens a pass can hold."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,24 +10,31 @@ import psutil
 import torch
 
 from padless.batching.assignment import BatchLayout
-from padless.batching.micro_batch import collate
+from padless.batching.collate import collate
+from padless.batching.micro_batch import MicroBatch
+from padless.config.commands import TrainConfig
 from padless.config.options import Precision
 from padless.distributed.parallelize import Parallel
 from padless.errors import UserError
 from padless.files.ranks import local_world_size
+from padless.models.kinds import ModelKind
 from padless.models.layers import layer_stack, trained_count
 from padless.models.packed import PackedModel
+from padless.models.probing.measure import probe_loss
 from padless.models.source import ModelSource
+from padless.models.weights import is_out_of_memory
 
-# More only costs memory. What each pass spends on the weights counts for more in bf16, and with less work a token.
-CPU_MICRO_TOKENS = {"causal": 1024, "masked": 2048, "translation": 4096}
 GPU_MICRO_TOKENS = 32768
 HEADROOM = 0.85  # Of a GPU's memory. The rest is lost between blocks of changing sizes.
 _FIRST_TRIAL = {"cuda": 256}
 
 
-def usual_micro_tokens(device: torch.device, precision: Precision, task: str) -> int:
-    return GPU_MICRO_TOKENS if device.type == "cuda" else max(CPU_MICRO_TOKENS[task], 2048 * (precision == "bf16"))
+def usual_micro_tokens(device: torch.device, precision: Precision, kind: ModelKind) -> int:
+    if device.type == "cuda":
+        return GPU_MICRO_TOKENS
+    if precision == "bf16":  # What each pass spends on casting the weights then counts for more.
+        return max(kind.cpu_micro_tokens, 2048)
+    return kind.cpu_micro_tokens
 
 
 def free_bytes(device: torch.device) -> int:
@@ -75,7 +83,7 @@ def _bytes(module: torch.nn.Module) -> int:
 
 
 def fit_micro_tokens(
-    parallel: Parallel, network: PackedModel, layout: BatchLayout, device: torch.device, longest: int
+    parallel: Parallel, packed: PackedModel, layout: BatchLayout, device: torch.device, longest: int
 ) -> int:
     """The most, up to `layout.micro_tokens`, that fit on every rank, with gradients and optimizer state in place.
 
@@ -88,10 +96,12 @@ def fit_micro_tokens(
 
     def peak(tokens: int) -> int:
         whole, rest = divmod(tokens, longest)
-        sequences = network.sample(np.array([longest] * whole + [rest] * (rest > 0)), np.random.default_rng(0))
+        sequences = packed.kind.random_batch(
+            packed.model, np.array([longest] * whole + [rest] * (rest > 0)), np.random.default_rng(0)
+        )
         return _peak(parallel, collate(sequences, {}, layout, device))
 
-    parallel.network.train()
+    parallel.module.train()
     peak(size)  # Makes the gradients, and whatever the libraries keep.
     before = peak(size)
     while True:
@@ -120,7 +130,7 @@ def _rounded_down(tokens: int) -> int:
     return tokens - tokens % max(16, 1 << max(tokens.bit_length() - 4, 0))
 
 
-def _peak(parallel: Parallel, batch: Any) -> int:
+def _peak(parallel: Parallel, batch: MicroBatch) -> int:
     """On a GPU, the allocator's peak in one pass. Elsewhere, the bytes that the pass keeps for its way back."""
     device, kept = batch.input_ids.device, dict[int, int]()
 
@@ -131,6 +141,24 @@ def _peak(parallel: Parallel, batch: Any) -> int:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        sums = parallel.network(batch)
+        sums = parallel.module(batch, probe_loss)
     sums["loss"].backward()
     return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else sum(kept.values())
+
+
+@contextmanager
+def memory_advice(config: TrainConfig | None = None) -> Iterator[None]:
+    """Turn a lack of memory into a refusal. Of a run's `config`, it advises only flags that have not been given."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        remedies = ["Lower --micro-tokens or --max-length"]
+        if config and not config.machine.activation_checkpointing:
+            remedies.append("pass --activation-checkpointing")
+        if config and not config.lora.rank and not config.model.from_scratch:
+            remedies.append("pass --lora-rank")
+        if config and not config.machine.shard:
+            remedies.append("pass --shard on several GPUs")
+        raise UserError(f"The device is out of memory. {', or '.join(remedies)}.") from None

@@ -1,6 +1,6 @@
-"""A run's account of its time."""
+"""A run's account of its time and its arithmetic."""
 
-from collections.abc import Iterable, Iterator
+import time
 from contextlib import suppress
 from statistics import fmean
 from typing import Any
@@ -8,46 +8,56 @@ from typing import Any
 import torch
 
 from padless.batching.micro_batch import MicroBatch
-from padless.config.commands import TrainConfig
 from padless.distributed.clock import PARTS
+from padless.distributed.ranks import Ranks
 from padless.models.devices import DTYPES
 from padless.models.flops import Work, matrix_rate
-from padless.reports.timing import advice
-from padless.training.model_setup import Built
-from padless.training.state import Evaluated, Stepped
+from padless.training.model_setup import ReadyModel
 
 
 class Meter:
-    """Counts the work of the steps that this command runs, and starts the clock."""
+    """Counts the work of the steps that this call runs. Making one starts the ranks' clock."""
 
-    def __init__(self, built: Built, work: Work, device: torch.device) -> None:
-        self._built, self._work, self._device, self._ranks = built, work, device, built.parallel.ranks
-        self._flops, self._steps, self._tokens, self._seconds = 0.0, 0, 0, 0.0
-        built.network.register_forward_pre_hook(self._count)
-        self._ranks.clock.start(device)
+    def __init__(self, model: ReadyModel, work: Work, ranks: Ranks) -> None:
+        self._device = model.device
+        self._dtype = DTYPES[model.packed.precision]
+        self._work = work
+        self._ranks = ranks
+        self._flops = 0.0
+        self._steps = 0
+        self._tokens = 0
+        self._seconds = 0.0
+        self._step_began = time.perf_counter()
+        ranks.clock.start(model.device)
 
-    def _count(self, network: Any, arguments: tuple[MicroBatch, ...]) -> None:
-        self._flops += self._work(arguments[0]) if network.training else 0
+    def start_step(self) -> None:
+        self._step_began = time.perf_counter()
 
-    def counting(self, events: Iterable[Stepped | Evaluated]) -> Iterator[Stepped | Evaluated]:
-        for event in events:
-            if isinstance(event, Stepped):
-                self._steps, self._tokens = self._steps + 1, self._tokens + event.tokens
-                self._seconds += event.seconds
-            yield event
+    def count(self, batch: MicroBatch) -> None:
+        self._flops += self._work(batch)
 
-    def account(self, config: TrainConfig) -> dict[str, Any]:
-        """Means over the ranks, all of which call this. Empty if no step has run."""
+    def finish_step(self, tokens: int) -> dict[str, float]:
+        """Return the step's seconds, and where all time has gone since the step before, evaluation and saving too."""
+        seconds = time.perf_counter() - self._step_began
+        self._steps += 1
+        self._tokens += tokens
+        self._seconds += seconds
+        parts = self._ranks.clock.take()
+        return {"seconds": seconds} | {f"{part}_seconds": round(spent, 6) for part, spent in parts.items()}
+
+    def account(self) -> dict[str, Any]:
+        """Return means over the ranks, all of which must call this. It is empty if no step has run."""
         if not self._steps:
             return {}
-        clock, rate = self._ranks.clock, 0.0
+        clock = self._ranks.clock
         clock.enter("other")
         torch.zeros(1, device=self._device).item()  # The device has then passed the clock's marks.
         clock.take()
+        rate = 0.0
         with suppress(torch.OutOfMemoryError):
-            rate = matrix_rate(self._device, DTYPES[self._built.network.precision], min(1, 0.05 + self._seconds / 50))
+            rate = matrix_rate(self._device, self._dtype, seconds=min(1, 0.05 + self._seconds / 50))
         totals, flops, rates = zip(*self._ranks.all_gather_object((clock.totals, self._flops, rate)), strict=True)
-        found = {
+        return {
             "steps": self._steps,
             "tokens": self._tokens,
             "step_seconds": self._seconds,
@@ -56,4 +66,3 @@ class Meter:
             "flop_rate": fmean(flops) / self._seconds,
             "matrix_rate": fmean(rates),
         }
-        return found | {"advice": advice(found, config, padded=self._built.layout.padded)}

@@ -1,14 +1,14 @@
-"""From a source to a network that has passed the probe, on every rank."""
+"""From a model's source to a `PackedModel` that has passed the probe, on every rank."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from padless.batching.assignment import BatchLayout
-from padless.config.options import MachineOptions, TrainingMachineOptions
-from padless.distributed.parallelize import Parallel, replicated, sharded
+from padless.config.options import MachineOptions, Precision, TrainingMachineOptions
+from padless.distributed.parallelize import Parallel, parallelize
 from padless.distributed.ranks import Ranks
 from padless.errors import UserError, inform
 from padless.models import devices
@@ -16,124 +16,205 @@ from padless.models.adapters import LoraSpec, adapt
 from padless.models.experts import autocast_experts
 from padless.models.layers import attention_par, checkpoint_activations, compile_layers, first_layers
 from padless.models.packed import PackedModel
-from padless.models.probing.probe import ProbeResult, probe
+from padless.models.probing.probe import ProbeResult, probe, set_up_layout
 from padless.models.rows import blank_rows, start_rows
 from padless.models.source import ModelSource, rope_barrier
 from padless.models.weights import empty_model, load_model
 from padless.nn.dropout import quicken_dropout
-from padless.tasks.registry import NETWORKS
+from padless.nn.head import LogitRule
+from padless.planning.splitter import Splitter
 from padless.training import memory
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """How a source is made ready for training. The usual one leaves it as it is."""
+class ModelSettings:
+    """What is done to a model as it is loaded. The defaults leave it as it is."""
 
     shards: int = 1
     seed: int = 0
     dropout: float | None = None
-    z_loss: float = 0.0
-    smoothing: float = 0.0
-    pairs: bool = False
+    pair_head: bool = False  # It must have BERT's pooler and next-sentence head.
     balance: float | None = None  # The coefficient of a balance loss, in place of the config's.
-    adapter: LoraSpec | None = None
+    lora: LoraSpec | None = None
     maybe_blank: tuple[int, ...] = ()  # Rows that the adapter also trains, from a new start, if they are blank.
     is_fork: bool = False
 
 
 @dataclass(frozen=True)
-class Built:
+class ReadyModel:
     source: ModelSource
-    network: PackedModel  # Bare. It is called through `parallel`.
+    packed: PackedModel  # It is called only through `parallel.module`.
     parallel: Parallel
     layout: BatchLayout
-    verdict: ProbeResult
+    device: torch.device
+    probe: ProbeResult
     compiled: bool
-    adapter: LoraSpec | None
+    lora: LoraSpec | None
 
     @property
-    def model(self) -> Any:
-        return self.network.model
+    def hf_model(self) -> PreTrainedModel:
+        return self.packed.model
 
+    def with_layout(self, **changes: int | bool) -> "ReadyModel":
+        return replace(self, layout=replace(self.layout, **changes))  # type: ignore[arg-type]
 
-def build(
-    source: ModelSource, machine: MachineOptions, device: torch.device, ranks: Ranks, max_length: int, recipe: Recipe
-) -> Built:
-    """Rank 0 probes for all. A model to be sharded is whole only on its host, and is probed in its first layers."""
-    precision, shards = devices.choose_precision(machine.precision, device, machine.gpu_precision), recipe.shards
-    training = machine if isinstance(machine, TrainingMachineOptions) else None
-    models, adapter, par = _models(source, recipe, device, ranks)
-    for model in models if training and training.activation_checkpointing else ():
-        checkpoint_activations(model)
-    for model in models if precision != "fp32" else ():
-        autocast_experts(model)
-
-    def choose() -> tuple[Any, ...]:
-        micro_tokens = machine.micro_tokens or memory.usual_micro_tokens(device, precision, source.task)
-        model, layout = (
-            models[0],
-            BatchLayout(micro_tokens, False, rope_barrier(source.config), device.type != "cpu", par),
-        )
-        with first_layers(model) if shards > 1 else nullcontext():
-            found = probe(
-                model.to(device),
-                source.options.name,
-                precision,
-                layout,
-                max_length,
-                task=source.task,
-                require_packed=machine.require_packed,
-                compile=bool(training and training.compile),
-                balance=recipe.balance,
+    def check_groups(self, splitter: Splitter) -> None:
+        """Refuse a model whose result would change if some sequences had to share a micro-batch."""
+        layout = self.layout
+        may_cross_barrier = layout.barrier is not None and layout.barrier < splitter.settings.max_length
+        name = self.source.options.name
+        if splitter.makes_groups and layout.one_by_one:
+            raise UserError(f"{name}: must run each sequence alone, and this task compares them. Give another model.")
+        if splitter.makes_groups and may_cross_barrier:
+            raise UserError(
+                f"{name}: changes all positions of a batch once a sequence has over {layout.barrier} tokens, and this "
+                f"task's sequences must share a batch. Give --max-length {layout.barrier}."
             )
-            model.to(devices.HOST if shards > 1 else device)
-        attention = model.config.get_text_config()._attn_implementation
-        return attention, found.network.rule, found.layout, found.verdict, found.compiled
 
-    attention, rule, layout, verdict, compiled = ranks.run_on_rank_zero(choose)
-    (model := models.pop()).set_attn_implementation(attention)
+
+@dataclass(frozen=True)
+class _Choice:
+    """What rank 0's probe tells the other ranks."""
+
+    attention: str
+    rule: LogitRule | None
+    layout: BatchLayout
+    result: ProbeResult
+    compiled: bool
+
+
+def set_up_model(
+    source: ModelSource,
+    machine: MachineOptions,
+    device: torch.device,
+    ranks: Ranks,
+    max_length: int,
+    settings: ModelSettings,
+) -> ReadyModel:
+    """Load, probe and distribute the model. With `TrainingMachineOptions` it is set up to train, else to evaluate."""
+    precision = devices.choose_precision(machine.precision, device, machine.gpu_precision)
+    is_training = isinstance(machine, TrainingMachineOptions)
+    is_sharded = settings.shards > 1
+
+    # To be sharded, the model is whole only on rank 0's host, and every rank begins with an empty one.
+    whole = _load(source, settings, device, ranks)
+    empty = empty_model(source, dropout=settings.dropout) if is_sharded else None
+    models = [model for model in (whole, empty) if model is not None]
+    layout = BatchLayout(
+        micro_tokens=machine.micro_tokens or memory.usual_micro_tokens(device, precision, source.kind),
+        barrier=rope_barrier(source.config),
+        few_sizes=device.type != "cpu",
+        attention_par=attention_par(models[0]),
+    )
+    lora = _add_lora(source, whole, empty, settings, device, ranks)
+    for model in models:
+        if isinstance(machine, TrainingMachineOptions) and machine.activation_checkpointing:
+            checkpoint_activations(model)
+        if precision != "fp32":
+            autocast_experts(model)
+
+    choice = ranks.run_on_rank_zero(
+        lambda: _probe(models[0], source, machine, precision, layout, max_length, device, settings)
+    )
+    model = models[-1]
+    set_up_layout(model, choice.attention, choice.layout)
     if device.type == "cpu":
         quicken_dropout(model)
-    if compiled:
+    if choice.compiled:
         compile_layers(model)
-    network = NETWORKS[source.task](model, rule, precision, recipe.z_loss, recipe.smoothing)
-    if recipe.balance is not None:
-        network.balance = recipe.balance
-    if shards > 1:
-        parallel = sharded(network, models.pop().state_dict() if models else {}, ranks, shards, device)
+    packed = PackedModel(model, source.kind, choice.rule, precision, settings.balance)
+    if is_training:
+        weights = whole.state_dict() if is_sharded and whole is not None else {}
+        parallel = parallelize(packed, ranks, device, settings.shards, weights)
     else:
-        parallel = replicated(network.to(device), ranks) if training else Parallel(network, ranks)
-    return Built(source, network, parallel, layout, verdict, compiled, adapter)
+        parallel = Parallel(packed.to(device), ranks)
+    return ReadyModel(source, packed, parallel, choice.layout, device, choice.result, choice.compiled, lora)
 
 
-def _models(
-    source: ModelSource, recipe: Recipe, device: torch.device, ranks: Ranks
-) -> tuple[list[Any], LoraSpec | None, float]:
-    """The loaded one and, to be sharded, an empty one, which is all that later ranks then have."""
-    adapter, whole = recipe.adapter, list[Any]()
-    frozen = adapter.options.frozen if adapter else None
-    home = devices.HOST if adapter or recipe.shards > 1 else device
+def _load(source: ModelSource, settings: ModelSettings, device: torch.device, ranks: Ranks) -> PreTrainedModel | None:
+    """Return the model with its weights. If it is to be sharded, only rank 0 gets it."""
+    home = devices.HOST if settings.lora or settings.shards > 1 else device
+    if source.loaded:  # Moved first, so that the copy that trains can share its tensors.
+        source.loaded.model.to(device)
+        home = device
+    frozen = settings.lora.options.frozen if settings.lora else None
+    loaded = []
 
     def load() -> None:
-        if recipe.shards == 1 or not ranks.rank:
-            whole.append(
-                load_model(source, home, seed=recipe.seed, dropout=recipe.dropout, pairs=recipe.pairs, frozen=frozen)
+        if settings.shards == 1 or ranks.rank == 0:
+            model = load_model(
+                source,
+                home,
+                seed=settings.seed,
+                dropout=settings.dropout,
+                pairs=settings.pair_head,
+                frozen=frozen,
+                may_share=True,
             )
+            loaded.append(model)
 
-    ranks.run_on_all_ranks(load)
-    models = whole + [empty_model(source, dropout=recipe.dropout) for _ in range(recipe.shards > 1)]
-    par = attention_par(models[0])
-    if adapter:
-        if blank := ranks.run_on_rank_zero(lambda: blank_rows(whole[0], recipe.maybe_blank)):
-            if recipe.is_fork:
-                raise UserError(
-                    f"{source.options.name} has never learnt the ids {blank}, and the forked adapter does not train "
-                    "them. Leave out --from-checkpoint, and give --model that run's merged model."
-                )
-            inform(f"{source.options.name} has never learnt the ids {blank}, so their rows start anew and are trained.")
-            adapter = replace(adapter, rows=sorted({*adapter.rows, *blank}))
-        for model in models:
-            if blank and model in whole:
-                start_rows(model, blank)
-            adapt(model, adapter, device, recipe.seed)
-    return models, adapter, par
+    ranks.run_on_all_ranks(load)  # So that all ranks learn of one's error.
+    return loaded[0] if loaded else None
+
+
+def _add_lora(
+    source: ModelSource,
+    whole: PreTrainedModel | None,
+    empty: PreTrainedModel | None,
+    settings: ModelSettings,
+    device: torch.device,
+    ranks: Ranks,
+) -> LoraSpec | None:
+    """Give both models the adapter, and return it with any rows that the weights show it must train too."""
+    lora = settings.lora
+    if lora is None:
+        return None
+    name = source.options.name
+    blank = ranks.run_on_rank_zero(lambda: blank_rows(whole, settings.maybe_blank))
+    if blank and settings.is_fork:
+        raise UserError(
+            f"{name} has never learnt the ids {blank}, and the forked adapter does not train them. Leave out "
+            "--from-checkpoint, and give --model that run's merged model."
+        )
+    if blank and source.loaded and source.loaded.is_peft:
+        raise UserError(
+            f"{name} has never learnt the ids {blank}, which the data needs, and its adapter does not train them. "
+            f"Give its LoraConfig trainable_token_indices={blank}, or give the plain model with lora_rank."
+        )
+    if blank:
+        inform(f"{name} has never learnt the ids {blank}, so their rows start anew and are trained.")
+        lora = replace(lora, rows=sorted({*lora.rows, *blank}))
+        if whole is not None:
+            start_rows(whole, blank)
+    for model in (whole, empty):
+        if model is not None:
+            adapt(model, lora, device, settings.seed)
+    return lora
+
+
+def _probe(
+    model: PreTrainedModel,
+    source: ModelSource,
+    machine: MachineOptions,
+    precision: Precision,
+    layout: BatchLayout,
+    max_length: int,
+    device: torch.device,
+    settings: ModelSettings,
+) -> _Choice:
+    """A model that is to be sharded may not fit on one device, so only its first layers are probed."""
+    is_sharded = settings.shards > 1
+    with first_layers(model) if is_sharded else nullcontext():
+        probed = probe(
+            model.to(device),
+            source.kind,
+            source.options.name,
+            precision,
+            layout,
+            max_length,
+            require_packed=machine.require_packed,
+            compile=isinstance(machine, TrainingMachineOptions) and bool(machine.compile),
+            balance=settings.balance,
+        )
+        model.to(devices.HOST if is_sharded else device)
+    return _Choice(probed.attention, probed.packed.rule, probed.layout, probed.result, probed.compiled)

@@ -1,76 +1,75 @@
-"""A run as it goes: a bar on a terminal, and a line now and then elsewhere."""
+"""The callback that tells how a run is going."""
 
-import time
 from collections import deque
-from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
-
-from padless.config.commands import TrainConfig
-from padless.reports.best import best_of, improvements
+from padless.reports.run_files import ADAPTER, MODEL
 from padless.reports.scores import describe_score
-from padless.reports.terminal import harmless
-from padless.training import state as loop
-from padless.training.checkpointer import Event
-from padless.training.state import Evaluated, Stepped
-from padless.training.stopping import Stopped
+from padless.reports.screens import Screen
+from padless.reports.terminal import count, labelled
+from padless.reports.timing import time_rows
+from padless.training import narration
+from padless.training.callbacks import Callback
 
-SECONDS_BETWEEN_LINES = 10
-
-
-def ending_lines(config: TrainConfig, progress: loop.TrainerState, steps: int, result: dict[str, Any]) -> list[str]:
-    """Which weights were saved."""
-    done, options = progress.evaluations, config.eval
-    lines = [f"{name}: {signature}" for name, signature in (done[-1].get("signatures", {}) if done else {}).items()]
-    if progress.step < steps:
-        lines.append(
-            f"Stopped early at step {progress.step}: {options.patience} scores brought no better {options.watched}."
-        )
-    for metric in options.metrics or ():
-        best = best_of(done, metric)
-        lines.append(
-            f"The best {metric} is {best[metric]:.4g}, at step {best['step']}; that model is in best-{metric}."
-        )
-        if done[0][metric] is not None and not improvements([{}, done[0], best], metric)[-1]:
-            lines.append(f"Before training it was {done[0][metric]:.4g}, so by {metric} this run brought nothing.")
-    why = f"the best by {result['best_by']}" if result["best_by"] else "the last"
-    return [*lines, f"The result has the {'smoothed ' * result['smoothed']}weights of step {result['step']}, {why}."]
+if TYPE_CHECKING:
+    from padless.training.trainer import Trainer
 
 
-def follow(
-    events: Iterable[Event], steps: int, say: Callable[[str], None], console: Console
-) -> tuple[list[Evaluated], Stopped | None]:
-    """Read all events, with a bar if `console` is a terminal. Return the scores, and whatever stopped the run."""
-    recent: deque[Stepped] = deque(maxlen=20)
-    evaluations, printed, first, stopped = [], -float("inf"), None, None
-    columns = (BarColumn(bar_width=20), TextColumn("{task.description}"))
-    with Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=2) as bar:
-        task = bar.add_task(f"{steps} steps", total=steps)
-        for event in events:
-            if isinstance(event, Stopped):
-                stopped = event
-                continue
-            if isinstance(event, Evaluated):
-                evaluations.append(event)
-                say(f"Held-out at step {event.step}: {describe_score(vars(event.score))}")
-                for name, score in event.score.sets.items():
-                    say(f"  {harmless(name)}: {describe_score(vars(score))}")
-                continue
-            if event.skipped:
-                scale = f" at a loss scale of {event.loss_scale:,.0f}" * (event.loss_scale > 1)
-                say(f"Step {event.step} made no update: its loss or gradient is not finite{scale}.")
-            if event.step == (first := first or event.step) + 1:
-                recent.clear()  # The first step warms up, and would skew the rate.
-            recent.append(event)
-            seconds = sum(step.seconds for step in recent)
-            speed = sum(step.tokens for step in recent) / seconds
-            left = timedelta(seconds=round((steps - event.step) * seconds / len(recent)))
-            line = f"step {event.step}/{steps}  loss {event.loss:.4f}  {speed:,.0f} tokens/s  {left} left"
-            bar.update(task, completed=event.step, description=line)
-            if not console.is_terminal and (event.step == steps or time.monotonic() > printed + SECONDS_BETWEEN_LINES):
-                say(line)
-                printed = time.monotonic()
-    return evaluations, stopped
+class ProgressCallback(Callback):
+    def __init__(self, screen: Screen) -> None:
+        self._screen = screen
+        self._recent: deque[dict[str, Any]] = deque(maxlen=20)
+        self._first_step = 1
+
+    def on_train_begin(self, trainer: "Trainer") -> None:
+        self._first_step = trainer.step + 1
+        self._screen.show_rows(narration.opening_rows(trainer.run))
+        self._screen.show_losses(narration.data_losses(trainer.run.resolved.data))
+
+    def on_step_end(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
+        step = metrics["step"]
+        if metrics["skipped"]:
+            scale = f" at a loss scale of {metrics['loss_scale']:,.0f}" if metrics["loss_scale"] > 1 else ""
+            self._screen.say(f"Step {step} made no update: its loss or gradient is not finite{scale}.")
+        if step == self._first_step + 1:
+            self._recent.clear()  # The first step warms up, and would skew the speed.
+        self._recent.append(metrics)
+        seconds = sum(recent["seconds"] for recent in self._recent)
+        speed = sum(recent["tokens"] for recent in self._recent) / seconds
+        left = timedelta(seconds=round((trainer.total_steps - step) * seconds / len(self._recent)))
+        line = f"step {step}/{trainer.total_steps}  loss {metrics['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
+        self._screen.show_progress(step, trainer.total_steps, line)
+
+    def on_evaluate(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
+        self._screen.say(f"Held-out at step {metrics['step']}: {describe_score(metrics)}")
+        for name, scores in metrics["sets"].items():
+            self._screen.say(f"  {name}: {describe_score(scores)}")
+
+    def on_train_end(self, trainer: "Trainer") -> None:
+        run = trainer.run
+        screen = self._screen
+        screen.end_progress()
+        stream_rows = narration.stream_rows(run.resolved.data)
+        if stream_rows:
+            screen.say(labelled(stream_rows))
+        if run.state.skipped_steps:
+            steps = count(run.state.skipped_steps, "step")
+            screen.alert(f"{steps} made no update, for an overflow or a loss that was not finite.")
+        if run.time:
+            screen.say(labelled(time_rows(run.time)))
+        if run.stopped:
+            start = (
+                f"the checkpoint of step {run.stopped.step}"
+                if run.stopped.step
+                else "the start, as no checkpoint was saved"
+            )
+            screen.alert(f"Stopped by {run.stopped.cause}. The same command goes on from {start}.")
+            return
+        folder = run.folder.folder
+        adapter = f", and its adapter in {folder}/{ADAPTER}" if run.lora else ""
+        screen.say("\n".join(narration.ending_lines(run)))
+        screen.say(f"The model is in {folder}/{MODEL}{adapter}")
+
+    def on_exception(self, trainer: "Trainer", error: BaseException) -> None:
+        self._screen.end_progress()

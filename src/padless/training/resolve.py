@@ -1,208 +1,257 @@
-"""What a `train` command means, given what its --out already holds: a new run, a resumed one, or a fork."""
+"""What a job means, given what its --out already holds: a new run, a resumed one, or a fork."""
 
 import shutil
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from padless.config import defaults
 from padless.config.commands import TrainConfig
-from padless.config.options import MOST_EPOCHS, PlanOptions
+from padless.config.options import ModelOptions
 from padless.data.encoding.tokenizer import Tokenizer
 from padless.data.preparing.held_out import training_use
 from padless.distributed.ranks import Ranks
 from padless.errors import UserError, warn
+from padless.files.folders import Folder, fetched
+from padless.files.inputs import Use
 from padless.files.paths import cache_folder
 from padless.models.experts import balance_coefficient
-from padless.models.finding import find_model
+from padless.models.finding import find_source, with_tokenizer
 from padless.models.layers import positions_of
-from padless.models.source import ModelSource
+from padless.models.loaded import LoadedModel
+from padless.models.source import ModelSource, is_preset
 from padless.models.weights import empty_model
 from padless.optim.schedules import learning_rate
-from padless.planning.mixture import MixturePlan
+from padless.tasks.registry import find_task
+from padless.tasks.task import Task
 from padless.training import checkpoints
 from padless.training.checks import check_training, with_model_defaults
-from padless.training.data_sources import Stored, Streamed, supply
-from padless.training.folder import RunFolder
-from padless.training.forks import parent_of, supply_fork, with_parents_vocabulary
+from padless.training.data_sources import DataRequest, DataSource, open_data_source
+from padless.training.forks import Parent, open_fork_data, parent_of, parents_vocabulary
 from padless.training.identity import RunIdentity, check_same, fork_offset, inherit, left_to_fit, options_of
-from padless.training.resuming import Earlier, Start, earlier_run, newest_whole, why_not_so_long
-from padless.training.stores import Stores, fork_advice, with_pinned_vocabulary
+from padless.training.job import Job
+from padless.training.resuming import Earlier, Start, newest_whole, why_not_so_long
+from padless.training.stores import Stores, fork_advice, learns_vocabulary, pinned_tokenizer
 
 
 @dataclass(frozen=True)
-class Outline:
+class ResolvedRun:
+    """All that can be known of a run before any weight is loaded."""
+
     config: TrainConfig  # With every default filled in, but for the machine's.
+    task: Task
     source: ModelSource
     tokenizer: Tokenizer
-    data: Stored | Streamed
+    data: DataSource
     stores: Stores
-    definition: RunIdentity
-    start: Start | None
+    identity: RunIdentity
+    start: Start | None = None  # The checkpoint that it goes on from.
+    is_finished: bool = False  # The folder holds this very run, with its model.
 
 
-def outline(config: TrainConfig, run: RunFolder, ranks: Ranks) -> Outline | None:
-    """None if the folder holds this very run, finished."""
-    cache = cache_folder(config.machine.cache_dir)
-    earlier = earlier_run(run, ranks)
-    config = replace(config, from_checkpoint=config.from_checkpoint and config.from_checkpoint.rstrip("/"))
-    start = parent = None
-    if earlier:
-        config = inherit(config, earlier.definition, fork=False)
-    elif config.from_checkpoint:
-        start = Start(*checkpoints.read_named(config.from_checkpoint, cache, ranks), is_own=False)
-        parent = parent_of(start, inherit(config, start.about.definition, fork=True), cache, ranks)
-        config = inherit(config, start.about.definition, fork=True, but=start.about.definition.fitted)
+@dataclass(frozen=True)
+class _History:
+    """What came before a run: nothing, or one of these two."""
+
+    earlier: Earlier | None = None  # The same run, which is resumed.
+    parent: Parent | None = None  # Another run, which is forked.
+
+
+def resolve_run(job: Job, folder: Folder, earlier: Earlier | None, ranks: Ranks) -> ResolvedRun:
+    """Fill in the job's defaults, and open its data. Refuse it if `earlier`, the run in its folder, is another one."""
+    cache = cache_folder(job.config.machine.cache_dir)
+    config, history = _inherit(job.config, earlier, cache, ranks)
+    parent = history.parent
+    task = (job.task or find_task(config.task)).configured(config)
     fitted = left_to_fit(config)
+    if not earlier:
+        check_training(config, task, cache, parent.identity if parent else None)
 
+    use = training_use(config)
+    model = _with_learnt_vocabulary(config, task, folder, history)
+    source, tokenizer = find_model_to_train(replace(config, model=model), task, cache, use, job.loaded)
     if not earlier:
-        check_training(config, cache, parent.definition if parent else None)
-    datas = config.sources or [config.data]
-    model = config.model
-    if earlier:
-        model = with_pinned_vocabulary(config, run.folder, earlier.stores)
-    elif parent:
-        model = with_parents_vocabulary(config, parent)
-    source, tokenizer = find_model(model, config.task, cache, config.data, datas, training_use(config))
-    if not earlier:
-        config = with_model_defaults(config, source)
-    if config.lora.rank and source.options.from_scratch:
-        raise UserError(
-            f"{config.model.name} starts from random weights, which LoRA would freeze. Leave out --lora-rank."
-        )
+        config = with_model_defaults(config, task, source)
+        task = task.configured(config)
     empty = empty_model(source)
-    positions, balance = positions_of(empty), balance_coefficient(empty)
+
+    request = DataRequest.of(config, positions_of(empty))
+    stores, data = _open_data(request, Stores(task.data, tokenizer, cache, use, folder), history)
+    inputs = _input_digests(task, source, tokenizer, data)
     if earlier:
-        stores, data = _supply_resumed(config, run, earlier, tokenizer, positions)
-    elif parent:
-        stores, data = supply_fork(config, parent, tokenizer, run.folder, positions)
-        if _keeps_its_parents_plan(parent.definition, parent.inherited.plan, data):
-            data = supply(replace(config, plan=parent.inherited.plan), stores, positions)
-    else:
-        stores = Stores(config, tokenizer, run.folder, {})
-        data = supply(config, stores, positions)
-    inputs = _inputs(source, tokenizer, data)
-    if earlier:
-        _check_found_again(run, earlier, stores, inputs)
-    if any(theirs != inputs for theirs in ranks.run_on_all_ranks(lambda: inputs)):
+        _check_found_again(folder, earlier, stores, inputs)
+    if any(theirs != inputs for theirs in ranks.all_gather_object(inputs)):
         raise UserError("The ranks read different data or models. Give every machine the same files, or URLs.")
-    model = replace(config.model, revision=source.revision, from_scratch=source.options.from_scratch)
+
     config = replace(
         config,
-        model=model,
+        model=replace(config.model, revision=source.revision, from_scratch=source.options.from_scratch),
         plan=data.options,
         save_dtype=config.save_dtype or source.precision,
         lora=defaults.lora(config.lora),
     )
-
-    first_step, offset = 0, config.skip_steps
+    identity = RunIdentity(options_of(config), inputs, 0, 0, config.skip_steps, fitted, balance_coefficient(empty))
+    identity = _placed_in_history(identity, history, data, config.from_checkpoint)
+    config = _with_schedule(config, task, identity, parent, has_held_out=bool(data.held_out))
+    identity = replace(identity, options=options_of(config))
+    run = ResolvedRun(config, task, source, tokenizer, data, stores, identity, parent.start if parent else None)
     if earlier:
-        first_step, offset = earlier.definition.first_step, earlier.definition.offset
-        fitted = earlier.definition.fitted_after(options_of(config))
-        balance = earlier.definition.balance
-    if parent:
-        first_step, balance = parent.start.about.progress.step, parent.definition.balance
-        changes = parent.definition.changes(options_of(config), inputs)
-        offset += fork_offset(parent.definition, first_step, str(config.from_checkpoint), changes)
-    steps = last_step(data, offset)
-    if steps <= first_step and not earlier:
-        raise UserError(
-            f"No step is left after step {first_step}, where this run would begin. Raise --steps or --epochs."
-        )
-    optimizer = defaults.optimizer(
-        config.optimizer,
-        defaults.job(config.task),
-        from_scratch=model.from_scratch,
-        steps=steps,
-        lora=bool(config.lora.rank),
-    )
-    if (
-        start
-        and optimizer.schedule == "wsd"
-        and optimizer.decay_steps
-        and "--decay-steps" not in config.given
-        and steps != start.about.definition.steps
-    ):
-        optimizer = replace(optimizer, decay_steps=min(optimizer.decay_steps, steps - first_step))  # No sudden drop.
-    held_out = defaults.held_out(config.eval, config.task, optimizer.schedule, steps, is_there=bool(data.held_out))
-    config = replace(config, optimizer=optimizer, eval=held_out)
-    definition = RunIdentity(options_of(config), inputs, steps, first_step, offset, fitted, balance)
+        run = _resumed(run, folder, earlier, ranks)
+    if not run.is_finished:
+        _warn_of_settings(run, balance_coefficient(empty))
+    return run
 
+
+def find_model_to_train(
+    config: TrainConfig, task: Task, cache: Path, use: Use, loaded: LoadedModel | None = None
+) -> tuple[ModelSource, Tokenizer]:
+    """Return the model, grown to fit its tokenizer, and that tokenizer. A preset's may be learnt from the data."""
+    model = config.model
+    if is_preset(model.name):
+        given = model.tokenizer and fetched(model.tokenizer, cache)
+        model = replace(model, tokenizer=task.data.find_tokenizer(given, config.sources or [config.data], cache, use))
+    source = find_source(model, task.model_kinds, cache, loaded)
+    return with_tokenizer(source, task.data, config.data, may_grow=True)
+
+
+def _inherit(config: TrainConfig, earlier: Earlier | None, cache: Path, ranks: Ranks) -> tuple[TrainConfig, _History]:
+    """Return the config with the values of the resumed or forked run for all that it leaves unsaid."""
+    config = replace(config, from_checkpoint=config.from_checkpoint and config.from_checkpoint.rstrip("/"))
     if earlier:
-        obstacle = why_not_so_long(steps, earlier, optimizer)
-        check_same(str(run.folder), earlier.definition, definition, _newest(run, earlier), obstacle)
-        if earlier.is_finished and steps == earlier.definition.steps:
-            return None
-        start = earlier.start or newest_whole(run.folder, earlier.saved, ranks)
-    if balance != balance_coefficient(empty):
-        warn("the run goes on as it began, without the balance loss that its config asks for. A new run has that loss.")
-    if (warmup := optimizer.warmup_steps or 0) > steps:
-        warn(
-            f"warm-up outlasts the run: {warmup:,} steps of {steps:,}, so the rate only reaches "
-            f"{steps / warmup:.2%} of --lr. Lower --warmup-steps."
-        )
-    if optimizer.schedule == "polynomial" and not learning_rate(steps, optimizer, steps) and optimizer.lr:
-        warn(f"the rate is 0 after step {optimizer.decay_steps} of {steps}. Raise --decay-steps or --end-lr.")
-    if held_out.command and not shutil.which(program := held_out.words[0]):
-        warn(f"--score-command: {program} is no program here, so the first score will stop the run.")
-    return Outline(config, source, tokenizer, data, stores, definition, start)
+        return inherit(config, earlier.identity, fork=False), _History(earlier=earlier)
+    if not config.from_checkpoint:
+        return config, _History()
+    checkpoint, path = checkpoints.read_named(config.from_checkpoint, cache, ranks)
+    theirs = checkpoint.identity
+    parent = parent_of(Start(checkpoint, path, is_own=False), inherit(config, theirs, fork=True), cache, ranks)
+    return inherit(config, theirs, fork=True, but=theirs.fitted), _History(parent=parent)
 
 
-def _newest(run: RunFolder, earlier: Earlier) -> str | None:
-    return f"{run.folder}/{checkpoints.name_of(earlier.saved[-1])}" if earlier.saved else None
+def _with_learnt_vocabulary(config: TrainConfig, task: Task, folder: Folder, history: _History) -> ModelOptions:
+    if not learns_vocabulary(task.data, config.model, config.data):
+        return config.model
+    if history.earlier:
+        return replace(config.model, tokenizer=pinned_tokenizer(folder, history.earlier.stores))
+    if history.parent:
+        return replace(config.model, tokenizer=parents_vocabulary(history.parent))
+    return config.model
 
 
-def _supply_resumed(
-    config: TrainConfig, run: RunFolder, earlier: Earlier, tokenizer: Tokenizer, positions: int | None
-) -> tuple[Stores, Stored | Streamed]:
-    stores = Stores(config, tokenizer, run.folder, earlier.stores, earlier.definition.stream_fingerprint)
+def _open_data(request: DataRequest, stores: Stores, history: _History) -> tuple[Stores, DataSource]:
+    if history.parent:
+        return open_fork_data(request, history.parent, stores)
+    earlier = history.earlier
+    if earlier is None:
+        return stores, open_data_source(request, stores)
+    stores = replace(stores, pinned=earlier.stores, fingerprint=earlier.identity.stream_fingerprint)
     try:
-        return stores, supply(config, stores, positions)
+        return stores, open_data_source(request, stores)
     except UserError as error:
         if not stores.lost:
             raise
-        raise UserError(f"{stores.explain_loss(_newest(run, earlier))}\n{error}") from None
+        assert stores.folder
+        raise UserError(f"{stores.explain_loss(earlier.newest_checkpoint(stores.folder))}\n{error}") from None
 
 
-def _check_found_again(run: RunFolder, earlier: Earlier, stores: Stores, inputs: dict[str, Any]) -> None:
+def _input_digests(task: Task, source: ModelSource, tokenizer: Tokenizer, data: DataSource) -> dict[str, Any]:
+    digests = task.data.digests(tokenizer, data.eval_options.document_end)
+    has_chats = any(ledger.chats for ledger in data.ledgers)
+    inputs = {
+        "starting model": source.digest(),
+        "vocabulary": digests["vocabulary"],
+        "chat template": digests["chat template"] if has_chats else None,
+        "data": data.digest,
+        "held-out data": {name: held_out.data.store.manifest.digest for name, held_out in data.held_out.items()},
+    }
+    if task.identity() or task.data.identity():
+        inputs["task"] = [task.identity(), task.data.identity()]
+    return inputs
+
+
+def _check_found_again(folder: Folder, earlier: Earlier, stores: Stores, inputs: dict[str, Any]) -> None:
     """Refuse, by its cause, a change of data that a later padless may have made, and not the user."""
-    before, newest = earlier.definition, _newest(run, earlier)
+    before = earlier.identity
+    newest = earlier.newest_checkpoint(folder)
     if stores.lost and any(before.inputs[part] != inputs[part] for part in ("data", "held-out data")):
         raise UserError(stores.explain_loss(newest))
-    is_old_stream = before.stream_fingerprint and run.earlier.get("padless_run") == 1
-    if is_old_stream and stores.config.plan.stream and before.stream_fingerprint != inputs["data"][0]:
+    is_old_stream = before.stream_fingerprint and earlier.summary_format == 1
+    is_stream = isinstance(inputs["data"][0], str)
+    if is_old_stream and is_stream and before.stream_fingerprint != inputs["data"][0]:
         raise UserError(
-            f"{run.folder}: its stream began with other files: they have changed, or the padless that began it also "
+            f"{folder}: its stream began with other files: they have changed, or the padless that began it also "
             f"read some that are now left out. Name each file that it read, in order, or {fork_advice(newest)}"
         )
 
 
-def _keeps_its_parents_plan(parent: RunIdentity, inherited: PlanOptions, data: Stored | Streamed) -> bool:
-    """Whether a fork, planned with its own defaults, must be planned again: on the same data, it keeps its order."""
-    is_same_data = data.digest == parent.inputs["data"] and inherited.max_length == parent.options["--max-length"]
-    return is_same_data and bool(parent.fitted) and inherited != data.options
+def _placed_in_history(new: RunIdentity, history: _History, data: DataSource, checkpoint: str | None) -> RunIdentity:
+    """Return the identity with the steps at which the run begins and ends, and its place in the order of the data."""
+    identity = new
+    if history.earlier:
+        before = history.earlier.identity
+        fitted = before.fitted_after(new.options)
+        identity = replace(
+            new, first_step=before.first_step, offset=before.offset, fitted=fitted, balance=before.balance
+        )
+    if history.parent:
+        parent = history.parent.identity
+        first_step = history.parent.start.about.state.step
+        changes = parent.changes(new.options, new.inputs)
+        offset = new.offset + fork_offset(parent, first_step, str(checkpoint), changes)
+        identity = replace(new, first_step=first_step, offset=offset, balance=parent.balance)
+    steps = data.last_step(identity.offset)
+    if steps <= identity.first_step and not history.earlier:
+        raise UserError(
+            f"No step is left after step {identity.first_step}, where this run would begin. Raise --steps or --epochs."
+        )
+    return replace(identity, steps=steps)
 
 
-def _inputs(source: ModelSource, tokenizer: Tokenizer, data: Stored | Streamed) -> dict[str, Any]:
-    digests = tokenizer.digests(data.eval_options.document_end)
-    return {
-        "starting model": source.digest(),
-        "vocabulary": digests["vocabulary"],
-        "chat template": digests["chat template"] if any(ledger.chats for ledger in data.ledgers) else None,
-        "data": data.digest,
-        "held-out data": {name: held.store.manifest.digest for name, held in data.held_out.items()},
-    }
+def _with_schedule(
+    config: TrainConfig, task: Task, identity: RunIdentity, parent: Parent | None, *, has_held_out: bool
+) -> TrainConfig:
+    """Return the config with the defaults that depend on the run's length: the optimizer's and the evaluation's."""
+    steps = identity.steps
+    optimizer = defaults.optimizer(
+        config.optimizer,
+        task.optimizer_defaults,
+        from_scratch=config.model.from_scratch,
+        steps=steps,
+        lora=bool(config.lora.rank),
+    )
+    is_resized_fork = parent is not None and steps != parent.identity.steps
+    if (
+        is_resized_fork
+        and optimizer.schedule == "wsd"
+        and optimizer.decay_steps
+        and "--decay-steps" not in config.given
+    ):
+        decay_steps = min(optimizer.decay_steps, steps - identity.first_step)  # Or the rate would drop at once.
+        optimizer = replace(optimizer, decay_steps=decay_steps)
+    held_out = defaults.held_out(config.eval, task.default_metrics, optimizer.schedule, steps, is_there=has_held_out)
+    return replace(config, optimizer=optimizer, eval=held_out)
 
 
-def last_step(data: Stored | Streamed, offset: int) -> int:
-    """Whichever limit comes first."""
-    options, limits = data.options, [data.options.steps]
-    if options.tokens:
-        limits.append(-(-options.tokens // data.step_tokens))
-    if options.epochs and data.epoch_steps:
-        limits.append(options.epochs * data.epoch_steps - offset)
-    steps = min(limit for limit in limits if limit is not None)
-    if isinstance(data, Stored):
-        passes = max(data.plan.passes(steps)) if isinstance(data.plan, MixturePlan) else steps / data.plan.epoch_steps
-        if passes >= MOST_EPOCHS:
-            raise UserError(f"This run would read its data {passes:,.0f} times over. Lower --tokens or --steps.")
-    return steps
+def _resumed(run: ResolvedRun, folder: Folder, earlier: Earlier, ranks: Ranks) -> ResolvedRun:
+    obstacle = why_not_so_long(run.identity.steps, earlier, run.config.optimizer)
+    check_same(str(folder), earlier.identity, run.identity, earlier.newest_checkpoint(folder), obstacle)
+    if earlier.is_finished and run.identity.steps == earlier.identity.steps:
+        return replace(run, is_finished=True)
+    return replace(run, start=earlier.start or newest_whole(folder, earlier.saved, ranks))
+
+
+def _warn_of_settings(run: ResolvedRun, configs_balance: float) -> None:
+    optimizer = run.config.optimizer
+    held_out = run.config.eval
+    steps = run.identity.steps
+    warmup = optimizer.warmup_steps or 0
+    if run.identity.balance != configs_balance:
+        warn("the run goes on as it began, without the balance loss that its config asks for. A new run has that loss.")
+    if warmup > steps:
+        warn(
+            f"warm-up outlasts the run: {warmup:,} steps of {steps:,}, so the learning rate only reaches "
+            f"{steps / warmup:.2%} of --lr. Lower --warmup-steps."
+        )
+    if optimizer.schedule == "polynomial" and optimizer.lr and not learning_rate(steps, optimizer, steps):
+        warn(f"the learning rate is 0 after step {optimizer.decay_steps} of {steps}. Raise --decay-steps or --end-lr.")
+    if held_out.command and not shutil.which(held_out.words[0]):
+        warn(f"--score-command: {held_out.words[0]} is no program here, so the first score will stop the run.")

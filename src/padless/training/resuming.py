@@ -12,7 +12,7 @@ from padless.files.folders import Folder
 from padless.optim.schedules import learning_rate
 from padless.reports.run_files import MODEL, SUMMARY
 from padless.training import checkpoints
-from padless.training.checkpoints import Checkpoint
+from padless.training.checkpoint_format import Checkpoint
 from padless.training.folder import RunFolder
 from padless.training.identity import RunIdentity
 from padless.training.saved_models import damaged_files, models_in
@@ -32,11 +32,15 @@ class Start:
 class Earlier:
     """The run that the folder holds."""
 
-    definition: RunIdentity
+    identity: RunIdentity
     stores: dict[str, Any]  # Its pins.
     saved: list[int]  # The steps of its checkpoints, rising.
     is_finished: bool
     start: Start | None = None  # If it had to be read already.
+    summary_format: int | None = None
+
+    def newest_checkpoint(self, folder: Folder) -> str | None:
+        return f"{folder}/{checkpoints.name_of(self.saved[-1])}" if self.saved else None
 
 
 def earlier_run(run: RunFolder, ranks: Ranks) -> Earlier | None:
@@ -49,14 +53,17 @@ def earlier_run(run: RunFolder, ranks: Ranks) -> Earlier | None:
     if not summary:
         _check_repairable(folder, saved, models, f"{folder}/{SUMMARY}: is missing or damaged")
         start = newest_whole(folder, saved, ranks)
-        return Earlier(start.about.definition, start.about.stores, saved, is_finished=False, start=start)
+        return Earlier(start.about.identity, start.about.stores, saved, is_finished=False, start=start)
     is_finished = MODEL in models and not summary["earlier_model"]
     if not is_finished and not saved:
         raise _without_checkpoint(folder, models, f"{folder}: holds a model, but has not finished")
     damaged = ranks.run_on_rank_zero(lambda: _damaged_model_files(folder, models)) if is_finished else []
     if damaged:
         _check_repairable(folder, saved, models, f"{folder}/{damaged[0]}: is missing or damaged")
-    return Earlier(RunIdentity(**summary["definition"]), summary["stores"], saved, is_finished and not damaged)
+    identity = RunIdentity.from_json(summary["definition"])
+    return Earlier(
+        identity, summary["stores"], saved, is_finished and not damaged, summary_format=summary["padless_run"]
+    )
 
 
 def _damaged_model_files(folder: Folder, models: list[str]) -> list[str]:
@@ -79,14 +86,14 @@ def _without_checkpoint(folder: Folder, models: list[str], fault: str) -> UserEr
 
 def why_not_so_long(steps: int, earlier: Earlier, optimizer: OptimizerOptions) -> str | None:
     """Return what keeps the run from taking this length. It may, while every rate so far would have been the same."""
-    if steps == earlier.definition.steps:
+    if steps == earlier.identity.steps:
         return None
     if not earlier.saved:
         return "it kept no checkpoint"
     newest = earlier.saved[-1]
     if steps < newest:
         return f"it has reached step {newest}"
-    is_level = learning_rate(newest, optimizer, steps) == learning_rate(newest, optimizer, earlier.definition.steps)
+    is_level = learning_rate(newest, optimizer, steps) == learning_rate(newest, optimizer, earlier.identity.steps)
     return None if is_level else "its rate has begun to decay"
 
 

@@ -15,13 +15,13 @@ from padless.training.folder import RunFolder
 from padless.training.state import TrainerState
 
 
-def prune(run: RunFolder, keep_last: int, progress: TrainerState, damaged: Collection[int]) -> None:
+def prune(run: RunFolder, keep_last: int, state: TrainerState, damaged: Collection[int]) -> None:
     """Keep the newest, the best, the milestones and that of an earlier model. Damaged and unfinished ones go too."""
     folder = run.folder
     whole = [step for step in checkpoints.steps_in(folder) if step not in damaged]
-    scored = [(s["loss"], s["step"]) for s in progress.evaluations if s["step"] in whole and s["loss"] >= 0]
+    scored = [(s["loss"], s["step"]) for s in state.evaluations if s["step"] in whole and s["loss"] >= 0]
     best = [step for _, step in sorted(scored)[:1]]
-    kept = {*whole[-keep_last:], *best, *progress.milestones, run.earlier_model}.intersection(whole)
+    kept = {*whole[-keep_last:], *best, *state.milestones, run.earlier_model}.intersection(whole)
     for name in folder.names(checkpoints.CHECKPOINTS):
         if (ours := re.fullmatch(r"step-(\d+)|\.step-\d+\.removed", name)) and int(ours[1] or 0) not in kept:
             folder.remove(f"{checkpoints.CHECKPOINTS}/{name}", first=checkpoints.MANIFEST)

@@ -2,45 +2,45 @@
 
 import shlex
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from padless.config.commands import TrainConfig
 from padless.config.options import DataOptions, ModelOptions
 from padless.data.encoding.tokenizer import Tokenizer
-from padless.data.preparing.held_out import training_use
 from padless.data.preparing.opening import Pinned, open_data
-from padless.data.preparing.prepare import ENCODING_RULES, STORES
+from padless.data.preparing.prepare import ENCODING_RULES, STORES, demonstrated_within
 from padless.data.store.copies import upload
 from padless.data.store.manifest import MANIFEST, TOKENIZER, is_store, read_manifest
 from padless.data.store.store import Store
 from padless.files.folders import Folder
 from padless.files.inputs import SCORING, Use
-from padless.files.paths import cache_folder
 from padless.models.source import is_preset
+from padless.planning.data_spec import DataSpec
 
 
 @dataclass
 class Stores:
     """Opens a run's stores by their roles, going back to those that it began with."""
 
-    config: TrainConfig
+    spec: DataSpec
     tokenizer: Tokenizer
-    folder: Folder | None
-    pinned: dict[str, Any]
+    cache: Path
+    training: Use  # What the listing of training files leaves out.
+    folder: Folder | None  # The run's.
+    pinned: dict[str, Any] = field(default_factory=dict)
     fingerprint: str | None = None  # Of the files that a stream began with.
     keeps_files: bool = True  # False in a fork with other held-out files, which its parent may have trained on.
     parent: Folder | None = None  # The run whose pins a fork has taken, which holds their copies.
     opened: dict[str, Store] = field(default_factory=dict)
     lost: dict[str, str] = field(default_factory=dict)  # The folders of pinned stores that no encoder can make again.
 
-    @cached_property
-    def training(self) -> Use:
-        return training_use(self.config)
-
-    def open(self, role: str, options: DataOptions) -> Store:
-        found, cache = self.pinned.get(role), cache_folder(self.config.machine.cache_dir)
+    def open(self, role: str, options: DataOptions, limit: int | None) -> Store:
+        """Any demonstrations are fitted to `limit`, the run's longest sequence, or to the one that it began with."""
+        found = self.pinned.get(role)
+        if found:
+            limit = found["key"]["options"].get("demonstrations_within")
+        options = demonstrated_within(options, limit, self.cache)
         pin = None
         if found:
             reopen = partial(_reopen, self.parent or self.folder, Path(found["folder"]), role)
@@ -48,7 +48,7 @@ class Stores:
         if pin and pin.is_outdated:
             self.lost[role] = self.pinned[role]["folder"]
         use = self.training if role.startswith("training") else replace(SCORING, own=self.training.own)
-        store = open_data(options, self.tokenizer, cache, use, pin)
+        store = open_data(self.spec, options, self.tokenizer, self.cache, use, pin)
         if store.manifest.key["rules"] != ENCODING_RULES:
             self.lost.pop(role, None)
         self.opened[role] = store
@@ -73,7 +73,7 @@ class Stores:
     def upload(self) -> None:
         """Those that the run made for itself, so that a machine with an empty disk need not make them again."""
         assert self.folder
-        homes = [cache_folder(self.config.machine.cache_dir) / STORES]
+        homes = [self.cache / STORES]
         if self.parent:
             homes.append(self.parent.local / STORES)
         for role, store in self.opened.items() if self.folder.is_remote else ():
@@ -88,20 +88,18 @@ def fork_advice(checkpoint: str | None) -> str:
     return f"fork the run: give another --out and --from-checkpoint {shlex.quote(checkpoint)}"
 
 
-def learns_vocabulary(config: TrainConfig) -> bool:
-    """Whether it trains a new translation model that is given no vocabulary."""
-    is_given = config.model.tokenizer or config.data.vocabs or not is_preset(config.model.name)
-    return config.task == "translation" and not is_given
+def learns_vocabulary(spec: DataSpec, model: ModelOptions, data: DataOptions) -> bool:
+    """Return whether the run trains a new model that is given no vocabulary, and learns one from its data."""
+    return spec.learns_vocabulary and is_preset(model.name) and not (model.tokenizer or data.vocabs)
 
 
-def with_pinned_vocabulary(config: TrainConfig, folder: Folder | None, pinned: dict[str, Any]) -> ModelOptions:
-    """The model's options. A run that learnt its vocabulary takes it from its stores, and does not learn it again."""
-    if learns_vocabulary(config):
-        for role, pin in pinned.items():
-            store = _reopen(folder, Path(pin["folder"]), role)
-            if store is not None:
-                return replace(config.model, tokenizer=str(store.folder / TOKENIZER))
-    return config.model
+def pinned_tokenizer(folder: Folder | None, pinned: dict[str, Any]) -> str | None:
+    """Return the tokenizer of a store that a run began with, so that a learnt vocabulary is not learnt again."""
+    for role, pin in pinned.items():
+        store = _reopen(folder, Path(pin["folder"]), role)
+        if store is not None:
+            return str(store.folder / TOKENIZER)
+    return None
 
 
 def _reopen(folder: Folder | None, path: Path, role: str) -> Store | None:

@@ -9,25 +9,26 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import PurePosixPath
 from queue import SimpleQueue
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from padless.config.commands import TrainConfig
 from padless.errors import UserError, cause, need_extra, warn
 from padless.files.folders import Folder
 from padless.redaction import redacted
 from padless.reports.runs import flattened, settings_of
-from padless.training.state import Evaluated, Stepped
-from padless.training.stopping import Stopped
+from padless.training.callbacks import Callback
 
+if TYPE_CHECKING:
+    from padless.training.trainer import Trainer
+
+Status = Literal["FINISHED", "KILLED", "FAILED"]  # How a run ended, in MLflow's words.
 PATIENCE = 30  # Seconds that a run's end waits for its trackers.
 RUN_ID = "tracker-id"  # A file, by which a resumed run goes on as the same run in its trackers.
 Points = list[tuple[int, dict[str, float]]]
 Log = Callable[[Points], None]
-Events = Iterable[Stepped | Evaluated]
 
 
 @dataclass
@@ -36,7 +37,7 @@ class _Run:
     id: str
     settings: dict[str, Any]
     step: int  # After which it goes on.
-    status: Literal["FINISHED", "KILLED", "FAILED"] = "FINISHED"  # How it ended, in MLflow's words.
+    status: Status = "FINISHED"
 
     @property
     def name(self) -> str:
@@ -104,45 +105,59 @@ def _mlflow(run: _Run) -> Iterator[Log]:
 _TRACKERS = {"tensorboard": _tensorboard, "wandb": _wandb, "mlflow": _mlflow}
 
 
-def check_trackers(config: TrainConfig) -> None:
-    for name in config.trackers or ():
+def check_trackers(names: Iterable[str]) -> None:
+    for name in names:
         need_extra(name, name, f"--trackers {name}")
 
 
-@contextmanager
-def tracked(config: TrainConfig, folder: Folder, step: int, *, is_on: bool) -> Iterator[Callable[[Events], Events]]:
-    """Yields what passes events on, and to the trackers. The run goes on after `step`."""
-    threads: dict[threading.Thread, SimpleQueue[Any]] = {}
-    if not (config.trackers and is_on):
-        yield lambda events: events
-        return
-    run = _Run(folder, _run_id(folder, step), settings_of(config), step)
-    for name in dict.fromkeys(config.trackers):
-        queue = SimpleQueue[Any]()
-        thread = threading.Thread(target=_serve, name=name, args=(name, run, queue), daemon=True)
-        threads[thread] = queue
-        thread.start()
+class TrackerCallback(Callback):
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = list(dict.fromkeys(names))
+        self._run: _Run | None = None
+        self._queues: dict[threading.Thread, SimpleQueue[Any]] = {}
 
-    def tracking(events: Events) -> Events:
-        try:
-            for event in events:
-                for thread in filter(threading.Thread.is_alive, threads):
-                    threads[thread].put((event.step, _values(event)))
-                yield event
-        except Stopped:
-            run.status = "KILLED"
-            raise
+    def on_train_begin(self, trainer: "Trainer") -> None:
+        folder = trainer.run.folder.folder
+        step = trainer.run.checkpointer.saved_step
+        self._run = _Run(folder, _run_id(folder, step), settings_of(trainer.run.config), step)
+        for name in self._names:
+            queue = SimpleQueue[Any]()
+            thread = threading.Thread(target=_serve, name=name, args=(name, self._run, queue), daemon=True)
+            self._queues[thread] = queue
+            thread.start()
 
-    try:
-        yield tracking
-    except BaseException as error:
-        run.status = "FAILED" if isinstance(error, Exception) else "KILLED"
-        raise
-    finally:
+    def on_step_end(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
+        step = metrics.pop("step")
+        self._send(step, {"train": metrics | {"tokens_per_second": metrics["tokens"] / metrics["seconds"]}})
+
+    def on_evaluate(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
+        step = metrics.pop("step")
+        self._send(step, {"eval": metrics})
+
+    def on_train_end(self, trainer: "Trainer") -> None:
+        self._close("KILLED" if trainer.run.stopped else "FINISHED")
+
+    def on_exception(self, trainer: "Trainer", error: BaseException) -> None:
+        self._close("FAILED" if isinstance(error, Exception) else "KILLED")
+
+    def _send(self, step: int, tree: dict[str, Any]) -> None:
+        values = {}
+        for name, value in flattened(tree, "/").items():
+            if isinstance(value, int | float) and math.isfinite(value):
+                values[name] = float(value)
+        for thread, queue in self._queues.items():
+            if thread.is_alive():
+                queue.put((step, values))
+
+    def _close(self, status: Status) -> None:
+        if self._run is None:
+            return
+        self._run.status = status
+        self._run = None
         deadline = time.monotonic() + PATIENCE
-        for queue in threads.values():
+        for queue in self._queues.values():
             queue.put(None)
-        for thread in threads:
+        for thread in self._queues:
             thread.join(max(0, deadline - time.monotonic()))
             if thread.is_alive():
                 warn(f"{thread.name} has not answered for {PATIENCE} seconds, and may lack some of the metrics.")
@@ -155,15 +170,6 @@ def _run_id(folder: Folder, step: int) -> str:
             return earlier.decode(errors="replace")
         folder.write(RUN_ID, found.encode())
     return found
-
-
-def _values(event: Stepped | Evaluated) -> dict[str, float]:
-    if isinstance(event, Stepped):
-        tree = {"train": event.metrics() | {"step": None, "tokens_per_second": event.tokens / event.seconds}}
-    else:
-        tree = {"eval": asdict(event.score)}
-    values = flattened(tree, "/").items()
-    return {name: float(value) for name, value in values if isinstance(value, int | float) and math.isfinite(value)}
 
 
 def _serve(name: str, run: _Run, queue: SimpleQueue[Any]) -> None:

@@ -1,178 +1,316 @@
-"""`train`: an outline, a network, the loop and the run's folder, put together."""
+"""The `Trainer`, through which both Python and the command train."""
 
-from collections.abc import Generator
-from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+import copy
+import os
+import signal
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from padless.config.commands import TrainConfig
-from padless.config.options import TrainingMachineOptions
-from padless.data.encoding.tokenizer import Tokenizer
+from padless.batching.micro_batch import MicroBatch
+from padless.batching.step import Step
 from padless.distributed.ranks import joined
-from padless.errors import warn
-from padless.files.folders import Folder, open_folder
+from padless.errors import UserError, as_user_errors, warn
+from padless.files.folders import open_folder
 from padless.files.paths import cache_folder
-from padless.files.ranks import local_rank, world_size
-from padless.files.urls import is_url
+from padless.files.ranks import rank, world_size
 from padless.models import devices
-from padless.models.probing.probe import ProbeResult
-from padless.optim.averaging import WeightSnapshots
-from padless.optim.scale import loss_scale
-from padless.optim.schedules import learning_rate
-from padless.training import checkpoints
-from padless.training import state as loop
-from padless.training.checkpointer import Event, Saver, failing_together
-from padless.training.data_sources import Stored, Streamed, held_out_accounts
-from padless.training.evaluator import Scorer
+from padless.models.packed import step_share
+from padless.planning.draws import Purpose, draw
+from padless.reports.run_files import MODEL, read_summary
+from padless.reports.scores import describe_score
+from padless.reports.screens import Screen, library_screen
+from padless.tasks.task import ScoringFailed, Task
+from padless.training.callbacks import Callback
+from padless.training.current_model import CurrentModel
+from padless.training.data_errors import DataFailed
 from padless.training.folder import claimed
-from padless.training.meter import Meter
-from padless.training.profiling import profiled
-from padless.training.resolve import Outline, outline
-from padless.training.results import evaluation, result_of, save_models
-from padless.training.setup import Ready, chosen, ready
-from padless.training.stopping import Stopped, Watch
-from padless.training.trackers import check_trackers, tracked
-from padless.training.validation import Validation
+from padless.training.job import Job, job_from_python
+from padless.training.memory import memory_advice
+from padless.training.profiling import ProfilerCallback
+from padless.training.progress import ProgressCallback
+from padless.training.resolve import resolve_run
+from padless.training.resuming import earlier_run
+from padless.training.run import Run
+from padless.training.step_totals import reduce_step
+from padless.training.stopping import StopControl, Stopped
+from padless.training.trackers import TrackerCallback, check_trackers
 
 
-@dataclass(frozen=True)
-class Run:
-    """A run that has passed every check. It trains as `events` is read, and saves its model at their end."""
+@dataclass(frozen=True, repr=False)
+class Trained:
+    """What `fit` and `train` return."""
 
-    config: TrainConfig  # With every default filled in.
-    tokenizer: Tokenizer
-    data: Stored | Streamed
-    also_in_training: dict[str, int | None]  # Of each held-out set's examples. A stream cannot tell.
-    steps: int
-    offset: int  # Step n trains on the plan's step n + offset.
-    highest_rate: float | None  # Of a fork, whose schedule may be past its peak.
-    progress: loop.TrainerState  # As it goes.
-    ranks: int
-    shards: int
-    verdict: ProbeResult
-    lora: dict[str, Any] | None  # What is trained, and how the rest is kept.
-    watch: Watch
-    events: Generator[Event] = field(default_factory=lambda: (event for event in list[Event]()))
-    time: dict[str, Any] = field(default_factory=dict)  # Where it went, once the events have ended.
+    model: str | None
+    """The folder of the saved model. None if the run was stopped, and the same call resumes it."""
+    evaluations: list[dict[str, Any]]
+    """The scores of the held-out data, as in run.json, the first from before training."""
+    step: int
+    """The last step that was run or, of a run that had finished already, the step that its model is from."""
+
+    def __repr__(self) -> str:
+        where = f"the model is in {self.model}" if self.model else "stopped, and the same call resumes it"
+        lines = [f"Trained to step {self.step:,}; {where}"]
+        for evaluation in self.evaluations[:1] + self.evaluations[1:][-1:]:
+            lines.append(f"Held-out at step {evaluation['step']:,}: {describe_score(evaluation)}")
+        return "\n".join(lines)
 
 
-def train(config: TrainConfig) -> Run | None:
-    """None if `config.out` already holds this very run, finished. Nothing stays there unless `events` is read."""
-    events = _train(config)
-    run = next(events, None)
-    return run and replace(run, events=events)
+class Trainer:
+    """Trains a model as `padless train` does. Bad input raises `padless.UserError`.
+
+    Args:
+        model: A name on the Hub or a folder; or a loaded transformers or PEFT model, which is trained in place.
+        data: A store, paths, dicts, a `datasets.Dataset` or a data frame. It may be left out for `sources`.
+        task: The name of a built-in task, by default "causal"; or a `Task` of your own.
+        tokenizer: A name, a folder or a loaded tokenizer. By default, the model's.
+        callbacks: Instances of `padless.Callback`.
+        **options: The flags of `padless train`, with underscores, such as `out="run"` and `lr=1e-4`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | PreTrainedModel,
+        data: object = None,
+        *,
+        task: str | Task | None = None,
+        tokenizer: str | os.PathLike[str] | PreTrainedTokenizerBase | None = None,
+        callbacks: Iterable[Callback] = (),
+        **options: Any,
+    ) -> None:
+        with as_user_errors():
+            job = job_from_python({"model": model, "data": data, "task": task, "tokenizer": tokenizer, **options})
+        self._take(job, callbacks, library_screen(), signal.raise_signal)
+
+    @classmethod
+    def of_job(
+        cls,
+        job: Job,
+        callbacks: Iterable[Callback] = (),
+        screen: Screen | None = None,
+        on_signal: Callable[[int], None] = signal.raise_signal,
+    ) -> "Trainer":
+        """Return the trainer of a job that is parsed already. `on_signal` is called once a caught signal has saved."""
+        trainer = cls.__new__(cls)
+        trainer._take(job, callbacks, screen or library_screen(), on_signal)
+        return trainer
+
+    def _take(self, job: Job, callbacks: Iterable[Callback], screen: Screen, on_signal: Callable[[int], None]) -> None:
+        self.callbacks = _checked(callbacks)
+        self._job = job
+        self._screen = screen
+        self._on_signal = on_signal
+        self._folder = open_folder(job.config.out, cache_folder(job.config.machine.cache_dir))
+        self._current = CurrentModel(job, self._folder)
+        self._run: Run | None = None
+        self._active_callbacks: list[Callback] = []
+        self._may_request_stop = False
+
+    def fit(self) -> Trained:
+        """Train to the end and save the model, going on from the newest checkpoint in `out` if there is one.
+
+        SIGINT, SIGTERM and SIGUSR1 save a checkpoint, and then have their usual effect.
+        """
+        with self._open_run() as run:
+            if run is None:
+                return self._finished_earlier()
+            self._notify("on_train_begin")
+            try:
+                self._evaluate_if_due(run)
+                for step, micro_batches in run.remaining_steps():
+                    metrics = self._train_step(run, step, micro_batches)
+                    run.folder.append_metrics(metrics)
+                    run.checkpointer.after_step()
+                    self._notify("on_step_end", metrics)
+                    run.state.check_divergence(run.total_steps)
+                    self._evaluate_if_due(run)
+            except Stopped as stopped:
+                run.stopped = run.checkpointer.save_stopped(stopped)
+            except (DataFailed, ScoringFailed) as error:
+                raise run.checkpointer.save_failed(error) from None
+            else:
+                run.checkpointer.save_last()
+                run.save_models()
+            self._current.after_fit(run)
+            run.write_summary()
+            self._notify("on_train_end")
+        model = None if run.stopped else f"{self._folder}/{MODEL}"
+        return Trained(model, self._saved_summary()["evaluations"], run.state.step)
+
+    def _train_step(self, run: Run, step: Step, micro_batches: Iterator[MicroBatch]) -> dict[str, Any]:
+        """Accumulate the gradient over the step's micro-batches, and update the weights. Return what is logged."""
+        parallel = run.model.parallel
+        clock = run.ranks.clock
+        number = run.state.step + 1
+        loss_scale = run.state.loss_scale.value
+        gain = loss_scale * run.ranks.size  # The ranks' gradients are averaged, and each has a share of the loss.
+        run.updater.start_step(number, run.validation.slowdown)
+
+        results = []
+        for index, batch in enumerate(clock.fetching(micro_batches)):
+            run.stop.check()
+            clock.enter("forward")
+            dropout_seed = draw(Purpose.DROPOUT, run.config.seed, number, run.ranks.rank, index)
+            devices.seed_device(step.device, int(dropout_seed[0]))
+            with parallel.accumulating(last=index == len(step) - 1):
+                sums = parallel.module(batch, run.task.loss, gain)
+                loss = step_share(sums, batch.counts)
+                parallel.backward(loss * gain)
+            results.append({name: value.detach() for name, value in (sums | {"loss": loss}).items()})
+            run.meter.count(batch)
+
+        clock.enter("optimizer")
+        totals = reduce_step(parallel, results, run.updater.weights, loss_scale)
+        if totals.is_finite:
+            run.updater.update(totals.squared_norms, loss_scale)
+            run.validation.snapshots.smooth(number)
+        parallel.clear_gradients()
+        clock.enter("other")
+        run.state.finish_step(totals.loss, was_skipped=not totals.is_finite)
+        run.state.stream = step.stream_state
+
+        metrics = {
+            "step": number,
+            "loss": totals.loss,
+            "tokens": step.tokens,
+            "targets": step.targets,
+            "lr": run.updater.learning_rate,
+            "grad_norm": totals.grad_norm,  # Before clipping.
+            "loss_scale": loss_scale,
+            "skipped": not totals.is_finite,
+        }
+        return metrics | totals.task_metrics(run.task, step) | run.meter.finish_step(step.tokens)
+
+    def _evaluate_if_due(self, run: Run) -> None:
+        if run.is_evaluation_due:
+            evaluation = run.evaluate()
+            run.folder.record_evaluation()
+            run.checkpointer.after_evaluation()
+            self._notify("on_evaluate", evaluation)
+
+    def evaluate(self, data: object = None) -> dict[str, Any]:
+        """Return the scores of `model` on `data`, or on the run's held-out data. Nothing is logged or saved.
+
+        `data` is what `eval_data` takes. With several ranks, all must call this, also from a callback.
+        """
+        with as_user_errors(), memory_advice():
+            return self._current.evaluate(data, self._run)
+
+    def request_stop(self) -> None:
+        """Make `fit` save a checkpoint and return, on all ranks, before its next micro-batch. `fit()` then resumes."""
+        if self._run:
+            self._run.stop.request()
+
+    @property
+    def model(self) -> PreTrainedModel:
+        """The model as it now is, to be called as any other: the one that was given, if it was given loaded.
+
+        In a callback it has the weights that train. After `fit` it has those of the result, or of the checkpoint.
+        """
+        with as_user_errors():
+            return self._current.model(self._run)
+
+    @property
+    def step(self) -> int:
+        """The last step that has finished. Only a callback can ask."""
+        return self.run.state.step
+
+    @property
+    def total_steps(self) -> int:
+        """The step at which the run will end. Only a callback can ask."""
+        return self.run.total_steps
+
+    @property
+    def rank(self) -> int:
+        """This process's rank, which is 0 without `torchrun`."""
+        return rank()
+
+    @property
+    def run(self) -> Run:
+        """The run that is under way. Its parts are for padless's own callbacks, and may change."""
+        if self._run is None:
+            raise UserError("No run is under way. Ask this in a callback, or look at what `fit` returns.")
+        return self._run
+
+    def __repr__(self) -> str:
+        config = self._job.config
+        return f"Trainer(model={config.model.name!r}, task={config.task!r}, out={str(self._folder)!r})"
+
+    @contextmanager
+    def _open_run(self) -> Iterator[Run | None]:
+        """Hold the device, the ranks and the run's folder. Yield None if that holds this very run, finished."""
+        if self._run:
+            raise UserError("`fit` is running already. A callback cannot call it.")
+        config = self._job.config
+        check_trackers(config.trackers or ())
+        if world_size() == 1 and config.machine.shard:
+            warn("--shard does nothing in one process. Start with torchrun to spread the model.")
+        device = devices.choose_device(config.machine.device)
+        stop = None
+        try:
+            with as_user_errors(), memory_advice(config), ExitStack() as cleanup:
+                cleanup.enter_context(devices.borrowed(device))
+                ranks = cleanup.enter_context(joined(device))
+                folder = cleanup.enter_context(claimed(self._folder, ranks))
+                stop = StopControl(ranks, config.checkpoints.seconds)
+                resolved = resolve_run(self._job, self._folder, earlier_run(folder, ranks), ranks)
+                if resolved.is_finished:
+                    self._current.found_finished(resolved)
+                    yield None
+                    return
+                run = Run(resolved, folder, ranks, device, stop, cleanup)
+                with self._running(run):
+                    yield run
+        finally:
+            if stop and stop.signal:
+                self._on_signal(stop.signal)
+
+    @contextmanager
+    def _running(self, run: Run) -> Iterator[None]:
+        own: list[Callback] = [ProgressCallback(self._screen)]
+        if run.config.trackers and run.ranks.rank == 0:
+            own.append(TrackerCallback(run.config.trackers))
+        if run.config.machine.profile:
+            own.append(ProfilerCallback())
+        self._run = run
+        self._active_callbacks = [*own, *self.callbacks]
+        self._may_request_stop = any(run.ranks.all_gather_object(bool(self.callbacks)))
+        try:
+            yield
+        except BaseException as error:
+            for callback in self._active_callbacks:
+                callback.on_exception(self, error)
+            raise
+        finally:
+            self._run = None
+
+    def _notify(self, hook: str, *arguments: dict[str, Any]) -> None:
+        for callback in self._active_callbacks:
+            getattr(callback, hook)(self, *copy.deepcopy(arguments))
+        if self._may_request_stop:  # Without a user's callback, no rank waits for another here.
+            self.run.stop.agree_on_requests()
+
+    def _finished_earlier(self) -> Trained:
+        model = f"{self._folder}/{MODEL}"
+        self._screen.say(f"This run has already finished. Its model is in {model}")
+        summary = self._saved_summary()
+        return Trained(model, summary["evaluations"], summary["model"]["step"])
+
+    def _saved_summary(self) -> dict[str, Any]:
+        summary = read_summary(self._folder)
+        assert summary
+        return summary
 
 
-def _train(config: TrainConfig) -> Generator[Any]:
-    """Yields the run, and then its events, so that the ranks and the folder are held from first to last."""
-    check_trackers(config)
-    if world_size() == 1 and config.machine.shard:
-        warn("--shard does nothing in one process. Start with torchrun to spread the model.")
-    device = devices.choose_device(config.machine.device)
-    folder = open_folder(config.out, cache_folder(config.machine.cache_dir))
-    with devices.borrowed(device), joined(device) as ranks, claimed(folder, ranks) as out:
-        watch = Watch(ranks, config.checkpoints.seconds)
-        if (ours := outline(config, out, ranks)) is None:
-            return
-        made, data, definition = ready(ours, out, ranks, device), ours.data, ours.definition
-        built, config, progress = made.built, replace(ours.config, machine=made.machine), _progress(ours, made.machine)
-        tensors, copies = _state(ours, made, folder)
-        numbers = range(progress.step + definition.offset, definition.steps + definition.offset)
-        feed = data.feed(numbers, progress, built.layout, device, ranks, watch)
-        batches = failing_together(feed, ranks, is_stream=config.plan.stream)
-        seen = {name: data.also_trained(held) for name, held in data.held_out.items()}
-        base = config.model.name if is_url(config.model.name) else ours.source.address
-        adapter = built.adapter
-        lora = {"base": base, "rows": adapter.rows, "settings": adapter.settings} if adapter else None
-        machine = chosen(made.machine, ranks, device)
-        about = checkpoints.Checkpoint(definition, machine, progress, 0, {}, ours.stores.pins(), lora)
-        run = Run(
-            config=config,
-            tokenizer=ours.tokenizer,
-            data=data,
-            also_in_training=seen,
-            steps=definition.steps,
-            offset=definition.offset,
-            highest_rate=_highest_rate(ours),
-            progress=progress,
-            ranks=ranks.size,
-            shards=built.parallel.shards,
-            verdict=built.verdict,
-            lora=made.lora,
-            watch=watch,
+def _checked(callbacks: Iterable[Callback]) -> list[Callback]:
+    listed: Sequence[object] = list(callbacks) if isinstance(callbacks, Iterable) else [None]
+    checked = [callback for callback in listed if isinstance(callback, Callback)]
+    if len(checked) < len(listed):
+        raise UserError(
+            "callbacks takes a list of instances of padless.Callback, such as [MyCallback()]. Those of transformers "
+            "have other methods."
         )
-        yield run
-        resumed = ours.start if ours.start and ours.start.is_own else None
-        with watch.listening(), checkpoints.quiet_when_alone():
-            kept = resumed.about.metrics_bytes if resumed else 0
-            ranks.run_on_rank_zero(lambda: out.begin(config, partial(_summary, ours, run), progress, kept))
-            ranks.run_on_rank_zero(ours.stores.upload)
-            evaluate = evaluation(ours, out, Scorer(built, data.held_out, device, watch)) if data.held_out else None
-            validation = Validation(
-                config.eval, config.optimizer, built.parallel, copies, progress.evaluations, evaluate
-            )
-            meter = Meter(built, made.work, device)
-            steps = loop.train(built.parallel, made.updater, progress, batches, seed=config.seed, validation=validation)
-            steps = profiled(steps, len(numbers), folder, ranks.rank) if config.machine.profile else steps
-            saved, damaged = (progress.step, resumed.damaged) if resumed else (0, ())
-            saver = Saver(out, config.checkpoints, about, made.export, tensors, built.parallel, watch, saved, damaged)
-            with tracked(config, folder, saved, is_on=not ranks.rank) as tracking:
-                event = None
-                for event in saver.following(out.recording(tracking(meter.counting(steps)))):
-                    yield event
-                if not isinstance(event, Stopped):
-                    with ranks.clock.during("saving"):
-                        save_models(ours, validation, built, made.export, out, progress.step)
-                    saver.tidy()
-                run.time.update(meter.account(config))
-                out.update_summary()
-
-
-def _highest_rate(ours: Outline) -> float | None:
-    """Return the highest learning rate that a fork has ahead of it, or None for any other run."""
-    options, definition = ours.config.optimizer, ours.definition
-    if not definition.first_step:
-        return None
-    end_of_warmup = min(options.warmup_steps or 0, definition.steps)
-    return learning_rate(max(definition.first_step + 1, end_of_warmup), options, definition.steps)
-
-
-def _state(ours: Outline, made: Ready, folder: Folder) -> tuple[dict[str, Tensor], WeightSnapshots]:
-    """All the tensors that a checkpoint holds, with the values of any that the run starts from."""
-    config, start, ranks = ours.config, ours.start, made.built.parallel.ranks
-    tensors = checkpoints.state_of(made.built.model, made.updater.optimizer)
-    copies = WeightSnapshots(
-        made.built.model, (f"best-{metric}" for metric in config.eval.metrics or ()), config.optimizer.smoothing
-    )
-    if start:
-        ranks.run_on_all_ranks(lambda: checkpoints.load(start.path, tensors | (copies.state() if start.is_own else {})))
-        ranks.run_on_all_ranks(lambda: None if local_rank() else folder.forget(checkpoints.CHECKPOINTS))
-    if start and not start.is_own:
-        copies.begin_anew()
-    return tensors | copies.state(), copies
-
-
-def _progress(ours: Outline, machine: TrainingMachineOptions) -> loop.TrainerState:
-    progress = ours.start.about.progress if ours.start else loop.TrainerState()
-    if ours.start and not ours.start.is_own:
-        goes_on = ours.definition.offset == ours.start.about.definition.offset
-        progress = loop.TrainerState(progress.step, progress.scale, stream=progress.stream if goes_on else None)
-    assert machine.precision
-    return replace(progress, scale=loss_scale(ours.config.loss_scale, machine.precision, progress.scale))
-
-
-def _summary(ours: Outline, run: Run) -> dict[str, Any]:
-    return {
-        "steps": run.steps,
-        "ranks": run.ranks,
-        "model": result_of(run.config, run.progress),
-        "probe": asdict(run.verdict),
-        "lora": run.lora,
-        "time": run.time,
-        **run.data.account(),
-        "held_out": held_out_accounts(run.data, run.also_in_training),
-        "definition": asdict(ours.definition),
-        "stores": ours.stores.pins(),
-    }
+    return checked

@@ -1,15 +1,14 @@
-"""When a run is scored, and what follows from its scores."""
+"""When a run is evaluated, and what follows from its scores."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from padless.config.options import HeldOutOptions, OptimizerOptions
 from padless.distributed.parallelize import Parallel
-from padless.optim.averaging import SMOOTHED, WeightSnapshots
+from padless.optim.averaging import WeightSnapshots
 from padless.reports.best import improvements, stalls
-from padless.training.scores import Score
+from padless.tasks.task import Scores
 
 
 @dataclass(frozen=True)
@@ -19,41 +18,44 @@ class Validation:
     options: HeldOutOptions
     schedule: OptimizerOptions
     parallel: Parallel
-    copies: WeightSnapshots
-    evaluations: list[dict[str, Any]]
-    evaluate: Callable[[int], Score] | None = None
+    snapshots: WeightSnapshots
+    evaluations: list[Scores]
 
-    def after(self, step: int, steps: int) -> Score | None:
-        """The first step and the last are always scored."""
-        done, every = self.evaluations, self.options.every
-        is_due = not done or step == steps or (every and step % every == 0)
-        if not self.evaluate or not is_due or (done and done[-1]["step"] == step):
-            return None
-        with self.parallel.ranks.clock.during("evaluation"), self.using(SMOOTHED):
-            done.append({"step": step, **asdict(score := self.evaluate(step))})
-            for metric in self.options.metrics or ():
-                if improvements(done, metric)[-1:] == [True]:
-                    self.copies.keep(f"best-{metric}")
-        return score
+    def is_due(self, step: int, total_steps: int) -> bool:
+        """A run is always evaluated before its first step and after its last."""
+        if not self.evaluations:
+            return True
+        if self.evaluations[-1]["step"] == step:
+            return False
+        every = self.options.every
+        return step == total_steps or (every is not None and step % every == 0)
+
+    def record(self, evaluation: Scores) -> None:
+        """Add the scores of the weights that the model now holds, and keep those for each metric that they lead."""
+        self.evaluations.append(evaluation)
+        for metric in self.options.metrics or ():
+            if improvements(self.evaluations, metric)[-1:] == [True]:
+                self.snapshots.keep(f"best-{metric}")
 
     @contextmanager
-    def using(self, name: str) -> Iterator[None]:
-        with self.copies.using(name):
+    def using(self, snapshot: str) -> Iterator[None]:
+        """Let the model hold this snapshot of its weights inside the block, if there is one."""
+        with self.snapshots.using(snapshot):
             try:
                 yield
             finally:
                 self.parallel.reshard()
 
     @property
-    def is_over(self) -> bool:
-        return bool(patience := self.options.patience) and self._stalls[-1] >= (patience or 0)
+    def stops_early(self) -> bool:
+        patience = self.options.patience
+        return patience is not None and stalls(self.evaluations, self.options.watched)[-1] >= patience
 
     @property
     def slowdown(self) -> float:
-        """Of the plateau schedule's rate."""
-        factor, patience = self.schedule.plateau_factor, self.schedule.plateau_patience
-        return factor ** sum(run // patience for run in self._stalls) if factor and patience else 1.0
-
-    @property
-    def _stalls(self) -> list[int]:
-        return stalls(self.evaluations, self.options.watched)
+        """What the plateau schedule multiplies the learning rate by."""
+        factor = self.schedule.plateau_factor
+        patience = self.schedule.plateau_patience
+        if not factor or not patience:
+            return 1.0
+        return factor ** sum(length // patience for length in stalls(self.evaluations, self.options.watched))

@@ -6,7 +6,7 @@ import random
 import re
 import runpy
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import accumulate
@@ -17,7 +17,7 @@ from padless.config.options import DataOptions
 from padless.data.encoding.fields import shown
 from padless.data.encoding.messages import Message
 from padless.data.encoding.shapes import Chat, value_at
-from padless.data.readers.record import tidy
+from padless.data.readers.record import EVERY_FIELD, tidy
 from padless.errors import RecordError, UserError, cause
 
 FEWER = "records with fewer demonstrations than drawn, for lack of other records near them"
@@ -38,19 +38,6 @@ class Draws:
         return int.from_bytes(found.digest()) / 2**48
 
 
-class _Everything(Collection[str]):
-    """The fields that a transform may read."""
-
-    def __contains__(self, name: object) -> bool:
-        return True
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(())
-
-    def __len__(self) -> int:
-        return 0
-
-
 class Rewriter:
     """A record's own fields to those of a known shape, by a template or by the user's function."""
 
@@ -60,7 +47,7 @@ class Rewriter:
         paths = (path for parts in self._templates for text in parts.values() for path in _FIELD.findall(text) if path)
         self.known: Collection[str] = {tidy(name) for path in paths for name in (path, path.partition(".")[0])}
         if self._transform:
-            self.known = _Everything()
+            self.known = EVERY_FIELD
             self._code = Path(self._transform).expanduser().read_bytes()
             _function(self._transform, self._code)
 

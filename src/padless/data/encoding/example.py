@@ -1,6 +1,7 @@
 """A record as tokens: what the encoders make, and a store holds."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 import numpy as np
@@ -13,6 +14,7 @@ class Kind(IntEnum):
     MASKABLE = 2  # A document for masked training.
     MASKED = 3  # One that came with its masks. Dropped when overlong.
     PAIR = 4  # A source, and its target after the one cut. Dropped when overlong.
+    GROUP = 5  # Sequences that are trained side by side, such as two answers. Dropped when any is overlong.
 
 
 @dataclass(frozen=True)
@@ -28,3 +30,19 @@ class Example:
     # For masked training:
     joined: NDArray[np.bool_] | None = None  # The tokens that go on with a word,
     ready: NDArray[np.int64] | None = None  # and what `ready_masks` gives.
+    extras: Mapping[str, float] = field(default_factory=dict)  # Numbers for the loss, such as a label or a weight.
+
+    @staticmethod
+    def group(sequences: Sequence[tuple[Sequence[int], Sequence[int]]], **extras: float) -> "Example":
+        """Return an example of several sequences, each given as the ids of its context and those that are predicted."""
+        ids: list[int] = []
+        trained: list[bool] = []
+        starts = []
+        for context, predicted in sequences:
+            starts.append(len(ids))
+            ids += [*context, *predicted]
+            trained += [False] * len(context) + [True] * len(predicted)
+            trained[starts[-1]] = False  # Nothing comes before a first token to predict it from.
+        cuts = np.array([len(ids)])
+        breaks = tuple(starts[1:])
+        return Example(Kind.GROUP, np.array(ids, np.uint32), np.array(trained), cuts, breaks=breaks, extras=extras)

@@ -13,7 +13,6 @@ import tokenizers
 
 from padless.errors import warn
 from padless.files import hub
-from padless.tasks.translation.sides import writes_languages
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -107,3 +106,8 @@ def _with_generic_class(stock: "PreTrainedTokenizerFast", files: dict[str, bytes
     if prefix_space != bool(config.get("add_prefix_space")):
         settings["add_prefix_space"] = prefix_space
     return with_config(files, **settings)
+
+
+def writes_languages(hf_tokenizer: Any) -> bool:
+    """Return whether it frames a text with a language's code, as NLLB's and mBART's do."""
+    return hasattr(hf_tokenizer, "set_tgt_lang_special_tokens")

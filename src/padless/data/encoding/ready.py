@@ -11,6 +11,9 @@ from padless.errors import RecordError
 Columns = dict[str, NDArray[np.int64]]
 
 NO_LABEL = -100
+# Notes for the ledger.
+OWN_MASKS = "records that keep their own masks"
+FOREIGN_START = "of those, records that do not begin as this tokenizer begins a text"
 POSITIONS = "masked_lm_positions"
 MASK_FIELDS = ("input_mask", "segment_ids", POSITIONS, "masked_lm_ids", "masked_lm_weights", "next_sentence_labels")
 _LOSS_MASKS = ("completion_mask", "assistant_masks", "assistant_tokens_mask", "loss_mask", "response_mask")

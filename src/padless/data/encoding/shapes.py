@@ -4,7 +4,7 @@ import re
 import string
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from padless.config.options import ReadOptions
 from padless.data.encoding.fields import (
@@ -91,6 +91,8 @@ Content = Written | Ids | Dropped
 
 class Shapes:
     """The counters grow as records are recognised; whoever reports them clears them."""
+
+    reads_pairs: ClassVar[bool] = False
 
     def __init__(self, options: ReadOptions, *, template: str = "", joins_prompts: bool = True) -> None:
         """`template` is the chat template's text. With `joins_prompts`, a prompt and its completion go without it."""

@@ -20,21 +20,10 @@ from padless.data.encoding.template import plain_template
 from padless.errors import UserError, cause, suggestion
 from padless.files import hub
 from padless.files.paths import read_text
-from padless.tasks.translation.sides import Side, settings_in, sides_of
 
 _MARKER = re.compile(r"<\|\w+\|>|<\w+_of_turn>")
 _ON_SENTENCEPIECE = ("MarianTokenizer", "M2M100Tokenizer")
 _END_OF_TEXT = ("<|end_of_text|>", "<|endoftext|>")
-
-
-@dataclass(frozen=True)
-class MaskTokens:
-    """What masked training needs to know of a vocabulary."""
-
-    mask: int
-    special: list[int]  # Rising. Never masked, and never put in a masked token's place.
-    size: int
-    separators: int  # Between the two parts of a pair: one in BERT, two in RoBERTa.
 
 
 @dataclass(frozen=True)
@@ -47,8 +36,24 @@ class Rules:
     has_template: bool
     start: int | None
     end: int
-    masks: MaskTokens | None = None  # For masked training.
-    sides: tuple[Side, Side] | None = None  # For translation.
+
+    def split_settings(self) -> dict[str, Any] | None:
+        """Return, as JSON, what the task's splitter must know of the vocabulary beside `start` and `end`."""
+        return None
+
+    def digests(self, vocabulary: dict[str, int]) -> dict[str, str]:
+        """Return a digest of each part that decides the ids."""
+        parts = {
+            "vocabulary": self._vocabulary_identity(vocabulary),
+            "tokenizer": [self.backend, self.special_tokens, self.has_template],
+            "chat template": self.templates,
+        }
+        return {
+            name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for name, part in parts.items()
+        }
+
+    def _vocabulary_identity(self, vocabulary: dict[str, int]) -> object:
+        return vocabulary
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class Tokenizer:
     hf_tokenizer: Any  # What `AutoTokenizer` gives.
     files: dict[str, bytes]  # As the source has them: saving through transformers rewrites some, and drops others.
     template: str | None = None  # In place of the stock one.
-    task: str = "causal"
+
     is_extended: bool = False  # By --add-tokens.
 
     @cached_property
@@ -90,12 +95,7 @@ class Tokenizer:
             )
 
     def rules(self, document_end: str | None = None) -> Rules:
-        if self.task == "translation":
-            sides = sides_of(self.name, self.hf_tokenizer, settings_in(self.files).get("source_prefix", ""))
-            backend = "" if sides[0].pieces else self.hf_tokenizer.backend_tokenizer.to_str()
-            return Rules(
-                backend, {}, {}, False, self.hf_tokenizer.pad_token_id, self.hf_tokenizer.eos_token_id, sides=sides
-            )
+        """Return the rules for documents and chats."""
         if not hasattr(self.hf_tokenizer, "backend_tokenizer"):
             raise UserError(
                 f"{self.name}: its {type(self.hf_tokenizer).__name__} serves --task translation alone. Give another."
@@ -103,49 +103,8 @@ class Tokenizer:
         own, start, end = self.template or self.hf_tokenizer.chat_template, self._start(), self._end(document_end)
         template = own or self._plain(document_end)
         templates = template if isinstance(template, dict) else {"default": template}
-        rules = Rules(
-            self.hf_tokenizer.backend_tokenizer.to_str(),
-            self.hf_tokenizer.special_tokens_map,
-            templates,
-            bool(own),
-            start,
-            end,
-        )
-        return self._masked(rules, document_end) if self.task == "masked" else rules
-
-    def _masked(self, rules: Rules, document_end: str | None) -> Rules:
-        """A piece is framed as the tokenizer frames a text."""
-        stock = self.hf_tokenizer
-        if stock.mask_token_id is None:
-            raise UserError(
-                f"{self.name}: the tokenizer has no mask token, which --task masked needs. Give --tokenizer an "
-                "encoder's, or make one with `padless tokenizer train --kind wordpiece`."
-            )
-        text, pair = stock("a", return_special_tokens_mask=True), stock("a", "a", return_special_tokens_mask=True)
-        is_framed = text.special_tokens_mask[:1] == text.special_tokens_mask[-1:] == [1]
-        start, end = (text.input_ids[0], text.input_ids[-1]) if is_framed else (stock.cls_token_id, stock.sep_token_id)
-        if start is None or end is None:
-            raise UserError(f"{self.name}: the tokenizer has no tokens such as [CLS] and [SEP]. Give one that has.")
-        added = (number for number, token in stock.added_tokens_decoder.items() if token.special)
-        special = sorted({start, end, *stock.all_special_ids, *added})
-        masks = MaskTokens(stock.mask_token_id, special, self.size, max(1, sum(pair.special_tokens_mask) - 2))
-        return replace(rules, start=start, end=rules.end if document_end else end, masks=masks)
-
-    def digests(self, document_end: str | None = None) -> dict[str, str]:
-        rules = self.rules(document_end)
-        parts: dict[str, Any] = {
-            "vocabulary": self.vocabulary,
-            "tokenizer": [rules.backend, rules.special_tokens, rules.has_template],
-            "chat template": rules.templates,
-        }
-        if rules.sides:  # The ids around a text, such as a language's code, are as much the model's as its vocabulary.
-            parts["vocabulary"] = [
-                self.vocabulary,
-                [[side.before, side.after, side.pieces.hex()] for side in rules.sides],
-            ]
-        return {
-            name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for name, part in parts.items()
-        }
+        backend = self.hf_tokenizer.backend_tokenizer.to_str()
+        return Rules(backend, self.hf_tokenizer.special_tokens_map, templates, bool(own), start, end)
 
     def with_template(self, template: str | None = None, document_end: str | None = None) -> "Tokenizer":
         """With this chat template, or with the plain one, in its files too."""

@@ -9,20 +9,19 @@ import numpy as np
 
 from padless.config.options import DataOptions
 from padless.data.encoding.drawn import FEWER, NO_ROOM, Draws, demonstrated, demonstrations
-from padless.data.encoding.encoder import Draft, Encoder
+from padless.data.encoding.encoder import Draft
 from padless.data.encoding.example import Example
 from padless.data.encoding.shapes import Chat, Content, Dropped
+from padless.data.encoding.spec import EncodingSpec
 from padless.data.encoding.tokenizer import Rules
 from padless.data.preparing.contents import Contents
 from padless.data.readers.record import Record, malformed
 from padless.data.store.shards import to_rows
 from padless.errors import RecordError, UserError
-from padless.tasks.masked.encoder import MaskedEncoder
-from padless.tasks.translation.encoder import PairEncoder
 
 MALFORMED = "malformed"
 UNUSED_FIELDS_SHOWN = 20
-_OF_PAIRS = ("target", "pretokenized", "vocabs", "source_prefix", "max_ratio")
+
 _RECORD_BYTES = 64  # What any record costs, so that a shard of tiny ones is bounded too.
 
 # By part and name: ("dropped", reason), ("formats", format), ("shapes", shape), ("unused", field), ("notes", note),
@@ -59,14 +58,9 @@ class Encoded:
 
 
 class BatchEncoder:
-    def __init__(self, rules: Rules, options: DataOptions, vocabulary: int) -> None:
-        if rules.masks and options.text_unit is None:  # As BERT's corpora are written.
-            options = replace(options, text_unit="paragraph")
-        if not rules.sides and (given := next((name for name in _OF_PAIRS if getattr(options, name)), None)):
-            raise UserError(
-                f"--{given.replace('_', '-')} belongs to translation. Add --task translation, or leave it out."
-            )
-        self._encoder: Any = (PairEncoder if rules.sides else MaskedEncoder if rules.masks else Encoder)(rules, options)
+    def __init__(self, spec: EncodingSpec, rules: Rules, options: DataOptions, vocabulary: int) -> None:
+        options = replace(options, text_unit=options.text_unit or spec.text_unit)
+        self._encoder = spec.encoder(rules, options)
         self._options, self._vocabulary = options, vocabulary
         self.contents = Contents(self._encoder.shapes, options)
 
@@ -120,7 +114,10 @@ class BatchEncoder:
         else:
             drafts = each(lambda _, content: encoder.draft_of(content), each(recognised, drafts))
 
-        examples, places, dropped, kept = [], [], [], []
+        examples = []
+        places = []
+        dropped: list[dict[str, Any]] = []
+        kept = []
         for place, ((file, record), result) in enumerate(zip(batch.records, encoder.encode(drafts), strict=True)):
             if isinstance(result, Example):
                 examples.append(result)

@@ -17,13 +17,13 @@ from padless.data.encoding.example import Kind
 from padless.data.preparing.batches import MALFORMED, UNUSED_FIELDS_SHOWN, Counts
 from padless.data.preparing.duplicates import mark_duplicates
 from padless.data.preparing.groups import Group, ShardFiles, Summary
+from padless.data.readers.languages import DIRECTION
 from padless.data.readers.record import malformed
 from padless.data.readers.text import LOOKS_LIKE
 from padless.data.store.manifest import DROPPED, DUPLICATES, Ledger, ShardEntry
 from padless.data.store.shards import open_shard
 from padless.errors import UserError
 from padless.files.atomic import staged_file
-from padless.tasks.translation.encoder import DIRECTION
 
 _HINTS_BELOW = 100  # Records. Among more, a file that is one document is what was meant.
 
@@ -49,7 +49,8 @@ def checked(groups: Sequence[Group], options: DataOptions) -> Finished:
         if options.on_error == "stop" and summary.counts["dropped", MALFORMED]:  # Made with --on-error skip.
             entry = next(entry for entry in _dropped(shard, summary) if entry["reason"] == MALFORMED)
             raise malformed(group.inputs[entry["file"]].name, entry)
-    if len(directions := [shape for shape in _part(_counts(shards), "shapes") if shape.startswith(DIRECTION)]) > 1:
+    directions = [shape for shape in _part(_counts(shards), "shapes") if shape.startswith(DIRECTION)]
+    if len(directions) > 1:
         raise UserError(
             f"{groups[0].inputs[0].name}: holds both {directions[0]} and {directions[1]}, by the order of their keys. "
             "Choose with --source-lang and --target-lang."
@@ -93,6 +94,7 @@ def sum_up(shards: Finished, folder: Path, options: DataOptions) -> Sum:
                 totals.update({name: int(rows.column(name, kept).sum()) for name in ("length", "targets", "unknown")})
                 kinds = rows.column("kind", kept)
                 totals.update(chats=int((kinds == Kind.CHAT).sum()), pairs=int((kinds == Kind.PAIR).sum()))
+                totals["groups"] += int((kinds == Kind.GROUP).sum())
                 totals["breaks"] += int(rows.breaks()[0][kept].sum())
                 file = Path(os.path.relpath(shard.rows, folder)).as_posix()
                 repeats = int(is_copy[kept].sum())
@@ -107,7 +109,7 @@ def sum_up(shards: Finished, folder: Path, options: DataOptions) -> Sum:
         records_read=counts["records", "read"],
         records_kept=examples,
         records_dropped=dropped,
-        documents=examples - totals["chats"] - totals["pairs"],
+        documents=examples - totals["chats"] - totals["pairs"] - totals["groups"],
         pairs=totals["pairs"],
         chats=totals["chats"],
         repeats=sum(entry.repeats for entry in entries),

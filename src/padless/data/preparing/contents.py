@@ -1,6 +1,5 @@
 """What each record says: the same for training, for a new vocabulary and for scoring translations."""
 
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,17 +7,16 @@ import numpy as np
 from padless.config.options import DataOptions
 from padless.data.encoding.drawn import Draws, Rewriter
 from padless.data.encoding.fields import RECORD_SWITCHES, VERDICTS, ignored_names, is_switched_on
-from padless.data.encoding.shapes import Dropped, Shapes
+from padless.data.encoding.shapes import Dropped
+from padless.data.encoding.spec import RecordParser
 from padless.data.readers.read import Reader
 from padless.data.readers.record import Record, tidy
-from padless.files.inputs import Input
-from padless.tasks.translation.encoder import Pair, PairShapes
 
 
 class Contents:
     """A template or a transform rewrites the record, and then its shape is recognised."""
 
-    def __init__(self, shapes: Shapes | PairShapes, options: DataOptions) -> None:
+    def __init__(self, shapes: RecordParser, options: DataOptions) -> None:
         self._shapes, self._options = shapes, options
         self._rewrite = Rewriter(options) if options.templates or options.transform else None
         ignored = ignored_names(options.ignore_fields)
@@ -33,7 +31,7 @@ class Contents:
         if self._rewrite:
             return Reader(self._options, {*self._rewrite.known, *self._switches, *self._verdicts})
         known = {*self._shapes.known, *self._switches}
-        return Reader(self._options, known, pairs=isinstance(self._shapes, PairShapes))
+        return Reader(self._options, known, pairs=self._shapes.reads_pairs)
 
     def __call__(self, record: Record) -> tuple[Any, Draws | None]:
         """With the record's draws, if any option uses them."""
@@ -63,10 +61,3 @@ class Contents:
             if tidy(name) in self._as_text
         }
         return Draws(options.draw_seed, None, fields).uniform("hold-out") < options.hold_out
-
-
-def pairs_in(inputs: Sequence[Input], options: DataOptions) -> Iterator[Pair]:
-    """Empty ones too."""
-    contents = Contents(PairShapes(options), options)
-    found = contents.reader().parsed(inputs, lambda record: contents(record)[0])
-    return (pair for pair in found if isinstance(pair, Pair))

@@ -8,6 +8,7 @@ from typing import Any
 
 from padless.config.options import DataOptions, ReadOptions
 from padless.config.tree import leaves
+from padless.data.encoding.spec import EncodingSpec
 from padless.data.encoding.tokenizer import Tokenizer
 from padless.data.preparing.held_out import check_apart
 from padless.data.preparing.prepare import ENCODING_RULES, STORES, cached, planned, raw_inputs, settings_of
@@ -38,14 +39,19 @@ class Pinned:
 
 
 def open_data(
-    options: DataOptions, tokenizer: Tokenizer, cache: Path, use: Use = TRAINING, pinned: Pinned | None = None
+    spec: EncodingSpec,
+    options: DataOptions,
+    tokenizer: Tokenizer,
+    cache: Path,
+    use: Use = TRAINING,
+    pinned: Pinned | None = None,
 ) -> Store:
     """The store that `options.paths` names, or else the cached store of the files that it names."""
     if len(options.paths) == 1 and (folder := store_folder(options.paths[0], cache)):
         named = Store(folder)
         if not pinned:
             check_apart(named, use)
-        return _fitting(named, options, tokenizer)
+        return _fitting(spec, named, options, tokenizer)
     earlier = pinned.open() if pinned else None
     own = (*use.own, *(cache / name for name in (STORES, SHARDS, "remote")))
     begun_with = frozenset(earlier.manifest.files if pinned and pinned.keeps_files and earlier else ())
@@ -55,15 +61,15 @@ def open_data(
         if not (pinned and earlier and pinned.sources == list(map(place_of, options.paths))):
             raise
         warn(f"the run goes on with the store that it began with, since {str(error).partition('. ')[0]}.")
-        return _fitting(earlier, options, tokenizer)
-    key, groups = planned(inputs, options, tokenizer, cache / SHARDS)
+        return _fitting(spec, earlier, options, tokenizer)
+    key, groups = planned(spec, inputs, options, tokenizer, cache / SHARDS)
     # A run keeps its store, even where a later padless would encode the same files otherwise.
     parts = key.keys() - {"rules", "shards"}
     if pinned and pinned.is_outdated:
         parts.remove("tokenizer")  # How a tokenizer is loaded is one of the rules.
     if pinned and earlier and all(pinned.key.get(part) == key[part] for part in parts):
         return earlier
-    return cached(cache, key, groups, options, tokenizer)
+    return cached(spec, cache, key, groups, options, tokenizer)
 
 
 def alike(store: Store, options: DataOptions) -> DataOptions:
@@ -73,13 +79,15 @@ def alike(store: Store, options: DataOptions) -> DataOptions:
     return replace(options, **{name: value for name, value in settings.items() if name not in {*_READING, "transform"}})
 
 
-def _fitting(store: Store, options: DataOptions, tokenizer: Tokenizer) -> Store:
+def _fitting(spec: EncodingSpec, store: Store, options: DataOptions, tokenizer: Tokenizer) -> Store:
     key = store.manifest.key
-    if key["task"] != tokenizer.task:
+    if key["task"] != spec.name:
         raise UserError(
-            f"{store.folder}: was prepared for --task {key['task']}, and this is {tokenizer.task}. Make both alike."
+            f"{store.folder}: was prepared for --task {key['task']}, and this is {spec.name}. Make both alike."
         )
-    ours = tokenizer.digests(key["options"].get("document_end"))
+    if key.get("task settings", {}) != spec.identity():
+        raise UserError(f"{store.folder}: was prepared with other settings of the task {spec.name}. Prepare it again.")
+    ours = spec.digests(tokenizer, key["options"].get("document_end"))
     if key["vocabulary"] != ours["vocabulary"]:
         raise UserError(
             f"{store.folder}: was prepared with a tokenizer whose vocabulary differs from that of {tokenizer.name}. "

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from padless.config.commands import PrepareConfig
-from padless.config.options import DataOptions
+from padless.config.options import TOKENIZER_HELP, DataOptions
 from padless.config.tree import leaves
 from padless.data.encoding.encoder import PLAIN_CHATS
+from padless.data.encoding.spec import EncodingSpec
 from padless.data.encoding.tokenizer import Tokenizer, load_tokenizer
 from padless.data.preparing import unused
 from padless.data.preparing.batches import BatchEncoder
@@ -25,12 +26,10 @@ from padless.errors import UserError
 from padless.files import hub
 from padless.files.atomic import locked
 from padless.files.folders import fetched, open_folder
-from padless.files.inputs import MARKER, Input, Use, expand
+from padless.files.inputs import MARKER, TRAINING, Input, Use, expand
 from padless.files.paths import cache_folder, is_vacant
 from padless.files.ranks import rank, world_size
 from padless.files.urls import place_of
-from padless.tasks.translation.new_vocabulary import vocabulary_for
-from padless.tasks.translation.sides import settings_in, with_languages, with_settings
 
 ENCODING_RULES = 4  # Raise this with any change that gives a record other ids or targets: cached stores are rebuilt.
 STORES = "stores"  # In the cache.
@@ -50,7 +49,7 @@ _IN_OTHER_PARTS = (
 
 
 def tokenizer_for(
-    name: str, options: DataOptions, task: str, *, trust_remote_code: bool, revision: str | None = None
+    name: str, options: DataOptions, spec: EncodingSpec, *, trust_remote_code: bool, revision: str | None = None
 ) -> Tokenizer:
     tokenizer = load_tokenizer(
         name,
@@ -61,43 +60,38 @@ def tokenizer_for(
         lower_case=options.lower_case,
         trust_remote_code=trust_remote_code,
     )
-    if task == "translation":
-        files = with_languages(name, tokenizer.hf_tokenizer, tokenizer.files, options.source_lang, options.target_lang)
-        files = with_settings(files, source_prefix=options.source_prefix)
-        if options.pretokenized and not settings_in(files).get("pretokenized"):
-            raise UserError(
-                f"{name}: splits text itself, and --pretokenized says that it is split. Give raw text, or a word "
-                "vocabulary."
-            )
-        tokenizer = replace(tokenizer, files=files)
-    return replace(tokenizer, task=task)
+    return spec.set_up_tokenizer(tokenizer, options)
 
 
-def prepare_as_told(config: PrepareConfig, given: Sequence[Input] = ()) -> tuple[Store, Tokenizer]:
+def prepare_as_told(config: PrepareConfig, spec: EncodingSpec, given: Sequence[Input] = ()) -> tuple[Store, Tokenizer]:
     """A store for a URL is made in this host's cache, and then uploaded."""
     cache, options = cache_folder(config.cache_dir), config.data
     name = config.tokenizer and fetched(config.tokenizer, cache)
-    unused.refuse(unused.of_other_tasks(options, config.task))
-    if config.task == "translation":
-        unused.refuse(unused.of_vocabulary(options, config.tokenizer, cache))
-        name = vocabulary_for(name, [options], cache, given)
-    tokenizer = tokenizer_for(name or "", options, config.task, trust_remote_code=config.trust_remote_code)
+    unused.refuse(unused.of_vocabulary(options, config.tokenizer, cache))
+    name = spec.find_tokenizer(name, [options], cache, TRAINING, given)
+    if not name:
+        raise UserError(f"--tokenizer is missing. Give {TOKENIZER_HELP}.")
+    tokenizer = tokenizer_for(name, options, spec, trust_remote_code=config.trust_remote_code)
     out = open_folder(config.out, cache)
     if not out.is_remote:
-        return prepare(options, tokenizer, out.local, given), tokenizer
+        return prepare(spec, options, tokenizer, out.local, given), tokenizer
     if (names := out.names()) and MARKER not in names:
         raise _occupied(out)
     if MANIFEST in names:
         _check_replaceable(str(out), json.loads(out.read(MANIFEST) or "")["sources"], options)
-    key, groups = planned(given or raw_inputs(options, Use(own=(config.out,))), options, tokenizer, cache / SHARDS)
+    key, groups = planned(
+        spec, given or raw_inputs(options, Use(own=(config.out,))), options, tokenizer, cache / SHARDS
+    )
     discard_damaged(groups)
-    store = cached(cache, key, groups, options, tokenizer)
+    store = cached(spec, cache, key, groups, options, tokenizer)
     if not rank():
         upload(store, out)
     return store, tokenizer
 
 
-def prepare(options: DataOptions, tokenizer: Tokenizer, out: Path, given: Sequence[Input] = ()) -> Store:
+def prepare(
+    spec: EncodingSpec, options: DataOptions, tokenizer: Tokenizer, out: Path, given: Sequence[Input] = ()
+) -> Store:
     """Make `out` the store of this data. An older store of these paths is replaced; anything else is refused."""
     out = out.expanduser().resolve()
     inputs = given or raw_inputs(options, Use(own=(out,)))
@@ -105,11 +99,11 @@ def prepare(options: DataOptions, tokenizer: Tokenizer, out: Path, given: Sequen
         raise _occupied(out)
     if is_store(out):
         _check_replaceable(str(out), read_manifest(out).sources, options)
-    key, groups = planned(inputs, options, tokenizer, out / SHARDS)
+    key, groups = planned(spec, inputs, options, tokenizer, out / SHARDS)
     is_new = not out.exists()
     discard_damaged(groups)
     try:
-        store = _build(out, key, groups, options, tokenizer)
+        store = _build(spec, out, key, groups, options, tokenizer)
     except UserError:
         # What is finished is kept for the next run. Other ranks may still be at work.
         if is_new and world_size() == 1 and not any((out / SHARDS).glob("*.arrow")):
@@ -119,11 +113,18 @@ def prepare(options: DataOptions, tokenizer: Tokenizer, out: Path, given: Sequen
     return store
 
 
-def cached(cache: Path, key: dict[str, Any], groups: list[Group], options: DataOptions, tokenizer: Tokenizer) -> Store:
+def cached(
+    spec: EncodingSpec,
+    cache: Path,
+    key: dict[str, Any],
+    groups: list[Group],
+    options: DataOptions,
+    tokenizer: Tokenizer,
+) -> Store:
     """The store of this key in the cache. A small one is mended first; a large one refuses its damage when read."""
     if sum(summary.size for group in groups for _, summary in group.finished() or ()) <= CHECKED_AT_ONCE:
         discard_damaged(groups)
-    return _build(cache / STORES / digest(key)[:24], key, groups, options, tokenizer)
+    return _build(spec, cache / STORES / digest(key)[:24], key, groups, options, tokenizer)
 
 
 def _occupied(out: object) -> UserError:
@@ -166,7 +167,7 @@ def settings_of(options: DataOptions) -> dict[str, Any]:
 
 
 def planned(
-    inputs: Sequence[Input], options: DataOptions, tokenizer: Tokenizer, shards: Path
+    spec: EncodingSpec, inputs: Sequence[Input], options: DataOptions, tokenizer: Tokenizer, shards: Path
 ) -> tuple[dict[str, Any], list[Group]]:
     if world_size() > 1 and (unstamped := next((file for file in inputs if file.stamp is None), None)):
         raise UserError(
@@ -174,18 +175,27 @@ def planned(
             "Save it as a file, or prepare it in one process."
         )
     settings = settings_of(options)
-    key = {"rules": ENCODING_RULES, "task": tokenizer.task, **tokenizer.digests(options.document_end)}
+    key = {"rules": ENCODING_RULES, "task": spec.name, **spec.digests(tokenizer, options.document_end)}
+    if spec.identity():
+        key["task settings"] = spec.identity()
     of_shards = {name: value for name, value in settings.items() if name not in _AFTER_SHARDS}
     groups = make_groups(inputs, [key, of_shards], shards, as_one=bool(options.max_tokens))
     files, names = digest([group.stamps for group in groups]), digest([group.name for group in groups])
     return key | {"options": settings, "files": files, "shards": names}, groups
 
 
-def _build(folder: Path, key: dict[str, Any], groups: list[Group], options: DataOptions, tokenizer: Tokenizer) -> Store:
+def _build(
+    spec: EncodingSpec,
+    folder: Path,
+    key: dict[str, Any],
+    groups: list[Group],
+    options: DataOptions,
+    tokenizer: Tokenizer,
+) -> Store:
     """The manifest is what makes a store. An older one stands until every new shard is whole."""
     tokenizer.check_template()
-    rules = tokenizer.rules(options.document_end)
-    encode = BatchEncoder(rules, options, tokenizer.size)
+    rules = spec.rules(tokenizer, options.document_end)
+    encode = BatchEncoder(spec, rules, options, tokenizer.size)
     if not (folder / MARKER).exists():
         folder.mkdir(parents=True, exist_ok=True)
         (folder / MARKER).touch()
@@ -212,7 +222,7 @@ def _build(folder: Path, key: dict[str, Any], groups: list[Group], options: Data
                 ledger=total.ledger,
                 shards=total.shards,
                 files=[file.place for group in groups for file in group.inputs],
-                masks=rules.masks,
+                masks=rules.split_settings(),
             ).write(folder)
             store = Store(folder)
     unused.warn_of_chat_flags(options, store.ledger)

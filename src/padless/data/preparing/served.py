@@ -50,8 +50,7 @@ def served(
     tokenizer: Tokenizer, encodings: Sequence[Encoding], stop_ids: list[int], *, from_scratch: bool = False
 ) -> Tokenizer:
     """`tokenizer`, with the run's format in its chat template, and a trained stop as its EOS."""
-    if tokenizer.task != "causal":
-        return tokenizer
+
     chosen_end = encodings[0].document_end
     rules = tokenizer.rules(chosen_end)
     name = tokenizer.hf_tokenizer.convert_ids_to_tokens

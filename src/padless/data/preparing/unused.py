@@ -12,13 +12,7 @@ from padless.errors import UserError, warn
 
 Unused = dict[str, str]  # From a flag to why it would do nothing.
 
-_TASKS = {
-    **dict.fromkeys(("--chat-template", "--template-args", "--train-on", "--plain-prompts"), ("causal",)),
-    **dict.fromkeys(("--sentences", "--segmenter"), ("masked",)),
-    **dict.fromkeys(("--source-lang", "--target-lang", "--vocab-size", "--separate-vocabs"), ("translation",)),
-    **dict.fromkeys(("--beam-size", "--length-penalty", "--length-factor", "--batch-lines"), ("translation",)),
-    "--document-end": ("causal", "masked"),
-}
+
 _OF_A_NEW_VOCABULARY = ("--vocab-size", "--separate-vocabs", "--vocabs")
 _OF_THE_TOKENIZER = ("chat_template", "lower_case", "pretokenized", "vocab_size", "separate_vocabs", "vocabs")
 # These name a store, or go into the tokenizer too.
@@ -36,14 +30,6 @@ def among(section: Section, flags: Iterable[str], reason: str) -> Unused:
     """Those of these flags that are not at their defaults."""
     changed = section.changed()
     return {flag: reason for flag in flags if flag in changed}
-
-
-def of_other_tasks(section: Section, task: str) -> Unused:
-    return {
-        flag: f"it belongs to --task {' and '.join(_TASKS[flag])}, and this is {task}"
-        for flag in section.changed()
-        if task not in _TASKS.get(flag, (task,))
-    }
 
 
 def of_vocabulary(options: DataOptions, owner: str | None, cache: Path) -> Unused:

@@ -11,6 +11,7 @@ from langcodes.registry_parser import parse_registry
 from padless.config.options import ReadOptions
 from padless.data.readers.record import tidy
 
+DIRECTION = "translation from "  # How the ledger's name for a shape begins, where a record holds its languages.
 _CODE = re.compile(r"[a-z]{2,3}([-_][a-z]{4})?([-_]([a-z]{2}|\d{3}))?")  # Language, script and region.
 # Codes that more often head a column of row numbers, times or categories.
 _COLUMN_NAMES = frozenset({"id", "ind", "no", "nr", "ts", "to", "os", "cat", "lat"})

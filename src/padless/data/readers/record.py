@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from padless.config.options import ReadOptions
@@ -16,6 +17,20 @@ class Unreadable(Exception):
     def __init__(self, message: str, line: int | None = None) -> None:
         super().__init__(message)
         self.line = line
+
+
+class _EveryField(Collection[str]):
+    def __contains__(self, name: object) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(())
+
+    def __len__(self) -> int:
+        return 0
+
+
+EVERY_FIELD = _EveryField()  # In place of the names of the fields to read.
 
 
 class Record(NamedTuple):

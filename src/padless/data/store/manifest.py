@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from padless.data.encoding.tokenizer import MaskTokens
 from padless.errors import UserError
 from padless.files.atomic import staged_file
 from padless.files.urls import is_url
@@ -63,7 +62,7 @@ class Manifest:
     ledger: Ledger
     shards: list[ShardEntry]
     files: list[str]
-    masks: MaskTokens | None = None
+    masks: dict[str, Any] | None = None  # What `Rules.split_settings` gave.
     format: int = STORE_FORMAT  # That of its shards, so a copy keeps it.
 
     @property
@@ -99,8 +98,8 @@ def read_manifest(folder: Path) -> Manifest:
             for names in ("sources", "files"):  # A URL could keep a token.
                 content[names] = [public_url(name) if is_url(name) else name for name in content[names]]
         shards = [ShardEntry(**entry) for entry in content["shards"]]
-        masks = content.get("masks") and MaskTokens(**content["masks"])
-        return Manifest(**content | {"ledger": Ledger(**content["ledger"]), "shards": shards, "masks": masks})
+
+        return Manifest(**content | {"ledger": Ledger(**content["ledger"]), "shards": shards})
     except (ValueError, KeyError, TypeError, AttributeError):
         raise UserError(
             f"{folder / MANIFEST}: is damaged, or not padless's. Prepare the data into a new folder."

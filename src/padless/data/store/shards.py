@@ -18,6 +18,7 @@ from padless.files.atomic import staged_file
 Digests = NDArray[np.bytes_]
 _DIGEST_BYTES = 16
 NO_DIGESTS: Digests = np.zeros(0, f"S{_DIGEST_BYTES}")
+_EXTRA = "extra/"  # Begins the name of the column of each of `Example.extras`.
 _OF_MASKED = {"joined": np.bool_, "ready": np.int32}
 
 
@@ -40,6 +41,8 @@ def to_rows(examples: Sequence[Example], places: Sequence[tuple[int, int, bool]]
     }
     if examples[0].joined is not None:
         columns |= {name: _ragged([getattr(one, name) for one in examples], kind) for name, kind in _OF_MASKED.items()}
+    for name in sorted(examples[0].extras):
+        columns[_EXTRA + name] = _flat([example.extras[name] for example in examples], np.float64)
     return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
 
 
@@ -65,6 +68,8 @@ def _digest(example: Example) -> bytes:
     if example.joined is not None and example.ready is not None:
         found.update(np.packbits(example.joined).tobytes())
         found.update(np.append(example.cuts, example.ready).astype("<i8").tobytes())
+    if example.extras:
+        found.update(np.array([example.extras[name] for name in sorted(example.extras)], "<f8").data)
     return found.digest()
 
 
@@ -128,6 +133,9 @@ class Shard:
         types = {"kind": np.uint8, "held": np.uint8, "digest": f"S{_DIGEST_BYTES}", "file": np.uint32}
         names = (*types, "targets", "unknown", "line")
         self._columns = {name: _view(columns[name], types.get(name, np.int64)) for name in names}
+        for name in columns.schema.names:
+            if name.startswith(_EXTRA):
+                self._columns[name] = _view(columns[name], np.float64)
         self._rows = None if duplicates is None else np.flatnonzero(~duplicates)
 
     def _check(self, name: str, start: int = 0, stop: int | None = None) -> None:
@@ -148,6 +156,10 @@ class Shard:
             return self._offsets[1:][rows] - self._offsets[:-1][rows]
         self._check(name)
         return self._columns[name][rows]
+
+    def extra(self, name: str, example: int) -> float:
+        """Return one of the numbers that the encoder gave as `Example.extras`."""
+        return float(self.column(_EXTRA + name, example))
 
     def cuts(self, examples: slice) -> tuple[Integers, Integers, Integers]:
         """The number of cuts of each example, and then all of theirs: the lengths, and the targets."""

@@ -126,7 +126,7 @@ class Store:
         """The length of its longest sequence of a chat or with ready masks, neither of which can be split."""
         longest = 0
         for block in range(self.blocks):
-            is_whole = np.isin(self.column("kind", block), (Kind.CHAT, Kind.MASKED))
+            is_whole = np.isin(self.column("kind", block), (Kind.CHAT, Kind.MASKED, Kind.GROUP))
             if is_whole.any():
                 longest = max(longest, int(StoredSequences.of(self.index(block)).longest()[is_whole].max()))
         return longest

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from padless.config.options import DataOptions
-from padless.data.preparing.contents import pairs_in
 from padless.files.inputs import expand
 from padless.integrations.importers.settings import Settings
+from padless.tasks.translation.encoder import pairs_in
 
 _AMOUNT = re.compile(r"(?P<number>\d+(\.\d+)?(e\+?\d+)?)(?P<multiple>[kKMGT]?)(?P<unit>[ute]?)")
 _MULTIPLES = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}

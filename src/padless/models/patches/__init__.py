@@ -1,1 +1,29 @@
-"""Changes to a transformers model that let it run packed sequences."""
+"""Changes to a transformers model that let it run packed sequences, one for each mechanism.
+
+A patch changes the modules that it recognises, and returns the function that undoes that. It declares nothing about
+its result: the probe finds out whether the patched model keeps its sequences apart.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+from transformers import PreTrainedModel
+
+from padless.models.patches.attention_hook import use_packed_attention
+from padless.models.patches.flat_seq2seq import flatten_layers
+from padless.models.patches.last_layer import skip_unused_states
+
+Undo = Callable[[], None]
+Patch = Callable[[PreTrainedModel], Undo | None]  # None if there was nothing to change.
+
+PATCHES: list[Patch] = [use_packed_attention, flatten_layers, skip_unused_states]
+
+
+def apply_patches(model: PreTrainedModel, patches: Sequence[Patch] = PATCHES) -> Undo:
+    """Apply every patch that matches, since one model may need several. Applying them again changes nothing."""
+    with ExitStack() as applied:
+        for patch in patches:
+            undo = patch(model)
+            if undo:
+                applied.callback(undo)
+        return applied.pop_all().close

@@ -12,20 +12,22 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from padless.batching.micro_batch import MicroBatch
+from padless.models.layers import layer_stack
 from padless.nn.attention.hook import attend
 from padless.nn.attention.metadata import AttentionMetadata
 from padless.nn.attention.settings import AttentionSettings
 from padless.nn.dropout import dropout
 
 
-def is_flat(model: Any) -> bool:
+def is_marian_like(model: PreTrainedModel) -> bool:
     return model.config.model_type in ("marian", "pegasus")
 
 
-def states(model: Any, source: MicroBatch, target: MicroBatch) -> Tensor:
-    """The decoder's last, [target tokens, width]."""
+def decoder_states(model: PreTrainedModel, source: MicroBatch, target: MicroBatch) -> Tensor:
+    """Return the decoder's last hidden states, [target tokens, width]."""
     sources, targets = AttentionMetadata.paired(source, target)
     memory = _stack(model.get_encoder(), source.input_ids, source.position_ids, sources)
     ids = target.input_ids.masked_fill(target.position_ids == 0, model.config.decoder_start_token_id)
@@ -95,12 +97,25 @@ def _taking_boundaries(stock: Any) -> type:
     return type(stock.__name__, (stock,), {"forward": forward, "takes_boundaries": True})
 
 
-def flatten(model: Any) -> None:
-    for stack in (model.get_encoder(), model.get_decoder()):
-        stack.embed_positions.requires_grad_(False)  # Loading leaves the sinusoids trainable, and saving discards them.
-        for layer in stack.layers:
-            if not hasattr(layer, "takes_boundaries"):
-                layer.__class__ = _taking_boundaries(layer.__class__)
+def flatten_layers(model: PreTrainedModel) -> Callable[[], None] | None:
+    """The patch: let each layer take flat tokens too."""
+    if not is_marian_like(model):
+        return None
+    classes: dict[nn.Module, type] = {
+        layer: type(layer) for layer in layer_stack(model) if not hasattr(layer, "takes_boundaries")
+    }
+    for layer, original in classes.items():
+        layer.__class__ = _taking_boundaries(original)
+
+    def undo() -> None:
+        for layer, original in classes.items():
+            layer.__class__ = original
+
+    return undo
+
+
+def is_flattened(model: PreTrainedModel) -> bool:
+    return hasattr(model.get_decoder(), "layers") and hasattr(model.get_decoder().layers[0], "takes_boundaries")
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""The loss and gradients of a few sequences, through a network or one at a time through the stock model."""
+"""The loss and gradients of a few sequences, through a packed or one at a time through the stock model."""
 
 import math
 from collections.abc import Iterable
@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from padless.batching.assignment import BatchLayout
-from padless.batching.micro_batch import collate
+from padless.batching.collate import collate
+from padless.batching.micro_batch import MicroBatch
 from padless.config.options import Precision
 from padless.data.encoding.ready import NO_LABEL
 from padless.models.head_hooks import logits_of
-from padless.models.packed import BALANCE_LOSS, PackedModel, autocast
+from padless.models.packed import BALANCE_LOSS, PackedModel, Sums, autocast
 from padless.planning.host_batch import HostBatch
 
 
@@ -43,34 +45,46 @@ def _square(gradient: Tensor | None) -> float:
     return 0.0 if gradient is None else torch.linalg.vector_norm(gradient).item() ** 2
 
 
-def alone(network: PackedModel, sequences: HostBatch, precision: Precision) -> Measurement:
+def probe_loss(packed: PackedModel, batch: MicroBatch) -> Sums:
+    """A loss that depends on all that a task can get from the model. No task plays a part in the probe."""
+    first_tokens = batch.sequence_targets
+    output = packed.run(batch, first_tokens.indices if len(first_tokens) else None)
+    sums = {"loss": output.cross_entropy().total}
+    if output.hidden_states is not None:  # Any smooth function of the states will do, so they are taken for logits.
+        sums["hidden_states"] = F.cross_entropy(output.hidden_states.float(), first_tokens.ids, reduction="sum")
+    return sums
+
+
+def alone(packed: PackedModel, sequences: HostBatch, precision: Precision) -> Measurement:
+    """Measure the model as transformers runs it, on one sequence at a time."""
+
     def loss(sequence: HostBatch) -> Tensor:
-        with autocast(network.model.device, precision):
-            return network.alone(sequence)
+        with autocast(packed.model.device, precision):
+            return packed.kind.reference_loss(packed.model, sequence, packed.rule)
 
-    return _measure(network, map(loss, _each(sequences)))
+    return _measure(packed, map(loss, _each(sequences)))
 
 
-def together(network: PackedModel, sequences: HostBatch, layout: BatchLayout) -> Measurement:
+def together(packed: PackedModel, sequences: HostBatch, layout: BatchLayout) -> Measurement:
+    """Measure the model as padless runs it in this layout."""
     counts = sequences.counts()
 
     def loss(part: HostBatch) -> Tensor:
-        sums = network(collate(part, counts, layout, network.model.device))
-        return torch.stack([sums[name] for name in counts]).sum()
+        sums = packed(collate(part, counts, layout, packed.model.device), probe_loss)
+        return torch.stack([value for name, value in sums.items() if name != BALANCE_LOSS]).sum()
 
-    return _measure(network, map(loss, _each(sequences) if layout.one_by_one else [sequences]))
+    return _measure(packed, map(loss, _each(sequences) if layout.one_by_one else [sequences]))
 
 
 @torch.no_grad()
-def balance_loss(network: PackedModel, sequence: HostBatch, layout: BatchLayout) -> float:
+def balance_loss(packed: PackedModel, sequence: HostBatch, layout: BatchLayout) -> float:
     """Return the balance loss that training takes on one sequence, beside any filler. Dropout stays off."""
-    device = network.model.device
-    batch = collate(sequence, {}, layout, device, example_ids=torch.zeros(1, dtype=torch.long, device=device))
-    network.training = True
+    batch = collate(sequence, {}, layout, packed.model.device)
+    packed.training = True
     try:
-        return network(batch)[BALANCE_LOSS].item() / len(batch.target_ids)
+        return packed(batch, probe_loss)[BALANCE_LOSS].item() / batch.own_count
     finally:
-        network.training = False
+        packed.training = False
 
 
 def _each(sequences: HostBatch) -> list[HostBatch]:
@@ -89,16 +103,16 @@ def _measure(module: nn.Module, losses: Iterable[Tensor]) -> Measurement:
         module.zero_grad()
 
 
-def leaks(network: PackedModel, sequences: HostBatch, layout: BatchLayout) -> bool:
+def leaks(packed: PackedModel, sequences: HostBatch, layout: BatchLayout) -> bool:
     """Whether the second sequence's loss depends at all on the others' tokens. A leak may start faint, and be learnt."""
     embedded: list[Tensor] = []
     is_second = np.arange(len(sequences.lengths)).repeat(sequences.lengths) == 1
     batch = collate(
-        replace(sequences, labels=np.where(is_second, sequences.labels, NO_LABEL)), {}, layout, network.model.device
+        replace(sequences, labels=np.where(is_second, sequences.labels, NO_LABEL)), {}, layout, packed.model.device
     )
-    model = network.model.get_encoder() if batch.source else network.model
+    model = packed.model.get_encoder() if batch.source else packed.model
     with model.get_input_embeddings().register_forward_hook(lambda _, __, out: embedded.append(out.requires_grad_())):
-        loss = network(batch)["loss"]
+        loss = packed(batch, probe_loss)["loss"]
     others = (batch.source or batch).segment_ids != 1  # An encoder-decoder's first embeddings are its sources'.
     gradients = torch.autograd.grad(loss, embedded[:1] if batch.source else embedded, materialize_grads=True)
     return any(gradient.flatten(0, -2)[others].any() for gradient in gradients)

@@ -2,28 +2,29 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from padless.batching.assignment import BatchLayout
 from padless.config.options import Precision
 from padless.errors import UserError, cause
 from padless.models.head_hooks import logit_rule
-from padless.models.layers import compile_layers
+from padless.models.kinds.base import ModelKind
+from padless.models.layers import attention_implementation, compile_layers
 from padless.models.packed import PackedModel
+from padless.models.patches import PATCHES, Undo, apply_patches
 from padless.models.probing.measure import Errors, Measurement, alone, balance_loss, leaks, reads_ahead, together
 from padless.models.probing.own_loss import check_own_loss, hf_balance_loss
 from padless.models.probing.rounding import full_fp32, rounding_settings
 from padless.models.probing.windows import keeps_top_keys, narrowed_windows
-from padless.models.source import unsuited
 from padless.models.weights import is_out_of_memory
 from padless.nn.attention.hook import Unsupported
 from padless.planning.host_batch import HostBatch
-from padless.tasks.registry import NETWORKS
 
 TOLERANCE = 1e-4
 # Two roundings of one sum differ by chance, so in bf16 our error may be a few times the stock model's.
@@ -40,12 +41,24 @@ class ProbeResult:
     reason: str | None  # Why not packed.
     compile_failure: str | None = None
 
+    def to_json(self) -> dict[str, Any]:
+        """Return it as run.json and `verify --json` have it."""
+        return {
+            "path": self.path,
+            "loss_error": self.loss_error,
+            "gradient_error": self.gradient_error,
+            "chunked_head": self.chunked_head,
+            "reason": self.reason,
+            "compile_failure": self.compile_failure,
+        }
+
 
 @dataclass(frozen=True)
 class Probed:
-    network: PackedModel
+    packed: PackedModel
     layout: BatchLayout
-    verdict: ProbeResult
+    attention: str  # The implementation that passed, before any patch.
+    result: ProbeResult
     compiled: bool = False
 
 
@@ -64,110 +77,128 @@ class _Reference:
 
 
 def probe(
-    model: Any,
+    model: PreTrainedModel,
+    kind: ModelKind,
     name: str,
     precision: Precision,
     layout: BatchLayout,
     max_length: int,
     *,
-    task: str = "causal",
     require_packed: bool = False,
     compile: bool = False,
     balance: float | None = None,
 ) -> Probed:
-    """Leaves `model` set to the attention that passed, and compiled if that was asked for and passed too.
+    """Try the layouts from the fastest on. The model is left set up for the one that passed, and compiled if asked.
 
     `balance` is the coefficient of a balance loss, in place of the config's.
     """
-    usual = model.eval().config.get_text_config()._attn_implementation
+    usual_attention = attention_implementation(model.eval())
     with blaming_the_model(name):
         model.set_attn_implementation("eager")
-        network = NETWORKS[task](model, logit_rule(model), "fp32").eval()
-    if balance is not None:
-        network.balance = balance
+        packed = PackedModel(model, kind, logit_rule(model), balance=balance).eval()
     lengths = np.minimum(LENGTHS, min(max_length, layout.barrier or max_length))
-    padded = replace(layout, padded=True)
-    one_by_one = replace(padded, one_by_one=True)
-    candidates = [(network.attention or usual, layout)]
-    if not keeps_top_keys(model, max_length):
-        candidates += [(usual, padded), ("eager", padded)]
-    candidates += [(usual, one_by_one), ("eager", one_by_one)]
+    candidates = _candidates(model, usual_attention, layout, max_length)
     failures: list[str] = []
     with narrowed_windows(model, max_length):
         with blaming_the_model(name):
-            reference = _reference(network, name, network.sample(lengths, np.random.default_rng(0)), precision)
-        for attention, tried in dict.fromkeys(candidates):
-            with _noting(failures):
-                model.set_attn_implementation(attention)
-                errors = _check(network, tried, reference, precision)
+            sequences = kind.random_batch(model, lengths, np.random.default_rng(0))
+            reference = _reference(packed, name, sequences, precision)
+        for attention, tried in candidates:
+            with _noting(failures), ExitStack() as on_failure:
+                on_failure.callback(set_up_layout(model, attention, tried))
+                errors = _check(packed, tried, reference, precision)
+                on_failure.pop_all()
                 break
             if require_packed:
                 raise UserError(f"{name}: cannot be packed: {failures[0]}. Leave out --require-packed to pad.")
         else:
             raise UserError(f"{name}: cannot be trained exactly, even unpacked: {failures[-1]}. Choose another model.")
-    sequences, limit = reference.sequences, reference.limit
-    del reference
+    limit = reference.limit
+    del reference  # It holds a gradient for every weight.
 
-    failure = _compile(network, sequences, tried, limit) if compile else None
-    path: Literal["packed", "padded"] = "padded" if tried.padded else "packed"
+    compile_failure = _compile(packed, sequences, tried, limit) if compile else None
     reason = failures[0] if failures else None
     if tried.one_by_one:
         reason = f"{reason}; and padding changes its result, so each example runs alone"
-    verdict = ProbeResult(path, errors.loss, errors.gradient, bool(network.rule), reason, failure)
-    return Probed(network, tried, verdict, compiled=compile and not failure)
+    result = ProbeResult(
+        path="padded" if tried.padded else "packed",
+        loss_error=errors.loss,
+        gradient_error=errors.gradient,
+        chunked_head=packed.rule is not None,
+        reason=reason,
+        compile_failure=compile_failure,
+    )
+    return Probed(packed, tried, attention, result, compiled=compile and not compile_failure)
 
 
-def _reference(network: PackedModel, name: str, sequences: HostBatch, precision: Precision) -> _Reference:
+def set_up_layout(model: PreTrainedModel, attention: str, layout: BatchLayout) -> Undo:
+    """Give the model this attention and, unless the layout is padded, the patches. Return what undoes the patches."""
+    model.set_attn_implementation(attention)
+    return apply_patches(model, () if layout.padded else PATCHES)
+
+
+def _candidates(
+    model: PreTrainedModel, usual_attention: str, packed: BatchLayout, max_length: int
+) -> list[tuple[str, BatchLayout]]:
+    """Return each attention implementation and layout to try, the fastest first."""
+    padded = replace(packed, padded=True)
+    one_by_one = replace(padded, one_by_one=True)
+    candidates = [(usual_attention, packed)]
+    if not keeps_top_keys(model, max_length):
+        candidates += [(usual_attention, padded), ("eager", padded)]
+    candidates += [(usual_attention, one_by_one), ("eager", one_by_one)]
+    return list(dict.fromkeys(candidates))
+
+
+def _reference(packed: PackedModel, name: str, sequences: HostBatch, precision: Precision) -> _Reference:
     """Measure the stock model, and refuse one that no layout could train as it asks to be trained."""
-    model = network.model
+    model = packed.model
     ids = torch.from_numpy(sequences[:1].ids).to(model.device)
     with full_fp32(model.device):
-        if not network.reads_ahead and reads_ahead(model, ids):
-            raise unsuited(name, network.task, "its tokens see the tokens after them")
-        measurement = alone(network, sequences, "fp32")
+        if packed.kind.is_causal and reads_ahead(model, ids):
+            raise packed.kind.mismatch(name, "its tokens see the tokens after them")
+        measurement = alone(packed, sequences, "fp32")
         if not math.isfinite(measurement.loss):
             raise UserError(f"{name}: its loss is not finite before any training. Check its weights for NaN.")
         check_own_loss(model, name, ids[None])
-        balance = hf_balance_loss(model, name, ids[None]) if network.balance else None
+        balance = hf_balance_loss(model, name, ids[None]) if packed.balance else None
     limit = TOLERANCE
     if precision != "fp32" or rounding_settings(model.device):
         # The stock loss's own error can be near zero by luck, so both errors are held to that of its gradient.
-        limit += HALF_PRECISION_SLACK * alone(network, sequences, precision).against(measurement).gradient
+        limit += HALF_PRECISION_SLACK * alone(packed, sequences, precision).against(measurement).gradient
         if not math.isfinite(limit):
             raise UserError(f"{name}: overflows in {precision} before any training. Try --precision bf16 or fp32.")
     return _Reference(sequences, measurement, limit, balance)
 
 
-def _check(network: PackedModel, layout: BatchLayout, reference: _Reference, precision: Precision) -> Errors:
+def _check(packed: PackedModel, layout: BatchLayout, reference: _Reference, precision: Precision) -> Errors:
     """First in fp32, where rounding cannot hide a fault; then the kernels of the run's own precision."""
     sequences, expected = reference.sequences, reference.measurement
-    network.precision = "fp32"
-    attention = network.model.config.get_text_config()._attn_implementation
-    if not layout.padded and network.attention not in (None, attention):
-        raise _Mismatch("its attention cannot be replaced")
-    with full_fp32(network.model.device):
-        if not layout.padded and leaks(network, sequences, layout):
+    packed.precision = "fp32"
+
+    with full_fp32(packed.model.device):
+        if not layout.padded and leaks(packed, sequences, layout):
             raise _Mismatch("one example would read another")
-        errors = _within(TOLERANCE, together(network, sequences, layout).against(expected), "from each example alone")
+        errors = _within(TOLERANCE, together(packed, sequences, layout).against(expected), "from each example alone")
         if reference.balance_loss is not None:
-            found = balance_loss(network, sequences[:1], layout)
+            found = balance_loss(packed, sequences[:1], layout)
             if not math.isclose(found, reference.balance_loss, rel_tol=TOLERANCE):
                 raise _Mismatch("its balance loss differs from that of the example alone")
-    network.precision = precision
+    packed.precision = precision
     if precision != "fp32":
-        _within(reference.limit, together(network, sequences, layout).against(expected), f"too much in {precision}")
+        _within(reference.limit, together(packed, sequences, layout).against(expected), f"too much in {precision}")
     return errors
 
 
-def _compile(network: PackedModel, sequences: HostBatch, layout: BatchLayout, limit: float) -> str | None:
+def _compile(packed: PackedModel, sequences: HostBatch, layout: BatchLayout, limit: float) -> str | None:
     """Compile the layers and hold them to the eager ones. On any failure, undo that and return its cause."""
-    eager = together(network, sequences, layout)
+    eager = together(packed, sequences, layout)
     # Where training mode draws nothing, what is compiled here is the very code that trains.
-    network.train(together(network.train(), sequences, layout).loss == eager.loss)
-    undo = compile_layers(network.model)
+    packed.train(together(packed.train(), sequences, layout).loss == eager.loss)
+    undo = compile_layers(packed.model)
     failures: list[str] = []
     with _noting(failures):
-        _within(limit, together(network, sequences, layout).against(eager), "from the eager one")
+        _within(limit, together(packed, sequences, layout).against(eager), "from the eager one")
         return None
     undo()
     return failures[0]

@@ -44,7 +44,7 @@ def packed_attention(
     value: Tensor,
     attention_mask: Tensor | None = None,
     *,
-    boundaries: AttentionMetadata | None = None,
+    attention_metadata: AttentionMetadata | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     is_causal: bool | None = None,
@@ -55,7 +55,7 @@ def packed_attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, head size] and returns [1, tokens, heads, head size], as transformers expects."""
-    if boundaries is None:
+    if attention_metadata is None:
         raise Unsupported("the boundaries of the sequences do not reach its attention")
     if attention_mask is not None:
         raise Unsupported("it builds an attention mask of its own")
@@ -69,7 +69,7 @@ def packed_attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     settings = AttentionSettings(scale, sliding_window or None, dropout, softcap or None, s_aux, causal, relative)
-    return attend(query, key, value, boundaries, boundaries, settings).unsqueeze(0), None
+    return attend(query, key, value, attention_metadata, attention_metadata, settings).unsqueeze(0), None
 
 
 AttentionInterface.register(PACKED_ATTENTION, packed_attention)

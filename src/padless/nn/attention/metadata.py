@@ -62,7 +62,7 @@ class AttentionMetadata:
 
     def __init__(self, lengths: Integers, cu_seqlens: Tensor) -> None:
         self.lengths, self.cu_seqlens, self.longest = lengths, cu_seqlens, int(lengths.max())
-        self.wanted: Tensor | None = None  # The tokens whose last states are used, where those are few.
+        self.used_indices: Tensor | None = None  # The tokens whose last states are used, where those are few.
 
     @staticmethod
     def paired(source: MicroBatch, target: MicroBatch) -> tuple["AttentionMetadata", "AttentionMetadata"]:

@@ -10,7 +10,6 @@ import pyarrow.parquet
 
 from padless.data.encoding.ready import NO_LABEL
 from padless.data.store.index import Integers
-from padless.errors import UserError
 from padless.files.atomic import staged_file
 from padless.planning.account import Data
 from padless.planning.host_batch import read_spans
@@ -22,10 +21,7 @@ GROUP_TOKENS = 2**23
 
 def write_parquet(data: Data, file: Path, row_length: int | None) -> int:
     """A row a sequence or, with `row_length`, sequences packed into rows of at most so many tokens. Returns the rows."""
-    if data.store.manifest.task != "causal":
-        raise UserError(
-            f"{data.store.folder}: only a causal store can be exported. Read it with padless.Loader instead."
-        )
+
     if row_length:
         plan: Plan = RowPlan(data.selection, row_length, max(1, GROUP_TOKENS // row_length), None, drop_last=False)
     else:

@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 
 from padless.data.encoding.encoder import Draft, Encoder
 from padless.data.encoding.example import Example, Kind
-from padless.data.encoding.ready import columns_of, ready_ids, ready_masks, with_positions
+from padless.data.encoding.ready import FOREIGN_START, OWN_MASKS, columns_of, ready_ids, ready_masks, with_positions
 from padless.data.encoding.shapes import Dropped, Ids, Written, texts_of, well_formed
 from padless.errors import RecordError
+from padless.tasks.masked.rules import MaskedRules
 
-OWN_MASKS = "records that keep their own masks"
-FOREIGN_START = "of those, records that do not begin as this tokenizer begins a text"
 _CLOSERS = "[\"'\u201d\u2019)\\]\u300d\u300f\uff09]*"
 _LINE_END = re.compile(r"\n")
 # A full stop ends no sentence after an initial or a short capitalised word, such as Dr, or before a small letter.
@@ -28,10 +27,11 @@ _HAN = np.array([0x3400, 0xA000, 0xF900, 0xFB00, 0x20000, 0x323B0])  # Where eac
 class MaskedEncoder(Encoder):
     """An example's `trained` marks the tokens that may be masked or, in one that comes with masks, those that are."""
 
+    _rules: MaskedRules
+
     def _draft(self, content: Written | Ids) -> Draft | Example | Dropped:
         if not isinstance(content, Ids):
             return self._framed(Draft(Kind.MASKABLE, well_formed("\n\n".join(texts_of(content)))))
-        assert self._rules.masks
         columns = with_positions(columns_of(content.fields), self._rules.masks.mask)
         ids, _, breaks = ready_ids(columns, self._controls.size)
         if breaks:
@@ -92,7 +92,7 @@ class MaskedEncoder(Encoder):
         self, ids: NDArray[np.uint32], joined: NDArray[np.bool_], stops: NDArray[np.intp]
     ) -> Example | Dropped:
         """`stops` counts the tokens up to the end of each sentence."""
-        assert self._rules.masks and self._rules.start is not None
+        assert self._rules.start is not None
         framed = np.concatenate([[self._rules.start], ids, [self._rules.end]], dtype=np.uint32, casting="unsafe")
         if not (maskable := ~np.isin(framed, self._rules.masks.special)).any():
             return Dropped("only unknown or special tokens" if len(ids) else "empty")

@@ -4,9 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padless.config.options import MaskingOptions
-from padless.data.encoding.tokenizer import MaskTokens
 from padless.data.store.index import Integers
 from padless.planning.draws import splitmix64
+from padless.tasks.masked.rules import MaskTokens
 
 Flags = NDArray[np.bool_]
 Draws = NDArray[np.uint64]
@@ -40,6 +40,6 @@ def choose(sizes: Integers, maskable: Flags, joined: Flags, draws: Draws, option
 
 def replacements(ids: Integers, draws: Draws, tokens: MaskTokens) -> Integers:
     """Of ten, eight become the mask, one stays, and one becomes any token that is not special."""
-    tenths, drawn = (fate := splitmix64(draws)) % 10, (fate >> 8) % (tokens.size - len(tokens.special))
+    tenths, drawn = (fate := splitmix64(draws)) % 10, (fate >> 8) % (tokens.vocab_size - len(tokens.special))
     skipped = np.searchsorted(np.array(tokens.special) - np.arange(len(tokens.special)), drawn.astype(int), "right")
     return np.where(tenths < 8, tokens.mask, np.where(tenths == 8, ids, drawn.astype(int) + skipped))

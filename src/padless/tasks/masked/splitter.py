@@ -1,113 +1,157 @@
-"""Masked training: documents to sequences or pairs, each with its own special tokens, masked anew in every epoch."""
+"""Documents to sequences or sentence pairs, each with its own special tokens, and masked anew in every epoch."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from padless.config.options import MaskingOptions
 from padless.data.encoding.ready import NO_LABEL, unpacked_masks
-from padless.data.encoding.tokenizer import MaskTokens
 from padless.data.store.index import Index, Integers
-from padless.errors import UserError
+from padless.errors import UserError, warn
 from padless.planning.draws import Purpose, draw
 from padless.planning.host_batch import HostBatch, Readable
 from padless.planning.sequences import Sequences, SplitResult, Tally, places_in_runs, split_examples
+from padless.planning.splitter import Splitter
 from padless.tasks.masked import masks
+from padless.tasks.masked.rules import MaskTokens
 from padless.tasks.masked.sentence_pairs import make_pairs
+
+PAIR_LOSS = "next_sentence_loss"
+# The columns that it adds to its sequences.
+_EPOCH = "epoch"  # For which the masks are drawn.
+_SECOND_PART = "second part"  # [sequences, 3] How many examples further on it lies, its start, and its size.
 
 
 @dataclass(frozen=True)
-class Masked:
-    """A sequence is [CLS] A [SEP] or [CLS] A [SEP] B [SEP]. One that starts at 0 came with its masks, and keeps them."""
+class MaskedSplitter(Splitter):
+    """A sequence is [CLS] A [SEP] or [CLS] A [SEP] B [SEP]. One that starts at 0 came with masks, and keeps them."""
 
-    unit: ClassVar[str] = "tokens"
-    max_length: int
-    start_id: int
-    end_id: int
     tokens: MaskTokens
     options: MaskingOptions
-    seed: int
 
-    def make(self, index: Index, chosen: NDArray[np.bool_], epoch: int) -> SplitResult:
+    def split(self, index: Index, chosen: NDArray[np.bool_], epoch: int) -> SplitResult:
+        max_length = self.settings.max_length
         documents = np.flatnonzero(chosen & index.splittable)
-        if self.options.next_sentence:
-            if (room := self.max_length - 2 - self.tokens.separators) < 2:
-                raise UserError(f"--max-length is {self.max_length}, which leaves no room for two sentences. Raise it.")
-            firsts, seconds = make_pairs(index, documents, room, self.seed, epoch)
-        else:
-            firsts = self._split(index, documents)
-            seconds = firsts * np.array([1, 0, 0])
-        owners, starts, sizes = firsts.T
-        sizes = 2 + sizes + np.where(seconds[:, 2] > 0, seconds[:, 2] + self.tokens.separators, 0)
+        firsts, seconds = self._parts(index, documents, epoch)
+        owners, starts, first_sizes = firsts.T
+        second_sizes = seconds[:, 2]
+        sizes = 2 + first_sizes + np.where(second_sizes > 0, second_sizes + self.tokens.separators, 0)
         seconds[:, 0] -= owners
-        targets = np.minimum(masks.budgets(sizes, self.options), firsts[:, 2] + seconds[:, 2])
-        ours = Sequences(owners + index.first, starts, sizes, sizes < 0, targets, seconds=seconds)
+        targets = np.minimum(masks.budgets(sizes, self.options), first_sizes + second_sizes)
+        drawn = Sequences(owners + index.first, starts, sizes, np.zeros(len(sizes), bool), targets)
 
-        ready = split_examples(index, chosen & ~index.splittable, self.max_length, bos=False)
-        sequences = Sequences.join(
-            [ours, replace(ready.sequences, seconds=np.zeros((len(ready.sequences), 3), np.int64))]
-        )
-        stored = int(index.lengths[documents].sum())
+        ready = split_examples(index, chosen & ~index.splittable, max_length, bos=False)
+        sequences = Sequences.join([drawn, ready.sequences])
+        columns = {
+            _EPOCH: np.full(len(sequences), epoch),
+            _SECOND_PART: np.concatenate([seconds, np.zeros((len(ready.sequences), 3), np.int64)]),
+        }
+        tokens_stored = int(index.lengths[documents].sum())
         tally = ready.tally + Tally(
             examples=len(documents),
-            sequences=len(ours),
+            sequences=len(drawn),
             targets=int(targets.sum()),
-            tokens_stored=stored,
-            tokens_added=int(sizes.sum()) - stored,
+            tokens_stored=tokens_stored,
+            tokens_added=int(sizes.sum()) - tokens_stored,
             tokens_planned=int(sizes.sum()),
             documents_split=int((np.bincount(owners) > 1).sum()),
-            pairs=len(ours) * self.options.next_sentence,
+            pairs=len(drawn) if self.options.next_sentence else 0,
             pairs_exchanged=int(np.count_nonzero(seconds[:, 0])),
         )
-        # An exchange may give a pair a longer second part than in this epoch.
-        longest = min(self.max_length, 2 * int(sizes.max(initial=0))) * self.options.next_sentence
-        return replace(
-            ready, sequences=replace(sequences, epochs=np.full(len(sequences), epoch)), tally=tally, bound=longest
-        )
+        bound = 0
+        if self.options.next_sentence:  # An exchange may give a pair a longer second part than in this epoch.
+            bound = min(max_length, 2 * int(sizes.max(initial=0)))
+        return replace(ready, sequences=replace(sequences, columns=columns), tally=tally, bound=bound)
 
-    def _split(self, index: Index, documents: Integers) -> Integers:
-        room = self.max_length - 2
+    def _parts(self, index: Index, documents: Integers, epoch: int) -> tuple[Integers, Integers]:
+        """Return the first parts and the second, as `make_pairs` does. Without pairs, each second part is empty."""
+        max_length = self.settings.max_length
+        if self.options.next_sentence:
+            room = max_length - 2 - self.tokens.separators
+            if room < 2:
+                raise UserError(f"--max-length is {max_length}, which leaves no room for two sentences. Raise it.")
+            return make_pairs(index, documents, room, self.settings.seed, epoch)
+        room = max_length - 2
         counts = -(-(index.lengths[documents] - 2) // room)
-        owners, starts = documents.repeat(counts), 1 + room * places_in_runs(counts)
-        return np.column_stack([owners, starts, np.minimum(room, index.lengths[owners] - 1 - starts)])
-
-    def counts(self, sequences: Sequences) -> dict[str, int] | None:
-        return None  # Whole words, and unknown tokens, may leave a budget unspent.
+        owners = documents.repeat(counts)
+        starts = 1 + room * places_in_runs(counts)
+        sizes = np.minimum(room, index.lengths[owners] - 1 - starts)
+        zeros = np.zeros_like(owners)
+        return np.column_stack([owners, starts, sizes]), np.column_stack([owners, zeros, zeros])
 
     def read(self, store: Readable, sequences: Sequences) -> HostBatch:
-        sizes, total = sequences.sizes, int(sequences.sizes.sum())
-        ids, labels, types = np.full(total, self.end_id), np.full(total, NO_LABEL), np.zeros(total, np.int64)
-        maskable, joined, pairs = np.zeros(total, bool), np.zeros(total, bool), np.full(len(sequences), NO_LABEL)
-        examples, offsets = np.zeros((2, total), np.int64)  # Whence each token comes.
+        sizes = sequences.sizes
+        total = int(sizes.sum())
+        ids = np.full(total, self.settings.end_id)
+        labels = np.full(total, NO_LABEL)
+        token_type_ids = np.zeros(total, np.int64)
+        pair_labels = np.full(len(sequences), NO_LABEL)
+        maskable = np.zeros(total, bool)
+        joined = np.zeros(total, bool)
+        examples, offsets = np.zeros((2, total), np.int64)  # Where each token comes from.
 
-        def put(at: int, example: int, start: int, size: int) -> None:
-            (shard, number), span = store.locate(example), slice(at, at + size)
+        def copy_span(at: int, example: int, start: int, size: int) -> None:
+            shard, number = store.locate(example)
+            span = slice(at, at + size)
             ids[span], maskable[span] = shard.span(number, start, size)
-            examples[span], offsets[span] = example, start - at
+            examples[span] = example
+            offsets[span] = start - at
             if self.options.whole_word:
                 joined[span] = shard.joined(number, start, size)
 
-        assert sequences.seconds is not None and sequences.epochs is not None
-        columns = (sizes.cumsum() - sizes, sizes.cumsum(), sequences.examples, sequences.starts, *sequences.seconds.T)
-        for sequence, row in enumerate(np.column_stack(columns).tolist()):
-            first, end, example, start, distance, second_start, second_size = row
-            if start:
-                middle = end - (second_size and second_size + self.tokens.separators)
-                ids[first], types[middle:end] = self.start_id, 1
-                put(first + 1, example, start, middle - first - 2)
-                if second_size:
-                    put(end - 1 - second_size, example + distance, second_start, second_size)
-                    pairs[sequence] = distance != 0
-            else:
+        ends = sizes.cumsum()
+        table = np.column_stack(
+            [ends - sizes, ends, sequences.examples, sequences.starts, sequences.columns[_SECOND_PART]]
+        )
+        for sequence, (first, end, example, start, distance, second_start, second_size) in enumerate(table.tolist()):
+            if not start:
                 shard, number = store.locate(example)
                 ids[first:end], is_masked = shard.span(number, 0, end - first)
-                pairs[sequence], types[first:end], labels[first:end][is_masked] = unpacked_masks(
-                    shard.ready(number), end - first
-                )
+                pair_label, is_second_part, hidden_ids = unpacked_masks(shard.ready(number), end - first)
+                pair_labels[sequence] = pair_label
+                token_type_ids[first:end] = is_second_part
+                labels[first:end][is_masked] = hidden_ids
+                continue
+            middle = end - second_size - self.tokens.separators if second_size else end
+            ids[first] = self.settings.start_id
+            token_type_ids[middle:end] = 1
+            copy_span(first + 1, example, start, middle - first - 2)
+            if second_size:
+                copy_span(end - 1 - second_size, example + distance, second_start, second_size)
+                pair_labels[sequence] = distance != 0
 
-        draws = draw(Purpose.MASK, self.seed, sequences.epochs.repeat(sizes), examples, offsets + np.arange(total))
+        epochs = sequences.columns[_EPOCH].repeat(sizes)
+        draws = draw(Purpose.MASK, self.settings.seed, epochs, examples, offsets + np.arange(total))
         chosen = masks.choose(sizes, maskable, joined, draws, self.options)
-        labels[chosen], ids[chosen] = ids[chosen], masks.replacements(ids[chosen], draws[chosen], self.tokens)
-        return HostBatch(sizes, ids, labels, types, pairs if self.options.next_sentence else None)
+        labels[chosen] = ids[chosen]
+        ids[chosen] = masks.replacements(ids[chosen], draws[chosen], self.tokens)
+        if not self.options.next_sentence:
+            return HostBatch(sizes, ids, labels, token_type_ids)
+        loss_counts = {PAIR_LOSS: (pair_labels != NO_LABEL).astype(np.int64)}
+        return HostBatch(sizes, ids, labels, token_type_ids, pair_labels, loss_counts=loss_counts)
+
+    def denominators(self, sequences: Sequences) -> None:
+        return None  # Whole words, and unknown tokens, may leave some of a budget of targets unspent.
+
+    def check(self, tally: Tally, place: str, what: str) -> None:
+        if tally.examples == 1 and tally.pairs:
+            raise UserError(
+                f"{place}: the {what} is a single document, and --next-sentence draws half of its pairs from two. "
+                "Give more: in plain text, a blank line ends a document."
+            )
+        if tally.pairs > 50 and tally.pairs_exchanged < 0.3 * tally.pairs:
+            warn(
+                f"{place}: only {tally.pairs_exchanged:,} of the {what}'s {tally.pairs:,} pairs are from two "
+                "documents, where half should be. Give more documents."
+            )
+
+    def state_identity(self) -> dict[str, Any]:
+        options = self.options
+        stored = [options.rate, options.max_predictions, options.whole_word, options.next_sentence, self.settings.seed]
+        return {"masking": stored}
+
+    @property
+    def fits_rows(self) -> bool:
+        return not self.options.next_sentence

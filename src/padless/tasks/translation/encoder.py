@@ -2,10 +2,10 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -28,14 +28,14 @@ from padless.data.encoding.fields import (
     tidied,
 )
 from padless.data.encoding.shapes import Dropped, has_characters, value_at, well_formed
-from padless.data.encoding.tokenizer import Rules
-from padless.data.readers.languages import key_of, language_columns
+from padless.data.preparing.contents import Contents
+from padless.data.readers.languages import DIRECTION, key_of, language_columns
 from padless.data.readers.parallel import side_names
 from padless.data.readers.record import tidy
 from padless.errors import RecordError
-from padless.tasks.translation.sides import Side
+from padless.files.inputs import Input
+from padless.tasks.translation.sides import PairRules, Side
 
-DIRECTION = "translation from "  # How the ledger's name for a shape begins, where a record holds its languages.
 # Fields on which a target depends. One that is no side is refused, unless the source holds its text already.
 _OF_THE_SOURCE = frozenset({"instruction", "prompt", "input", "context", "history", "system", "system_prompt"})
 
@@ -48,6 +48,8 @@ class Pair:
 
 class PairShapes:
     """The counters grow as records are recognised; whoever reports them clears them."""
+
+    reads_pairs: ClassVar[bool] = True
 
     def __init__(self, options: ReadOptions) -> None:
         self._options = options
@@ -117,16 +119,15 @@ class PairShapes:
 class PairEncoder:
     """It answers the calls that an `Encoder` does."""
 
-    def __init__(self, rules: Rules, options: DataOptions) -> None:
-        assert rules.sides
+    def __init__(self, rules: PairRules, options: DataOptions) -> None:
         self.shapes = PairShapes(options)
         self.notes: Counter[str] = Counter()
         self.stops: set[int] = set()
         self._rules = rules
         self._options = options
-        self.sides = rules.sides
+        self.sides = (rules.source, rules.target)
         if options.parse_control_tokens:
-            source, target = (replace(side, controls={}, added=side.added | side.controls) for side in rules.sides)
+            source, target = (replace(side, controls={}, added=side.added | side.controls) for side in self.sides)
             self.sides = (source, target)
 
     @cached_property
@@ -184,3 +185,10 @@ class PairEncoder:
             return Dropped("too few tokens")
         ids = np.array(source + target, np.uint32)
         return Example(Kind.PAIR, ids, np.arange(len(ids)) >= len(source), np.array([len(source)]), unknown)
+
+
+def pairs_in(inputs: Sequence[Input], options: DataOptions) -> Iterator[Pair]:
+    """Yield the pairs of these files, empty ones too."""
+    contents = Contents(PairShapes(options), options)
+    found = contents.reader().parsed(inputs, lambda record: contents(record)[0])
+    return (pair for pair in found if isinstance(pair, Pair))

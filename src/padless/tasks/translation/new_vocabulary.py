@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from padless.config.options import DataOptions
-from padless.data.preparing.contents import pairs_in
 from padless.data.preparing.groups import digest, transform_digest
 from padless.data.store.copies import store_folder
 from padless.data.store.manifest import TOKENIZER
@@ -18,7 +17,7 @@ from padless.files.atomic import locked, staged_folder
 from padless.files.folders import fetched
 from padless.files.inputs import TRAINING, Input, Use, expand
 from padless.tasks.translation import vocabularies
-from padless.tasks.translation.encoder import Pair
+from padless.tasks.translation.encoder import Pair, pairs_in
 from padless.tasks.translation.sides import LANGUAGE_CODE
 
 VOCABULARIES = "vocabularies"  # In the cache.

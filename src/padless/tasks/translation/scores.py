@@ -5,13 +5,14 @@ import shlex
 import subprocess
 import tempfile
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import regex
 
-from padless.errors import UserError, cause
+from padless.errors import cause
+from padless.tasks.task import ScoringFailed
 
 # Scripts that put no space between words. Unicode's class SA holds Thai, Lao, Khmer, Burmese and their kin.
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=SA}\p{Tibetan}\p{Yi}\p{Javanese}]")
@@ -19,11 +20,7 @@ _HAN = regex.compile(r"\p{Han}")
 _HAN_IN_CHINESE = 0.9  # The least share of those characters. Japanese has far fewer.
 
 
-class ScoringFailed(UserError):
-    """The weights are sound, so a run saves them before it stops."""
-
-
-def corpus_scores(names: Sequence[str], texts: list[str], references: list[str]) -> dict[str, Any]:
+def corpus_scores(names: Collection[str], texts: list[str], references: list[str]) -> dict[str, Any]:
     """sacreBLEU's BLEU and chrF, where `names` has them, with their signatures."""
     import sacrebleu
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from padless.data.encoding.pipeline import writes_languages
+from padless.data.encoding.tokenizer import Rules, Tokenizer
 from padless.errors import UserError, suggestion
 
 SETTINGS, SETTINGS_FORMAT = "tokenizer_translation.json", 1  # Ours, among a tokenizer's files.
@@ -51,6 +53,31 @@ class Side:
         return self.before + ids + self.after
 
 
+@dataclass(frozen=True)
+class PairRules(Rules):
+    source: Side
+    target: Side
+
+    def _vocabulary_identity(self, vocabulary: dict[str, int]) -> object:
+        """The ids around a text, such as a language's code, are as much the model's as its vocabulary is."""
+        return [vocabulary, [[side.before, side.after, side.pieces.hex()] for side in (self.source, self.target)]]
+
+
+def pair_rules(tokenizer: Tokenizer) -> PairRules:
+    hf_tokenizer = tokenizer.hf_tokenizer
+    source, target = sides_of(tokenizer.name, hf_tokenizer, settings_in(tokenizer.files).get("source_prefix", ""))
+    return PairRules(
+        backend="" if source.pieces else hf_tokenizer.backend_tokenizer.to_str(),
+        special_tokens={},
+        templates={},
+        has_template=False,
+        start=hf_tokenizer.pad_token_id,
+        end=hf_tokenizer.eos_token_id,
+        source=source,
+        target=target,
+    )
+
+
 def settings_in(files: dict[str, bytes]) -> dict[str, Any]:
     """What `translate` must know of how the model was trained."""
     found = json.loads(files.get(SETTINGS, b"{}"))
@@ -63,10 +90,6 @@ def with_settings(files: dict[str, bytes], **settings: Any) -> dict[str, bytes]:
     if not (given := {name: value for name, value in settings.items() if value}):
         return files
     return files | {SETTINGS: json.dumps({"format": SETTINGS_FORMAT, **settings_in(files), **given}).encode()}
-
-
-def writes_languages(stock: Any) -> bool:
-    return hasattr(stock, "set_tgt_lang_special_tokens")
 
 
 def with_languages(

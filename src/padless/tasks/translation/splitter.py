@@ -1,46 +1,53 @@
-"""Translation: a pair is one sequence, or is dropped whole."""
+"""A sentence pair is one sequence, or is dropped whole."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from padless.data.encoding.ready import NO_LABEL
-from padless.data.store.index import Index
+from padless.data.store.index import Index, Integers
 from padless.planning.host_batch import HostBatch, Readable, read_spans
 from padless.planning.sequences import Sequences, SplitResult, Tally
+from padless.planning.splitter import Splitter
 
 
 @dataclass(frozen=True)
-class Translation:
+class PairSplitter(Splitter):
     """A sequence's size is that of both sides, and `max_length` limits each."""
 
-    unit: ClassVar[str] = "targets"
-    max_length: int
-    start_id: int  # The decoder's first input, unless its model has another.
+    step_unit = "targets"
 
-    def make(self, index: Index, chosen: NDArray[np.bool_], epoch: int) -> SplitResult:
-        targets = index.lengths - index.cuts  # Each example's one cut is where its source ends.
-        fits = (longer := np.maximum(index.cuts, targets)) <= self.max_length
-        kept, dropped = np.flatnonzero(chosen & fits), np.flatnonzero(chosen & ~fits)
-        sequences = Sequences(kept + index.first, kept * 0, index.lengths[kept], kept < 0, targets[kept])
-        tally = Tally(
-            examples=int(chosen.sum()),
-            sequences=len(sequences),
-            targets=int(sequences.targets.sum()),
-            tokens_stored=int(index.lengths[chosen].sum()),
-            tokens_planned=int(sequences.sizes.sum()),
-            tokens_dropped=int(index.lengths[dropped].sum()),
-            examples_dropped=len(dropped),
+    def split(self, index: Index, chosen: NDArray[np.bool_], epoch: int) -> SplitResult:
+        source_lengths = index.cuts  # Each example's one cut is where its source ends.
+        target_lengths = index.lengths - source_lengths
+        longer_side = np.maximum(source_lengths, target_lengths)
+        fits = longer_side <= self.settings.max_length
+        kept = np.flatnonzero(chosen & fits)
+        dropped = np.flatnonzero(chosen & ~fits)
+        sequences = Sequences(
+            examples=kept + index.first,
+            starts=np.zeros_like(kept),
+            sizes=index.lengths[kept],
+            prefixed=np.zeros(len(kept), bool),
+            targets=target_lengths[kept],
         )
-        return SplitResult(sequences, tally, dropped[:0], dropped + index.first, lengths=longer)
+        tally = Tally.of_whole_examples(index, sequences, dropped)
+        return SplitResult(sequences, tally, cut=dropped[:0], dropped=dropped + index.first, lengths=longer_side)
 
     def read(self, store: Readable, sequences: Sequences) -> HostBatch:
-        ids, trained = read_spans(store, sequences, None)
-        source = HostBatch(sequences.sizes - sequences.targets, ids[~trained], np.full((~trained).sum(), NO_LABEL))
-        (inputs := np.roll(ids[trained], 1))[sequences.targets.cumsum() - sequences.targets] = self.start_id
-        return HostBatch(sequences.targets, inputs, ids[trained], source=source)
+        ids, is_target = read_spans(store, sequences, None)
+        source_ids = ids[~is_target]
+        source = HostBatch(sequences.sizes - sequences.targets, source_ids, np.full(len(source_ids), NO_LABEL))
+        labels = ids[is_target]
+        decoder_ids = np.roll(labels, 1)
+        firsts = sequences.targets.cumsum() - sequences.targets
+        decoder_ids[firsts] = self.settings.start_id or 0  # A model that starts from another token puts that in.
+        return HostBatch(sequences.targets, decoder_ids, labels, source=source)
 
-    def counts(self, sequences: Sequences) -> dict[str, int] | None:
-        return {"loss": int(sequences.targets.sum())}
+    def padded_lengths(self, sequences: Sequences) -> Integers:
+        return np.stack([sequences.sizes - sequences.targets, sequences.targets])
+
+    @property
+    def fits_rows(self) -> bool:
+        return False

@@ -1,75 +1,74 @@
-"""A target from its source."""
+"""A target sentence from its source."""
 
-from contextlib import ExitStack
-from dataclasses import replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
+from transformers import PreTrainedModel
 
-from padless.batching.micro_batch import MicroBatch
-from padless.data.encoding.ready import NO_LABEL
-from padless.data.store.index import Integers
-from padless.models.adapters import hf_lm_head
-from padless.models.packed import PackedModel, Sums, token_inputs
-from padless.models.patches import flat_seq2seq as flat
-from padless.nn.attention.hook import Unsupported
-from padless.nn.head import LogitRule
-from padless.planning.host_batch import HostBatch
-
-
-class TranslationNetwork(PackedModel):
-    """Marian and Pegasus run flat, and any other model padded."""
-
-    task, reads_ahead, attention = "translation", True, None
-
-    def __init__(self, model: Any, rule: LogitRule | None, *others: Any) -> None:
-        if flat.is_flat(model):
-            flat.flatten(model)
-            # The decoder starts from the padding's embedding. CTranslate2 takes that for zero, so it must not move.
-            rule = rule and replace(rule, held_row=model.config.pad_token_id)
-        super().__init__(model, rule, *others)
-
-    def sample(self, lengths: Integers, draws: np.random.Generator) -> HostBatch:
-        """`lengths` are those of both sides together."""
-        halves = np.maximum(lengths // 2, 1)
-        size = min(len(self.model.get_input_embeddings().weight), len(hf_lm_head(self.model).weight))
-        known = np.setdiff1d(range(size), getattr(self.model.config, "pad_token_id", None) or 0)
-        sources = np.maximum(lengths - halves - np.arange(len(lengths)) % 2, 1)
-        source, labels = draws.choice(known, sources.sum()), draws.choice(known, halves.sum())
-        return HostBatch(
-            halves, np.roll(labels, 1), labels, source=HostBatch(sources, source, np.full_like(source, NO_LABEL))
-        )
-
-    def alone(self, sequence: HostBatch) -> Tensor:
-        assert sequence.source
-        ids, labels = (torch.from_numpy(x)[None].to(self.model.device) for x in (sequence.source.ids, sequence.labels))
-        with ExitStack() as hooks:
-            if self.rule and (row := self.rule.held_row) is not None:
-                hooks.enter_context(self.model.get_output_embeddings().register_forward_hook(_holding(row)))
-            logits = self.model(input_ids=ids, labels=labels, use_cache=False).logits[0]
-        return torch.nn.functional.cross_entropy(logits.float(), labels[0], reduction="sum")
-
-    def _scored(self, batch: MicroBatch) -> tuple[Tensor, Sums]:
-        source = batch.source or batch  # A filler has one side.
-        if not batch.padded and not (flat.is_flat(self.model) and self.rule):
-            raise Unsupported("it makes its own positions")
-        if not batch.padded:
-            return flat.states(self.model, source, batch).index_select(0, batch.target_places), {}
-        ids, labels = (x.view(len(batch.lengths), -1) for x in (batch.input_ids, batch.labels))
-        if batch.source and hasattr(self.model, "prepare_decoder_input_ids_from_labels"):
-            ids = self.model.prepare_decoder_input_ids_from_labels(labels=labels)  # mBART starts from the last.
-        elif batch.source:
-            ids = ids.index_fill(1, ids.new_zeros(1), self.model.config.decoder_start_token_id)
-        inputs = token_inputs(source) | {"decoder_input_ids": ids, "use_cache": False}
-        rows, _ = self._outputs(inputs)
-        return rows.index_select(0, batch.target_places), {}
+from padless.config.defaults import OptimizerDefaults
+from padless.config.options import HeldOutOptions, SearchOptions
+from padless.config.task_settings import from_config
+from padless.config.tree import Section
+from padless.data.encoding.tokenizer import Tokenizer
+from padless.models.kinds import ENCODER_DECODER
+from padless.models.layers import decoder_start, positions_of
+from padless.models.source import ModelSource
+from padless.tasks.language_modeling import LanguageModeling
+from padless.tasks.task import HeldOutSet, TrainedOn
+from padless.tasks.translation.data import DATA_SPEC
+from padless.tasks.translation.scorer import TranslationScorer
+from padless.tasks.translation.search import saved_search, start_of_generation, with_search
+from padless.tasks.translation.sides import pair_rules, settings_in, with_settings
+from padless.tasks.translation.translator import Translator
 
 
-def _holding(row: int) -> Any:
-    def hook(head: Any, given: tuple[Tensor], logits: Tensor) -> Tensor:
-        held = given[0] @ head.weight[row, :, None].detach()
-        return torch.cat([logits[..., :row], held, logits[..., row + 1 :]], -1)
+@dataclass(frozen=True)
+class TranslationTask(LanguageModeling):
+    name = "translation"
+    flags = (
+        *LanguageModeling.flags,
+        "--beam-size",
+        "--length-penalty",
+        "--length-factor",
+        "--batch-lines",
+        "--score-command",
+    )
+    model_kinds = (ENCODER_DECODER,)
+    optimizer_defaults = OptimizerDefaults(
+        lr=5e-5, beta2=0.98, warmup_ratio=0.1, max_warmup_steps=4000, schedule="inverse-sqrt"
+    )
+    pipeline_tag = "translation"
+    generation_metrics = ("bleu", "chrf", "command")
+    metric_names = (*LanguageModeling.metric_names, *generation_metrics)
+    default_metrics = ("loss", "bleu", "chrf")
 
-    return hook
+    search: SearchOptions | None = from_config(None)  # None for a command that has no such flags.
+    eval: HeldOutOptions = from_config(HeldOutOptions())
+
+    def generation_scorer(
+        self, tokenizer: Tokenizer, sets: Mapping[str, HeldOutSet], max_length: int, positions: int | None
+    ) -> TranslationScorer:
+        translator = Translator(tokenizer, self.search or SearchOptions(), max_length, positions)
+        return TranslationScorer(translator, sets, self.eval.command)
+
+    def options_from_model(self, source: ModelSource, given: Collection[str]) -> dict[str, Section]:
+        return {"search": saved_search(source, self.search or SearchOptions(), given)}
+
+    def tokenizer_to_save(self, tokenizer: Tokenizer, trained_on: TrainedOn) -> Tokenizer:
+        return replace(tokenizer, files=with_settings(tokenizer.files, max_length=trained_on.max_length))
+
+    def generation_config(
+        self, source: ModelSource, model: PreTrainedModel, tokenizer: Tokenizer, stop_ids: list[int]
+    ) -> dict[str, Any]:
+        target = pair_rules(tokenizer).target
+        settings = {"decoder_start_token_id": decoder_start(model, target.after)}
+        settings |= super().generation_config(source, model, tokenizer, stop_ids)
+        if self.search:
+            settings = with_search(
+                settings, self.search, settings_in(tokenizer.files)["max_length"], positions_of(model)
+            )
+        return settings | start_of_generation(source.config, tokenizer.hf_tokenizer, target)
+
+
+TASK = TranslationTask(DATA_SPEC)

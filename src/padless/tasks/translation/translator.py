@@ -11,10 +11,9 @@ import torch
 
 from padless.config.options import DataOptions, SearchOptions
 from padless.data.encoding.tokenizer import Tokenizer
-from padless.models.decoding import length_limit
-from padless.models.export import start_of_generation
 from padless.tasks.translation.encoder import PairEncoder
-from padless.tasks.translation.sides import joined, settings_in
+from padless.tasks.translation.search import length_limit, start_of_generation
+from padless.tasks.translation.sides import joined, pair_rules, settings_in
 
 
 @dataclass(frozen=True)
@@ -26,11 +25,11 @@ class Translation:
 
 class Translator:
     def __init__(self, tokenizer: Tokenizer, search: SearchOptions, max_length: int, positions: int | None) -> None:
-        self._stock = tokenizer.hf_tokenizer
+        self._hf_tokenizer = tokenizer.hf_tokenizer
         self._search = search
         self._max_length = max_length
         self._positions = positions
-        self._encoder = PairEncoder(tokenizer.rules(), DataOptions())
+        self._encoder = PairEncoder(pair_rules(tokenizer), DataOptions())
         self._source, self._target = self._encoder.sides
         self._silent = {*self._target.controls.values(), *self._target.framed([])} - {self._target.unknown}
         self._room = max(1, max_length - len(self._source.framed([])))  # For a text's own tokens.
@@ -44,8 +43,8 @@ class Translator:
 
     def decoded(self, ids: list[int], unknown: str | None = None) -> str:
         """On one line. The unknown token stays, or is written as `unknown`."""
-        text = self._stock.decode([n for n in ids if n not in self._silent], clean_up_tokenization_spaces=False)
-        text = text.replace(self._stock.unk_token, unknown) if unknown and self._stock.unk_token else text
+        text = self._hf_tokenizer.decode([n for n in ids if n not in self._silent], clean_up_tokenization_spaces=False)
+        text = text.replace(self._hf_tokenizer.unk_token, unknown) if unknown and self._hf_tokenizer.unk_token else text
         return " ".join(self.plain(text).splitlines()).strip()
 
     def __call__(
@@ -89,15 +88,15 @@ class Translator:
         search = self._search
         width = len(sources[0])
         limit = self._limit(sources[0])
-        ids = torch.tensor([row + [self._stock.pad_token_id] * (width - len(row)) for row in sources])
+        ids = torch.tensor([row + [self._hf_tokenizer.pad_token_id] * (width - len(row)) for row in sources])
         mask = torch.arange(width) < torch.tensor([len(row) for row in sources])[:, None]
         settings: dict[str, Any] = {"max_length": limit, "max_new_tokens": None}
         settings |= {"num_beams": search.beam_size, "do_sample": False}
         settings |= {"length_penalty": search.length_penalty if search.beam_size > 1 else 1.0, "use_cache": True}
-        settings |= start_of_generation(model.config, self._stock, self._target)
+        settings |= start_of_generation(model.config, self._hf_tokenizer, self._target)
         written = model.generate(ids.to(model.device), attention_mask=mask.long().to(model.device), **settings)
         # An end token in the last place may have been forced.
-        end = self._stock.eos_token_id
+        end = self._hf_tokenizer.eos_token_id
         return [Translation(self.decoded(row[1:]), is_cut=end not in row[1 : limit - 1]) for row in written.tolist()]
 
 

@@ -1,0 +1,68 @@
+"""Decoders, such as Llama and GPT-2: each token sees those before it."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import transformers
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
+
+from padless.batching.micro_batch import MicroBatch
+from padless.data.store.index import Integers
+from padless.models.experts import router_inputs
+from padless.models.kinds.base import (
+    ModelKind,
+    PassOptions,
+    PassOutput,
+    call_model,
+    loads,
+    plain_cross_entropy,
+    select_rows,
+    token_inputs,
+)
+from padless.nn.head import LogitRule
+from padless.planning.host_batch import HostBatch
+
+
+class Decoder(ModelKind):
+    description = "a causal language model"
+    advice = (
+        "Give --model a decoder that predicts the next token, such as HuggingFaceTB/SmolLM2-135M. An encoder takes "
+        "--task masked, and an encoder-decoder --task translation."
+    )
+    is_causal = True
+    peft_task_type = "CAUSAL_LM"
+    has_presets = False
+    cpu_micro_tokens = 1024
+
+    def auto_class(self, config: PreTrainedConfig) -> Any | None:
+        if config.is_encoder_decoder:
+            return None
+        # A multimodal model is loaded whole, so that it is saved whole. Text alone gives its other parts no gradient.
+        is_multimodal = config.get_text_config() is not config
+        if is_multimodal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return AutoModelForImageTextToText
+        return AutoModelForCausalLM if loads(AutoModelForCausalLM, config) else None
+
+    def run(self, model: PreTrainedModel, batch: MicroBatch, options: PassOptions) -> PassOutput:
+        inputs = token_inputs(batch)
+        inputs.update(router_inputs(model, wanted=options.balance_loss), use_cache=False)
+        if not batch.padded:  # For recurrent layers that take boundaries. The probe finds out whether they do.
+            inputs["seq_idx"] = batch.segment_ids.view(1, -1)
+            inputs["cu_seq_lens_q"] = batch.cu_seqlens
+        if options.balance_loss and batch.num_sequences:  # That loss leaves out what the mask does: padding and filler.
+            is_real = (batch.segment_ids >= 0) & (batch.segment_ids < batch.num_sequences)
+            inputs["attention_mask"] = is_real.long().view_as(inputs["input_ids"])
+        rows, output = call_model(model, inputs, options)
+        selected = select_rows(rows, batch, options)
+        if options.balance_loss and isinstance(getattr(output, "aux_loss", None), Tensor):
+            return replace(selected, balance_loss=output.aux_loss)
+        return selected
+
+    def random_batch(self, model: PreTrainedModel, lengths: Integers, draws: np.random.Generator) -> HostBatch:
+        ids = draws.integers(model.config.get_text_config().vocab_size, size=lengths.sum())
+        return HostBatch.shifted(ids, np.ones(len(ids), bool), lengths)
+
+    def reference_loss(self, model: PreTrainedModel, sequence: HostBatch, rule: LogitRule | None) -> Tensor:
+        return plain_cross_entropy(model, sequence, use_cache=False)

@@ -1,0 +1,68 @@
+"""Documents and chats. An overlong document is split, and an overlong chat is cut after a whole answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from padless.config import defaults
+from padless.config.defaults import PlanDefaults
+from padless.config.options import DataOptions
+from padless.data.encoding.encoder import Encoder
+from padless.data.encoding.tokenizer import Rules, Tokenizer
+from padless.data.store.index import Index
+from padless.data.store.manifest import Ledger, Manifest
+from padless.planning.account import Data
+from padless.planning.data_spec import DataSpec
+from padless.planning.host_batch import HostBatch, Readable, read_spans
+from padless.planning.sequences import Sequences, SplitResult, split_examples
+from padless.planning.splitter import SplitSettings, Splitter
+
+
+@dataclass(frozen=True)
+class CausalSplitter(Splitter):
+    def split(self, index: Index, chosen: NDArray[np.bool_], epoch: int) -> SplitResult:
+        settings = self.settings
+        has_bos = settings.start_id is not None
+        return split_examples(index, chosen, settings.max_length, bos=has_bos, max_chat_length=settings.max_chat_length)
+
+    def read(self, store: Readable, sequences: Sequences) -> HostBatch:
+        ids, trained = read_spans(store, sequences, self.settings.start_id)
+        return HostBatch.shifted(ids, trained, sequences.sizes)
+
+
+@dataclass(frozen=True)
+class CausalData(DataSpec):
+    name = "causal"
+    flags = ("--chat-template", "--template-args", "--train-on", "--plain-prompts", "--document-end")
+    streams_whole_chats = True
+
+    def encoder(self, rules: Rules, options: DataOptions) -> Encoder:
+        return Encoder(rules, options)
+
+    def splitter(self, settings: SplitSettings) -> CausalSplitter:
+        return CausalSplitter(settings)
+
+    def plan_defaults(self, ledgers: Sequence[Ledger]) -> PlanDefaults:
+        if sum(ledger.chats for ledger in ledgers) > sum(ledger.documents for ledger in ledgers):
+            return PlanDefaults(defaults.CHAT_STEP_TOKENS, epochs=2)
+        return PlanDefaults(defaults.DOCUMENT_STEP_TOKENS, epochs=1)
+
+    def describe_framing(self, manifest: Manifest, tokenizer: Tokenizer) -> list[tuple[str, str]]:
+        token_of = tokenizer.hf_tokenizer.convert_ids_to_tokens
+        rows = []
+        if manifest.ledger.documents:
+            start = "their own first token" if manifest.start_id is None else token_of(manifest.start_id)
+            rows.append(("Documents", f"begin with {start} and end with {token_of(manifest.end_id)}"))
+        rows.append(("Stops on", " ".join(token_of(manifest.stop_ids))))
+        return rows
+
+    def write_parquet(self, data: Data, file: Path, row_length: int | None) -> int:
+        from padless.tasks.causal.parquet import write_parquet  # Here, because Arrow's Parquet is slow to import.
+
+        return write_parquet(data, file, row_length)
+
+
+DATA_SPEC = CausalData()

@@ -1,0 +1,131 @@
+"""What a model is trained to do: its data, its loss and its metrics."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+from transformers import PreTrainedModel
+
+from padless.batching.micro_batch import MicroBatch
+from padless.batching.step import AllGather
+from padless.config.defaults import OptimizerDefaults
+from padless.config.options import DataOptions
+from padless.config.task_settings import TaskSettings
+from padless.config.tree import Section
+from padless.data.encoding.tokenizer import Tokenizer
+from padless.data.preparing.served import Encoding
+from padless.data.store.manifest import Ledger
+from padless.errors import UserError
+from padless.models.decoding import with_stops
+from padless.models.kinds import DECODER, ModelKind
+from padless.models.packed import PackedModel, Sums
+from padless.models.source import ModelSource
+from padless.planning.account import Data
+from padless.planning.data_spec import DataSpec
+
+Scores = dict[str, Any]
+
+
+class ScoringFailed(UserError):
+    """A score could not be computed. The weights are sound, so a run saves them before it stops."""
+
+
+@dataclass(frozen=True)
+class HeldOutSet:
+    data: Data
+    files: DataOptions | None = None  # How its files are read, unless it came as a store or out of the training data.
+
+
+@dataclass(frozen=True)
+class TrainedOn:
+    """What a run's saved tokenizer may have to record of its data."""
+
+    encodings: Sequence[Encoding]  # Of each source.
+    stop_ids: list[int]
+    max_length: int | None
+    from_scratch: bool
+
+
+class GenerationScorer(Protocol):
+    """Computes the metrics for which the model has to write text."""
+
+    def generate(self, model: PreTrainedModel | None, share: slice, all_gather: AllGather) -> dict[str, list[str]]:
+        """Return the texts of each held-out set. Every rank calls this, and writes its `share` of the batches."""
+
+    def score(
+        self, texts: dict[str, list[str]], metrics: Collection[str], save: Callable[[bytes], None]
+    ) -> tuple[Scores, dict[str, Scores]]:
+        """Return the scores of all the texts together, and of each set. Rank 0 alone calls this."""
+
+
+@dataclass(frozen=True)
+class Task(TaskSettings, ABC):
+    """A subclass is a frozen dataclass with a `name`, its `data` and a `loss`. All else has a default.
+
+    Its name, version and fields go into the run's identity, so a run resumes only with the same ones.
+    """
+
+    model_kinds: ClassVar[tuple[ModelKind, ...]] = (DECODER,)  # The first that suits the model's config is taken.
+    optimizer_defaults: ClassVar[OptimizerDefaults] = OptimizerDefaults()
+    pipeline_tag: ClassVar[str] = "text-generation"  # For the model card.
+    metric_names: ClassVar[tuple[str, ...]] = ("loss",)  # The scores that --metrics and --select may name.
+    default_metrics: ClassVar[tuple[str, ...]] = ()  # Of --metrics.
+    generation_metrics: ClassVar[tuple[str, ...]] = ()  # Those that `generation_scorer` computes.
+
+    data: DataSpec
+
+    @abstractmethod
+    def loss(self, model: PackedModel, batch: MicroBatch) -> Sums:
+        """Return named sums over the micro-batch, never means. It runs under autocast.
+
+        Those named in `batch.counts`, such as "loss", are divided by those counts and trained on. The others are only
+        logged. Every micro-batch must give the same names, even a filler, which has no sequence and no target.
+        """
+
+    def metrics(self, sums: Mapping[str, float], counts: Mapping[str, int]) -> Scores:
+        """Return what is logged of the sums of a step, or of a held-out set. By default, their means.
+
+        A sum such as `x_accuracy` is over the same things as `x_loss`. Any other is over those of "loss".
+        """
+        means = {}
+        for name, total in sums.items():
+            count = counts.get(name.replace("accuracy", "loss"), counts["loss"])
+            means[name] = total / count if count else None
+        return means
+
+    def scores(self, sums: Mapping[str, float], counts: Mapping[str, int]) -> Scores:
+        """Return the scores of a held-out set."""
+        return self.metrics(sums, counts) | {"targets": counts["loss"]}
+
+    def generation_scorer(
+        self, tokenizer: Tokenizer, sets: Mapping[str, HeldOutSet], max_length: int, positions: int | None
+    ) -> GenerationScorer:
+        """Return the scorer of `generation_metrics`, for a task that has any."""
+        raise NotImplementedError
+
+    @property
+    def trains_pair_head(self) -> bool:
+        """Whether the loss needs BERT's pooler and next-sentence head."""
+        return False
+
+    def check_data(self, ledgers: Sequence[Ledger]) -> None:
+        """Refuse flags that would do nothing to data with these ledgers."""
+        return None
+
+    def describe(self, ledgers: Sequence[Ledger]) -> list[tuple[str, str]]:
+        """Return labelled lines about its settings, which are shown before the first step."""
+        return []
+
+    def options_from_model(self, source: ModelSource, given: Collection[str]) -> dict[str, Section]:
+        """Return sections of the config, by name, with the model's own settings for the flags that were not `given`."""
+        return {}
+
+    def tokenizer_to_save(self, tokenizer: Tokenizer, trained_on: TrainedOn) -> Tokenizer:
+        return tokenizer
+
+    def generation_config(
+        self, source: ModelSource, model: PreTrainedModel, tokenizer: Tokenizer, stop_ids: list[int]
+    ) -> dict[str, Any]:
+        """Return the saved model's generation_config.json. `model` may have no weights."""
+        return with_stops(source, stop_ids)

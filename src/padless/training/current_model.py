@@ -1,0 +1,163 @@
+"""A trainer's model as it now is: before its run, during it, or after it."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from transformers import PreTrainedModel
+
+from padless.config.commands import ExportConfig
+from padless.config.options import HeldOutOptions, MachineOptions, ModelOptions
+from padless.config.parsing import from_keywords
+from padless.config.tree import leaves
+from padless.distributed.ranks import Ranks, joined
+from padless.errors import UserError, warn
+from padless.files.folders import Folder
+from padless.models import devices
+from padless.models.finding import find_source
+from padless.models.layers import positions_of
+from padless.models.source import ModelSource
+from padless.models.weights import empty_model, load_model
+from padless.optim.averaging import SMOOTHED
+from padless.planning.notes import losses
+from padless.reports.run_files import ADAPTER, MODEL
+from padless.tasks.task import HeldOutSet, Scores
+from padless.training import checkpoints
+from padless.training.evaluator import Evaluator, model_to_evaluate
+from padless.training.exporting import export
+from padless.training.held_out import open_sets, split_sets
+from padless.training.job import Job, held_out_paths
+from padless.training.model_setup import ReadyModel
+from padless.training.resolve import ResolvedRun, resolve_run
+from padless.training.run import Run
+from padless.training.unsharded import unsharded_model
+
+
+class CurrentModel:
+    """Between two calls of `fit`, no weight is held in memory but those of a model that was given loaded."""
+
+    def __init__(self, job: Job, folder: Folder) -> None:
+        self._job = job
+        self._folder = folder
+        self._resolved: ResolvedRun | None = None
+        self._is_finished = False
+        self._checkpoint: str | None = None  # That a run was stopped at.
+        self._model: PreTrainedModel | None = None  # Once `model` has been asked for.
+        self._model_of: Run | None = None
+
+    def after_fit(self, run: Run) -> None:
+        """Note where the weights now are. A loaded model gets those of the result, if it does not hold them."""
+        self._resolved = run.resolved
+        self._is_finished = run.stopped is None
+        self._model = None
+        if run.stopped:
+            step = run.stopped.step
+            self._checkpoint = f"{self._folder}/{checkpoints.name_of(step)}" if step else None
+            return
+        loaded = self._job.loaded
+        is_merged = loaded is not None and run.model.lora is not None and not loaded.is_peft
+        if is_merged or run.result["step"] != run.state.step or run.result["smoothed"]:
+            self._give_result()
+
+    def found_finished(self, resolved: ResolvedRun) -> None:
+        self._resolved = resolved
+        self._is_finished = True
+        self._model = None
+        self._give_result()
+
+    def _give_result(self) -> None:
+        loaded = self._job.loaded
+        if loaded:
+            loaded.load(self._folder.fetch(ADAPTER if loaded.is_peft else MODEL))
+
+    def model(self, run: Run | None) -> PreTrainedModel:
+        loaded = self._job.loaded
+        if loaded and (run is None or run.model.lora is None or loaded.is_peft):
+            return loaded.model
+        if self._model is None or self._model_of is not run:
+            self._model = _unpatched(run.model) if run else self._loaded_from_files()
+            self._model_of = run
+        return self._model
+
+    def _loaded_from_files(self) -> PreTrainedModel:
+        device = devices.choose_device(self._job.config.machine.device)
+        with joined(device) as ranks:
+            resolved = self._resolve(ranks) if self._resolved is None else self._resolved
+        with self._source(resolved) as source:
+            return load_model(source, device, seed=resolved.config.seed).eval()
+
+    def evaluate(self, data: object, run: Run | None) -> Scores:
+        if run:
+            with run.ranks.clock.during("evaluation"), run.validation.using(SMOOTHED):
+                return _scores(run.resolved, run.model, _sets(run.resolved, data))
+        config = self._job.config
+        device = devices.choose_device(config.machine.device)
+        machine = MachineOptions(**{leaf.path[0]: leaf.value(config.machine) for leaf in leaves(MachineOptions)})
+        with devices.borrowed(device), joined(device) as ranks:
+            resolved = self._resolve(ranks)
+            sets = _sets(resolved, data)
+            max_length = max(held_out.data.selection.splitter.settings.max_length for held_out in sets.values())
+            with self._source(resolved) as source:
+                model = model_to_evaluate(source, resolved.task, machine, device, ranks, max_length, config.seed)
+            return _scores(resolved, model, sets)
+
+    def _resolve(self, ranks: Ranks) -> ResolvedRun:
+        """Before any `fit`, the run is taken as new, whatever its folder holds."""
+        if self._resolved is None:
+            self._resolved = resolve_run(self._job, self._folder, None, ranks)
+        return self._resolved
+
+    @contextmanager
+    def _source(self, resolved: ResolvedRun) -> Iterator[ModelSource]:
+        config = resolved.config
+        kinds = resolved.task.model_kinds
+        cache = resolved.stores.cache
+        saved = ModelOptions(name=f"{self._folder}/{MODEL}", trust_remote_code=config.model.trust_remote_code)
+        checkpoint = self._checkpoint or config.from_checkpoint
+        if self._job.loaded:
+            yield find_source(self._job.config.model, kinds, cache, self._job.loaded)
+        elif self._is_finished:
+            yield find_source(saved, kinds, cache)
+        elif checkpoint:
+            with tempfile.TemporaryDirectory() as scratch:
+                out = str(Path(scratch, MODEL))
+                exporting = ExportConfig(folders=(checkpoint,), out=out, save_dtype="fp32", cache_dir=str(cache))
+                export(replace(exporting, trust_remote_code=saved.trust_remote_code))
+                yield find_source(replace(saved, name=out), kinds, cache)
+        else:
+            yield resolved.source
+
+
+def _unpatched(model: ReadyModel) -> PreTrainedModel:
+    """Return a model that can be called as usual, and whose weights are the very tensors that train."""
+    if model.parallel.shards > 1:
+        raise UserError("No rank holds the whole of a sharded model. Use `trainer.evaluate`, or the saved model.")
+    return unsharded_model(model, model.hf_model.state_dict()).to(model.device).eval()
+
+
+def _sets(resolved: ResolvedRun, data: object) -> Mapping[str, HeldOutSet]:
+    """Return `data` as held-out sets, encoded as the run's own are; or, without any, the run's own."""
+    if data is None:
+        if not resolved.data.held_out:
+            raise UserError("The run holds nothing out. Give `evaluate` some data, or the Trainer eval_data.")
+        return resolved.data.held_out
+    config = resolved.config
+    stores = replace(resolved.stores, pinned={}, opened={}, lost={})
+    options = from_keywords(HeldOutOptions, {"eval_data": held_out_paths(data, stores.cache)})
+    positions = positions_of(empty_model(resolved.source))
+    limit = config.plan.max_length or positions
+    opened = open_sets(options, config.sources or (), resolved.data.eval_options, stores, limit)
+    max_length = stores.spec.max_length_for([each.store for each in opened.values()], config.plan.max_length, positions)
+    sets = split_sets(opened, stores.spec, max_length)
+    for held_out in sets.values():
+        for sentence in losses(held_out.data.account).values():
+            warn(f"in the held-out data, {sentence}")
+    return sets
+
+
+def _scores(resolved: ResolvedRun, model: ReadyModel, sets: Mapping[str, HeldOutSet]) -> Scores:
+    model.check_groups(resolved.data.splitter)
+    evaluator = Evaluator(resolved.task, model, resolved.tokenizer, sets, resolved.data.max_length)
+    return evaluator.evaluate(resolved.task.generation_metrics)

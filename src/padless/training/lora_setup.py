@@ -1,0 +1,76 @@
+"""Which adapter a run trains."""
+
+from dataclasses import replace
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from padless.config.options import LoraOptions, Precision
+from padless.errors import need_extra, warn
+from padless.models.adapters import LoraSpec, stacked_experts, table_names
+from padless.models.decoding import generation_settings, stops_in
+from padless.models.source import ModelSource
+from padless.training.model_setup import ModelSettings
+from padless.training.resolve import ResolvedRun
+
+_OF_THE_FILE = ("inference_mode", "peft_version", "auto_mapping")  # PEFT writes these anew.
+
+
+def with_lora(
+    settings: ModelSettings, run: ResolvedRun, empty: PreTrainedModel, precision: Precision | None
+) -> ModelSettings:
+    """Add the run's adapter to the settings. From a checkpoint on, it has the layers and rows that were trained."""
+    options = run.config.lora
+    source = run.source
+    if options.frozen == "4bit":
+        need_extra("4bit", "bitsandbytes", "--frozen-dtype 4bit")
+    if options.frozen is None:  # Autocast would round the frozen weights to bf16 in every pass.
+        options = replace(options, frozen="bf16" if precision == "bf16" else "fp32")
+
+    framing = set(run.data.stop_ids)
+    if any(ledger.chats for ledger in run.data.ledgers):
+        framing.update(run.tokenizer.written_ids())
+    rows = list(source.added_ids)
+    maybe_blank = framing.union(source.added_ids)
+    saved = source.adapter
+    if saved:
+        rows = sorted({*rows, *saved.rows})
+        maybe_blank.difference_update(saved.rows)
+    if run.start and run.start.about.lora:
+        rows = run.start.about.lora["rows"]
+        peft_settings = run.start.about.lora.get("settings", {})
+        maybe_blank = set() if run.start.is_own else framing.difference(rows)
+    else:
+        peft_settings = _new_settings(source, empty, options)
+    if saved and saved.adapts(table_names(empty)):
+        maybe_blank = set()
+
+    lora = LoraSpec(options, source.kind.peft_task_type, rows, settings.pair_head, peft_settings, start=saved)
+    is_fork = run.start is not None and not run.start.is_own
+    return replace(settings, lora=lora, maybe_blank=tuple(sorted(maybe_blank)), is_fork=is_fork)
+
+
+def _new_settings(source: ModelSource, model: PreTrainedModel, options: LoraOptions) -> dict[str, Any]:
+    """Return the settings of the source's own adapter, or else those that make any stacked experts targets."""
+    if source.adapter:
+        own = {name: value for name, value in source.adapter.settings.items() if name not in _OF_THE_FILE}
+        return own | {"base_model_name_or_path": source.origin.address, "revision": source.origin.revision}
+    experts = stacked_experts(model)
+    return {"target_parameters": experts} if experts and not options.dropout else {}
+
+
+def warn_of_limits(run: ResolvedRun, adapted: PreTrainedModel, lora: LoraSpec) -> None:
+    """Say, before the first step, what this adapter cannot hold."""
+    name = run.config.model.name
+    experts = stacked_experts(adapted)
+    if experts and not any(hasattr(module, "parameter_name") for module in adapted.modules()):
+        reason = ": PEFT has no --lora-dropout for them" if lora.options.dropout else ""
+        warn(f"the experts of {name} get no adapter, and are not trained{reason}.")
+    if experts and run.config.lora.frozen in ("bf16", "4bit"):
+        warn(f"the experts of {name} are no linear layers, so they stay in fp32, and not in {lora.options.frozen}.")
+    unknown = sorted(set(run.data.stop_ids) - set(stops_in(generation_settings(run.source.origin))))
+    if unknown and run.source.kind.is_causal:
+        warn(
+            f"the base model does not stop on the ids {unknown}. The merged model will. PEFT's loader reads the base's "
+            "stops, so give its `generate` the adapter's: eos_token_id=tokenizer.eos_token_id."
+        )
