@@ -58,6 +58,15 @@ class CrashAfter(Callback):
             raise Crash
 
 
+class StopAfter(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, trainer, metrics):
+        if metrics["step"] == self.step:
+            trainer.request_stop()
+
+
 def trainer_of(*arguments, callbacks=()):
     """Return the trainer that this command line would run."""
     return Trainer.of_job(Job(read_command([*map(str, arguments)])[1]), callbacks)

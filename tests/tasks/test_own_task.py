@@ -1,0 +1,165 @@
+"""The task in own_task.py, against the same loss on transformers' model, one sequence at a time."""
+
+import json
+import sys
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import AutoTokenizer
+
+import padless
+from padless.tasks.causal.data import CausalData
+from tests import processes
+from tests.runs import StopAfter, column, saved
+from tests.support import jsonl, load, read_jsonl, save_model, sentence
+from tests.tasks.own_task import Pairwise
+
+RECORDS = [
+    {
+        "prompt": sentence(2 + n % 5, n),
+        "first": sentence(1 + n % 3, 20 + n),
+        "second": sentence(4, 40 + n),
+        "label": n % 2,
+    }
+    for n in range(7)
+]
+BETA, LR, STEPS = 0.5, 0.05, 4
+# Every step holds all the pairs, so the plain loop needs to know nothing of the order.
+OPTIONS = {
+    "out": "run",
+    "device": "cpu",
+    "precision": "fp32",
+    "step_examples": len(RECORDS),
+    "steps": STEPS,
+    "optimizer": "momentum",
+    "lr": LR,
+    "schedule": "constant",
+    "warmup_steps": 0,
+    "clip_norm": 0,
+    "micro_tokens": 64,
+}
+
+
+def plain_scores(model, tokenizer, records):
+    def logprob(prompt, answer):
+        context = tokenizer(prompt, add_special_tokens=False).input_ids
+        ids = torch.tensor([*context, *tokenizer(answer, add_special_tokens=False).input_ids, 0])
+        logprobs = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
+        return logprobs[len(context) - 1 :].sum()
+
+    margins = BETA * torch.stack(
+        [logprob(r["prompt"], r["first"]) - logprob(r["prompt"], r["second"]) for r in records]
+    )
+    signs = torch.tensor([2.0 * record["label"] - 1 for record in records])
+    return -F.logsigmoid(signs * margins).mean(), (signs * margins > 0).float().mean().item()
+
+
+def plain_training(folder):
+    """Return each step's loss, the trained model, and its tokenizer."""
+    model, tokenizer = load(folder), AutoTokenizer.from_pretrained(folder)
+    optimizer = torch.optim.SGD(model.parameters(), lr=LR, momentum=0.9)
+    losses = []
+    for _ in range(STEPS):
+        loss, _ = plain_scores(model, tokenizer, RECORDS)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses, model, tokenizer
+
+
+def check_run(folder, scores):
+    losses, model, tokenizer = plain_training(folder)
+    assert column("loss") == pytest.approx(losses, rel=1e-4)
+    torch.testing.assert_close(load("run/model").state_dict(), model.state_dict(), rtol=1e-4, atol=1e-5)
+    loss, accuracy = plain_scores(model, tokenizer, RECORDS[:3])
+    assert (scores["loss"], scores["accuracy"]) == pytest.approx((loss.item(), accuracy), rel=1e-3)
+    assert scores["targets"] == 3
+
+
+def stop_resume_and_evaluate(model, options, rank):
+    """Only the last rank asks to stop."""
+    callbacks = [StopAfter(2)] if rank == options.pop("ranks") - 1 else []
+    trainer = padless.Trainer(model, RECORDS, task=Pairwise(beta=BETA), callbacks=callbacks, **OPTIONS | options)
+    assert trainer.fit().model is None
+    assert saved() == [2]
+    assert trainer.fit().model == "run/model"
+    return trainer.evaluate(RECORDS[:3])
+
+
+def on_a_rank(model, options, rank):
+    Path(f"scores-{rank}.json").write_text(json.dumps(stop_resume_and_evaluate(model, options, rank)))
+    sys.exit(0)
+
+
+@pytest.mark.parametrize("kind", ["llama", "bloom"])
+def test_it_trains_resumes_and_evaluates_as_a_plain_loop_does(kind):
+    model = save_model("start", kind)
+    check_run(
+        model,
+        stop_resume_and_evaluate(
+            model, {"ranks": 1, "eval_data": RECORDS[:3], "metrics": "accuracy", "select": "last"}, 0
+        ),
+    )
+    assert json.loads(Path("run/run.json").read_text())["evaluations"][0]["accuracy"] is not None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"shard": True}], ids=["copies", "shards"])
+def test_so_it_does_on_two_ranks(llama, options):
+    processes.run(ranks=2, before=partial(on_a_rank, llama, {"ranks": 2, **options}))
+    first, second = (json.loads(Path(f"scores-{rank}.json").read_text()) for rank in range(2))
+    assert first == second
+    check_run(llama, first)
+
+
+def test_a_stream_and_a_mixture_keep_pairs_whole(llama):
+    loss, _ = plain_scores(load(llama), AutoTokenizer.from_pretrained(llama), RECORDS)
+    options = OPTIONS | {"task": Pairwise(beta=BETA), "steps": 1, "step_examples": None}
+    padless.train(llama, RECORDS, **options | {"stream": True, "step_tokens": 9000})
+    assert column("loss") == pytest.approx([loss.item()], rel=1e-5)
+    sources = [{"name": "a", "data": RECORDS[:3]}, {"name": "b", "data": RECORDS[3:]}]
+    padless.train(model=llama, sources=sources, **options | {"out": "mixed", "step_tokens": 9000})
+    assert column("loss", "mixed") == pytest.approx([loss.item()], rel=1e-5)
+
+
+def test_its_records_are_accounted_for(llama, caplog):
+    flipped = RECORDS[0] | {"label": 1}
+    too_long = RECORDS[1] | {"second": sentence(90)}
+    records = [*RECORDS, RECORDS[0], flipped, too_long]
+    padless.train(llama, records, task=Pairwise(), **OPTIONS | {"deduplicate": True, "max_length": 64, "steps": 1})
+    account = json.loads(Path("run/run.json").read_text())["data"]
+    assert account["ledger"]["records_dropped"] == {"duplicate": 1}  # Another label makes another example.
+    assert account["tally"]["examples_dropped"] == 1
+    assert "1 of 9 examples are dropped" in caplog.text
+    with pytest.raises(padless.UserError, match=r'pairs.jsonl:2: its "label" is neither'):
+        padless.train(llama, jsonl("pairs.jsonl", [RECORDS[0], RECORDS[1] | {"label": 2}]), task=Pairwise(), out="bad")
+    with pytest.raises(padless.UserError, match=r'pairs.jsonl:1: has no "second"'):
+        padless.train(llama, jsonl("pairs.jsonl", [{"prompt": "a", "first": "b"}]), task=Pairwise(), out="bad")
+
+
+def test_a_run_goes_on_only_with_the_same_task(llama, cli):
+    padless.train(llama, RECORDS, task=Pairwise(), callbacks=[StopAfter(1)], **OPTIONS)
+    with pytest.raises(padless.UserError, match="its task has changed"):
+        padless.train(llama, RECORDS, task=Pairwise(beta=2), **OPTIONS)
+    assert "task=MyTask()" in cli.fails("train", "run/run.yaml")
+    cli("export", "run/checkpoints/step-1", "--out", "exported")
+    assert load("exported").config.model_type == "llama"
+    assert len(read_jsonl("run/metrics.jsonl")) == 1
+
+
+def test_flags_that_it_does_not_read_and_names_that_are_taken_are_refused(llama):
+    for keyword, value in {"z_loss": 0.1, "train_on": "all", "whole_word": True}.items():
+        with pytest.raises(padless.UserError, match=r"would do nothing: .* this is (pairwise|labelled-pairs)"):
+            padless.train(llama, RECORDS, task=Pairwise(), out="run", **{keyword: value})
+
+    @dataclass(frozen=True)
+    class Borrowed(CausalData):
+        pass
+
+    with pytest.raises(padless.UserError, match="Borrowed has no name of its own"):
+        padless.Trainer(llama, RECORDS, task=Pairwise(Borrowed()), out="run")
