@@ -1,4 +1,4 @@
-"""Write options.md from the tree of options: python docs/options.py"""
+"""Write reference/options.md from the tree of options: python docs/options.py"""
 
 import contextlib
 import io
@@ -12,7 +12,7 @@ from pathlib import Path
 from padless.cli.flags import COMMANDS, read_command
 from padless.config.tree import Leaf, Section, leaves
 
-PAGE = Path(__file__).with_suffix(".md")
+PAGE = Path(__file__).parent / "reference" / "options.md"
 OPENING = """\
 # Options
 
@@ -20,7 +20,7 @@ OPENING = """\
 
 In [a run's YAML](training.md#yaml), the key `a.b` is `b`, indented under `a`. In Python, a keyword is the flag with
 underscores. An option that *defines the run* cannot change when the run is resumed,
-[but for its length](checkpoints.md#what-a-rerun-may-change); "content" means that what it names defines the run,
+[but for its length](../how-to/checkpoints.md#what-a-rerun-may-change); "content" means that what it names defines the run,
 wherever that lies."""
 LEAVES = {name: list(leaves(kind)) for name, kind in COMMANDS.items()}
 _DEFAULT = re.compile(r" ?\(default: (.*)\)$")

@@ -3,11 +3,11 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import PositiveFloat, PositiveInt, TypeAdapter
+from pydantic import AfterValidator, PositiveFloat, PositiveInt, TypeAdapter
 
 from padless.config.commands import TrainConfig
 from padless.config.options import SourceOptions
@@ -23,6 +23,7 @@ from padless.reports.run_files import CONFIG, METRICS, MODEL, MODEL_MARK, SUMMAR
 from padless.reports.terminal import count
 
 Floats = NDArray[np.float64]
+_StoredAccount = Annotated[dict[str, Any], AfterValidator(Account.from_json)]
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,9 @@ class _Summary:
     probe: dict[str, Any]
     definition: StoredIdentity
     evaluations: list[dict[str, Any]]
-    held_out: dict[str, Account]
-    data: Account | None = None
-    sources: dict[str, Account] | None = None
+    held_out: dict[str, _StoredAccount]
+    data: _StoredAccount | None = None
+    sources: dict[str, _StoredAccount] | None = None
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ def read_run(name: str) -> SavedRun:
     summary = redacted(read_summary(folder))
     try:
         TypeAdapter(_Summary).validate_python(summary)
-    except ValueError:
+    except (ValueError, KeyError, TypeError):
         raise UserError(
             f"{folder}/{SUMMARY}: is not as padless wrote it. Restore it from a copy, or delete it and run the same "
             "`padless train` again, which writes it from a checkpoint."
