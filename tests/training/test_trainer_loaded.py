@@ -11,9 +11,8 @@ from safetensors.torch import load_file
 
 import padless
 from tests.runs import RECORDS, StopAfter, column, weights
-from tests.support import load, stock_tokenizer, tiny_model
+from tests.support import load, sentence, stock_tokenizer, tiny_model
 from tests.training.test_trainer import HELD_OUT, OPTIONS, plain_loss
-from tests.translators import sentences
 
 IDS = torch.arange(5, 25)[None]
 
@@ -118,7 +117,7 @@ def test_an_encoder_and_an_encoder_decoder(bert):
     assert column("loss") == column("loss", "by-name")
     torch.testing.assert_close(model.state_dict(), type(model).from_pretrained("by-name/model").state_dict())
 
-    pairs = [{"source": source, "target": target} for source, target in sentences([2 + n % 5 for n in range(40)])]
+    pairs = [{"source": sentence(2 + n % 5, n), "target": sentence(3, 50 + n)} for n in range(40)]
     options = OPTIONS | {"task": "translation", "steps": 2}
     sizes = {"d_model": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     start = padless.train(

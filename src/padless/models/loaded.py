@@ -76,10 +76,9 @@ class LoadedModel:
             with warnings.catch_warnings(action="ignore"):
                 model = model.unload()  # type: ignore[operator]
         for module in model.modules():
-            if isinstance(module, PreTrainedModel) and getattr(module, "use_kernels", False):
-                module.use_kernels = (
-                    False  # Else `eval()` would fetch other kernels from the Hub than those that train.
-                )
+            # With kernels from the Hub, each `eval()` and `train()` would swap layers that the probe has not seen.
+            if getattr(module, "use_kernels", False) and model.device.type != "meta":
+                module.use_kernels = False  # type: ignore[assignment]
         return model
 
     @contextmanager

@@ -48,7 +48,7 @@ def as_paths(data: object, cache: Path) -> list[str]:
 
 
 def _as_json(value: object) -> object:
-    """Any other object, such as an image, must not pass for text, so it becomes a mapping that names its type."""
+    """Any other object, such as an image, must not pass for text, so it becomes a list that names its type."""
     if isinstance(value, datetime.date | datetime.time | Decimal | UUID):
         return str(value)
-    return {"python_object": type(value).__name__}
+    return [{"python_object": type(value).__name__}]
