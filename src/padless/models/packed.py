@@ -1,4 +1,4 @@
-"""A transformers model as a task sees it: packed or padded, chunked or not, the calls and their results are the same."""
+"""A transformers model as a task sees it. The calls and their results are the same in every layout."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

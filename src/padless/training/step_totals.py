@@ -1,7 +1,7 @@
 """A step's sums and gradient norms, added up over its micro-batches and its ranks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from padless.batching.step import Step
 from padless.distributed.parallelize import Parallel
+from padless.errors import UserError
 from padless.models.packed import Sums
 from padless.models.weights import local
 from padless.optim.norms import squared_norms
@@ -34,11 +35,13 @@ class StepTotals:
     def is_finite(self) -> bool:
         return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
 
-    def task_metrics(self, task: Task, step: Step) -> dict[str, Any]:
+    def task_metrics(self, task: Task, step: Step, taken: Collection[str]) -> dict[str, Any]:
         """Return what is logged beside the loss: the task's metrics and, in a mixture, each label's figures."""
         sums = {name: values[0] for name, values in self.sums.items() if name != BY_LABEL}
         metrics = task.metrics({"loss": self.loss * step.targets, **sums}, step.counts)
         metrics.pop("loss", None)
+        for name in metrics.keys() & taken:
+            raise UserError(f'The task {task.name} logs "{name}", which every step logs already. Give it another name.')
         if step.label_totals:
             metrics["labels"] = self._by_label(step)
         return metrics

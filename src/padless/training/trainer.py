@@ -106,6 +106,7 @@ class Trainer:
         self._folder = open_folder(job.config.out, cache_folder(job.config.machine.cache_dir))
         self._current = CurrentModel(job, self._folder)
         self._run: Run | None = None
+        self._last_step = 0
         self._active_callbacks: list[Callback] = []
         self._may_request_stop = False
 
@@ -182,7 +183,8 @@ class Trainer:
             "loss_scale": loss_scale,
             "skipped": not totals.is_finite,
         }
-        return metrics | totals.task_metrics(run.task, step) | run.meter.finish_step(step.tokens)
+        metrics |= run.meter.finish_step(step.tokens)
+        return metrics | totals.task_metrics(run.task, step, taken=metrics)
 
     def _evaluate_if_due(self, run: Run) -> None:
         if run.is_evaluation_due:
@@ -215,8 +217,8 @@ class Trainer:
 
     @property
     def step(self) -> int:
-        """The last step that has finished. Only a callback can ask."""
-        return self.run.state.step
+        """The last step that has finished, or 0 before `fit`."""
+        return self._run.state.step if self._run else self._last_step
 
     @property
     def total_steps(self) -> int:
@@ -286,6 +288,7 @@ class Trainer:
             raise
         finally:
             self._run = None
+            self._last_step = run.state.step
 
     def _notify(self, hook: str, *arguments: dict[str, Any]) -> None:
         for callback in self._active_callbacks:
@@ -297,7 +300,8 @@ class Trainer:
         model = f"{self._folder}/{MODEL}"
         self._screen.say(f"This run has already finished. Its model is in {model}")
         summary = self._saved_summary()
-        return Trained(model, summary["evaluations"], summary["model"]["step"])
+        self._last_step = summary["model"]["step"]
+        return Trained(model, summary["evaluations"], self._last_step)
 
     def _saved_summary(self) -> dict[str, Any]:
         summary = read_summary(self._folder)

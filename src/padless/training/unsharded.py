@@ -48,7 +48,7 @@ def adapter_alone(source: ModelSource, lora: LoraSpec, base: str, revision: str 
 
 
 def merge(source: ModelSource, digest: str, lora: LoraSpec, trained: Weights, precision: Precision) -> PreTrainedModel:
-    """Return a copy of the source's weights, which had this `digest`, with the adapter added, to save in `precision`."""
+    """Return a copy of the source, whose weights had this `digest`, with the adapter added, to save in `precision`."""
     if source.digest() != digest:
         raise UserError(f"{source.options.name}: has changed since the adapter was trained on it. Restore it.")
     lora = replace(lora, start=None).on("bf16" if source.precision == precision == "bf16" else "fp32")
