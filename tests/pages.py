@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
-GUIDES = [page for page in PAGES if page.parent.name == "guides" and page.name != "README.md"]
+GUIDES = [page for page in PAGES if page.parent.name == "tutorials" or page.name == "own-loop.md"]
 
 
 def name_of(file):

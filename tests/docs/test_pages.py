@@ -94,7 +94,7 @@ def test_the_files_that_contributors_are_sent_to_are_there():
 
 
 def test_the_page_of_options_is_current():
-    page = (ROOT / "docs" / "options.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "reference" / "options.md").read_text(encoding="utf-8")
     assert page == options_page(), "Run python docs/options.py"
     assert all(f"| `{leaf.flag}" in page for kind in flags.COMMANDS.values() for leaf in leaves(kind))
 
