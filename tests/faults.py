@@ -11,93 +11,126 @@ from pathlib import Path
 
 import torch
 
-from padless.models.packed import PackedModel
-from padless.training import state as loop
+from padless import Callback, Trainer
 
 
-def _before_each_pass(act):
-    """Call `act(step, place, loss)` between each forward pass and its way back."""
-    accumulate, forward, now = loop._accumulate, PackedModel.forward, []
+def add_callback(callback):
+    """Give this callback to the trainer that the command will make in this process."""
+    of_job = Trainer.of_job
 
-    def noting(*arguments):
-        now[:] = arguments[-1], 0
-        return accumulate(*arguments)
+    def with_callback(job, callbacks=(), **others):
+        return of_job(job, [*callbacks, callback], **others)
 
-    def acting(self, batch, *scale):
-        sums = forward(self, batch, *scale)
-        if scale:
-            now[1] += 1
-            act(now[0], now[1] - 1, sums["loss"])
-        return sums
+    Trainer.of_job = staticmethod(with_callback)
 
-    loop._accumulate, PackedModel.forward = noting, acting
+
+class BeforeBackward(Callback):
+    """Calls `act(step, micro_batch, loss)` between each forward pass of training and its backward pass."""
+
+    def __init__(self, act):
+        self.act = act
+        self.micro_batch = 0
+
+    def on_train_begin(self, trainer):
+        def after_forward(packed, _inputs, sums):
+            if packed.training:
+                self.act(trainer.step + 1, self.micro_batch, sums["loss"])
+                self.micro_batch += 1
+
+        trainer.run.model.packed.register_forward_hook(after_forward)
+
+    def on_step_end(self, trainer, metrics):
+        self.micro_batch = 0
 
 
 def signal_in_step(step, number, only_rank, rank):
+    def send(now, micro_batch, _loss):
+        if now == step and micro_batch == 0:
+            os.kill(os.getpid(), number)
+
     if only_rank in (rank, None):
-        _before_each_pass(lambda now, place, _: (now, place) == (step, 0) and os.kill(os.getpid(), number))
+        add_callback(BeforeBackward(send))
 
 
 def killed_in_step(step, rank):
     """Once the step before has been saved in `run`."""
 
-    def die(now, _place, _loss):
+    def die(now, _micro_batch, _loss):
         if now == step:
             while not Path(f"run/checkpoints/step-{step - 1}").exists():
                 time.sleep(0.01)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    _before_each_pass(die)
+    add_callback(BeforeBackward(die))
 
 
 def stream_fails_after(steps, only_rank, rank):
-    from padless.batching.stream import Stream
+    from padless.batching.stream import StreamReader
     from padless.errors import UserError
 
-    shares = Stream.shares
+    worker_batches = StreamReader.worker_batches
 
     def failing(*arguments):
-        yield from islice(shares(*arguments), steps)
+        yield from islice(worker_batches(*arguments), steps)
         raise UserError("a.jsonl: the server is gone.")
 
     if rank == only_rank:
-        Stream.shares = failing
-
-
-def slow_passes(seconds, rank):
-    _before_each_pass(lambda *_: time.sleep(seconds))
+        StreamReader.worker_batches = failing
 
 
 def slow_disk(seconds, only_rank, rank):
     from padless.data.store.shards import Shard
 
     span = Shard.span
-    Shard.span = lambda *arguments: time.sleep(seconds * (rank == only_rank)) or span(*arguments)
+
+    def slowly(*arguments):
+        time.sleep(seconds)
+        return span(*arguments)
+
+    if rank == only_rank:
+        Shard.span = slowly
 
 
 def slow_layers(seconds, way, only_rank, rank):
-    """Inside each layer of a Llama, on the way `forward` or `backward`, once training has begun."""
+    """Inside each layer of a Llama, in the pass `forward` or `backward`, once training has begun.
+
+    It is no callback, as ranks wait for each other after those, and the tests of this are about where they wait.
+    """
     from transformers.models.llama.modeling_llama import LlamaMLP
 
     forward = LlamaMLP.forward
 
     def slowly(self, hidden):
         output = forward(self, hidden)
-        if self.training and rank == only_rank:
-            time.sleep(seconds) if way == "forward" else output.register_hook(lambda _: time.sleep(seconds))
+        if self.training and way == "forward":
+            time.sleep(seconds)
+        elif self.training:
+            output.register_hook(lambda _: time.sleep(seconds))
         return output
 
-    LlamaMLP.forward = slowly
+    if rank == only_rank:
+        LlamaMLP.forward = slowly
 
 
 def overflow_on_rank_1(step, rank):
-    _before_each_pass(lambda now, _, loss: (now, rank) == (step, 1) and loss.register_hook(lambda g: g * torch.inf))
+    def overflow(now, _micro_batch, loss):
+        if now == step:
+            loss.register_hook(lambda gradient: gradient * torch.inf)
+
+    if rank == 1:
+        add_callback(BeforeBackward(overflow))
+
+
+class _NoReduction(Callback):
+    def on_train_begin(self, trainer):
+        def skip_reduction(ddp, _inputs):
+            ddp.require_backward_grad_sync = False  # What `no_sync` sets.
+
+        trainer.run.model.parallel.module.register_forward_pre_hook(skip_reduction)
 
 
 def no_reduction(rank):
-    from padless.distributed.parallelize import Parallel
-
-    Parallel.passing = lambda self, last: self.network.no_sync()
+    add_callback(_NoReduction())
 
 
 def forgets_the_optimizer(rank):
@@ -113,12 +146,14 @@ def slow_preparer(seconds, dies, rank):
     from padless.data.preparing import prepare
     from padless.distributed import ranks
 
-    build, ranks.TIMEOUT = prepare.build_shards, timedelta(seconds=2)
+    build = prepare.build_shards
+    ranks.TIMEOUT = timedelta(seconds=2)
 
     def slowly(*arguments):
         if rank == 0:
             time.sleep(seconds)
-            dies and os._exit(2)
+            if dies:
+                os._exit(2)
         build(*arguments)
 
     prepare.build_shards = slowly
@@ -126,9 +161,11 @@ def slow_preparer(seconds, dies, rank):
 
 def before_write(number, kill, rank):
     """The disk is full for, or the process is killed at, the write of this number among those of the second save."""
-    from padless.training.checkpointer import Saver
+    from padless.training.checkpointer import Checkpointer
 
-    write, saves, seen = Saver._write, [], []
+    write = Checkpointer._write  # No hook runs in the thread that saves.
+    saves = []
+    seen = []
 
     def noting(self, *arguments):
         saves.append(threading.get_ident())
@@ -142,7 +179,8 @@ def before_write(number, kill, rank):
             seen.append(what)
             if len(seen) == number + 1:
                 os.write(1, f"Planted at {what}\n".encode())
-                kill and os.kill(os.getpid(), signal.SIGKILL)
+                if kill:
+                    os.kill(os.getpid(), signal.SIGKILL)
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def audit(event, arguments):
@@ -151,14 +189,17 @@ def before_write(number, kill, rank):
             hit(f"{event} {arguments[0]}")
 
     fsync = os.fsync
-    Saver._write, os.fsync = noting, lambda file: hit("fsync") or fsync(file)
+    Checkpointer._write = noting
+    os.fsync = lambda file: hit("fsync") or fsync(file)
     sys.addaudithook(audit)
 
 
 def quick_leases(rank):
     from padless.files import folders, lease
 
-    lease.BEAT_SECONDS, lease.DEAD_SECONDS, folders.RETRY_SECONDS = 0.2, 1.0, (0.1, 0.1)
+    lease.BEAT_SECONDS = 0.2
+    lease.DEAD_SECONDS = 1.0
+    folders.RETRY_SECONDS = (0.1, 0.1)
 
 
 def never_tokenizes(rank):
