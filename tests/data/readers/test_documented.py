@@ -1,4 +1,4 @@
-"""The examples of docs/formats.md, as they are printed."""
+"""The examples of docs/reference/formats.md, as they are printed."""
 
 import json
 import re
@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import examples, jsonl, stock_tokenizer
 
-PAGE = (Path(__file__).parents[2] / "docs" / "formats.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[3] / "docs" / "reference" / "formats.md").read_text(encoding="utf-8")
 BLOCKS = dict(re.findall(r"^\*\*([\w ]+)\*\*.*?\n\n(    .*?)\n\n(?! )", PAGE, re.M | re.S))
 SHAPES = re.findall(r"^\| `([\w/]+)`.*? \| `(\{.*\})` \|", PAGE, re.M)
 

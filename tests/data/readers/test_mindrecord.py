@@ -13,7 +13,7 @@ from padless.config.options import ReadOptions
 from padless.data.readers.read import Reader
 from padless.errors import UserError
 from padless.files.inputs import expand
-from tests.encoders import SPECIAL, pieces_of
+from tests.encoders import SPECIAL, sequences_of
 
 
 @pytest.fixture
@@ -59,8 +59,10 @@ def test_several_pages_one_array_and_negative_numbers(written):
 def test_records_train_with_their_own_masks_and_labels(written):
     Path("vocab.txt").write_text("\n".join([*SPECIAL, *map(str, range(40000))]))
     store = padless.prepare("shards", tokenizer="vocab.txt", out="store", task="masked")
-    pieces = [piece for step in padless.Loader(store, next_sentence=True, shuffle=False) for piece in pieces_of(step)]
-    for record, (ids, labels, types, pair) in zip(by_shard(written["shards"]), pieces, strict=True):
+    sequences = [
+        sequence for step in padless.Loader(store, next_sentence=True, shuffle=False) for sequence in sequences_of(step)
+    ]
+    for record, (ids, labels, types, pair) in zip(by_shard(written["shards"]), sequences, strict=True):
         size = sum(record["input_mask"])
         masks = dict(zip(record["masked_lm_positions"], record["masked_lm_ids"], strict=True))
         assert ids.tolist() == record["input_ids"][:size]

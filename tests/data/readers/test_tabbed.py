@@ -7,9 +7,9 @@ import pandas
 import pytest
 
 from padless.config.options import DataOptions
-from padless.data.preparing.contents import pairs_in
 from padless.errors import UserError
 from padless.files.inputs import expand
+from padless.tasks.translation.encoder import pairs_in
 
 PAIRS = [("A cat", "Eine Katze"), ("Two\nlines", 'Zwei\n\n"Zeilen"'), ("A\ttab", "Ein Tab"), ("no", "nein\nnie")]
 
@@ -45,7 +45,7 @@ def test_a_table_is_read_by_its_header(header, title):
         ("en\ttl\ncat\tpusa\n", [("cat", "pusa")]),
         ("en;de\ncat;Katze\n", [("cat", "Katze")]),
         ("English\tEnglisch\n", [("English", "Englisch")]),
-        ("SplitResult\ttoday\nsrc\ttgt\na\tb\nsrc\ttgt\nc\td\n", [("a", "b"), ("c", "d")]),
+        ("Made\ttoday\nsrc\ttgt\na\tb\nsrc\ttgt\nc\td\n", [("a", "b"), ("c", "d")]),
     ],
 )
 def test_what_is_a_pair(content, expected):

@@ -12,7 +12,7 @@ from padless.data.readers import streams
 from padless.data.readers.read import Reader
 from padless.errors import UserError
 from padless.files.inputs import expand
-from tests.encoders import SPECIAL, pieces_of
+from tests.encoders import SPECIAL, sequences_of
 from tests.support import stored, texts
 
 
@@ -89,8 +89,8 @@ def test_records_train_as_they_are_in_every_epoch(records, words):
     store = padless.prepare("part-00001", tokenizer=words, out="store", task="masked")
     loader = padless.Loader(store, next_sentence=True, shuffle=False)
     for _ in range(2):
-        pieces = [piece for step in loader for piece in pieces_of(step)]
-        for record, (ids, labels, types, pair) in zip(records, pieces, strict=True):
+        sequences = [sequence for step in loader for sequence in sequences_of(step)]
+        for record, (ids, labels, types, pair) in zip(records, sequences, strict=True):
             size = sum(integers(record, "input_mask"))
             masks = dict(zip(integers(record, "masked_lm_positions"), integers(record, "masked_lm_ids"), strict=True))
             assert ids.tolist() == integers(record, "input_ids")[:size]
