@@ -52,7 +52,7 @@ def sequences_in(steps):
     """What attends to itself, written as in RECORDS. Each step must have counted its own targets."""
     found = []
     for step in steps:
-        assert sum(len(batch.target_ids) for batch in step) == step.targets
+        assert sum(len(batch.targets) for batch in step) == step.targets
         for batch in step:
             columns = (batch.input_ids, batch.labels, batch.position_ids, batch.segment_ids)
             for start, stop in pairwise(batch.cu_seqlens.tolist()):

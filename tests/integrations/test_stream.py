@@ -10,7 +10,6 @@ import pytest
 from torch.utils.data import DataLoader
 
 import padless
-from padless.data.encoding.tokenizer import load_tokenizer
 from padless.data.readers.read import Reader
 from tests.support import counting, jsonl, numbered_records, targets_of
 
@@ -32,14 +31,14 @@ def contents(steps):
 
 def in_turn(stream, workers):
     """What a `DataLoader` with so many workers yields, with no process started."""
-    readers = [list(stream.shares(worker, workers)) for worker in range(workers)]
+    readers = [list(stream.worker_batches(worker, workers)) for worker in range(workers)]
     return filter(None, chain.from_iterable(zip_longest(*readers)))
 
 
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
     with contextlib.chdir(tmp_path_factory.mktemp("tokenizer")):
-        return load_tokenizer(str(counting().absolute()))
+        return counting().absolute()
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -55,7 +54,7 @@ def test_each_target_goes_to_one_reader_and_a_resume_is_exact(seed, tokenizer):
     files, found = files_of([*records[:1], {"text": ""}, *records[1:]], count), []
 
     def steps(stream):
-        return stream.steps(in_turn(stream, workers) if workers else DataLoader(stream, batch_size=None), alone)
+        return stream.steps_of(in_turn(stream, workers) if workers else stream.worker_batches(), alone)
 
     read = 0
     for rank in range(ranks):
@@ -79,6 +78,12 @@ def test_a_data_loaders_workers_take_turns_also_after_a_resume(tokenizer):
     resumed.load_state_dict(broken.state_dict())
     after = contents(resumed.steps(DataLoader(resumed, batch_size=None, num_workers=2)))
     assert before + after == contents(unbroken.steps(in_turn(unbroken, 2)))
+
+
+def test_a_data_loader_without_workers_gives_the_streams_own_steps(tokenizer):
+    files = files_of(numbered_records([5] * 40)[0], 2)
+    plain, loaded = (padless.Stream(files, tokenizer=tokenizer, step_tokens=20) for _ in range(2))
+    assert contents(loaded.steps(DataLoader(loaded, batch_size=None))) == contents(plain)
 
 
 def test_each_pass_has_its_own_order_and_shuffling_can_be_turned_off():
@@ -105,7 +110,7 @@ def test_a_users_function_supplies_each_readers_records():
         padless.Stream(lambda reader, readers: records[reader::readers], tokenizer=counting(), rank=rank, world_size=2)
         for rank in range(2)
     )
-    steps = (stream.steps(in_turn(stream, 2), alone) for stream in streams)
+    steps = (stream.steps_of(in_turn(stream, 2), alone) for stream in streams)
     assert sorted(chain(*contents(chain(*steps)))) == expected
 
 
@@ -162,8 +167,9 @@ def test_what_every_rank_has_read_is_counted_again(tokenizer):
     files = files_of(numbered_records(range(2, 60))[0], 2)
     options = {"tokenizer": tokenizer, "world_size": 2, "step_tokens": 90, "buffer_mb": 0.001}
     first, second, resumed = (padless.Stream(files, rank=rank, **options) for rank in (0, 1, 1))
-    theirs = ((1, len(share.batches), share) for share in second.shares())
-    list(islice(first.steps(first.shares(), lambda ours: [ours, next(theirs)]), 7))
+    reports = []
+    list(second.steps_of(second.worker_batches(), lambda report: reports.append(report) or [report]))
+    list(islice(first.steps_of(first.worker_batches(), lambda report: [report, reports.pop(0)]), 7))
     state = first.state_dict() | {"rules": 1}
     resumed.load_state_dict(state)
     with pytest.raises(padless.UserError, match="encoded its records otherwise"):

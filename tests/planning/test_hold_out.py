@@ -7,6 +7,7 @@ import pytest
 
 import padless
 from padless.planning.account import select
+from padless.tasks.registry import find_data_spec
 from tests.support import WORDS, counting, jsonl, numbered, numbered_records, stock_tokenizer
 
 RECORDS, _ = numbered_records([3] * 40)
@@ -23,8 +24,12 @@ def prepared(records, out="store", **options):
     return padless.prepare(file, tokenizer=counting(), out=out, **options)
 
 
+def selection_of(store, **options):
+    return select(store, find_data_spec("causal").store_splitter(store, 999), **options).selection
+
+
 def first_ids(store, **options):
-    selection = select(store, 99, **options).selection
+    selection = selection_of(store, **options)
     examples = (example for block in range(store.blocks) for example in selection.block(block).sequences.examples)
     return [int(store.example(example)[0][0]) for example in examples]
 
@@ -52,7 +57,7 @@ def test_copies_stay_on_one_side_of_a_marked_hold_out():
 def test_no_copy_of_a_held_out_record_is_a_demonstration(llama):
     records = [{"question": f"q{n % 20}?", "answer": "a", "id": n} for n in range(100)]
     store = padless.prepare(records, tokenizer=llama, out="store", demonstrations=(0, 1), hold_out=0.3)
-    held = select(store, 999, held=True).selection
+    held = selection_of(store, held=True)
     questions = {n % 20 for block in range(store.blocks) for n in held.block(block).sequences.examples.tolist()}
     decode = stock_tokenizer().decode
     trained = "".join(decode(batch.input_ids) for step in padless.Loader(store) for batch in step)

@@ -13,7 +13,12 @@ from padless.planning.draws import splitmix64
 from padless.planning.plan import Plan
 from padless.planning.selection import Selection
 from padless.planning.sequences import split_examples
-from padless.planning.splitter import Causal
+from padless.planning.splitter import SplitSettings
+from padless.tasks.causal.data import CausalSplitter
+
+
+def causal(max_length, start_id=None):
+    return CausalSplitter(SplitSettings(max_length, start_id))
 
 
 class Documents:
@@ -46,7 +51,7 @@ def test_every_target_is_planned_once_an_epoch(seed, monkeypatch):
     random = np.random.default_rng(seed)
     monkeypatch.setattr(planning, "WINDOW_SEQUENCES", int(random.choice([15, 10**6])))
     lengths, limit = random.integers(2, 60, random.integers(1, 80)), int(random.integers(3, 40))
-    selection = Selection(Documents(lengths, int(random.integers(1, 30))), Causal(limit, 0 if seed % 2 else None))
+    selection = Selection(Documents(lengths, int(random.integers(1, 30))), causal(limit, 0 if seed % 2 else None))
     plan, tally = Plan(selection, int(random.integers(limit, 4 * limit)), seed), selection.tally
     for epoch in range(2):
         steps = [plan.step(epoch * plan.epoch_steps + number) for number in range(plan.epoch_steps)]
@@ -57,7 +62,7 @@ def test_every_target_is_planned_once_an_epoch(seed, monkeypatch):
 
 
 def test_control_sequences_that_do_not_overlap_lose_a_target():
-    sequences = Plan(Selection(Documents([11]), Causal(4)), 100, 0).step(0)
+    sequences = Plan(Selection(Documents([11]), causal(4)), 100, 0).step(0)
     assert planned_targets([sequences]) == every_target([11])
     later = sequences.starts > 0
     assert planned_targets(
@@ -66,21 +71,21 @@ def test_control_sequences_that_do_not_overlap_lose_a_target():
 
 
 def test_control_a_repeated_step_is_seen():
-    plan = Plan(Selection(Documents([10] * 8), Causal(10)), 20, 0)
+    plan = Plan(Selection(Documents([10] * 8), causal(10)), 20, 0)
     assert planned_targets(map(plan.step, [0, 1, 2, 2])) != every_target([10] * 8)
 
 
 def test_a_chat_is_cut_after_a_whole_answer_or_dropped():
     cuts, targets = np.array([4, 7, 11, 12, 7]), np.array([1, 3, 5, 2, 4])
     index = Index(0, np.array([12, 12, 8]), np.zeros(3, bool), np.array([0, 3, 4, 5]), cuts, targets)
-    made = split_examples(index, np.ones(3, bool), 8, bos=True)
-    assert (made.sequences.examples.tolist(), made.sequences.sizes.tolist()) == ([0, 2], [7, 8])
-    assert (made.sequences.targets.tolist(), made.cut.tolist(), made.dropped.tolist()) == ([3, 4], [0], [1])
-    assert (made.tally.tokens_stored, made.tally.tokens_cut, made.tally.tokens_dropped) == (32, 5, 12)
+    result = split_examples(index, np.ones(3, bool), 8, bos=True)
+    assert (result.sequences.examples.tolist(), result.sequences.sizes.tolist()) == ([0, 2], [7, 8])
+    assert (result.sequences.targets.tolist(), result.cut.tolist(), result.dropped.tolist()) == ([3, 4], [0], [1])
+    assert (result.tally.tokens_stored, result.tally.tokens_cut, result.tally.tokens_dropped) == (32, 5, 12)
 
 
 def test_steps_are_near_equal_and_differ_by_epoch_and_seed():
-    selection = Selection(Documents(np.random.default_rng(0).integers(2, 50, 2000)), Causal(50))
+    selection = Selection(Documents(np.random.default_rng(0).integers(2, 50, 2000)), causal(50))
     plan = Plan(selection, 1000, seed=0)
     sizes = [plan.step(number).sizes.sum() for number in range(plan.epoch_steps)]
     assert len(sizes) == -(-sum(sizes) // 1000)
@@ -102,7 +107,7 @@ def test_the_order_is_the_documented_hash_worked_in_plain_integers():
         return x ^ x >> 31
 
     expected = sorted(range(20), key=lambda example: mix(mix(mix(mix(mix(4) ^ 7) ^ 1) ^ example) ^ 0))
-    assert Plan(Selection(Documents([5] * 20, 6), Causal(5)), 100, seed=7).step(1).examples.tolist() == expected
+    assert Plan(Selection(Documents([5] * 20, 6), causal(5)), 100, seed=7).step(1).examples.tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -114,7 +119,7 @@ def test_the_order_is_the_documented_hash_worked_in_plain_integers():
     ],
 )
 def test_micro_batches_keep_to_their_layout(layout, expected):
-    step = Plan(Selection(Documents([3, 12, 2, 6, 3, 4]), Causal(12)), 100, 0).step(0)
+    step = Plan(Selection(Documents([3, 12, 2, 6, 3, 4]), causal(12)), 100, 0).step(0)
     assert [batch.sizes.tolist() for batch in micro_batches(step, layout)] == expected
 
 
@@ -125,7 +130,7 @@ def test_fillers_leave_few_sizes():
 @pytest.mark.parametrize("ranks", [2, 7, 64])
 def test_a_step_is_dealt_whole_and_level_in_cost(ranks):
     lengths = np.random.default_rng(0).lognormal(6, 1.2, 3000).astype(int) + 2
-    step = Plan(Selection(Documents(lengths), Causal(8192)), 10**9, seed=0).step(0)
+    step = Plan(Selection(Documents(lengths), causal(8192)), 10**9, seed=0).step(0)
     shares = assign_to_ranks(step, BatchLayout(1, attention_par=4096), ranks)
     costs = np.array([(share.sizes + share.sizes**2 / 4096).sum() for share in shares])
     assert sorted(
@@ -135,5 +140,5 @@ def test_a_step_is_dealt_whole_and_level_in_cost(ranks):
 
 
 def test_offsets_beyond_32_bits():
-    plan = Plan(Selection(Documents([2**28] * 9), Causal(2**28)), 2**28, seed=0)
+    plan = Plan(Selection(Documents([2**28] * 9), causal(2**28)), 2**28, seed=0)
     assert (plan.epoch_steps, sum(int(plan.step(n).sizes.sum()) for n in range(9))) == (9, 9 * 2**28)

@@ -14,7 +14,7 @@ import tokenizers
 import padless
 from benchmarks import data
 from padless.data.store.store import Store
-from tests.encoding.test_turns import real as with_template
+from tests.chats import real as with_template
 from tests.real.served import UNCASED, served
 from tests.support import counting, examples, read_jsonl, stored
 

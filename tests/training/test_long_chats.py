@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 import padless
-from padless.config import defaults
+from padless.tasks.causal.data import CausalData
 from tests.support import counting, jsonl, read_jsonl, save_model, sentence
 
 
@@ -30,7 +30,7 @@ def test_the_default_limit_holds_the_longest_chat_that_the_model_can(cli, positi
 
 @pytest.mark.parametrize("flags", [(), ("--stream",)])
 def test_it_is_trained_and_scored_whole_and_the_runs_yaml_says_the_same(cli, llama, monkeypatch, flags):
-    monkeypatch.setattr("padless.config.defaults.DOCUMENTS", defaults.Job(4096, 1, max_length=64))
+    monkeypatch.setattr(CausalData, "max_length", 64)
     data = jsonl("a.jsonl", [ready_chat(200)])
     cli("train", "--model", llama, "--data", data, "--steps", 1, "--out", "run", *flags)
     cli("train", "run/run.yaml", "--out", "again")

@@ -9,9 +9,14 @@ import pytest
 import padless
 from padless.data.encoding.drawn import NO_ROOM
 from padless.planning.account import select
+from padless.tasks.registry import find_data_spec
 from tests.support import chat, documents, examples, jsonl, stock_tokenizer, stored, texts
 
 PAIRS = [{"prompt": f"q{n}", "completion": f"a{n}"} for n in range(400)]
+
+
+def selection_of(store, **options):
+    return select(store, find_data_spec("causal").store_splitter(store, 999), **options).selection
 
 
 def test_one_template_is_drawn_for_each_record_by_the_seed(llama):
@@ -28,7 +33,7 @@ def test_one_template_is_drawn_for_each_record_by_the_seed(llama):
 
 def test_demonstrations_are_untrained_other_records_and_never_held_out_ones():
     store = stored(jsonl("a.jsonl", PAIRS), demonstrations=(1, 0, 3), hold_out=0.3)
-    held = set(select(store, 999, held=True).selection.block(0).sequences.examples.tolist())
+    held = set(selection_of(store, held=True).block(0).sequences.examples.tolist())
     stock, shots = stock_tokenizer(), []
     for number, (ids, trained) in enumerate(store):
         turns = re.findall(r"user\nq(\d+)<\|im_end\|>\n<\|im_start\|>assistant\na\1<", stock.decode(ids))
@@ -38,9 +43,9 @@ def test_demonstrations_are_untrained_other_records_and_never_held_out_ones():
         assert not held.intersection(others)
         shots.append(len(others))
     assert (Counter(shots), len(held)) == (pytest.approx({0: 100, 2: 300}, abs=30), pytest.approx(120, abs=30))
-    assert select(store, 999).selection.tally.examples == 400 - len(held)
+    assert selection_of(store).tally.examples == 400 - len(held)
     with pytest.raises(padless.UserError, match=r"Prepare it with --hold-out 0.5"):
-        select(store, 999, hold_out=0.5)
+        selection_of(store, hold_out=0.5)
 
 
 def test_demonstrations_of_joined_prompts_are_joined_too():

@@ -27,7 +27,7 @@ def with_small_shards(rank):
 def small_shards(monkeypatch):
     monkeypatch.setattr(build, "BATCH_BYTES", 5000)
     monkeypatch.setattr(groups, "SHARD_BYTES", 20000)
-    monkeypatch.setattr("padless.data.preparing.workers._cores", lambda: 1)
+    monkeypatch.setattr("loky.cpu_count", lambda: 1)
 
 
 @pytest.fixture
