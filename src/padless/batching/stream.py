@@ -22,7 +22,8 @@ from padless.data.encoding.tokenizer import Tokenizer
 from padless.data.preparing.batches import BatchEncoder
 from padless.data.preparing.chunks import Chunk, Records, Spot, chunks, deal_files
 from padless.data.preparing.groups import digest
-from padless.data.preparing.prepare import ENCODING_RULES, demonstrated_within, raw_inputs, settings_of
+from padless.data.preparing.prepare import ENCODING_RULES, demonstrated_within, raw_inputs
+from padless.data.preparing.stored_options import settings_of
 from padless.errors import UserError, inform
 from padless.files.inputs import TRAINING, Input, Use
 from padless.planning.account import Account, counted

@@ -81,14 +81,14 @@ class Stream(StreamReader, IterableDataset[Step | WorkerBatch]):
             return self.worker_batches(worker.id, worker.num_workers)
         return self.steps(self.worker_batches())
 
-    def steps(self, ours: Iterable[Any]) -> Iterator[Step]:
-        """Yield the steps of what a `DataLoader` over this stream gives. The ranks agree on each, so all must iterate."""
-        if getattr(ours, "persistent_workers", False):
+    def steps(self, loader: Iterable[Any]) -> Iterator[Step]:
+        """Yield steps from a `DataLoader` over this stream. The ranks agree on each step, so all must iterate."""
+        if getattr(loader, "persistent_workers", False):
             raise UserError("Persistent workers would read the first pass again. Leave out persistent_workers.")
         if self.world_size != (dist.get_world_size() if dist.is_initialized() else 1):
             raise UserError(f"The {self.world_size} ranks must agree each step. Call init_process_group on all first.")
-        has_no_workers = getattr(ours, "num_workers", None) == 0
-        yield from self.steps_of(self.worker_batches() if has_no_workers else iter(ours), _all_gather)
+        has_no_workers = getattr(loader, "num_workers", None) == 0
+        yield from self.steps_of(self.worker_batches() if has_no_workers else iter(loader), _all_gather)
 
 
 def _all_gather(value: Value, /) -> list[Value]:

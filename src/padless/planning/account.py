@@ -3,16 +3,18 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NotRequired
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
+from typing_extensions import TypedDict
 
 from padless.config import defaults
-from padless.data.store.manifest import Ledger
+from padless.data.store.index import Integers
+from padless.data.store.manifest import Ledger, StoredLedger
 from padless.data.store.shards import Digests
 from padless.data.store.store import Store
 from padless.errors import UserError
@@ -23,6 +25,19 @@ from padless.planning.splitter import Splitter
 from padless.planning.tally_format import tally_from_json, tally_to_json
 
 PLACES_SHOWN = 3
+
+
+class _StoredAccount(TypedDict):
+    store: str
+    ledger: StoredLedger
+    tally: dict[str, int]
+    first_cut: list[str]
+    first_dropped: list[str]
+    lengths: dict[str, int]
+    held_elsewhere: NotRequired[int]
+
+
+_ACCOUNT_TYPE = TypeAdapter(_StoredAccount)
 
 
 @dataclass(frozen=True)
@@ -38,7 +53,7 @@ class Account:
     def to_json(self) -> dict[str, Any]:
         return {
             "store": self.store,
-            "ledger": asdict(self.ledger),
+            "ledger": self.ledger.to_json(),
             "tally": tally_to_json(self.tally),
             "first_cut": self.first_cut,
             "first_dropped": self.first_dropped,
@@ -47,10 +62,12 @@ class Account:
         }
 
     @staticmethod
-    def from_json(stored: Mapping[str, Any]) -> "Account":
+    def from_json(content: Mapping[str, Any]) -> "Account":
+        """Return the account that `to_json` wrote, in any version. Anything else raises `ValueError`."""
+        stored = _ACCOUNT_TYPE.validate_python(content)
         return Account(
             store=stored["store"],
-            ledger=TypeAdapter(Ledger).validate_python(stored["ledger"]),
+            ledger=Ledger.from_json(stored["ledger"]),
             tally=tally_from_json(stored["tally"]),
             first_cut=stored["first_cut"],
             first_dropped=stored["first_dropped"],
@@ -67,7 +84,7 @@ class Data:
 
 
 def max_length_for(stores: Sequence[Store], given: int | None, positions: int | None, usual: int) -> int:
-    """The given limit, or else the task's `usual` one, raised to hold the longest chat as far as `positions` allow."""
+    """Return the given limit, or else the task's `usual` one, raised to the longest chat that `positions` allow."""
     usual = defaults.max_length(given, positions, usual)
     if given is not None or usual == positions:
         return usual
@@ -83,13 +100,10 @@ def select(
     held: bool = False,
     untrained: Untrained | None = None,
 ) -> Data:
-    """The sequences of all but the share `hold_out` of the store or, if `held`, of that share alone.
-
+    """Return the sequences of all but the share `hold_out` of the store or, if `held`, of that share alone.
 
     `untrained` is what other sources hold out.
     """
-    manifest = store.manifest
-    max_length = splitter.settings.max_length
     split = HoldOut(store, hold_out)
     left_out: dict[int, int] = {}  # By block.
 
@@ -103,42 +117,56 @@ def select(
 
     selection = Selection(store, splitter, choose)
 
-    def places(fate: str) -> list[str]:
-        blocks = (n for n, tally in enumerate(selection.tallies) if getattr(tally, f"examples_{fate}"))
-        examples = chain.from_iterable(getattr(selection.block(block), fate) for block in blocks)
-        return [store.place(int(example)) for example in islice(examples, PLACES_SHOWN)]
+    def first_places(examples_by_block: Iterable[Integers]) -> list[str]:
+        examples = islice(chain.from_iterable(examples_by_block), PLACES_SHOWN)
+        return [store.place(int(example)) for example in examples]
 
+    tallies = list(enumerate(selection.tallies))
     account = Account(
-        str(store.folder),
-        store.manifest.ledger,
-        selection.tally,
-        places("cut"),
-        places("dropped"),
-        _rising(selection.lengths),
-        sum(left_out.values()),
+        store=str(store.folder),
+        ledger=store.ledger,
+        tally=selection.tally,
+        first_cut=first_places(selection.block(n).cut for n, tally in tallies if tally.examples_cut),
+        first_dropped=first_places(selection.block(n).dropped for n, tally in tallies if tally.examples_dropped),
+        lengths=_rising(selection.lengths),
+        held_elsewhere=sum(left_out.values()),
     )
-    if not selection.tally.examples and held:
-        raise UserError(f"{store.folder}: none of its records was drawn to be held out. Hold out a larger share.")
-    if not selection.tally.examples and account.held_elsewhere:
-        raise UserError("another source holds out all that this one would train. Give --eval-data instead.")
-    if not selection.tally.examples:
-        raise UserError(
-            f"{store.place(0)}: a share of {split.share:g}, with all copies, holds out every example. "
-            "Lower --eval-fraction or --hold-out, or give more distinct records."
-        )
+    max_length = splitter.settings.max_length
+    _check_examples(store, account, split.share, held=held)
     _check_demonstrations(store, selection.tally, max_length)
     splitter.check(selection.tally, store.place(0), "held-out data" if held else "data")
-    if not selection.tally.targets and not manifest.ledger.chats:
-        raise UserError(
-            f"{account.first_dropped[0]}: every record has over {max_length} tokens, and none can be split. "
-            "Raise --max-length."
-        )
-    if not selection.tally.targets:
-        raise UserError(
-            f"{account.first_dropped[0]}: no target is left, because in none of the {selection.tally.examples} "
-            f"{'held-out ' * held}chats does the first answer end within {max_length} tokens. Raise --max-length."
-        )
+    _check_targets(account, max_length, held=held)
     return Data(store, selection, account)
+
+
+def _check_examples(store: Store, account: Account, share: float, *, held: bool) -> None:
+    """Refuse a side of the hold-out that has no example."""
+    if account.tally.examples:
+        return
+    if held:
+        raise UserError(f"{store.folder}: none of its records was drawn to be held out. Hold out a larger share.")
+    if account.held_elsewhere:
+        raise UserError("another source holds out all that this one would train. Give --eval-data instead.")
+    raise UserError(
+        f"{store.place(0)}: a share of {share:g}, with all copies, holds out every example. "
+        "Lower --eval-fraction or --hold-out, or give more distinct records."
+    )
+
+
+def _check_targets(account: Account, max_length: int, *, held: bool) -> None:
+    """Refuse a limit that leaves no target."""
+    if account.tally.targets:
+        return
+    place = account.first_dropped[0]
+    if not account.ledger.chats:
+        raise UserError(
+            f"{place}: every record has over {max_length} tokens, and none can be split. Raise --max-length."
+        )
+    chats = "held-out chats" if held else "chats"
+    raise UserError(
+        f"{place}: no target is left, because in none of the {account.tally.examples} "
+        f"{chats} does the first answer end within {max_length} tokens. Raise --max-length."
+    )
 
 
 def _check_demonstrations(store: Store, tally: Tally, max_length: int) -> None:
@@ -154,12 +182,13 @@ def _check_demonstrations(store: Store, tally: Tally, max_length: int) -> None:
 
 
 def counted(counts: Mapping[str, int]) -> Account:
-    """A stream's, from its counts by `part/name`."""
+    """Return a stream's account, from its counts by `part/name`."""
 
     def part(wanted: str) -> dict[str, int]:
         return {name.partition("/")[2]: number for name, number in counts.items() if name.startswith(wanted + "/")}
 
-    tally, stored = tally_from_json(part("tally")), Counter(part("stored"))
+    tally = tally_from_json(part("tally"))
+    stored = Counter(part("stored"))
     ledger = Ledger(
         records_read=counts.get("records/read", 0),
         records_kept=tally.examples,
@@ -177,7 +206,9 @@ def counted(counts: Mapping[str, int]) -> Account:
         unused_fields=list(part("unused")),
         notes={note: number for note, number in part("notes").items() if number},
     )
-    return Account("", ledger, tally, [], [], _rising(part("lengths")))
+    return Account(
+        store="", ledger=ledger, tally=tally, first_cut=[], first_dropped=[], lengths=_rising(part("lengths"))
+    )
 
 
 def _rising(lengths: Mapping[str, int]) -> dict[str, int]:
@@ -185,14 +216,14 @@ def _rising(lengths: Mapping[str, int]) -> dict[str, int]:
 
 
 def overlap(held_out: Data, training: Iterable[Data]) -> int:
-    """How many held-out examples are, token for token, among the training examples."""
+    """Return how many held-out examples are, token for token, among the training examples."""
 
     def digests(data: Data) -> Iterator[Digests]:
         for block in range(data.store.blocks):
             yield data.store.column("digest", block)[data.selection.chosen(block)]
 
     wanted, counts = np.unique(np.concatenate([*digests(held_out)]), return_counts=True)
-    found = np.zeros(len(wanted), bool)
+    is_trained = np.zeros(len(wanted), bool)
     for block in chain.from_iterable(map(digests, training)):
-        found[np.searchsorted(wanted, block[is_among(block, wanted)])] = True
-    return int(counts[found].sum())
+        is_trained[np.searchsorted(wanted, block[is_among(block, wanted)])] = True
+    return int(counts[is_trained].sum())

@@ -9,7 +9,8 @@ from padless.data.store.index import Integers
 from padless.planning.sequences import Sequences
 from padless.planning.splitter import Splitter
 
-MOST_SEQUENCES, MOST_STEPS = 2_000_000, 20_000
+MOST_SEQUENCES = 2_000_000
+MOST_STEPS = 20_000
 GROUPED_BATCHES = 50  # That transformers' length grouping sorts at a time.
 
 
@@ -22,27 +23,45 @@ class Costs:
     padded_to_limit: int
     is_estimate: bool  # Scaled up from the first steps.
 
+    def to_json(self) -> dict[str, int | bool]:
+        """Return it as `padless inspect --json` prints it."""
+        return {
+            "batch": self.batch,
+            "padless": self.padless,
+            "padding": self.padding,
+            "length_grouping": self.length_grouping,
+            "padded_to_limit": self.padded_to_limit,
+            "is_estimate": self.is_estimate,
+        }
+
 
 def costs(step: Callable[[int], Sequences], numbers: range, batch: int, splitter: Splitter) -> Costs:
-    """Of the steps with these numbers, in their order. Each side of a pair is padded by itself."""
-    steps, seen = list[Sequences](), 0
+    """Return the costs of the steps with these numbers, in their order. Each side of a pair is padded by itself."""
+    steps = []
+    seen = 0
     for number in numbers[:MOST_STEPS]:
         steps.append(step(number))
-        if (seen := seen + len(steps[-1])) > MOST_SEQUENCES:
+        seen += len(steps[-1])
+        if seen > MOST_SEQUENCES:
             break
-    sequences, scale = Sequences.join(steps), len(numbers) / len(steps)
+    scale = len(numbers) / len(steps)
+    sequences = Sequences.join(steps)
     sides = splitter.padded_lengths(sequences)
-    grouped = np.lexsort([-sequences.sizes, np.arange(len(sequences)) // (GROUPED_BATCHES * batch)])
-    totals = (
-        sides.sum(),
-        _padded(sides, batch),
-        _padded(sides[:, grouped], batch),
-        sides.size * splitter.settings.max_length,
+    megabatches = np.arange(len(sequences)) // (GROUPED_BATCHES * batch)
+    grouped = np.lexsort([-sequences.sizes, megabatches])
+    return Costs(
+        batch=batch,
+        padless=round(int(sides.sum()) * scale),
+        padding=round(_padded(sides, batch) * scale),
+        length_grouping=round(_padded(sides[:, grouped], batch) * scale),
+        padded_to_limit=round(sides.size * splitter.settings.max_length * scale),
+        is_estimate=scale > 1,
     )
-    padless, padding, grouping, to_limit = (round(int(total) * scale) for total in totals)
-    return Costs(batch, padless, padding, grouping, to_limit, scale > 1)
 
 
 def _padded(sides: Integers, batch: int) -> int:
+    """Return the tokens of `sides`, [sides, sequences], once each batch is padded to its longest."""
     firsts = np.arange(0, sides.shape[1], batch)
-    return int((np.maximum.reduceat(sides, firsts, axis=1) * np.diff(firsts, append=sides.shape[1])).sum())
+    widths = np.maximum.reduceat(sides, firsts, axis=1)
+    heights = np.diff(firsts, append=sides.shape[1])
+    return int((widths * heights).sum())

@@ -35,7 +35,7 @@ class Splitter(ABC):
 
     @abstractmethod
     def split(self, index: Index, chosen: NDArray[np.bool_], epoch: int) -> SplitResult:
-        """Return the sequences of the chosen examples, reading no token. Every epoch has as many, and as many tokens."""
+        """Return the chosen examples' sequences, reading no token. Every epoch has as many, and as many tokens."""
 
     @abstractmethod
     def read(self, store: Readable, sequences: Sequences) -> HostBatch:

@@ -27,5 +27,5 @@ def tally_to_json(tally: Tally) -> dict[str, int]:
 
 
 def tally_from_json(stored: Mapping[str, int]) -> Tally:
-    """A count that is absent is 0."""
+    """Return the stored tally. A count that is absent is 0."""
     return Tally(**{field: stored.get(key, 0) for field, key in _TALLY_KEYS.items()})

@@ -6,21 +6,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from padless.config.options import DataOptions, ReadOptions
-from padless.config.tree import leaves
+from padless.config.options import DataOptions
 from padless.data.encoding.spec import EncodingSpec
 from padless.data.encoding.tokenizer import Tokenizer
 from padless.data.preparing.held_out import check_apart
-from padless.data.preparing.prepare import ENCODING_RULES, STORES, cached, planned, raw_inputs, settings_of
+from padless.data.preparing.prepare import ENCODING_RULES, STORES, cached, planned, raw_inputs
 from padless.data.preparing.served import is_served_form
+from padless.data.preparing.stored_options import READ_KEYWORDS, settings_of, with_stored_encoding
 from padless.data.store.copies import store_folder
 from padless.data.store.manifest import SHARDS, TOKENIZER
 from padless.data.store.store import Store
 from padless.errors import UserError, warn
 from padless.files.inputs import TRAINING, Use
 from padless.files.urls import place_of
-
-_READING = {leaf.path[0] for leaf in leaves(ReadOptions)}
 
 
 @dataclass(frozen=True)
@@ -46,8 +44,9 @@ def open_data(
     use: Use = TRAINING,
     pinned: Pinned | None = None,
 ) -> Store:
-    """The store that `options.paths` names, or else the cached store of the files that it names."""
-    if len(options.paths) == 1 and (folder := store_folder(options.paths[0], cache)):
+    """Return the store that `options.paths` names, or else the cached store of the files that it names."""
+    folder = store_folder(options.paths[0], cache) if len(options.paths) == 1 else None
+    if folder:
         named = Store(folder)
         if not pinned:
             check_apart(named, use)
@@ -73,13 +72,12 @@ def open_data(
 
 
 def alike(store: Store, options: DataOptions) -> DataOptions:
-    """For other files, to be encoded as the store was, which need not be as the flags say."""
-    stored = store.manifest.key["options"]
-    settings: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
-    return replace(options, **{name: value for name, value in settings.items() if name not in {*_READING, "transform"}})
+    """Return options that encode other files as the store was, which need not be as the flags say."""
+    return with_stored_encoding(options, store.manifest.key["options"])
 
 
 def _fitting(spec: EncodingSpec, store: Store, options: DataOptions, tokenizer: Tokenizer) -> Store:
+    """Return the store, once it is known to have been prepared for this task, tokenizer and options."""
     key = store.manifest.key
     if key["task"] != spec.name:
         raise UserError(
@@ -87,19 +85,19 @@ def _fitting(spec: EncodingSpec, store: Store, options: DataOptions, tokenizer: 
         )
     if key.get("task settings", {}) != spec.identity():
         raise UserError(f"{store.folder}: was prepared with other settings of the task {spec.name}. Prepare it again.")
-    ours = spec.digests(tokenizer, key["options"].get("document_end"))
-    if key["vocabulary"] != ours["vocabulary"]:
+    digests = spec.digests(tokenizer, key["options"].get("document_end"))
+    if key["vocabulary"] != digests["vocabulary"]:
         raise UserError(
             f"{store.folder}: was prepared with a tokenizer whose vocabulary differs from that of {tokenizer.name}. "
             "Prepare it again with this one."
         )
-    if store.ledger.chats and key["chat template"] != ours["chat template"] and not is_served_form(tokenizer, store):
+    if store.ledger.chats and key["chat template"] != digests["chat template"] and not is_served_form(tokenizer, store):
         raise UserError(
             f"{store.folder}: was prepared with another chat template than that of {tokenizer.name}. Prepare it again, "
             f"or train and save with its own: --tokenizer {shlex.quote(str(store.folder / TOKENIZER))}"
         )
     for name, value in settings_of(options).items():
-        if name not in _READING and value != key["options"].get(name):
+        if name not in READ_KEYWORDS and value != key["options"].get(name):
             flag = "--" + name.replace("_", "-")
             raise UserError(f"{store.folder}: was prepared without this {flag}. Prepare it again with the flag.")
     return store

@@ -1,6 +1,5 @@
 """Files to a store. Only the shards that no earlier run has finished are made."""
 
-import json
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +8,6 @@ from typing import Any
 
 from padless.config.commands import PrepareConfig
 from padless.config.options import TOKENIZER_HELP, DataOptions
-from padless.config.tree import leaves
 from padless.data.encoding.encoder import PLAIN_CHATS
 from padless.data.encoding.spec import EncodingSpec
 from padless.data.encoding.tokenizer import Tokenizer, load_tokenizer
@@ -17,10 +15,11 @@ from padless.data.preparing import unused
 from padless.data.preparing.batches import BatchEncoder
 from padless.data.preparing.build import build_shards, discard_damaged
 from padless.data.preparing.build_manifest import checked, sum_up
-from padless.data.preparing.groups import SHARD_FILE, Group, digest, make_groups, transform_digest
+from padless.data.preparing.groups import SHARD_FILE, Group, digest, make_groups
+from padless.data.preparing.stored_options import settings_of
 from padless.data.store.checksums import Damaged
 from padless.data.store.copies import store_folder, upload
-from padless.data.store.manifest import MANIFEST, SHARDS, TOKENIZER, Manifest, is_store, read_manifest
+from padless.data.store.manifest import MANIFEST, SHARDS, TOKENIZER, Manifest, decode_manifest, is_store, read_manifest
 from padless.data.store.store import CHECKED_AT_ONCE, Store
 from padless.errors import UserError
 from padless.files import hub
@@ -34,23 +33,12 @@ from padless.files.urls import place_of
 ENCODING_RULES = 4  # Raise this with any change that gives a record other ids or targets: cached stores are rebuilt.
 STORES = "stores"  # In the cache.
 _AFTER_SHARDS = ("on_error", "deduplicate")  # Options that change a store, and none of its shards.
-# Options that the key holds by what they lead to: the files, the template, the vocabulary.
-_IN_OTHER_PARTS = (
-    "paths",
-    "target",
-    "chat_template",
-    "add_tokens",
-    "vocabs",
-    "vocab_size",
-    "separate_vocabs",
-    "pretokenized",
-    "source_prefix",
-)
 
 
 def tokenizer_for(
     name: str, options: DataOptions, spec: EncodingSpec, *, trust_remote_code: bool, revision: str | None = None
 ) -> Tokenizer:
+    """Return the tokenizer of this name, set up as the options and the task say."""
     tokenizer = load_tokenizer(
         name,
         revision=revision,
@@ -64,8 +52,9 @@ def tokenizer_for(
 
 
 def prepare_as_told(config: PrepareConfig, spec: EncodingSpec, given: Sequence[Input] = ()) -> tuple[Store, Tokenizer]:
-    """A store for a URL is made in this host's cache, and then uploaded."""
-    cache, options = cache_folder(config.cache_dir), config.data
+    """Return the command's store and its tokenizer. A store for a URL is made in this host's cache, then uploaded."""
+    cache = cache_folder(config.cache_dir)
+    options = config.data
     name = config.tokenizer and fetched(config.tokenizer, cache)
     unused.refuse(unused.of_vocabulary(options, config.tokenizer, cache))
     name = spec.find_tokenizer(name, [options], cache, TRAINING, given)
@@ -75,16 +64,16 @@ def prepare_as_told(config: PrepareConfig, spec: EncodingSpec, given: Sequence[I
     out = open_folder(config.out, cache)
     if not out.is_remote:
         return prepare(spec, options, tokenizer, out.local, given), tokenizer
-    if (names := out.names()) and MARKER not in names:
+    names = out.names()
+    if names and MARKER not in names:
         raise _occupied(out)
     if MANIFEST in names:
-        _check_replaceable(str(out), json.loads(out.read(MANIFEST) or "")["sources"], options)
-    key, groups = planned(
-        spec, given or raw_inputs(options, Use(own=(config.out,))), options, tokenizer, cache / SHARDS
-    )
+        _check_replaceable(str(out), decode_manifest(out.read(MANIFEST) or b"", str(out)).sources, options)
+    inputs = given or raw_inputs(options, Use(own=(config.out,)))
+    key, groups = planned(spec, inputs, options, tokenizer, cache / SHARDS)
     discard_damaged(groups)
     store = cached(spec, cache, key, groups, options, tokenizer)
-    if not rank():
+    if rank() == 0:
         upload(store, out)
     return store, tokenizer
 
@@ -121,8 +110,9 @@ def cached(
     options: DataOptions,
     tokenizer: Tokenizer,
 ) -> Store:
-    """The store of this key in the cache. A small one is mended first; a large one refuses its damage when read."""
-    if sum(summary.size for group in groups for _, summary in group.finished() or ()) <= CHECKED_AT_ONCE:
+    """Return the cache's store of this key. A small one is mended first; a large one refuses its damage when read."""
+    sizes = (summary.size for group in groups for _, summary in group.finished() or ())
+    if sum(sizes) <= CHECKED_AT_ONCE:
         discard_damaged(groups)
     return _build(spec, cache / STORES / digest(key)[:24], key, groups, options, tokenizer)
 
@@ -132,12 +122,13 @@ def _occupied(out: object) -> UserError:
 
 
 def _check_replaceable(out: str, sources: list[str], options: DataOptions) -> None:
-    """More paths than before are what the shell makes of a glob once a file has been added."""
+    """Refuse a store of other paths. More paths are allowed: the shell makes those of a glob once a file is added."""
     if not set(sources) <= set(map(place_of, options.paths)):
         raise UserError(f"{out}: already holds a store of other files. Choose another --out, or delete it.")
 
 
 def raw_inputs(options: DataOptions, use: Use) -> list[Input]:
+    """Return the files that the options name. A store among them is refused."""
     for path in options.paths:
         if is_store(Path(path).expanduser()):
             raise UserError(f"{path}: is a store already, which `train` and `eval` take alone. Name its files instead.")
@@ -145,7 +136,7 @@ def raw_inputs(options: DataOptions, use: Use) -> list[Input]:
 
 
 def demonstrated_within(options: DataOptions, limit: int | None, cache: Path | None = None) -> DataOptions:
-    """With no more demonstrations than leave a query whole within `limit`, unless that is settled already."""
+    """Return options whose demonstrations leave a query whole within `limit`, unless that is settled already."""
     if not options.demonstrations or options.demonstrations_within:
         return options
     if cache and store_folder(options.paths[0], cache):
@@ -153,23 +144,12 @@ def demonstrated_within(options: DataOptions, limit: int | None, cache: Path | N
     return replace(options, demonstrations_within=limit)
 
 
-def settings_of(options: DataOptions) -> dict[str, Any]:
-    """Only those not at their defaults, so that a new option leaves older keys as they are."""
-    chosen = ((leaf.path[0], leaf.value(options), leaf) for leaf in leaves(DataOptions) if not leaf.about.free)
-    settings = {
-        name: list(value) if isinstance(value, tuple) else value
-        for name, value, leaf in chosen
-        if value != leaf.default and name not in _IN_OTHER_PARTS
-    }
-    if options.transform:
-        settings["transform"] = transform_digest(options)
-    return settings
-
-
 def planned(
     spec: EncodingSpec, inputs: Sequence[Input], options: DataOptions, tokenizer: Tokenizer, shards: Path
 ) -> tuple[dict[str, Any], list[Group]]:
-    if world_size() > 1 and (unstamped := next((file for file in inputs if file.stamp is None), None)):
+    """Return the store's key, and the groups of inputs whose shards go into the folder `shards`. No record is read."""
+    unstamped = next((file for file in inputs if file.stamp is None), None)
+    if unstamped and world_size() > 1:
         raise UserError(
             f"{unstamped.name}: cannot be shared by several ranks, as nothing tells that each would read the same. "
             "Save it as a file, or prepare it in one process."
@@ -180,7 +160,8 @@ def planned(
         key["task settings"] = spec.identity()
     of_shards = {name: value for name, value in settings.items() if name not in _AFTER_SHARDS}
     groups = make_groups(inputs, [key, of_shards], shards, as_one=bool(options.max_tokens))
-    files, names = digest([group.stamps for group in groups]), digest([group.name for group in groups])
+    files = digest([group.stamps for group in groups])
+    names = digest([group.name for group in groups])
     return key | {"options": settings, "files": files, "shards": names}, groups
 
 
@@ -192,7 +173,7 @@ def _build(
     options: DataOptions,
     tokenizer: Tokenizer,
 ) -> Store:
-    """The manifest is what makes a store. An older one stands until every new shard is whole."""
+    """Make what is missing, and return the store. An older manifest stands until every new shard is whole."""
     tokenizer.check_template()
     rules = spec.rules(tokenizer, options.document_end)
     encode = BatchEncoder(spec, rules, options, tokenizer.size)
@@ -230,7 +211,7 @@ def _build(
 
 
 def _current(folder: Path, key: dict[str, Any]) -> Store | None:
-    """The store in this folder, unless it has another key or damaged marks on its duplicates."""
+    """Return the store in this folder, unless it has another key or damaged marks on its duplicates."""
     if not is_store(folder) or read_manifest(folder).key != key:
         return None
     try:
@@ -243,8 +224,9 @@ def _current(folder: Path, key: dict[str, Any]) -> Store | None:
 
 
 def _remove_unused(out: Path, groups: Sequence[Group]) -> None:
-    """The shards of earlier data and options, and all locks."""
+    """Delete the shards of earlier data and options, and all locks."""
     names = {group.name for group in groups}
     for file in (out / SHARDS).glob("*"):
-        if (ours := SHARD_FILE.fullmatch(file.name)) and (ours[1] not in names or file.suffix in (".lock", ".partial")):
+        match = SHARD_FILE.fullmatch(file.name)
+        if match and (match[1] not in names or file.suffix in (".lock", ".partial")):
             file.unlink(missing_ok=True)

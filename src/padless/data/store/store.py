@@ -79,7 +79,14 @@ class Store:
     def __len__(self) -> int:
         return self._firsts[-1]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __repr__(self) -> str:
+        ledger = self.ledger
+        return (
+            f"Store({str(self.folder)!r}, task={self.manifest.task}, examples={len(self):,}, "
+            f"tokens={ledger.tokens:,}, targets={ledger.targets:,}, dropped={ledger.records_dropped})"
+        )
+
+    def __reduce__(self) -> tuple[type["Store"], tuple[Path]]:
         return Store, (self.folder,)
 
     def __fspath__(self) -> str:

@@ -20,13 +20,13 @@ GROUP_TOKENS = 2**23
 
 
 def write_parquet(data: Data, file: Path, row_length: int | None) -> int:
-    """A row a sequence or, with `row_length`, sequences packed into rows of at most so many tokens. Returns the rows."""
-
+    """Write a row for each sequence or, with `row_length`, packed rows of at most that length. Return the count."""
     if row_length:
         plan: Plan = RowPlan(data.selection, row_length, max(1, GROUP_TOKENS // row_length), None, drop_last=False)
     else:
         plan = Plan(data.selection, max(GROUP_TOKENS, data.selection.longest), None)
-    tables, written = _tables(data, map(plan.step, range(plan.epoch_steps))), 0
+    tables = _tables(data, map(plan.step, range(plan.epoch_steps)))
+    written = 0
     first = next(tables)
     with staged_file(file) as stream, pyarrow.parquet.ParquetWriter(stream, first.schema) as writer:
         for table in chain([first], tables):
@@ -36,7 +36,7 @@ def write_parquet(data: Data, file: Path, row_length: int | None) -> int:
 
 
 def _tables(data: Data, steps: Iterator[Sequences]) -> Iterator[pa.Table]:
-    """Labels are not shifted, as transformers expects."""
+    """Yield a table for each step. Its labels are not shifted, as transformers expects."""
     for sequences in steps:
         ids, trained = read_spans(data.store, sequences, data.store.manifest.start_id)
         rows = np.arange(len(sequences)) if sequences.rows is None else sequences.rows
