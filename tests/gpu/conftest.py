@@ -1,6 +1,6 @@
 """The tests here serve a real GPU and the simulated one alike.
 
-They need no download, and no package that `padless.api` does not.
+They need no download, and no package that `padless.Trainer` does not.
 """
 
 from pathlib import Path

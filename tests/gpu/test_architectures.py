@@ -17,8 +17,8 @@ KINDS = some_only_on_a_real_gpu(PACKED | PADDED, ("llama", "gemma3_text", "gemma
 @pytest.mark.parametrize("kind", KINDS)
 def test_together_equals_alone(kind):
     model = tiny_model(kind, max_position_embeddings=600).cuda()
-    verdict, loss_error, gradient_error = packed_errors(model, LONG if kind in PACKED else SHORT)
-    assert verdict.path == ("packed" if kind in PACKED else "padded"), verdict.reason
+    result, loss_error, gradient_error = packed_errors(model, LONG if kind in PACKED else SHORT)
+    assert result.path == ("packed" if kind in PACKED else "padded"), result.reason
     assert loss_error < 1e-6
     assert gradient_error < 1e-5
 
@@ -38,7 +38,7 @@ def test_bf16_is_as_near_as_the_stock_model_and_uses_the_varlen_kernel(kind, mon
         loss = stock_loss(model, sequences)
     loss.backward()
     stock_error = relative(gradient(model), exact)
-    verdict, _, gradient_error = packed_errors(model, lengths, "bf16")
-    assert verdict.path == ("packed" if kind in PACKED else "padded"), verdict.reason
+    result, _, gradient_error = packed_errors(model, lengths, "bf16")
+    assert result.path == ("packed" if kind in PACKED else "padded"), result.reason
     assert gradient_error < 3 * stock_error
     assert kind in PADDED or bool(calls) == (kind not in ("gemma2", "gpt_oss"))

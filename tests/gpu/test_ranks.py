@@ -22,7 +22,7 @@ def with_a_device(rank):
 
 def summing_on_the_host(rank):
     with_a_device(rank)
-    Ranks.summed = lambda self, values: dist.all_reduce(values.cpu())
+    Ranks.all_reduce = lambda self, values: dist.all_reduce(values.cpu())
 
 
 def train_on_two(options, *more, before=with_a_device, status=0) -> str:

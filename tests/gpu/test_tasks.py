@@ -6,21 +6,19 @@ import pytest
 import torch
 
 import padless
-from padless import api
-from padless.config.commands import EvalConfig, GenerateConfig
+from padless.cli.generate import generator
+from padless.config.commands import GenerateConfig
 from padless.config.parsing import from_keywords
 from tests import encoders, translators
 from tests.gpu.support import some_only_on_a_real_gpu, update
 from tests.support import gradient, load, relative, stock_loss
 
 
-def assert_same_scores(**options):
-    scores = [
-        api.evaluate(from_keywords(EvalConfig, {"device": device, "precision": "fp32", **options}))[0]
-        for device in ("cuda", "cpu")
-    ]
-    assert scores[0].loss == pytest.approx(scores[1].loss, rel=1e-5)
-    assert (scores[0].targets, scores[0].chrf) == (scores[1].targets, scores[1].chrf)
+def assert_same_scores(cli, **options):
+    flags = [word for name, value in options.items() for word in (f"--{name}", value)]
+    on_gpu, on_cpu = (cli.json("eval", "--device", device, "--precision", "fp32", *flags) for device in ("cuda", "cpu"))
+    assert on_gpu["loss"] == pytest.approx(on_cpu["loss"], rel=1e-5)
+    assert (on_gpu["targets"], on_gpu.get("chrf")) == (on_cpu["targets"], on_cpu.get("chrf"))
 
 
 @pytest.mark.parametrize("kind", some_only_on_a_real_gpu(encoders.PACKED, ("bert", "nezha", "modernbert")))
@@ -42,22 +40,22 @@ def test_translation_gives_the_cpus_weights_and_trains_in_bf16(kind):
     assert update("half", "cuda", precision="bf16", dropout=0.1, **options).isfinite().all()
 
 
-def test_causal_scores_and_text_are_the_cpus(causal):
-    assert_same_scores(**causal)
+def test_causal_scores_and_text_are_the_cpus(cli, causal):
+    assert_same_scores(cli, **causal)
     configs = [{"model": causal["model"], "device": device, "max_new_tokens": 5} for device in ("cuda", "cpu")]
-    on_gpu, on_cpu = (api.generator(from_keywords(GenerateConfig, config))("red cat") for config in configs)
+    on_gpu, on_cpu = (generator(from_keywords(GenerateConfig, config))("red cat") for config in configs)
     assert on_gpu == on_cpu
 
 
-def test_masked_scores_without_pairs_are_the_cpus(bert):
-    assert_same_scores(task="masked", model=bert, data=encoders.masked_store(encoders.articles([9, 1, 4])))
+def test_masked_scores_without_pairs_are_the_cpus(cli, bert):
+    encoders.masked_store(encoders.articles([9, 1, 4]))
+    assert_same_scores(cli, task="masked", model=bert, data="store")
 
 
-def test_translations_are_the_cpus():
+def test_translations_are_the_cpus(cli):
     model = translators.save_translator("start", max_position_embeddings=16)
-    assert_same_scores(
-        task="translation", model=model, data=translators.pair_store(translators.sentences([3, 5]), model)
-    )
+    translators.pair_store(translators.sentences([3, 5]), model)
+    assert_same_scores(cli, task="translation", model=model, data="store")
 
 
 @pytest.mark.parametrize("loader_device", ["cpu", "cuda"])

@@ -1,25 +1,27 @@
 """Each optimizer and precision gives on the device what it gives on the CPU."""
 
 import json
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import torch
 
 import padless
-from padless import api
-from padless.batching import micro_batch as batch
-from padless.config.commands import TrainConfig
-from padless.config.parsing import from_keywords
-from padless.training import state as loop
+from padless.batching import collate, micro_batch
+from padless.training import step_totals
 from tests import simulated_cuda
 from tests.gpu.support import THREE_STEPS, real_gpu_only, update, waits_for_the_device, weights
 from tests.host import changes_since, host_state
-from tests.support import documents, jsonl, relative, save_model
+from tests.runs import Crash
+from tests.support import Recorder, documents, flat, jsonl, load, relative, save_model
 
 
-def started(**options):
-    return api.train(from_keywords(TrainConfig, {"out": "run", **options}))
+def fitted(**options):
+    """Train, and return the `Run`."""
+    recorder = Recorder()
+    padless.Trainer(out="run", callbacks=[recorder], **options).fit()
+    return recorder.run
 
 
 @pytest.mark.parametrize(
@@ -30,7 +32,8 @@ def test_any_micro_batch_size_gives_the_cpus_weights(causal, cpu_update, machine
 
 
 def test_control_a_micro_batch_left_on_the_host_fails(causal, monkeypatch):
-    monkeypatch.setattr(batch, "on_device", lambda values, device: torch.as_tensor(values))
+    for module in (collate, micro_batch):
+        monkeypatch.setattr(module, "on_device", lambda values, device: torch.as_tensor(values))
     with pytest.raises(Exception, match="same device"):
         update("gpu", "cuda", **causal)
 
@@ -60,6 +63,33 @@ def test_lora_gives_the_cpus_merge(causal, frozen):
     assert relative(update("gpu", "cuda", **options), update("cpu", "cpu", **options)) < 1e-3
 
 
+@pytest.mark.parametrize("home", ["cuda", "cpu"])
+def test_a_loaded_model_is_trained_in_place(causal, cpu_update, home):
+    model = load(causal["model"]).to(home)
+    trainer = padless.Trainer(model, causal["data"], tokenizer=causal["model"], out="run", device="cuda", **THREE_STEPS)
+    trainer.fit()
+    assert trainer.model is model
+    assert flat(model.parameters()).equal(flat(load("run/model").parameters()))
+    assert relative(weights("run/model") - weights(causal["model"]), cpu_update) < 1e-5
+    assert model(input_ids=torch.arange(5, device=model.device)[None]).logits.isfinite().all()
+
+
+def test_a_loaded_peft_model_is_trained_in_place(causal):
+    peft = pytest.importorskip("peft")
+    changes = []
+    for device in ("cuda", "cpu"):
+        torch.manual_seed(0)
+        adapter = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+        model = peft.get_peft_model(load(causal["model"]), adapter).to(device)
+        before = flat(model.parameters())
+        padless.Trainer(
+            model, causal["data"], tokenizer=causal["model"], out=device, device=device, **THREE_STEPS
+        ).fit()
+        assert {weight.device.type for weight in model.parameters()} == {device}
+        changes.append(flat(model.parameters()) - before)
+    assert relative(*changes) < 1e-4
+
+
 @real_gpu_only
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_compiled_layers_train_as_near_to_fp32_as_eager_ones(causal, checkpointing):
@@ -75,10 +105,9 @@ def test_compiled_layers_train_as_near_to_fp32_as_eager_ones(causal, checkpointi
 def test_a_default_run_takes_cuda_and_bf16_and_leaves_its_host_as_it_was(causal):
     model = save_model("start", "gpt2")  # It has dropout.
     before = host_state()
-    run = started(model=model, data=causal["data"], steps=3)
-    list(run.events)
+    run = fitted(model=model, data=causal["data"], steps=3)
     assert changes_since(before) == []
-    assert (run.config.machine.device, run.config.machine.precision, run.verdict.path) == ("cuda", "bf16", "packed")
+    assert (run.config.machine.device, run.config.machine.precision, run.model.probe.path) == ("cuda", "bf16", "packed")
     assert weights("run/model").isfinite().all()
 
 
@@ -109,8 +138,7 @@ def test_the_default_micro_batch_fits_in_the_memory_that_is_free():
     torch.cuda.empty_cache()
     ballast = torch.empty(torch.cuda.mem_get_info()[0] - free_bytes, dtype=torch.uint8, device="cuda")
     try:
-        run = started(model=model, data=jsonl("a.jsonl", documents([199] * 160)), steps=1, step_tokens=32768)
-        list(run.events)
+        run = fitted(model=model, data=jsonl("a.jsonl", documents([199] * 160)), steps=1, step_tokens=32768)
     finally:
         del ballast
         torch.cuda.empty_cache()
@@ -118,12 +146,19 @@ def test_the_default_micro_batch_fits_in_the_memory_that_is_free():
 
 
 def waits_of_a_step(**options) -> list[str]:
-    events = started(device="cuda", **THREE_STEPS | {"micro_tokens": 100} | options).events
-    next(events)
-    with waits_for_the_device() as places:
-        next(events)
-    events.close()
-    return places
+    class WatchTheSecondStep(padless.Callback):
+        def on_step_end(self, trainer, metrics):
+            if metrics["step"] == 1:
+                self.places = watching.enter_context(waits_for_the_device())
+            else:
+                watching.close()
+                raise Crash
+
+    callback = WatchTheSecondStep()
+    options = THREE_STEPS | {"micro_tokens": 100} | options
+    with ExitStack() as watching, pytest.raises(Crash):
+        padless.Trainer(out="run", device="cuda", callbacks=[callback], **options).fit()
+    return callback.places
 
 
 @pytest.mark.parametrize(
@@ -138,8 +173,10 @@ def test_a_step_waits_for_the_device_once(causal, options):
 
 
 def test_control_one_more_read_is_counted(causal, monkeypatch):
-    squared_norms = loop.squared_norms
-    monkeypatch.setattr(loop, "squared_norms", lambda tensors: tensors[0].cpu().sum() * 0 + squared_norms(tensors))
+    squared_norms = step_totals.squared_norms
+    monkeypatch.setattr(
+        step_totals, "squared_norms", lambda tensors: tensors[0].cpu().sum() * 0 + squared_norms(tensors)
+    )
     assert len(waits_of_a_step(**causal)) == 2
 
 

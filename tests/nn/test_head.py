@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from padless.nn import head
-from padless.nn.head import LogitRule, head_loss
+from padless.nn.head import LinearHead, LogitRule, chunked_cross_entropy
 from tests.support import relative
 
 
@@ -17,9 +17,8 @@ def small_chunks(monkeypatch):
 
 def inputs(count=30):
     torch.manual_seed(0)
-    return [torch.randn(shape, requires_grad=True) for shape in ((count, 4), (50, 4), (50,))], torch.randint(
-        50, (count,)
-    )
+    leaves = [torch.randn(shape, requires_grad=True) for shape in ((count, 4), (50, 4), (50,))]
+    return leaves, torch.randint(50, (count,))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 2e-2)])
@@ -31,7 +30,8 @@ def test_loss_and_gradients_equal_the_formula_in_double_precision(scale, cap, dt
     logits = cap * torch.tanh(logits / cap) if cap else logits
     expected = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
     expected = expected + z_loss * logits.logsumexp(1).square().sum()
-    found = head_loss(*leaves, targets, LogitRule(scale, cap), dtype, 1, z_loss, smoothing)[0]
+    linear = LinearHead(*leaves[1:], LogitRule(scale, cap), dtype)
+    found = chunked_cross_entropy(leaves[0], targets, linear, z_loss=z_loss, label_smoothing=smoothing).total
     assert found.item() == pytest.approx(expected.item(), rel=tolerance)
     for ours, theirs in zip(*(torch.autograd.grad(loss / 7, leaves) for loss in (found, expected)), strict=True):
         assert relative(ours, theirs) < tolerance
@@ -39,7 +39,7 @@ def test_loss_and_gradients_equal_the_formula_in_double_precision(scale, cap, dt
 
 def test_a_confident_target_keeps_its_gradient_in_bf16():
     hidden, weight = torch.ones(1, 1, requires_grad=True), torch.tensor([[8.0], [0.0]])
-    head_loss(hidden, weight, None, torch.tensor([0]), LogitRule(), torch.bfloat16)[0].backward()
+    chunked_cross_entropy(hidden, torch.tensor([0]), LinearHead(weight, dtype=torch.bfloat16)).total.backward()
     assert hidden.grad.item() == pytest.approx(-8 * torch.sigmoid(torch.tensor(-8.0)).item(), rel=1e-2)
 
 
@@ -54,5 +54,5 @@ def test_no_tensor_is_larger_than_a_chunk_of_logits():
 
     leaves, targets = inputs(count=70)
     with Largest() as largest:
-        head_loss(*leaves, targets, LogitRule(cap=3), torch.float32)[0].backward()
+        chunked_cross_entropy(leaves[0], targets, LinearHead(*leaves[1:], LogitRule(cap=3))).total.backward()
     assert largest.size == 7 * 50

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from padless.batching.assignment import BatchLayout
+from padless.models.kinds import ENCODER, ENCODER_DECODER
 from padless.models.probing.probe import probe
 from padless.nn.attention import varlen
 from padless.nn.attention.hook import packed_attention
@@ -43,8 +44,8 @@ def kernel_calls(monkeypatch):
 
 
 def test_a_window_of_four_reaches_three_back(kernel_calls):
-    verdict, _, gradient_error = packed_errors(tiny_model("gemma3_text"), [9, 3], "bf16")
-    assert (verdict.path, set(kernel_calls)) == ("packed", {(3, 0), (-1, 0)})
+    result, _, gradient_error = packed_errors(tiny_model("gemma3_text"), [9, 3], "bf16")
+    assert (result.path, set(kernel_calls)) == ("packed", {(3, 0), (-1, 0)})
     assert gradient_error < 0.02  # A few roundings of 2^-8.
 
 
@@ -55,25 +56,25 @@ def test_a_window_of_four_reaches_three_back(kernel_calls):
 )
 def test_what_the_kernel_cannot_do_goes_to_the_groups(kernel_calls, dtype, size, asked):
     x = torch.randn(1, 2, 5, size, dtype=dtype)
-    boundaries = AttentionMetadata(np.array([3, 2]), torch.tensor([0, 3, 5], dtype=torch.int32))
-    output, _ = packed_attention(torch.nn.Identity(), x, x, x, boundaries=boundaries, **asked)
+    metadata = AttentionMetadata(np.array([3, 2]), torch.tensor([0, 3, 5], dtype=torch.int32))
+    output, _ = packed_attention(torch.nn.Identity(), x, x, x, attention_metadata=metadata, **asked)
     assert (output.shape, kernel_calls) == ((1, 5, 2, size), [])
 
 
 def test_an_encoders_window_reaches_both_ways(kernel_calls):
-    verdict = probe(tiny_encoder("modernbert"), "tiny", "bf16", BatchLayout(99), 60, task="masked").verdict
-    assert (verdict.path, set(kernel_calls)) == ("packed", {(3, 3), (-1, -1)})
+    result = probe(tiny_encoder("modernbert"), ENCODER, "tiny", "bf16", BatchLayout(99), 60).result
+    assert (result.path, set(kernel_calls)) == ("packed", {(3, 3), (-1, -1)})
 
 
 def test_cross_attention_has_the_boundaries_of_both_sides(kernel_calls):
-    verdict = probe(tiny_translator(), "tiny", "bf16", BatchLayout(99, few_sizes=True), 60, task="translation").verdict
-    assert (verdict.path, set(kernel_calls)) == ("packed", {(-1, 0), (-1, -1)})
+    result = probe(tiny_translator(), ENCODER_DECODER, "tiny", "bf16", BatchLayout(99, few_sizes=True), 60).result
+    assert (result.path, set(kernel_calls)) == ("packed", {(-1, 0), (-1, -1)})
 
 
 def test_a_window_of_zero_is_no_window(kernel_calls):
     x = torch.randn(1, 2, 5, 8, dtype=torch.bfloat16)
-    boundaries = AttentionMetadata(np.array([5]), torch.tensor([0, 5], dtype=torch.int32))
-    packed_attention(torch.nn.Identity(), x, x, x, boundaries=boundaries, sliding_window=0)
+    metadata = AttentionMetadata(np.array([5]), torch.tensor([0, 5], dtype=torch.int32))
+    packed_attention(torch.nn.Identity(), x, x, x, attention_metadata=metadata, sliding_window=0)
     assert kernel_calls == [(-1, 0)]
 
 

@@ -1,6 +1,7 @@
 """Each optimizer against its formula in NumPy, and against MindSpore's own steps."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from padless.config.options import OptimizerOptions
 from padless.distributed.parallelize import Parallel
 from padless.distributed.ranks import Ranks
 from padless.optim import lamb, thor
-from padless.optim.updater import Updater
+from padless.optim.registry import OPTIMIZERS
 from tests.encoders import articles, load_encoder, masked_store, plain_losses, sequences_of
 from tests.support import documents, flat, load, relative, save_model, train
 
@@ -26,11 +27,13 @@ def stepped(weights, gradients, **settings):
     for name, values in weights.items():
         setattr(model[name.split(".")[0]], name.split(".")[1], nn.Parameter(torch.tensor(values).float()))
     given = OptimizerOptions(**{"schedule": "constant", "warmup_steps": 0, "clip_norm": 0} | settings)
-    updater = Updater(model, defaults.optimizer(given, from_scratch=True, steps=9), 9, Parallel(model, Ranks()))
+    options = defaults.optimizer(given, defaults.OptimizerDefaults(), from_scratch=True, steps=9)
+    updater = OPTIMIZERS[options.name].updater(SimpleNamespace(model=model), options, 9, Parallel(model, Ranks()))
     for number, step in enumerate(gradients, 1):
+        updater.start_step(number)
         for name, weight in model.named_parameters():
             weight.grad = torch.tensor(step[name]).float() * 8
-        updater.update(number, [(weight.grad / 8).square().sum().item() for weight in updater.weights], 8)
+        updater.update([(weight.grad / 8).square().sum().item() for weight in updater.weights], 8)
         yield {name: weight.detach().numpy().copy() for name, weight in model.named_parameters()}
 
 

@@ -1,5 +1,7 @@
 """A mixture of experts trains on its config's balance loss, and in the precision that was asked for."""
 
+from contextlib import ExitStack
+
 import numpy as np
 import pytest
 import torch
@@ -9,9 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import padless
 from padless.batching.assignment import BatchLayout
-from padless.batching.micro_batch import collate
+from padless.batching.collate import collate
+from padless.models.kinds import DECODER
 from padless.models.probing.probe import probe
 from padless.planning.host_batch import HostBatch
+from padless.tasks.registry import find_task
 from tests.support import (
     documents,
     flat,
@@ -73,11 +77,13 @@ def test_a_wrapped_model_has_the_stock_loss_with_its_balance_loss(layout, is_pac
 def test_a_filler_has_no_part_in_the_balance_loss():
     model, ids = tiny_model("mixtral", **BALANCED), np.arange(5, 10)
     expected = stock_output(model, [ids]).loss.item()
-    probed = probe(model, "tiny", "fp32", BatchLayout(99, few_sizes=True), 256, require_packed=True)
+    probed = probe(model, DECODER, "tiny", "fp32", BatchLayout(99, few_sizes=True), 256, require_packed=True)
     tokens = HostBatch.shifted(ids, ids > 0, np.array([5]))
-    batch = collate(tokens, {}, probed.layout, model.device, example_ids=torch.zeros(1))
+    batch = collate(tokens, {}, probed.layout, model.device)
     assert len(batch.input_ids) > len(ids)
-    assert probed.network.train()(batch)["loss"].item() / 4 == pytest.approx(expected, rel=1e-6)
+    assert probed.packed.train()(batch, find_task("causal").loss)["loss"].item() / 4 == pytest.approx(
+        expected, rel=1e-6
+    )
 
 
 def test_any_other_term_of_a_models_own_loss_is_refused():
@@ -116,19 +122,14 @@ class Products(TorchDispatchMode):
 
 @pytest.mark.parametrize("width", [24, 20])  # `grouped_mm` cannot take the second in bf16.
 def test_experts_compute_in_bf16_when_it_is_asked_for(width):
-    from padless import api
-    from padless.config import commands, options
+    products = Products(width)
+
+    class WatchTheStep(padless.Callback):
+        def on_train_begin(self, trainer):
+            watching.enter_context(products)
 
     folder = save_model("model", "qwen3_moe", moe_intermediate_size=width)
-    run = api.train(
-        commands.TrainConfig(
-            model=options.ModelOptions(name=str(folder)),
-            data=options.DataOptions(paths=(jsonl("a.jsonl", RECORDS),)),
-            out="run",
-            plan=options.PlanOptions(steps=1),
-            machine=options.TrainingMachineOptions(device="cpu", precision="bf16"),
-        )
-    )
-    with Products(width) as products:
-        list(run.events)
+    options = {"out": "run", "steps": 1, "device": "cpu", "precision": "bf16"}
+    with ExitStack() as watching:
+        padless.Trainer(folder, jsonl("a.jsonl", RECORDS), callbacks=[WatchTheStep()], **options).fit()
     assert set(products.dtypes) == {torch.bfloat16}

@@ -8,11 +8,11 @@ import torch
 
 import padless
 from padless.batching.assignment import BatchLayout
+from padless.models.kinds import ENCODER, encoder
 from padless.models.probing import probe as probing
 from padless.nn.attention import grouped
 from padless.nn.attention.metadata import Groups
 from padless.nn.dropout import dropout
-from padless.tasks.masked import task as masked
 from tests.encoders import PACKED, PADDED, articles, masked_store, plain_losses, sequences_of, tiny_encoder
 from tests.support import gradient, relative
 
@@ -45,18 +45,18 @@ def test_together_equals_alone(kind, pairs, block, monkeypatch):
 def test_the_probe_packs_them(kind, changes, precision):
     model = tiny_encoder(kind, **changes)
     before = model.config.to_dict()
-    found = probing.probe(model, kind, precision, BatchLayout(99, few_sizes=True), 60, task="masked").verdict
+    found = probing.probe(model, ENCODER, kind, precision, BatchLayout(99, few_sizes=True), 60).result
     assert (found.path, found.chunked_head, model.config.to_dict()) == ("packed", True, before), found.reason
 
 
 BROKEN = {
     "padding is seen": ("bert", Groups, "reals", property(lambda self: [None] * len(self.shapes))),
-    "positions from 0": ("roberta", masked, "first_position", lambda model: 0),
+    "positions from 0": ("roberta", encoder, "first_position", lambda model: 0),
 }
 
 
 @pytest.mark.parametrize("fault", BROKEN)
-def test_control_a_broken_network_fails_the_probe_and_the_comparison(fault, monkeypatch):
+def test_control_a_broken_model_fails_the_probe_and_the_comparison(fault, monkeypatch):
     kind, *patch = BROKEN[fault]
     monkeypatch.setattr(*patch)
     assert errors(tiny_encoder(kind))[0] == "padded"
@@ -71,7 +71,7 @@ def test_the_head_sees_the_masked_positions_alone():
     model.cls.predictions.transform.register_forward_pre_hook(lambda _, given: rows.append(given[0].shape[1]))
     ((batch,),) = padless.Loader(masked_store(articles([9, 5])), step_tokens=999, micro_tokens=999)
     share(batch)
-    assert rows == [len(batch.target_ids)]
+    assert rows == [len(batch.targets)]
 
 
 def test_nezhas_attention_follows_its_formula():

@@ -8,7 +8,8 @@ import torch
 
 import padless
 from padless.batching.assignment import BatchLayout
-from padless.batching.micro_batch import collate
+from padless.batching.collate import collate
+from padless.models.kinds import ENCODER_DECODER
 from padless.models.patches import flat_seq2seq as flat
 from padless.models.probing import probe as probing
 from padless.nn.attention.metadata import Groups
@@ -56,18 +57,16 @@ def test_control_cross_attention_that_sees_padding_fails_the_probe_and_the_compa
 @pytest.mark.parametrize("kind", PACKED)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_changing_one_source_changes_no_other_pairs_loss(kind, precision):
-    found = probing.probe(
-        tiny_translator(kind), kind, precision, BatchLayout(99, few_sizes=True), 60, task="translation"
-    )
-    pieces = found.network.sample(np.array([20, 18, 16, 4]), np.random.default_rng(0))
+    found = probing.probe(tiny_translator(kind), ENCODER_DECODER, kind, precision, BatchLayout(99, few_sizes=True), 60)
+    pairs = ENCODER_DECODER.random_batch(found.packed.model, np.array([20, 18, 16, 4]), np.random.default_rng(0))
 
     def states():
-        batch = collate(pieces, {}, found.layout, torch.device("cpu"))
-        return flat.states(found.network.model, batch.source, batch).split(batch.lengths.tolist())[:4]
+        batch = collate(pairs, {}, found.layout, torch.device("cpu"))
+        return flat.decoder_states(found.packed.model, batch.source, batch).split(batch.lengths.tolist())[:4]
 
-    before, first = states(), pieces.source.lengths[0]
-    pieces.source.ids[first : first + 3] = 1
-    assert found.verdict.path == "packed"
+    before, first = states(), pairs.source.lengths[0]
+    pairs.source.ids[first : first + 3] = 1
+    assert found.result.path == "packed"
     assert [one.equal(other) for one, other in zip(before, states(), strict=True)] == [True, False, True, True]
 
 
@@ -104,6 +103,6 @@ def test_every_pair_that_fits_is_planned_once_an_epoch_in_steps_of_target_tokens
     assert (found, min(sizes) > 40, max(sizes) < 72) == (expected, True, True)
     assert padless.Loader(store, max_length=12).ledger["store"].tally.examples_dropped == fits.count(False) > 0
 
-    edges = plan.even_edges  # The control loses a piece.
+    edges = plan.even_edges  # The control loses a sequence.
     monkeypatch.setattr(plan, "even_edges", lambda *given: edges(*given).clip(1))
     assert planned(store)[0] != expected

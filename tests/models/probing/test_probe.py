@@ -1,19 +1,23 @@
 """Standing test 1: packed equals alone, and a model for which it does not is never packed."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
 from padless.batching.assignment import BatchLayout
-from padless.batching.micro_batch import collate
+from padless.batching.collate import collate
 from padless.errors import UserError
-from padless.models import packed as network
+from padless.models.kinds import DECODER, base
 from padless.models.layers import checkpoint_activations
 from padless.models.probing import probe as probing
+from padless.models.probing.measure import probe_loss
 from padless.models.probing.probe import probe
 from padless.nn.attention import grouped, hook
 from padless.nn.attention.metadata import AttentionMetadata
+from padless.nn.attention.settings import AttentionSettings
 from padless.nn.head import LogitRule
 from padless.planning.host_batch import HostBatch
 from tests.support import PACKED, PADDED, packed_errors, tiny_model
@@ -21,15 +25,15 @@ from tests.support import PACKED, PADDED, packed_errors, tiny_model
 LENGTHS = [40, 37, 13, 9, 9, 3, 2]
 
 
-def verdict(model, max_length=256, precision="fp32", require_packed=False):
-    return probe(model, "tiny", precision, BatchLayout(4096), max_length, require_packed=require_packed).verdict
+def probe_result(model, max_length=256, precision="fp32", require_packed=False):
+    return probe(model, DECODER, "tiny", precision, BatchLayout(4096), max_length, require_packed=require_packed).result
 
 
 @pytest.mark.parametrize("kind", PACKED | PADDED)
 def test_together_equals_alone_on_a_path_that_also_holds_in_bf16(kind):
     def probed():
-        found = probe(model, "tiny", "bf16", BatchLayout(4096), 256)
-        found.network.precision = "fp32"
+        found = probe(model, DECODER, "tiny", "bf16", BatchLayout(4096), 256)
+        found.packed.precision = "fp32"
         return found
 
     model = tiny_model(kind)
@@ -56,7 +60,7 @@ def test_boundaries_reach_the_recomputation():
     model = tiny_model("gemma3_text")
 
     def checkpointed():
-        probed = probe(model, "tiny", "fp32", BatchLayout(4096), 256, require_packed=True)
+        probed = probe(model, DECODER, "tiny", "fp32", BatchLayout(4096), 256, require_packed=True)
         checkpoint_activations(model.train())
         model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
         return probed
@@ -68,15 +72,15 @@ def test_boundaries_reach_the_recomputation():
 
 def _one_sequence(monkeypatch):
     monkeypatch.setattr(
-        network, "AttentionMetadata", lambda lengths, edges: AttentionMetadata(lengths.sum(keepdims=True), edges)
+        base, "AttentionMetadata", lambda lengths, edges: AttentionMetadata(lengths.sum(keepdims=True), edges)
     )
 
 
 def _forget(name):
-    settings = hook.Settings
-    return lambda patch: patch.setattr(
-        hook, "Settings", lambda *given: settings(**vars(settings(*given)) | {name: None})
-    )
+    def without_it(*given, **named):
+        return replace(AttentionSettings(*given, **named), **{name: None})
+
+    return lambda patch: patch.setattr(hook, "AttentionSettings", without_it)
 
 
 BROKEN = {
@@ -91,7 +95,7 @@ BROKEN = {
 def test_control_a_broken_attention_fails_the_comparison_and_the_probe(fault, monkeypatch):
     kind, breaks = BROKEN[fault]
     breaks(monkeypatch)
-    assert verdict(tiny_model(kind)).path == "padded"
+    assert probe_result(tiny_model(kind)).path == "padded"
     monkeypatch.setattr(probing, "TOLERANCE", np.inf)
     monkeypatch.setattr(probing, "leaks", lambda *_: False)
     found, _, gradient_error = packed_errors(tiny_model(kind), LENGTHS)
@@ -102,13 +106,13 @@ def test_control_a_broken_attention_fails_the_comparison_and_the_probe(fault, mo
 def test_control_a_head_without_the_models_scale_or_cap_is_refused(kind, monkeypatch):
     monkeypatch.setattr(probing, "logit_rule", lambda model: LogitRule())
     with pytest.raises(UserError, match="cannot be trained exactly"):
-        verdict(tiny_model(kind))
+        probe_result(tiny_model(kind))
 
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2", "qwen3_5_text", "mamba"])
 def test_changing_one_sequence_never_moves_the_next(kind):
     model = tiny_model(kind, use_cache=True)
-    probed = probe(model, "tiny", "fp32", BatchLayout(64), 256, require_packed=False)
+    probed = probe(model, DECODER, "tiny", "fp32", BatchLayout(64), 256, require_packed=False)
 
     def loss(ids, trained, lengths):
         batch = collate(
@@ -117,10 +121,10 @@ def test_changing_one_sequence_never_moves_the_next(kind):
             probed.layout,
             model.device,
         )
-        return probed.network(batch)["loss"].item()
+        return probed.packed(batch, probe_loss)["loss"].item()
 
     for training in (True, False):
-        probed.network.train(training)
+        probed.packed.train(training)
         first, changed = (loss([*a, 8, 9], [0, 0, 0, 1, 1], [3, 2]) for a in ([5, 6, 7], [50, 60, 70]))
         assert first == changed == pytest.approx(loss([8, 9], [1, 1], [2]), rel=1e-6)
 
@@ -133,27 +137,27 @@ def test_a_model_that_swallows_the_boundaries_is_named():
     model = tiny_model()
     model.__class__ = Swallowing
     with pytest.raises(UserError, match=r"tiny: cannot be packed: the boundaries .* do not reach"):
-        verdict(model, require_packed=True)
+        probe_result(model, require_packed=True)
 
 
 def test_a_leak_far_below_the_tolerance_is_found():
     model = tiny_model()
     model.model.layers[0].mlp.register_forward_hook(lambda _, given, output: output + 1e-9 * given[0].cumsum(1))
-    assert "would read another" in verdict(model).reason
+    assert "would read another" in probe_result(model).reason
 
 
 def test_a_faint_leak_through_a_second_call_of_the_embedding_is_found():
     model, seen = tiny_model(), []
     model.register_forward_pre_hook(lambda _, __, inputs: seen.append(inputs["input_ids"]), with_kwargs=True)
     model.model.norm.register_forward_hook(lambda *call: call[2] + 1e-9 * model.model.embed_tokens(seen[-1]).cumsum(1))
-    assert "would read another" in verdict(model).reason
+    assert "would read another" in probe_result(model).reason
 
 
 def test_an_unknown_attention_argument_is_a_failure():
     model = tiny_model()
     attention = model.model.layers[1].self_attn
     attention.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {"tilt": 2.0}), with_kwargs=True)
-    assert "`tilt`" in verdict(model).reason
+    assert "`tilt`" in probe_result(model).reason
 
 
 def test_a_wide_window_that_only_the_mask_knows_is_found_when_sequences_can_cross_it():
@@ -163,8 +167,8 @@ def test_a_wide_window_that_only_the_mask_knows_is_found_when_sequences_can_cros
             layer.self_attn.sliding_window = None
         return built
 
-    assert verdict(model(), max_length=256).path == "padded"
-    assert verdict(model(), max_length=100).path == "packed"
+    assert probe_result(model(), max_length=256).path == "padded"
+    assert probe_result(model(), max_length=100).path == "packed"
 
 
 def test_a_wide_window_is_as_it_was_after_the_probe():
