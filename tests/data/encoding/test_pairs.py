@@ -12,8 +12,7 @@ import transformers
 import padless
 from padless.config.options import ReadOptions
 from padless.files import hub
-from padless.tasks.translation import new_vocabulary as pair_vocabulary
-from padless.tasks.translation import vocabularies
+from padless.tasks.translation import new_vocabulary, vocabularies
 from padless.tasks.translation.encoder import Pair, PairShapes
 from tests import support
 from tests.support import jsonl, read_jsonl
@@ -67,7 +66,7 @@ def test_every_form_gives_the_same_pairs(pairs):
 
 @pytest.mark.parametrize("flags", [("--vocab-size", 60), ("--vocab-size", 60, "--separate-vocabs"), ()])
 def test_a_character_outside_the_sample_is_kept_and_ids_are_the_stock_tokenizers(pairs, monkeypatch, flags):
-    monkeypatch.setattr(pair_vocabulary, "SAMPLE_PAIRS", 20)
+    monkeypatch.setattr(new_vocabulary, "SAMPLE_PAIRS", 20)
     sides = [[*side, rare] for side, rare in zip(sentences([4] * 400), ("ķ\tq", "東"), strict=True)]
     assert pairs(*files(sides), *flags)[1] == sides
     stock = pairs.tokenizer(sides[0], text_target=sides[1])
@@ -143,7 +142,7 @@ def test_bad_input_is_named(pairs, cli, llama):
     assert "single characters alone need" in pairs.fails(*files(SIDES), "--vocab-size", 9)
     assert "--source needs --target" in pairs.fails("--source", "a.en")
     assert "a.en:1: this line has 0 tabs" in pairs.fails("--data", "a.en")
-    assert "Add --task translation" in cli.fails(
+    assert "give --task translation" in cli.fails(
         "prepare", *files(SIDES), "--task", "causal", "--tokenizer", llama, "--out", "bad"
     )
     both = jsonl("a.jsonl", [{"translation": {"en": "a", "de": "b"}}, {"translation": {"de": "b", "en": "a"}}])

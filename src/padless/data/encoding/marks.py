@@ -16,7 +16,7 @@ _MARK = re.compile(rf"{SECRET}m(\d+)(start|end|call\d+)x")
 
 
 @dataclass(frozen=True)
-class BatchLayout:
+class MessageLayout:
     text: str
     # By a message's place and `start`, `end` (of its content) or `call0`, `call1`... (the end of that call's name).
     offsets: dict[tuple[int, str], int]
@@ -39,7 +39,7 @@ class Renderings:
         """The first `count` messages, with the generation prompt after them if `prompt` is set."""
         return self._render(count, prompt=prompt, marked=False)
 
-    def layout(self, count: int, *, prompt: bool = False) -> BatchLayout:
+    def layout(self, count: int, *, prompt: bool = False) -> MessageLayout:
         """The same with offsets. Its text differs if the template looks at the very ends of a content."""
         return _layout(self._render(count, prompt=prompt, marked=True))
 
@@ -48,7 +48,7 @@ class Renderings:
         return self.text(len(self.chat.messages))
 
     @property
-    def whole_layout(self) -> BatchLayout:
+    def whole_layout(self) -> MessageLayout:
         return self.layout(len(self.chat.messages))
 
     def _render(self, count: int, *, prompt: bool, marked: bool) -> str:
@@ -93,16 +93,16 @@ def _marked(message: Message, place: int, tags: ReasoningTags) -> Message:
     return marked
 
 
-def _layout(marked: str) -> BatchLayout:
+def _layout(marked: str) -> MessageLayout:
     offsets: dict[tuple[int, str], int] = {}
     removed = 0
     for mark in _MARK.finditer(marked):
         offsets.setdefault((int(mark[1]), mark[2]), mark.start() - removed)  # A result may repeat its call's name.
         removed += len(mark[0])
-    return BatchLayout(_MARK.sub("", marked), offsets)
+    return MessageLayout(_MARK.sub("", marked), offsets)
 
 
-def content_span(layout: BatchLayout, place: int) -> tuple[int, int]:
+def content_span(layout: MessageLayout, place: int) -> tuple[int, int]:
     """Where a message's content starts and ends. Empty if it has none."""
     if (place, "end") not in layout.offsets:
         return 0, 0

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from padless.data.encoding.answers import Answer, served_answer
-from padless.data.encoding.marks import REWRITTEN, BatchLayout, Renderings
+from padless.data.encoding.marks import REWRITTEN, MessageLayout, Renderings
 from padless.data.encoding.markup import Markup
 from padless.data.encoding.messages import Message
 from padless.errors import RecordError
@@ -44,7 +44,7 @@ class Sequence:
         self.turns[answer.place] = Turn(len(answer.prompt), len(text), answer.stop, answer.adds_reasoning)
         return True
 
-    def layout(self, chat: Renderings) -> BatchLayout:
+    def layout(self, chat: Renderings) -> MessageLayout:
         """Where the messages before its last answer lie."""
         layout = chat.layout(self.count)
         if not layout.text.startswith(self.text[: self.rendered]):
