@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 .NOTPARALLEL:
-.PHONY: demo test test-slow lint wheel-check bench gpu-check
+.PHONY: demo test test-slow lint docs wheel-check bench gpu-check
 
 demo: .venv/.installed
 	$(BIN)/padless demo
@@ -21,6 +21,9 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.installed-dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 wheel-check:
 	.ci/wheel build/venv

@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections import Counter
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 from markdown_it import MarkdownIt
@@ -10,7 +11,7 @@ from markdown_it import MarkdownIt
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
-GUIDES = [page for page in PAGES if page.parent.name == "tutorials" or page.name == "own-loop.md"]
+GUIDES = [page for page in PAGES if page.parent.name == "tutorials" or page.name in ("own-loop.md", "trainer.md")]
 
 
 def name_of(file):
@@ -39,18 +40,22 @@ def words(line):
 
 
 def arguments(line):
-    """Those that the line gives to padless, by itself, in a pipe or under torchrun. None if it does not call it."""
-    if not (found := re.search(r"(?:^|[|(] ?|&& |-m )padless ([a-z-].*)", line)):
+    """Return those that the line gives to padless, by itself, in a pipe or under torchrun. None if it gives none."""
+    call = re.search(r"(?:^|[|(] ?|&& |-m )padless ([a-z-].*)", line)
+    if not call:
         return None
-    given = words(found[1].removesuffix(')"').removesuffix(")"))
-    return given[: next((n for n, word in enumerate(given) if word in ("<", ">", ">>", "|", "&&")), None)]
+    given = words(call[1].removesuffix(')"').removesuffix(")"))
+    return list(takewhile(lambda word: word not in ("<", ">", ">>", "|", "&&"), given))
 
 
 def anchors(page):
-    """As GitHub makes them."""
-    tokens, seen, found = parsed(page), Counter(), set()
-    for title in (tokens[n + 1] for n, token in enumerate(tokens) if token.type == "heading_open"):
-        slug = re.sub(r"[^\w\- ]", "", "".join(part.content for part in title.children).lower()).replace(" ", "-")
-        found.add(f"{slug}-{seen[slug]}" if seen[slug] else slug)
-        seen[slug] += 1
-    return found
+    """Return the anchors of its headings, as GitHub makes them."""
+    seen = Counter()
+    slugs = set()
+    for token, title in pairwise(parsed(page)):
+        if token.type == "heading_open":
+            text = "".join(part.content for part in title.children)
+            slug = re.sub(r"[^\w\- ]", "", text.lower()).replace(" ", "-")
+            slugs.add(f"{slug}-{seen[slug]}" if seen[slug] else slug)
+            seen[slug] += 1
+    return slugs

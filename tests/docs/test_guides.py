@@ -5,20 +5,23 @@ runs are made shorter.
 """
 
 import io
+import json
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
 
+import padless
 from padless.cli.flags import read_command
 from tests import processes
 from tests.encoders import save_encoder
-from tests.pages import EXAMPLES, GUIDES, ROOT, arguments, blocks, lines, name_of, words
-from tests.support import read_jsonl, save_model, stock_tokenizer
+from tests.pages import EXAMPLES, GUIDES, ROOT, arguments, blocks, lines, name_of, spans, words
+from tests.support import read_jsonl, save_model, sentence, stock_tokenizer
 from tests.translators import TINY
 
-RECORDS, STEPS = 30, 3
+RECORDS = 30
+STEPS = 3
 
 
 @pytest.fixture(scope="module")
@@ -37,18 +40,18 @@ def follow(stand_ins, cli, monkeypatch):
         Path(owner.name).symlink_to(owner)
 
     def run(line):
-        program, *rest = words(line)
+        program, *given = words(line)
         if program == "python":
-            monkeypatch.setattr(sys, "argv", rest)
-            runpy.run_path(rest[0], run_name="__main__")
+            monkeypatch.setattr(sys, "argv", given)
+            runpy.run_path(given[0], run_name="__main__")
             for file in Path().glob("*.*"):
-                if rest[0].endswith("sample_data.py") and file.suffix != ".txt":
+                if given[0].endswith("sample_data.py") and file.suffix != ".txt":
                     file.write_bytes(b"".join(file.read_bytes().splitlines(keepends=True)[:RECORDS]))
         elif program == "torchrun":
             launch(shortened(arguments(line)))
         else:
             assert program in ("padless", "echo"), line
-            monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(f"{rest[0]}\n".encode())))
+            monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(f"{given[0]}\n".encode())))
             cli(*shortened(arguments(line)))
 
     return run
@@ -58,9 +61,12 @@ def shortened(given):
     """A time limit, if there is one, ends the run early."""
     if given[0] != "train":
         return given
-    is_large = read_command(given)[1].model.name.startswith("transformer-")
-    stop = ["--time-limit", "0.001s"] * ("--time-limit" in given)
-    return [*given, "--steps", str(STEPS), *TINY * is_large, *stop]
+    shorter = [*given, "--steps", str(STEPS)]
+    if read_command(given)[1].model.name.startswith("transformer-"):
+        shorter += TINY
+    if "--time-limit" in given:
+        shorter += ["--time-limit", "0.001s"]
+    return shorter
 
 
 def launch(given):
@@ -76,12 +82,13 @@ def launch(given):
     ids=name_of,
 )
 def test_a_guide_ends_in_a_model(guide, follow, prepare):
+    namespace = {"__name__": "__main__"}
     for language, block in blocks(guide):
         if language == "sh":
             for line in lines(block):
                 follow(line)
         elif language == "python":
-            exec(block, {"__name__": "__main__"})
+            exec(block, namespace)
         elif language == "jsonl":
             Path("shown").write_text(block, encoding="utf-8")
             assert prepare("shown", out="shown-store")["records_kept"] == len(lines(block))
@@ -91,10 +98,23 @@ def test_a_guide_ends_in_a_model(guide, follow, prepare):
 
 
 def test_the_readme_ends_in_a_model(follow):
-    """On the files of the guides. `padless demo` has a test of its own."""
-    for kind in ("documents", "chats", "paragraphs", "pairs"):
-        follow(f'python "{EXAMPLES}/sample_data.py" {kind}')
-    for line in (line for _, block in blocks(ROOT / "README.md") for line in lines(block)):
-        if (given := arguments(line)) and given[0] != "demo" and "..." not in given:
-            follow(line.replace(" examples/", " $EXAMPLES/"))
-    assert list(Path().glob("*/model/model.safetensors"))
+    """On the sample documents. `padless demo` has a test of its own."""
+    follow(f'python "{EXAMPLES}/sample_data.py" documents')
+    for language, block in blocks(ROOT / "README.md"):
+        if language == "python":
+            exec(block, {"__name__": "__main__"})
+            continue
+        for line in filter(arguments, lines(block)):
+            follow(line)
+    assert {file.parts[0] for file in Path().glob("*/model/model.safetensors")} == {"run", "tuned"}
+
+
+def test_the_page_of_json_keys_names_every_key_of_a_run(llama):
+    records = [{"text": sentence(5, seed)} for seed in range(20)]
+    padless.train(llama, records, out="run", steps=1, eval_fraction=0.2)
+    summary = json.loads(Path("run/run.json").read_text())
+    account = summary["held_out"]["held-out"]
+    tables = [summary, summary["model"], summary["probe"], summary["time"], summary["evaluations"][0]]
+    tables += [account, account["ledger"], account["tally"], read_jsonl(Path("run/metrics.jsonl"))[0]]
+    keys = {key for table in tables for key in table if not key.endswith("_seconds")}
+    assert keys <= {span.content for span in spans(ROOT / "docs/reference/json.md", "code_inline")}

@@ -15,12 +15,14 @@ from padless.config.tree import leaves, option
 from padless.errors import UserError
 from tests.pages import EXAMPLES, PAGES, ROOT, anchors, arguments, blocks, lines, name_of, spans
 
+PACKAGE = ROOT / "src" / "padless"
 RUN = "model: m\ndata: d\nout: o\n"
 
 
 def check_command(given, *, is_whole):
     """A command in a sentence, or one with `...`, may leave out what is required."""
-    is_whole, given = is_whole and "..." not in given, [word for word in given if word != "..."]
+    is_whole = is_whole and "..." not in given
+    given = [word for word in given if word != "..."]
     for place, word in enumerate(given):
         if word.endswith(".yaml") and not Path(word).exists():
             if (ROOT / word).exists():
@@ -39,7 +41,9 @@ def check_command(given, *, is_whole):
 def broken_links(page):
     links = [span.attrs["href"] for span in spans(page, "link_open")]
     links += [span.attrs["src"] for span in spans(page, "image")]
-    for link in (parts for link in links if not (parts := urlsplit(link)).scheme):
+    for link in map(urlsplit, links):
+        if link.scheme:
+            continue
         file = page.parent / link.path if link.path else page
         if not file.exists() or (link.fragment and link.fragment not in anchors(file)):
             yield link.geturl()
@@ -82,15 +86,36 @@ def test_control_a_wrong_link_does_not():
     assert list(broken_links(Path("a.md"))) == ["a.md#start", "b.md"]
 
 
-def test_the_readme_leads_to_every_page():
-    linked = {ROOT / urlsplit(span.attrs["href"]).path for span in spans(ROOT / "README.md", "link_open")}
-    assert not {page for page in PAGES if ROOT / "docs" in page.parents} - linked
+def test_the_index_leads_to_every_page():
+    index = ROOT / "docs" / "index.md"
+    linked = {(index.parent / urlsplit(span.attrs["href"]).path).resolve() for span in spans(index, "link_open")}
+    assert {page for page in PAGES if index.parent in page.parents} - linked == {index}
 
 
-def test_the_files_that_contributors_are_sent_to_are_there():
-    named = [span.content for span in spans(ROOT / "CONTRIBUTING.md", "code_inline")]
+def test_the_readme_fits_on_two_screens():
+    assert len((ROOT / "README.md").read_text(encoding="utf-8").splitlines()) <= 80
+
+
+def test_the_files_and_names_that_contributors_are_sent_to_are_there():
+    page = ROOT / "docs" / "explanation" / "architecture.md"
+    named = [span.content for span in spans(page, "code_inline")]
     files = [name for name in named if re.fullmatch(r"[\w/]+(/|\.py|\.md)", name)]
-    assert [name for name in files if not any((top / name).exists() for top in (ROOT, ROOT / "src/padless"))] == []
+    assert [name for name in files if not any((top / name).exists() for top in (ROOT, PACKAGE))] == []
+    places = re.findall(r"`(?:\w+\.)?(\w+)`(?: and `(?:\w+\.)?(\w+)`)? in `([\w/]+\.py)`", page.read_text("utf-8"))
+    assert places
+    for *names, file in places:
+        source = (PACKAGE / file).read_text(encoding="utf-8")
+        for name in filter(None, names):
+            assert re.search(rf"(?m)^ *(def |class )?{name}\b", source), f"{name} is not defined in {file}"
+
+
+@pytest.mark.parametrize("page", ["reference/training.md", "how-to/mixtures.md"])
+def test_every_run_that_is_shown_as_yaml_parses(page):
+    runs = [block for _, block in blocks(ROOT / "docs" / page) if block.startswith("model:")]
+    assert runs
+    for run in runs:
+        Path("run.yaml").write_text(run)
+        assert flags.read_command(["train", "run.yaml"])[1].out
 
 
 def test_the_page_of_options_is_current():
