@@ -85,27 +85,36 @@ def _auto_class(workload):
 
 
 def _padless(workload, setting, folder, steps, clock, out):
-    from padless import api
-    from padless.config import commands, options
+    import padless
 
-    config = commands.TrainConfig(
-        model=options.ModelOptions(name=str(folder / "model")),
-        data=options.DataOptions(paths=(str(folder / "store"),)),
-        out=out,
+    class Ticking(padless.Callback):
+        def on_train_begin(self, trainer):
+            run = trainer.run
+            assert run.config.machine.compile == bool(setting.compile), run.model.probe
+
+        def on_step_end(self, trainer, metrics):
+            clock.tokens += metrics["tokens"]
+            clock.step_ended()
+
+    padless.Trainer(
+        folder / "model",
+        folder / "store",
         task=workload.task,
-        lora=options.LoraOptions(rank=workload.lora_rank),
-        plan=options.PlanOptions(max_length=workload.max_length, step_tokens=workload.step_tokens, epochs=1),
-        optimizer=options.OptimizerOptions(lr=LR, schedule="constant", warmup_steps=0),
-        checkpoints=options.CheckpointOptions(keep_last=0),
-        machine=options.TrainingMachineOptions(
-            device=clock.device, precision=setting.precision, compile=bool(setting.compile), **setting.options
-        ),
-    )
-    run = api.train(config)
-    assert run.config.machine.compile == bool(setting.compile), run.verdict
-    for event in run.events:
-        clock.tokens += event.tokens
-        clock.step_ended()
+        callbacks=[Ticking()],
+        out=out,
+        lora_rank=workload.lora_rank,
+        max_length=workload.max_length,
+        step_tokens=workload.step_tokens,
+        epochs=1,
+        lr=LR,
+        schedule="constant",
+        warmup_steps=0,
+        keep_last=0,
+        device=clock.device,
+        precision=setting.precision,
+        compile=bool(setting.compile),
+        **setting.options,
+    ).fit()
 
 
 def _peer(workload, setting, folder, steps, clock, out):

@@ -1,4 +1,4 @@
-"""Real data, for benchmarks and slow tests. docs/development.md says where each file comes from."""
+"""Real data, for benchmarks and slow tests. docs/how-to/development.md says where each file comes from."""
 
 import gzip
 import json
@@ -18,7 +18,9 @@ SMALL_VOCABULARY = 64
 def read(name: str) -> list[dict]:
     file = FOLDER / name
     if not file.is_file():
-        raise FileNotFoundError(f"{file} is missing. Point {VARIABLE} at the folder described in docs/development.md.")
+        raise FileNotFoundError(
+            f"{file} is missing. Point {VARIABLE} at the folder described in docs/how-to/development.md."
+        )
     with gzip.open(file) as lines:
         return [json.loads(line) for line in lines]
 

@@ -63,7 +63,7 @@ def loading() -> None:
         if hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
         print(f"{store.ledger.tokens:,} tokens in {len(store.manifest.shards)} shards\n")
-        print("| BatchLayout | `micro_tokens` | Tokens/s |\n|---|---|---|")
+        print("| Layout | `micro_tokens` | Tokens/s |\n|---|---|---|")
         for layout, size in (("flat", 2048), ("flat", 8192), ("flat", 32768), ("rows", 8192)):
 
             def epoch(layout=layout, size=size):

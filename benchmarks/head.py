@@ -16,7 +16,7 @@ def run(head: str, precision: str, device: str, vocabulary: int) -> dict | None:
     import torch
     import torch.nn.functional as F
 
-    from padless.nn.head import LogitRule, head_loss
+    from padless.nn.head import LinearHead, chunked_cross_entropy
 
     if head == HEADS[1] and not hasattr(torch.nn, "LinearCrossEntropyOptions"):
         return None
@@ -33,7 +33,7 @@ def run(head: str, precision: str, device: str, vocabulary: int) -> dict | None:
 
     def loss():
         if head == "padless":
-            return head_loss(hidden, weight, None, targets, LogitRule(), dtype)[0]
+            return chunked_cross_entropy(hidden, targets, LinearHead(weight, dtype=dtype)).total
         if head == "stock logits":
             return F.cross_entropy((hidden.to(dtype) @ weight.to(dtype).T).float(), targets, reduction="sum")
         options = torch.nn.LinearCrossEntropyOptions()

@@ -8,7 +8,6 @@ import argparse
 import statistics
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -19,45 +18,41 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks import data
 from padless.batching.assignment import BatchLayout
-from padless.batching.micro_batch import collate
-from padless.batching.prefetcher import Prefetcher
-from padless.batching.step import Step
+from padless.batching.collate import collate
+from padless.batching.step import read_step
 from padless.config import defaults
-from padless.config.options import DataOptions, HeldOutOptions, OptimizerOptions
+from padless.config.options import DataOptions, OptimizerOptions
 from padless.data.encoding.tokenizer import load_tokenizer
 from padless.data.preparing.prepare import prepare
 from padless.data.store.store import Store
 from padless.distributed.parallelize import Parallel
 from padless.distributed.ranks import Ranks
 from padless.models.devices import choose_device, choose_precision
+from padless.models.kinds import DECODER
+from padless.models.packed import step_share
 from padless.models.probing.probe import probe
-from padless.optim.averaging import WeightSnapshots
-from padless.optim.updater import Updater
+from padless.optim.updater import AdamWUpdater
 from padless.planning.account import select
 from padless.planning.host_batch import HostBatch
+from padless.planning.mixture import Mixture, Part
 from padless.planning.plan import Plan
-from padless.planning.splitter import Causal
-from padless.training import state as loop
-from padless.training.scores import score
-from padless.training.validation import Validation
+from padless.tasks.causal.task import TASK
+from padless.training.step_totals import reduce_step
 
 BOS, END = "<|begin_of_text|>", "<|end_of_text|>"
 VOCABULARY, LIMIT, STEP_TOKENS, EPOCHS, HOLD_OUT, SEEDS = 8192, 2048, 16384, 3, 0.05, (0, 1, 2)
 SIZES = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "num_attention_heads": 4}
 
 
-@dataclass(frozen=True)
-class Joined(Step):
-    def __len__(self):
-        return 1
-
-    def batches(self, counts):
-        rows, tokens = [0], self.objective.read(self.store, self.sequences)
-        for length in tokens.lengths:
-            if rows[-1] + length > LIMIT:
-                rows.append(0)
-            rows[-1] += length
-        yield collate(HostBatch(np.array(rows), tokens.ids, tokens.labels), counts, self.layout, self.device)
+def in_rows(mixture, sequences, layout, device):
+    """Return a step as `read_step` does, but as one micro-batch whose sequences are joined into rows."""
+    host = mixture.splitter.read(mixture.store, sequences)
+    rows = [0]
+    for length in host.lengths:
+        if rows[-1] + length > LIMIT:
+            rows.append(0)
+        rows[-1] += length
+    return [collate(HostBatch(np.array(rows), host.ids, host.labels), host.counts(), layout, device)]
 
 
 def store_of(records: list[dict], folder: Path):
@@ -68,38 +63,55 @@ def store_of(records: list[dict], folder: Path):
     backend.post_processor = tokenizers.processors.TemplateProcessing(f"{BOS} $A", special_tokens=[(BOS, 0)])
     PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=BOS, eos_token=END).save_pretrained(folder)
     options = DataOptions(paths=(data.write(folder / "data.jsonl", records),))
-    return prepare(options, load_tokenizer(str(folder)), folder / "store")
+    return prepare(TASK.data, options, load_tokenizer(str(folder)), folder / "store")
 
 
-def held_out_losses(folder: Path, kind: type[Step], seed: int) -> list[float]:
-    """Of each held-out sequence alone, and of the same sequences joined into rows."""
-    store, device = Store(folder), choose_device(None)
+def held_out_losses(folder: Path, read, seed: int) -> list[float]:
+    """Train on steps that `read` makes. Return the loss of the held-out sequences alone, and joined into rows."""
+    store = Store(folder)
+    device = choose_device(None)
     torch.manual_seed(seed)
     model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, tie_word_embeddings=True, **SIZES)).to(device)
-    probed = probe(
-        model, "Llama", choose_precision(None, device), BatchLayout(2 * STEP_TOKENS), LIMIT, require_packed=True
-    )
-    plan = Plan(select(store, LIMIT, hold_out=HOLD_OUT).selection, STEP_TOKENS, seed)
+    precision = choose_precision(None, device)
+    probed = probe(model, DECODER, "Llama", precision, BatchLayout(2 * STEP_TOKENS), LIMIT, require_packed=True)
+    splitter = TASK.data.store_splitter(store, LIMIT)
+
+    training = select(store, splitter, hold_out=HOLD_OUT)
+    mixture = Mixture([Part(training)])
+    plan = Plan(training.selection, STEP_TOKENS, seed)
     steps = EPOCHS * plan.epoch_steps
-    options = OptimizerOptions(lr=2e-3, warmup_steps=steps // 10, weight_decay=0.1)
-    parallel, objective = Parallel(probed.network, Ranks()), Causal(LIMIT, store.manifest.start_id)
-    events = loop.train(
-        parallel,
-        Updater(model, defaults.optimizer(options, from_scratch=True, steps=steps), steps, parallel),
-        loop.TrainerState(),
-        Prefetcher(kind(store, objective, plan.step(number), probed.layout, device) for number in range(steps)),
-        seed=seed,
-        validation=Validation(HeldOutOptions(), options, parallel, WeightSnapshots(model, (), None), []),
-    )
-    list(events)
-    held = Plan(select(store, LIMIT, hold_out=HOLD_OUT, held=True).selection, STEP_TOKENS, seed=0)
-    return [
-        score(
-            probed.network,
-            Prefetcher(way(store, objective, held.step(n), probed.layout, device) for n in range(held.epoch_steps)),
-        ).loss
-        for way in (Step, Joined)
-    ]
+    given = OptimizerOptions(lr=2e-3, warmup_steps=steps // 10, weight_decay=0.1)
+    options = defaults.optimizer(given, TASK.optimizer_defaults, from_scratch=True, steps=steps)
+    parallel = Parallel(probed.packed.train(), Ranks())
+    updater = AdamWUpdater(probed.packed, options, steps, parallel)
+    for number in range(steps):
+        updater.start_step(number + 1)
+        shares = []
+        for batch in read(mixture, plan.step(number), probed.layout, device):
+            loss = step_share(probed.packed(batch, TASK.loss), batch.counts)
+            loss.backward()
+            shares.append({"loss": loss.detach()})
+        totals = reduce_step(parallel, shares, updater.weights, loss_scale=1.0)
+        if totals.is_finite:
+            updater.update(totals.squared_norms, scale=1.0)
+        parallel.clear_gradients()
+
+    held_out = select(store, splitter, hold_out=HOLD_OUT, held=True)
+    return [mean_loss(probed, held_out, way, device) for way in (read_step, in_rows)]
+
+
+@torch.no_grad()
+def mean_loss(probed, held_out, read, device) -> float:
+    probed.packed.eval()
+    mixture = Mixture([Part(held_out)])
+    plan = Plan(held_out.selection, STEP_TOKENS, seed=0)
+    total = 0.0
+    targets = 0
+    for number in range(plan.epoch_steps):
+        for batch in read(mixture, plan.step(number), probed.layout, device):
+            total += probed.packed(batch, TASK.loss)["loss"].item()
+            targets += len(batch.targets)
+    return total / targets
 
 
 def main() -> None:
@@ -108,7 +120,7 @@ def main() -> None:
     processes = parser.parse_args().processes
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(processes, get_context("forkserver")) as pool:
         store = store_of(data.dolly(chats=False), Path(folder))
-        ways = {"isolated": Step, "in rows": Joined}
+        ways = {"isolated": read_step, "in rows": in_rows}
         runs = {way: [pool.submit(held_out_losses, store.folder, ways[way], seed) for seed in SEEDS] for way in ways}
         print(f"{store.manifest.ledger.tokens:,} tokens in {store.manifest.ledger.documents:,} documents\n")
         print("| Trained | Scored alone, by seed | Mean | Scored in rows, mean |\n|---|---|---|---|")

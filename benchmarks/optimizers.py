@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import multiprocessing
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
@@ -26,15 +28,22 @@ def step_costs() -> None:
     from padless.distributed.parallelize import Parallel
     from padless.distributed.ranks import Ranks
     from padless.models.devices import choose_device
-    from padless.optim.updater import Updater
+    from padless.models.packed import PackedModel
+    from padless.optim.updater import AdamWUpdater, LambUpdater
+    from padless.tasks.registry import find_task
 
     device = choose_device(None)
+    task = find_task("masked")
     print("| Model | Fused AdamW | LAMB | Ratio |\n|---|---|---|---|")
     for title, sizes in {"4 layers of 512": workloads.BERT_CONFIG | {"num_hidden_layers": 4}, "bert-base": {}}.items():
-        model, seconds = transformers.BertForMaskedLM(transformers.BertConfig(**sizes)).to(device), {}
-        for name in ("adamw", "lamb"):
-            options = defaults.optimizer(OptimizerOptions(name=name), from_scratch=True, steps=1)
-            seconds[Updater(model, options, 1, Parallel(model, Ranks())).optimizer] = []
+        model = transformers.BertForMaskedLM(transformers.BertConfig(**sizes)).to(device)
+        packed = PackedModel(model, task.model_kinds[0], rule=None)
+        seconds = {}
+        for name, updater in {"adamw": AdamWUpdater, "lamb": LambUpdater}.items():
+            options = defaults.optimizer(
+                OptimizerOptions(name=name), task.optimizer_defaults, from_scratch=True, steps=1
+            )
+            seconds[updater(packed, options, 1, Parallel(packed, Ranks())).optimizer] = []
         gradients = [torch.randn_like(weight) for weight in model.parameters()]
         for optimizer, times in [*seconds.items()] * 15:
             for weight, gradient in zip(model.parameters(), gradients, strict=True):
@@ -58,19 +67,45 @@ def trained(options: dict) -> tuple[list[dict], list[dict]]:
         return [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()], done.evaluations
 
 
+def seconds_in_turns(options: dict, barrier, is_second: bool) -> list[float]:
+    """Return the seconds of each step of one of two runs, each of which waits at `barrier` while the other works."""
+    tune_process(None)
+    import padless
+
+    seconds = []
+
+    class InTurns(padless.Callback):
+        def on_train_begin(self, trainer):
+            barrier.wait()  # Both are ready.
+            if is_second:
+                barrier.wait()
+
+        def on_step_end(self, trainer, metrics):
+            seconds.append(metrics["seconds"])
+            barrier.wait()  # The other's step begins,
+            if not is_second or trainer.step < trainer.total_steps:
+                barrier.wait()  # and has ended.
+
+    try:
+        padless.Trainer(callbacks=[InTurns()], **options).fit()
+    except BaseException:
+        barrier.abort()
+        raise
+    return seconds
+
+
 def thor_cost(folder: Path) -> None:
     """Two runs take their steps in turns. THOR refreshes in every other one, so that both kinds are timed."""
-    from padless import api
-    from padless.config.commands import TrainConfig
-    from padless.config.parsing import from_keywords
-
     workloads.build(workloads.Workload("masked", steps=9, **BERT), folder)
     shared = {"task": "masked", "model": folder / "model", "data": folder / "store", "step_tokens": 4096, "epochs": 1}
-    runs = [
-        api.train(from_keywords(TrainConfig, shared | own | {"keep_last": 0, "precision": "fp32"})).events
-        for own in ({"out": folder / "adamw"}, {"out": folder / "thor", "optimizer": "thor", "refresh_every": 2})
-    ]
-    ratios = [thor.seconds / adamw.seconds for adamw, thor in zip(*runs, strict=True)]
+    shared |= {"keep_last": 0, "precision": "fp32"}
+    with_adamw = shared | {"out": folder / "adamw"}
+    with_thor = shared | {"out": folder / "thor", "optimizer": "thor", "refresh_every": 2}
+    context = multiprocessing.get_context("forkserver")
+    with context.Manager() as manager, ProcessPoolExecutor(2, context) as pool:
+        barrier = manager.Barrier(2)
+        runs = list(pool.map(seconds_in_turns, (with_adamw, with_thor), (barrier, barrier), (False, True)))
+    ratios = [thor / adamw for adamw, thor in zip(*runs, strict=True)]
     plain, refreshing = median(ratios[1::2]), median(ratios[2::2])
     print(
         f"\nA step of THOR takes {plain:.3f} times AdamW's, and {refreshing:.3f} times where it refreshes: "

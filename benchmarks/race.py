@@ -32,7 +32,7 @@ PEERS = {
 BERT = {"task": "masked", "layers": 4, "max_length": 512}
 MARIAN = {"task": "translation", "layers": 6, "max_length": 256, "step_tokens": 25000}
 # Imported once, and CUDA left untouched, so that a fresh process costs seconds.
-PRELOADED = ["transformers.trainer", "transformers.models.llama.modeling_llama", "padless.api"]
+PRELOADED = ["transformers.trainer", "transformers.models.llama.modeling_llama", "padless.training.trainer"]
 LONG = {"max_length": 8192, "step_tokens": 8192}
 
 

@@ -44,9 +44,11 @@ def first_step(folder: str) -> None:
     from padless.data.store.store import Store
     from padless.planning.account import select
     from padless.planning.plan import Plan
+    from padless.tasks.causal.data import DATA_SPEC
 
     began = time.perf_counter()
-    plan = Plan(select(store := Store(Path(folder)), LIMIT).selection, STEP_TOKENS, seed=0)
+    store = Store(Path(folder))
+    plan = Plan(select(store, DATA_SPEC.store_splitter(store, LIMIT)).selection, STEP_TOKENS, seed=0)
     assign_to_ranks(plan.step(0), BatchLayout(32768), 256)
     seconds, kilobytes = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(f"| {len(store):,} | {plan.epoch_steps:,} | {seconds:.1f} | {kilobytes * 1024 / 1e9:.2f} GB |")
@@ -93,9 +95,10 @@ def dealing(folder: Path) -> None:
     from padless.batching.assignment import BatchLayout, assign_to_ranks, imbalance
     from padless.planning.account import select
     from padless.planning.plan import Plan
+    from padless.tasks.causal.data import DATA_SPEC
 
     store = padless.prepare(data.read("text/enwiki.jsonl.gz") * 9, tokenizer=data.SMOL, out=folder / "store")
-    plan = Plan(select(store, LIMIT).selection, STEP_TOKENS, seed=0)
+    plan = Plan(select(store, DATA_SPEC.store_splitter(store, LIMIT)).selection, STEP_TOKENS, seed=0)
     steps = [plan.step(number) for number in range(plan.epoch_steps)]
     print(f"The slowest rank over the mean, in the worst of {len(steps)} steps\n")
     print("| Ranks | " + " | ".join(f"{name}: padless | in turn" for name in ATTENTION_PAR) + " |\n" + "|---" * 5 + "|")

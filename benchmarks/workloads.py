@@ -58,13 +58,15 @@ def build(workload: Workload, folder: Path) -> None:
     import transformers
 
     from padless.batching.assignment import BatchLayout
-    from padless.batching.step import Step
+    from padless.batching.step import read_step
     from padless.config.options import DataOptions
     from padless.data.preparing.prepare import prepare, tokenizer_for
     from padless.files import hub
     from padless.models.source import PRESETS
     from padless.planning.account import select
+    from padless.planning.mixture import Mixture, Part
     from padless.planning.plan import Plan
+    from padless.tasks.registry import find_data_spec
 
     torch.manual_seed(0)
     is_masked = workload.task == "masked"
@@ -89,19 +91,19 @@ def build(workload: Workload, folder: Path) -> None:
         records = data.dolly(chats=workload.chats)[:enough]
         source = hub.locate(data.BERT if is_masked else data.SMOL_INSTRUCT if workload.chats else data.SMOL)
         hub.write_files(folder / "model", hub.read_files(source, hub.TOKENIZER_FILES))
-    tokenizer = tokenizer_for(str(folder / "model"), DataOptions(), workload.task, trust_remote_code=False)
+    spec = find_data_spec(workload.task)
+    tokenizer = tokenizer_for(str(folder / "model"), DataOptions(), spec, trust_remote_code=False)
 
     def store(name, chosen):
         options = DataOptions(paths=(data.write(folder / f"{name}.jsonl", chosen),))
-        return prepare(options, tokenizer, folder / name)
+        return prepare(spec, options, tokenizer, folder / name)
 
     def steps(prepared):
-        selection = select(prepared, workload.max_length).selection
-        plan = Plan(selection, workload.step_tokens, seed=0)
+        selected = select(prepared, spec.store_splitter(prepared, workload.max_length))
+        mixture = Mixture([Part(selected)])
+        plan = Plan(selected.selection, workload.step_tokens, seed=0)
         for number in range(plan.epoch_steps):
-            batches = Step(
-                prepared, selection.objective, plan.step(number), BatchLayout(micro_tokens=1), torch.device("cpu")
-            )
+            batches = read_step(mixture, plan.step(number), BatchLayout(micro_tokens=1), torch.device("cpu"))
             yield [
                 {
                     "input_ids": (b.source or b).input_ids.tolist(),

@@ -1,4 +1,4 @@
-# Go on training BERT on your text. See docs/guides/bert.md.
+# Go on training BERT on your text. See docs/tutorials/bert.md.
 task: masked
 model: google-bert/bert-base-uncased
 data: corpus.txt

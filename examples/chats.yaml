@@ -1,4 +1,4 @@
-# Fine-tune a chat model on your conversations. See docs/guides/chats.md.
+# Fine-tune a chat model on your conversations. See docs/tutorials/chats.md.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: chats.jsonl
 out: run

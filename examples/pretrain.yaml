@@ -1,4 +1,4 @@
-# Go on training a base model on your documents. See docs/guides/continue-pretraining.md.
+# Go on training a base model on your documents. See docs/tutorials/continue-pretraining.md.
 model: HuggingFaceTB/SmolLM2-135M
 data: notes.jsonl
 out: run

@@ -1,4 +1,4 @@
-# Pretrain a small Llama from nothing, on any number of devices. See docs/guides/scale-out.md.
+# Pretrain a small Llama from nothing, on any number of devices. See docs/tutorials/scale-out.md.
 model:
   name: HuggingFaceTB/SmolLM2-135M  # Only its config and tokenizer are taken.
   from_scratch: true

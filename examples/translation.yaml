@@ -1,4 +1,4 @@
-# Train a translation model from nothing. See docs/guides/translation.md.
+# Train a translation model from nothing. See docs/tutorials/translation.md.
 task: translation
 model: transformer-tiny
 out: run

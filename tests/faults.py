@@ -14,54 +14,52 @@ import torch
 from padless import Callback, Trainer
 
 
-def add_callback(callback):
-    """Give this callback to the trainer that the command will make in this process."""
+def add_callback(callback, patch=setattr):
+    """Give this callback to every trainer that the command makes. In pytest's process, `patch` is monkeypatch's."""
     of_job = Trainer.of_job
 
     def with_callback(job, callbacks=(), **others):
         return of_job(job, [*callbacks, callback], **others)
 
-    Trainer.of_job = staticmethod(with_callback)
+    patch(Trainer, "of_job", staticmethod(with_callback))
 
 
-class BeforeBackward(Callback):
-    """Calls `act(step, micro_batch, loss)` between each forward pass of training and its backward pass."""
+class AfterForward(Callback):
+    """Calls `hook(step, batch, sums)` after each forward pass of training. It may change `sums`."""
 
-    def __init__(self, act):
-        self.act = act
-        self.micro_batch = 0
+    def __init__(self, hook):
+        self.hook = hook
 
     def on_train_begin(self, trainer):
-        def after_forward(packed, _inputs, sums):
+        def after_forward(packed, inputs, sums):
             if packed.training:
-                self.act(trainer.step + 1, self.micro_batch, sums["loss"])
-                self.micro_batch += 1
+                self.hook(trainer.step + 1, inputs[0], sums)
 
         trainer.run.model.packed.register_forward_hook(after_forward)
 
-    def on_step_end(self, trainer, metrics):
-        self.micro_batch = 0
-
 
 def signal_in_step(step, number, only_rank, rank):
-    def send(now, micro_batch, _loss):
-        if now == step and micro_batch == 0:
-            os.kill(os.getpid(), number)
+    """Once, in the step's first micro-batch."""
+    unsent = [number]
+
+    def send(now, _batch, _sums):
+        if now == step and unsent:
+            os.kill(os.getpid(), unsent.pop())
 
     if only_rank in (rank, None):
-        add_callback(BeforeBackward(send))
+        add_callback(AfterForward(send))
 
 
 def killed_in_step(step, rank):
     """Once the step before has been saved in `run`."""
 
-    def die(now, _micro_batch, _loss):
+    def die(now, _batch, _sums):
         if now == step:
             while not Path(f"run/checkpoints/step-{step - 1}").exists():
                 time.sleep(0.01)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    add_callback(BeforeBackward(die))
+    add_callback(AfterForward(die))
 
 
 def stream_fails_after(steps, only_rank, rank):
@@ -113,12 +111,12 @@ def slow_layers(seconds, way, only_rank, rank):
 
 
 def overflow_on_rank_1(step, rank):
-    def overflow(now, _micro_batch, loss):
+    def overflow(now, _batch, sums):
         if now == step:
-            loss.register_hook(lambda gradient: gradient * torch.inf)
+            sums["loss"].register_hook(lambda gradient: gradient * torch.inf)
 
     if rank == 1:
-        add_callback(BeforeBackward(overflow))
+        add_callback(AfterForward(overflow))
 
 
 class _NoReduction(Callback):

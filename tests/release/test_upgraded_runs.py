@@ -9,6 +9,7 @@ import yaml
 
 import padless
 from padless.cli.flags import read_command
+from padless.tasks.registry import find_task
 from padless.training.checks import check_training
 from tests.release.record import COMMON, TRANSLATOR, ids_of
 from tests.release.recorded import RELEASED
@@ -29,7 +30,8 @@ def as_format_1(run, step):
 
 
 def check_starts_a_run(file):
-    check_training(read_command(["train", file, "--out", "other"])[1], Path("cache"))
+    config = read_command(["train", file, "--out", "other"])[1]
+    check_training(config, find_task(config.task).configured(config), Path("cache"))
 
 
 @pytest.mark.parametrize("name", [*RELEASED["runs"], "finished"])

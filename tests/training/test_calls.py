@@ -84,7 +84,8 @@ def train_until(numbers, method, llama, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("method", "presses", "checkpoints"), [("_append", 1, [1]), ("write_model", 1, [2]), ("_append", 2, [])]
+    ("method", "presses", "checkpoints"),
+    [("append_metrics", 1, [1]), ("write_model", 1, [2]), ("append_metrics", 2, [])],
 )
 def test_ctrl_c_saves_and_then_interrupts_and_a_second_does_not_wait(
     llama, handled, monkeypatch, method, presses, checkpoints
@@ -95,6 +96,6 @@ def test_ctrl_c_saves_and_then_interrupts_and_a_second_does_not_wait(
 
 
 def test_the_hosts_own_handler_is_called_after_the_save(llama, handled, monkeypatch, caplog):
-    assert train_until([signal.SIGTERM], "_append", llama, monkeypatch).model is None
+    assert train_until([signal.SIGTERM], "append_metrics", llama, monkeypatch).model is None
     assert (handled, saved()) == ([signal.SIGTERM], [1])
     assert "Stopped by SIGTERM" in warnings(caplog)

@@ -4,11 +4,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from padless import Callback
 from padless.config.options import CheckpointOptions, LossScaleOptions
 from padless.errors import UserError
-from padless.models.packed import PackedModel
-from padless.nn.head import LogitRule, head_loss
+from padless.nn.head import LinearHead, chunked_cross_entropy
 from padless.optim.scale import LossScale
+from tests.faults import add_callback
 from tests.support import documents, flat, load, read_jsonl, relative, save_model, train
 
 RECORDS = documents([30, 2, 9, 17, 1, 12])
@@ -33,7 +34,8 @@ def test_fp16_trains_near_fp32_whatever_the_scale(llama):
 
 def test_the_loss_scale_reaches_the_heads_smallest_gradients():
     hidden, weight = torch.ones(1, 1), torch.tensor([[20.0], [0.0]], requires_grad=True)
-    (head_loss(hidden, weight, None, torch.tensor([0]), LogitRule(), torch.float16, 2**15)[0] * 2**15).backward()
+    head = LinearHead(weight, dtype=torch.float16)
+    (chunked_cross_entropy(hidden, torch.tensor([0]), head, gain=2**15).total * 2**15).backward()
     assert weight.grad[1].item() / 2**15 == pytest.approx(math.exp(-20), rel=1e-2)  # Below the least fp16.
 
 
@@ -55,19 +57,17 @@ def test_the_scale_is_resumed(llama):
 
 
 def test_an_activation_of_70000_stops_the_run_with_its_checkpoint_intact(llama, monkeypatch):
-    forward, passes = PackedModel.forward, []
+    class SwellAfterStep2(Callback):
+        def on_step_end(self, trainer, metrics):
+            if trainer.step == 2:
+                layer = trainer.run.model.hf_model.model.layers[0].mlp.up_proj
+                layer.register_forward_hook(lambda _module, _input, output: output + 70_000)
 
-    def swollen(self, batch, *scale):
-        passes.extend(scale)
-        layer = self.model.model.layers[0].mlp.up_proj
-        with layer.register_forward_hook(lambda _module, _input, output: output + 70_000 * (len(passes) > 2)):
-            return forward(self, batch, *scale)
-
-    monkeypatch.setattr(PackedModel, "forward", swollen)
-    with pytest.raises(UserError, match=r"Step 7: .*try --precision bf16 or fp32"):
-        change(llama, "run", 20, machine=FP16, checkpoints=CheckpointOptions(save_every=1, keep_last=1))
+    with monkeypatch.context() as patch:
+        add_callback(SwellAfterStep2(), patch.setattr)
+        with pytest.raises(UserError, match=r"Step 7: .*try --precision bf16 or fp32"):
+            change(llama, "run", 20, machine=FP16, checkpoints=CheckpointOptions(save_every=1, keep_last=1))
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-2"]
-    monkeypatch.setattr(PackedModel, "forward", forward)
     assert change(llama, "run", 20).isfinite().all()
 
 

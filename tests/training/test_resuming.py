@@ -12,8 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from padless import api
-from padless.cli.flags import read_command
+from padless import Callback
 from padless.config import defaults
 from padless.data.preparing import prepare
 from padless.data.store.shards import Shard
@@ -21,8 +20,21 @@ from padless.distributed.ranks import Ranks
 from padless.files.folders import open_folder
 from padless.training import checkpoints
 from padless.training.folder import RunFolder
-from tests.runs import FP32, RECORDS, broken_off, column, copy_here, saved, shared_folder, small_run, succeed, weights
-from tests.support import documents, jsonl, load, save_model, sentence
+from tests.runs import (
+    FP32,
+    RECORDS,
+    StopAfter,
+    broken_off,
+    column,
+    copy_here,
+    saved,
+    shared_folder,
+    small_run,
+    succeed,
+    trainer_of,
+    weights,
+)
+from tests.support import Recorder, documents, jsonl, load, save_model, sentence
 
 LEVEL = ("--schedule", "constant", "--lr", 0.01, "--warmup-steps", 2)
 
@@ -113,7 +125,7 @@ def test_with_no_whole_checkpoint_or_a_newer_format_nothing_starts_over(cli, com
 
 
 def test_the_stored_fields_keep_their_names(runs):
-    """As docs/stored-formats.md has them. To rename one, raise the format and migrate the old one."""
+    """As docs/reference/stored-formats.md has them. To rename one, raise the format and migrate the old one."""
     checkpoint = json.loads(Path("run/checkpoints/step-4/checkpoint.json").read_text())
     summary = json.loads(Path("run/run.json").read_text())
     assert (checkpoint["format"], summary["padless_run"], summary["earlier_model"]) == (2, 2, None)
@@ -347,8 +359,10 @@ def test_a_fork_fits_its_defaults_to_new_data_and_says_its_true_rate(cli, llama)
     assert (column("step", "fork"), column("tokens", "fork")) == ([5, 6], [50, 50])
     rate = 0.01 * (0.1 + 0.9 * (1 + math.cos(math.pi * 4 / 5)) / 2)  # Step 5, on a cosine from step 1 to step 6.
     assert (f"rate {rate:.3g} " in printed, column("lr", "fork")[0]) == (True, pytest.approx(rate))
-    longer = api.train(read_command([*map(str, [*command, *fork, *parent, "--epochs", 999, "--out", "longer"])])[1])
-    assert (longer.config.plan.step_tokens, longer.offset) == (10, 0)  # On the same data it keeps its order.
+    longer = Recorder()
+    trainer_of(*command, *fork, *parent, "--epochs", 999, "--out", "longer", callbacks=[longer, StopAfter(5)]).fit()
+    assert longer.run.config.plan.step_tokens == 10
+    assert longer.run.resolved.identity.offset == 0  # On the same data it keeps its order.
 
 
 def test_the_advice_to_fork_can_be_pasted_into_a_shell(cli, command, runs):
@@ -367,14 +381,18 @@ def test_weights_that_text_never_reaches_are_left_alone_across_a_resume(cli, com
 
 
 def test_metrics_that_a_full_disk_refused_are_written_later(command, monkeypatch):
-    events, opening = api.train(read_command([*map(str, command)])[1]).events, Path.open
-    next(events)
-    with monkeypatch.context() as full:
-        full.setattr(
-            Path, "open", lambda path, *a, **k: opening(Path("/dev/full") if "metrics" in path.name else path, *a, **k)
-        )
-        next(events)
-    list(events)
+    opening = Path.open
+
+    def open_full(path, *arguments, **keywords):
+        return opening(Path("/dev/full") if "metrics" in path.name else path, *arguments, **keywords)
+
+    class FullInStep2(Callback):
+        def on_step_end(self, trainer, metrics):
+            monkeypatch.setattr(Path, "open", open_full if trainer.step == 1 else opening)
+            if trainer.step == 2:
+                assert column("step") == [1]
+
+    trainer_of(*command, callbacks=[FullInStep2()]).fit()
     assert column("step") == [1, 2, 3]
 
 

@@ -1,7 +1,6 @@
 """Standing test 2: any micro-batch size gives the weights of plain training on each example alone."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,12 +8,11 @@ import pytest
 import torch
 
 from padless.batching.assignment import BatchLayout
-from padless.batching.micro_batch import collate
-from padless.batching.prefetcher import Prefetcher
+from padless.batching.collate import collate
 from padless.config.options import HeldOutOptions
 from padless.errors import UserError
-from padless.models.packed import PackedModel
 from padless.planning.host_batch import HostBatch
+from tests.faults import AfterForward, add_callback
 from tests.support import (
     chat,
     documents,
@@ -36,7 +34,7 @@ THREE_STEPS = {"epochs": 3, "step_tokens": 10_000}
 
 
 def training(run):
-    return run.data.mixture.parts[0].data
+    return run.resolved.data.mixture.parts[0].data
 
 
 def plainly(folder, examples, make_optimizer, clip=None):
@@ -70,10 +68,10 @@ def test_any_micro_batch_size_gives_the_plain_result(kind, micro_tokens):
 
 
 def test_control_a_mean_of_micro_batch_means_does_not(llama, monkeypatch):
-    def mean_of_means(self, batches, counts):
-        return (replace(batch, counts={"loss": len(batch.target_ids) * len(RECORDS)}) for batch in batches)
+    def mean_of_means(_step, batch, sums):
+        sums["loss"] = sums["loss"] * batch.counts["loss"] / (len(batch.targets) * len(RECORDS))
 
-    monkeypatch.setattr(Prefetcher, "_watched", mean_of_means)
+    add_callback(AfterForward(mean_of_means), monkeypatch.setattr)
     assert error_of_momentum(llama, micro_tokens=1) > 0.1
 
 
@@ -162,7 +160,7 @@ def test_a_chat_with_three_turn_ends_is_one_sequence(llama):
 def test_the_announced_steps_are_run_and_the_schedule_ends_with_them(llama):
     run, _ = train(llama, documents([9] * 100), plan={"step_tokens": 200}, optimizer={"lr": 1e-3})
     lines = read_jsonl("run/metrics.jsonl")
-    assert (run.steps, [(line["step"], line["tokens"]) for line in lines]) == (5, [(n, 200) for n in range(1, 6)])
+    assert (run.total_steps, [(line["step"], line["tokens"]) for line in lines]) == (5, [(n, 200) for n in range(1, 6)])
     assert lines[-1]["lr"] == pytest.approx(1e-4)
 
 
@@ -188,18 +186,16 @@ def test_evaluation_is_the_mean_over_targets_without_dropout(llama):
     scores = json.loads(Path("run/run.json").read_text())["evaluations"]
     assert [score["step"] for score in scores] == [0, 2, 3]
     for score, folder in ((scores[0], llama), (scores[-1], "run/model")):
-        expected = stock_loss(load(folder), list(run.data.held_out["held-out"].store))
+        expected = stock_loss(load(folder), list(run.resolved.data.held_out["held-out"].data.store))
         assert (score["loss"], score["perplexity"]) == pytest.approx((expected.item(), expected.exp().item()), rel=1e-5)
 
 
-def poison(monkeypatch, passes):
-    forward, calls = PackedModel.forward, []
+def poison(monkeypatch, steps):
+    def poisoned(step, _batch, sums):
+        if step in steps:
+            sums["loss"] = sums["loss"] * torch.inf
 
-    def poisoned(self, batch, *scale):
-        calls.extend(scale)  # Only the loop gives one.
-        return {"loss": forward(self, batch, *scale)["loss"] * (torch.inf if len(calls) in passes else 1)}
-
-    monkeypatch.setattr(PackedModel, "forward", poisoned)
+    add_callback(AfterForward(poisoned), monkeypatch.setattr)
 
 
 def test_a_loss_that_is_not_finite_makes_no_update(llama, monkeypatch):
