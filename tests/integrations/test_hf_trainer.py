@@ -12,7 +12,7 @@ import transformers
 import trl
 
 import padless
-from tests.api.test_wrapping import RECORDS, SETTINGS, change
+from tests.integrations.test_wrapping import RECORDS, SETTINGS, change
 from tests.support import chat, jsonl, load, relative, save_model, stored
 
 pytestmark = pytest.mark.filterwarnings("ignore")

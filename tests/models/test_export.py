@@ -101,7 +101,9 @@ def test_a_multimodal_model_trains_its_text_tower_and_keeps_the_rest():
     run, _ = train("start", documents([9, 5]), plan={"steps": 1, "step_tokens": 99}, optimizer={"weight_decay": 0.5})
 
     before, after = (load_file(f"{folder}/model.safetensors") for folder in ("start", "run/model"))
-    assert (run.verdict.path, run.verdict.chunked_head, after.keys()) == ("packed", True, before.keys())
+    assert run.model.probe.path == "packed"
+    assert run.model.probe.chunked_head
+    assert after.keys() == before.keys()
     assert {name for name in before if not torch.equal(before[name], after[name])} == {
         n for n in before if "language" in n
     }

@@ -13,13 +13,14 @@ from transformers.integrations import hub_kernels
 from padless.config.options import LoraOptions, ModelOptions
 from padless.models.adapters import LoraSpec, adapt
 from padless.models.devices import HOST
+from padless.models.kinds import DECODER
 from padless.models.source import open_source
 from padless.models.weights import load_model
 from tests.support import save_model, tiny_model
 
 
 def loaded(folder, **options):
-    return load_model(open_source(ModelOptions(name=str(folder), **options), "causal"), HOST)
+    return load_model(open_source(ModelOptions(name=str(folder), **options), [DECODER]), HOST)
 
 
 def test_no_layer_is_swapped_for_a_hub_kernel_when_the_model_loads_or_changes_mode(llama, monkeypatch):
@@ -57,7 +58,7 @@ def test_bitsandbytes_fetches_no_kernel_as_peft_imports_it(monkeypatch):
         return model
 
     monkeypatch.setattr(peft, "get_peft_model", importing)
-    adapt(tiny_model(), LoraSpec(LoraOptions(rank=2, alpha=2), "causal", []), HOST)
+    adapt(tiny_model(), LoraSpec(LoraOptions(rank=2, alpha=2), "CAUSAL_LM", []), HOST)
     assert not fetched
 
 
@@ -73,5 +74,5 @@ def test_a_config_cannot_name_a_kernel_for_its_attention_or_experts():
 @pytest.mark.parametrize("from_scratch", [False, True])
 def test_the_callers_random_generator_is_left_as_it_was(llama, from_scratch):
     before = torch.manual_seed(123).get_state()
-    adapt(loaded(llama, from_scratch=from_scratch), LoraSpec(LoraOptions(rank=2, alpha=2), "causal", []), HOST)
+    adapt(loaded(llama, from_scratch=from_scratch), LoraSpec(LoraOptions(rank=2, alpha=2), "CAUSAL_LM", []), HOST)
     assert torch.get_rng_state().equal(before)

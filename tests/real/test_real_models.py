@@ -30,8 +30,8 @@ def held_out_losses():
 
 @pytest.mark.parametrize("name", [data.SMOL, "distilbert/distilgpt2"])
 def test_packed_equals_alone(cli, name):
-    verdict, loss_error, gradient_error = packed_errors(load(name).eval(), [33, 12, 2])
-    assert verdict.path == "packed"
+    result, loss_error, gradient_error = packed_errors(load(name).eval(), [33, 12, 2])
+    assert result.path == "packed"
     assert max(loss_error, gradient_error) < 1e-4
 
 

@@ -12,10 +12,10 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from padless import UserError, api
-from padless.cli.flags import read_command
+from padless import Callback, UserError
 from tests import encoders, faults, translators
 from tests.processes import run, start
+from tests.runs import Crash, trainer_of
 from tests.support import (
     CHATML,
     PACKED,
@@ -128,8 +128,13 @@ def test_stacked_experts_are_adapted(cli, kind, stack):
 
 
 def test_experts_that_get_no_adapter_are_named_before_the_first_step(caplog):
-    words = command(save_model("model", "mixtral"), "--lora-dropout", 0.1)
-    api.train(read_command([*map(str, words)])[1]).events.close()
+    class CrashAtOnce(Callback):
+        def on_train_begin(self, trainer):
+            raise Crash
+
+    arguments = command(save_model("model", "mixtral"), "--lora-dropout", 0.1)
+    with pytest.raises(Crash):
+        trainer_of(*arguments, callbacks=[CrashAtOnce()]).fit()
     assert "the experts of model get no adapter" in caplog.text
 
 
@@ -152,7 +157,7 @@ def test_under_autocast_weights_kept_in_bf16_change_no_result(cli, llama):
     assert adapter().equal(adapter("wide/adapter"))
 
 
-def test_no_widened_weight_is_kept_for_the_way_back():
+def test_no_widened_weight_is_kept_for_the_backward_pass():
     from padless.models.frozen import compact
 
     compact(layer := torch.nn.Linear(256, 256, bias=False), "4bit", torch.device("cpu"))
@@ -181,15 +186,15 @@ def test_nor_is_one_kept_by_compiled_layers(monkeypatch):
 def test_the_head_computes_no_gradient_for_frozen_rows():
     from torch.utils.flop_counter import FlopCounterMode
 
-    from padless.nn.head import LogitRule, head_loss
+    from padless.nn.head import LinearHead, chunked_cross_entropy
 
     hidden, weight, targets = torch.randn(7, 8).requires_grad_(), torch.randn(50, 8), torch.arange(7)
     whole, rows = weight.clone().requires_grad_(), weight[[3, 40]].requires_grad_()
     torch.nn.functional.cross_entropy(hidden.detach() @ whole.T, targets, reduction="sum").backward()
     products = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]}
-    for part, columns in ((None, 0), (([3, 40], rows), 2)):
+    for trained_rows, columns in ((None, 0), (([3, 40], rows), 2)):
         with FlopCounterMode(display=False, custom_mapping=products) as counter:
-            head_loss(hidden, weight, None, targets, LogitRule(), torch.float32, part=part)[0].backward()
+            chunked_cross_entropy(hidden, targets, LinearHead(weight, trained_rows=trained_rows)).total.backward()
         assert counter.get_total_flops() == 2 * 7 * 8 * (50 + 50 + columns)
     assert torch.allclose(rows.grad, whole.grad[[3, 40]], atol=1e-6)
 
@@ -231,10 +236,13 @@ def test_a_checkpoint_exports_from_any_folder_while_its_base_is_unchanged(cli, m
 
 
 def test_a_source_that_changes_during_the_run_costs_the_merge_and_not_the_adapter():
-    run = api.train(read_command([*map(str, command(save_model("model"), "--steps", 2))])[1])
-    save_model("model", initializer_range=0.5)
+    class ChangeSource(Callback):
+        def on_train_begin(self, trainer):
+            save_model("model", initializer_range=0.5)
+
+    trainer = trainer_of(*command(save_model("model"), "--steps", 2), callbacks=[ChangeSource()])
     with pytest.raises(UserError, match="has changed since"):
-        list(run.events)
+        trainer.fit()
     assert adapter().any() and not Path("run/model").exists()
 
 

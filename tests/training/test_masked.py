@@ -12,7 +12,8 @@ import torch
 import transformers
 
 import padless
-from padless.batching.prefetcher import Prefetcher
+from padless.models.packed import step_share
+from padless.training import trainer
 from tests import faults
 from tests.encoders import (
     articles,
@@ -71,10 +72,10 @@ def test_any_ranks_give_the_plain_result(kind, pairs, ranks, flags):
 
 
 def test_control_pairs_divided_by_the_targets_do_not(bert, cli, monkeypatch):
-    watched = Prefetcher._watched
-    monkeypatch.setattr(
-        Prefetcher, "_watched", lambda *given: watched(*given[:2], dict.fromkeys(given[2], given[2]["loss"]))
-    )
+    def over_the_targets(sums, counts):
+        return step_share(sums, dict.fromkeys(counts, counts["loss"]))
+
+    monkeypatch.setattr(trainer, "step_share", over_the_targets)
     cli(*command(bert, *SGD, "--steps", 4, "--step-examples", 6, *PAIRS))
     assert error_against_plain_training(bert, True) > 0.1
 
@@ -255,7 +256,10 @@ def test_bad_input_is_named(bert, llama, cli):
         (command("bert-base"), "Add --tokenizer"),
         (command(llama), "is not a masked language model"),
         (command(bert, "--task", "causal"), "An encoder takes --task masked"),
-        (command(bert, "--task", "causal", "--whole-word"), "--whole-word belongs to masked training"),
+        (
+            command(bert, "--task", "causal", "--whole-word"),
+            "--whole-word would do nothing: it belongs to --task masked",
+        ),
         (command(bert, "--model-config", "hiden_size=8"), "Did you mean hidden_size?"),
         (command(bert, "--model-config", "hidden_size=8"), "has shape [32], and its config asks for [8]"),
         (command(save_encoder("roberta", "roberta"), "--max-length", 64), "the model has 63 positions"),

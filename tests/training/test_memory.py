@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from padless.models.packed import PackedModel
-from padless.training import memory
-from padless.training import model_setup as networks
+from padless.training import memory, model_setup
 from tests.support import documents, jsonl, load, save_model, stock_tokenizer, tiny_config, train
 
 
@@ -20,7 +19,7 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_loaded(cli, command, mo
         vocab_size=128256, num_hidden_layers=80, head_dim=128, tie_word_embeddings=False, **sizes
     ).save_pretrained("m")
     stock_tokenizer().save_pretrained("m")
-    monkeypatch.setattr(networks, "load_model", None)
+    monkeypatch.setattr(model_setup, "load_model", None)
     monkeypatch.setattr(memory, "free_bytes", lambda device: 80 * 10**9)
     message = cli.fails(*command, "--model", "m")
     assert ("70.55 billion weights need 1128.9 GB" in message, "--shard" in message) == (True, True)  # Llama 3 70B.
@@ -53,9 +52,12 @@ def test_a_sequence_that_cannot_fit_names_the_flags_and_one_of_them_helps(cli, c
 
 def test_memory_that_runs_out_later_names_the_flags(cli, command, monkeypatch):
     forward = PackedModel.forward
-    monkeypatch.setattr(
-        PackedModel, "forward", lambda *given: torch.empty(2**60) if len(given) > 2 else forward(*given)
-    )
+
+    def too_large(packed, batch, loss_function, *loss_scale):
+        """Only a training step gives a loss scale, so the probe and the memory trial pass."""
+        return torch.empty(2**60) if loss_scale else forward(packed, batch, loss_function)
+
+    monkeypatch.setattr(PackedModel, "forward", too_large)
     assert "out of memory. Lower --micro-tokens" in cli.fails(*command)
 
 
