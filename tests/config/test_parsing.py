@@ -1,11 +1,17 @@
+import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from padless.cli.flags import read_command
 from padless.config import defaults
+from padless.config.commands import TrainConfig
 from padless.config.options import ModelOptions, PlanOptions
+from padless.config.parsing import as_tree
+from padless.config.tree import as_keywords, leaves
 from padless.errors import UserError
+from padless.tasks.registry import find_data_spec
 
 YAML = "model:\n  name: a\n  from_scratch: true\ndata: b.jsonl\nout: 007\noptimizer:\n  lr: 2e-4\n"
 MULTIPLYING = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 30))
@@ -38,11 +44,12 @@ def test_flags_override_the_yaml_and_model_replaces_its_section():
         ("", ["--schedule", "step"], "'cosine', 'linear', 'constant', 'wsd', "),
         ("", ["--out", ""], "--out is empty"),
         ("  shedule: linear\n", [], "run.yaml: optimizer.shedule is not an option. Did you mean optimizer.schedule"),
-        ("", ["--learning-rate", "1"], "Did you mean --lr"),
-        ("", ["--max-steps", "1"], r"Did you mean --steps\?"),
-        ("", ["--batch-size", "1"], "Did you mean --step-examples"),
-        ("", ["--num_train_epochs", "1"], "Did you mean --epochs"),
-        ("", ["--logging-steps", "1"], r"is not an option of train\. See"),
+        ("", ["--learning-rate", "1"], r"Give --lr\."),
+        ("", ["--lerning-rate", "1"], r"like learning_rate of other trainers. Give --lr\."),
+        ("", ["--max-steps", "1"], r"Give --steps\."),
+        ("", ["--batch-size", "1"], "--step-examples in sequences"),
+        ("", ["--num_train_epochs", "1"], r"Give --epochs\."),
+        ("", ["--colour", "1"], r"is not an option of train\. See"),
         ("", ["--tokens", "999999T"], "--tokens is .* below 1,000,000,000,000,000"),
         ("", ["--tokens", "_K"], "--tokens is '_K'"),
         ("", ["--max-length", "9" * 20], "--max-length is .* below"),
@@ -51,7 +58,12 @@ def test_flags_override_the_yaml_and_model_replaces_its_section():
         pytest.param(MULTIPLYING, [], r"run.yaml:\d+: its aliases multiply", id="aliases"),
         ("sources: &all [*all]\n", [], "run.yaml:8: its aliases multiply"),
         ("plan: 3\n", [], "plan is not an option"),
-        ("epochs: 2\n", [], "Did you mean plan.epochs"),
+        ("epoch: 2\n", [], r"run.yaml: epoch is not an option. Did you mean epochs\?"),
+        ("checkpionts: {keep_last: 1}\n", [], r"Did you mean checkpoints\?"),
+        ("lora: {r: 8}\n", [], "lora.r is not an option. Give `lora_rank`"),
+        ("lr: 1e-3\n", [], "run.yaml: optimizer.lr and lr are the same option"),
+        ("lora_rank: few\n", [], "run.yaml: lora_rank is 'few'"),
+        ("format: jsnl\n", [], "run.yaml: format is 'jsnl'"),
         ("seed: 1.5\n", [], "run.yaml: seed is '1.5'"),
         ("out: again\n", [], "run.yaml:8: out is set twice"),
         ("\tseed: 1\n", [], "run.yaml:8: "),
@@ -61,6 +73,36 @@ def test_flags_override_the_yaml_and_model_replaces_its_section():
 def test_a_bad_option_is_named(more, flags, message):
     with pytest.raises(UserError, match=message):
         read(YAML + more, *flags)
+
+
+@pytest.mark.parametrize(
+    ("line", "flags"),
+    [
+        ("lr: 1e-4", "--lr 1e-4"),
+        ("lora_rank: 16", "--lora-rank 16"),
+        ("early_stopping: 3", "--early-stopping 3"),
+        ("shuffle: false", "--no-shuffle"),
+        ("optimizer: lamb", "--optimizer lamb"),
+        ("loss_scale: 8", "--loss-scale 8"),
+        ("format: jsonl", "--format jsonl"),
+        ("model_config: {num_hidden_layers: 2}", "--model-config num_hidden_layers=2"),
+        ("eval_data: {news: [c, d]}", "--eval-data news=c news=d"),
+        ("optimizer: {lr: null}\nlr: 1e-4", "--lr 1e-4"),
+    ],
+)
+def test_a_flags_name_is_a_yaml_key(line, flags):
+    start = "model: a\ndata: b\nout: c\n"
+    from_file = read(start + line)
+    from_flags = read(start, *flags.split())
+    assert from_file == from_flags != read(start)
+    assert from_file.given == from_flags.given
+
+
+def test_every_option_is_read_under_its_name_as_in_its_section():
+    config = read(YAML)
+    names = [leaf.keyword for leaf in leaves(TrainConfig)]
+    assert len(set(names)) == len(names)
+    assert read(json.dumps(as_keywords(config))) == read(json.dumps(as_tree(config))) == config
 
 
 def test_a_flag_for_held_out_data_replaces_the_files_other_kind():
@@ -77,8 +119,10 @@ def test_a_missing_option_is_named():
     ("chats", "tokens", "expected"),
     [(False, 10**10, (4 * 2**20, 1)), (True, 10**10, (32768, 2)), (True, 10**6, (10_000, 2)), (False, 10**4, (900, 1))],
 )
-def test_the_default_step_shrinks_on_small_data_but_not_below_a_piece(chats, tokens, expected):
-    plan = defaults.plan(PlanOptions(), defaults.job("causal", chats), tokens=tokens, longest=900)
+def test_the_default_step_shrinks_on_small_data_but_not_below_a_sequence(chats, tokens, expected):
+    ledger = SimpleNamespace(chats=int(chats), documents=int(not chats))
+    usual = find_data_spec("causal").plan_defaults([ledger])
+    plan = defaults.plan(PlanOptions(), usual, tokens=tokens, longest=900)
     assert (plan.step_tokens, plan.epochs) == expected
 
 

@@ -40,22 +40,26 @@ class TrainConfig(Section):
 
     model: ModelOptions
     data: DataOptions = DataOptions()
-    out: str = option("a folder or URL for the run; the same command resumes it", free=True, also=("output-dir",))
+    out: str = option("a folder or URL for the run; the same command resumes it", free=True)
     sources: tuple[SourceOptions, ...] | None = option(
         "a YAML file with a mixture, in place of --data", None, names_input=True
     )
     task: str = option(_TASK, "causal", choices=TASKS)
-    z_loss: float = option("add this times the mean square of the logits' log-sum-exp to the loss", 0.0, least=0)
-    label_smoothing: float = option("spread this share of each target over the vocabulary", 0.0, least=0, below=1)
-    seed: int = option("of the order of the data, new weights and dropout", 0, least=0, below=2**63)
-    dropout: float | None = option("every dropout rate of the model (default: its own)", None, least=0, below=1)
+    z_loss: float = option("weight of the z-loss, the mean square of the logits' log-sum-exp", 0.0, least=0)
+    label_smoothing: float = option(
+        "label smoothing: spread this share of each target over the vocabulary", 0.0, least=0, below=1
+    )
+    seed: int = option("random seed of the order of the data, new weights and dropout", 0, least=0, below=2**63)
+    dropout: float | None = option(
+        "dropout probability everywhere in the model (default: its own)", None, least=0, below=1
+    )
     save_dtype: Precision | None = option(
-        "of the saved weights (default: the source's; from scratch fp32)", None, free=True
+        "data type of the saved weights (default: the source's; from scratch fp32)", None, free=True
     )
     from_checkpoint: str | None = option("fork another run at this checkpoint of it, optimizer state included", None)
-    skip_steps: int = option("pass over the data of so many steps at the start", 0, least=0)
+    skip_steps: int = option("skip the data of this many steps at the start", 0, least=0)
     trackers: tuple[Tracker, ...] | None = option(
-        "also send the metrics to these; each is an extra", None, free=True, also=("report-to",)
+        "experiment trackers that also get the metrics; each is an extra to install", None, free=True
     )
     lora: LoraOptions = LoraOptions()
     eval: HeldOutOptions = HeldOutOptions()
@@ -73,19 +77,22 @@ class TrainConfig(Section):
         super().__post_init__()
         if bool(self.sources) == bool(self.data.paths):
             raise UserError("--data and --sources both name what to train on. Give one of them.")
-        if (given := self.lora.changed()) and not self.lora.rank:
-            raise UserError(f"{given[0]} belongs to LoRA. Add --lora-rank, such as 16, or leave it out.")
-
+        lora_flags = self.lora.changed()
+        if lora_flags and not self.lora.rank:
+            raise UserError(f"{lora_flags[0]} belongs to LoRA. Add --lora-rank, such as 16, or leave it out.")
         if self.optimizer.name == "thor" and (self.machine.shard or self.machine.shard_size):
             raise UserError("THOR needs each layer's whole gradient. Leave out --shard, or give --optimizer lamb.")
         names = [source.name for source in self.sources or ()]
-        if twice := next((name for name in names if names.count(name) > 1), None):
-            raise UserError(f"Source {twice}: is the name of two sources. Give each its own.")
+        for name in names:
+            if names.count(name) > 1:
+                raise UserError(f"Source {name}: is the name of two sources. Give each its own.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptionalModel(ModelOptions):
-    name: str = option("as for train (default: none, so that --tokenizer or a store is needed)", "", flag="--model")
+    name: str = option(
+        "the model, as for train (default: none, so that --tokenizer or a store is needed)", "", flag="--model"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,8 +101,10 @@ class InspectConfig(TrainConfig):
 
     model: OptionalModel = OptionalModel()
     out: str = option("the run's folder, which is never read as data", "", free=True)
-    limit: int = option("examples to show", 3, least=0, free=True, also=("examples",))
-    padded_batch: int = option("pieces in a batch of the padded trainers whose cost is shown", 8, least=1, free=True)
+    limit: int = option("number of examples to show", 3, least=0, free=True)
+    padded_batch: int = option(
+        "batch size, in sequences, of the padded trainers whose cost is shown", 8, least=1, free=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +112,7 @@ class ReportConfig(Section):
     """Write one HTML page about some runs, finished or not."""
 
     runs: tuple[str, ...] = option("the --out of a run: a folder or URL", flag="RUN")
-    out: str = option("the page", "report.html")
+    out: str = option("the HTML file to write", "report.html")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,17 +136,19 @@ class CompletionConfig(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class ExportConfig(Section):
-    """Turn a checkpoint or an adapter into a stock model, or a store into Parquet."""
+    """Turn a checkpoint or an adapter into a transformers model, or a store into Parquet."""
 
     folders: tuple[str, ...] = option(
         "a checkpoint such as run/checkpoints/step-100, several to average, an adapter, or a store", flag="FOLDER"
     )
     out: str = option("a new folder or URL for the model, or a new .parquet file")
-    max_length: int | None = option("of a store: split or cut longer examples (default: none)", None, least=3)
-    which: str = option("of a checkpoint's weights: model, smoothed, or such as best-bleu", "model")
-    adapter: bool = option("of a LoRA checkpoint: write its adapter, and not the merged model", False)
-    pack: bool = option("of a store: pack its pieces into rows of --max-length", False)
-    save_dtype: Precision | None = option("of the saved weights (default: the run's)", None)
+    max_length: int | None = option(
+        "split or cut a store's examples that have more tokens than this (default: none)", None, least=3
+    )
+    which: str = option("which of a checkpoint's weights to export: model, smoothed, or such as best-bleu", "model")
+    adapter: bool = option("write a LoRA checkpoint's adapter, and not the merged model", False)
+    pack: bool = option("pack a store's sequences into rows of --max-length", False)
+    save_dtype: Precision | None = option("data type of the saved weights (default: the run's)", None)
     trust_remote_code: bool = option(REMOTE_CODE_HELP, False)
     cache_dir: str | None = option(CACHE_HELP, None)
 
@@ -160,9 +171,9 @@ class TokenizerConfig(Section):
 
     data: ReadOptions
     out: str = option("a new folder for the tokenizer")
-    kind: Literal["bpe", "wordpiece", "unigram"] = option("the algorithm", "bpe", also=("type", "model-type"))
-    vocab_size: int = option("most tokens, special ones included", 32000, least=1, below=2**31)
-    special_tokens: tuple[str, ...] | None = option("more of them, such as a chat template's", None)
+    kind: Literal["bpe", "wordpiece", "unigram"] = option("the tokenizer's algorithm", "bpe")
+    vocab_size: int = option("largest vocabulary size, special tokens included", 32000, least=1, below=2**31)
+    special_tokens: tuple[str, ...] | None = option("more special tokens, such as a chat template's", None)
     lower_case: bool = option("lower-case all text", False)
     strip_accents: bool = option("remove accents and other marks, as BERT's uncased tokenizer does", False)
 
@@ -173,7 +184,7 @@ class ShowConfig(Section):
 
     store: str = option("a folder or URL made by `padless prepare`", flag="STORE")
     cache_dir: str | None = option(CACHE_HELP, None)
-    limit: int | None = option("how many examples (default: 10; with --json, all)", None, least=0)
+    limit: int | None = option("number of examples to show (default: 10; with --json, all)", None, least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,17 +212,17 @@ class TranslateConfig(Section):
     """Translate lines: one comes out for each that goes in."""
 
     model: ModelOptions
-    files: tuple[str, ...] = option("text, compressed or not (default: standard input)", (), flag="FILE")
-    out: str | None = option("a new file (default: standard output)", None)
-    encoding: str = option("of text that has no byte-order mark, such as cp1252", "utf-8")
-    source_lang: str | None = option("for NLLB and mBART, their code (default: as in training)", None)
-    target_lang: str | None = option("the same for the target", None)
-    source_prefix: str | None = option("text before every source (default: as in training)", None)
+    files: tuple[str, ...] = option("text to translate, compressed or not (default: standard input)", (), flag="FILE")
+    out: str | None = option("a new file for the translations (default: standard output)", None)
+    encoding: str = option("character encoding of text that has no byte-order mark, such as cp1252", "utf-8")
+    source_lang: str | None = option("code of the source language, for NLLB and mBART (default: as in training)", None)
+    target_lang: str | None = option("code of the target language, for NLLB and mBART (default: as in training)", None)
+    source_prefix: str | None = option("text to put before every source sentence (default: as in training)", None)
     max_length: int | None = option(
-        "a line of more tokens is translated in parts (default: as in training)", None, least=3
+        "a line of more tokens than this is translated in parts (default: as in training)", None, least=3
     )
     search: SearchOptions = SearchOptions()
-    device: Literal["cpu", "cuda", "mps"] | None = option("(default: the fastest present)", None)
+    device: Literal["cpu", "cuda", "mps"] | None = option("device to run on (default: the fastest present)", None)
     cache_dir: str | None = option(CACHE_HELP, None)
     given: frozenset[str] = field(default=frozenset(), compare=False)  # As in training.
 
@@ -221,12 +232,14 @@ class GenerateConfig(Section):
     """Try a model on a prompt."""
 
     model: ModelOptions
-    prompt: str | None = option("(default: each line of standard input)", None)
+    prompt: str | None = option("the text to continue or answer (default: each line of standard input)", None)
     chat: bool | None = option("send the prompt as a user's turn (default: if there is a chat template)", None)
-    max_new_tokens: int | None = option("most tokens to write (default: the model's limit, or 256)", None, least=1)
-    temperature: float | None = option("of the sampling; 0 turns it off (default: as the model says)", None, least=0)
-    seed: int = option("of the sampling", 0, least=0, below=2**63)
-    device: Literal["cpu", "cuda", "mps"] | None = option("(default: the fastest present)", None)
+    max_new_tokens: int | None = option("most tokens to generate (default: the model's limit, or 256)", None, least=1)
+    temperature: float | None = option(
+        "sampling temperature; 0 is greedy decoding (default: as the model says)", None, least=0
+    )
+    seed: int = option("random seed of the sampling", 0, least=0, below=2**63)
+    device: Literal["cpu", "cuda", "mps"] | None = option("device to run on (default: the fastest present)", None)
     cache_dir: str | None = option(CACHE_HELP, None)
 
 
@@ -245,4 +258,4 @@ class DemoConfig(Section):
     """Train a tiny model on Python's docstrings, with no download."""
 
     out: str | None = option("a new folder in which to keep the data and the run (default: keep nothing)", None)
-    steps: int = option("steps to run", 200, least=1)
+    steps: int = option("number of optimizer steps to run", 200, least=1)

@@ -34,14 +34,23 @@ METRICS = ("loss", "perplexity", "accuracy", "bleu", "chrf", "command")
 
 
 # Far above any real run. Beyond them a slip of the finger would only hang.
-MOST_EPOCHS, MOST_STEPS, MOST_STEP_TOKENS, MOST_TOKENS = 10**6, 10**9, 10**10, 10**15
+MOST_EPOCHS = 10**6
+MOST_STEPS = 10**9
+MOST_STEP_TOKENS = 10**10
+MOST_TOKENS = 10**15
+_SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _NAME = r"(?!\.)[^/\\*?\[=]+"  # Of a source or a held-out set, which also names a folder.
 TOKENIZER_HELP = "a name on the Hugging Face Hub, a folder, or a tokenizer.json, SentencePiece .model or vocab.txt"
 REMOTE_CODE_HELP = "run the Python code that comes with the model or tokenizer"
 CACHE_HELP = "where prepared data and fetched files are kept (default: ~/.cache/padless)"
 MAX_LENGTH_HELP = (
-    "most ids in a piece, or in a side of a pair (default: 8192 or the longest chat; masked 512; translation 256)"
+    "maximum sequence length in tokens, or that of each side of a pair "
+    "(default: 8192 or the longest chat; masked 512; translation 256)"
 )
+
+
+def _count_given(*values: object) -> int:
+    return len([value for value in values if value])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,20 +82,21 @@ class LoraOptions(Section):
         None,
         flag="--lora-rank",
         least=1,
-        also=("lora-r", "use-peft"),
     )
     alpha: float | None = option(
-        "an adapter's output is multiplied by this over the rank (default: twice the rank)",
+        "LoRA's alpha: an adapter's output is multiplied by alpha over the rank (default: twice the rank)",
         None,
         flag="--lora-alpha",
         least=1e-9,
     )
-    dropout: float = option("on an adapter's input", 0.0, flag="--lora-dropout", least=0, below=1)
+    dropout: float = option(
+        "dropout probability on the input of each LoRA adapter", 0.0, flag="--lora-dropout", least=0, below=1
+    )
     frozen: Frozen | None = option(
-        "of the frozen linear layers (default: bf16 if the arithmetic is, which changes no result; else fp32)",
+        "data type of the frozen linear layers under LoRA; 4bit quantizes them, as QLoRA does (default: bf16 if the "
+        "arithmetic is, which changes no result; else fp32)",
         None,
         flag="--frozen-dtype",
-        also=("load-in-4bit", "qlora"),
     )
 
 
@@ -98,23 +108,27 @@ class ReadOptions(Section):
         "files, folders, globs, URLs, or - for standard input; or one store",
         (),
         flag="--data",
-        also=("dataset",),
         names_input=True,
     )
     source: tuple[str, ...] | None = option(
-        "for translation, in place of --data: files of sentences", None, names_input=True
+        "files of source sentences for translation, in place of --data", None, names_input=True
     )
     target: tuple[str, ...] | None = option(
-        "a file for each --source, with its translation line by line", None, names_input=True
+        "files of target sentences: one for each --source, with its translation line by line", None, names_input=True
     )
-    source_lang: str | None = option("a key of `translation` in JSONL; for NLLB and mBART, their code", None)
-    target_lang: str | None = option("the same for the target", None)
-    format: Format | None = option("of every file (default: by its name, then by its first bytes)", None)
-    encoding: str = option("of text that has no byte-order mark, such as cp1252", "utf-8")
+    source_lang: str | None = option(
+        "source language: a key of `translation` in JSONL; for NLLB and mBART, their code", None
+    )
+    target_lang: str | None = option(
+        "target language: a key of `translation` in JSONL; for NLLB and mBART, their code", None
+    )
+    format: Format | None = option(
+        "file format of all the data (default: by a file's name, then by its first bytes)", None
+    )
+    encoding: str = option("character encoding of text that has no byte-order mark, such as cp1252", "utf-8")
     text_unit: Literal["file", "line", "paragraph"] | None = option(
         "what makes one document in plain text (default: file; masked: paragraph)",
         None,
-        also=("sample-by", "line-by-line"),
     )
     literal_quotes: bool = option('in CSV and TSV, " is text and never encloses a cell', False)
     shape: Shape | None = option("which fields to train on, where a record has several shapes", None)
@@ -125,15 +139,17 @@ class ReadOptions(Section):
         "fields that mean nothing in this data, at any depth of a record, such as label", None
     )
     on_error: Literal["stop", "skip"] = option("what to do with a malformed record", "stop")
-    max_record_mb: int = option("refuse a larger record", 256, least=1, free=True)
-    max_depth: int = option("refuse a record whose JSON nests deeper", 100, least=1, below=301, free=True)
-    max_expansion: int = option("refuse a compressed file that grows more times over", 300, least=1, free=True)
+    max_record_mb: int = option("refuse a record of more megabytes than this", 256, least=1, free=True)
+    max_depth: int = option("refuse a record whose JSON nests deeper than this", 100, least=1, below=301, free=True)
+    max_expansion: int = option(
+        "refuse a compressed file that grows more than this many times over", 300, least=1, free=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if bool(self.prompt_field) != bool(self.answer_field):
             raise UserError("--prompt-field and --answer-field go together. Give both.")
-        if sum(map(bool, (self.shape, self.text_field, self.prompt_field))) > 1:
+        if _count_given(self.shape, self.text_field, self.prompt_field) > 1:
             raise UserError("--shape, --text-field and --prompt-field each say what to train on. Give one of them.")
         try:
             "a".encode(self.encoding)
@@ -151,55 +167,63 @@ class DataOptions(ReadOptions):
         "new tokens for the tokenizer, such as a chat template's; the embeddings grow to hold them", None
     )
     template_args: tuple[str, ...] | None = option(
-        "NAME=VALUE for the chat template, such as enable_thinking=false", None, also=("chat-template-kwargs",)
+        "NAME=VALUE for the chat template, such as enable_thinking=false", None
     )
-    train_on: Literal["answers", "last", "all"] = option("of a chat: every answer, the last, or every token", "answers")
+    train_on: Literal["answers", "last", "all"] = option(
+        "which tokens of a chat count in the loss: every assistant answer, the last, or all tokens", "answers"
+    )
     plain_prompts: bool = option("join prompt and completion as they are, without the chat template", False)
     parse_control_tokens: bool = option("read control tokens typed in the data as tokens, not as text", False)
     lower_case: bool = option("make a WordPiece tokenizer, such as a bare vocab.txt, lower-case its text", False)
     sentences: Literal["split", "lines"] = option(
-        "for --next-sentence: they end at punctuation and line ends, or at line ends alone", "split"
+        "where --next-sentence takes a sentence to end: at punctuation and line ends, or at line ends alone", "split"
     )
     segmenter: Literal["jieba", "spaces", "characters"] = option(
-        "for --whole-word: Chinese words are found by jieba, end at spaces, or are single characters", "jieba"
+        "how --whole-word finds Chinese words: by jieba, at spaces, or as single characters", "jieba"
     )
-    pretokenized: bool = option("for translation: the text is split into pieces already, by spaces", False)
-    vocab_size: int = option("most tokens of a vocabulary that is made for translation", 32000, least=4, below=2**31)
-    separate_vocabs: bool = option("make one of that size for each side, not a joint one", False)
+    pretokenized: bool = option("the text to translate is split into subword tokens already, by spaces", False)
+    vocab_size: int = option("largest size of a vocabulary that is made for translation", 32000, least=4, below=2**31)
+    separate_vocabs: bool = option("make a vocabulary of --vocab-size for each language, not a joint one", False)
     vocabs: tuple[str, ...] | None = option(
         "Marian's or Sockeye's vocabulary, or one for each side", None, names_input=True
     )
-    source_prefix: str | None = option("text before every source, such as T5's instruction", None)
-    max_ratio: float | None = option("drop a pair if one side has over so many times the other's tokens", None, least=1)
-    min_characters: int = option("drop a record with fewer, less punctuation and repeated spaces", 0, least=0)
-    min_tokens: int = option("drop a record with fewer, special tokens included", 0, least=0)
+    source_prefix: str | None = option("text to put before every source sentence, such as T5's instruction", None)
+    max_ratio: float | None = option(
+        "drop a sentence pair if one side has over this many times the other's tokens", None, least=1
+    )
+    min_characters: int = option(
+        "drop a record with fewer characters than this, not counting punctuation and repeated spaces", 0, least=0
+    )
+    min_tokens: int = option("drop a record with fewer tokens than this, special tokens included", 0, least=0)
     deduplicate: bool = option("drop an example whose tokens and targets equal an earlier one's", False)
-    max_tokens: int | None = option("read the data only as far as this many, such as 2B", None, least=1, counted=True)
+    max_tokens: int | None = option("read only this many tokens of the data, such as 2B", None, least=1, counted=True)
     templates: tuple[str, ...] | None = option(
-        'make a record by one of these, such as {"prompt": "Say {word}", "answer": "{word}"}', None
+        'JSON templates, one of which rewrites each record, such as {"prompt": "Say {word}", "answer": "{word}"}', None
     )
     transform: str | None = option(
         "run this Python file's transform(data, num_sample, rng) on each record", None, names_input=True
     )
-    demonstrations: tuple[float, ...] | None = option("the weights of 0, 1, 2... other records put before each", None)
+    demonstrations: tuple[float, ...] | None = option(
+        "few-shot prompting: the weights of putting 0, 1, 2... other records before each", None
+    )
     demonstrations_within: int | None = option(
-        "use fewer demonstrations where an example would have more tokens (default: --max-length)", None, least=2
+        "use fewer demonstrations where an example would have more tokens than this (default: --max-length)",
+        None,
+        least=2,
     )
     hold_out: float = option("share of the records to mark as held out, never a demonstration", 0.0, least=0, below=1)
-    draw_seed: int = option("of each record's template, demonstrations and holding out", 0, least=0)
-    workers: int | None = option(
-        "processes that tokenize (default: one a core)", None, least=1, free=True, also=("num-proc",)
-    )
+    draw_seed: int = option("random seed of each record's template, demonstrations and holding out", 0, least=0)
+    workers: int | None = option("number of processes that tokenize (default: one a core)", None, least=1, free=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (self.templates or self.transform) and sum(
-            map(bool, (self.templates, self.transform, self.shape, self.text_field, self.prompt_field))
-        ) > 1:
+        layouts = _count_given(self.templates, self.transform, self.shape, self.text_field, self.prompt_field)
+        if (self.templates or self.transform) and layouts > 1:
             raise UserError("--templates and --transform say what to train on by themselves. Give no other such flag.")
         if self.transform and not Path(self.transform).expanduser().is_file():
             raise UserError(f"{self.transform}: no such file. Give --transform a Python file.")
-        if (weights := self.demonstrations) and not (all(0 <= w < math.inf for w in weights) and any(weights)):
+        weights = self.demonstrations
+        if weights and not (any(weights) and all(0 <= weight < math.inf for weight in weights)):
             raise UserError(f"--demonstrations is {list(weights)}. Give weights of 0 or more, one at least above 0.")
 
 
@@ -218,10 +242,16 @@ class SourceOptions(DataOptions):
     """An entry of a mixture."""
 
     name: str = option("what the source is called")
-    label: str | None = option("under which its loss is logged (default: its name)", None)
-    share: float | None = option("of each step; if all sources have one, they may add up to anything", None)
-    repeats: float | None = option("passes over it in an epoch (default: 1, unless it has a share)", None)
-    eval_fraction: float | None = option("share of it to hold out (default: the run's)", None, least=0, below=1)
+    label: str | None = option("name under which the source's loss is logged (default: its name)", None)
+    share: float | None = option(
+        "the source's share of each step; if all sources have one, they may add up to anything", None
+    )
+    repeats: float | None = option(
+        "how many times an epoch goes through the source (default: 1, unless it has a share)", None
+    )
+    eval_fraction: float | None = option(
+        "share of the source to hold out for evaluation (default: the run's)", None, least=0, below=1
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -235,16 +265,32 @@ class SourceOptions(DataOptions):
 @dataclass(frozen=True, kw_only=True)
 class HeldOutOptions(Section):
     paths: tuple[str, ...] | None = option(
-        "data to score before and after training; NAME=PATH is a set of its own",
+        "validation data, which is evaluated before and after training; NAME=PATH is a set of its own",
         None,
         flag="--eval-data",
         names_input=True,
     )
-    source: tuple[str, ...] | None = option("the same, as --source", None, flag="--eval-source", names_input=True)
-    target: tuple[str, ...] | None = option("the same, as --target", None, flag="--eval-target", names_input=True)
-    fraction: float = option("share of --data to hold out instead", 0.0, flag="--eval-fraction", least=0, below=1)
+    source: tuple[str, ...] | None = option(
+        "files of source sentences for validation, in place of --eval-data",
+        None,
+        flag="--eval-source",
+        names_input=True,
+    )
+    target: tuple[str, ...] | None = option(
+        "files of target sentences for validation, one for each --eval-source",
+        None,
+        flag="--eval-target",
+        names_input=True,
+    )
+    fraction: float = option(
+        "share of --data to hold out as a validation split, in place of --eval-data",
+        0.0,
+        flag="--eval-fraction",
+        least=0,
+        below=1,
+    )
     every: int | None = option(
-        "also score every so many steps", None, flag="--eval-every", least=1, free=True, also=("eval-steps",)
+        "also evaluate on the validation data every this many steps", None, flag="--eval-every", least=1, free=True
     )
     metrics: tuple[str, ...] | None = option(
         f"keep the best model by each of these: {', '.join(METRICS)} (default: none; translation loss bleu chrf)", None
@@ -253,7 +299,7 @@ class HeldOutOptions(Section):
         "the metric whose best model is the result, or `last` (default: the first metric)", None
     )
     patience: int | None = option(
-        "stop after so many scores without a better one by that metric",
+        "early stopping: stop after this many evaluations in which the selected metric does not improve",
         None,
         flag="--early-stopping",
         least=1,
@@ -276,7 +322,7 @@ class HeldOutOptions(Section):
 
     @property
     def words(self) -> list[str]:
-        """Of the command. No shell plays a part."""
+        """The program of --score-command, and its arguments. No shell plays a part."""
         try:
             return shlex.split(self.command or "") or [""]
         except ValueError as error:
@@ -293,91 +339,101 @@ class HeldOutOptions(Section):
         return self.selected_metric or (self.metrics or METRICS)[0]
 
     def sets(self, unnamed: str) -> dict[str, dict[str, tuple[str, ...] | None]]:
-        """Each one's `paths` and `target`."""
-        found: dict[str, list[tuple[str, str]]] = {}
-        for word, target in zip(self.paths or (), self.target or self.paths or (), strict=True):
+        """Return the `paths` and `target` of each held-out set, by its name. Paths without one go under `unnamed`."""
+        paths: dict[str, list[str]] = {}
+        targets: dict[str, list[str]] = {}
+        for index, word in enumerate(self.paths or ()):
             named = None if os.path.lexists(word) else re.fullmatch(f"({_NAME})=(.+)", word)
             name, path = named.groups() if named else (unnamed, word)
-            found.setdefault(name, []).append((path, target))
-        sides = {name: [*zip(*pairs, strict=True)] for name, pairs in found.items()}
-        return {name: {"paths": paths, "target": self.target and targets} for name, (paths, targets) in sides.items()}
+            paths.setdefault(name, []).append(path)
+            if self.target:
+                targets.setdefault(name, []).append(self.target[index])
+        return {
+            name: {"paths": tuple(paths[name]), "target": tuple(targets[name]) if self.target else None}
+            for name in paths
+        }
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchOptions(Section):
     beam_size: int = option(
-        "1 is greedy; a model's saved search settings come before these defaults",
+        "number of beams in beam search; 1 is greedy; a model's saved search settings come before these defaults",
         4,
         least=1,
         free=True,
-        also=("num-beams",),
     )
     length_penalty: float = option(
-        "a hypothesis's log-probability is divided by its length to this power",
+        "length penalty of beam search: a hypothesis's log-probability is divided by its length to this power",
         1.0,
         least=0,
         free=True,
-        also=("normalize",),
     )
     length_factor: float | None = option(
-        "cut a translation at so many times its source's tokens, and 5 (default: not before --max-length)",
+        "cut a translation at this many times its source's tokens, plus 5 (default: not before --max-length)",
         None,
         least=0,
         free=True,
     )
-    batch_lines: int = option("sentences that are translated at once", 32, least=1, free=True)
+    batch_lines: int = option(
+        "batch size of translating: the number of sentences that are translated at once", 32, least=1, free=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class MaskingOptions(Section):
     rate: float = option(
-        "share of the tokens to predict", 0.15, flag="--mask-rate", least=0, below=1, also=("mlm-probability",)
+        "masking probability of masked language modeling: the share of the tokens to predict",
+        0.15,
+        flag="--mask-rate",
+        least=0,
+        below=1,
     )
-    max_predictions: int | None = option("most targets in a piece (default: no cap)", None, least=1)
-    whole_word: bool = option("mask all of a word's tokens together", False)
-    next_sentence: bool = option("train on pairs, and on whether the second part follows the first", False)
+    max_predictions: int | None = option("most masked tokens to predict in a sequence (default: no cap)", None, least=1)
+    whole_word: bool = option("whole-word masking: mask all of a word's tokens together", False)
+    next_sentence: bool = option(
+        "next-sentence prediction: train on pairs, and on whether the second part follows the first", False
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlanOptions(Section):
-    max_length: int | None = option(
-        MAX_LENGTH_HELP, None, least=3, also=("max-seq-length", "block-size", "cutoff-len", "sequence-len")
-    )
+    max_length: int | None = option(MAX_LENGTH_HELP, None, least=3)
     step_tokens: int | None = option(
-        "tokens, or in translation target tokens, in a step (default: by the kind and size of the data)",
+        "global batch size in tokens, or in translation target tokens, over all ranks and gradient accumulation "
+        "(default: by the kind and size of the data)",
         None,
         least=1,
         counted=True,
         below=MOST_STEP_TOKENS,
-        also=("tokens-per-batch", "max-tokens-per-batch", "mini-batch-words"),
     )
     step_examples: int | None = option(
-        "the batch size: pieces in a step on all ranks, in place of --step-tokens",
+        "global batch size in sequences, over all ranks and gradient accumulation, in place of --step-tokens",
         None,
         least=1,
-        also=("batch-size", "global-batch-size", "train-batch-size", "per-device-train-batch-size"),
     )
     epochs: int | None = option(
-        "passes over the data (default: 1 for documents, 2 for chats, 3 masked, 10 translation)",
+        "number of epochs, or passes over the data (default: 1 for documents, 2 for chats, 3 masked, 10 translation)",
         None,
         least=1,
         below=MOST_EPOCHS,
-        also=("num-train-epochs", "num-epochs", "max-epochs"),
     )
     steps: int | None = option(
-        "steps to run; with --epochs, whichever ends first",
+        "number of optimizer steps to run; with --epochs, whichever ends first",
         None,
         least=1,
         below=MOST_STEPS,
-        also=("max-steps", "num-steps", "train-steps", "max-updates"),
     )
     tokens: int | None = option(
-        "tokens to train on, such as 20B, in place of --steps", None, least=1, below=MOST_TOKENS, counted=True
+        "number of tokens to train on, such as 20B, in place of --steps", None, least=1, below=MOST_TOKENS, counted=True
     )
-    shares_of: Literal["tokens", "examples"] = option("what the sources' shares are shares of", "tokens")
-    shuffle: bool = option("the data; without, it is read in its own order", True)
-    stream: bool = option("tokenize on the fly, with no store; needs --steps or --tokens", False, also=("streaming",))
-    buffer_mb: float | None = option("of a stream: the input that a rank shuffles at once (default: 8)", None, least=0)
+    shares_of: Literal["tokens", "examples"] = option(
+        "whether the shares of a mixture's sources count tokens or examples", "tokens"
+    )
+    shuffle: bool = option("shuffle the data; otherwise it is read in its own order", True)
+    stream: bool = option("stream the data, tokenizing on the fly with no store; needs --steps or --tokens", False)
+    buffer_mb: float | None = option(
+        "shuffle buffer of --stream, in megabytes of input on each rank (default: 8)", None, least=0
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -387,54 +443,66 @@ class PlanOptions(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions(Section):
-    name: Literal["adamw", "lamb", "momentum", "thor"] = option("momentum is plain SGD", "adamw", flag="--optimizer")
-    lr: float | None = option(
-        "the peak rate (default: by the job and the optimizer)", None, least=0, also=("learning-rate",)
+    name: Literal["adamw", "lamb", "momentum", "thor"] = option(
+        "the optimizer; momentum is SGD with momentum", "adamw", flag="--optimizer"
     )
+    lr: float | None = option("peak learning rate (default: by the job and the optimizer)", None, least=0)
     schedule: Schedule | None = option(
-        "after warm-up: to a tenth, to zero, level, level and then to zero, to --end-lr, by the step's root, or "
-        "whenever "
-        "the held-out score stalls (default: cosine; masked linear; translation inverse-sqrt)",
+        "learning rate schedule after warm-up: cosine falls to a tenth, linear to zero, wsd stays level and then "
+        "falls to zero, polynomial falls to --end-lr, inverse-sqrt by the step's root, and plateau when validation "
+        "stalls (default: cosine; masked linear; translation inverse-sqrt)",
         None,
     )
-    warmup_steps: int | None = option("over which the rate rises (default: 2% of the run; masked 6%)", None, least=0)
+    warmup_steps: int | None = option(
+        "number of steps of linear learning rate warm-up (default: 2% of the run; masked 6%)", None, least=0
+    )
     decay_steps: int | None = option(
-        "in which it falls: wsd's last, or polynomial's first (default: 10% of the run; polynomial all)", None, least=0
+        "number of steps of learning rate decay: the last of wsd, or the first of polynomial (default: 10% of the "
+        "run; polynomial all)",
+        None,
+        least=0,
     )
     plateau_factor: float | None = option(
-        "of plateau: what the rate is multiplied by (default: 0.9)", None, least=1e-9, below=1
+        "what the plateau schedule multiplies the learning rate by (default: 0.9)", None, least=1e-9, below=1
     )
     plateau_patience: int | None = option(
-        "of plateau: after so many scores without a better one (default: 8)", None, least=1
+        "number of evaluations without improvement after which the plateau schedule lowers the learning rate "
+        "(default: 8)",
+        None,
+        least=1,
     )
     smoothing: float | None = option(
-        "score and save a running average of the weights, which each step moves by this, such as 1e-4",
+        "evaluate and save an exponential moving average (EMA) of the weights, which each step moves by this, such as "
+        "1e-4",
         None,
         least=0,
         below=1,
-        also=("ema", "exponential-smoothing"),
     )
-    end_lr: float | None = option("of polynomial: the last rate (default: 0)", None, least=0)
-    power: float | None = option("of polynomial (default: 1)", None, least=0)
-    weight_decay: float | None = option("(default: 0.01; momentum 0; thor 1e-5)", None, least=0)
+    end_lr: float | None = option("final learning rate of the polynomial schedule (default: 0)", None, least=0)
+    power: float | None = option("exponent of the polynomial schedule (default: 1)", None, least=0)
+    weight_decay: float | None = option("weight decay (default: 0.01; momentum 0; thor 1e-5)", None, least=0)
     decay_filter: tuple[str, ...] | None = option(
-        "no decay for a weight whose name holds one of these (default: none for norms and biases)", None
+        "no weight decay for a parameter whose name holds one of these words (default: none for norms and biases)", None
     )
-    clip_norm: float = option(
-        "limit on the gradient's norm; 0 turns clipping off", 1.0, least=0, also=("max-grad-norm",)
-    )
+    clip_norm: float = option("gradient clipping: the largest gradient norm; 0 turns clipping off", 1.0, least=0)
     clip_by: Literal["global", "tensor"] | None = option(
-        "one norm, or each tensor's (default: global; thor tensor)", None
+        "clip the norm of all gradients together, or of each tensor's (default: global; thor tensor)", None
     )
-    betas: tuple[float, ...] | None = option("of adamw and lamb (default: 0.9 0.95; masked 0.9 0.98)", None)
-    eps: float | None = option("of adamw and lamb (default: 1e-8)", None, least=1e-30, also=("adam-epsilon",))
-    bias_correction: bool | None = option("of adamw and lamb (default: on)", None)
-    momentum: float | None = option("of momentum and thor (default: 0.9)", None, least=0, below=1)
-    damping: float | None = option("of thor, at first (default: 0.007035)", None, least=1e-12)
-    end_damping: float | None = option("of thor, at last (default: 1e-6)", None, least=1e-12)
-    damping_power: float | None = option("of thor: of the damping's fall (default: 4)", None, least=0)
-    damping_steps: int | None = option("of thor: in which the damping falls (default: 30000)", None, least=1)
-    refresh_every: int | None = option("of thor: steps between two sums of its factors (default: 100)", None, least=1)
+    betas: tuple[float, ...] | None = option(
+        "Adam's beta1 and beta2, for adamw and lamb (default: 0.9 0.95; masked 0.9 0.98)", None
+    )
+    eps: float | None = option("Adam's epsilon, for adamw and lamb (default: 1e-8)", None, least=1e-30)
+    bias_correction: bool | None = option("Adam's bias correction, for adamw and lamb (default: on)", None)
+    momentum: float | None = option(
+        "momentum factor of the optimizers momentum and thor (default: 0.9)", None, least=0, below=1
+    )
+    damping: float | None = option("THOR's initial damping (default: 0.007035)", None, least=1e-12)
+    end_damping: float | None = option("THOR's final damping (default: 1e-6)", None, least=1e-12)
+    damping_power: float | None = option("exponent of the decay of THOR's damping (default: 4)", None, least=0)
+    damping_steps: int | None = option("number of steps in which THOR's damping decays (default: 30000)", None, least=1)
+    refresh_every: int | None = option(
+        "number of steps between two updates of THOR's factors (default: 100)", None, least=1
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -445,30 +513,42 @@ class OptimizerOptions(Section):
 @dataclass(frozen=True, kw_only=True)
 class LossScaleOptions(Section):
     initial: float | None = option(
-        "what the loss is multiplied by at first (default: 65536 in fp16, else none)",
+        "initial loss scale, which the loss is multiplied by (default: 65536 in fp16, else none)",
         None,
         flag="--loss-scale",
         least=1,
         free=True,
     )
-    fixed: bool = option("never change it", False, flag="--fixed-loss-scale", free=True)
+    fixed: bool = option("never change the loss scale", False, flag="--fixed-loss-scale", free=True)
     factor: float = option(
-        "by which it falls after an overflow, and rises", 2.0, flag="--loss-scale-factor", least=1, free=True
+        "factor by which the loss scale falls after an overflow, and rises",
+        2.0,
+        flag="--loss-scale-factor",
+        least=1,
+        free=True,
     )
     window: int = option(
-        "steps without an overflow after which it rises", 1000, flag="--loss-scale-window", least=1, free=True
+        "number of steps without an overflow after which the loss scale rises",
+        1000,
+        flag="--loss-scale-window",
+        least=1,
+        free=True,
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointOptions(Section):
-    save_every: int | None = option("also save every so many steps", None, least=1, free=True, also=("save-steps",))
-    save_minutes: float = option("save when so long has passed since the last time", 30.0, least=0, free=True)
-    keep_last: int = option(
-        "checkpoints to keep beside the best; 0 saves none", 2, least=0, free=True, also=("save-total-limit",)
+    save_every: int | None = option("also save a checkpoint every this many steps", None, least=1, free=True)
+    save_minutes: float = option(
+        "save a checkpoint when this many minutes have passed since the last", 30.0, least=0, free=True
     )
-    keep_every: int | None = option("save every so many steps, and keep those for good", None, least=1, free=True)
-    time_limit: str | None = option("save and exit after so long: 90s, 50m, 3.5h, 2d or 3:50:00", None, free=True)
+    keep_last: int = option("number of checkpoints to keep beside the best; 0 saves none", 2, least=0, free=True)
+    keep_every: int | None = option(
+        "save a checkpoint every this many steps, and never delete those", None, least=1, free=True
+    )
+    time_limit: str | None = option(
+        "save a checkpoint and exit after this long: 90s, 50m, 3.5h, 2d or 3:50:00", None, free=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -477,39 +557,55 @@ class CheckpointOptions(Section):
 
     @property
     def seconds(self) -> float | None:
+        """The time limit, or None if there is none."""
         if self.time_limit is None:
             return None
-        if found := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", self.time_limit):
-            return float(found[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[found[2]]
-        if found := re.fullmatch(r"(\d+):(\d\d):(\d\d)", self.time_limit):
-            return int(found[1]) * 3600 + int(found[2]) * 60 + int(found[3])
+        with_unit = re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", self.time_limit)
+        if with_unit:
+            return float(with_unit[1]) * _SECONDS_IN[with_unit[2]]
+        on_clock = re.fullmatch(r"(\d+):(\d\d):(\d\d)", self.time_limit)
+        if on_clock:
+            return int(on_clock[1]) * 3600 + int(on_clock[2]) * 60 + int(on_clock[3])
         raise UserError(f"--time-limit is {self.time_limit!r}. Give one such as 90s, 50m, 3.5h, 2d or 3:50:00.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class MachineOptions(Section):
-    device: Literal["cpu", "cuda", "mps"] | None = option("(default: the fastest present)", None, free=True)
-    precision: Precision | None = option("of the arithmetic (default: bf16 where it is native)", None, free=True)
+    device: Literal["cpu", "cuda", "mps"] | None = option(
+        "device to run on (default: the fastest present)", None, free=True
+    )
+    precision: Precision | None = option(
+        "precision of the arithmetic; bf16 and fp16 are mixed precision (default: bf16 where it is native)",
+        None,
+        free=True,
+    )
     gpu_precision: Precision | None = option(
-        "in place of --precision: this on a GPU, and fp32 on a CPU", None, free=True
+        "precision on a GPU, with fp32 on a CPU, in place of --precision", None, free=True
     )
     micro_tokens: int | None = option(
-        "tokens in a forward pass; changes only rounding, dropout and a balance loss",
+        "micro-batch size in tokens, which decides gradient accumulation and memory; changes only rounding, dropout "
+        "and a balance loss",
         None,
         least=1,
         free=True,
-        also=("gradient-accumulation-steps", "micro-batch-size"),
     )
-    require_packed: bool = option("stop if the model fails the probe, instead of padding", False, free=True)
+    require_packed: bool = option(
+        "stop if the model fails the probe of packed attention, instead of padding", False, free=True
+    )
     cache_dir: str | None = option(CACHE_HELP, None, free=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingMachineOptions(MachineOptions):
     activation_checkpointing: bool = option(
-        "recompute each layer's activations to save memory", False, free=True, also=("gradient-checkpointing",)
+        "gradient checkpointing: recompute each layer's activations to save memory", False, free=True
     )
     compile: bool | None = option("torch.compile the layers (default: in long runs on CUDA)", None, free=True)
-    shard: bool = option("spread weights and optimizer state over the ranks", False, free=True, also=("fsdp",))
-    shard_size: int | None = option("shard inside groups of so many ranks, each with a copy", None, least=1, free=True)
+    shard: bool = option("shard weights and optimizer state over the ranks, with FSDP", False, free=True)
+    shard_size: int | None = option(
+        "hybrid sharding: shard inside groups of this many ranks, each group with a copy of the model",
+        None,
+        least=1,
+        free=True,
+    )
     profile: bool = option("write a torch.profiler trace of a few steps into the run's folder", False, free=True)

@@ -2,10 +2,13 @@
 
 from typing import Any
 
-_LENGTH_FACTOR, _VOCAB_SIZE = ("search", "length_factor"), ("data", "vocab_size")
+from padless.config.tree import OptionPath
+
+_LENGTH_FACTOR = ("search", "length_factor")
+_VOCAB_SIZE = ("data", "vocab_size")
 
 
-def from_format_1(values: dict[tuple[str, ...], Any]) -> dict[tuple[str, ...], Any]:
+def from_format_1(values: dict[OptionPath, Any]) -> dict[OptionPath, Any]:
     """Return a file's values without those that padless wrote unasked and to no effect, which are now refused."""
     unasked = []
     if values.get(("task",)) in ("causal", "masked"):  # A run's YAML has it at its default of then.

@@ -14,14 +14,14 @@ MOST_FROM_ALIASES = 10**6  # Characters, and one for each value.
 
 
 def load_documents(text: str, place: Path | str, loader: Any = yaml.SafeLoader) -> list[Any]:
-    """Each document of the text, which an error says lies at `place`."""
+    """Return each document of the text, which an error says lies at `place`."""
     with _located(place):
         _check_bounded(text)
         return list(yaml.load_all(text, loader))
 
 
 def load_document(text: str, place: Path | str, loader: Any = yaml.SafeLoader) -> Any:
-    """The text's one document, or None if it has none."""
+    """Return the text's one document, or None if it has none."""
     with _located(place):
         _check_bounded(text)
         return yaml.load(text, loader)
@@ -38,8 +38,9 @@ def _located(place: Path | str) -> Iterator[None]:
 
 
 def _check_bounded(text: str) -> None:
-    """Walks the parser's events, which build nothing and do not recurse."""
-    size = from_aliases = 0
+    """Refuse deep nesting and multiplying aliases, from the parser's events, which build and recurse into nothing."""
+    size = 0
+    from_aliases = 0
     sizes: dict[str | None, int] = {}  # Of what each anchor stands for.
     unclosed: list[tuple[str | None, int]] = []  # Each list's or mapping's anchor, and the size before it.
     for event in yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
