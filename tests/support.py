@@ -245,7 +245,9 @@ def packed_errors(model, lengths, precision="fp32", *, probed=None, few_sizes=Fa
     import numpy as np
 
     from padless.batching.assignment import BatchLayout
-    from padless.batching.micro_batch import collate
+    from padless.batching.collate import collate
+    from padless.models.kinds import DECODER
+    from padless.models.probing.measure import probe_loss
     from padless.models.probing.probe import probe
     from padless.planning.host_batch import HostBatch
 
@@ -263,13 +265,13 @@ def packed_errors(model, lengths, precision="fp32", *, probed=None, few_sizes=Fa
     probed = (
         probed()
         if probed
-        else probe(model, "tiny", precision, BatchLayout(4096, few_sizes=few_sizes), 256, require_packed=False)
+        else probe(model, DECODER, "tiny", precision, BatchLayout(4096, few_sizes=few_sizes), 256)
     )
     ids, trained = (np.concatenate(part) for part in zip(*sequences, strict=True))
     batch = collate(HostBatch.shifted(ids, trained, np.array(lengths)), {}, probed.layout, model.device)
-    loss = probed.network(batch)["loss"] / len(batch.target_ids)
+    loss = probed.packed(batch, probe_loss)["loss"] / len(batch.targets)
     loss.backward()
-    return probed.verdict, abs(loss.item() / expected.item() - 1), relative(gradient(model), expected_gradient)
+    return probed.result, abs(loss.item() / expected.item() - 1), relative(gradient(model), expected_gradient)
 
 
 def counting(size=9999):
