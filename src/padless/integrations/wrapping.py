@@ -3,7 +3,6 @@
 import copy
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +22,7 @@ from padless.models.layers import attention_implementation, first_layers, layer_
 from padless.models.packed import PackedModel, step_share
 from padless.models.patches import PATCHES, apply_patches
 from padless.models.patches.attention_hook import use_packed_attention
-from padless.models.probing.probe import ProbeResult, blaming_the_model, probe
+from padless.models.probing.probe import Probed, ProbeResult, blaming_the_model, probe
 from padless.models.source import rope_barrier
 from padless.models.trial import try_out
 from padless.nn.attention.hook import PACKED_ATTENTION
@@ -53,30 +52,36 @@ class Wrapped(nn.Module):
         model = packed.model
         _check_fit(packed, batch)
         dtype = computing_dtype(model.device, model.dtype)
-        packed.precision = next(name for name, known in DTYPES.items() if known == dtype)
+        packed.precision = next(name for name, candidate in DTYPES.items() if candidate == dtype)
         # The chunked head reads the weight alone, so it would pass over an adapter that has been put there since.
         packed.rule = self._rule if type(model.get_output_embeddings()) is nn.Linear else None
         isolation = self._switch.isolated() if self._switch else nullcontext()
         with isolation, torch.autocast(model.device.type, enabled=False):
             results = [packed(part.to(model.device), self._task.loss) for part in self._laid_out(batch)]
         share = torch.stack([step_share(sums, batch.counts) for sums in results]).sum()
-        return share * (dist.get_world_size() if dist.is_initialized() else 1)
+        world_size = dist.get_world_size() if dist.is_initialized() else 1
+        return share * world_size
 
     def _laid_out(self, batch: MicroBatch) -> list[MicroBatch]:
-        """Anew, for a model that must be padded or that keeps long and short sequences apart."""
-        barrier = self._layout.barrier or np.inf
-        if not self._layout.padded and (batch.lengths.max() <= barrier or batch.lengths.min() > barrier):
+        """Return the batch, collated anew if the model must be padded or keeps long and short sequences apart."""
+        layout = self._layout
+        barrier = layout.barrier or np.inf
+        straddles_barrier = batch.lengths.min() <= barrier < batch.lengths.max()
+        if not layout.padded and not straddles_barrier:
             return [batch]
-        tokens = batch.to_host_batch()
-        is_real = batch.segment_ids.flatten()[batch.cu_seqlens[:-1].long()].cpu().numpy() >= 0
-        if is_real.any():  # The gaps in fixed rows count as sequences.
-            tokens = tokens[is_real]
-        groups = np.arange(len(tokens.lengths)) if self._layout.one_by_one else tokens.lengths <= barrier
-        return [collate(tokens[groups == group], batch.counts, self._layout, HOST) for group in np.unique(groups)]
+        sequences = batch.to_host_batch()
+        starts = batch.cu_seqlens[:-1].long()
+        is_real = batch.segment_ids.flatten()[starts].cpu().numpy() >= 0  # The gaps in fixed rows count as sequences.
+        if is_real.any():
+            sequences = sequences[is_real]
+        groups = np.arange(len(sequences.lengths)) if layout.one_by_one else sequences.lengths <= barrier
+        return [collate(sequences[groups == group], batch.counts, layout, HOST) for group in np.unique(groups)]
 
 
-def wrap(model: Any, *, z_loss: float = 0.0, require_packed: bool = False, balance: float | None = None) -> Wrapped:
-    """Probe a stock model of any task, and return a module from a micro-batch to its share of the step's loss.
+def wrap(
+    model: PreTrainedModel, *, z_loss: float = 0.0, require_packed: bool = False, balance: float | None = None
+) -> Wrapped:
+    """Probe a transformers model of any kind, and return a module from a micro-batch to its share of the step's loss.
 
     Call `backward` on each share, then step the optimizer. Once `torch.distributed` is set up, a share is multiplied by
     the world size, since data parallelism averages: wrap the result, not the model, in DDP or FSDP. It follows the
@@ -88,33 +93,41 @@ def wrap(model: Any, *, z_loss: float = 0.0, require_packed: bool = False, balan
             f"A {type(model).__name__} is no transformers model with a head. Give the one that AutoModelForCausalLM "
             "or AutoModelForMaskedLM loads, and put DDP around the result."
         )
-    name, layout = type(model).__name__, BatchLayout(defaults.MAX_LENGTH, barrier=rope_barrier(model.config))
     kind = kind_of(model)
-    small, device = _small_copy(model), model.device
-    keeping_seeds = torch.random.fork_rng([] if device == HOST else [device], device_type=device.type)
-    with keeping_seeds, torch.enable_grad(), torch.autocast(device.type, enabled=False):
-        with blaming_the_model(name):
-            try_out(small.eval(), name)
-        found = probe(small, kind, name, "fp32", layout, 2**31, require_packed=require_packed, balance=balance)
-    if found.layout.padded:
-        needed = small.config.get_text_config()._attn_implementation
-        if needed != model.config.get_text_config()._attn_implementation:
+    probed = _probe_copy(model, kind, require_packed=require_packed, balance=balance)
+    attention = attention_implementation(probed.packed.model)
+    if probed.layout.padded:
+        why = f"{type(model).__name__} cannot be packed: {probed.result.reason}."
+        if attention != attention_implementation(model):
             raise UserError(
-                f"{name} cannot be packed: {found.result.reason}. Padded, it passes the probe only with {needed} "
-                f'attention. Load it with attn_implementation="{needed}".'
+                f"{why} Padded, it passes the probe only with {attention} attention. "
+                f'Load it with attn_implementation="{attention}".'
             )
-        warn(f"{name} cannot be packed: {found.result.reason}. Each micro-batch is padded instead.")
+        warn(f"{why} Each micro-batch is padded instead.")
     task = replace(pretraining_task(kind), z_loss=z_loss)  # type: ignore[call-arg]
-    packed = PackedModel(model, kind, found.packed.rule, balance=found.packed.balance)
-    wrapped = Wrapped(packed, task, found.layout, found.result)
-    if not found.layout.padded:  # The other patches act only on calls that bring attention metadata, so they can stay.
+    packed = PackedModel(model, kind, probed.packed.rule, balance=probed.packed.balance)
+    wrapped = Wrapped(packed, task, probed.layout, probed.result)
+    if not probed.layout.padded:  # The other patches act only on calls that bring attention metadata, so they can stay.
         apply_patches(model, [patch for patch in PATCHES if patch is not use_packed_attention])
-    if attention_implementation(small) == PACKED_ATTENTION:
+    if attention == PACKED_ATTENTION:
         wrapped.switch_attention()
     return wrapped
 
 
-def _small_copy(model: Any) -> Any:
+def _probe_copy(model: PreTrainedModel, kind: ModelKind, *, require_packed: bool, balance: float | None) -> Probed:
+    """Probe a copy of the first layers, so that the model and the caller's random generators stay as they are."""
+    name = type(model).__name__
+    layout = BatchLayout(defaults.MAX_LENGTH, barrier=rope_barrier(model.config))
+    small = _small_copy(model)
+    device = model.device
+    forked_rng = torch.random.fork_rng([] if device == HOST else [device], device_type=device.type)
+    with forked_rng, torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        with blaming_the_model(name):
+            try_out(small.eval(), name)
+        return probe(small, kind, name, "fp32", layout, 2**31, require_packed=require_packed, balance=balance)
+
+
+def _small_copy(model: PreTrainedModel) -> PreTrainedModel:
     """Return the first layers in fp32, so that neither the model's precision nor its gradients play a part."""
     with first_layers(model):
         small = copy.deepcopy(model).float().requires_grad_()
@@ -128,6 +141,7 @@ def _small_copy(model: Any) -> Any:
 
 
 def _check_fit(packed: PackedModel, batch: MicroBatch) -> None:
+    """Refuse a micro-batch that was made for another kind of model, other positions or another vocabulary."""
     model = packed.model
     if batch.source:
         needed: ModelKind = ENCODER_DECODER
@@ -138,12 +152,16 @@ def _check_fit(packed: PackedModel, batch: MicroBatch) -> None:
             f"The data is for the task {pretraining_task(needed).name}, and the model is not. "
             f'Prepare it with task="{pretraining_task(packed.kind).name}".'
         )
-    if (positions := positions_of(model)) and batch.max_seqlen > positions:
+    positions = positions_of(model)
+    if positions and batch.max_seqlen > positions:
         raise UserError(
             f"A sequence has {batch.max_seqlen} tokens, and the model {positions} positions. Lower max_length."
         )
     rows = model.config.get_text_config().vocab_size
-    if batch.input_ids.is_cpu and (largest := int(batch.input_ids.max())) >= rows:
+    if not batch.input_ids.is_cpu:  # Reading an id back would make the host wait for the device.
+        return
+    largest = int(batch.input_ids.max())
+    if largest >= rows:
         raise UserError(
             f"The data has the id {largest}, and the model {rows} embeddings. Prepare it with its tokenizer."
         )

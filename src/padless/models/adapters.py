@@ -1,105 +1,127 @@
-"""LoRA through PEFT. It changes a stock model in place, so the model trains on the same path as any other."""
+"""LoRA through PEFT. It changes a transformers model in place, so the model trains on the same path as any other."""
 
 import copy
 import warnings
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from padless.config.options import Frozen, LoraOptions
 from padless.models.encoders import is_of_pair_head
-from padless.models.frozen import compact
+from padless.models.frozen import LinearLayer, compact
 from padless.models.kernels import no_hub_kernels
 from padless.models.saved_adapters import SavedAdapter
 
+if TYPE_CHECKING:
+    from peft import LoraConfig, PeftModel
+
 PAIR_HEAD = ("pooler.dense", "seq_relationship")
 
-_NAME = "default"  # PEFT's, for a model's only adapter.
+_ADAPTER_NAME = "default"  # PEFT's, for a model's only adapter.
 
 
 @dataclass(frozen=True)
 class LoraSpec:
-    """What is trained."""
+    """The adapter that a run trains."""
 
     options: LoraOptions
-    task_type: str | None  # PEFT's.
-    rows: list[int]  # Of the embedding and the head.
-    pairs: bool = False  # The pooler and the next-sentence head, whole.
-    settings: dict[str, Any] = field(default_factory=dict)  # Of PEFT's config, in place of the usual ones.
-    start: SavedAdapter | None = None  # Whose weights it begins with, in place of new ones.
+    task_type: str | None  # As PEFT's config names it.
+    rows: list[int]  # The ids of the tokens whose rows of the embedding and the head are trained.
+    pairs: bool = False  # Whether the pooler and the next-sentence head are trained, whole.
+    settings: dict[str, Any] = field(default_factory=dict)  # Entries of PEFT's config that replace the usual ones.
+    start: SavedAdapter | None = None  # The adapter whose weights it begins with, in place of new ones.
 
     def on(self, frozen: Frozen) -> "LoraSpec":
+        """Return this adapter on a base whose linear layers are kept as `frozen`."""
         return replace(self, options=replace(self.options, frozen=frozen))
 
 
 @no_hub_kernels()
-def adapt(model: Any, adapter: LoraSpec, device: torch.device, seed: int = 0) -> Any:
-    """Returns PEFT's wrapper, by which the adapter is saved. All but the frozen linear weights end in fp32."""
+def adapt(model: PreTrainedModel, adapter: LoraSpec, device: torch.device, seed: int = 0) -> "PeftModel":
+    """Add LoRA layers to the model in place, and return PEFT's wrapper, by which the adapter is saved.
+
+    All weights end in fp32 but those of the frozen linear layers. `device` does any quantizing.
+    """
     from peft import get_peft_model
     from peft.tuners.lora import LoraLayer, ParamWrapper
 
-    layers, frozen = _linear_layers(model), adapter.options.frozen or "fp32"
-    wide = getattr(model, "_keep_in_fp32_modules", None) or ()  # T5 rounds activations to these weights' type.
-    kinds = {
-        layer: "fp32" if frozen == "bf16" and name.split(".")[-1] in wide else frozen for name, layer in layers.items()
-    }
-    for weight in set(model.parameters()) - {layer.weight for layer in kinds}:
+    layers = _linear_layers(model)
+    frozen_types = _frozen_types(model, layers, adapter.options.frozen or "fp32")
+    for weight in set(model.parameters()) - {layer.weight for layer in frozen_types}:
         weight.data = weight.data.float()
     is_empty = model.get_input_embeddings().weight.is_meta
     with torch.random.fork_rng(devices=[]):
-        start = adapter.start.take_weights(model) if adapter.start and not is_empty else {}
+        start_weights = adapter.start.take_weights(model) if adapter.start and not is_empty else {}
         with warnings.catch_warnings(action="ignore"):  # Its advice concerns the settings that padless chose.
-            adapted = get_peft_model(model, _lora_config(model, adapter, layers))
+            peft_model = get_peft_model(model, _lora_config(model, adapter, layers))
         torch.default_generator.manual_seed(seed)  # PEFT's own draws were rounded to the type of the base.
-        for layer in model.modules():
-            if isinstance(layer, LoraLayer):
-                layer.reset_lora_parameters(_NAME, True)
-            if isinstance(layer, ParamWrapper):  # It makes a new class in each call, which would be compiled anew.
-                layer.forward = torch.compiler.disable(layer.forward)
-    model.load_state_dict(start, strict=False)
-    for layer, kind in kinds.items():
-        compact(layer, kind, device)
-    for name, kept in list(model.named_buffers()):  # Of an empty model: the rows as they were, for undoing a merge.
-        if kept.is_meta:
+        for module in model.modules():
+            if isinstance(module, LoraLayer):
+                module.reset_lora_parameters(_ADAPTER_NAME, init_lora_weights=True)
+            if isinstance(module, ParamWrapper):  # It makes a new class in each call, which would be compiled anew.
+                module.forward = torch.compiler.disable(module.forward)
+    model.load_state_dict(start_weights, strict=False)
+    for layer, frozen in frozen_types.items():
+        compact(layer, frozen, device)
+    # PEFT keeps the trained rows' first values in buffers, to undo a merge. An empty model's buffers must be real.
+    for name, buffer in list(model.named_buffers()):
+        if buffer.is_meta:
             owner, _, key = name.rpartition(".")
-            model.get_submodule(owner)[key] = torch.zeros(kept.shape)
-    return adapted
+            model.get_submodule(owner)[key] = torch.zeros(buffer.shape)
+    return peft_model
 
 
-def stacked_experts(model: Any) -> list[str]:
-    """The last names of the weights that hold all of a layer's experts, as [experts, ..., ...]."""
+def _frozen_types(model: PreTrainedModel, layers: dict[str, LinearLayer], frozen: Frozen) -> dict[LinearLayer, Frozen]:
+    """Return the type in which each layer's weight is kept."""
+    fp32_names = getattr(model, "_keep_in_fp32_modules", None) or ()  # T5 rounds activations to these weights' type.
+    types: dict[LinearLayer, Frozen] = {}
+    for name, layer in layers.items():
+        stays_fp32 = frozen == "bf16" and _last_name(name) in fp32_names
+        types[layer] = "fp32" if stays_fp32 else frozen
+    return types
+
+
+def _last_name(module_name: str) -> str:
+    return module_name.rpartition(".")[2]
+
+
+def stacked_experts(model: PreTrainedModel) -> list[str]:
+    """Return the last names of the weights that hold all of a layer's experts, as [experts, ..., ...]."""
     names = set()
     for name, module in model.named_modules():
         for own_name, weight in module.named_parameters(recurse=False):
             if weight.ndim == 3 and len(weight) == getattr(module, "num_experts", None):
-                names.add(f"{name.split('.')[-1]}.{own_name}")
+                names.add(f"{_last_name(name)}.{own_name}")
     return sorted(names)
 
 
-def hf_lm_head(model: Any) -> Any:
-    """The linear layer that gives the logits. PEFT wraps one that is trained, whole or in some rows."""
+def hf_lm_head(model: PreTrainedModel) -> nn.Linear:
+    """Return the linear layer that gives the logits, from inside any wrapper that PEFT has put around it."""
     head = model.get_output_embeddings()
     if hasattr(head, "modules_to_save"):
-        return head.modules_to_save[_NAME]
+        return head.modules_to_save[_ADAPTER_NAME]
     return getattr(head, "original_module", head)
 
 
-def trained_rows(model: Any) -> tuple[list[int], Tensor] | None:
-    """Of a frozen head: their numbers and their values.
+def trained_rows(model: PreTrainedModel) -> tuple[list[int], Tensor] | None:
+    """Return the indices and the values of a frozen head's trained rows, or None if it has none.
 
     They are written into its weight, whose own values PEFT no longer reads there. Its way would copy the whole weight.
     """
-    if not (rows := getattr(model.get_output_embeddings(), "token_adapter", None)):
+    token_adapter = getattr(model.get_output_embeddings(), "token_adapter", None)
+    if not token_adapter:
         return None
-    numbers, values = rows.token_indices[_NAME], rows.trainable_tokens_delta[_NAME]
-    hf_lm_head(model).weight.data[numbers] = values.detach()
-    return numbers, values
+    indices = token_adapter.token_indices[_ADAPTER_NAME]
+    values = token_adapter.trainable_tokens_delta[_ADAPTER_NAME]
+    hf_lm_head(model).weight.data[indices] = values.detach()
+    return indices, values
 
 
-def _lora_config(model: Any, adapter: LoraSpec, layers: dict[str, Any]) -> Any:
+def _lora_config(model: PreTrainedModel, adapter: LoraSpec, layers: dict[str, LinearLayer]) -> "LoraConfig":
     from peft import LoraConfig
 
     settings = {
@@ -108,38 +130,42 @@ def _lora_config(model: Any, adapter: LoraSpec, layers: dict[str, Any]) -> Any:
         "task_type": adapter.task_type,
         **copy.deepcopy(adapter.settings),  # PEFT changes them in place.
     }
-    whole = [*(settings.get("modules_to_save") or ()), *(PAIR_HEAD if adapter.pairs else ())]
+    modules_to_save = list(settings.get("modules_to_save") or ())
+    if adapter.pairs:
+        modules_to_save += PAIR_HEAD
     settings |= {
         "r": adapter.options.rank,
         "lora_alpha": adapter.options.alpha,
         "lora_dropout": adapter.options.dropout,
         "trainable_token_indices": dict.fromkeys(table_names(model), adapter.rows) if adapter.rows else None,
-        "modules_to_save": list(dict.fromkeys(whole)) or None,
+        "modules_to_save": list(dict.fromkeys(modules_to_save)) or None,
     }
     return LoraConfig.from_peft_type(**settings)
 
 
-def _linear_layers(model: Any) -> dict[str, Any]:
-    """All that text goes through, but for the heads, and for routers that also choose their `top_k` experts."""
+def _linear_layers(model: PreTrainedModel) -> dict[str, LinearLayer]:
+    """Return the linear layers that text goes through, but for heads and for routers that choose `top_k` experts."""
     is_multimodal = model.config.get_text_config() is not model.config and not model.config.is_encoder_decoder
-    of_text = set((model.get_decoder() if is_multimodal else model).modules()) - {model.get_output_embeddings()}
-    of_text = {module for module in of_text if not hasattr(module, "top_k")}
-    return {
-        name: layer
-        for name, layer in model.named_modules()
-        if layer in of_text and isinstance(layer, nn.Linear | Conv1D) and not is_of_pair_head(f".{name}.")
-    }
+    text_model = model.get_decoder() if is_multimodal else model
+    text_modules = set(text_model.modules()) - {model.get_output_embeddings()}
+    layers = {}
+    for name, module in model.named_modules():
+        is_linear = module in text_modules and isinstance(module, nn.Linear | Conv1D)
+        if is_linear and not hasattr(module, "top_k") and not is_of_pair_head(f".{name}."):
+            layers[name] = module
+    return layers
 
 
-def _targets(model: Any, layers: dict[str, Any]) -> list[str]:
-    """By their last names, as servers expect, where those match nothing else."""
-    lasts = {name.split(".")[-1] for name in layers}
-    others = (name.split(".")[-1] for name, _ in model.named_modules() if name not in layers)
-    return sorted(lasts if lasts.isdisjoint(others) else layers)
+def _targets(model: PreTrainedModel, layers: dict[str, LinearLayer]) -> list[str]:
+    """Return PEFT's `target_modules`: the layers' last names, as servers expect, unless those match other modules."""
+    last_names = {_last_name(name) for name in layers}
+    other_last_names = {_last_name(name) for name, _ in model.named_modules() if name not in layers}
+    return sorted(last_names if last_names.isdisjoint(other_last_names) else layers)
 
 
-def table_names(model: Any) -> list[str]:
-    """The names of the embedding and, unless it is tied to that, of the head."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+def table_names(model: PreTrainedModel) -> list[str]:
+    """Return the module names of the embedding and, unless it is tied to that, of the head."""
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     tables = [embedding] if head.weight is embedding.weight else [embedding, head]
     return [name for name, module in model.named_modules() if module in tables]

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from padless.config.options import Precision
 from padless.errors import UserError, warn
@@ -16,51 +16,56 @@ DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfl
 COMPILE_FROM = 1e11
 
 
-def _is_present(kind: str) -> bool:
-    return torch.get_device_module(kind).is_available()
+def _is_present(device_type: str) -> bool:
+    return torch.get_device_module(device_type).is_available()
 
 
 def fastest_device() -> str:
-    """The kind of device that a run takes unless it is told."""
-    return next(kind for kind in ("cuda", "mps", "cpu") if _is_present(kind))
+    """Return the type of device that a run takes by default."""
+    return next(name for name in ("cuda", "mps", "cpu") if _is_present(name))
 
 
 def choose_device(given: str | None) -> torch.device:
+    """Return this rank's device, of the `given` type or else of the fastest."""
     if given and not _is_present(given):
         raise UserError(
             f"--device is {given}, but torch finds no such device. Leave the flag out to use what there is."
         )
-    kind = given or fastest_device()
-    if kind == "cuda" and local_world_size() > torch.cuda.device_count():
+    device_type = given or fastest_device()
+    if device_type == "cuda" and local_world_size() > torch.cuda.device_count():
         gpus = torch.cuda.device_count()
         raise UserError(f"{local_world_size()} ranks share this machine's {gpus} GPUs. Give --nproc-per-node {gpus}.")
-    if kind == "mps" and world_size() > 1:
+    if device_type == "mps" and world_size() > 1:
         raise UserError("Several ranks cannot train on an Apple GPU. Start without torchrun, or pass --device cpu.")
-    return torch.device(f"cuda:{local_rank()}" if kind == "cuda" else kind)
+    return torch.device(f"cuda:{local_rank()}" if device_type == "cuda" else device_type)
 
 
 def choose_precision(given: Precision | None, device: torch.device, on_a_gpu: Precision | None = None) -> Precision:
+    """Return the `given` precision, or else the one asked for `on_a_gpu`, or else the fastest that the device has."""
     if given:
         return given
-    if on_a_gpu and on_a_gpu != "fp32" and device.type == "cpu":
-        warn(f"{on_a_gpu} is asked for on a GPU, so on this CPU the arithmetic is fp32. --precision sets another.")
+    if on_a_gpu and device.type != "cpu":
+        return on_a_gpu
     if on_a_gpu:
-        return "fp32" if device.type == "cpu" else on_a_gpu
+        if on_a_gpu != "fp32":
+            warn(f"{on_a_gpu} is asked for on a GPU, so on this CPU the arithmetic is fp32. --precision sets another.")
+        return "fp32"
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
     # torch offers no test of whether an Apple GPU has bf16 in hardware, or emulates it.
     return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
-def compiling_pays(model: Any, device: torch.device, tokens: int) -> bool:
-    text = model.config.get_text_config()
-    size = getattr(text, "num_hidden_layers", 0) * getattr(text, "hidden_size", 0)
+def compiling_pays(model: PreTrainedModel, device: torch.device, tokens: int) -> bool:
+    """Return whether a run over this many tokens gains more from `torch.compile` than compiling takes."""
+    text_config = model.config.get_text_config()
+    size = getattr(text_config, "num_hidden_layers", 0) * getattr(text_config, "hidden_size", 0)
     return device.type == "cuda" and tokens * size >= COMPILE_FROM
 
 
 @contextmanager
 def borrowed(device: torch.device) -> Iterator[None]:
-    """Inside, torch's flags suit a run and its generators may be seeded. Afterwards all are as they were."""
+    """Set torch's flags for a run, whose generators may then be seeded. Afterwards all are as they were."""
     with ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng([] if device == HOST else [device], device_type=device.type))
         if device.type == "cuda":
@@ -75,5 +80,8 @@ def borrowed(device: torch.device) -> Iterator[None]:
 
 
 def seed_device(device: torch.device, seed: int) -> None:
-    """`torch.manual_seed` would also record a stack trace for each kind of device that is not in use."""
-    (torch.default_generator if device.type == "cpu" else getattr(torch, device.type)).manual_seed(seed)
+    """Seed this device's generator alone. `torch.manual_seed` would record a stack trace for each unused type."""
+    if device.type == "cpu":
+        torch.default_generator.manual_seed(seed)
+    else:
+        getattr(torch, device.type).manual_seed(seed)

@@ -1,10 +1,10 @@
-"""The trained model as a stock folder that differs from its source in the weights and how it is to be run."""
+"""The trained model as a transformers folder that differs from its source in the weights and how it is to be run."""
 
 import copy
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedModel
 
@@ -19,6 +19,9 @@ from padless.models.devices import DTYPES
 from padless.models.encoders import drop_blank_pair_head
 from padless.models.source import ModelSource
 
+if TYPE_CHECKING:
+    from peft import PeftModel
+
 CARD = "README.md"
 
 
@@ -30,11 +33,12 @@ class Export:
     files: dict[str, bytes]
 
     def in_precision(self, dtype: Precision) -> "Export":
+        """Return this export for weights saved in `dtype`."""
         config = _servable(json.loads(self.files["config.json"]), str(DTYPES[dtype]).removeprefix("torch."))
-        return Export(dtype, self.files | {"config.json": _encoded(config)})
+        return Export(dtype, self.files | {"config.json": _json_bytes(config)})
 
-    def save(self, model: Any, folder: Path) -> None:
-        """Leaves `model` in the saved precision."""
+    def save(self, model: PreTrainedModel, folder: Path) -> None:
+        """Write the model's folder. This leaves `model` in the saved precision."""
         # transformers refuses to save some generation configs that it loads, so it is given a blank one.
         model.generation_config = GenerationConfig()
         if not all(weight.isfinite().all() for weight in model.to(DTYPES[self.dtype]).parameters()):
@@ -48,19 +52,19 @@ class Export:
         head = model.get_output_embeddings().weight
         is_shared = sum(weight is head for _, weight in model.named_parameters(remove_duplicate=False)) > 1
         if getattr(model.config, "tie_word_embeddings", None) is False and not is_shared:
-            files["config.json"] = _encoded(config | {"tie_word_embeddings": False})
+            files["config.json"] = _json_bytes(config | {"tie_word_embeddings": False})
         with staged_folder(folder) as staging:
             model.save_pretrained(staging)
             hub.write_files(staging, files)
 
-    def save_adapter(self, adapted: Any, folder: Path) -> None:
-        """With the tokenizer, by which PEFT's auto classes tell that the base must grow."""
+    def save_adapter(self, peft_model: "PeftModel", folder: Path) -> None:
+        """Write the adapter's folder, with the tokenizer, by which PEFT's auto classes tell that the base must grow."""
         with staged_folder(folder) as staging:
-            adapted.save_pretrained(staging, save_embedding_layers=False)
+            peft_model.save_pretrained(staging, save_embedding_layers=False)
             hub.write_files(staging, {name: content for name, content in self.files.items() if name != "config.json"})
 
     def with_card(self, text: str) -> "Export":
-        """With this at the end of its model card."""
+        """Return this export with `text` at the end of its model card."""
         return Export(self.dtype, self.files | {CARD: self.files.get(CARD, b"") + text.encode()})
 
 
@@ -73,7 +77,7 @@ def plan_export(
     generation: dict[str, Any],
 ) -> Export:
     """Gather the files beside the weights of a model that ends on `stop_ids`, and has this generation config."""
-    documents = {"config.json": _config(source, model, tokenizer, stop_ids)}
+    documents = {"config.json": _exported_config(source, model, tokenizer, stop_ids)}
     if model.can_generate():
         documents[GENERATION_CONFIG] = generation
     base = source.origin.options
@@ -82,12 +86,14 @@ def plan_export(
         documents[hub.ADAPTER_BASE] = {"config": base.config or (), "weights": weights}
     files = hub.read_files(source.origin.folder, hub.COMPANION_FILES)
     files |= tokenizer.standalone_files()  # An adapter has no config.json to tell the tokenizer's class.
-    files |= {name: _encoded(document) for name, document in documents.items()}
+    files |= {name: _json_bytes(document) for name, document in documents.items()}
     note_forced_class(files)
     return Export(dtype, files).in_precision(dtype)
 
 
-def _config(source: ModelSource, model: Any, tokenizer: Tokenizer, stop_ids: list[int]) -> dict[str, Any]:
+def _exported_config(
+    source: ModelSource, model: PreTrainedModel, tokenizer: Tokenizer, stop_ids: list[int]
+) -> dict[str, Any]:
     config = copy.deepcopy(source.config_json)
     config.pop("quantization_config", None)
     if source.config.architectures != ["BertForPreTraining"]:  # That is the masked model and its pair head.
@@ -97,44 +103,54 @@ def _config(source: ModelSource, model: Any, tokenizer: Tokenizer, stop_ids: lis
     return config
 
 
-def _set_eos(config: dict[str, Any], eos: int) -> None:
-    """Where a config holds a list of stops, the others stay."""
-    for part in (config, config.get("text_config", {})):
-        own = stops_in(part)
-        if eos not in own and (own or part is config):
-            part["eos_token_id"] = [eos, *own] if len(own) > 1 else eos
+def _set_eos(config: dict[str, Any], eos_id: int) -> None:
+    """Make `eos_id` the config's stop. Where it holds a list of stops, the others stay."""
+    for section in (config, config.get("text_config", {})):
+        stops = stops_in(section)
+        if eos_id not in stops and (stops or section is config):
+            section["eos_token_id"] = [eos_id, *stops] if len(stops) > 1 else eos_id
 
 
-def _encoded(document: dict[str, Any]) -> bytes:
+def _json_bytes(document: dict[str, Any]) -> bytes:
     return (json.dumps(document, indent=2) + "\n").encode()
 
 
-def _servable(config: dict[str, Any], dtype: str, *, top: bool = True) -> dict[str, Any]:
-    """The config in the saved precision, with the names that transformers 4 reads added where it has only 5's."""
-    config = {
-        key: _servable(value, dtype, top=False) if isinstance(value, dict) else value for key, value in config.items()
-    }
-    if top or {"dtype", "torch_dtype"} & config.keys():
+def _servable(config: dict[str, Any], dtype: str, *, is_root: bool = True) -> dict[str, Any]:
+    """Return the config in the saved precision, with the keys that transformers 4 reads where it has only 5's."""
+    config = dict(config)
+    for key, value in config.items():
+        if isinstance(value, dict):
+            config[key] = _servable(value, dtype, is_root=False)
+    if is_root or "dtype" in config or "torch_dtype" in config:
         config |= {"dtype": dtype, "torch_dtype": dtype}
-    rope = config.get("rope_parameters") or {}
-    older = {}
-    if "sliding_attention" in rope:
-        older["rope_local_base_freq"] = (rope["sliding_attention"] or {}).get("rope_theta")
-    rope = rope.get("full_attention", rope) or {}  # Layers without rotary positions have none.
-    older |= {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    if rope.get("rope_type", "default") != "default":
-        older["rope_scaling"] = {key: value for key, value in rope.items() if key not in older}
-    extended = config | {key: value for key, value in older.items() if value is not None and key not in config}
+    extended = dict(config)
+    for key, value in _legacy_rope_keys(config.get("rope_parameters") or {}).items():
+        if value is not None:
+            extended.setdefault(key, value)
     return extended if _has_same_rope(config, extended) else config
 
 
+def _legacy_rope_keys(rope: dict[str, Any]) -> dict[str, Any]:
+    """Return `rope_parameters` as the entries of a transformers 4 config. Those that it does not set are None."""
+    legacy = {}
+    if "sliding_attention" in rope:
+        legacy["rope_local_base_freq"] = (rope["sliding_attention"] or {}).get("rope_theta")
+    rope = rope.get("full_attention", rope) or {}  # Layers without rotary positions have none.
+    legacy["rope_theta"] = rope.get("rope_theta")
+    legacy["partial_rotary_factor"] = rope.get("partial_rotary_factor")
+    if rope.get("rope_type", "default") != "default":
+        legacy["rope_scaling"] = {key: value for key, value in rope.items() if key not in legacy}
+    return legacy
+
+
 def _has_same_rope(config: dict[str, Any], extended: dict[str, Any]) -> bool:
-    """Whether transformers reads both alike. Where layers differ, it may take an older name for all of them."""
+    """Return whether transformers reads both alike. Where layers differ, it may take a legacy key for all of them."""
     if extended == config or config.get("model_type", "") not in CONFIG_MAPPING:
         return True
-    kind = CONFIG_MAPPING[config["model_type"]]
+    config_class = CONFIG_MAPPING[config["model_type"]]
     try:
-        first, second = (kind.from_dict(copy.deepcopy(each)).rope_parameters for each in (config, extended))
+        original_rope = config_class.from_dict(copy.deepcopy(config)).rope_parameters
+        extended_rope = config_class.from_dict(copy.deepcopy(extended)).rope_parameters
     except Exception:  # Config classes validate with exceptions of their own.
         return False
-    return first == second
+    return original_rope == extended_rope

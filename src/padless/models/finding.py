@@ -43,13 +43,15 @@ def with_tokenizer(
     """Load the model's tokenizer, or the one given in its place. A source that `may_grow` gets a row for each id."""
     options = source.options
     owner = source if source.folder_with(*hub.TOKENIZER_FILES) == source.folder else source.origin
+    revision = None
     if options.tokenizer:
-        name, revision = options.tokenizer, None
+        name = options.tokenizer
     elif owner.folder in PRESETS.values():
         raise UserError(f"{options.name}: is a preset, with no tokenizer. Add --tokenizer, or give a trained model.")
     elif owner.is_local:
-        name, revision = str(owner.folder), None
+        name = str(owner.folder)
     else:
-        name, revision = owner.options.name, owner.revision
+        name = owner.options.name
+        revision = owner.revision
     tokenizer = tokenizer_for(name, data, spec, trust_remote_code=options.trust_remote_code, revision=revision)
     return source.fitted(tokenizer, may_grow=may_grow), tokenizer

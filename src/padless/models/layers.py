@@ -1,13 +1,12 @@
-"""What is done to each layer of a stock model."""
+"""What is done to each layer of a transformers model."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any
 
 import torch
 import torch._functorch.config
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -23,16 +22,22 @@ def trained_count(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
 
 
-def _stacks(model: Any) -> list[nn.ModuleList]:
-    """ModernBERT's "decoder" is its head."""
-    bodies = [model if isinstance(model.get_decoder(), nn.Linear) else model.get_decoder()]
-    bodies = [model.get_encoder(), *bodies] if model.config.is_encoder_decoder else bodies
-    lists = ([module for module in body.modules() if isinstance(module, nn.ModuleList)] for body in bodies)
-    return [max(found, key=weight_count) for found in lists if found]
+def _stacks(model: PreTrainedModel) -> list[nn.ModuleList]:
+    """Return the list of layers of the decoder and, before it, that of any encoder."""
+    decoder = model.get_decoder()
+    bodies = [model if isinstance(decoder, nn.Linear) else decoder]  # ModernBERT's "decoder" is its head.
+    if model.config.is_encoder_decoder:
+        bodies.insert(0, model.get_encoder())
+    stacks = []
+    for body in bodies:
+        module_lists = [module for module in body.modules() if isinstance(module, nn.ModuleList)]
+        if module_lists:
+            stacks.append(max(module_lists, key=weight_count))
+    return stacks
 
 
-def layer_stack(model: Any) -> nn.ModuleList:
-    """The layers that text goes through."""
+def layer_stack(model: PreTrainedModel) -> nn.ModuleList:
+    """Return the layers that text goes through."""
     return nn.ModuleList(layer for stack in _stacks(model) for layer in stack)
 
 
@@ -40,52 +45,62 @@ def attention_implementation(model: PreTrainedModel) -> str:
     return model.config.get_text_config()._attn_implementation
 
 
-def trial_inputs(model: Any, tokens: int) -> dict[str, Any]:
-    """The least with which any model runs."""
+def trial_inputs(model: PreTrainedModel, tokens: int) -> dict[str, Tensor | bool]:
+    """Return the fewest arguments with which any model runs on one sequence of this many tokens."""
     ids = torch.zeros(1, tokens, dtype=torch.long, device=model.device)
-    return {"input_ids": ids, "use_cache": False} | (
-        {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
-    )
+    inputs: dict[str, Tensor | bool] = {"input_ids": ids, "use_cache": False}
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = ids
+    return inputs
 
 
-def decoder_start(model: Any, frame_end: Sequence[int]) -> int:
+def decoder_start(model: PreTrainedModel, frame_end: Sequence[int]) -> int:
     """Return the id that an encoder-decoder puts before a target that ends in `frame_end`."""
     if getattr(model.config, "decoder_start_token_id", None) is not None:
         return model.config.decoder_start_token_id
     return int(model.prepare_decoder_input_ids_from_labels(labels=torch.tensor([frame_end]))[0, 0])
 
 
-def positions_of(model: Any) -> int | None:
-    text = model.config.get_text_config()
-    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+def positions_of(model: PreTrainedModel) -> int | None:
+    """Return the length of the longest sequence that the model has positions for, or None if it states none."""
+    text_config = model.config.get_text_config()
+    limit = getattr(text_config, "max_position_embeddings", None) or getattr(text_config, "max_seq_len", None)
     return limit - first_position(model) if limit and limit > 0 else None
 
 
-def attention_par(model: Any) -> float:
-    """The length at which a sequence's causal attention takes as many products as its weights do."""
-    stack, table = layer_stack(model), model.get_input_embeddings().weight
-    return (weight_count(stack) + table.numel()) / (max(1, len(stack)) * table.shape[1])
+def attention_par(model: PreTrainedModel) -> float:
+    """Return the sequence length at which causal attention takes as many FLOPs as the weights do."""
+    stack = layer_stack(model)
+    embedding = model.get_input_embeddings().weight  # [vocabulary, hidden]
+    return (weight_count(stack) + embedding.numel()) / (max(1, len(stack)) * embedding.shape[1])
 
 
 @contextmanager
-def first_layers(model: Any) -> Iterator[None]:
-    """Cut the model to as few layers as hold one of each kind, and two at least."""
-    types = getattr(model.config.get_text_config(), "layer_types", None) or ()
-    whole = [(stack, stack._modules) for stack in _stacks(model)]
-    for stack, layers in whole:
-        kinds = [
-            (*types[n : n + 1], *((name, weight.shape) for name, weight in layer.named_parameters()))
-            for n, layer in enumerate(stack)
-        ]
-        stack._modules = dict(islice(layers.items(), max([1, *map(kinds.index, kinds)]) + 1))
+def first_layers(model: PreTrainedModel) -> Iterator[None]:
+    """Inside the block, cut the model to as few layers as hold one of each kind, and two at least."""
+    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    originals = [(stack, stack._modules) for stack in _stacks(model)]
+    for stack, layers in originals:
+        count = max(2, _layers_with_every_kind(stack, layer_types))
+        stack._modules = dict(islice(layers.items(), count))
     try:
         yield
     finally:
-        for stack, layers in whole:
+        for stack, layers in originals:
             stack._modules = layers
 
 
-def checkpoint_activations(model: Any) -> None:
+def _layers_with_every_kind(stack: nn.ModuleList, layer_types: Sequence[str]) -> int:
+    """Return how many layers from the first hold one of each kind. A kind is a layer type and the weights' shapes."""
+    first_of_kind: dict[object, int] = {}
+    for index, layer in enumerate(stack):
+        layer_type = layer_types[index] if index < len(layer_types) else None
+        shapes = tuple((name, weight.shape) for name, weight in layer.named_parameters())
+        first_of_kind.setdefault((layer_type, shapes), index)
+    return max(first_of_kind.values(), default=0) + 1
+
+
+def checkpoint_activations(model: PreTrainedModel) -> None:
     if not model.supports_gradient_checkpointing:
         raise UserError(f"{type(model).__name__} cannot recompute activations. Leave out --activation-checkpointing.")
     # The second name is that of transformers before 5.27.
@@ -93,13 +108,13 @@ def checkpoint_activations(model: Any) -> None:
     enable({"use_reentrant": False})
 
 
-def compile_layers(model: Any) -> Callable[[], None]:
-    """Layers share their code, so this compiles one of each kind, for any number of tokens. Returns its undoing."""
+def compile_layers(model: PreTrainedModel) -> Callable[[], None]:
+    """Compile the layers for any number of tokens, and return what undoes that. Layers of one kind share their code."""
     layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
     widens_weights = any(hasattr(module, "full_shape") for module in model.modules())
     for layer in layers:
         layer.compile(dynamic=True)
-        if widens_weights:  # This pass would keep each widened frozen weight, to spare widening it again.
+        if widens_weights:  # Eliminating common subexpressions would keep each widened weight for backward.
             layer._compiled_call_impl = torch._functorch.config.patch(cse=False)(layer._compiled_call_impl)
 
     def undo() -> None:

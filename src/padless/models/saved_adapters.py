@@ -4,14 +4,18 @@ import json
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from padless.errors import UserError, cause
 from padless.files.hub import ADAPTER_BASE, ADAPTER_CONFIG, ADAPTER_WEIGHTS
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 
 @dataclass(frozen=True)
@@ -31,20 +35,21 @@ class SavedAdapter:
         return sorted(indices)
 
     def adapts(self, tables: list[str]) -> bool:
-        """Whether it changes all the rows of any of these modules."""
-        return any(f".{table}." in name and "trainable_tokens" not in name for name in self.shapes for table in tables)
+        """Return whether the adapter changes all the rows of any of these modules."""
+        names = [name for name in self.shapes if "trainable_tokens" not in name]
+        return any(f".{table}." in name for name in names for table in tables)
 
-    def vocab_size(self, tables: list[str], stored: int) -> int:
-        """The size to which its base's `tables`, of `stored` rows, were resized when it was trained."""
+    def vocab_size(self, tables: list[str], stored_rows: int) -> int:
+        """Return the number of rows to which its base's `tables` were resized when the adapter was trained."""
         for name, shape in self.shapes.items():
             for table in tables:
                 if name.endswith((f".{table}.weight", f".{table}.base_layer.weight", f".{table}.lora_B.weight")):
                     return shape[0]
                 if name.endswith(f".{table}.lora_embedding_A"):
                     return shape[1]
-        return max(stored, max(self.rows, default=0) + 1)
+        return max(stored_rows, max(self.rows, default=0) + 1)
 
-    def check_mergeable(self, model: Any) -> None:
+    def check_mergeable(self, model: PreTrainedModel) -> None:
         """Refuse what PEFT loads on this base, which may be empty, but cannot merge into it."""
         remedy = "Use it with PEFT itself, or give --model its base."
         if self.settings.get("layer_replication"):
@@ -54,43 +59,45 @@ class SavedAdapter:
                 raise UserError(f"{self.name}: has lora_bias, and its base's {name} no bias to merge it into. {remedy}")
 
     def why_not_trainable(self) -> str | None:
-        """What keeps it from being trained further and saved for the same base. None if nothing does."""
+        """Return what keeps the adapter from being trained further and saved for the same base, or None."""
         if self.settings["peft_type"] != "LORA":
             return f"is of the type {self.settings['peft_type']}"
         init = self.settings.get("init_lora_weights", True)
         if init not in (True, False, "gaussian", "eva", "orthogonal"):
             return f"changes its base as it is loaded, by {init}"
-        whole = [f".{module}." for module in self.settings.get("modules_to_save") or ()]
+        saved_whole = [f".{module}." for module in self.settings.get("modules_to_save") or ()]
         for name in self.shapes:
-            if not any(mark in name for mark in ("lora_", "trainable_tokens", *whole)):
+            if not any(mark in name for mark in ("lora_", "trainable_tokens", *saved_whole)):
                 return f"replaces its base's {name.removeprefix('base_model.model.')}"
         return None
 
-    def merge_into(self, model: Any) -> Any:
-        """The stock model, with the adapter added to its weights."""
-        adapted = self._put_on(model)
+    def merge_into(self, model: PreTrainedModel) -> PreTrainedModel:
+        """Return the model with the adapter added to its weights."""
+        peft_model = self._load_onto(model)
         try:
-            return merged(adapted).requires_grad_()
+            return merged(peft_model).requires_grad_()
         except (AttributeError, NotImplementedError, ValueError):
             raise UserError(
                 f"{self.name}: PEFT cannot merge this {self.settings['peft_type']} adapter into its base. "
                 "Give a LoRA adapter, or a whole model."
             ) from None
 
-    def take_weights(self, model: Any) -> dict[str, Tensor]:
-        """Its weights, by their names in an adapted model. Its single rows are written into `model` instead."""
+    def take_weights(self, model: PreTrainedModel) -> dict[str, Tensor]:
+        """Return the adapter's weights, by their names in an adapted model. Its single rows go into `model` instead."""
         from peft.tuners.trainable_tokens import TrainableTokensLayer
 
-        adapted = self._put_on(model)
+        peft_model = self._load_onto(model)
         for layer in model.modules():
             if isinstance(layer, TrainableTokensLayer):
                 layer.merge()
-        named = model.named_parameters()
-        weights = {name: weight.detach() for name, weight in named if "lora_" in name or "modules_to_save" in name}
-        adapted.unload()
+        weights = {}
+        for name, weight in model.named_parameters():
+            if "lora_" in name or "modules_to_save" in name:
+                weights[name] = weight.detach()
+        peft_model.unload()
         return weights
 
-    def _put_on(self, model: Any) -> Any:
+    def _load_onto(self, model: PreTrainedModel) -> "PeftModel":
         from peft import PeftModel
 
         try:
@@ -105,7 +112,7 @@ class SavedAdapter:
 
 
 def read_adapter(name: str, folder: Path) -> SavedAdapter:
-    """Its settings and the shapes of its weights."""
+    """Return the adapter in `folder`. Only its settings and the shapes of its weights are read."""
     settings = _read_settings(folder / ADAPTER_CONFIG)
     if "peft_type" not in settings:
         raise UserError(f"{folder / ADAPTER_CONFIG}: names no peft_type. Give --model an adapter that PEFT saved.")
@@ -116,14 +123,14 @@ def read_adapter(name: str, folder: Path) -> SavedAdapter:
     return SavedAdapter(name, files[0], settings, base_options, _read_shapes(files[0]))
 
 
-def merged(adapted: Any) -> Any:
-    """The stock model under PEFT's wrapper, with the adapter added to its weights."""
-    model = adapted.get_base_model()
+def merged(peft_model: "PeftModel") -> PreTrainedModel:
+    """Return the transformers model under PEFT's wrapper, with the adapter added to its weights."""
+    model = peft_model.get_base_model()
     for table in (model.get_input_embeddings(), model.get_output_embeddings()):
         if hasattr(table, "lora_A"):  # PEFT would add its change to a tied table too.
             table.base_layer.weight = nn.Parameter(table.base_layer.weight.detach().clone())
     with warnings.catch_warnings(action="ignore"):
-        return adapted.merge_and_unload()
+        return peft_model.merge_and_unload()
 
 
 def _read_settings(file: Path) -> dict[str, Any]:

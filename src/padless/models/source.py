@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,8 +27,10 @@ from padless.models.saved_adapters import SavedAdapter, read_adapter
 
 PRESETS = {file.parent.name: file.parent for file in sorted(Path(__file__).parent.glob("presets/*/config.json"))}
 _SAMPLE_BYTES = 2**20
-_SIZES = ("vocab_size", "decoder_vocab_size")
-_OF_BOTH_SIDES = {
+_SAMPLES_PER_FILE = 8
+_VOCAB_SIZE_KEYS = ("vocab_size", "decoder_vocab_size")
+# An encoder-decoder's config has each of these twice, as in `encoder_layers` and `decoder_layers`.
+_ENCODER_DECODER_SUFFIXES = {
     "num_hidden_layers": "layers",
     "num_attention_heads": "attention_heads",
     "intermediate_size": "ffn_dim",
@@ -42,10 +44,10 @@ class ModelSource:
     options: ModelOptions
     kind: ModelKind
     folder: Path
-    config: Any
+    config: PreTrainedConfig
     config_json: dict[str, Any]  # As written, with keys that transformers would drop or rename.
     added_ids: Sequence[int] = ()  # Of the run's tokens that the model's own tokenizer lacks.
-    stored_rows: int | None = None  # Of the embedding in its files, where the config above has another number.
+    stored_rows: int | None = None  # The embedding's rows in its files, if `config` has been resized.
     adapter: SavedAdapter | None = None
     base: "ModelSource | None" = None  # The model under that adapter.
     loaded: LoadedModel | None = None  # The weights, where they are in memory. `folder` then holds only small files.
@@ -56,7 +58,7 @@ class ModelSource:
         return self.base or self
 
     def folder_with(self, *patterns: str) -> Path:
-        """The folder from which such files are taken: an adapter's own if it has any, else its base's."""
+        """Return the folder from which such files are taken: an adapter's own if it has any, else its base's."""
         has_own = any(file.is_file() for pattern in patterns for file in self.folder.glob(pattern))
         return self.folder if has_own else self.origin.folder
 
@@ -66,99 +68,115 @@ class ModelSource:
 
     @property
     def revision(self) -> str | None:
-        """The commit, of a model on the Hub."""
+        """The commit of a model on the Hub, or None for a local one."""
         return None if self.is_local else self.folder.name
 
     @property
     def address(self) -> str:
-        """Its name, as it would be found from any working folder."""
-        return (
-            str(Path(self.options.name).expanduser().absolute())
-            if Path(self.options.name).expanduser().exists()
-            else self.options.name
-        )
+        """A name by which the model is found from any working folder."""
+        path = Path(self.options.name).expanduser()
+        return str(path.absolute()) if path.exists() else self.options.name
 
     @property
     def precision(self) -> Precision:
-        """Of its files, as its config states it."""
-        stated = None if self.options.from_scratch else self.config.dtype or self.config.get_text_config().dtype
+        """The precision of the stored weights, as the config states it."""
+        if self.options.from_scratch:
+            return "fp32"
+        stated = self.config.dtype or self.config.get_text_config().dtype
         return next((name for name, dtype in DTYPES.items() if dtype == stated), "fp32")
 
     def digest(self) -> str:
-        """Of the config and the weights: their revision on the Hub, or a sample of each file, as all would be slow."""
+        """Return a hash of the config and the weights: of their Hub revision or, for speed, samples of each file."""
         if self.loaded:
             return self.loaded.digest
-        found, files = hashlib.sha256(json.dumps(self.config_json, sort_keys=True).encode()), []
+        digest = hashlib.sha256(json.dumps(self.config_json, sort_keys=True).encode())
+        files = []
         if self.adapter:
-            found.update(json.dumps([self.origin.digest(), self.adapter.settings], sort_keys=True).encode())
+            digest.update(json.dumps([self.origin.digest(), self.adapter.settings], sort_keys=True).encode())
             files = [self.adapter.weights_file]
         elif self.options.weights:
             files = [Path(self.options.weights).expanduser()]
-        elif not self.options.from_scratch and not self.is_local:
-            found.update(self.folder.name.encode())
         elif not self.options.from_scratch:
-            files = _weight_files(self.folder)
+            if self.is_local:
+                files = _weight_files(self.folder)
+            else:
+                digest.update(self.folder.name.encode())
         for file in files:
             with file.open("rb") as stream:
-                for eighth in range(8):
-                    stream.seek(file.stat().st_size * eighth // 8)
-                    found.update(stream.read(_SAMPLE_BYTES))
-        return found.hexdigest()
+                for sample in range(_SAMPLES_PER_FILE):
+                    stream.seek(file.stat().st_size * sample // _SAMPLES_PER_FILE)
+                    digest.update(stream.read(_SAMPLE_BYTES))
+        return digest.hexdigest()
 
     def fitted(self, tokenizer: Tokenizer, *, may_grow: bool) -> "ModelSource":
-        """With a row for each of the tokenizer's ids. A trained model grows only for its own tokenizer, extended."""
-        rows, own = self.config.get_text_config().vocab_size, tokenizer.vocabulary
-        if not self.options.from_scratch and (self.options.tokenizer or tokenizer.is_extended):
-            with suppress(UserError):  # The model may have no tokenizer of its own.
-                own = load_tokenizer(str(self.folder_with(*hub.TOKENIZER_FILES))).vocabulary
-        if moved := sum(tokenizer.vocabulary.get(token) != number for token, number in own.items()):
-            warn(f"{tokenizer.name} lacks, or gives other ids to, {moved:,} of the model's own tokens.")
-        beyond = {token for token, number in tokenizer.vocabulary.items() if number >= rows}
-        is_extension = not moved and (beyond - tokenizer.hf_tokenizer.get_added_vocab().keys()).isdisjoint(own)
-        if beyond and self.loaded:
+        """Return this source with an embedding row for each of the tokenizer's ids.
+
+        A trained model grows only for an extension of its own tokenizer.
+        """
+        rows = self.config.get_text_config().vocab_size
+        vocabulary = tokenizer.vocabulary
+        model_vocabulary = self._own_vocabulary(tokenizer)
+        num_moved = sum(vocabulary.get(token) != token_id for token, token_id in model_vocabulary.items())
+        if num_moved:
+            warn(f"{tokenizer.name} lacks, or gives other ids to, {num_moved:,} of the model's own tokens.")
+
+        rowless = {token for token, token_id in vocabulary.items() if token_id >= rows}
+        rowless_regular = rowless - tokenizer.hf_tokenizer.get_added_vocab().keys()
+        is_extension = not num_moved and rowless_regular.isdisjoint(model_vocabulary)
+        if rowless and self.loaded:
             raise UserError(
                 f"The tokenizer has {tokenizer.size} ids, but the embedding of {self.options.name} has {rows} rows. "
                 f"Call model.resize_token_embeddings({tokenizer.size}) first, or give the model's own tokenizer."
             )
-        if beyond and not (may_grow and (self.options.from_scratch or is_extension)):
+        if rowless and not (may_grow and (self.options.from_scratch or is_extension)):
             raise UserError(
                 f"{tokenizer.name}: the tokenizer has {tokenizer.size} ids, but the embedding of {self.options.name} "
                 f"has {rows} rows. Use the model's own tokenizer, which `train` can extend with --add-tokens."
             )
-        added = (
-            []
-            if moved
-            else sorted(n for token, n in tokenizer.vocabulary.items() if token not in own or token in beyond)
-        )
-        return replace(self.grown(tokenizer.size), added_ids=added)
+
+        added_ids = []
+        if not num_moved:
+            added_tokens = rowless | (vocabulary.keys() - model_vocabulary.keys())
+            added_ids = sorted(vocabulary[token] for token in added_tokens)
+        return replace(self.grown(tokenizer.size), added_ids=added_ids)
+
+    def _own_vocabulary(self, tokenizer: Tokenizer) -> Mapping[str, int]:
+        """Return the vocabulary that the model was trained with. Where none is known, that is `tokenizer`'s."""
+        if not self.options.from_scratch and (self.options.tokenizer or tokenizer.is_extended):
+            with suppress(UserError):  # The model may have no tokenizer of its own.
+                return load_tokenizer(str(self.folder_with(*hub.TOKENIZER_FILES))).vocabulary
+        return tokenizer.vocabulary
 
     def grown(self, size: int) -> "ModelSource":
+        """Return this source with at least `size` rows in its embedding and its head."""
         return self.resized(max(size, self.config.get_text_config().vocab_size))
 
     def resized(self, size: int) -> "ModelSource":
-        """With so many rows in its embedding and its head."""
+        """Return this source with exactly `size` rows in its embedding and its head."""
         rows = self.config.get_text_config().vocab_size
         if size == rows:
             return self
-        written = copy.deepcopy(self.config_json)
-        for part in (written, written.get("text_config", {})):
-            part |= {name: size for name in _SIZES if part.get(name) == rows}
-        written.get("text_config", written)["vocab_size"] = size
-        return replace(
-            self, config=with_rows(self.config, size), config_json=written, stored_rows=self.stored_rows or rows
-        )
+        config_json = copy.deepcopy(self.config_json)
+        for section in (config_json, config_json.get("text_config", {})):
+            section |= {key: size for key in _VOCAB_SIZE_KEYS if section.get(key) == rows}
+        config_json.get("text_config", config_json)["vocab_size"] = size
+        config = with_rows(self.config, size)
+        return replace(self, config=config, config_json=config_json, stored_rows=self.stored_rows or rows)
 
 
-def with_rows(config: Any, rows: int) -> Any:
-    """A copy for an embedding of this size."""
-    text = (config := copy.deepcopy(config)).get_text_config()
-    for name in [name for name in _SIZES if getattr(text, name, None) == text.vocab_size]:
-        setattr(text, name, rows)
+def with_rows(config: PreTrainedConfig, rows: int) -> PreTrainedConfig:
+    """Return a copy of the config for an embedding with this many rows."""
+    config = copy.deepcopy(config)
+    text_config = config.get_text_config()
+    old_rows = text_config.vocab_size
+    for key in _VOCAB_SIZE_KEYS:
+        if getattr(text_config, key, None) == old_rows:
+            setattr(text_config, key, rows)
     return config
 
 
 def is_preset(name: str) -> bool:
-    """A model's folder of the same name comes first."""
+    """Return whether `name` means a bundled config. A model's folder of the same name comes first."""
     return name in PRESETS and not Path(name, "config.json").exists()
 
 
@@ -195,8 +213,8 @@ def _open_adapter(options: ModelOptions, kinds: Sequence[ModelKind], folder: Pat
         raise UserError(f"{options.name}: is an adapter, which needs its base's weights. Leave out --from-scratch.")
     adapter = read_adapter(options.name, folder)
     has_tokenizer = bool(hub.read_files(folder, hub.TOKENIZER_FILES))
-    name, revision = _base_of(adapter, folder)
-    of_base = replace(
+    name, revision = _find_base(adapter, folder)
+    base_options = replace(
         options,
         name=name,
         revision=revision,
@@ -205,17 +223,17 @@ def _open_adapter(options: ModelOptions, kinds: Sequence[ModelKind], folder: Pat
         weights=options.weights or adapter.base_options.get("weights"),
     )
     with naming(f"{options.name}: its base, which base_model_name_or_path names in {hub.ADAPTER_CONFIG}"):
-        base = _open_model(of_base, kinds)
+        base = _open_model(base_options, kinds)
     return ModelSource(options, base.kind, folder, base.config, base.config_json, adapter=adapter, base=base)
 
 
-def _base_of(adapter: SavedAdapter, folder: Path) -> tuple[str, str | None]:
-    """The name and revision of an adapter's base. Weights beside it come last, since they may be its own merge."""
+def _find_base(adapter: SavedAdapter, folder: Path) -> tuple[str, str | None]:
+    """Return the name and revision of an adapter's base. Weights beside it come last: they may be its own merge."""
     name = str(adapter.settings.get("base_model_name_or_path") or "")
     revision = adapter.settings.get("revision")
     is_local = Path(adapter.name).expanduser().exists()
     has_weights = is_local and (folder / "config.json").is_file() and _weight_files(folder)
-    if has_weights and not _can_be_found(name, revision):
+    if has_weights and not _model_exists(name, revision):
         warn(
             f"{adapter.name}: the adapter's base ({name or 'unnamed'}) was not found, so it is put on the weights "
             f"beside it. If those are its merge, it is applied twice: move {hub.ADAPTER_CONFIG} away."
@@ -226,7 +244,7 @@ def _base_of(adapter: SavedAdapter, folder: Path) -> tuple[str, str | None]:
     return name, revision
 
 
-def _can_be_found(name: str, revision: str | None) -> bool:
+def _model_exists(name: str, revision: str | None) -> bool:
     try:
         return bool(name) and (is_preset(name) or (hub.locate(name, revision) / "config.json").is_file())
     except UserError:
@@ -239,30 +257,23 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _open_model(options: ModelOptions, kinds: Sequence[ModelKind]) -> ModelSource:
-    path, changes = Path(options.name).expanduser(), {}
+    path = Path(options.name).expanduser()
+    overrides = {}
     if is_preset(options.name):
-        path, options = PRESETS[options.name], replace(options, from_scratch=not options.weights)
+        path = PRESETS[options.name]
+        options = replace(options, from_scratch=not options.weights)
         if options.tokenizer:
-            changes = _fitting_preset(
-                path, load_tokenizer(options.tokenizer, trust_remote_code=options.trust_remote_code)
-            )
+            tokenizer = load_tokenizer(options.tokenizer, trust_remote_code=options.trust_remote_code)
+            overrides = _preset_overrides(path, tokenizer)
     if path.suffix == ".ckpt":
         raise UserError(f"{path}: holds weights alone. Give it to --weights, and --model a preset such as bert-base.")
+
     folder = hub.locate(str(path) if path.exists() else options.name, options.revision)
     file = path if path.is_file() else folder / "config.json"
     if not file.is_file():
-        hint = f"Did you mean {path / 'model'}?" if (folder / "model").is_dir() else "Give --model a model's folder."
-        if (folder / "checkpoint.json").exists():
-            hint = "It is a checkpoint: make a model of it with `padless export`, or fork with --from-checkpoint."
-        raise UserError(f"{options.name}: holds no config.json. {hint}")
+        raise UserError(f"{options.name}: holds no config.json. {_remedy_without_config(path, folder)}")
     try:
-        _register_our_own(written := json.loads(file.read_bytes()))
-        config = AutoConfig.from_pretrained(file, trust_remote_code=options.trust_remote_code)
-        if changes := changes | _changes(options.config or (), config):
-            kind, written = type(config), written | changes
-            if folder in PRESETS.values() and written.get("normalize_before"):  # Marian has no pre-norm.
-                kind, written = transformers.PegasusConfig, written | {"model_type": "pegasus"}
-            config = kind.from_dict({**written, "_name_or_path": config._name_or_path})
+        config, config_json = _read_config(file, options, overrides, of_preset=folder in PRESETS.values())
     except UserError:
         raise
     except Exception as error:  # Config classes validate with exceptions of their own.
@@ -270,16 +281,42 @@ def _open_model(options: ModelOptions, kinds: Sequence[ModelKind]) -> ModelSourc
             f"{options.name}: the config does not load ({cause(error)}). Mend it, upgrade transformers or, "
             "if the model comes with code that you trust, pass --trust-remote-code."
         ) from None
-    return ModelSource(options, _kind_for(config, kinds, options.name, folder), folder, config, written)
+    return ModelSource(options, _kind_for(config, kinds, options.name, folder), folder, config, config_json)
 
 
-def _fitting_preset(folder: Path, tokenizer: Tokenizer) -> dict[str, Any]:
+def _remedy_without_config(path: Path, folder: Path) -> str:
+    if (folder / "checkpoint.json").exists():
+        return "It is a checkpoint: make a model of it with `padless export`, or fork with --from-checkpoint."
+    if (folder / "model").is_dir():
+        return f"Did you mean {path / 'model'}?"
+    return "Give --model a model's folder."
+
+
+def _read_config(
+    file: Path, options: ModelOptions, overrides: dict[str, Any], *, of_preset: bool
+) -> tuple[PreTrainedConfig, dict[str, Any]]:
+    """Return the config and its JSON, with the `overrides` and then those of --model-config applied."""
+    config_json = json.loads(file.read_bytes())
+    _register_bundled_model(config_json)
+    config = AutoConfig.from_pretrained(file, trust_remote_code=options.trust_remote_code)
+    overrides = overrides | _parse_overrides(options.config or (), config)
+    if not overrides:
+        return config, config_json
+    config_json |= overrides
+    config_class = type(config)
+    if of_preset and config_json.get("normalize_before"):  # Marian has no pre-norm.
+        config_class = transformers.PegasusConfig
+        config_json["model_type"] = "pegasus"
+    return config_class.from_dict({**config_json, "_name_or_path": config._name_or_path}), config_json
+
+
+def _preset_overrides(folder: Path, tokenizer: Tokenizer) -> dict[str, Any]:
     """Return the entries of a preset's config that follow from the tokenizer."""
-    pad = tokenizer.hf_tokenizer.pad_token_id
-    changes = {"vocab_size": tokenizer.size, "pad_token_id": pad}
+    pad_id = tokenizer.hf_tokenizer.pad_token_id
+    overrides = {"vocab_size": tokenizer.size, "pad_token_id": pad_id}
     if "decoder_layers" in json.loads((folder / "config.json").read_bytes()):
-        changes |= {"decoder_start_token_id": pad, "eos_token_id": tokenizer.hf_tokenizer.eos_token_id}
-    return changes
+        overrides |= {"decoder_start_token_id": pad_id, "eos_token_id": tokenizer.hf_tokenizer.eos_token_id}
+    return overrides
 
 
 def _kind_for(config: PreTrainedConfig, kinds: Sequence[ModelKind], name: str, folder: Path) -> ModelKind:
@@ -293,34 +330,47 @@ def _kind_for(config: PreTrainedConfig, kinds: Sequence[ModelKind], name: str, f
     raise kinds[0].mismatch(name, "its config has is_decoder" if is_decoder else f"it is a {config.model_type} model")
 
 
-def _changes(words: tuple[str, ...], config: Any) -> dict[str, Any]:
-    changes: dict[str, Any] = {}
-    for name, is_set, text in (word.partition("=") for word in words):
-        names = [config.attribute_map.get(name, name)]
-        if name in _OF_BOTH_SIDES and hasattr(config, "decoder_layers"):
-            names = [f"{side}_{_OF_BOTH_SIDES[name]}" for side in ("encoder", "decoder")]
-        if not is_set or not hasattr(config, names[0]):
+def _parse_overrides(assignments: tuple[str, ...], config: PreTrainedConfig) -> dict[str, Any]:
+    """Return the entries of config.json that --model-config's NAME=VALUE `assignments` set."""
+    overrides: dict[str, Any] = {}
+    for assignment in assignments:
+        name, equals_sign, text = assignment.partition("=")
+        keys = [config.attribute_map.get(name, name)]
+        if name in _ENCODER_DECODER_SUFFIXES and hasattr(config, "decoder_layers"):
+            keys = [f"{side}_{_ENCODER_DECODER_SUFFIXES[name]}" for side in ("encoder", "decoder")]
+        if not equals_sign or not hasattr(config, keys[0]):
             hint = suggestion(name, config.to_dict())
             raise UserError(f"--model-config {name}: give NAME=VALUE, with a name from the model's config.{hint}")
-        changes |= dict.fromkeys(names, text)
-        with suppress(ValueError):
-            changes |= dict.fromkeys(names, json.loads({"True": "true", "False": "false"}.get(text, text)))
-    if getattr(config, "layer_types", None) and "num_hidden_layers" in changes:
-        changes.setdefault("layer_types", config.layer_types[: changes["num_hidden_layers"]])
-    return changes
+        overrides |= dict.fromkeys(keys, _parse_value(text))
+    if getattr(config, "layer_types", None) and "num_hidden_layers" in overrides:
+        overrides.setdefault("layer_types", config.layer_types[: overrides["num_hidden_layers"]])
+    return overrides
 
 
-def _register_our_own(written: dict[str, Any]) -> None:
-    """So that padless runs its own copy of the code, and never the folder's."""
-    if written.get("model_type") == "nezha_learned":
+def _parse_value(text: str) -> object:
+    """Return the JSON value or Python boolean that `text` spells, or else the text itself."""
+    if text in ("True", "False"):
+        return text == "True"
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _register_bundled_model(config_json: dict[str, Any]) -> None:
+    """Register NEZHA with transformers, so that padless runs its own copy of the code and never the folder's."""
+    if config_json.get("model_type") == "nezha_learned":
         from padless.models.presets.nezha.modeling_nezha import NezhaConfig, NezhaForMaskedLM
 
         AutoConfig.register(NezhaConfig.model_type, NezhaConfig, exist_ok=True)
         AutoModelForMaskedLM.register(NezhaConfig, NezhaForMaskedLM, exist_ok=True)
 
 
-def rope_barrier(config: Any) -> int | None:
-    """LongRoPE switches its frequencies for a whole batch once any sequence is longer than this."""
+def rope_barrier(config: PreTrainedConfig) -> int | None:
+    """Return the length above which one sequence makes LongRoPE switch frequencies for its whole batch, or None."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    kinds = [rope, *(inner for inner in rope.values() if isinstance(inner, dict))]
-    return next((k["original_max_position_embeddings"] for k in kinds if k.get("rope_type") == "longrope"), None)
+    by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+    for parameters in (rope, *by_layer_type):
+        if parameters.get("rope_type") == "longrope":
+            return parameters["original_max_position_embeddings"]
+    return None

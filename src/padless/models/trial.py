@@ -1,8 +1,7 @@
 """A first call of a model, on the shortest sequence that data may hold."""
 
-from typing import Any
-
 import torch
+from transformers import PreTrainedModel
 
 from padless.errors import UserError, cause
 from padless.models.layers import trial_inputs
@@ -12,7 +11,7 @@ _ORDINARY = 32
 
 
 @torch.no_grad()
-def try_out(model: Any, name: str) -> None:
+def try_out(model: PreTrainedModel, name: str) -> None:
     """Refuse a model that cannot take short sequences as it takes long ones. Any other failure is raised as it is."""
     modules = list(model.modules())
     try:

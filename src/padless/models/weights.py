@@ -3,14 +3,15 @@
 import copy
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from padless.config.options import Frozen
@@ -28,8 +29,19 @@ from padless.models.rows import start_rows
 from padless.models.source import ModelSource, with_rows
 from padless.models.trial import try_out
 
-_DROPOUT = re.compile(r"(dropout|dropout_rate|dropout_prob|dropout_p|pdrop)$")
+ModelClass = type[PreTrainedModel]  # Or an auto class.
+
+_DROPOUT_KEY = re.compile(r"(dropout|dropout_rate|dropout_prob|dropout_p|pdrop)$")
+_NARROW = ("bf16", "4bit")  # Frozen types for which the weights need never be widened to fp32.
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states")
+
+
+class _LoadingInfo(TypedDict):
+    """What `from_pretrained` reports."""
+
+    missing_keys: Collection[str]
+    unexpected_keys: Collection[str]
+    mismatched_keys: Collection[tuple[str, torch.Size, torch.Size]]  # The stored shape, then the config's.
 
 
 def load_model(
@@ -42,10 +54,13 @@ def load_model(
     frozen: Frozen | None = None,
     may_share: bool = False,
 ) -> PreTrainedModel:
-    """The stock model, seen to run, in fp32 and with any adapter of the source merged in.
+    """Return the source's transformers model, in fp32, with any adapter merged in, after a trial forward pass.
 
-    One that is to be `frozen` under LoRA is the base alone and, if frozen in less than fp32, as its files hold it.
-    If it `may_share`, the weights of a model in memory are that model's own tensors, where their type allows.
+    Args:
+        pairs: Whether the pooler and the next-sentence head will be trained.
+        frozen: How LoRA will keep the weights. With it the base comes without its adapter and, unless it is "fp32", in
+            the precision of its files.
+        may_share: Whether the weights of a model in memory may be that model's own tensors, where their type allows.
     """
     config = _working_config(source, dropout)
     options = source.options
@@ -54,17 +69,16 @@ def load_model(
         missing: list[str] = []
         if source.loaded:
             is_merged = source.adapter is not None and not frozen
-            model = _of_loaded(
-                source.loaded, device, keeps_dtype=frozen in ("bf16", "4bit"), shares=may_share and not is_merged
-            )
+            shares = may_share and not is_merged
+            model = _copy_of_loaded(source.loaded, device, keeps_dtype=frozen in _NARROW, shares=shares)
         elif options.from_scratch:
-            model = _drawn(_model_class(source, config), source, config)
+            model = _from_scratch(_model_class(source, config), source, config)
             missing = list(model.state_dict())
         else:
-            model, missing = _pretrained(_model_class(source, config), source, config, frozen)
-        fresh = start_pair_head(model, missing, wanted=pairs)
-        if fresh and pairs and not options.from_scratch:
-            warn(f"{options.name} has no {' and no '.join(fresh)}, so it gets fresh weights for that.")
+            model, missing = _from_pretrained(_model_class(source, config), source, config, frozen)
+        fresh_parts = start_pair_head(model, missing, wanted=pairs)
+        if fresh_parts and pairs and not options.from_scratch:
+            warn(f"{options.name} has no {' and no '.join(fresh_parts)}, so it gets fresh weights for that.")
         if source.adapter and not frozen:
             model = source.adapter.merge_into(model)
         if source.adapter and model.can_generate():
@@ -74,18 +88,21 @@ def load_model(
     return model
 
 
-def empty_model(source: ModelSource, *, dropout: float | None = None) -> Any:
-    """With weights that take no memory. Its buffers are real, since no file holds them."""
+def empty_model(source: ModelSource, *, dropout: float | None = None) -> PreTrainedModel:
+    """Return the model with its weights on the meta device. Its buffers are real, since no file holds them."""
 
-    def emptied(_module: nn.Module, _name: str, weight: nn.Parameter) -> Any:
+    def to_meta(_module: nn.Module, _name: str, weight: nn.Parameter) -> nn.Parameter:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
     if source.loaded:
         return source.loaded.copy(lambda weight: weight.to("meta", torch.float32))
     config = _working_config(source, dropout)
-    emptying = nn.modules.module.register_module_parameter_registration_hook
-    with _building(source), _blaming_the_config(source), emptying(emptied):
-        return _new(_model_class(source, config), source, config)
+    with (
+        _building(source),
+        _blaming_the_config(source),
+        register_module_parameter_registration_hook(to_meta),  # type: ignore[arg-type]
+    ):
+        return _from_config(_model_class(source, config), source, config)
 
 
 def allocate(model: nn.Module, device: torch.device) -> None:
@@ -97,28 +114,34 @@ def allocate(model: nn.Module, device: torch.device) -> None:
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The weights and lasting buffers themselves, a tied one under its first name alone. With LoRA, what is trained."""
+    """Return the live tensors that a checkpoint holds. A tied weight comes under its first name alone.
+
+    These are the weights and the persistent buffers or, with LoRA, only the weights that are trained.
+    """
     if hasattr(model, "peft_config"):
         return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    lasting = model.state_dict().keys()
-    return {name: tensor for name, tensor in (*model.named_parameters(), *model.named_buffers()) if name in lasting}
+    persistent = model.state_dict().keys()
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    return {name: tensor for name, tensor in tensors if name in persistent}
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part."""
+    """Return this rank's shard of a tensor, or all of one that is not sharded."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only on a GPU has torch an exception for it."""
-    words = isinstance(error, RuntimeError) and re.search("can't allocate memory|out of memory", str(error))
-    return bool(words) or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    """Return whether a lack of memory raised this error. Only on a GPU has torch an exception class for it."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(re.search("can't allocate memory|out of memory", str(error)))
 
 
 @contextmanager
 def _building(source: ModelSource) -> Iterator[None]:
     """Build a model without moving the caller's random generator, or fetching code that nobody asked for."""
-    with torch.random.fork_rng(devices=[]), nullcontext() if source.options.trust_remote_code else no_hub_kernels():
+    kernel_policy = nullcontext() if source.options.trust_remote_code else no_hub_kernels()
+    with torch.random.fork_rng(devices=[]), kernel_policy:
         yield
 
 
@@ -133,70 +156,74 @@ def _blaming_the_config(source: ModelSource) -> Iterator[None]:
         raise UserError(f"{source.options.name}: the model does not run ({failure}). Check its config.") from None
 
 
-def has_dropout(config: Any) -> bool:
-    """Whether it holds a rate for --dropout to set."""
-    return any(_DROPOUT.search(name) for part in _parts(config) for name in vars(part))
+def has_dropout(config: PreTrainedConfig) -> bool:
+    """Return whether the config holds a probability for --dropout to set."""
+    return any(_DROPOUT_KEY.search(name) for sub_config in _all_configs(config) for name in vars(sub_config))
 
 
-def _parts(config: Any) -> list[Any]:
-    """The config and those inside it, such as an encoder's and a decoder's."""
-    inner = (getattr(config, name, None) for name in config.sub_configs)
-    return [config, config.get_text_config(), *filter(None, inner)]
+def _all_configs(config: PreTrainedConfig) -> list[PreTrainedConfig]:
+    """Return the config and those inside it, such as an encoder's and a decoder's."""
+    sub_configs = (getattr(config, name, None) for name in config.sub_configs)
+    return [config, config.get_text_config(), *filter(None, sub_configs)]
 
 
-def _working_config(source: ModelSource, dropout: float | None) -> Any:
-    """The config to train with. The saved model gets the source's own."""
+def _working_config(source: ModelSource, dropout: float | None) -> PreTrainedConfig:
+    """Return the config to train with. The saved model gets the source's own."""
     config = copy.deepcopy(source.config)
     _ask_for_plain_outputs(config)
-    for part in _parts(config):
-        part._attn_implementation = part._experts_implementation = None  # Either may name a kernel on the Hub.
-        for name, value in list(vars(part).items()):
-            if dropout is not None and _DROPOUT.search(name) and type(value) in (int, float):  # Not a switch.
-                setattr(part, name, dropout)
+    for sub_config in _all_configs(config):
+        sub_config._attn_implementation = sub_config._experts_implementation = (
+            None  # Either may name a kernel on the Hub.
+        )
+        for name, value in list(vars(sub_config).items()):
+            if dropout is not None and _DROPOUT_KEY.search(name) and type(value) in (int, float):  # Not a switch.
+                setattr(sub_config, name, dropout)
     return config
 
 
 def _ask_for_plain_outputs(config: PreTrainedConfig) -> None:
-    for part in _parts(config):
-        part.return_dict = True
+    for sub_config in _all_configs(config):
+        sub_config.return_dict = True
         for name in _EXTRA_OUTPUTS:
-            if getattr(part, name, False):
-                setattr(part, name, False)
+            if getattr(sub_config, name, False):
+                setattr(sub_config, name, False)
 
 
-def _of_loaded(loaded: LoadedModel, device: torch.device, *, keeps_dtype: bool, shares: bool) -> PreTrainedModel:
+def _copy_of_loaded(loaded: LoadedModel, device: torch.device, *, keeps_dtype: bool, shares: bool) -> PreTrainedModel:
     model = loaded.copy(
         lambda weight: weight.to(device, weight.dtype if keeps_dtype else torch.float32, copy=not shares)
     )
     _ask_for_plain_outputs(model.config)
-    if model.is_gradient_checkpointing:  # The owner's may be the reentrant kind, which DDP cannot follow.
+    # transformers renames the model's own property in 5.27, but not the modules' attribute.
+    if any(getattr(module, "gradient_checkpointing", False) for module in model.modules()):
+        # The owner's may be the reentrant kind, which DDP cannot follow.
         checkpoint_activations(model)
     return model
 
 
-def _model_class(source: ModelSource, config: PreTrainedConfig) -> Any:
+def _model_class(source: ModelSource, config: PreTrainedConfig) -> ModelClass:
     with _blaming_the_config(source), torch.random.fork_rng(devices=[]):
         return source.kind.model_class(config, source.options.trust_remote_code)
 
 
-def _new(kind: Any, source: ModelSource, config: Any) -> Any:
-    if hasattr(kind, "from_config"):
-        return kind.from_config(config, dtype=torch.float32, trust_remote_code=source.options.trust_remote_code)
-    return kind._from_config(config, dtype=torch.float32)
+def _from_config(model_class: ModelClass, source: ModelSource, config: PreTrainedConfig) -> PreTrainedModel:
+    if hasattr(model_class, "from_config"):  # Only an auto class has the public method.
+        return model_class.from_config(config, dtype=torch.float32, trust_remote_code=source.options.trust_remote_code)
+    return model_class._from_config(config, dtype=torch.float32)
 
 
-def _drawn(kind: Any, source: ModelSource, config: Any) -> Any:
-    """A model with random weights."""
+def _from_scratch(model_class: ModelClass, source: ModelSource, config: PreTrainedConfig) -> PreTrainedModel:
+    """Return a model with random weights."""
     with _blaming_the_config(source):
-        model = _new(kind, source, config)
+        model = _from_config(model_class, source, config)
     if is_marian_like(model):
         draw_weights(model)
     return model
 
 
 @contextmanager
-def _place_of_weights(source: ModelSource) -> Iterator[str | None]:
-    """What `from_pretrained` is given. It would put on any adapter that lay there, so one is kept out of its sight."""
+def _pretrained_path(source: ModelSource) -> Iterator[str | None]:
+    """Yield the path for `from_pretrained`. It would apply any adapter that lay there, so one is hidden from it."""
     if source.options.weights:
         yield None
     elif not source.is_local:
@@ -211,55 +238,73 @@ def _place_of_weights(source: ModelSource) -> Iterator[str | None]:
             yield links
 
 
-def _pretrained(kind: Any, source: ModelSource, config: Any, frozen: Frozen | None) -> tuple[Any, list[str]]:
-    """And the names of the weights that it lacks, and may."""
+def _from_pretrained(
+    model_class: ModelClass, source: ModelSource, config: PreTrainedConfig, frozen: Frozen | None
+) -> tuple[PreTrainedModel, list[str]]:
+    """Return the model with its stored weights, and the names of those that the files may lack, and do."""
     origin = source.origin
     options = origin.options
-    name, remedy = options.weights or options.name, "Check the config"
-    settings: dict[str, Any] = {"revision": origin.revision}
+    name = options.weights or options.name
+    location: dict[str, object] = {"revision": origin.revision}
     if options.weights:
-        settings = {"state_dict": read_weights(Path(name).expanduser())}
-        remedy = "Give --model its preset, and --model-config its sizes"
+        location = {"state_dict": read_weights(Path(name).expanduser())}
     try:
-        with _place_of_weights(origin) as place:
-            model, report = kind.from_pretrained(
-                place,
+        with _pretrained_path(origin) as path:
+            model, loading_info = model_class.from_pretrained(
+                path,
                 config=with_rows(config, source.stored_rows) if source.stored_rows else config,
                 output_loading_info=True,
                 use_kernels=False,  # Else each `train()` and `eval()` on a GPU swaps in layers fetched from the Hub.
-                ignore_mismatched_sizes=True,  # To be named below.
-                dtype=DTYPES[source.precision if frozen in ("bf16", "4bit") else "fp32"],
+                ignore_mismatched_sizes=True,  # `_check_loading` names them.
+                dtype=DTYPES[source.precision if frozen in _NARROW else "fp32"],
                 trust_remote_code=options.trust_remote_code,
-                **settings,
+                **location,
             )
     except Exception as error:  # safetensors has exceptions of its own.
         if is_out_of_memory(error):
             raise
         remedy = "Check the files" if source.adapter else "Check the files or, for random weights, pass --from-scratch"
         raise UserError(f"{name}: the weights do not load ({cause(error)}). {remedy}.") from None
-    ours, unused = type(model).__name__, sorted(report["unexpected_keys"])
-    missing = sorted(weight for weight in report["missing_keys"] if not is_of_pair_head(weight))
+    _check_loading(model, loading_info, source, is_frozen=frozen is not None)
+    if source.stored_rows:
+        rows = config.get_text_config().vocab_size
+        model.resize_token_embeddings(rows, mean_resizing=False)
+        start_rows(model, range(source.stored_rows, rows))
+    return model, list(loading_info["missing_keys"])
+
+
+def _check_loading(model: PreTrainedModel, loading_info: _LoadingInfo, source: ModelSource, *, is_frozen: bool) -> None:
+    """Refuse stored weights that do not fit the model, and warn of those that are new or left out."""
+    options = source.origin.options
+    name = options.weights or options.name
+    remedy = "Give --model its preset, and --model-config its sizes" if options.weights else "Check the config"
     if getattr(model, "is_quantized", False):
         raise UserError(
-            f"{name}: its weights are quantised. Give the unquantised model, and for LoRA --frozen-dtype 4bit."
+            f"{name}: its weights are quantized. Give the unquantized model, and for LoRA --frozen-dtype 4bit."
         )
-    if mismatched := sorted(report["mismatched_keys"]):
-        weight, stored, wanted = mismatched[0]
-        raise UserError(f"{name}: {weight} has shape {list(stored)}, and its config asks for {list(wanted)}. {remedy}.")
-    if missing and ours not in (source.config.architectures or [ours]):
-        theirs = source.config.architectures[0]
-        if not source.kind.may_lack_head or any(weight.startswith(model.base_model_prefix + ".") for weight in missing):
-            raise source.kind.mismatch(name, f"it is a {theirs}, whose weights lack {missing[0]}")
-        if frozen:
-            raise UserError(f"{name}: is a {theirs}, whose new head LoRA would not train. Leave out --lora-rank.")
-        warn(f"{name} is a {theirs}, which has no head for masked tokens, so it gets a fresh one.")
-    elif missing:
+    if loading_info["mismatched_keys"]:
+        key, stored, wanted = min(loading_info["mismatched_keys"])
+        raise UserError(f"{name}: {key} has shape {list(stored)}, and its config asks for {list(wanted)}. {remedy}.")
+
+    class_name = type(model).__name__
+    architectures = source.config.architectures or [class_name]
+    missing = sorted(key for key in loading_info["missing_keys"] if not is_of_pair_head(key))
+    if missing and class_name in architectures:
         raise UserError(f"{name}: its weights lack {missing[0]}, which its config asks for. {remedy}.")
+    if missing:
+        saved_as = architectures[0]
+        lacks_body = any(key.startswith(model.base_model_prefix + ".") for key in missing)
+        if lacks_body or not source.kind.may_lack_head:
+            raise source.kind.mismatch(name, f"it is a {saved_as}, whose weights lack {missing[0]}")
+        if is_frozen:
+            raise UserError(f"{name}: is a {saved_as}, whose new head LoRA would not train. Leave out --lora-rank.")
+        warn(f"{name} is a {saved_as}, which has no head for masked tokens, so it gets a fresh one.")
+
+    unused = sorted(loading_info["unexpected_keys"])
     if unused and options.weights:
         raise UserError(f"{name}: {options.name} has no place for its {unused[0]}. {remedy}.")
     if unused:
-        warn(f"{name}: {ours} has no place for {len(unused)} of its weights, such as {unused[0]!r}; they are left out.")
-    if source.stored_rows:
-        model.resize_token_embeddings(rows := config.get_text_config().vocab_size, mean_resizing=False)
-        start_rows(model, range(source.stored_rows, rows))
-    return model, list(report["missing_keys"])
+        warn(
+            f"{name}: {class_name} has no place for {len(unused)} of its weights, such as {unused[0]!r}; "
+            "they are left out."
+        )

@@ -88,7 +88,7 @@ def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
 
 
 def decode_checkpoint(encoded: bytes, place: str) -> Checkpoint:
-    """Read any format up to today's. Damage raises `ValueError`, `KeyError`, `TypeError` or `AttributeError`."""
+    """Read any known format. Damage raises `ValueError`, `KeyError`, `TypeError` or `AttributeError`."""
     content = json.loads(encoded)
     version = content.pop("format")
     if version > CHECKPOINT_FORMAT:

@@ -1,10 +1,11 @@
 """`export`: checkpoints or an adapter to a model, or a store to Parquet."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import nn
 
 from padless.config.commands import ExportConfig
 from padless.config.options import TASKS, DataOptions, LoraOptions, ModelOptions
@@ -34,28 +35,34 @@ from padless.training.unsharded import adapter_alone, merge
 
 
 def export(config: ExportConfig) -> int | tuple[int, Account] | None:
-    """Returns a checkpoint's step; of a store, the rows written and what became of its tokens; of an adapter, None."""
+    """Export checkpoints, an adapter or a store, whichever the config names.
+
+    Return the last checkpoint's step; for a store, the rows written and the account of its tokens; else None.
+    """
     cache = cache_folder(config.cache_dir)
-    if (out := open_folder(config.out, cache)).names():
+    out = open_folder(config.out, cache)
+    if out.names():
         raise UserError(f"{out}: already holds something. Choose another --out.")
-    if store := len(config.folders) == 1 and store_folder(config.folders[0], cache):
-        _refuse_others(config, "a store", "--max-length", "--pack")
-        return _parquet(config, Store(store), out)
-    if len(config.folders) == 1 and hub.ADAPTER_CONFIG in open_folder(config.folders[0], cache).names():
-        _refuse_others(config, "an adapter", "--save-dtype")
-        _merge_adapter(config, out, cache)
-        return None
-    _refuse_others(config, "a checkpoint", "--which", "--adapter", "--save-dtype")
-    return _model(config, out, cache)
+    if len(config.folders) == 1:
+        store = store_folder(config.folders[0], cache)
+        if store:
+            _refuse_other_flags(config, "a store", "--max-length", "--pack")
+            return _export_parquet(config, Store(store), out)
+        if hub.ADAPTER_CONFIG in open_folder(config.folders[0], cache).names():
+            _refuse_other_flags(config, "an adapter", "--save-dtype")
+            _export_adapter(config, out, cache)
+            return None
+    _refuse_other_flags(config, "a checkpoint", "--which", "--adapter", "--save-dtype")
+    return _export_checkpoints(config, out, cache)
 
 
-def _refuse_others(config: ExportConfig, kind: str, *own_flags: str) -> None:
+def _refuse_other_flags(config: ExportConfig, kind: str, *own_flags: str) -> None:
     for flag in config.changed():
         if flag not in (*own_flags, "FOLDER", "--out", "--trust-remote-code", "--cache-dir"):
             raise UserError(f"{flag} does nothing to {config.folders[0]}, which is {kind}. Leave it out.")
 
 
-def _merge_adapter(config: ExportConfig, out: Folder, cache: Path) -> None:
+def _export_adapter(config: ExportConfig, out: Folder, cache: Path) -> None:
     options = ModelOptions(name=config.folders[0], trust_remote_code=config.trust_remote_code)
     source = find_source(options, ALL_KINDS, cache)  # Not every adapter names its task, so its base's config decides.
     task = pretraining_task(source.kind)
@@ -67,14 +74,15 @@ def _merge_adapter(config: ExportConfig, out: Folder, cache: Path) -> None:
         plan.save(model, target.resolve())
 
 
-def _parquet(config: ExportConfig, store: Store, out: Folder) -> tuple[int, Account]:
+def _export_parquet(config: ExportConfig, store: Store, out: Folder) -> tuple[int, Account]:
     if config.pack and not config.max_length:
         raise UserError("--pack needs the length of a row. Add --max-length.")
     spec = find_data_spec(store.manifest.task)
     data = select(store, spec.store_splitter(store, config.max_length or 2**31 - 1))
     file = out.local
-    if held := len(data.store) - data.selection.tally.examples:
-        warn(f"{held:,} examples that the store holds out are not exported.")
+    held_out = len(data.store) - data.selection.tally.examples
+    if held_out:
+        warn(f"{held_out:,} examples that the store holds out are not exported.")
     file.parent.mkdir(parents=True, exist_ok=True)
     rows = spec.write_parquet(data, file, config.max_length if config.pack else None)
     out.send(file, "")
@@ -82,66 +90,99 @@ def _parquet(config: ExportConfig, store: Store, out: Folder) -> tuple[int, Acco
     return rows, data.account
 
 
-def _model(config: ExportConfig, out: Folder, cache: Path) -> int:
-    read = [checkpoints.read_named(folder, cache, Ranks()) for folder in config.folders]
-    about, files = read[-1][0], read[-1][1] / checkpoints.ABOUT_MODEL
-    for folder, (other, _) in zip(config.folders, read, strict=True):
-        if _origin(other) != _origin(about):
-            raise UserError(
-                f"{folder}: is of another model than {config.folders[-1]}. Average the checkpoints of one run."
-            )
-    options, step = about.identity.options, about.state.step
-    kinds = find_task(options["--task"]).model_kinds if options["--task"] in TASKS else ALL_KINDS
-    saved = open_source(ModelOptions(name=str(files), trust_remote_code=config.trust_remote_code), kinds)
-    stored = hub.read_files(files, ("**/*",))
-    plan = Export(options["--save-dtype"], stored | {CARD: without_secrets(stored[CARD].decode(), options).encode()})
-    plan = plan.in_precision(config.save_dtype or plan.dtype)
-    if len(read) == 1 and config.which == "model" and not options["--smoothing"]:  # The scores are the average's.
-        plan = plan.with_card(card_scores(about.state.evaluations, step))
-    if config.adapter and not about.lora:
+def _export_checkpoints(config: ExportConfig, out: Folder, cache: Path) -> int:
+    """Save the mean of the checkpoints' weights as a model or an adapter, and return the last one's step."""
+    last, paths = _read_checkpoints(config.folders, cache)
+    model_files = paths[-1] / checkpoints.ABOUT_MODEL
+    task_name = last.identity.options["--task"]
+    kinds = find_task(task_name).model_kinds if task_name in TASKS else ALL_KINDS
+    source = open_source(ModelOptions(name=str(model_files), trust_remote_code=config.trust_remote_code), kinds)
+    plan = _stored_plan(config, last, model_files)
+    if last.lora:
+        model = _lora_model(config, last, source, paths, plan)
+    elif config.adapter:
         raise UserError(f"{config.folders[-1]}: is of a run without LoRA, so has no adapter. Leave out --adapter.")
-    paths = [path for _, path in read]
-    if about.lora:
-        model = _of_lora(config, about, saved, paths, plan)
     else:
-        allocate(model := empty_model(saved), HOST)
+        model = empty_model(source)
+        allocate(model, HOST)
         model.tie_weights()
         checkpoints.load_mean(paths, checkpoints.state_of(model), config.which)
+    save = plan.save_adapter if config.adapter else plan.save
     with out.writing("", last=ADAPTER_MARK if config.adapter else MODEL_MARK) as target:
-        (plan.save_adapter if config.adapter else plan.save)(model, target.resolve())
-    return step
+        save(model, target.resolve())
+    return last.state.step
 
 
-def _of_lora(config: ExportConfig, about: Checkpoint, saved: ModelSource, paths: list[Path], plan: Export) -> Any:
-    """Its checkpoint holds no frozen weight, so for a merge those come from where the run found them."""
-    assert about.lora
-    options, base = about.identity.options, about.lora["base"]
-    lora = LoraOptions(**{name: options[f"--lora-{name}"] for name in ("rank", "alpha", "dropout")})
+def _read_checkpoints(folders: Sequence[str], cache: Path) -> tuple[Checkpoint, list[Path]]:
+    """Return the last checkpoint and the paths of all. Refuse those that cannot be averaged."""
+    read = [checkpoints.read_named(folder, cache, Ranks()) for folder in folders]
+    last, _ = read[-1]
+    for folder, (checkpoint, _) in zip(folders, read, strict=True):
+        if _starting_point(checkpoint) != _starting_point(last):
+            raise UserError(f"{folder}: is of another model than {folders[-1]}. Average the checkpoints of one run.")
+    return last, [path for _, path in read]
+
+
+def _stored_plan(config: ExportConfig, checkpoint: Checkpoint, model_files: Path) -> Export:
+    """Return the files that the checkpoint keeps for its model, with its scores in the card if they apply."""
+    options = checkpoint.identity.options
+    files = hub.read_files(model_files, ("**/*",))
+    files[CARD] = without_secrets(files[CARD].decode(), options).encode()
+    plan = Export(options["--save-dtype"], files)
+    plan = plan.in_precision(config.save_dtype or plan.dtype)
+    # With --smoothing, the run's scores are those of the moving average.
+    if len(config.folders) == 1 and config.which == "model" and not options["--smoothing"]:
+        plan = plan.with_card(card_scores(checkpoint.state.evaluations, checkpoint.state.step))
+    return plan
+
+
+def _lora_model(
+    config: ExportConfig, checkpoint: Checkpoint, source: ModelSource, paths: list[Path], plan: Export
+) -> nn.Module:
+    """Return the adapter or its merge. A checkpoint holds no frozen weight, so those come from the run's base."""
+    assert checkpoint.lora
+    options = checkpoint.identity.options
+    base_name = checkpoint.lora["base"]
     adapter = LoraSpec(
-        lora, saved.kind.peft_task_type, about.lora["rows"], options["--next-sentence"], about.lora.get("settings", {})
+        LoraOptions(rank=options["--lora-rank"], alpha=options["--lora-alpha"], dropout=options["--lora-dropout"]),
+        task_type=source.kind.peft_task_type,
+        rows=checkpoint.lora["rows"],
+        pairs=options["--next-sentence"],
+        settings=checkpoint.lora.get("settings", {}),
     )
-    adapt(empty := empty_model(saved), adapter, HOST)
+    empty = empty_model(source)
+    adapt(empty, adapter, HOST)
     trained = {name: torch.empty(weight.shape) for name, weight in stored_tensors(empty).items()}
     checkpoints.load_mean(paths, {checkpoints.WEIGHTS + name: mean for name, mean in trained.items()}, config.which)
     if config.adapter:
-        return adapter_alone(saved, adapter, redacted(base), options["--revision"], trained)
-    if about.identity.inputs["starting model"].startswith(DIGEST_PREFIX):
+        return adapter_alone(source, adapter, redacted(base_name), options["--revision"], trained)
+
+    base_digest = checkpoint.identity.inputs["starting model"]
+    if base_digest.startswith(DIGEST_PREFIX):
         raise UserError(
             f"{config.folders[-1]}: was trained on a model in memory, of which it holds no copy. Pass --adapter, and "
             "then export that adapter if its base is on disk."
         )
-    named = {name: options[f"--{name}"] for name in ("revision", "tokenizer", "weights")}
-    changes = options["--model-config"] and tuple(options["--model-config"])
-    model = replace(saved.options, name=base, config=changes, **named)
-    source = find_source(model, [saved.kind], cache_folder(config.cache_dir)).grown(
-        saved.config.get_text_config().vocab_size
+    base_options = replace(
+        source.options,
+        name=base_name,
+        config=options["--model-config"] and tuple(options["--model-config"]),
+        revision=options["--revision"],
+        tokenizer=options["--tokenizer"],
+        weights=options["--weights"],
     )
-    return merge(source, about.identity.inputs["starting model"], adapter, trained, plan.dtype)
+    base = find_source(base_options, [source.kind], cache_folder(config.cache_dir))
+    base = base.grown(source.config.get_text_config().vocab_size)
+    return merge(base, base_digest, adapter, trained, plan.dtype)
 
 
-def _origin(about: Checkpoint) -> list[Any]:
-    """Only weights that began alike can be averaged."""
-    options, inputs = about.identity.options, about.identity.inputs
-    lora = about.lora and [about.lora["rows"], options["--lora-rank"], options["--lora-alpha"]]
-    seed = [options["--seed"]] if options["--from-scratch"] or lora else None
-    return [inputs["starting model"], inputs["vocabulary"], lora, seed]
+def _starting_point(checkpoint: Checkpoint) -> list[object]:
+    """Return what decided the run's first weights. Only weights that began alike can be averaged."""
+    options = checkpoint.identity.options
+    inputs = checkpoint.identity.inputs
+    point = [inputs["starting model"], inputs["vocabulary"]]
+    if checkpoint.lora:
+        point += [checkpoint.lora["rows"], options["--lora-rank"], options["--lora-alpha"]]
+    if checkpoint.lora or options["--from-scratch"]:
+        point.append(options["--seed"])
+    return point

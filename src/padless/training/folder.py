@@ -25,17 +25,27 @@ from padless.training import checkpoints
 from padless.training.saved_models import mark_of, models_in, replace_files
 from padless.training.state import TrainerState
 
+_TAIL_BYTES = 2**16  # Of metrics.jsonl, in which the end of its last whole line is looked for.
+
 
 class RunFolder:
+    """Writes into a folder that `claimed` holds. `earlier` is the summary that was there, or else is empty."""
+
     def __init__(self, folder: Folder, team: Team, check_lease: Callable[..., None], earlier: dict[str, Any]) -> None:
-        self.folder, self.earlier, self.hosts = folder, earlier, max(1, team.size // local_world_size())
+        self.folder = folder
+        self.earlier = earlier
+        self.check_lease = check_lease
+        self.hosts = max(1, team.size // local_world_size())
         self.metrics_bytes = 0
         self.earlier_model: int | None = earlier.get("earlier_model")  # The step of one that is yet to be replaced.
+        self._team = team
         self._was_finished = False
-        self._team, self.check_lease = team, check_lease
         self._summary: Callable[[], dict[str, Any]] = dict
-        self._state, self._unwritten = TrainerState(), b""
-        self._writing, self._summarising = threading.Lock(), threading.Lock()  # Against the thread that saves.
+        self._state = TrainerState()
+        self._unwritten = b""  # Lines of metrics.jsonl that a full disk refused.
+        # The thread that saves checkpoints writes both files too.
+        self._metrics_lock = threading.Lock()
+        self._summary_lock = threading.Lock()
 
     def begin(
         self, config: TrainConfig, summary: Callable[[], dict[str, Any]], state: TrainerState, metrics_bytes: int
@@ -46,28 +56,34 @@ class RunFolder:
         if models and not self.earlier_model:
             self.earlier_model = self.earlier["definition"]["steps"] if self.earlier else state.step
             self._was_finished = bool(self.earlier) and MODEL in models
-        self._summary, self._state = summary, state
+        self._summary = summary
+        self._state = state
         self._write_summary()
         tree = {"format": CONFIG_FORMAT, **redacted(as_tree(config))}
         self.folder.write(CONFIG, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True).encode())
+        self._truncate_metrics(metrics_bytes)
+
+    def _truncate_metrics(self, size: int) -> None:
+        """Cut metrics.jsonl to its whole lines within `size` bytes. If it was edited, no line may end just there."""
         file = self.folder.local / METRICS
         with writing_to(file), file.open("wb+" if self.folder.is_remote else "ab+") as metrics:
             if self.folder.is_remote:
                 metrics.write(self.folder.read(METRICS) or b"")
-            start = metrics.seek(max(0, min(metrics.tell(), metrics_bytes) - 2**16))
-            self.metrics_bytes = start + metrics.read(metrics_bytes - start).rfind(b"\n") + 1  # Even if it was edited.
+            tail_start = metrics.seek(max(0, min(metrics.tell(), size) - _TAIL_BYTES))
+            tail = metrics.read(size - tail_start)
+            self.metrics_bytes = tail_start + tail.rfind(b"\n") + 1
             metrics.truncate(self.metrics_bytes)
 
     def append_metrics(self, metrics: dict[str, Any]) -> None:
         """Add a step's line to metrics.jsonl. What a full disk refuses is written with the next."""
-        if not self._team.rank:
+        if self._team.rank == 0:
             with suppress(OSError):
                 self.check_lease(ask=not self.folder.is_remote)
                 self._append(to_json(metrics) + "\n")
 
     def record_evaluation(self) -> None:
         """Show the newest evaluation in run.json. In an object store that waits for the next checkpoint."""
-        if not self._team.rank and not self.folder.is_remote:
+        if self._team.rank == 0 and not self.folder.is_remote:
             with suppress(OSError):
                 self.check_lease(ask=True)
                 self._write_summary()
@@ -84,8 +100,8 @@ class RunFolder:
         self._write_summary()
 
     def update_summary(self) -> None:
-        """With what is no reason to fail a run that has been saved."""
-        if not self._team.rank:
+        """Write run.json again. A failure is ignored, as it is no reason to fail a run that has been saved."""
+        if self._team.rank == 0:
             with suppress(UserError, OSError):
                 self.check_lease()
                 self._write_summary()
@@ -95,7 +111,7 @@ class RunFolder:
         self.folder.write(f"{TRANSLATIONS}/step-{step}.txt", content)
 
     def write_model(self, name: str, save: Callable[[Path], None]) -> None:
-        """`MODEL` comes last, and finishes the run. Each takes the place of an earlier one only once it is whole."""
+        """Save a model in the place of any earlier one, once it is whole. `MODEL` comes last, and finishes the run."""
         try:
             self.settle()
             if self.folder.names(name):
@@ -112,7 +128,7 @@ class RunFolder:
             raise UserError(f"{described(error)} The run then goes on {start}.") from None
 
     def _write_over(self, name: str, save: Callable[[Path], None]) -> None:
-        """A model of this very step is only repaired. Its weights are trusted if the summary said that it was done."""
+        """Replace a saved model. One of this very step is only repaired, and keeps its weights if it was finished."""
         is_repair = self.earlier_model == self._state.step
         new = self.folder.local / f".{name}.new"
         try:
@@ -125,7 +141,7 @@ class RunFolder:
             shutil.rmtree(new, ignore_errors=True)
 
     def _append(self, line: str) -> None:
-        with self._writing:
+        with self._metrics_lock:
             self._unwritten += line.encode()
             self.metrics_bytes += len(line)
             with (self.folder.local / METRICS).open("rb+") as metrics:
@@ -142,24 +158,25 @@ class RunFolder:
             "evaluations": list(self._state.evaluations),
         }
         content = (to_json(redacted(summary), 2) + "\n").encode()
-        with self._summarising:
+        with self._summary_lock:
             self.folder.write(SUMMARY, content)
 
 
 @contextmanager
 def claimed(folder: Folder, team: Team) -> Iterator[RunFolder]:
-    """The folder, held against other runs. It is vacant or holds a run, whose summary, unless lost, is `earlier`."""
-    checks: list[Callable[..., None]] = []
+    """Yield the folder, held against other runs. It must be vacant or hold a run."""
+    lease_checks: list[Callable[..., None]] = []  # Only rank 0 gets one.
     with ExitStack() as held:
 
         def claim() -> dict[str, Any]:
-            _earlier_run(folder)  # Before anything is written there.
-            checks.append(held.enter_context(leased(folder)))
-            return _earlier_run(folder)
+            _earlier_summary(folder)  # Before anything is written there.
+            lease_checks.append(held.enter_context(leased(folder)))
+            return _earlier_summary(folder)
 
         earlier = team.run_on_rank_zero(claim)
         team.run_on_all_ranks(lambda: _check_shared(folder))
-        yield RunFolder(folder, team, checks[0] if checks else lambda: None, earlier)
+        check_lease = lease_checks[0] if lease_checks else lambda: None
+        yield RunFolder(folder, team, check_lease, earlier)
 
 
 def _check_shared(folder: Folder) -> None:
@@ -169,7 +186,8 @@ def _check_shared(folder: Folder) -> None:
         raise UserError(f"{folder}: is another folder on each machine. Give an --out that all share, or a URL.")
 
 
-def _earlier_run(folder: Folder) -> dict[str, Any]:
+def _earlier_summary(folder: Folder) -> dict[str, Any]:
+    """Return the folder's run.json: empty if the folder is vacant, or if its run has lost that file."""
     if all(is_lease_file(name) or name == f".{SUMMARY}.partial" for name in folder.names()):
         return {}
     summary = read_summary(folder)

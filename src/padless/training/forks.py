@@ -1,4 +1,4 @@
-"""What a fork takes from its parent beside the checkpoint: its stores, its files and a learnt vocabulary."""
+"""What a fork takes from its parent beside the checkpoint: its stores, its files and a learned vocabulary."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,12 +14,12 @@ from padless.files.urls import is_url, place_of
 from padless.reports.run_files import read_summary
 from padless.training.checkpoints import ABOUT_MODEL
 from padless.training.data_sources import DataRequest, DataSource, open_data_source
-from padless.training.identity import OF_THE_ORDER, RunIdentity, options_of
+from padless.training.identity import DATA_ORDER_FLAGS, RunIdentity, options_of
 from padless.training.resuming import Start
 from padless.training.stores import Stores, pinned_tokenizer
 
-_OF_THE_VOCABULARY = ("--vocab-size", "--separate-vocabs", "--pretokenized")
-_OF_THE_HELD_OUT_FILES = ("--eval-data", "--eval-target")
+_VOCABULARY_FLAGS = ("--vocab-size", "--separate-vocabs", "--pretokenized")
+_HELD_OUT_FLAGS = ("--eval-data", "--eval-target")
 
 
 @dataclass(frozen=True)
@@ -34,38 +34,39 @@ class Parent:
         return self.start.about.identity
 
     def agrees_on(self, flags: tuple[str, ...]) -> bool:
-        """Whether the fork has its parent's value for each of these flags."""
+        """Return whether the fork has its parent's value for each of these flags."""
         return self.identity.agrees_on(options_of(self.inherited), flags)
 
 
 def parent_of(start: Start, inherited: TrainConfig, cache: Path, ranks: Ranks) -> Parent:
-    """Find the run above the checkpoint. One of format 1 has no pins, so they come from that run's summary."""
+    """Return the run that holds the checkpoint. One of format 1 has no pins, so they come from the run's summary."""
     name = str(inherited.from_checkpoint)
-    above = name.rsplit("/", 2)[0] if is_url(name) else str(start.path.resolve().parent.parent)
+    run_name = name.rsplit("/", 2)[0] if is_url(name) else str(start.path.resolve().parent.parent)
 
     def find_pins() -> dict[str, Any] | None:
         try:
-            summary = read_summary(open_folder(above, cache))
+            summary = read_summary(open_folder(run_name, cache))
         except (UserError, OSError):  # Only the checkpoint was named, and nothing else need be readable.
             return None
-        is_its_run = summary and summary["definition"]["inputs"] == start.about.identity.inputs
-        return summary["stores"] if summary and is_its_run else None
+        if summary and summary["definition"]["inputs"] == start.about.identity.inputs:
+            return summary["stores"]
+        return None
 
     pins = ranks.run_on_rank_zero(find_pins)
-    folder = None if pins is None else open_folder(above, cache)
+    folder = None if pins is None else open_folder(run_name, cache)
     return Parent(start, folder, start.about.stores or pins or {}, inherited)
 
 
 def parents_vocabulary(parent: Parent) -> str | None:
-    """Return the vocabulary that the parent learnt, if the fork would learn the same: its store's or checkpoint's."""
-    if not parent.agrees_on(_OF_THE_VOCABULARY):
+    """Return the vocabulary that the parent learned, if the fork would learn the same: its store's or checkpoint's."""
+    if not parent.agrees_on(_VOCABULARY_FLAGS):
         return None
     return pinned_tokenizer(parent.folder, parent.pins) or str(parent.start.path / ABOUT_MODEL)
 
 
-def open_fork_data(request: DataRequest, parent: Parent, anew: Stores) -> tuple[Stores, DataSource]:
+def open_fork_data(request: DataRequest, parent: Parent, new_stores: Stores) -> tuple[Stores, DataSource]:
     """Return the parent's data if the fork can go on in its order, and else what a new run would read."""
-    stores, data = _parents_or_own_data(request, parent, anew)
+    stores, data = _parents_or_own_data(request, parent, new_stores)
     inherited = parent.inherited.plan
     is_same_data = data.digest == parent.identity.inputs["data"]
     is_same_limit = inherited.max_length == parent.identity.options["--max-length"]
@@ -75,38 +76,38 @@ def open_fork_data(request: DataRequest, parent: Parent, anew: Stores) -> tuple[
     return stores, data
 
 
-def _parents_or_own_data(request: DataRequest, parent: Parent, anew: Stores) -> tuple[Stores, DataSource]:
-    theirs = replace(
-        anew,
+def _parents_or_own_data(request: DataRequest, parent: Parent, new_stores: Stores) -> tuple[Stores, DataSource]:
+    parent_stores = replace(
+        new_stores,
         pinned=parent.pins,
         fingerprint=parent.identity.stream_fingerprint,
-        keeps_files=parent.agrees_on(_OF_THE_HELD_OUT_FILES),
+        keeps_files=parent.agrees_on(_HELD_OUT_FLAGS),
         parent=parent.folder,
         opened={},
         lost={},
     )
-    if parent.agrees_on(OF_THE_ORDER) and _names_its_parents_paths(request, parent):
+    if parent.agrees_on(DATA_ORDER_FLAGS) and _names_its_parents_paths(request, parent):
         try:
-            data = open_data_source(request, theirs)
+            data = open_data_source(request, parent_stores)
         except UserError:
-            if not theirs.lost:
+            if not parent_stores.lost:
                 raise
         else:
             if data.digest == parent.identity.inputs["data"]:
-                return theirs, data
-    data = open_data_source(request, anew)
+                return parent_stores, data
+    data = open_data_source(request, new_stores)
     if data.digest != parent.identity.inputs["data"]:
-        warn(f"the fork reads its data from its start, as it differs from its parent's.{_why_lost(theirs)}")
-    return anew, data
+        warn(f"the fork reads its data from its start, as it differs from its parent's.{_why_lost(parent_stores)}")
+    return new_stores, data
 
 
 def _names_its_parents_paths(request: DataRequest, parent: Parent) -> bool:
     if request.plan.stream:
         return parent.agrees_on(("--data", "--target"))
     sources: Sequence[DataOptions] = request.sources or [request.data]
-    ours = {place_of(path) for data in sources for path in data.paths}
+    places = {place_of(path) for data in sources for path in data.paths}
     pins = [pin for role, pin in parent.pins.items() if role.startswith("training")]
-    return ours == {source for pin in pins for source in pin["sources"]}
+    return places == {source for pin in pins for source in pin["sources"]}
 
 
 def _why_lost(stores: Stores) -> str:

@@ -14,11 +14,12 @@ from padless.errors import UserError
 from padless.redaction import redacted
 from padless.reports.run_files import StoredIdentity
 
+# The flags whose change makes another run.
 _DEFINING = {leaf.flag: leaf for leaf in leaves(TrainConfig) if not leaf.about.free}
 _SAVING = {"--save-every", "--save-minutes", "--keep-last", "--keep-every"}
 _SCALING = {"--loss-scale", "--fixed-loss-scale"}
-# Free, and yet remembered: a rerun that leaves them out goes on as the run was told to.
-_HABITS = {
+# These may change, and yet are remembered: a rerun that leaves them out goes on as the run was told to.
+_STICKY = {
     *_SAVING,
     *_SCALING,
     "--loss-scale-factor",
@@ -30,8 +31,9 @@ _HABITS = {
     "--early-stopping",
     *(leaf.flag for leaf in leaves(SearchOptions)),
 }
-_REMEMBERED = _DEFINING | {leaf.flag: leaf for leaf in leaves(TrainConfig) if leaf.flag in _HABITS}
-_LENGTH, _FORKING = {"--steps", "--epochs", "--tokens"}, {"--from-checkpoint", "--skip-steps"}
+_REMEMBERED = _DEFINING | {leaf.flag: leaf for leaf in leaves(TrainConfig) if leaf.flag in _STICKY}
+_LENGTH = {"--steps", "--epochs", "--tokens"}
+_FORKING = {"--from-checkpoint", "--skip-steps"}
 # Options that answer one question together. Naming one of them sets the earlier answer aside.
 _ALTERNATIVES = (
     _LENGTH,
@@ -44,17 +46,37 @@ _ALTERNATIVES = (
 )
 # Options that describe what another names, and so do not carry over to something else.
 _DESCRIBING = {"--model": {"--revision"}, "--data": {leaf.flag for leaf in leaves(ReadOptions)}}
-_OF_THE_WEIGHTS: tuple[str, ...] = ("starting model", "vocabulary", "--from-scratch", "--optimizer", "--task")
-_OF_THE_WEIGHTS += ("--bias-correction", "--next-sentence", "--lora-rank", "--lora-alpha")
-_ANEW = " To go on from its weights alone, give --model its model, or the `padless export` of a checkpoint."
-OF_THE_ORDER = ("--seed", "--max-length", "--step-tokens", "--step-examples", "--shuffle", "--shares-of", "--buffer-mb")
-_FITTED = ("--max-length", "--step-tokens", "--epochs")  # Their defaults follow from the data.
+# The inputs and flags that a checkpoint's weights and optimizer state depend on, so that no fork may change them.
+_BINDS_WEIGHTS = (
+    "starting model",
+    "vocabulary",
+    "--from-scratch",
+    "--optimizer",
+    "--task",
+    "--bias-correction",
+    "--next-sentence",
+    "--lora-rank",
+    "--lora-alpha",
+)
+_FROM_WEIGHTS_ADVICE = (
+    " To go on from its weights alone, give --model its model, or the `padless export` of a checkpoint."
+)
+DATA_ORDER_FLAGS = (
+    "--seed",
+    "--max-length",
+    "--step-tokens",
+    "--step-examples",
+    "--shuffle",
+    "--shares-of",
+    "--buffer-mb",
+)
+_FITTED_FLAGS = ("--max-length", "--step-tokens", "--epochs")  # Their defaults follow from the data.
 
 
 @dataclass(frozen=True)
 class RunIdentity:
-    options: dict[str, Any]  # By flag, resolved.
-    inputs: dict[str, Any]  # Digests.
+    options: dict[str, Any]  # The resolved value of each flag.
+    inputs: dict[str, Any]  # The digests of the model, the vocabulary and the data.
     steps: int
     first_step: int  # A fork begins after this step; any other run after 0.
     offset: int  # Step n trains on the plan's step n + offset.
@@ -86,24 +108,28 @@ class RunIdentity:
 
     @property
     def stream_fingerprint(self) -> str | None:
-        """Of the files that it reads, if it is a stream."""
+        """The digest of the files that the run reads, or None if it is no stream."""
         return self.inputs["data"][0] if self.options["--stream"] else None
 
     def agrees_on(self, options: dict[str, Any], flags: Collection[str]) -> bool:
-        """Whether it has the value in `options` for each of these flags."""
-        before, now = redacted(self.options), redacted(options)
+        """Return whether this run has the value in `options` for each of these flags."""
+        before = redacted(self.options)
+        now = redacted(options)
         return all(before.get(flag, _REMEMBERED[flag].default) == now[flag] for flag in flags)
 
     def changes(self, options: dict[str, Any], inputs: dict[str, Any]) -> dict[str, str]:
-        """Each in words, by its input or flag. An option that is newer than the run was at its default."""
-        parts = inputs | self.inputs
-        found = {part: f"its {part} has changed" for part in parts if self.inputs.get(part) != inputs.get(part)}
-        before, now = redacted(self.options), redacted(options)
+        """Return a description of each input and flag that differs from this run's, by its name."""
+        changes = {}
+        for name in inputs | self.inputs:
+            if self.inputs.get(name) != inputs.get(name):
+                changes[name] = f"its {name} has changed"
+        before = redacted(self.options)
+        now = redacted(options)
         for flag, leaf in _DEFINING.items():
-            old = before.get(flag, leaf.default)
+            old = before.get(flag, leaf.default)  # An option that is newer than the run was at its default.
             if not leaf.about.names_input and old != now[flag]:
-                found[flag] = f"{flag} was {json.dumps(old)} and is now {json.dumps(now[flag])}"
-        return found
+                changes[flag] = f"{flag} was {json.dumps(old)} and is now {json.dumps(now[flag])}"
+        return changes
 
     def fitted_after(self, options: dict[str, Any]) -> list[str]:
         """Return the flags that still count as fitted in a run that goes on from this one with these options."""
@@ -112,61 +138,81 @@ class RunIdentity:
 
 def left_to_fit(config: TrainConfig) -> list[str]:
     """Return the flags that the config leaves to the data."""
-    return [flag for flag in _FITTED if _DEFINING[flag].value(config) is None]
+    return [flag for flag in _FITTED_FLAGS if _DEFINING[flag].value(config) is None]
 
 
 def options_of(config: TrainConfig) -> dict[str, Any]:
-    return json.loads(json.dumps({flag: leaf.value(config) for flag, leaf in _REMEMBERED.items()}, default=as_keywords))
+    """Return the value of each flag that a run remembers, as it would be read back from JSON."""
+    values = {flag: leaf.value(config) for flag, leaf in _REMEMBERED.items()}
+    return json.loads(json.dumps(values, default=as_keywords))
 
 
 def inherit(config: TrainConfig, earlier: RunIdentity, *, fork: bool, but: Collection[str] = ()) -> TrainConfig:
-    """What the command leaves unsaid is as the earlier run resolved it, whatever the defaults have become."""
-    ours = redacted(options_of(config))
-    said = (
-        config.given
-        | {"--data", "--target", "--sources"}
-        | {flag for flag, leaf in _REMEMBERED.items() if leaf.value(config) != leaf.default}
-    )
-    said = said.union(
-        *(group for group in _ALTERNATIVES if group & said),
-        *(group for flag, group in _DESCRIBING.items() if ours[flag] != redacted(earlier.options[flag])),
-        _FORKING if fork else (),
-        but,
-    )
-    for flag in {"--schedule", "--optimizer"} & said:
-        if (before := earlier.options[flag]) != ours[flag]:
-            said |= {"--" + name.replace("_", "-") for name, owners in OWNERS.items() if before in owners}
-    if not (earlier.options["--keep-last"] and ours["--keep-last"]):
-        said |= _SAVING
-    kept = {flag: value for flag, value in earlier.options.items() if flag not in said}
-    return with_values(
-        config, {_REMEMBERED[flag].path: _typed(_REMEMBERED[flag], value) for flag, value in kept.items()}
-    )
+    """Return the config with the earlier run's value for each flag that it leaves out, `but` for those flags.
+
+    So a run goes on as it was resolved, whatever the defaults have become.
+    """
+    decided = _decided_flags(config, earlier, but)
+    if fork:
+        decided |= _FORKING
+    values = {}
+    for flag, value in earlier.options.items():
+        if flag not in decided:
+            leaf = _REMEMBERED[flag]
+            values[leaf.path] = _from_json(leaf, value)
+    return with_values(config, values)
+
+
+def _decided_flags(config: TrainConfig, earlier: RunIdentity, also: Collection[str]) -> set[str]:
+    """Return the flags that the config gives, and those whose earlier values make no sense beside them."""
+    options = redacted(options_of(config))
+    given = {*config.given, "--data", "--target", "--sources"}
+    given.update(flag for flag, leaf in _REMEMBERED.items() if leaf.value(config) != leaf.default)
+    decided = given.union(also)
+    for group in _ALTERNATIVES:
+        if group & given:
+            decided |= group
+    for flag, group in _DESCRIBING.items():
+        if options[flag] != redacted(earlier.options[flag]):
+            decided |= group
+    for flag in {"--schedule", "--optimizer"} & decided:
+        before = earlier.options[flag]
+        if before != options[flag]:  # The settings that belonged to the earlier choice go with it.
+            decided.update("--" + name.replace("_", "-") for name, owners in OWNERS.items() if before in owners)
+    if not (earlier.options["--keep-last"] and options["--keep-last"]):
+        decided |= _SAVING
+    return decided
 
 
 def fork_offset(parent: RunIdentity, step: int, name: str, changes: dict[str, str]) -> int:
-    """A fork goes on in its parent's order of the data or, where that has changed, from the start of the new one."""
-    if fatal := [changes[part] for part in _OF_THE_WEIGHTS if part in changes]:
-        raise UserError(f"{name}: its weights and optimizer state do not fit this run: {fatal[0]}. Undo that.{_ANEW}")
-    return -step if any(part in changes for part in ("data", *OF_THE_ORDER)) else parent.offset
+    """Return a fork's `offset`. It goes on in its parent's order of the data, or from the start of a changed one."""
+    for key in _BINDS_WEIGHTS:
+        if key in changes:
+            raise UserError(
+                f"{name}: its weights and optimizer state do not fit this run: {changes[key]}. Undo that."
+                + _FROM_WEIGHTS_ADVICE
+            )
+    has_new_order = any(key in changes for key in ("data", *DATA_ORDER_FLAGS))
+    return -step if has_new_order else parent.offset
 
 
-def check_same(out: str, earlier: RunIdentity, ours: RunIdentity, checkpoint: str | None, obstacle: str | None) -> None:
+def check_same(
+    out: str, earlier: RunIdentity, current: RunIdentity, checkpoint: str | None, obstacle: str | None
+) -> None:
     """Refuse all but the same run. It may take another length, unless there is an `obstacle` to that."""
-    changes = earlier.changes(ours.options, ours.inputs)
-    lengths = [changes.pop(flag) for flag in sorted(_LENGTH) if flag in changes]
+    changes = earlier.changes(current.options, current.inputs)
+    length_changes = [changes.pop(flag) for flag in sorted(_LENGTH) if flag in changes]
     if not changes and not obstacle:
         return
-    reason = "; ".join(changes.values()) or f"{'; '.join(lengths)}, but {obstacle}"
-    forking = (
-        f" To go on from it with the change, give another --out and --from-checkpoint {shlex.quote(checkpoint or '')}"
-    )
-    forking = _ANEW if changes.keys() & {*_OF_THE_WEIGHTS} else forking
-    raise UserError(
-        f"{out}: already holds another run: {reason}. Undo that to keep to it, or choose another --out."
-        + (forking if checkpoint else "")
-    )
+    reason = "; ".join(changes.values()) or f"{'; '.join(length_changes)}, but {obstacle}"
+    message = f"{out}: already holds another run: {reason}. Undo that to keep to it, or choose another --out."
+    if checkpoint and changes.keys() & _BINDS_WEIGHTS:
+        message += _FROM_WEIGHTS_ADVICE
+    elif checkpoint:
+        flag = f"--from-checkpoint {shlex.quote(checkpoint)}"
+        message += f" To go on from it with the change, give another --out and {flag}"
+    raise UserError(message)
 
 
-def _typed(leaf: Leaf, value: Any) -> Any:
+def _from_json(leaf: Leaf, value: Any) -> object:
     return tuple(value) if leaf.takes_many and value is not None else value

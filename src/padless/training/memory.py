@@ -1,13 +1,14 @@
-"""Whether a model fits its devices, and how many tokens a pass can hold."""
+"""Whether a model fits its devices, and how many tokens a micro-batch can hold."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
 import torch
+from transformers import PreTrainedModel
 
 from padless.batching.assignment import BatchLayout
 from padless.batching.collate import collate
@@ -26,25 +27,25 @@ from padless.models.weights import is_out_of_memory
 
 GPU_MICRO_TOKENS = 32768
 HEADROOM = 0.85  # Of a GPU's memory. The rest is lost between blocks of changing sizes.
-_FIRST_TRIAL = {"cuda": 256}
+_FIRST_TRIAL_ON_GPU = 256  # Tokens.
+_FIRST_TRIAL_ELSEWHERE = 16
 
 
 def usual_micro_tokens(device: torch.device, precision: Precision, kind: ModelKind) -> int:
+    """Return the default of --micro-tokens, before it is fitted to the free memory."""
     if device.type == "cuda":
         return GPU_MICRO_TOKENS
-    if precision == "bf16":  # What each pass spends on casting the weights then counts for more.
+    if precision == "bf16":  # What each micro-batch spends on casting the weights then counts for more.
         return max(kind.cpu_micro_tokens, 2048)
     return kind.cpu_micro_tokens
 
 
 def free_bytes(device: torch.device) -> int:
-    """What this rank can still take."""
+    """Return the memory that this rank can still take."""
     if device.type == "cuda":
-        return (
-            torch.cuda.mem_get_info(device)[0]
-            + torch.cuda.memory_reserved(device)
-            - torch.cuda.memory_allocated(device)
-        )
+        unreserved, _ = torch.cuda.mem_get_info(device)
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return unreserved + cached
     free = psutil.virtual_memory().available + psutil.swap_memory().free
     with suppress(OSError, ValueError):  # A container's limit, which may be the word max.
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -52,69 +53,100 @@ def free_bytes(device: torch.device) -> int:
 
 
 def check_fit(
-    source: ModelSource, weights: int, empty: Any, device: torch.device, states: int, shards: int, ranks: int
+    source: ModelSource,
+    weights: int,
+    empty: PreTrainedModel,
+    device: torch.device,
+    states: int,
+    shards: int,
+    ranks: int,
 ) -> None:
-    """Before any weight is loaded. It counts only what is certain, so it refuses nothing that would fit."""
-    stack, trained = layer_stack(empty), trained_count(empty)
+    """Refuse a model that cannot fit, before any weight is loaded. Only what is certain is counted.
+
+    `empty` is the model on the meta device, and the optimizer keeps `states` fp32 numbers for each trained weight.
+    """
+    stack = layer_stack(empty)
+    model_bytes = _weight_and_gradient_bytes(empty)
+    bytes_per_state = 4 * trained_count(empty)
+    total_bytes = model_bytes + bytes_per_state * states
     # While it computes, a rank holds one layer, and all that lies outside the layers, whole and with gradients.
-    whole = _bytes(empty) - _bytes(stack) + max(map(_bytes, stack), default=0)
-    state, free = _bytes(empty) + 4 * trained * states, free_bytes(device)
-    if (needed := state // shards + whole * (shards > 1)) > free:
-        enough = -(-state // max(1, free // 2 - whole))
-        sharding = f"shard it over about {enough} GPUs (torchrun and --shard{'-size' * (1 < shards < ranks)})"
-        is_plain = all(weight.ndim < 3 and "scales" not in name for name, weight in stack.named_parameters())
-        can_adapt = is_plain and not source.options.from_scratch
-        fitting = {
-            sharding: free // 2 > whole,
-            "pass --optimizer momentum": (_bytes(empty) + 4 * trained) // shards < free < state // shards,
-            "pass --lora-rank 16 --frozen-dtype 4bit": can_adapt and weights < free,
-        }
-        remedies = [remedy for remedy, helps in fitting.items() if helps]
-        raise UserError(
-            f"{source.options.name}: its {weights / 1e9:.2f} billion weights need {needed / 1e9:.1f} GB on each rank "
-            f"with their gradients and optimizer state, and {device} has {free / 1e9:.1f} GB free. "
-            f"To make it fit, {', or '.join([*remedies, 'choose a smaller --model'])}."
-        )
+    largest_layer = max(map(_weight_and_gradient_bytes, stack), default=0)
+    gathered_bytes = model_bytes - _weight_and_gradient_bytes(stack) + largest_layer
+    needed = total_bytes // shards
+    if shards > 1:
+        needed += gathered_bytes
+    free = free_bytes(device)
+    if needed <= free:
+        return
+
+    remedies = []
+    room_for_shard = free // 2 - gathered_bytes
+    if room_for_shard > 0:
+        gpus = math.ceil(total_bytes / room_for_shard)
+        flag = "--shard-size" if 1 < shards < ranks else "--shard"
+        remedies.append(f"shard it over about {gpus} GPUs (torchrun and {flag})")
+    if (model_bytes + bytes_per_state) // shards < free < total_bytes // shards:
+        remedies.append("pass --optimizer momentum")
+    # Stacked experts are not quantized, and layers with scales are already.
+    can_quantize = all(weight.ndim < 3 and "scales" not in name for name, weight in stack.named_parameters())
+    if can_quantize and not source.options.from_scratch and weights < free:
+        remedies.append("pass --lora-rank 16 --frozen-dtype 4bit")
+    remedies.append("choose a smaller --model")
+    raise UserError(
+        f"{source.options.name}: its {weights / 1e9:.2f} billion weights need {needed / 1e9:.1f} GB on each rank "
+        f"with their gradients and optimizer state, and {device} has {free / 1e9:.1f} GB free. "
+        f"To make it fit, {', or '.join(remedies)}."
+    )
 
 
-def _bytes(module: torch.nn.Module) -> int:
-    """Of its weights and their gradients."""
-    return sum(weight.nbytes * (1 + weight.requires_grad) for weight in module.parameters())
+def _weight_and_gradient_bytes(module: torch.nn.Module) -> int:
+    weight_bytes = sum(weight.nbytes for weight in module.parameters())
+    gradient_bytes = sum(weight.nbytes for weight in module.parameters() if weight.requires_grad)
+    return weight_bytes + gradient_bytes
 
 
 def fit_micro_tokens(
     parallel: Parallel, packed: PackedModel, layout: BatchLayout, device: torch.device, longest: int
 ) -> int:
-    """The most, up to `layout.micro_tokens`, that fit on every rank, with gradients and optimizer state in place.
+    """Return the most tokens, up to `layout.micro_tokens`, that fit on every rank beside gradients and optimizer state.
 
-    Passes over the longest sequences are measured at doubling sizes, each of which the last two say will fit: running out
-    of memory on purpose would leave the other ranks of a sharded model waiting. A CPU's passes are slow, so there only
-    the first two sizes run.
+    Micro-batches of the longest sequences are measured at doubling sizes, each of which the last two say will fit:
+    running out of memory on purpose would leave the other ranks of a sharded model waiting. A CPU is slow, so there
+    only the first two sizes run.
     """
-    on_gpu, size = device.type == "cuda", _FIRST_TRIAL.get(device.type, 16)
+    on_gpu = device.type == "cuda"
+    tokens = _FIRST_TRIAL_ON_GPU if on_gpu else _FIRST_TRIAL_ELSEWHERE
     wanted = max(layout.micro_tokens, longest)
 
     def peak(tokens: int) -> int:
-        whole, rest = divmod(tokens, longest)
-        sequences = packed.kind.random_batch(
-            packed.model, np.array([longest] * whole + [rest] * (rest > 0)), np.random.default_rng(0)
-        )
-        return _peak(parallel, collate(sequences, {}, layout, device))
+        full_sequences, remainder = divmod(tokens, longest)
+        lengths = [longest] * full_sequences
+        if remainder:
+            lengths.append(remainder)
+        sequences = packed.kind.random_batch(packed.model, np.array(lengths), np.random.default_rng(0))
+        return _peak_bytes(parallel, collate(sequences, {}, layout, device))
 
     parallel.module.train()
-    peak(size)  # Makes the gradients, and whatever the libraries keep.
-    before = peak(size)
+    peak(tokens)  # Makes the gradients, and whatever the libraries keep.
+    previous_peak = peak(tokens)
     while True:
-        used = peak(size := 2 * size)
+        tokens *= 2
+        current_peak = peak(tokens)
         # Either measure counts the weights, which already have their memory.
-        held = torch.cuda.memory_allocated(device) if on_gpu else 2 * before - used
-        room = (free_bytes(device) + held) * (HEADROOM if on_gpu else 1)
-        ours = size + int((room - used) * (size / 2) / max(1, used - before))
-        fits, before = min(parallel.ranks.all_gather_object(ours)), used
-        if not on_gpu or 2 * size > min(fits, wanted):
+        if on_gpu:
+            budget = (free_bytes(device) + torch.cuda.memory_allocated(device)) * HEADROOM
+        else:
+            peak_without_tokens = 2 * previous_peak - current_peak
+            budget = free_bytes(device) + peak_without_tokens
+        growth = max(1, current_peak - previous_peak)  # For the last `tokens / 2` tokens.
+        fits_here = tokens + int((budget - current_peak) * (tokens / 2) / growth)
+        fits = min(parallel.ranks.all_gather_object(fits_here))
+        if not on_gpu or 2 * tokens > min(fits, wanted):
             break
+        previous_peak = current_peak
+
     chosen = min(layout.micro_tokens, _rounded_down(max(fits, 16)))
-    if on_gpu and max(chosen, longest) > size:
+    if on_gpu and max(chosen, longest) > tokens:
         peak(max(chosen, longest))  # So that memory runs out now if it ever will.
     elif not on_gpu and longest > fits:
         raise UserError(
@@ -126,16 +158,18 @@ def fit_micro_tokens(
 
 
 def _rounded_down(tokens: int) -> int:
-    """To a size that needs no filler."""
+    """Return the largest micro-batch size up to `tokens` that needs no filler."""
     return tokens - tokens % max(16, 1 << max(tokens.bit_length() - 4, 0))
 
 
-def _peak(parallel: Parallel, batch: MicroBatch) -> int:
-    """On a GPU, the allocator's peak in one pass. Elsewhere, the bytes that the pass keeps for its way back."""
-    device, kept = batch.input_ids.device, dict[int, int]()
+def _peak_bytes(parallel: Parallel, batch: MicroBatch) -> int:
+    """Run a micro-batch. Return the allocator's peak on a GPU, and elsewhere the bytes that were saved for backward."""
+    device = batch.input_ids.device
+    saved_bytes: dict[int, int] = {}  # By address, so that views count once.
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        storage = tensor.untyped_storage()
+        saved_bytes[storage.data_ptr()] = storage.nbytes()
         return tensor.detach()
 
     if device.type == "cuda":
@@ -143,7 +177,7 @@ def _peak(parallel: Parallel, batch: MicroBatch) -> int:
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         sums = parallel.module(batch, probe_loss)
     sums["loss"].backward()
-    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else sum(kept.values())
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else sum(saved_bytes.values())
 
 
 @contextmanager

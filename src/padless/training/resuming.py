@@ -24,8 +24,8 @@ class Start:
 
     about: Checkpoint
     path: Path
-    is_own: bool
-    damaged: Sequence[int] = ()  # The steps of later ones.
+    is_own: bool  # False for that of a fork's parent.
+    damaged: Sequence[int] = ()  # The steps of later checkpoints, which are damaged.
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,9 @@ class Earlier:
 
 
 def earlier_run(run: RunFolder, ranks: Ranks) -> Earlier | None:
-    """Return None if the folder has neither a model nor a checkpoint: such a run gives way to any command."""
-    folder, summary = run.folder, run.earlier
+    """Return the run that the folder holds. One with neither a model nor a checkpoint counts as None, and gives way."""
+    folder = run.folder
+    summary = run.earlier
     models = ranks.run_on_rank_zero(lambda: models_in(folder))
     saved = ranks.run_on_rank_zero(lambda: checkpoints.steps_in(folder))
     if not models and not saved:
@@ -85,7 +86,7 @@ def _without_checkpoint(folder: Folder, models: list[str], fault: str) -> UserEr
 
 
 def why_not_so_long(steps: int, earlier: Earlier, optimizer: OptimizerOptions) -> str | None:
-    """Return what keeps the run from taking this length. It may, while every rate so far would have been the same."""
+    """Return what keeps the run from taking this length, or None if each learning rate so far would be the same."""
     if steps == earlier.identity.steps:
         return None
     if not earlier.saved:
@@ -93,8 +94,8 @@ def why_not_so_long(steps: int, earlier: Earlier, optimizer: OptimizerOptions) -
     newest = earlier.saved[-1]
     if steps < newest:
         return f"it has reached step {newest}"
-    is_level = learning_rate(newest, optimizer, steps) == learning_rate(newest, optimizer, earlier.identity.steps)
-    return None if is_level else "its rate has begun to decay"
+    is_same_so_far = learning_rate(newest, optimizer, steps) == learning_rate(newest, optimizer, earlier.identity.steps)
+    return None if is_same_so_far else "its rate has begun to decay"
 
 
 def newest_whole(folder: Folder, saved: list[int], ranks: Ranks) -> Start:

@@ -93,7 +93,7 @@ def _checkpoints_copies(folder: Folder, model: str) -> dict[str, bytes]:
 
 
 def _is_cut(content: bytes, written: bytes) -> bool:
-    """An editor may drop the last line's end."""
+    """Return whether `content` is only the start of what was `written`. An editor may drop the last line's end."""
     return written.startswith(content) and len(content) < len(written.rstrip())
 
 
@@ -109,6 +109,7 @@ def _damaged_weights(folder: Folder, model: str) -> list[str]:
 
 
 def _has_all_tensors(folder: Folder, file: str) -> bool:
+    """Return whether a safetensors file is as long as its header says."""
     size = folder.size(file)
     if size < _LENGTH_BYTES:
         return False

@@ -36,26 +36,29 @@ class Stores:
     lost: dict[str, str] = field(default_factory=dict)  # The folders of pinned stores that no encoder can make again.
 
     def open(self, role: str, options: DataOptions, limit: int | None) -> Store:
-        """Any demonstrations are fitted to `limit`, the run's longest sequence, or to the one that it began with."""
-        found = self.pinned.get(role)
-        if found:
-            limit = found["key"]["options"].get("demonstrations_within")
+        """Return the store for a role, such as "training", prepared first if need be.
+
+        Any demonstrations are fitted to `limit`, the run's longest sequence, or to the one that it began with.
+        """
+        pin = self.pinned.get(role)
+        if pin:
+            limit = pin["key"]["options"].get("demonstrations_within")
         options = demonstrated_within(options, limit, self.cache)
-        pin = None
-        if found:
-            reopen = partial(_reopen, self.parent or self.folder, Path(found["folder"]), role)
-            pin = Pinned(found["key"], found["sources"], reopen, self.keeps_files)
-        if pin and pin.is_outdated:
-            self.lost[role] = self.pinned[role]["folder"]
+        pinned = None
+        if pin:
+            reopen = partial(_reopen, self.parent or self.folder, Path(pin["folder"]), role)
+            pinned = Pinned(pin["key"], pin["sources"], reopen, self.keeps_files)
+            if pinned.is_outdated:
+                self.lost[role] = pin["folder"]
         use = self.training if role.startswith("training") else replace(SCORING, own=self.training.own)
-        store = open_data(self.spec, options, self.tokenizer, self.cache, use, pin)
-        if store.manifest.key["rules"] != ENCODING_RULES:
+        store = open_data(self.spec, options, self.tokenizer, self.cache, use, pinned)
+        if store.manifest.key["rules"] != ENCODING_RULES:  # The outdated store itself was found.
             self.lost.pop(role, None)
         self.opened[role] = store
         return store
 
     def explain_loss(self, checkpoint: str | None) -> str:
-        """What to tell a run whose data has changed while a store of it is `lost`."""
+        """Return the message for a run whose data has changed while a store of it is `lost`."""
         store = next(iter(self.lost.values()))
         return (
             f"{self.folder}: began with the store {store}, which an earlier padless made. That store is gone, or its "
@@ -64,19 +67,21 @@ class Stores:
         )
 
     def pins(self) -> dict[str, Any]:
-        """What lets a later command find them without reading the data."""
+        """Return, by role, what lets a later command find each opened store without reading the data."""
         return {
             role: {"folder": str(store.folder.absolute()), "key": store.manifest.key, "sources": store.manifest.sources}
             for role, store in self.opened.items()
         }
 
     def upload(self) -> None:
-        """Those that the run made for itself, so that a machine with an empty disk need not make them again."""
+        """Copy the stores that the run prepared to its remote folder, so that a new machine need not prepare them."""
         assert self.folder
+        if not self.folder.is_remote:
+            return
         homes = [self.cache / STORES]
         if self.parent:
             homes.append(self.parent.local / STORES)
-        for role, store in self.opened.items() if self.folder.is_remote else ():
+        for role, store in self.opened.items():
             if any(store.folder.is_relative_to(home) for home in homes):
                 upload(store, self.folder, f"{STORES}/{role}/")
 
@@ -94,7 +99,7 @@ def learns_vocabulary(spec: DataSpec, model: ModelOptions, data: DataOptions) ->
 
 
 def pinned_tokenizer(folder: Folder | None, pinned: dict[str, Any]) -> str | None:
-    """Return the tokenizer of a store that a run began with, so that a learnt vocabulary is not learnt again."""
+    """Return the tokenizer of a store that a run began with, so that a learned vocabulary is not learned again."""
     for role, pin in pinned.items():
         store = _reopen(folder, Path(pin["folder"]), role)
         if store is not None:
@@ -103,7 +108,8 @@ def pinned_tokenizer(folder: Folder | None, pinned: dict[str, Any]) -> str | Non
 
 
 def _reopen(folder: Folder | None, path: Path, role: str) -> Store | None:
+    """Return the store at `path` if it is whole, or else its copy in the run's `folder`, or else None."""
     if is_store(path) and all((path / shard.file).is_file() for shard in read_manifest(path).shards):
         return Store(path)
-    there = f"{STORES}/{role}"
-    return Store(folder.fetch(there)) if folder and MANIFEST in folder.names(there) else None
+    copy_name = f"{STORES}/{role}"
+    return Store(folder.fetch(copy_name)) if folder and MANIFEST in folder.names(copy_name) else None
