@@ -138,7 +138,7 @@ def test_an_example_lowers_the_loss(llama, name, monkeypatch):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.filterwarnings("ignore")
-def test_a_stock_call_between_a_pass_and_its_way_back_changes_nothing(llama, reentrant):
+def test_a_stock_call_between_forward_and_backward_changes_nothing(llama, reentrant):
     store, model = stored(jsonl("a.jsonl", RECORDS)), load(llama)
     stock_loss(model, list(store)).backward()
     expected = gradient(model)

@@ -215,7 +215,11 @@ def test_records_masked_by_transformers_collator_keep_their_masks(bert, cli):
 def test_what_is_likely_a_mistake_gets_a_note(bert, cli, caplog):
     flags = ("--steps", 3, "--schedule", "polynomial", "--decay-steps", 1, "--decay-filter", "bias", "nrom", *PAIRS)
     cli(*command(bert, *flags, records=articles([400, 1])))
-    for note in ("the rate is 0 after step 1", "--decay-filter nrom: is in the name of no", "where half should be"):
+    for note in (
+        "the learning rate is 0 after step 1",
+        "--decay-filter nrom: is in the name of no",
+        "where half should be",
+    ):
         assert note in caplog.text
 
 
@@ -264,7 +268,7 @@ def test_bad_input_is_named(bert, llama, cli):
         (command(bert, "--model-config", "hidden_size=8"), "has shape [32], and its config asks for [8]"),
         (command(save_encoder("roberta", "roberta"), "--max-length", 64), "the model has 63 positions"),
         (command(bert, "--optimizer", "thor", "--shard"), "Leave out --shard"),
-        (command(save_encoder("deberta", "deberta-v2"), "--optimizer", "thor"), "THOR would count the padding"),
+        (command(save_encoder("deberta", "deberta-v2"), "--optimizer", "thor"), "thor would count the padding"),
         (command(bert, "--damping", 1), "--damping belongs to thor"),
     ]:
         assert message in cli.fails(*arguments)

@@ -22,7 +22,8 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_loaded(cli, command, mo
     monkeypatch.setattr(model_setup, "load_model", None)
     monkeypatch.setattr(memory, "free_bytes", lambda device: 80 * 10**9)
     message = cli.fails(*command, "--model", "m")
-    assert ("70.55 billion weights need 1128.9 GB" in message, "--shard" in message) == (True, True)  # Llama 3 70B.
+    assert "70.55 billion weights need 1128.9 GB" in message  # Llama 3 70B.
+    assert "--shard" in message
 
 
 def kept_bytes(folder, tokens):
