@@ -26,6 +26,7 @@ def public_url(url: str) -> str:
 
 
 def _without_user(match: re.Match[str]) -> str:
+    """Return a match of `_USER` without the part before the @, unless that is a name and no secret."""
     scheme = match[1].removesuffix("://")
     is_a_name = scheme in _NAMING_SCHEMES and ":" not in match[2]
     return match[0] if is_a_name or scheme == "github" else match[1]

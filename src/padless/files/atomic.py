@@ -43,7 +43,8 @@ def sync_folder(folder: Path) -> None:
 @contextmanager
 def staged_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty folder that takes the place of `folder` once the block ends well. The caller holds a lock."""
-    staging, replaced = (folder.with_name(f".{folder.name}.{state}") for state in ("partial", "replaced"))
+    staging = folder.with_name(f".{folder.name}.partial")
+    replaced = folder.with_name(f".{folder.name}.replaced")
     for leftover in (staging, replaced):
         shutil.rmtree(leftover, ignore_errors=True)
     staging.mkdir(parents=True)
@@ -61,6 +62,7 @@ def staged_folder(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def staged_file(file: Path) -> Iterator[BinaryIO]:
+    """Yield a stream whose content takes the place of `file` once the block ends well."""
     staging = file.with_name(f".{file.name}.partial")
     try:
         with writing_to(file), staging.open("wb") as stream:
@@ -78,11 +80,12 @@ def write_text(file: Path, text: str) -> None:
 
 
 def taken(folder: str) -> UserError:
+    """Return the error for a folder that another process has locked."""
     return UserError(f"{folder}: another padless is writing here. Wait, or choose another --out.")
 
 
 def has_flock(folder: Path) -> bool:
-    """Whether locks in this folder die with their process. Some network and FUSE file systems have no such locks."""
+    """Return whether locks in this folder die with their process. On some network and FUSE mounts they do not."""
     if sys.platform == "win32":
         return True
     import fcntl

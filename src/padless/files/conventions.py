@@ -44,7 +44,7 @@ _TABLE_LOGS = {
 
 
 def is_hidden(name: str) -> bool:
-    """Whether a file or folder is passed over without a word. Hudi's log is looked at, to be refused."""
+    """Return whether a file or folder is skipped without a note. Hudi's log is listed, so that it can be refused."""
     return name == "__MACOSX" or (name.startswith(".") and name != ".hoodie")
 
 
@@ -57,49 +57,56 @@ def is_paper(file: "Input") -> bool:
 
 
 def refuse_pickles(names: Iterable[str]) -> None:
-    if name := next((name for name in names if name == "meta.bin" or name.endswith("/meta.bin")), None):
-        raise UserError(
-            f"{name}: is part of CPM's binary store, whose pickles could run code. Give the JSONL it came from."
-        )
+    for name in names:
+        if name == "meta.bin" or name.endswith("/meta.bin"):
+            raise UserError(
+                f"{name}: is part of CPM's binary store, whose pickles could run code. Give the JSONL it came from."
+            )
 
 
 def by_their_indexes(paths: list[str]) -> Iterator[str]:
-    """A Megatron data set may be named by its .idx, its .bin, both, or what they have in common.
+    """Yield the paths, with each Megatron data set named once, by its .idx, and without MindRecord's .db indexes.
 
-    MindRecord's index, the .db beside each file, is not needed.
+    A Megatron data set may be given as its .idx, its .bin, both, or their common prefix.
     """
     named = set(paths)
     for path in paths:
         if path.endswith(".db") and path.removesuffix(".db") in named:
             continue
         index = path.removesuffix(".bin") + ".idx"
-        is_part = path.endswith(".bin")
-        if not is_url(path):
-            there = Path(index).expanduser()
-            is_part = is_part or not Path(path).expanduser().exists()
-            is_part = is_part and (there.is_file() or bool(glob.glob(str(there), recursive=True)))  # noqa: PTH207
-        if not is_part or index not in named:
-            yield index if is_part else path
+        if not _stands_for_index(path, index):
+            yield path
+        elif index not in named:
+            yield index
+
+
+def _stands_for_index(path: str, index: str) -> bool:
+    if is_url(path):
+        return path.endswith(".bin")
+    if not path.endswith(".bin") and Path(path).expanduser().exists():
+        return False
+    pattern = Path(index).expanduser()
+    return pattern.is_file() or bool(glob.glob(str(pattern), recursive=True))  # noqa: PTH207
 
 
 def paired(files: list["Input"], listing: Callable[[str], list["Input"]]) -> list["Input"]:
-    """The files, with each Megatron .bin folded into its .idx, and without MindRecord's indexes."""
+    """Return the files, with each Megatron .bin folded into its .idx, and without MindRecord's indexes."""
     refuse_pickles(file.name for file in files)
-    found = {file.identity: file for file in files}
+    by_identity = {file.identity: file for file in files}
     names = {file.name for file in files}
     for file in files:
         if file.name.endswith(".db") and file.name.removesuffix(".db") in names:
-            del found[file.identity]
+            del by_identity[file.identity]
         elif file.name.endswith(".idx"):
             (tokens,) = listing(file.name.removesuffix(".idx") + ".bin")
             stamp = file.stamp and tokens.stamp and f"{file.stamp} {tokens.stamp}"
-            found[file.identity] = replace(file, size=file.size + tokens.size, stamp=stamp, tokens=tokens)
-            found.pop(tokens.identity, None)
-    return list(found.values())
+            by_identity[file.identity] = replace(file, size=file.size + tokens.size, stamp=stamp, tokens=tokens)
+            by_identity.pop(tokens.identity, None)
+    return list(by_identity.values())
 
 
 def data_among(files: list["Input"], use: "Use") -> list["Input"]:
-    """Of the files in one folder or glob, those that hold data. The others are listed in a note."""
+    """Return those files of one folder or glob that hold data. The others are listed in a note."""
     _refuse_versioned_tables(files)
     files = _without_caches(files, use)
     why = "not read unless named, as they seem to be leftovers, checksums or backups"
@@ -117,7 +124,7 @@ def data_among(files: list["Input"], use: "Use") -> list["Input"]:
 
 
 def note_missing_shards(files: list["Input"], use: "Use") -> None:
-    """MindSpore reads all shards of a set when it is given one. Here each file stands for itself."""
+    """Note a MindRecord set of which only some shards are named. MindSpore, unlike padless, would read them all."""
     names = {file.name for file in files}
     sets = {_SHARD.sub(r"\1", file.name): file for file in reversed(files) if _SHARD.fullmatch(file.name)}
     for file in sets.values():
@@ -132,7 +139,7 @@ def note_missing_shards(files: list["Input"], use: "Use") -> None:
 
 
 def _shard_names(file: "Input") -> list[str]:
-    """From a MindRecord's header. One that cannot be read is reported by its reader."""
+    """Return the shards that a MindRecord's header lists. A damaged header gives none, and its reader reports it."""
     assert file.open
     with suppress(OSError, ValueError, LookupError, TypeError), file.open() as stream:
         size = int.from_bytes(stream.read(8), "little")
@@ -141,7 +148,7 @@ def _shard_names(file: "Input") -> list[str]:
 
 
 def left_out(files: list["Input"], unwanted: list["Input"], use: "Use", why: str) -> list["Input"]:
-    """`files` without the `unwanted`, which a note lists. A resumed run keeps those that it began with."""
+    """Return `files` without the `unwanted`, which a note lists. A resumed run keeps those that it began with."""
     unwanted = [file for file in unwanted if file.place not in use.begun_with]
     if unwanted:
         use.note(f"{why}: {some_names(unwanted)}")
@@ -150,12 +157,13 @@ def left_out(files: list["Input"], unwanted: list["Input"], use: "Use", why: str
 
 
 def some_names(files: list["Input"]) -> str:
+    """Return the first few names, for a message."""
     names = ", ".join(file.name for file in files[:5])
     return f"{names} and {len(files) - 5:,} more" if len(files) > 5 else names
 
 
 def _litter_among(files: list["Input"]) -> list["Input"]:
-    """Arrow and Spark pass over any name that begins with an underscore. That holds only where most data is records."""
+    """Return the leftovers. Among files of records, as in Arrow and Spark, any name that begins with `_` is one."""
     data = [file for file in files if not (_is_litter(file) or _has_underscore(file) or is_paper(file))]
     is_table = sum(map(holds_records, data)) > len(data) / 2
     return [file for file in files if _is_litter(file) or (is_table and _has_underscore(file))]
@@ -172,9 +180,9 @@ def _has_underscore(file: "Input") -> bool:
 def _refuse_versioned_tables(files: list["Input"]) -> None:
     for kind, log in _TABLE_LOGS.items():
         for file in files:
-            found = log.search(file.below)
-            if found:
-                table = file.name.removesuffix(file.below[found.start() :]).rstrip("/") or "."
+            match = log.search(file.below)
+            if match:
+                table = file.name.removesuffix(file.below[match.start() :]).rstrip("/") or "."
                 raise UserError(
                     f"{table}: is {kind} table, whose files may hold rows that were since changed or deleted. "
                     "Export its current rows as Parquet or JSONL, and name those."
@@ -182,16 +190,19 @@ def _refuse_versioned_tables(files: list["Input"]) -> None:
 
 
 def _without_caches(files: list["Input"], use: "Use") -> list["Input"]:
-    """Of a folder that `datasets` saved, only the files that its state.json lists."""
+    """Return the files, but of a folder that `datasets` saved only those that its state.json lists."""
     parts = [os.path.split(file.name) for file in files]
     names = set(parts)
-    saved, unscored = {}, []
+    saved: dict[str, list[str]] = {}  # The data files of each saved folder.
+    unscored = []
     for file, (folder, name) in zip(files, parts, strict=True):
         if name == "state.json" and (folder, "dataset_info.json") in names:
             saved[folder] = _saved_files(file)
             if file.identity not in use.held_out:
                 unscored.append(folder)
-    for folder in (folder for folder, name in parts if name == "dataset_dict.json"):
+    for folder, name in parts:
+        if name != "dataset_dict.json":
+            continue
         splits = [split for split in unscored if split.startswith(folder)]
         if len(splits) > 1:
             raise UserError(f"{folder or '.'}: holds several splits. Name the one to read: {', '.join(splits)}.")

@@ -6,22 +6,27 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from http import HTTPStatus
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from padless.errors import UserError, cause, inform
 from padless.files import folders
 from padless.files.urls import reaching, stamp_of
 
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+    from fsspec.spec import AbstractBufferedFile
+
 _SKIP_BYTES = 2**18
 # Those that a listing and a look at one file give alike.
 _VERSION_KEYS = ("size", "ETag", "Last-Modified", "md5Hash", "generation", "blob_id", "mtime")
-_BUSY = (408, 429)  # The statuses below 500 that pass.
+_BUSY = (408, 429)  # The HTTP statuses below 500 that are transient.
 
 Result = TypeVar("Result")
 
 
 def retried(name: str, attempt: Callable[[], Result], *, was_reached: bool) -> Result:
-    """What `attempt` returns. It is tried again after any failure that may pass."""
+    """Return the result of `attempt`, which is tried again after any failure that may be transient."""
     for pause in (*folders.RETRY_SECONDS, None):
         try:
             return attempt()
@@ -30,7 +35,7 @@ def retried(name: str, attempt: Callable[[], Result], *, was_reached: bool) -> R
         except Exception as error:  # Each driver has exceptions of its own.
             # fsspec reports any failure of an HTTP request as a missing file, with the real one as its cause.
             failure = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
-            if not _may_pass(failure, was_reached=was_reached):
+            if not _is_transient(failure, was_reached=was_reached):
                 with reaching(name, "fetched"):
                     raise
             if pause is None:
@@ -43,7 +48,7 @@ def retried(name: str, attempt: Callable[[], Result], *, was_reached: bool) -> R
     raise AssertionError
 
 
-def _may_pass(failure: BaseException, *, was_reached: bool) -> bool:
+def _is_transient(failure: BaseException, *, was_reached: bool) -> bool:
     import aiohttp
 
     if isinstance(failure, aiohttp.ClientResponseError):
@@ -56,11 +61,13 @@ def _may_pass(failure: BaseException, *, was_reached: bool) -> bool:
 class Download(io.RawIOBase):
     """A file of an fsspec file system. After a failure it is opened again, where the reading stopped."""
 
-    def __init__(self, system: Any, path: str, name: str, info: dict[str, Any]) -> None:
-        self._system, self._path, self._name = system, path, name
+    def __init__(self, system: "AbstractFileSystem", path: str, name: str, info: dict[str, Any]) -> None:
+        self._system = system
+        self._path = path
+        self._name = name
         self._size: int | None = info.get("size")
         self._info = info
-        self._stream: Any = None
+        self._stream: AbstractBufferedFile | None = None
         self._position = 0
         self._has_failed = False
 
@@ -79,7 +86,7 @@ class Download(io.RawIOBase):
         return self._position
 
     def read(self, size: int = -1) -> bytes:
-        """Less than `size` only at the end."""
+        """Return the next `size` bytes, and fewer only at the end."""
         if size < 0:
             return self.readall()
         parts = []
@@ -103,19 +110,19 @@ class Download(io.RawIOBase):
             if self._stream is None:
                 if self._has_failed:
                     self._check_unchanged()
-                self._connect()
-            return self._read(size)
+                self._stream = self._connect()
+            return self._read(self._stream, size)
         except Exception:
             self._has_failed = True
             self.close()
             raise
 
-    def _connect(self) -> None:
-        self._stream = self._system.open(self._path)
+    def _connect(self) -> "AbstractBufferedFile":
+        return self._system.open(self._path)
 
-    def _read(self, size: int) -> bytes:
-        self._stream.seek(self._position)
-        return self._stream.read(size)
+    def _read(self, stream: "AbstractBufferedFile", size: int) -> bytes:
+        stream.seek(self._position)
+        return stream.read(size)
 
     def _check_unchanged(self) -> None:
         self._system.invalidate_cache()
@@ -138,19 +145,22 @@ class HttpDownload(Download):
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         raise io.UnsupportedOperation
 
-    def _connect(self) -> None:
+    def _connect(self) -> "AbstractBufferedFile":
         headers = {}
         # Without a stamp, only reading the beginning again shows that the rest fits it.
         if self._position and self._size and stamp_of(self._info):
             headers = {"Range": f"bytes={self._position}-", "Accept-Encoding": "identity"}
+        # Kept at once, so that it is closed if skipping fails.
         self._stream = self._system.open(self._path, block_size=0, size=self._size, headers=headers)
-        if self._stream.r.status != 206:
-            self._skip_what_was_read()
+        if self._stream.r.status != HTTPStatus.PARTIAL_CONTENT:
+            self._skip_what_was_read(self._stream)
+        return self._stream
 
-    def _skip_what_was_read(self) -> None:
-        left, checksum = self._position, 0
+    def _skip_what_was_read(self, stream: "AbstractBufferedFile") -> None:
+        left = self._position
+        checksum = 0
         while left:
-            part = self._stream.read(min(left, _SKIP_BYTES))
+            part = stream.read(min(left, _SKIP_BYTES))
             if not part:
                 raise EOFError("the connection was closed early")
             left -= len(part)
@@ -158,8 +168,8 @@ class HttpDownload(Download):
         if checksum != self._checksum:
             raise self._changed()
 
-    def _read(self, size: int) -> bytes:
-        part = self._stream.read(size)
+    def _read(self, stream: "AbstractBufferedFile", size: int) -> bytes:
+        part = stream.read(size)
         if not part and self._position < (self._size or 0):
             raise EOFError("the connection was closed early")
         self._checksum = zlib.crc32(part, self._checksum)

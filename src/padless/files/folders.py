@@ -23,12 +23,14 @@ class Folder:
     is_remote = False
 
     def __init__(self, local: Path, shown: str) -> None:
-        self.local, self._shown = local, shown.rstrip("/") or shown
+        self.local = local
+        self._shown = shown.rstrip("/") or shown
 
     def __str__(self) -> str:
         return self._shown
 
     def read(self, name: str) -> bytes | None:
+        """Return a file's content, or None if there is no such file."""
         with suppress(FileNotFoundError, NotADirectoryError):
             return (self.local / name).read_bytes()
         return None
@@ -42,18 +44,25 @@ class Folder:
         return (self.local / name).stat().st_size
 
     def write(self, name: str, content: bytes) -> None:
-        """All of it or nothing."""
+        """Write a file, all of it or nothing."""
         with staged_file(self.local / name) as stream:
             stream.write(content)
 
     def names(self, inside: str = "") -> list[str]:
+        """Return the names in a folder. A file gives its own name, as it does in fsspec."""
         path = self.local / inside
-        return [entry.name for entry in path.iterdir()] if path.is_dir() else [path.name] * path.exists()
+        if path.is_dir():
+            return [entry.name for entry in path.iterdir()]
+        return [path.name] if path.exists() else []
 
     def remove(self, name: str, *, first: str | None = None) -> None:
-        """A folder never looks whole when half removed: on a disk it is renamed, and elsewhere it loses `first`."""
+        """Remove a file or folder.
+
+        A half-removed folder never looks whole: on a disk it is renamed beforehand, and elsewhere it loses `first`.
+        """
         path = self.local / name
-        shutil.rmtree(hidden := path.with_name(f".{path.name}.removed"), ignore_errors=True)
+        hidden = path.with_name(f".{path.name}.removed")
+        shutil.rmtree(hidden, ignore_errors=True)
         if path.is_dir():
             shutil.rmtree(path.rename(hidden))
         path.unlink(missing_ok=True)
@@ -62,7 +71,7 @@ class Folder:
         """Upload a file that was written under `local`."""
 
     def fetch(self, name: str = "") -> Path:
-        """The path on this host of a file or folder."""
+        """Return the path on this host of a file or folder."""
         return self.local / name
 
     def forget(self, name: str) -> None:
@@ -71,7 +80,8 @@ class Folder:
     @contextmanager
     def writing(self, name: str, *, last: str) -> Iterator[Path]:
         """Yield a path at which to make a folder, whose file `last` tells that it is whole."""
-        yield (path := self.local / name)
+        path = self.local / name
+        yield path
         for file in sorted(filter(Path.is_file, path.rglob("*")), key=lambda file: file == path / last):
             self.send(file, file.relative_to(self.local).as_posix())
         self.forget(name)
@@ -92,6 +102,7 @@ class RemoteFolder(Folder):
         self._root = root.rstrip("/")
 
     def _call(self, verb: str, name: str, act: Callable[[str], Any], *, may_lack: bool = False) -> Any:
+        """Return `act` of the name's full path, with retries. With `may_lack`, a missing file gives None."""
         path = f"{self._root}/{name}".rstrip("/")
         with reaching(f"{self}/{name}".rstrip("/"), verb):
             for pause in (*RETRY_SECONDS, None):
@@ -121,14 +132,16 @@ class RemoteFolder(Folder):
 
     def names(self, inside: str = "") -> list[str]:
         paths = self._call("listed", inside, lambda path: self._system.ls(path, detail=False), may_lack=True)
-        return [name for path in paths or () if (name := path.rpartition("/")[2])]
+        names = [path.rpartition("/")[2] for path in paths or ()]
+        return [name for name in names if name]
 
     def remove(self, name: str, *, first: str | None = None) -> None:
-        for each in (f"{name}/{first}", name) if first else (name,):
-            self._call("removed", each, self._remove_tree, may_lack=True)
+        if first:
+            self._call("removed", f"{name}/{first}", self._remove_tree, may_lack=True)
+        self._call("removed", name, self._remove_tree, may_lack=True)
 
     def _remove_tree(self, path: str) -> None:
-        """File by file, because fsspec's `rm` takes a name such as `run[1]` for a pattern."""
+        """Remove file by file, because fsspec's `rm` takes a name such as `run[1]` for a pattern."""
         for name, info in sorted(self._system.find(path, withdirs=True, detail=True).items(), reverse=True):
             with suppress(FileNotFoundError):
                 if info.get("type") != "directory":
@@ -140,12 +153,13 @@ class RemoteFolder(Folder):
         self._call("written", name, lambda path: self._system.put_file(str(file), path))
 
     def forget(self, name: str) -> None:
-        shutil.rmtree(path := self.local / name, ignore_errors=True)  # Another host may be at it too.
+        path = self.local / name
+        shutil.rmtree(path, ignore_errors=True)  # Another host may be at it too.
         with suppress(OSError):
             path.unlink()
 
     def fetch(self, name: str = "") -> Path:
-        """Only what has changed is downloaded, by one process of the host."""
+        """Return the path of this host's copy. Only what has changed is downloaded, by one process of the host."""
         listed = self._call("fetched", name, lambda path: self._system.find(path, detail=True))
         if self._root in listed:  # The URL is a single file.
             name = str(self).rpartition("/")[2]
@@ -162,7 +176,8 @@ class RemoteFolder(Folder):
                 stamps = json.loads(record.read_bytes())
 
             def download(file: str) -> None:
-                (path, stamp), target = files[file], self.local / file
+                path, stamp = files[file]
+                target = self.local / file
                 if stamp is None or stamps.get(file) != stamp or not target.exists():
                     target.parent.mkdir(parents=True, exist_ok=True)
                     self._call("fetched", "", lambda _: self._system.get_file(path, f"{target}.partial"))
@@ -178,10 +193,11 @@ class RemoteFolder(Folder):
 
 
 def open_folder(name: str, cache: Path) -> Folder:
+    """Return the folder at a path or URL. A remote one keeps its copies under `cache`."""
     path = name.removeprefix("file://")
     return RemoteFolder(name, cache) if is_url(path) else Folder(Path(path).expanduser(), name)
 
 
 def fetched(name: str, cache: Path) -> str:
-    """A URL's copy on this host. Any other name stays as it is."""
+    """Return the path of a URL's copy on this host. Any other name stays as it is."""
     return str(open_folder(name, cache).fetch()) if is_url(name) else name

@@ -26,7 +26,7 @@ TOKENIZER_FILES = (
 COMPANION_FILES = ("*processor_config.json", "configuration_*.py", "modeling_*.py", "*processing_*.py")
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-ADAPTER_BASE = "adapter_base.json"  # Ours: how an adapter's base differed from its files.
+ADAPTER_BASE = "adapter_base.json"  # Written by padless: how an adapter's base differed from its files.
 
 
 @cache
@@ -43,7 +43,7 @@ def _download(name: str, revision: str | None) -> Path:
 
 
 def locate(name: str, revision: str | None = None) -> Path:
-    """The folder that holds everything of a model but, perhaps, its weights. A file stands for its folder."""
+    """Return the folder that holds everything of a model but, perhaps, its weights. A file stands for its folder."""
     path = Path(name).expanduser()
     if path.exists():
         return path if path.is_dir() else path.parent
@@ -51,8 +51,9 @@ def locate(name: str, revision: str | None = None) -> Path:
 
 
 def read_files(folder: Path, patterns: tuple[str, ...]) -> dict[str, bytes]:
-    found = (file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
-    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in found}
+    """Return the content of each file that matches a glob, by its path inside the folder."""
+    files = (file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 
 def write_files(folder: Path, files: dict[str, bytes]) -> None:

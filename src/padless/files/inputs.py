@@ -35,7 +35,7 @@ class Input:
     size: int = 0
     stamp: str | None = None  # Changes whenever the content may have. None if nothing tells: such input is always read.
     open: Callable[[], Any] | None = None  # Gives a binary file,
-    rows: Iterable[Any] = ()  # or else these are the records.
+    rows: Iterable[object] = ()  # or else these are the records.
     tokens: "Input | None" = None  # The .bin of a Megatron index. `size` is that of both.
     target: "Input | None" = None  # Its translation, line by line. `size` and `stamp` are those of both.
     identity: str = field(default="", repr=False)  # The same however the file is named. It may hold a URL's secrets.
@@ -61,17 +61,20 @@ TRAINING = Use()
 SCORING = Use(is_scored=True)
 
 
-def from_python(data: Any) -> tuple[list[str], list[Input]]:
-    """The paths that `data` names, or else a name for it and its records as an input."""
+def from_python(data: object) -> tuple[list[str], list[Input]]:
+    """Return the paths that `data` names, and no input. For records, return the name "-" and an input of them."""
     if isinstance(data, str | os.PathLike):
         return [os.fspath(data)], []
-    if isinstance(data, Iterator):  # Of records or, as from `Path.glob`, of paths, which come in no fixed order.
-        data = chain(first := list(islice(data, 1)), data)
-        data = sorted(data) if first and isinstance(first[0], os.PathLike) else data
+    if isinstance(data, Iterator):
+        first = list(islice(data, 1))
+        items = chain(first, data)
+        holds_paths = first and isinstance(first[0], os.PathLike)
+        data = sorted(items) if holds_paths else items  # `Path.glob` yields in no fixed order.
     if isinstance(data, list | tuple) and data and all(isinstance(item, str | os.PathLike) for item in data):
-        if any(len(part) > 255 for item in data if not is_url(path := os.fspath(item)) for part in path.split("/")):
+        paths = [os.fspath(item) for item in data]
+        if any(map(_is_too_long_for_a_path, paths)):
             raise UserError('data is a list of strings, which are taken for paths. Give texts as {"text": "..."}.')
-        return list(map(os.fspath, data)), []
+        return paths, []
     if isinstance(data, Mapping) or not isinstance(data, Iterable):
         raise UserError(
             f"data is a {type(data).__name__}. Give paths, an iterable of dicts, a pandas frame, or one split of a "
@@ -80,8 +83,12 @@ def from_python(data: Any) -> tuple[list[str], list[Input]]:
     return ["-"], [Input("data", "data", rows=data)]
 
 
+def _is_too_long_for_a_path(text: str) -> bool:
+    return not is_url(text) and any(len(name) > 255 for name in text.split("/"))
+
+
 def expand(paths: Sequence[str], *, targets: Sequence[str] | None = None, use: Use = TRAINING) -> list[Input]:
-    """The files to read: in the order given, and sorted inside each folder or glob."""
+    """Return the files to read: in the order given, and sorted inside each folder or glob."""
     files = _data_files(paths, use)
     if not use.is_scored:
         note_missing_shards(files, use)
@@ -91,7 +98,7 @@ def expand(paths: Sequence[str], *, targets: Sequence[str] | None = None, use: U
 
 
 def identity_of(name: str | Path) -> str:
-    """One spelling for all the names of a file or folder."""
+    """Return one spelling for all the names of a file or folder."""
     name = os.fspath(name).removeprefix("file://")
     if not is_url(name):
         return str(Path(name).expanduser().resolve())
@@ -100,30 +107,30 @@ def identity_of(name: str | Path) -> str:
 
 
 def files_in(paths: Sequence[str]) -> list[Input]:
-    """All the files that `paths` name, data or not. A path that cannot be listed is reported by whoever reads it."""
-    found: list[Input] = []
+    """Return all the files that `paths` name, data or not. Whoever reads a path reports if it cannot be listed."""
+    files: list[Input] = []
     for path in _spelled_out(paths):
         with suppress(UserError):
-            found += _listing(path, ())
-    return found
+            files += _listing(path, ())
+    return files
 
 
 def identities_in(paths: Sequence[str]) -> set[str]:
-    """Of all the files that `paths` name."""
+    """Return the identities of all the files that `paths` name."""
     return {file.identity for file in files_in(paths)}
 
 
 def _data_files(paths: Sequence[str], use: Use) -> list[Input]:
     listing = partial(_listing, own=tuple(f"{identity_of(folder)}/" for folder in use.own))
-    found: dict[str, Input] = {}
+    by_identity: dict[str, Input] = {}
     for path in _spelled_out(paths):
         files = data_among(paired(listing(path), listing), use)
         if not files:
             raise UserError(f"{path}: holds no file of data. Name a file, or a folder of them.")
         for file in files:
-            if found.setdefault(file.identity, file) is not file:
+            if by_identity.setdefault(file.identity, file) is not file:
                 raise UserError(f"{file.name}: this file is named twice, which would train it twice. Name it once.")
-    return list(found.values())
+    return list(by_identity.values())
 
 
 def _with_targets(sources: list[Input], targets: list[Input]) -> list[Input]:
@@ -132,15 +139,11 @@ def _with_targets(sources: list[Input], targets: list[Input]) -> list[Input]:
             f"There are {len(sources)} source files and {len(targets)} target files. Give one for each, in the same "
             "order."
         )
-    return [
-        replace(
-            one,
-            size=one.size + other.size,
-            stamp=one.stamp and other.stamp and f"{one.stamp} {other.place} {other.stamp}",
-            target=other,
-        )
-        for one, other in zip(sources, targets, strict=True)
-    ]
+    pairs = []
+    for source, target in zip(sources, targets, strict=True):
+        stamp = f"{source.stamp} {target.place} {target.stamp}" if source.stamp and target.stamp else None
+        pairs.append(replace(source, size=source.size + target.size, stamp=stamp, target=target))
+    return pairs
 
 
 def _spelled_out(patterns: Sequence[str]) -> Iterator[str]:
@@ -148,7 +151,7 @@ def _spelled_out(patterns: Sequence[str]) -> Iterator[str]:
 
 
 def _without_braces(pattern: str) -> Iterable[str]:
-    """`part-{00..07}.jsonl` or `{a,b}.csv`. A real name may hold braces, so it is tried first."""
+    """Return the names that `part-{00..07}.jsonl` or `{a,b}.csv` stands for, unless a file has that very name."""
     if not re.search(r"\{.*(\.\.|,).*\}", pattern) or os.path.lexists(pattern):
         return [pattern]
     # Counted first, because braceexpand holds each range in memory.
@@ -161,16 +164,19 @@ def _without_braces(pattern: str) -> Iterable[str]:
 
 
 def _choices(inside_braces: str) -> float:
+    """Return about how many names one pair of braces stands for."""
     numbers = re.fullmatch(r"(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?", inside_braces)
     if numbers:
         first, last, step = map(float, numbers.groups("1"))
         return 1 + abs(last - first) / max(1, step)
     letters = re.match(r"(\w)\.\.(\w)", inside_braces)
-    return 1 + (abs(ord(letters[1]) - ord(letters[2])) if letters else inside_braces.count(","))
+    if letters:
+        return 1 + abs(ord(letters[1]) - ord(letters[2]))
+    return 1 + inside_braces.count(",")
 
 
 def _listing(path: str, own: tuple[str, ...]) -> list[Input]:
-    """Every file that `path` names, but for hidden ones and those in padless's folders. `own` each end in a slash."""
+    """Return the files that `path` names, but for hidden ones and padless's. The folders in `own` end in a slash."""
     if path == "-":
         return [Input("standard input", path, open=lambda: nullcontext(sys.stdin.buffer), identity=path)]
     if f"{identity_of(path)}/".startswith(own):
@@ -185,20 +191,22 @@ def _listing(path: str, own: tuple[str, ...]) -> list[Input]:
     return [file for file in files if not file.identity.startswith(own)]
 
 
-def _is_ours(names: Collection[str]) -> bool:
-    """Whether a folder that holds these names is a store or a run."""
+def _holds_padless_output(names: Collection[str]) -> bool:
+    """Return whether a folder that holds these names is a store or a run."""
     return MARKER in names or all(name in names for name in _RUN_FILES)
 
 
-def _lies_in_ours(root: str, below: str, is_ours: Callable[[str], bool]) -> bool:
-    """Whether any folder from `root`, which is empty or ends in a slash, down to the file is a store or a run."""
+def _lies_in_output(root: str, below: str, is_output: Callable[[str], bool]) -> bool:
+    """Return whether any folder from `root` (empty, or ending in a slash) down to the file is a store or a run."""
     folders = below.split("/")[:-1]
-    return any(is_ours(root + "/".join(folders[:depth])) for depth in range(len(folders) + 1))
+    return any(is_output(root + "/".join(folders[:depth])) for depth in range(len(folders) + 1))
 
 
 def _fixed_part(pattern: str) -> str:
-    """The folders of a glob that come before its first wildcard, each with its slash."""
-    return "".join(f"{part}/" for part in takewhile(lambda part: not glob.has_magic(part), pattern.split("/")[:-1]))
+    """Return the folders of a glob that come before its first wildcard, each with its slash."""
+    folders = pattern.split("/")[:-1]
+    fixed = takewhile(lambda folder: not glob.has_magic(folder), folders)
+    return "".join(f"{folder}/" for folder in fixed)
 
 
 def _local(name: str, own: tuple[str, ...]) -> list[Input]:
@@ -206,16 +214,21 @@ def _local(name: str, own: tuple[str, ...]) -> list[Input]:
     if path.is_fifo():
         return [Input(name, place_of(name), open=partial(open, path, "rb"), identity=name)]
     if path.exists():  # A real name may hold brackets, so it is tried before globbing.
-        root, matches = os.path.join(path, ""), [str(path)]  # noqa: PTH118
+        root = os.path.join(path, "")  # noqa: PTH118
+        matches = [str(path)]
     else:
-        root, matches = _fixed_part(path.as_posix()), sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
+        root = _fixed_part(path.as_posix())
+        matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
         if not matches:
             siblings = (str(other) for other in path.parent.glob("*"))
             raise UserError(f"{name}: no such file or folder. Check the path.{suggestion(str(path), siblings)}")
-        is_ours = cache(lambda folder: _is_ours(os.listdir(folder or ".")))  # noqa: PTH208
-        matches = [match for match in matches if not _lies_in_ours(root, Path(match[len(root) :]).as_posix(), is_ours)]
+        is_output = cache(lambda folder: _holds_padless_output(os.listdir(folder or ".")))  # noqa: PTH208
+        matches = [
+            match for match in matches if not _lies_in_output(root, Path(match[len(root) :]).as_posix(), is_output)
+        ]
 
-    here, found = Path.cwd(), dict[str, Input]()
+    here = Path.cwd()
+    by_identity: dict[str, Input] = {}
     for match in matches:
         for file, real, status in _below(match, os.path.realpath(match), own):
             place = os.path.join(here, file)  # noqa: PTH118
@@ -229,13 +242,18 @@ def _local(name: str, own: tuple[str, ...]) -> list[Input]:
                 identity=real,
                 below=file[len(root) :].replace(os.sep, "/"),
             )
-            if found.setdefault(real, entry).place != place:
-                raise UserError(f"{file}: is {found[real].name} again, which would train it twice. Remove the link.")
-    return list(found.values())
+            if by_identity.setdefault(real, entry).place != place:
+                raise UserError(
+                    f"{file}: is {by_identity[real].name} again, which would train it twice. Remove the link."
+                )
+    return list(by_identity.values())
 
 
 def _below(path: str, real: str, own: tuple[str, ...]) -> Iterator[tuple[str, str, os.stat_result]]:
-    """On strings, since `Path` would take seconds over 100,000 files."""
+    """Yield the path, real path and status of each file at or below `path`.
+
+    It works on strings, since `Path` would take seconds over 100,000 files.
+    """
     try:
         status = os.stat(path)  # noqa: PTH116
     except FileNotFoundError:
@@ -247,7 +265,7 @@ def _below(path: str, real: str, own: tuple[str, ...]) -> Iterator[tuple[str, st
     elif f"{real}/" not in own:
         with os.scandir(path) as entries:
             listed = sorted((entry.name, entry.path, entry.is_symlink()) for entry in entries)
-        if _is_ours([name for name, _, _ in listed]):
+        if _holds_padless_output([name for name, _, _ in listed]):
             return
         for name, inner, is_link in listed:
             if not is_hidden(name):
@@ -274,32 +292,39 @@ def _remote(url: str) -> list[Input]:
     system, path = fsspec.core.url_to_fs(url)
     system.invalidate_cache()
     if system.exists(path):
-        root, matches = f"{path.rstrip('/')}/", {path: system.info(path)}
+        root = f"{path.rstrip('/')}/"
+        matches = {path: system.info(path)}
     else:
-        root, matches = _fixed_part(path), system.glob(path, detail=True)
+        root = _fixed_part(path)
+        matches = system.glob(path, detail=True)
     if not matches:
         system.info(path)  # Raises with the reason, which `exists` keeps to itself.
 
     infos: dict[str, dict[str, Any]] = {}
     names: dict[str, set[str]] = {}  # In each folder that has been listed.
     for match, info in matches.items():
-        inside = {} if info["type"] == "file" else system.find(match, detail=True)
-        infos |= {match: info} if info["type"] == "file" else dict(sorted(inside.items()))
+        if info["type"] == "file":
+            infos[match] = info
+            continue
+        inside = system.find(match, detail=True)
+        infos.update(sorted(inside.items()))
         for file in inside:
             folder, _, name = file.rpartition("/")
             names.setdefault(folder, set()).add(name)
 
     @cache
-    def is_ours(folder: str) -> bool:
+    def is_output(folder: str) -> bool:
         folder = folder.rstrip("/")
-        return _is_ours(names.get(folder) or [name.rpartition("/")[2] for name in system.ls(folder, detail=False)])
+        return _holds_padless_output(
+            names.get(folder) or [name.rpartition("/")[2] for name in system.ls(folder, detail=False)]
+        )
 
     files = []
     for file, info in infos.items():
         below = file[len(root) :]
         if file.endswith("/") or any(map(is_hidden, below.split("/"))):
             continue
-        if not (below and _lies_in_ours(root, below, is_ours)):
+        if not (below and _lies_in_output(root, below, is_output)):
             name = place_of(system.unstrip_protocol(file) if below else url)
             opener = partial(Download, system, file, name, info)
             size = info.get("size") or 0

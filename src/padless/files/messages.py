@@ -6,13 +6,20 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 
 def message_class(**messages: dict[str, str]) -> Any:
-    """The first of these messages. Each maps its fields, numbered from 1, to their types; a star marks a list."""
-    file, kinds = descriptor_pb2.FileDescriptorProto(name="foreign.proto"), descriptor_pb2.FieldDescriptorProto
-    for message, fields in messages.items():
-        added = file.message_type.add(name=message)
-        for number, (name, kind) in enumerate(fields.items(), 1):
-            label, kind = kinds.LABEL_REPEATED if kind[0] == "*" else kinds.LABEL_OPTIONAL, kind.lstrip("*")
-            typed = {"type_name": kind} if kind in messages else {"type": f"TYPE_{kind.upper()}"}
-            added.field.add(name=name, number=number, label=label, **typed)
-    (pool := descriptor_pool.DescriptorPool()).Add(file)
+    """Return the class of the first of these messages.
+
+    Each maps its fields, which are numbered from 1, to their types. A star before a type marks a repeated field.
+    """
+    file = descriptor_pb2.FileDescriptorProto(name="foreign.proto")
+    for message_name, fields in messages.items():
+        message = file.message_type.add(name=message_name)
+        for number, (name, declaration) in enumerate(fields.items(), 1):
+            label = "LABEL_REPEATED" if declaration.startswith("*") else "LABEL_OPTIONAL"
+            type_name = declaration.removeprefix("*")
+            if type_name in messages:
+                message.field.add(name=name, number=number, label=label, type_name=type_name)
+            else:
+                message.field.add(name=name, number=number, label=label, type=f"TYPE_{type_name.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName(next(iter(messages))))

@@ -1,10 +1,10 @@
 """Python's CSV parser, in an instance of our own: its limit on a cell's size would otherwise be the whole process's."""
 
 import importlib.util
-from typing import Any
+from types import ModuleType
 
 
-def _without_limit() -> Any:
+def _without_limit() -> ModuleType:
     spec = importlib.util.find_spec("_csv")
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)

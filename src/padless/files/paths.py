@@ -7,11 +7,14 @@ from padless.errors import UserError
 
 
 def is_vacant(folder: Path, but: tuple[str, ...] = ()) -> bool:
+    """Return whether the folder is missing, or holds nothing but the names in `but`."""
     return not folder.exists() or (folder.is_dir() and all(entry.name in but for entry in folder.iterdir()))
 
 
 def cache_folder(chosen: str | None) -> Path:
-    return Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "padless")).expanduser()
+    """Return the folder that the user chose, or else padless's own in the user's cache."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "padless")
+    return Path(chosen or default).expanduser()
 
 
 def read_text(file: Path) -> str:

@@ -12,7 +12,7 @@ def world_size() -> int:
 
 
 def local_world_size() -> int:
-    """The ranks on this machine."""
+    """Return the number of ranks on this machine."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 

@@ -21,13 +21,13 @@ _FILLERS = re.compile(
 
 
 def without_held_out(files: list["Input"], use: "Use") -> list["Input"]:
-    """The files to read. If the run is scored on all of them, it was asked to score what it trains on."""
+    """Return the files that are not held out. If the run is scored on all of them, all are kept, with a note."""
     by_name: list[Input] = []
     doubtful: set[str] = set()
     for root, group in groupby(files, key=lambda file: file.name.removesuffix(file.below)):
-        found = [file for file in group if not is_paper(file)]
-        training = {name for file in found for name in _names_without(_TRAINING, file.below)}
-        splits = [file for file in found if not training.isdisjoint(_names_without(_HELD_OUT, file.below))]
+        candidates = [file for file in group if not is_paper(file)]
+        training = {name for file in candidates for name in _names_without(_TRAINING, file.below)}
+        splits = [file for file in candidates if not training.isdisjoint(_names_without(_HELD_OUT, file.below))]
         if splits and use.is_scored:
             raise UserError(
                 f"{root.rstrip('/') or '.'}: holds training files beside held-out ones. "
@@ -35,7 +35,7 @@ def without_held_out(files: list["Input"], use: "Use") -> list["Input"]:
             )
         by_name += splits
         if training:
-            doubtful.update(file.identity for file in found if _sounds_held_out(file.below))
+            doubtful.update(file.identity for file in candidates if _sounds_held_out(file.below))
     files = left_out(files, by_name, use, "not read unless named, as they seem to be held out from the training files")
 
     scored = [file for file in files if _is_among(file, use.held_out)]
@@ -54,20 +54,20 @@ def _is_among(file: "Input", identities: Collection[str]) -> bool:
 
 
 def _names_without(word: re.Pattern[str], path: str) -> list[tuple[str, str]]:
-    """For each place of the word in the path: the folder above it, and the rest of the name that it stands in.
+    """Return, for each match of the word in the path, the folder above it and the rest of the name that holds it.
 
     So `a/train-01/b.txt` and `a/test.jsonl` give the same, as two splits of one data set do.
     """
     names = []
-    for found in word.finditer(path):
-        folder, _, before = path[: found.start()].rpartition("/")
-        after = path[found.end() :].partition("/")[0]
+    for match in word.finditer(path):
+        folder, _, before = path[: match.start()].rpartition("/")
+        after = path[match.end() :].partition("/")[0]
         names.append((folder, _FILLERS.sub("", before + after).lower()))
     return names
 
 
 def _sounds_held_out(path: str) -> bool:
-    """Whether the innermost part of the path that has a split's word has none for training."""
+    """Return whether the innermost part of the path that has a split's word has none for training."""
     for name in reversed(path.split("/")):
         if _TRAINING.search(name):
             return False

@@ -1,18 +1,12 @@
 """JSON that any parser reads."""
 
 import json
-import math
-from typing import Any
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON, in which a number that is not finite is null."""
+def to_json(value: object, indent: int | None = None) -> str:
+    """Return `value` as ASCII JSON, in which a number that is not finite is null.
 
-    def finite(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: finite(inner) for key, inner in item.items()}
-        if isinstance(item, list | tuple):
-            return [finite(inner) for inner in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(finite(value), indent=indent)
+    `pydantic_core.to_json` does not serve: it raises on the lone surrogates of a file name that is not UTF-8.
+    """
+    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    return json.dumps(finite, indent=indent)

@@ -18,21 +18,22 @@ def is_url(path: str) -> bool:
 
 
 def place_of(path: str) -> str:
-    """Absolute, and with no password or query."""
+    """Return the path made absolute, or the URL with no password or query."""
     if is_url(path):
         return public_url(path)
     return path if path == "-" else str(Path(path).expanduser().absolute())
 
 
 def stamp_of(info: dict[str, Any]) -> str | None:
-    """What changes whenever the file's content may have. None if nothing tells."""
+    """Return a string that changes whenever the file's content may have, or None if fsspec's `info` does not tell."""
     return " ".join(str(info[key]) for key in _VERSION_KEYS if info.get(key)) or None
 
 
 @contextmanager
 def reaching(url: str, verb: str) -> Iterator[None]:
     """Turn any driver's failure into a message: the URL "cannot be" `verb`."""
-    shown, scheme = place_of(url), url.partition(":")[0]
+    shown = place_of(url)
+    scheme = url.partition(":")[0]
     if url.endswith(REDACTED):
         raise UserError(f"{shown}: had a password or a query, which padless never saves. Give the whole URL again.")
     try:
@@ -41,6 +42,8 @@ def reaching(url: str, verb: str) -> Iterator[None]:
         remedy = install_command(_EXTRAS[scheme]) if scheme in _EXTRAS else cause(error)
         raise UserError(f"{shown}: the driver for {scheme} is not installed. {remedy}") from None
     except Exception as error:  # Each driver has exceptions of its own.
-        why = cause(str(error.__cause__ or error).replace(url, shown) or type(error).__name__)
-        why = "no such file" if isinstance(error, FileNotFoundError) and not error.__cause__ else why
+        if isinstance(error, FileNotFoundError) and not error.__cause__:
+            why = "no such file"
+        else:
+            why = cause(str(error.__cause__ or error).replace(url, shown) or type(error).__name__)
         raise UserError(f"{shown}: cannot be {verb} ({why}). Check the address and your credentials.") from None

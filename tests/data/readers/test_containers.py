@@ -311,3 +311,18 @@ def test_stray_quotes_that_may_have_joined_rows_are_pointed_out():
 def test_spaces_after_commas_are_left_out_beside_a_quoted_cell_too():
     Path("a.csv").write_text('id, text\n1, red\n2,"cat,dog"\n')
     assert texts(stored("a.csv")) == ["red", "cat,dog"]
+
+
+@pytest.mark.parametrize("length", range(2**19 - 1027, 2**19 - 1023))
+def test_a_crlf_is_one_line_end_wherever_a_chunk_ends(length):
+    saved("a.txt", "a\n" + "x" * length + "\r\r\nb\r")
+    (record,) = Reader(ReadOptions(), ["text"]).records(expand(["a.txt"])[0])
+    assert record.content["text"].replace("x", "") == "a\n\nb\r"
+
+
+@pytest.mark.parametrize("unit", ["file", "line"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_bad_byte_far_into_a_file_is_named_with_its_line(unit, line_end):
+    saved("a.txt", (f"red cat{line_end}" * 50_000 + "café").encode("cp1252"))
+    with pytest.raises(UserError, match=r"a.txt:50001: the byte 0xe9"):
+        list(Reader(ReadOptions(text_unit=unit), ["text"]).records(expand(["a.txt"])[0]))

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import count
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
@@ -16,11 +16,13 @@ from padless.errors import RecordError, UserError, cause
 _ROWS = 256  # Turned into Python objects at a time, or fewer if they are large.
 
 
-def read_columns(file: Any, parquet: bool, options: ReadOptions, known: Collection[str]) -> Iterator[Record]:
-    """Only the columns that we look for are read; the others appear by name alone."""
+def read_columns(file: BinaryIO, parquet: bool, options: ReadOptions, known: Collection[str]) -> Iterator[Record]:
+    """Yield a record for each row. Only the `known` columns are read; the others appear by name alone."""
+    open_batches = _parquet if parquet else _arrow
     try:
-        schema, batches = _parquet(file, options, known) if parquet else _arrow(file, options, known)
-        blank, lines = dict.fromkeys(schema.names), count(1)
+        schema, batches = open_batches(file, options, known)
+        blank = dict.fromkeys(schema.names)
+        lines = count(1)
         wanted = [name for name in schema.names if tidy(name) in known]
         types = {name: schema.field(name).type for name in wanted}
         for batch in batches:
@@ -38,7 +40,9 @@ def _rows_at_once(rows: int, size: int) -> int:
     return min(_ROWS, 1 + rows * MB // max(1, size))
 
 
-def _parquet(file: Any, options: ReadOptions, known: Collection[str]) -> tuple[Any, Iterator[Any]]:
+def _parquet(
+    file: BinaryIO, options: ReadOptions, known: Collection[str]
+) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     import pyarrow.parquet
 
     # With a buffer, and nothing read ahead, memory follows the size of a page and not that of a row group.
@@ -55,7 +59,7 @@ def _parquet(file: Any, options: ReadOptions, known: Collection[str]) -> tuple[A
             size = row_group_bytes(file, table.metadata, number, leaves, limit)
             yield (number, _rows_at_once(group.num_rows, size)), size, packed
 
-    def batches() -> Iterator[Any]:
+    def batches() -> Iterator[pa.RecordBatch]:
         for number, rows in streams.bounded(groups(), options.max_expansion):
             for batch in table.iter_batches(rows, [number], names, use_threads=False):
                 batch.validate(full=True)
@@ -64,29 +68,30 @@ def _parquet(file: Any, options: ReadOptions, known: Collection[str]) -> tuple[A
     return table.schema_arrow, batches()
 
 
-def _arrow(file: Any, options: ReadOptions, known: Collection[str]) -> tuple[Any, Iterator[Any]]:
+def _arrow(file: BinaryIO, options: ReadOptions, known: Collection[str]) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     is_stream = file.read(6) != b"ARROW1"
     file.seek(0)
     guarded = GuardedArrowFile(file, options.max_expansion)
     reader = pa.ipc.open_stream(guarded) if is_stream else pa.ipc.open_file(guarded)
     names = [name for name in reader.schema.names if tidy(name) in known]
 
-    def sized() -> Iterator[tuple[tuple[Any, int], int, int]]:
-        for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+    def sized() -> Iterator[tuple[tuple[pa.RecordBatch, int], int, int]]:
+        stored_batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+        for batch in stored_batches:
             batch = batch.select(names)
             batch.validate(full=True)
             size = sum(map(decoded_bytes, batch.columns))
             yield (batch, _rows_at_once(batch.num_rows, size)), size, guarded.taken
 
-    def batches() -> Iterator[Any]:
+    def batches() -> Iterator[pa.RecordBatch]:
         for batch, rows in streams.bounded(sized(), options.max_expansion):
             yield from (batch.slice(start, rows) for start in range(0, batch.num_rows, rows))
 
     return reader.schema, batches()
 
 
-def _typed(value: Any, kind: Any) -> Any:
-    """Arrow gives each row of a struct column the fields of all rows, as nulls. They are taken out again."""
+def _typed(value: Any, kind: pa.DataType) -> Any:
+    """Return a cell as JSON, without the nulls by which Arrow gives each struct the fields of all the column's rows."""
     if value is None:
         return None
     if pa.types.is_struct(kind):
@@ -99,9 +104,9 @@ def _typed(value: Any, kind: Any) -> Any:
 
 
 def read_rows(rows: Any, options: ReadOptions, known: Collection[str]) -> Iterator[Record]:
-    """Dicts, a `datasets.Dataset` or a pandas frame. The last two may have passed through Arrow, and gained nulls."""
+    """Yield a record for each row of an iterable of dicts, a `datasets.Dataset` or a pandas frame."""
     is_frame = hasattr(rows, "itertuples")
-    drop_nulls = is_frame or hasattr(rows, "features")
+    drop_nulls = is_frame or hasattr(rows, "features")  # These may have gained nulls by passing through Arrow.
     for line, row in enumerate(_frame_rows(rows) if is_frame else rows, 1):
         if isinstance(row, Mapping):
             yield _record(line, row, options, known, drop_nulls=drop_nulls)
@@ -119,7 +124,7 @@ def _frame_rows(frame: Any) -> Iterable[dict[str, Any]]:
 def _record(
     line: int, row: Mapping[Any, Any], options: ReadOptions, known: Collection[str], *, drop_nulls: bool
 ) -> Record:
-    """The row as the JSON that a file would hold."""
+    """Return the row as the JSON that a file would hold."""
     size = 0
 
     def plain(value: Any, depth: int) -> Any:
@@ -127,7 +132,8 @@ def _record(
         value = value.tolist() if hasattr(value, "tolist") else value
         size += len(value) if isinstance(value, str) else 4
         if not isinstance(value, Mapping | list | tuple):
-            return value if (value != value) is False else None  # pandas writes a missing value as NaN or NA.
+            is_missing = (value != value) is not False  # True for NaN, and NA for pandas' NA.
+            return None if is_missing else value
         if depth > options.max_depth:
             raise too_deep(options.max_depth)
         if isinstance(value, Mapping):

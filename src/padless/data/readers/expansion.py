@@ -1,13 +1,16 @@
 """How far Parquet and Arrow will grow, told before they do: by decompression, and by dictionaries of long values."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
 from padless.data.readers import streams
 from padless.data.readers.record import MB
+
+if TYPE_CHECKING:
+    from pyarrow.parquet import ColumnChunkMetaData, FileMetaData
 
 _FRAME_MAGICS = (0xFD2FB528, 0x184D2204)  # zstd's and LZ4's.
 _TEXTS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
@@ -17,11 +20,15 @@ _INDEX_BYTES = 4  # At most, for a value that is in its column's dictionary.
 class GuardedArrowFile:
     """An Arrow file that refuses to hand over buffers which would expand too far. pyarrow itself has no such limit."""
 
-    def __init__(self, file: Any, max_expansion: int) -> None:
-        self._file, self._max_expansion = file, max_expansion
-        self.taken = 0
+    def __init__(self, file: BinaryIO, max_expansion: int) -> None:
+        self._file = file
+        self._max_expansion = max_expansion
         self._expanded = 0
-        self.closed, self.seek, self.tell = False, file.seek, file.tell
+        self.taken = 0  # Bytes read so far.
+        # The rest of what pyarrow asks of a file.
+        self.closed = False
+        self.seek = file.seek
+        self.tell = file.tell
 
     def read(self, size: int = -1) -> bytes:
         content = self._file.read(size)
@@ -36,8 +43,8 @@ class GuardedArrowFile:
         return content
 
 
-def decoded_bytes(array: Any) -> int:
-    """The size of an Arrow array once each use of a dictionary's value is a copy of it."""
+def decoded_bytes(array: pa.Array | pa.ChunkedArray) -> int:
+    """Return the size of an Arrow array once each use of a dictionary's value is a copy of it."""
     kind = array.type
     if isinstance(array, pa.ChunkedArray):
         return sum(map(decoded_bytes, array.chunks))
@@ -55,8 +62,8 @@ def decoded_bytes(array: Any) -> int:
     return array.nbytes
 
 
-def row_group_bytes(file: Any, metadata: Any, number: int, columns: Sequence[int], limit: int) -> int:
-    """The size of these leaf columns of a Parquet row group, once decoded, or any size past `limit`.
+def row_group_bytes(file: BinaryIO, metadata: "FileMetaData", number: int, columns: Sequence[int], limit: int) -> int:
+    """Return the size of these leaf columns of a Parquet row group, once decoded, or any size past `limit`.
 
     A number counts as a byte at least.
     """
@@ -83,7 +90,7 @@ def row_group_bytes(file: Any, metadata: Any, number: int, columns: Sequence[int
 
 
 def _sum_up_to(sizes: Iterable[int], limit: int) -> int:
-    """Their sum, or the first partial sum that is past the limit."""
+    """Return their sum, or the first partial sum that is past the limit."""
     total = 0
     for size in sizes:
         total += size
@@ -92,8 +99,8 @@ def _sum_up_to(sizes: Iterable[int], limit: int) -> int:
     return total
 
 
-def _may_multiply(chunk: Any) -> bool:
-    """Whether a column's texts are mostly indices into a dictionary, and enough of them to pass the free size."""
+def _may_multiply(chunk: "ColumnChunkMetaData") -> bool:
+    """Return whether a column's texts are mostly indices into a dictionary, and enough to pass the free size."""
     if chunk.physical_type != "BYTE_ARRAY" or not chunk.has_dictionary_page:
         return False
     dictionary = chunk.data_page_offset - chunk.dictionary_page_offset

@@ -11,7 +11,7 @@ _PLAIN_FIELDS = {"text", "messages", "conversations", "prompt", "instruction", "
 
 
 def rows_of(table: dict[str, Any], known: Collection[str]) -> list[dict[str, Any]] | None:
-    """Its rows, or None if it is an ordinary record."""
+    """Return the table's rows, or None if it is an ordinary record."""
     values = list(table.values())
     if values and all(isinstance(value, dict) for value in values):
         if _are_row_numbers(table):  # orient="index"
@@ -32,8 +32,9 @@ def rows_of(table: dict[str, Any], known: Collection[str]) -> list[dict[str, Any
 
 
 def _cannot_be_objects(names: Collection[str], known: Collection[str]) -> bool:
-    """Whether one of these fields holds text or messages, and no dotted path looks inside it."""
-    plain = {*known} & _PLAIN_FIELDS - {path.partition(".")[0] for path in known if "." in path}
+    """Return whether one of these fields holds text or messages, and no dotted path looks inside it."""
+    looked_inside = {path.partition(".")[0] for path in known if "." in path}
+    plain = (set(known) & _PLAIN_FIELDS) - looked_inside
     return any(tidy(name) in plain for name in names)
 
 

@@ -8,58 +8,98 @@ from padless.data.readers.record import Unreadable, tidy, unknown_shape
 from padless.files.own_csv import csv
 
 DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\ud801"  # Parts no cells, since decoded text holds no lone surrogate.
+_NO_DELIMITER = "\ud801"  # Splits no line, since decoded text holds no lone surrogate.
+
+Rows = dict[int, list[str]]  # The cells of each row, by the index of the line on which it begins.
 
 
-class _Line(NamedTuple):
-    place: int
+class Header(NamedTuple):
+    line_index: int
     delimiter: str
-    cells: list[str]
-    named: int  # The fields that we look for among its cells.
+    names: list[str]
 
 
-def find_header(head: list[str], known: Collection[str]) -> tuple[int, str, list[str]]:
-    """Its place, delimiter and cells. It is the first line that names a field and is no row of a table above it."""
-    tables = {delimiter: _rows(head, delimiter) for delimiter in DELIMITERS}
+def find_header(head: list[str], known: Collection[str]) -> Header:
+    """Return the first line of `head` that names one of the `known` fields and is no row of a table above it."""
+    tables = {delimiter: _parse(head, delimiter) for delimiter in DELIMITERS}
+    candidates = _lines_naming_a_field(tables, known)
+    headers = [line for line in candidates if not _is_data(line, tables, known)]
+    if not headers:
+        hint = ""
+        if candidates:
+            hint = f" If line {candidates[0].line_index + 1} is the header, delete the title above it."
+        raise Unreadable(f"{unknown_shape(_likely_names(head))}; the file needs a header that names them.{hint}", 1)
 
-    def is_row(place: int, delimiter: str) -> bool:
-        above = [len(cells) for at, cells in tables[delimiter].items() if at < place and sum(map(bool, cells)) > 1]
-        width = len(tables[delimiter][place])
-        return width in above or (width == 1 and len(above) > 1)
-
-    sure: list[_Line] = []
-    doubtful: list[_Line] = []
-    for place in sorted(set.intersection(*map(set, tables.values()))):  # Any other line lies inside a quoted cell.
-        lines = [
-            _Line(place, d, rows[place], sum(name in known for name in {*map(tidy, rows[place])} if name))
-            for d, rows in tables.items()
-        ]
-        if (line := max(lines, key=lambda line: (line.named, len(line.cells)))).named:
-            rows_of = [d for d in DELIMITERS if is_row(place, d) and (d == line.delimiter or len(tables[d][place]) > 1)]
-            # Below a row of as many cells, one known word is more likely a value than a name.
-            is_name = not rows_of or (rows_of == [line.delimiter] and line.named > 1)
-            (sure if is_name else doubtful).append(line)
-    if not sure:
-        widest = ((next(csv.reader([line], delimiter=d)) for d in DELIMITERS) for line in head[:5] if line.strip())
-        firsts = [max(rows, key=len) for rows in widest] or [[]]
-        names = next((row for row in firsts if sum(map(bool, row)) > 1), firsts[0])
-        title = f" If line {doubtful[0].place + 1} is the header, delete the title above it." if doubtful else ""
-        raise Unreadable(f"{unknown_shape(names)}; the file needs a header that names them.{title}", 1)
-
-    def heads_the_rest(line: _Line) -> bool:
-        widths = {len(cells) for at, cells in tables[line.delimiter].items() if at > line.place and cells}
-        return len(line.cells) > 1 and widths == {len(line.cells)}
-
-    # One word on a line may be a title, such as Text, or the header of a single column.
-    header = sure[0] if len(sure[0].cells) > 1 else next(filter(heads_the_rest, sure), sure[0])
-    if twice := [name for name, count in Counter(map(tidy, header.cells)).items() if count > 1 and name in known]:
-        raise Unreadable(f'two columns are named "{twice[0]}". Rename one.', header.place + 1)
-    return header.place, header.delimiter if len(header.cells) > 1 else _NO_DELIMITER, header.cells
+    header = headers[0]
+    if len(header.names) == 1:  # One word may be a title, such as Text, or the header of a single column.
+        header = next((line for line in headers if _fits_rows_below(line, tables[line.delimiter])), header)
+    for name, count in Counter(map(tidy, header.names)).items():
+        if count > 1 and name in known:
+            raise Unreadable(f'two columns are named "{name}". Rename one.', header.line_index + 1)
+    return header if len(header.names) > 1 else header._replace(delimiter=_NO_DELIMITER)
 
 
-def _rows(head: list[str], delimiter: str) -> dict[int, list[str]]:
-    """By the line on which each begins."""
-    reader, rows, place = csv.reader(head, delimiter=delimiter, skipinitialspace=True), {}, 0
+def _parse(head: list[str], delimiter: str) -> Rows:
+    reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
+    rows = {}
+    line_index = 0
     for cells in reader:
-        rows[place], place = cells, reader.line_num
+        rows[line_index] = cells
+        line_index = reader.line_num
     return rows
+
+
+def _lines_naming_a_field(tables: dict[str, Rows], known: Collection[str]) -> list[Header]:
+    """Return each such line, split by the delimiter that yields the most known fields, and then the most cells."""
+    row_starts = set.intersection(*map(set, tables.values()))  # Any other line lies inside a quoted cell.
+    lines = []
+    for line_index in sorted(row_starts):
+        readings = [Header(line_index, delimiter, rows[line_index]) for delimiter, rows in tables.items()]
+        best = max(readings, key=lambda line: (_count_known(line.names, known), len(line.names)))
+        if _count_known(best.names, known):
+            lines.append(best)
+    return lines
+
+
+def _count_known(cells: list[str], known: Collection[str]) -> int:
+    return sum(name in known for name in set(map(tidy, cells)) if name)
+
+
+def _is_data(line: Header, tables: dict[str, Rows], known: Collection[str]) -> bool:
+    """Return whether the line is a row that happens to hold a field's name, such as `input` in a sentence."""
+    for delimiter, rows in tables.items():
+        if not _continues_table(rows, line.line_index):
+            continue
+        if delimiter == line.delimiter:
+            # Below a row of as many cells, one known word is more likely a value than a name.
+            if _count_known(line.names, known) == 1:
+                return True
+        elif len(rows[line.line_index]) > 1:
+            return True
+    return False
+
+
+def _continues_table(rows: Rows, line_index: int) -> bool:
+    widths_above = [len(cells) for index, cells in rows.items() if index < line_index and _has_several_values(cells)]
+    width = len(rows[line_index])
+    return width in widths_above or (width == 1 and len(widths_above) > 1)
+
+
+def _fits_rows_below(line: Header, rows: Rows) -> bool:
+    widths_below = {len(cells) for index, cells in rows.items() if index > line.line_index and cells}
+    return len(line.names) > 1 and widths_below == {len(line.names)}
+
+
+def _likely_names(head: list[str]) -> list[str]:
+    """Return the cells to quote in the error for a header that names no known field."""
+    rows = []
+    for line in filter(str.strip, head[:5]):
+        readings = [next(csv.reader([line], delimiter=delimiter)) for delimiter in DELIMITERS]
+        rows.append(max(readings, key=len))
+    if not rows:
+        return []
+    return next(filter(_has_several_values, rows), rows[0])
+
+
+def _has_several_values(cells: list[str]) -> bool:
+    return len(cells) - cells.count("") > 1

@@ -7,10 +7,10 @@ from contextlib import suppress
 from itertools import chain, islice
 
 from padless.config.options import ReadOptions
+from padless.data.readers.decoding import BYTE_ORDER_MARK, TextFile
 from padless.data.readers.frames import rows_of
 from padless.data.readers.record import Record, Unreadable, check_size, too_deep
 from padless.data.readers.streams import gather
-from padless.data.readers.text import lines
 from padless.errors import RecordError, cause
 
 OPENS_RECORDS = re.compile(r'\s*(\[\s*){0,2}\{\s*"')
@@ -24,29 +24,36 @@ _LONGEST_WORD = len("-Infinity")  # A value cut off further from the end of the 
 _MESSAGE_FIELDS = (("role", "content"), ("from", "value"))
 
 
-def read_json(texts: Iterator[str], options: ReadOptions, known: Collection[str]) -> Iterator[Record]:
-    """The first record tells whether bare strings stand for texts, or bare lists for messages."""
-    head = "".join(gather(texts, 2**16))
-    texts = chain([head], texts)
-    arrays_are_chats = _opens_chat(head, known)
-    if not _SPANS_LINES.match(head) or (arrays_are_chats and _ARRAY_ON_A_LINE.match(head)):
-        records = _lines(texts, options)
+def read_json(text: TextFile, options: ReadOptions, known: Collection[str]) -> Iterator[Record]:
+    """Yield the records unparsed. The first tells whether bare strings stand for texts, or bare lists for messages."""
+    arrays_are_chats = _opens_chat(text.start, known)
+    if not _SPANS_LINES.match(text.start) or (arrays_are_chats and _ARRAY_ON_A_LINE.match(text.start)):
+        records = _lines(text)
     else:
-        records = _values(texts, options, arrays_hold_records=not arrays_are_chats)
+        records = _values(text.chunks(), options, arrays_hold_records=not arrays_are_chats)
 
     first = list(islice(records, 1))
     opening = str(first[0].content) if first else ""
-    if _OPENS_TABLE.match(opening) and not head.lstrip().startswith("["):
+    if _OPENS_TABLE.match(opening) and not text.start.lstrip().startswith("["):
         first += islice(records, 1)
         if len(first) == 1:
             first = _rows(first[0], options, known)
-    field = "text" if opening.startswith('"') else "messages" if _OPENS_OBJECTS.match(opening) else None
+    field = _bare_field(opening)
     for record in chain(first, records):
         yield record._replace(field=field) if field else record
 
 
+def _bare_field(first_record: str) -> str | None:
+    """Return the field that a record which is no object stands for, if the file's first record is such a one."""
+    if first_record.startswith('"'):
+        return "text"
+    if _OPENS_OBJECTS.match(first_record):
+        return "messages"
+    return None
+
+
 def _opens_chat(head: str, known: Collection[str]) -> bool:
-    """Whether the file begins with an array whose first object is a message, and no record."""
+    """Return whether the file begins with an array whose first object is a message, and no record."""
     opening = _OPENS_OBJECTS.match(head)
     if opening:
         with suppress(ValueError, RecursionError):
@@ -57,7 +64,7 @@ def _opens_chat(head: str, known: Collection[str]) -> bool:
 
 
 def _rows(record: Record, options: ReadOptions, known: Collection[str]) -> list[Record]:
-    """The rows of a file's only record, if that is a table. Otherwise the record itself."""
+    """Return the rows of a file's only record if that is a table, and else the record itself."""
     with suppress(RecordError):  # It is raised again where the record is parsed.
         rows = rows_of(record.fields(options.max_depth), known)
         if rows is not None:
@@ -65,26 +72,38 @@ def _rows(record: Record, options: ReadOptions, known: Collection[str]) -> list[
     return [record]
 
 
-def _lines(texts: Iterator[str], options: ReadOptions) -> Iterator[Record]:
-    for number, line in lines(texts, options):
-        line = line.removeprefix("\ufeff")  # Files that were joined by `cat` keep each one's byte-order mark.
+def _lines(text: TextFile) -> Iterator[Record]:
+    for number, line in text.lines():
+        line = line.removeprefix(BYTE_ORDER_MARK)
         if line and not line.isspace():
             yield Record(number, len(line), line)
 
 
-def _values(texts: Iterator[str], options: ReadOptions, *, arrays_hold_records: bool) -> Iterator[Record]:
-    """The standard parser finds where each value ends. Unlike a streaming parser, it thereby tells the line."""
-    text, at, line, item, in_array, ended = "", 0, 1, 0, False, False
-    arrays = 0  # That have been opened.
+def _values(chunks: Iterator[str], options: ReadOptions, *, arrays_hold_records: bool) -> Iterator[Record]:
+    """Yield each top-level value, or each item of a top-level array.
+
+    The standard parser finds where each value ends. Unlike a streaming parser, it thereby tells the line.
+    """
+    text = ""
+    at = 0  # How much of `text` has been consumed.
+    line = 1
+    item = 0
+    arrays_opened = 0
+    in_array = False
+    ended = False  # Whether `text` reaches the end of the file.
     while True:
         start = _GAP.match(text, at).end()  # type: ignore[union-attr]
-        line, at = line + text.count("\n", at, start), start
+        line += text.count("\n", at, start)
+        at = start
         if arrays_hold_records and text.startswith("]" if in_array else "[", at):
             if not in_array:
-                arrays += 1
-            in_array, at = not in_array, at + 1
-        elif at < len(text) and (end := _end(text, at, line, ended, options.max_depth)):
-            if arrays > 1 and text[at] == '"':
+                arrays_opened += 1
+            in_array = not in_array
+            at += 1
+            continue
+        end = _end(text, at, line, ended, options.max_depth) if at < len(text) else None
+        if end:
+            if arrays_opened > 1 and text[at] == '"':
                 raise Unreadable(
                     "this is a second array of strings, so it is unclear what a record is. Write each record as an "
                     'object, such as {"text": "..."} or {"prompt": "...", "completion": "..."}.',
@@ -92,11 +111,15 @@ def _values(texts: Iterator[str], options: ReadOptions, *, arrays_hold_records: 
                 )
             item += 1
             yield Record(line, end - at, text[at:end], item)
-            line, at = line + text.count("\n", at, end), end
+            line += text.count("\n", at, end)
+            at = end
         elif not ended:
             check_size(len(text) - at, line, options)
-            more = "".join(gather(texts, max(1, (len(text) - at) // 2)))
-            text, at, ended = text[at:] + more, 0, not more
+            # Growing by half keeps the repeated parsing of a long value linear.
+            more = "".join(gather(chunks, max(1, (len(text) - at) // 2)))
+            text = text[at:] + more
+            at = 0
+            ended = not more
         elif in_array:
             raise Unreadable("the JSON array is never closed, so the file is cut off. Fetch or save it again.", line)
         else:
@@ -104,7 +127,7 @@ def _values(texts: Iterator[str], options: ReadOptions, *, arrays_hold_records: 
 
 
 def _end(text: str, at: int, line: int, ended: bool, max_depth: int) -> int | None:
-    """Where the value at `at` ends, or None if more text is needed to tell."""
+    """Return where the value at `at` ends, or None if more text is needed to tell."""
     try:
         end = _SCANNER.raw_decode(text, at)[1]
     except json.JSONDecodeError as error:

@@ -18,14 +18,14 @@ _COLUMN_NAMES = frozenset({"id", "ind", "no", "nr", "ts", "to", "os", "cat", "la
 
 
 def key_of(language: str, keys: Sequence[str]) -> str | None:
-    """The key that is spelt so, or else the only one that names that language: `et` or `Estonian` for `est_Latn`."""
+    """Return the key that is spelled so, or else the only one for that language: `et` or `Estonian` for `est_Latn`."""
     matches = [key for key in keys if tidy(key) == tidy(language)]
     matches = matches or [key for key in keys if _is_same_language(language, key)]
     return matches[0] if len(matches) == 1 else None
 
 
 def language_columns(names: Iterable[str], options: ReadOptions) -> list[str]:
-    """Those that plainly name a language, and those that --source-lang or --target-lang finds among the others."""
+    """Return the names that plainly stand for a language, and any other that --source-lang or --target-lang finds."""
     names = list(names)
     columns = [name for name in names if _is_plainly_a_language(name)]
     for language in filter(None, (options.source_lang, options.target_lang)):
@@ -58,7 +58,7 @@ class WithLanguages(Collection[str]):
 
 @lru_cache(maxsize=1024)
 def _is_plainly_a_language(name: str) -> bool:
-    """Whether it names a script too, or a language with a two-letter code. Most three letters are some code."""
+    """Return whether it names a script too, or a language with a two-letter code. Most three letters are some code."""
     language = _language_of(name)
     if language is None or tidy(name) in _COLUMN_NAMES or language.territory == "ID":  # As in `en_id`.
         return False
@@ -67,7 +67,7 @@ def _is_plainly_a_language(name: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def _is_same_language(one: str, other: str) -> bool:
-    """Whether both name one language. Where both say more than that, their scripts and regions must agree."""
+    """Return whether both name one language. Where both say more than that, their scripts and regions must agree."""
     asked = _language_of(one)
     offered = _language_of(other)
     if asked is None or offered is None or _usual_code(asked) != _usual_code(offered):
@@ -80,14 +80,14 @@ def _is_same_language(one: str, other: str) -> bool:
 
 
 def _usual_code(language: Language) -> str | None:
-    """That of its family, if it is the family's standard form: `ar` for `arb`, and `no` for Bokmål."""
+    """Return its code, or its family's if it is the family's standard form: `ar` for `arb`, and `no` for Bokmål."""
     code = language.prefer_macrolanguage().language
     return "no" if code == "nb" else code
 
 
 @lru_cache(maxsize=1024)
 def _language_of(name: str) -> Language | None:
-    """The language with this code or English name."""
+    """Return the language with this code or English name."""
     code = tidy(name) if _CODE.fullmatch(tidy(name)) else _codes_by_name().get(tidy(name))
     with suppress(ValueError):
         if code and Language.get(code).is_valid():
@@ -97,7 +97,7 @@ def _language_of(name: str) -> Language | None:
 
 @cache
 def _codes_by_name() -> dict[str, str]:
-    """From IANA's registry, which lists two-letter codes first, and writes `Modern Greek (1453-)`."""
+    """Return each English name's code. IANA lists two-letter codes first, and writes `Modern Greek (1453-)`."""
     codes: dict[str, str] = {}
     for entry in parse_registry():
         if entry["Type"] == "language":

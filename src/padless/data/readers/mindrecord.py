@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from padless.config.options import ReadOptions
 from padless.data.readers.record import Record, Unreadable, check_size, tidy
-from padless.data.readers.streams import CHUNK
+from padless.data.readers.streams import CHUNK, ChunkFile
 
 _HEADER = re.compile(rb'(?s).{4}\0{4}\{"header_size":')
 _VERSION = "3.0"  # The first in which integers are compressed.
@@ -27,8 +27,8 @@ def is_mindrecord(head: bytes) -> bool:
     return bool(_HEADER.match(head))
 
 
-def read_mindrecord(stream: Any, options: ReadOptions, known: Collection[str]) -> Iterator[Record]:
-    """Records are numbered from 1. Only the fields that we look for are decoded; the others appear by name alone."""
+def read_mindrecord(stream: ChunkFile, options: ReadOptions, known: Collection[str]) -> Iterator[Record]:
+    """Yield the records, numbered from 1. Only the `known` fields are decoded; the others appear by name alone."""
     numbers = count(1)
     try:
         header = json.loads(_sized(stream, options))
@@ -57,7 +57,7 @@ def _check_readable(version: str, schema: dict[str, Any], wanted: list[str]) -> 
             )
 
 
-def _blobs(stream: Any, header: dict[str, Any], page: dict[str, Any], options: ReadOptions) -> Iterator[bytes]:
+def _blobs(stream: ChunkFile, header: dict[str, Any], page: dict[str, Any], options: ReadOptions) -> Iterator[bytes]:
     start = header["header_size"] + page["page_id"] * header["page_size"]
     while stream.taken < start:
         _exactly(stream, min(CHUNK, start - stream.taken))
@@ -67,8 +67,8 @@ def _blobs(stream: Any, header: dict[str, Any], page: dict[str, Any], options: R
         raise ValueError("The records do not fill their page.")
 
 
-def _sized(stream: Any, options: ReadOptions) -> bytes:
-    """The bytes that follow their own count."""
+def _sized(stream: ChunkFile, options: ReadOptions) -> bytes:
+    """Read a count of bytes, and return that many."""
     size = int.from_bytes(_exactly(stream, 8), "little")
     if size >> 32:
         raise ValueError("No page is so large.")
@@ -76,7 +76,7 @@ def _sized(stream: Any, options: ReadOptions) -> bytes:
     return _exactly(stream, size)
 
 
-def _exactly(stream: Any, size: int) -> bytes:
+def _exactly(stream: ChunkFile, size: int) -> bytes:
     content = stream.read(size)
     if len(content) < size:
         raise Unreadable(f"this MindRecord file is cut off after {stream.taken:,} bytes. {_REMEDY}")
@@ -84,10 +84,11 @@ def _exactly(stream: Any, size: int) -> bytes:
 
 
 def _arrays(blob: bytes, names: list[str]) -> dict[str, bytes]:
-    """Each array follows its big-endian size, unless it is the only one."""
+    """Return a record's arrays by name. Each follows its big-endian size, unless it is the only one."""
     if len(names) == 1:
         return {names[0]: blob}
-    arrays, end = {}, 0
+    arrays = {}
+    end = 0
     for name in names:
         start = end + 8
         end = start + int.from_bytes(blob[end:start], "big")
@@ -102,7 +103,10 @@ def _values(content: bytes, kind: str) -> NDArray[np.int64] | list[float]:
 
 
 def _integers(content: bytes) -> NDArray[np.int64]:
-    """A big-endian count; two bits for each integer, which say whether it takes 1, 2, 4 or 8 bytes; the integers."""
+    """Return the integers of a compressed array.
+
+    It holds a big-endian count; two bits for each integer, which say whether it takes 1, 2, 4 or 8 bytes; the integers.
+    """
     length = int.from_bytes(content[:4], "big")
     map_bytes = -(-length // 4)
     bits = np.unpackbits(np.frombuffer(content, np.uint8, map_bytes, offset=4)).reshape(-1, 2)[:length]

@@ -1,6 +1,5 @@
 """Sentence pairs from two line-aligned files, and the names under which a table holds its two sides."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, zip_longest
 
@@ -22,21 +21,25 @@ _SIDES = (
 
 
 def side_names(options: ReadOptions) -> list[tuple[str, str]]:
-    """The names that a source and its target may have, in a header and in a record alike."""
+    """Return the names that a source and its target may have, in a header and in a record alike."""
     chosen = ((options.source_lang, options.target_lang), (options.prompt_field, options.answer_field))
     return [(tidy(source), tidy(target)) for source, target in (*_SIDES, *chosen) if source and target]
 
 
 def aligned(sources: Iterable[Record], targets: Iterable[Record], names: tuple[str, str]) -> Iterator[Record]:
-    """Each record holds a line, blank ones too. Blank lines past the end of the other file are passed over."""
+    """Yield a pair for each line of two files. Blank lines past the end of the other file are passed over."""
     pairs = zip_longest(sources, targets)
     for number, (source, target) in enumerate(pairs):
         if source is None or target is None:
-            extra = (one or other for one, other in chain([(source, target)], pairs))
-            filled = Counter(bool(record and str(record.content).strip()) for record in extra)
-            if not filled[True]:
+            longer = number
+            has_more_text = False
+            for extra_source, extra_target in chain([(source, target)], pairs):
+                extra = extra_source or extra_target
+                longer += 1
+                if extra and str(extra.content).strip():
+                    has_more_text = True
+            if not has_more_text:
                 return
-            longer = number + filled.total()
             counts = (number, longer) if source is None else (longer, number)
             raise UserError(
                 f"{names[0]} has {counts[0]} lines, and {names[1]} has {counts[1]}. "

@@ -5,8 +5,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack
-from itertools import chain
-from typing import Any, TypeVar
+from typing import BinaryIO, TypeVar
 
 from padless.config.options import ReadOptions
 from padless.data.readers import (
@@ -21,6 +20,7 @@ from padless.data.readers import (
     text,
     tfrecord,
 )
+from padless.data.readers.decoding import BYTE_ORDER_MARK, TextFile
 from padless.data.readers.languages import WithLanguages
 from padless.data.readers.record import Record, Unreadable, check_size, malformed
 from padless.errors import RecordError, UserError, cause
@@ -54,19 +54,21 @@ Parsed = TypeVar("Parsed")
 
 
 class Reader:
-    """The counters grow as files are read; whoever reports them clears them."""
+    """Reads inputs of any format. `formats` and `notes` grow as files are read; whoever reports them clears them."""
 
     def __init__(self, options: ReadOptions, known: Collection[str], *, pairs: bool = False) -> None:
         """`known` holds the fields to look for. With `pairs`, each line of text or TSV is a source and its target."""
-        self._options, self._pairs = options, pairs
+        self._options = options
+        self._pairs = pairs
         self._known = WithLanguages(known, options) if pairs else known
         self.formats: Counter[str] = Counter()
         self.notes: Counter[str] = Counter()
 
     def records(self, source: Input, *, as_lines: bool = False) -> Iterator[Record]:
-        """`as_lines` gives each line of text as a record's content, a blank one too."""
+        """Yield an input's records. With `as_lines`, each line of text is a record's content, a blank one too."""
         if source.target and not as_lines:
-            sources, targets = self.records(source, as_lines=True), self.records(source.target, as_lines=True)
+            sources = self.records(source, as_lines=True)
+            targets = self.records(source.target, as_lines=True)
             yield from parallel.aligned(sources, targets, (source.name, source.target.name))
             return
         line = 0
@@ -77,11 +79,14 @@ class Reader:
                     check_size(record.size, line, self._options)
                     yield record
         except Unreadable as error:
-            place = f":{error.line}:" if error.line else f": after line {line}," if line else ":"
-            raise UserError(f"{source.name}{place} {error}") from None
+            if error.line:
+                raise UserError(f"{source.name}:{error.line}: {error}") from None
+            if line:
+                raise UserError(f"{source.name}: after line {line}, {error}") from None
+            raise UserError(f"{source.name}: {error}") from None
 
     def parsed(self, inputs: Iterable[Input], parse: Callable[[Record], Parsed]) -> Iterator[Parsed | None]:
-        """What `parse` makes of each record, and None for a malformed one that is skipped."""
+        """Yield what `parse` makes of each record, and None for a malformed one that is skipped."""
         for file in inputs:
             for record in self.records(file):
                 try:
@@ -92,6 +97,7 @@ class Reader:
                     yield None
 
     def _records(self, source: Input, stack: ExitStack, as_lines: bool) -> Iterator[Record]:
+        """Open the input on `stack`, and return the records of the reader for its format."""
         options = self._options
         if source.open is None:
             return columns.read_rows(source.rows, options, self._known)
@@ -101,18 +107,23 @@ class Reader:
             raise Unreadable(f"cannot be opened ({cause(error)}). Check the path and its permissions.") from None
         if source.tokens and source.tokens.open:
             self.formats["Megatron"] += 1
-            tokens, size = stack.enter_context(source.tokens.open()), source.tokens.size
-            return megatron.read_megatron(file, source.size - size, tokens, size)
+            tokens = stack.enter_context(source.tokens.open())
+            index_size = source.size - source.tokens.size
+            return megatron.read_megatron(file, index_size, tokens, source.tokens.size)
+
         head, chunks, compressed = streams.unpacked(file, options.max_expansion)
-        if why := next((why for pattern, why in _NOT_DATA.items() if re.match(pattern, head)), None):
-            raise Unreadable(why)
+        for pattern, refusal in _NOT_DATA.items():
+            if re.match(pattern, head):
+                raise Unreadable(refusal)
         if as_lines:
             self.formats["text"] += 1
-            lines = text.lines(text.decoded(chunks, options), options)
-            return (Record(number, len(line), line.removeprefix("\ufeff")) for number, line in lines)
+            lines = TextFile(chunks, options).lines()
+            return (Record(number, len(line), line.removeprefix(BYTE_ORDER_MARK)) for number, line in lines)
+
         suffix = _SUFFIX.search(source.name.lower())
-        magic = next((name for magic, name in _BY_MAGIC.items() if head.startswith(magic)), None)
-        kind = magic or options.format or _BY_SUFFIX.get(suffix[1] if suffix else "")
+        by_magic = next((name for magic, name in _BY_MAGIC.items() if head.startswith(magic)), None)
+        by_suffix = _BY_SUFFIX.get(suffix[1]) if suffix else None
+        kind = by_magic or options.format or by_suffix
         if kind == "tfrecord" or tfrecord.is_tfrecord(head):
             self.formats["TFRecord"] += 1
             return tfrecord.read_tfrecord(streams.ChunkFile(chunks), options)
@@ -128,28 +139,32 @@ class Reader:
                 file.writelines(chunks)
                 file.seek(0)
             return columns.read_columns(file, kind == "parquet", options, self._known)
-        return self._of_text(text.decoded(chunks, options), kind, is_nameless=source.stamp is None and not suffix)
+        is_nameless = source.stamp is None and not suffix
+        return self._text_records(TextFile(chunks, options), kind, is_nameless=is_nameless)
 
-    def _of_text(self, texts: Iterator[str], kind: str | None, *, is_nameless: bool) -> Iterator[Record]:
+    def _text_records(self, file: TextFile, kind: str | None, *, is_nameless: bool) -> Iterator[Record]:
         options = self._options
-        start = "".join(streams.gather(texts, 4096))
-        texts = chain([start], texts)
-        like_json = bool(json_text.OPENS_RECORDS.match(start))
-        if kind is None and not like_json and start and is_nameless:
-            raise Unreadable("has no name to tell its format, and is not JSON. Pass --format text, csv or tsv.")
-        kind = "json" if kind == "jsonl" or (kind is None and like_json) else kind or "text"
+        looks_like_json = bool(json_text.OPENS_RECORDS.match(file.start))
+        if kind == "jsonl" or (kind is None and looks_like_json):
+            kind = "json"
+        elif kind is None:
+            if file.start and is_nameless:
+                raise Unreadable("has no name to tell its format, and is not JSON. Pass --format text, csv or tsv.")
+            kind = "text"
         self.formats[kind] += 1
         if kind == "json":
-            return json_text.read_json(texts, options, self._known)
-        if self._pairs and (kind == "text" or (kind == "tsv" and "\t" in start)):
-            return tabbed.read_pairs(text.lines(texts, options), options, self.notes)
+            return json_text.read_json(file, options, self._known)
+        if self._pairs and (kind == "text" or (kind == "tsv" and "\t" in file.start)):
+            return tabbed.read_pairs(file.lines(), options, self.notes)
         if kind == "text":
-            self.notes[JSON_AS_TEXT] += like_json and not options.format
-            return text.documents(texts, options, self.notes)
-        return tables.read_table(texts, options, self._known, self.notes)
+            if looks_like_json and not options.format:
+                self.notes[JSON_AS_TEXT] += 1
+            return text.documents(file, options, self.notes)
+        return tables.read_table(file, options, self._known, self.notes)
 
 
-def _rewound(file: Any) -> bool:
+def _rewound(file: BinaryIO) -> bool:
+    """Seek to the file's start, and return whether that was possible."""
     try:
         file.seek(0)
     except (OSError, ValueError):  # A pipe, or an HTTP response.

@@ -41,16 +41,21 @@ class Record(NamedTuple):
     field: str | None = None  # What its JSON stands for, in a file of bare texts or bare lists of messages.
 
     def where(self) -> dict[str, int]:
-        return {"line": self.line} | ({"record": self.item} if self.item else {})
+        """Return the record's place, as dropped.jsonl gives it."""
+        if self.item:
+            return {"line": self.line, "record": self.item}
+        return {"line": self.line}
 
     def fields(self, max_depth: int) -> dict[str, Any]:
+        """Return the record's fields by name. Raise `RecordError` if it is malformed."""
         if isinstance(self.content, RecordError):
             raise self.content
-        found = parse_json(self.content, max_depth) if isinstance(self.content, str) else self.content
-        if isinstance(found, dict):
-            return found
-        if self.field and isinstance(found, str if self.field == "text" else list):
-            return {self.field: found}
+        value = parse_json(self.content, max_depth) if isinstance(self.content, str) else self.content
+        if isinstance(value, dict):
+            return value
+        bare_type = str if self.field == "text" else list
+        if self.field and isinstance(value, bare_type):
+            return {self.field: value}
         raise RecordError(
             'this record is not a JSON object. Write each as one, such as {"text": "..."} (from pandas: '
             'to_json(orient="records", lines=True))'
@@ -58,17 +63,22 @@ class Record(NamedTuple):
 
 
 def malformed(name: str, entry: dict[str, Any]) -> UserError:
+    """Return the error that stops at a malformed record, given its file's name and its entry for dropped.jsonl."""
     item = f"record {entry['record']}: " if "record" in entry else ""
     return UserError(f"{name}:{entry['line']}: {item}{entry['detail']}, or pass --on-error skip.")
 
 
 def check_size(size: int, line: int | None, options: ReadOptions) -> None:
     if size > options.max_record_mb * MB:
-        raise Unreadable(
-            f"this record is larger than {options.max_record_mb} MB. Split it (in plain text: --text-unit line or "
-            'paragraph; from pandas: to_json(orient="records", lines=True)), or raise --max-record-mb.',
-            line,
-        )
+        raise too_large(line, options)
+
+
+def too_large(line: int | None, options: ReadOptions) -> Unreadable:
+    return Unreadable(
+        f"this record is larger than {options.max_record_mb} MB. Split it (in plain text: --text-unit line or "
+        'paragraph; from pandas: to_json(orient="records", lines=True)), or raise --max-record-mb.',
+        line,
+    )
 
 
 def too_deep(max_depth: int) -> RecordError:
@@ -76,8 +86,9 @@ def too_deep(max_depth: int) -> RecordError:
 
 
 def parse_json(text: str, max_depth: int, what: str = "this line") -> Any:
+    """Return the JSON value in `text`. Raise `RecordError`, which calls the text `what`, if there is none."""
     try:
-        found = _DECODER.decode(text)
+        value = _DECODER.decode(text)
     except json.JSONDecodeError as error:
         fault = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
         if text[error.pos - 1 : error.pos] == "\r":
@@ -87,15 +98,22 @@ def parse_json(text: str, max_depth: int, what: str = "this line") -> Any:
         raise too_deep(max_depth) from None
     except ValueError as error:
         raise RecordError(f"{what} cannot be read ({cause(error)}). Simplify it") from None
-    if text.count("[") + text.count("{") > max_depth:
-        level = [found]
-        for _ in range(max_depth):
-            insides = (one.values() if isinstance(one, dict) else one for one in level if not isinstance(one, str))
-            level = [inner for values in insides for inner in values if type(inner) in (dict, list)]
-            if not level:
-                return found
+    may_be_too_deep = text.count("[") + text.count("{") > max_depth
+    if may_be_too_deep and _is_deeper_than(value, max_depth):
         raise too_deep(max_depth)
-    return found
+    return value
+
+
+def _is_deeper_than(value: Any, max_depth: int) -> bool:
+    if isinstance(value, str):
+        return False
+    level = [value]
+    for _ in range(max_depth):
+        contents = (container.values() if isinstance(container, dict) else container for container in level)
+        level = [inner for values in contents for inner in values if type(inner) in (dict, list)]
+        if not level:
+            return False
+    return True
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -107,21 +125,22 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _constant(word: str) -> float | None:
-    """pandas holds an empty field as NaN, and Python's `json` writes it so."""
+    """Return None for NaN: pandas holds an empty field as NaN, and Python's `json` writes it so."""
     return None if word == "NaN" else float(word)
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_unique, parse_constant=_constant)
 
 
-def tidy(name: Any) -> str:
-    """A field's name or a role, whatever its letter case and stray spaces."""
+def tidy(name: object) -> str:
+    """Return a field's name or a role in lower case, without stray spaces."""
     return str(name).strip().lower()
 
 
 def unknown_shape(names: list[str]) -> str:
-    found = ", ".join(json.dumps(name[:40], ensure_ascii=False) for name in names[:20]) or "none"
+    """Return the message for a record whose fields have these names, and fit no shape."""
+    listed = ", ".join(json.dumps(name[:40], ensure_ascii=False) for name in names[:20]) or "none"
     return (
-        f"no known shape among its fields ({found}). Pass --text-field NAME, or --prompt-field NAME and "
+        f"no known shape among its fields ({listed}). Pass --text-field NAME, or --prompt-field NAME and "
         "--answer-field NAME"
     )

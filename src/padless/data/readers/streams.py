@@ -9,11 +9,14 @@ import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from padless.data.readers.record import MB, Unreadable
 from padless.data.readers.tfrecord import is_tfrecord
 from padless.errors import UserError, cause
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 CHUNK = 2**18
 FREE_EXPANSION = 64 * MB  # However well it is compressed, this much is read: a short file may repeat itself.
@@ -22,7 +25,11 @@ Chunk = TypeVar("Chunk", str, bytes)
 Item = TypeVar("Item")
 
 
-def _zstd(stream: Any) -> Any:
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes | None: ...
+
+
+def _zstd(stream: "ChunkFile") -> Readable:
     if sys.version_info >= (3, 14):
         from compression import zstd
     else:
@@ -32,15 +39,15 @@ def _zstd(stream: Any) -> Any:
 
 
 def _is_zlib(head: bytes) -> bool:
-    """Text may begin as zlib does, with `x^`, so only what TensorFlow packs so is taken for it."""
+    """Return whether these bytes begin a TFRecord file in zlib. Nothing else counts, since text may begin with `x^`."""
     try:
         return is_tfrecord(zlib.decompressobj().decompress(head, 16))
     except zlib.error:
         return False
 
 
-def _inflated(stream: Any) -> Iterator[bytes]:
-    """The standard library has no file object for zlib. Streams that were joined by `cat` follow each other."""
+def _inflated(stream: "ChunkFile") -> Iterator[bytes]:
+    """Yield the content of zlib streams, which `cat` may have joined. The standard library has no file for them."""
     packed = stream.read(CHUNK)
     while packed:
         inflater = zlib.decompressobj()
@@ -54,7 +61,7 @@ def _inflated(stream: Any) -> Iterator[bytes]:
 
 
 # Whether a file's first bytes are of each kind, and what opens it.
-_COMPRESSIONS: dict[str, tuple[Callable[[bytes], Any], Callable[[Any], Any]]] = {
+_COMPRESSIONS: dict[str, tuple[Callable[[bytes], object], Callable[..., Readable]]] = {
     "gzip": (re.compile(rb"\x1f\x8b\x08").match, gzip.open),
     "zstd": (re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18").match, _zstd),
     "bz2": (re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)").match, bz2.open),
@@ -64,24 +71,26 @@ _COMPRESSIONS: dict[str, tuple[Callable[[bytes], Any], Callable[[Any], Any]]] = 
 
 
 def gather(chunks: Iterator[Chunk], size: int) -> list[Chunk]:
-    """The next chunks, until they hold `size` or there are no more."""
+    """Return the next chunks, until they hold `size` or there are no more."""
     taken = []
     for chunk in chunks:
         taken.append(chunk)
-        if (size := size - len(chunk)) <= 0:
+        size -= len(chunk)
+        if size <= 0:
             break
     return taken
 
 
-def unpacked(file: Any, max_expansion: int) -> tuple[bytes, Iterator[bytes], bool]:
-    """The first bytes, all the chunks, and whether the file was compressed. Its content tells that, not its name."""
+def unpacked(file: Readable, max_expansion: int) -> tuple[bytes, Iterator[bytes], bool]:
+    """Return the content's first bytes, all its chunks, and whether it was compressed, whatever the file's name."""
     head, chunks = _peeked(_chunks(file, "reading it failed ({}). Run again: finished shards are kept."))
-    for name, (is_packed_so, opener) in _COMPRESSIONS.items():
-        if is_packed_so(head):
+    for name, (matches, opener) in _COMPRESSIONS.items():
+        if matches(head):
             source = ChunkFile(chunks)
-            grown = _chunks(opener(source), f"this is not whole {name} data ({{}}). Fetch or pack the file again.")
-            sized = ((chunk, len(chunk), source.taken) for chunk in grown)
-            return *_peeked(bounded(sized, max_expansion)), True
+            expanded = _chunks(opener(source), f"this is not whole {name} data ({{}}). Fetch or pack the file again.")
+            sized = ((chunk, len(chunk), source.taken) for chunk in expanded)
+            head, chunks = _peeked(bounded(sized, max_expansion))
+            return head, chunks, True
     return head, chunks, False
 
 
@@ -90,7 +99,7 @@ def _peeked(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
     return head[:512], chain([head], chunks)
 
 
-def _chunks(file: Any, failure: str) -> Iterator[bytes]:
+def _chunks(file: Readable, failure: str) -> Iterator[bytes]:
     try:
         while chunk := file.read(CHUNK):
             yield chunk
@@ -105,19 +114,21 @@ def too_expansive(max_expansion: int) -> Unreadable:
 
 
 def bounded(parts: Iterable[tuple[Item, int, int]], max_expansion: int) -> Iterator[Item]:
-    """The parts of a file, given each with its expanded size and the bytes of the file that are taken so far.
+    """Yield the parts of a file, given each with its expanded size and the bytes of the file that are taken so far.
 
     They are held back while the file is past the limit, so that a refusal waits for no tokenizer.
     """
     held: list[Item] = []
-    expanded = waiting = 0
+    expanded = 0
+    waiting = 0  # The size of the parts that are held back.
     for part, size, taken in parts:
         held.append(part)
         expanded += size
         waiting += size
         if expanded <= max_expansion * taken:
             yield from held
-            held, waiting = [], 0
+            held = []
+            waiting = 0
         elif waiting > FREE_EXPANSION:
             raise too_expansive(max_expansion)
     yield from held
@@ -127,16 +138,24 @@ class ChunkFile(io.RawIOBase):
     """Chunks as a file, whose `read` gives less than is asked for only at the end."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._rest, self.taken = chunks, memoryview(b""), 0
+        self.taken = 0  # Bytes read so far.
+        self._chunks = chunks
+        self._unread = memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        target = memoryview(buffer)
         size = 0
-        while size < len(buffer) and (rest := self._rest or memoryview(next(self._chunks, b""))):
-            part, self._rest = rest[: len(buffer) - size], rest[len(buffer) - size :]
-            buffer[size : size + len(part)] = part
+        while size < len(target):
+            if not self._unread:
+                self._unread = memoryview(next(self._chunks, b""))
+            if not self._unread:
+                break
+            part = self._unread[: len(target) - size]
+            self._unread = self._unread[len(part) :]
+            target[size : size + len(part)] = part
             size += len(part)
         self.taken += size
         return size

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from padless.config.options import ReadOptions
+from padless.data.readers.decoding import BYTE_ORDER_MARK
 from padless.data.readers.languages import language_columns, may_be_a_language
 from padless.data.readers.parallel import side_names
 from padless.data.readers.record import Record, Unreadable, tidy
@@ -24,18 +25,21 @@ _MOST_LINES = 100  # Of a row with line breaks inside quotes.
 
 
 def read_pairs(lines: Iterator[Line], options: ReadOptions, notes: Counter[str]) -> Iterator[Record]:
-    lines = ((number, line.removeprefix("\ufeff")) for number, line in lines)
+    """Yield a record for each pair, with the header's names or else "source" and "target"."""
+    lines = ((number, line.removeprefix(BYTE_ORDER_MARK)) for number, line in lines)
     head = list(islice(lines, HEADER_WITHIN))
     sides = [set(names) for names in side_names(options)]
-    place = _header_place(head, sides, options)
-    if place is None:
-        header, names = None, _unnamed_columns(head)
+    header_index = _find_header(head, sides, options)
+    if header_index is None:
+        header = None
+        names = _unnamed_columns(head)
         sample = head
     else:
-        notes[TITLE_LINES] += sum(bool(line.strip()) for _, line in head[:place])
-        header = head[place][1]
+        notes[TITLE_LINES] += sum(1 for _, line in head[:header_index] if line.strip())
+        header = head[header_index][1]
         names = _words(header.rstrip())
-        sample, head = [head[place]], head[place + 1 :]
+        sample = [head[header_index]]
+        head = head[header_index + 1 :]
     # Where every cell is in quotes, a program put them there.
     first_cells = (cell for _, line in sample if line.strip() for cell in line.split("\t"))
     quoted = _ALWAYS_QUOTED if all(map(_ALWAYS_QUOTED.fullmatch, first_cells)) else _QUOTED
@@ -55,7 +59,7 @@ def read_pairs(lines: Iterator[Line], options: ReadOptions, notes: Counter[str])
 
 
 def _draining(ahead: deque[Line], lines: Iterator[Line]) -> Iterator[Line]:
-    """The lines, with those that have been looked ahead at first."""
+    """Yield the lines, with those that have been looked ahead at first."""
     while True:
         line = ahead.popleft() if ahead else next(lines, None)
         if line is None:
@@ -68,23 +72,24 @@ def _words(line: str) -> list[str]:
 
 
 def _names_sides(line: str, sides: list[set[str]]) -> bool:
-    return any(map(set(_words(line)).issuperset, sides))
+    words = set(_words(line))
+    return any(names <= words for names in sides)
 
 
-def _header_place(head: list[Line], sides: list[set[str]], options: ReadOptions) -> int | None:
-    """Of the first line that names both sides, or else two languages. Any lines above it are a title."""
-    for place, (_, line) in enumerate(head):
+def _find_header(head: list[Line], sides: list[set[str]], options: ReadOptions) -> int | None:
+    """Return the index of the first line that names both sides, or else two languages. Lines above it are a title."""
+    for index, (_, line) in enumerate(head):
         if _names_sides(line, sides):
-            return place
+            return index
     widths_above = set()
-    for place, (number, line) in enumerate(head):
+    for index, (number, line) in enumerate(head):
         words = [word for word in _words(line) if word]
         if len(words) in widths_above:  # Below a pair, `my` and `mon` are a pair too.
             continue
         widths_above.add(len(words))
         languages = set(language_columns(words, options))
         if len(languages) > 1:
-            return place
+            return index
         if languages and sum(map(may_be_a_language, set(words))) > 1:
             raise Unreadable(
                 "this line could be a header or a pair. If it is the header, name its two languages with --source-lang "
@@ -95,18 +100,19 @@ def _header_place(head: list[Line], sides: list[set[str]], options: ReadOptions)
 
 
 def _unnamed_columns(head: list[Line]) -> list[str]:
-    """Source and target, among any columns that hold only numbers, such as ids and scores."""
+    """Return the names of the columns: source and target, among any that hold only numbers, such as ids."""
     rows = [line.rstrip().split("\t") for _, line in head if line.strip()]
     names = [f"column {number}" for number in range(1, 1 + min(map(len, rows), default=0))]
     texts = [column for column in range(len(names)) if not all(_NUMBER.fullmatch(row[column]) for row in rows)]
     if len(texts) != 2:
         return ["source", "target"]
-    names[texts[0]], names[texts[1]] = "source", "target"
+    names[texts[0]] = "source"
+    names[texts[1]] = "target"
     return names
 
 
 def _with_quoted_breaks(line: str, ahead: deque[Line], lines: Iterator[Line], width: int) -> list[str] | None:
-    """The cells, if only quotes around a tab or a line break make this a row. Its further lines are taken."""
+    """Return the cells, if only quotes around a tab or a line break make this a row. Its further lines are taken."""
     cells = line.split("\t")
     if len(cells) <= width and not _LEFT_OPEN.fullmatch(cells[-1]):
         return None

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Iterator
 from functools import cache
+from io import RawIOBase
 from itertools import count
 from typing import Any
 
@@ -21,14 +22,15 @@ def _checksum(data: bytes) -> int:
 
 
 def is_tfrecord(head: bytes) -> bool:
-    """Whether it begins with a size below 4 GB and that size's checksum."""
+    """Return whether these bytes begin with a size below 4 GB and that size's checksum."""
     return len(head) >= _HEADER.size and head[4:8] == bytes(4) and _HEADER.unpack_from(head)[1] == _checksum(head[:8])
 
 
-def read_tfrecord(stream: Any, options: ReadOptions) -> Iterator[Record]:
-    """Records are numbered from 1."""
+def read_tfrecord(stream: RawIOBase, options: ReadOptions) -> Iterator[Record]:
+    """Yield the records, numbered from 1."""
     for number in count(1):
-        if not (header := stream.read(_HEADER.size)):
+        header = stream.read(_HEADER.size)
+        if not header:
             return
         if len(header) == _HEADER.size and not is_tfrecord(header):
             raise Unreadable(
@@ -36,8 +38,10 @@ def read_tfrecord(stream: Any, options: ReadOptions) -> Iterator[Record]:
                 "Fetch or make the file again.",
                 number,
             )
-        check_size(size := int.from_bytes(header[:8], "little"), number, options)
-        if len(body := stream.read(size + 4)) < size + 4:
+        size = int.from_bytes(header[:8], "little")
+        check_size(size, number, options)
+        body = stream.read(size + 4)
+        if len(body) < size + 4:
             raise Unreadable(f"the file is cut off inside record {number}. Fetch or make it again.", number)
         if int.from_bytes(body[size:], "little") == _checksum(body[:size]):
             yield Record(number, size, _features(body[:size]))
@@ -52,14 +56,17 @@ def _features(data: bytes) -> dict[str, Any] | RecordError:
         features = _example_class().FromString(data).features.feature
     except DecodeError:
         return RecordError("this record is not a tf.train.Example. Give a file of those")
-    found: dict[str, Any] = {}
+    fields: dict[str, Any] = {}
     for entry in features:
-        texts, numbers = entry.value.texts.value, [*entry.value.integers.value, *entry.value.floats.value]
+        texts = entry.value.texts.value
+        if not texts:
+            fields[entry.key] = [*entry.value.integers.value, *entry.value.floats.value]
+            continue
         try:
-            found[entry.key] = "\n".join(text.decode() for text in texts) if texts else numbers
+            fields[entry.key] = "\n".join(text.decode() for text in texts)
         except UnicodeDecodeError:  # An image, say. If it is the field to train on, it is refused as no text.
-            found[entry.key] = {"bytes": sum(map(len, texts))}
-    return found
+            fields[entry.key] = {"bytes": sum(map(len, texts))}
+    return fields
 
 
 @cache
