@@ -1,11 +1,10 @@
-"""Records to examples."""
+"""Turns documents, chats and ready ids into examples for a causal language model."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,7 +33,7 @@ from padless.data.encoding.shapes import (
 from padless.data.encoding.template import Template
 from padless.data.encoding.templated import Templated
 from padless.data.encoding.tokenizer import Rules
-from padless.data.encoding.tokenizing import Tokens
+from padless.data.encoding.tokenizing import END, ID, OFFSETS, START, Tokens
 from padless.data.encoding.turns import Text, Turns, weighted
 from padless.data.encoding.typed import hidden
 from padless.errors import UserError
@@ -54,24 +53,25 @@ class Draft:
 
     kind: Kind
     text: str
-    spans: Sequence[tuple[int, int]] = ()  # The trained characters of a chat,
-    ends: Sequence[int] = ()  # and where it may be cut.
-    framed: bool = True  # Whether it takes a document's first and last tokens.
+    spans: Sequence[tuple[int, int]] = ()  # The (start, end) of each run of trained characters in a chat.
+    ends: Sequence[int] = ()  # The character offsets at which an overlong chat may be cut.
+    framed: bool = True  # Whether it takes a document's start and end tokens.
     later: Sequence["Draft"] = ()  # A chat's other sequences.
 
 
 class Encoder:
-    """`notes` and `stops` grow as records are encoded; whoever reports them clears them."""
+    """The `RecordEncoder` of the causal task. `notes` and `stops` grow until whoever reports them clears them."""
 
     def __init__(self, rules: Rules, options: DataOptions) -> None:
         joins_prompts = options.plain_prompts or not rules.has_template
         self.shapes = Shapes(options, template="".join(rules.templates.values()), joins_prompts=joins_prompts)
         self.notes: Counter[str] = Counter()
         self.stops: set[int] = set()
-        self._rules, self._options = rules, options
-        self._opening = [] if rules.start is None else [rules.start]
+        self._rules = rules
+        self._options = options
+        self._start_ids = [] if rules.start is None else [rules.start]
         self._template = Template(rules.templates, rules.special_tokens, options.template_args)
-        self._everything = options.train_on == "all"
+        self._trains_all_text = options.train_on == "all"
 
     @cached_property
     def _controls(self) -> Controls:
@@ -88,13 +88,17 @@ class Encoder:
 
     @cached_property
     def _turns(self) -> Turns:
-        return Turns(self._markup, self.notes, everything=self._everything)
+        return Turns(self._markup, self.notes, everything=self._trains_all_text)
 
     def draft_of(self, content: Content) -> Draft | Example | Dropped:
-        least = self._options.min_characters
-        if least and (texts := texts_of(content)) and not has_characters(" ".join(texts), least):
-            return Dropped("too few characters")
-        return content if isinstance(content, Dropped) else self._draft(content)
+        """Return the text to tokenize, the example if the record holds ids, or the reason to drop the record."""
+        if isinstance(content, Dropped):
+            return content
+        if self._options.min_characters:
+            texts = texts_of(content)
+            if texts and not has_characters(" ".join(texts), self._options.min_characters):
+                return Dropped("too few characters")
+        return self._draft(content)
 
     def _draft(self, content: Written | Ids) -> Draft | Example | Dropped:
         match content:
@@ -102,24 +106,29 @@ class Encoder:
                 columns = columns_of(fields)
                 if len(columns.get(POSITIONS, ())):
                     raise UserError(_HAS_MASKS)
-                return self._ready(*ready_ids(columns, self._controls.size))
+                ids, trained, breaks = ready_ids(columns, self._controls.size)
+                return self._example_from_ids(ids, trained, breaks)
             case Document(text) if self._templated.is_document(text):
                 self._note_templated(text)
-                return Draft(Kind.DOCUMENT, self._controls.reveal(well_formed(self._trimmed(text)))[0])
+                text, _ = self._controls.reveal(well_formed(self._trim_after_end_token(text)))
+                return Draft(Kind.DOCUMENT, text)
             case Document(text):
-                text = self._trimmed(text) if self._options.parse_control_tokens else text
-                return self._framed(Draft(Kind.DOCUMENT, well_formed(text)))
+                if self._options.parse_control_tokens:
+                    text = self._trim_after_end_token(text)
+                return self._document_draft(Kind.DOCUMENT, text)
             case Chat():
                 return self._chat_draft(weighted(content, self._options.train_on))
 
-    def _framed(self, draft: Draft) -> Draft:
-        self.notes[TYPED_CONTROLS] += self._controls.count_typed(draft.text)
+    def _document_draft(self, kind: Kind, text: str) -> Draft:
+        draft = Draft(kind, well_formed(text))
+        self.notes[TYPED_CONTROLS] += self._controls.count_typed(text)
         self.stops.add(self._rules.end)
         return draft
 
-    def _trimmed(self, text: str) -> str:
-        """Without the line end that a file has after a text's own end token."""
-        return text.rstrip() if text.rstrip().endswith(self._end_token) else text
+    def _trim_after_end_token(self, text: str) -> str:
+        """Return the text without the line end that a file has after the text's own end token."""
+        trimmed = text.rstrip()
+        return trimmed if trimmed.endswith(self._end_token) else text
 
     @cached_property
     def _end_token(self) -> str:
@@ -132,121 +141,161 @@ class Encoder:
             self.stops.add(self._controls.ids[self._markup.stop])
 
     def _chat_draft(self, chat: Chat) -> Draft | Dropped:
-        """Its format follows from its shape and the options alone, so all records of a shape share one."""
-        if not self._everything and not any(message.get("weight", is_trained(message)) for message in chat.messages):
+        """Choose a format from the record's shape and the options alone, so that all records of a shape share one."""
+        has_target = self._trains_all_text or any(
+            message.get("weight", is_trained(message)) for message in chat.messages
+        )
+        if not has_target:
             return Dropped("no assistant turn")
-        if chat.separator is not None and self._templated.is_prompt(chat.messages[-2]["content"]):
-            chat, stop = self._templated.completed(chat)
-            self.notes[TEMPLATED] += 1
-            self.stops.add(self._controls.ids[stop])
-            return self._revealed(joined(chat, self._end_token, everything=self._everything))
-        is_joined = self._options.plain_prompts or (chat.joinable and not self._rules.has_template)
-        if is_joined and chat.separator is not None:
-            self.notes[SEPARATED_PROMPTS if chat.separator else JOINED_PROMPTS] += 1
-            self.stops.add(self._rules.end)
-            text = joined(hidden(chat, self._controls, self._markup), self._end_token, everything=self._everything)
-            return replace(self._revealed(text), framed=True)
+        if chat.separator is not None:
+            if self._templated.is_prompt(chat.messages[-2]["content"]):
+                return self._pretemplated_draft(chat)
+            if self._options.plain_prompts or (chat.joinable and not self._rules.has_template):
+                return self._joined_draft(chat)
+        return self._rendered_draft(chat)
 
+    def _pretemplated_draft(self, chat: Chat) -> Draft:
+        """Return the draft of a prompt that has been through the chat template already, and its answer."""
+        chat, stop = self._templated.completed(chat)
+        self.notes[TEMPLATED] += 1
+        self.stops.add(self._controls.ids[stop])
+        return self._revealed(joined(chat, self._end_token, everything=self._trains_all_text))
+
+    def _joined_draft(self, chat: Chat) -> Draft:
+        """Return the draft of a prompt and its answer as one document, with no chat template."""
+        self.notes[SEPARATED_PROMPTS if chat.separator else JOINED_PROMPTS] += 1
+        self.stops.add(self._rules.end)
+        chat = hidden(chat, self._controls, self._markup)
+        text = joined(chat, self._end_token, everything=self._trains_all_text)
+        return replace(self._revealed(text), framed=True)
+
+    def _rendered_draft(self, chat: Chat) -> Draft:
+        """Return the draft of a chat as its template renders it, which may take several sequences."""
         chat = replace(chat, arguments=self._template.checked(chat.arguments))
         chat = with_reasoning_placed(chat, self._markup, self.notes)
-        first, *later = map(self._revealed, self._turns.split(hidden(chat, self._controls, self._markup)))
+        chat = hidden(chat, self._controls, self._markup)
+        drafts = [self._revealed(text) for text in self._turns.split(chat)]
         self.stops.update(self._controls.ids[stop] for stop in self._turns.stops)
         self._turns.stops.clear()
         if not self._rules.has_template:
             self.notes[PLAIN_CHATS] += 1
-        return replace(first, later=later)
+        return replace(drafts[0], later=drafts[1:])
 
     def _revealed(self, text: Text) -> Draft:
-        """Stand-ins and disguises differ in length from what they replace, so each stretch is revealed apart."""
+        """Return the draft of a rendered sequence, with its control tokens in the form that the tokenizer takes."""
+        # Stand-ins and disguises differ in length from what they replace, so each stretch is revealed apart.
         changes = 1 + np.flatnonzero(text.trained[1:] != text.trained[:-1])
         edges = sorted({0, *changes.tolist(), *text.ends, len(text.text)})
         stretches = []
         for start, end in pairwise(edges):
-            stretch, typed = self._controls.reveal(text.text[start:end])
+            stretch, typed_count = self._controls.reveal(text.text[start:end])
             stretches.append(stretch)
-            self.notes[TYPED_CONTROLS] += typed
-        moved = dict(zip(edges, accumulate(map(len, stretches), initial=0), strict=True))
-        spans = [(moved[start], moved[end]) for start, end in pairwise(edges) if text.trained[start]]
-        ends = [moved[end] for end in text.ends] + [end for _, end in spans[-1:]]
+            self.notes[TYPED_CONTROLS] += typed_count
+
+        new_offset = dict(zip(edges, accumulate(map(len, stretches), initial=0), strict=True))
+        spans = [(new_offset[start], new_offset[end]) for start, end in pairwise(edges) if text.trained[start]]
+        ends = [new_offset[end] for end in text.ends]
+        if spans:
+            ends.append(spans[-1][1])
         return Draft(Kind.CHAT, well_formed("".join(stretches)), spans, ends, framed=False)
 
     def prompt(self, text: str, *, chat: bool) -> list[int]:
-        """The ids that an answer to `text`, or the rest of it, would have followed in training."""
+        """Return the ids that an answer to `text`, or its continuation, would have followed in training."""
         if text != text.encode(errors="replace").decode():
             raise UserError("The prompt is not UTF-8 text. Check the terminal's encoding.")
-        opening = [] if chat else self._opening
         if chat:
             question = hidden(Chat([{"role": "user", "content": text}]), self._controls, self._markup)
             text, _ = self._controls.reveal(self._template.render(question, prompt=True))
         (tokens,) = self._controls.tokenize.tokens([text])
-        return opening + self._controls.real_ids(tokens[:, 0].astype(np.uint32))[0].tolist()
+        ids, _ = self._controls.real_ids(tokens[:, ID].astype(np.uint32))
+        return ids.tolist() if chat else self._start_ids + ids.tolist()
 
     def encode(self, drafts: Sequence[Draft | Example | Dropped]) -> list[Example | Dropped]:
-        encoded = iter(self._encoded([draft for draft in drafts if isinstance(draft, Draft)]))
-        results = (next(encoded) if isinstance(draft, Draft) else draft for draft in drafts)
-        least = self._options.min_tokens
-        return [
-            Dropped("too few tokens") if isinstance(one, Example) and len(one.ids) < least else one for one in results
-        ]
+        """Return an example, or the reason to drop it, for each result of `draft_of`."""
+        encoded = iter(self._encode_drafts([draft for draft in drafts if isinstance(draft, Draft)]))
+        results = []
+        for draft in drafts:
+            result = next(encoded) if isinstance(draft, Draft) else draft
+            if isinstance(result, Example) and len(result.ids) < self._options.min_tokens:
+                result = Dropped("too few tokens")
+            results.append(result)
+        return results
 
-    def _encoded(self, drafts: Sequence[Draft]) -> list[Example | Dropped]:
-        tokenize = self._controls.tokenize
-        documents = iter(tokenize.ids([draft.text for draft in drafts if draft.kind == Kind.DOCUMENT]))
-        texts = [each.text for draft in drafts if draft.kind == Kind.CHAT for each in (draft, *draft.later)]
-        chats = tokens_of(tokenize, texts)
-        return [
-            _end_to_end([self._chat(each, next(chats)) for each in (draft, *draft.later)])
-            if draft.kind == Kind.CHAT
-            else self._document(next(documents))
-            for draft in drafts
-        ]
+    def _encode_drafts(self, drafts: Sequence[Draft]) -> list[Example | Dropped]:
+        document_texts = []
+        chat_texts = []
+        for draft in drafts:
+            if draft.kind == Kind.CHAT:
+                chat_texts += [sequence.text for sequence in (draft, *draft.later)]
+            else:
+                document_texts.append(draft.text)
+        document_ids = iter(self._controls.tokenize.ids(document_texts))
+        chat_tokens = tokens_of(self._controls.tokenize, chat_texts)
 
-    def _unknown(self, ids: NDArray[np.uint32]) -> int:
-        """In some vocabularies the unknown token is the end token, and never stands for text."""
-        return 0 if self._controls.unknown == self._rules.end else int(np.count_nonzero(ids == self._controls.unknown))
+        results = []
+        for draft in drafts:
+            if draft.kind == Kind.CHAT:
+                sequences = [self._chat_example(sequence, next(chat_tokens)) for sequence in (draft, *draft.later)]
+                results.append(_concatenate(sequences))
+            else:
+                results.append(self._document_example(next(document_ids)))
+        return results
 
-    def _document(self, ids: NDArray[np.uint32]) -> Example | Dropped:
+    def _count_unknown(self, ids: NDArray[np.uint32]) -> int:
+        if self._controls.unknown == self._rules.end:  # In such a vocabulary it never stands for text.
+            return 0
+        return int(np.count_nonzero(ids == self._controls.unknown))
+
+    def _document_example(self, ids: NDArray[np.uint32]) -> Example | Dropped:
         ids, _ = self._controls.real_ids(ids)
         return self._example(Kind.DOCUMENT, ids, np.ones(len(ids), bool), (), framed=True)
 
-    def _chat(self, draft: Draft, tokens: Tokens) -> Example | Dropped:
-        tokens = self._parted(draft, tokens)
-        ids, origins = self._controls.real_ids(tokens[:, 0].astype(np.uint32))
-        starts, ends = tokens[origins, 1:].T
+    def _chat_example(self, draft: Draft, tokens: Tokens) -> Example | Dropped:
+        tokens = self._split_white_space_at_answers(draft, tokens)
+        ids, origins = self._controls.real_ids(tokens[:, ID].astype(np.uint32))
+        starts = tokens[origins, START]
+        ends = tokens[origins, END]
         trained = np.zeros(len(ids), bool)
         for start, end in draft.spans:
             # A token that holds any character of the answer is trained, also when it begins in the prompt.
-            first, last = int(np.searchsorted(ends, start, "right")), int(np.searchsorted(starts, end))
+            first = int(np.searchsorted(ends, start, "right"))
+            last = int(np.searchsorted(starts, end))
             if first < last and starts[first] < start and not trained[first]:
-                swallowed_space = self._controls.is_control(int(ids[first]))  # By a header that strips to its right.
-                first += swallowed_space
-                self.notes[SEAMS] += not swallowed_space
+                # A header's control token that strips to its right swallows the answer's leading space.
+                is_header = self._controls.is_control(int(ids[first]))
+                self.notes[SEAMS] += 0 if is_header else 1
+                if is_header:
+                    first += 1
             trained[first:last] = True
         cuts = np.unique(np.searchsorted(starts, draft.ends))
         return self._example(Kind.CHAT, ids, trained, cuts, framed=draft.framed)
 
-    def _parted(self, draft: Draft, tokens: Tokens) -> Tokens:
-        """A prompt ends in `<think>\\n`, and an empty reasoning begins with `\\n`. Served, those are two tokens."""
+    def _split_white_space_at_answers(self, draft: Draft, tokens: Tokens) -> Tokens:
+        """Return the tokens, with any white space that spans a prompt's end, between control tokens, split there.
+
+        A prompt ends in `<think>\\n`, and an empty reasoning begins with `\\n`. When served, those are two tokens.
+        """
         for seam, _ in reversed(draft.spans):
             if not draft.text[seam - 1 : seam + 1].isspace():
                 continue
-            place = int(np.searchsorted(tokens[:, 2], seam, "right"))
-            if not 0 < place < len(tokens) - 1:
+            index = int(np.searchsorted(tokens[:, END], seam, "right"))
+            if not 0 < index < len(tokens) - 1:
                 continue
-            _, start, end = tokens[place].tolist()
-            around, _ = self._controls.real_ids(tokens[[place - 1, place + 1], 0].astype(np.uint32))
-            if (
-                start < seam
-                and draft.text[start:end].isspace()
-                and all(map(self._controls.is_control, around.tolist()))
-            ):
+            _, start, end = tokens[index].tolist()
+            if start >= seam or not draft.text[start:end].isspace():
+                continue
+            neighbors, _ = self._controls.real_ids(tokens[[index - 1, index + 1], ID].astype(np.uint32))
+            if all(map(self._controls.is_control, neighbors.tolist())):
                 before, after = self._controls.tokenize.tokens([draft.text[start:seam], draft.text[seam:end]])
-                before[:, 1:] += start
-                after[:, 1:] += seam
-                tokens = np.concatenate([tokens[:place], before, after, tokens[place + 1 :]])
+                before[:, OFFSETS] += start
+                after[:, OFFSETS] += seam
+                tokens = np.concatenate([tokens[:index], before, after, tokens[index + 1 :]])
         return tokens
 
-    def _ready(self, ids: NDArray[np.uint32], trained: NDArray[np.bool_], breaks: tuple[int, ...]) -> Example | Dropped:
+    def _example_from_ids(
+        self, ids: NDArray[np.uint32], trained: NDArray[np.bool_], breaks: tuple[int, ...]
+    ) -> Example | Dropped:
+        """Return a document if every token that can be a target is one, and otherwise a chat."""
         self.stops.add(self._rules.end)
         if np.count_nonzero(trained[1:]) == len(ids) - 1 - len(breaks):
             example = self._example(Kind.DOCUMENT, ids, trained, (), framed=False)
@@ -256,14 +305,20 @@ class Encoder:
         return replace(example, breaks=breaks) if isinstance(example, Example) else example
 
     def _example(
-        self, kind: Kind, ids: NDArray[np.uint32], trained: NDArray[np.bool_], cuts: Any, *, framed: bool
+        self,
+        kind: Kind,
+        ids: NDArray[np.uint32],
+        trained: NDArray[np.bool_],
+        cuts: Sequence[int] | NDArray[np.intp],
+        *,
+        framed: bool,
     ) -> Example | Dropped:
         if not len(ids):
             return Dropped("empty")
-        unknown = self._unknown(ids)
+        unknown = self._count_unknown(ids)
         if framed:
             # Where control tokens are read as tokens, a text may have these already.
-            opening = [] if self._is_typed(ids[0], self._rules.start) else self._opening
+            opening = [] if self._is_typed(ids[0], self._rules.start) else self._start_ids
             closing = [] if self._is_typed(ids[-1], self._rules.end) else [self._rules.end]
             cuts = [cut + len(opening) for cut in cuts if cut < len(ids)]
             ids = np.concatenate([opening, ids, closing], dtype=np.uint32, casting="unsafe")
@@ -276,14 +331,17 @@ class Encoder:
         return Example(kind, ids, trained, np.array(cuts, np.int64), unknown)
 
     def _is_typed(self, number: np.uint32, control: int | None) -> bool:
+        """Return whether the text itself holds this start or end token."""
         return number == control and self._controls.is_control(int(number))
 
 
-def _end_to_end(sequences: list[Example | Dropped]) -> Example | Dropped:
-    """One example of a chat's sequences, less those that have no target."""
+def _concatenate(sequences: list[Example | Dropped]) -> Example | Dropped:
+    """Return one example of a chat's sequences, less those that have no target."""
     kept = [sequence for sequence in sequences if isinstance(sequence, Example)]
-    if len(kept) <= 1:
-        return (kept or sequences)[0]
+    if not kept:
+        return sequences[0]
+    if len(kept) == 1:
+        return kept[0]
     starts = list(accumulate((len(sequence.ids) for sequence in kept[:-1]), initial=0))
     return Example(
         Kind.CHAT,

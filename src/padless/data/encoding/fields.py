@@ -1,6 +1,6 @@
 """A record's fields: their names and values as people write them, and those that change what the record means.
 
-Such a field is honoured or refused by name, in a record, a message and a part of one alike. Any other is only listed.
+Such a field is honored or refused by name, in a record, a message and a part of one alike. Any other is only listed.
 """
 
 import json
@@ -33,12 +33,12 @@ _INNER_DEPTH = 100
 
 
 def refusal(name: str, reason: str, remedy: str) -> RecordError:
-    """The error for a field that padless cannot honour."""
+    """Return the error for a field that padless cannot honor."""
     return RecordError(f'its "{name}" {reason}. {remedy}; if it means nothing, pass --ignore-fields {name}')
 
 
 def is_switched_on(fields: Fields, names: Collection[str] = SWITCHES) -> bool | None:
-    """Whether the fields ask for their record, message or part to be trained. None if they do not say."""
+    """Return whether the fields ask for their record, message or part to be trained, or None if they do not say."""
     answers = []
     for name in sorted(fields.keys() & names):
         if is_blank(fields[name]):
@@ -74,47 +74,57 @@ def check_is_an_example(fields: Fields) -> None:
             )
 
 
-def ignored_names(given: Iterable[str] | None) -> frozenset[str]:
-    """The fields that --ignore-fields stands for: one name of reasoning, or one side of a comparison, brings the rest.
+def ignored_names(paths: Iterable[str] | None) -> frozenset[str]:
+    """Return the fields that --ignore-fields stands for.
 
-    The ledger lists a message's field as `messages.score`, and that serves too.
+    One name of reasoning, or one side of a comparison, brings the others with it.
     """
-    names = frozenset(tidy(name) for path in given or () for name in (path, path.rpartition(".")[2]))
-    return names.union(*(kind for kind in (REASONING, PREFERENCES) if not names.isdisjoint(kind)))
+    names: set[str] = set()
+    for path in paths or ():
+        names.add(tidy(path))
+        names.add(tidy(path.rpartition(".")[2]))  # The ledger lists a message's field as `messages.score`.
+    for family in (REASONING, PREFERENCES):
+        if not names.isdisjoint(family):
+            names.update(family)
+    return frozenset(names)
 
 
 def tidied(fields: Mapping[str, Any], ignored: Collection[str] = ()) -> Fields:
-    """The fields under their tidy names, less those that are `ignored`."""
+    """Return the fields under their tidy names, less those that are `ignored`."""
     named = {tidy(name): value for name, value in fields.items()}
     if len(named) < len(fields):
         raise RecordError(f"two of the fields {shown(list(fields))} differ only in case or spaces. Keep one")
     return {name: value for name, value in named.items() if name not in ignored} if ignored else named
 
 
-def is_blank(value: Any) -> bool:
+def is_blank(value: object) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or (isinstance(value, list | dict) and not value)
 
 
 def as_number(value: Any) -> float | None:
-    """Of a number or a truth value, which a table holds as text. None for anything else."""
+    """Return the value of a number or a truth value, which a table holds as text, or None for anything else."""
+    if isinstance(value, str):
+        value = _WORDS.get(tidy(value), value)
     try:
-        return float(_WORDS.get(tidy(value), value) if isinstance(value, str) else value)
+        return float(value)
     except (TypeError, ValueError, OverflowError):
         return None
 
 
-def as_text(value: Any, what: str) -> str:
+def as_text(value: object, what: str) -> str:
+    """Return the value, which must be a string. `what` names it in the error."""
     if not isinstance(value, str):
         raise RecordError(f"{what} is {shown(value)}, not text. Make it a string")
     return value
 
 
-def decoded(value: Any, what: str) -> Any:
-    """A list or an object may be stored as a string of JSON, as it must be in CSV."""
+def decoded(value: object, what: str) -> Any:
+    """Return a string parsed as JSON, as CSV must hold a list or an object, and any other value unchanged."""
     return parse_json(value, _INNER_DEPTH, what) if isinstance(value, str) else value
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
+    """Return the start of the value as JSON, for a message."""
     return json.dumps(value, ensure_ascii=False, default=repr)[:80]

@@ -7,30 +7,31 @@ from itertools import chain, pairwise
 import numpy as np
 
 from padless.data.encoding.controls import STAND_IN
-from padless.data.encoding.tokenizing import Tokenize, Tokens
+from padless.data.encoding.tokenizing import END, OFFSETS, Tokenize, Tokens
 
 _CHARACTERS_AT_ONCE = 2**20
 _WORTH_SHARING = 1024  # In characters.
 
 
 def tokens_of(tokenize: Tokenize, texts: list[str]) -> Iterator[Tokens]:
-    """What `tokenize.tokens` gives each. No token reaches across a control token, so texts can be joined at one."""
+    """Yield what `tokenize.tokens` gives each text. No token spans a control token, so texts can be joined at one."""
     overlaps = [_overlap(earlier, text) for earlier, text in pairwise(["", *texts])]
     tails = [text[start:] for text, (start, _) in zip(texts, overlaps, strict=True)]
     tokenized = chain.from_iterable(map(tokenize.tokens, _in_batches(tails)))
     tokens = np.zeros((0, 3), np.int64)
     for tail, (start, seam) in zip(tokenized, overlaps, strict=True):
         if start:
-            tail[:, 1:] += start
-            shared = tokens[: np.searchsorted(tokens[:, 2], seam, "right")]
-            tokens = np.concatenate([shared, tail[np.searchsorted(tail[:, 2], seam, "right") :]])
+            tail[:, OFFSETS] += start
+            before_seam = tokens[: np.searchsorted(tokens[:, END], seam, "right")]
+            after_seam = tail[np.searchsorted(tail[:, END], seam, "right") :]
+            tokens = np.concatenate([before_seam, after_seam])
         else:
             tokens = tail
         yield tokens
 
 
 def _overlap(earlier: str, text: str) -> tuple[int, int]:
-    """Where the last two control tokens begin that both texts have, or zeros.
+    """Return where the last two control tokens begin that both texts share, or zeros.
 
     The text is read from the first and joined at the second, as tokenizers treat a text's beginning in their own way.
     """
@@ -43,8 +44,9 @@ def _overlap(earlier: str, text: str) -> tuple[int, int]:
 
 
 def _in_batches(texts: list[str]) -> Iterator[list[str]]:
-    """A chat's sequences repeat its history, so they may be far longer than the records that they come from."""
-    start = size = 0
+    """Yield batches of bounded size: a chat's sequences repeat its history, so they may far outgrow its record."""
+    start = 0
+    size = 0
     for end, text in enumerate(texts, 1):
         size += len(text)
         if size >= _CHARACTERS_AT_ONCE or end == len(texts):

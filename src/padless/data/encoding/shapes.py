@@ -4,7 +4,7 @@ import re
 import string
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
 from padless.config.options import ReadOptions
 from padless.data.encoding.fields import (
@@ -25,12 +25,14 @@ from padless.data.encoding.fields import (
 from padless.data.encoding.messages import (
     MESSAGE_FIELDS,
     Message,
-    from_bare_functions,
+    Tool,
+    add_call_ids,
     holds_messages,
     is_trained,
     read_messages,
     read_tools,
     with_reasoning,
+    with_tool_types,
 )
 from padless.data.encoding.ready import ID_FIELDS
 from padless.data.encoding.unread import OF_A_CHAT, OF_THE_REASONING, check_unread, says
@@ -42,18 +44,24 @@ _CHAT_FIELDS = (*_SYSTEM, "tools", "functions", "chat_template_kwargs")
 _PAIR_FIELDS = ("history", *OF_THE_REASONING, *_CHAT_FIELDS)
 _INSTRUCTION_FIELDS = ("input", "context", *_PAIR_FIELDS)
 _INSTRUCTIONS = ("instruction", "question")
-# For each shape: the fields that make it, the last of which holds what is trained, and those that it also reads.
-_SHAPES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
-    "text": (("text",), ()),
-    "messages": (("messages",), _CHAT_FIELDS),
-    "sharegpt": (("conversations",), _CHAT_FIELDS),
-    "input_ids": (("input_ids",), ID_FIELDS),
-    "prompt/completion": (("prompt", "completion"), _PAIR_FIELDS),
-    "prompt/response": (("prompt", "response"), _PAIR_FIELDS),
-    "input/output": (("input", "output"), _PAIR_FIELDS),
-    "question/answer": (("question", "answer"), _INSTRUCTION_FIELDS),
-    "alpaca": (("instruction", "output"), _INSTRUCTION_FIELDS),
-    "dolly": (("instruction", "response"), _INSTRUCTION_FIELDS),
+
+
+class _Shape(NamedTuple):
+    required: tuple[str, ...]  # The fields that make the shape. The last holds what is trained.
+    optional: tuple[str, ...]  # The fields that it also reads.
+
+
+_SHAPES = {
+    "text": _Shape(("text",), ()),
+    "messages": _Shape(("messages",), _CHAT_FIELDS),
+    "sharegpt": _Shape(("conversations",), _CHAT_FIELDS),
+    "input_ids": _Shape(("input_ids",), ID_FIELDS),
+    "prompt/completion": _Shape(("prompt", "completion"), _PAIR_FIELDS),
+    "prompt/response": _Shape(("prompt", "response"), _PAIR_FIELDS),
+    "input/output": _Shape(("input", "output"), _PAIR_FIELDS),
+    "question/answer": _Shape(("question", "answer"), _INSTRUCTION_FIELDS),
+    "alpaca": _Shape(("instruction", "output"), _INSTRUCTION_FIELDS),
+    "dolly": _Shape(("instruction", "response"), _INSTRUCTION_FIELDS),
 }
 _PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}]+")
 
@@ -66,8 +74,8 @@ class Document:
 @dataclass(frozen=True)
 class Chat:
     messages: list[Message]
-    tools: list[Any] | None = None
-    arguments: dict[str, Any] = field(default_factory=dict)  # For the template.
+    tools: list[Tool] | None = None
+    arguments: Fields = field(default_factory=dict)  # For the template.
     prompt: int = 0  # So many of the first messages are a prompt, whose answers are only context.
     joinable: bool = False  # A prompt and its completion, which need no template: one is the other's continuation.
     separator: str | None = None  # Between a question and its answer, with no template. None if they came as messages.
@@ -75,7 +83,9 @@ class Chat:
 
 @dataclass(frozen=True)
 class Ids:
-    fields: dict[str, Any]
+    """A record that is tokenized already."""
+
+    fields: Fields
 
 
 @dataclass(frozen=True)
@@ -90,195 +100,272 @@ Content = Written | Ids | Dropped
 
 
 class Shapes:
-    """The counters grow as records are recognised; whoever reports them clears them."""
+    """The `RecordParser` of documents and chats. Its counters grow until whoever reports them clears them."""
 
     reads_pairs: ClassVar[bool] = False
 
     def __init__(self, options: ReadOptions, *, template: str = "", joins_prompts: bool = True) -> None:
         """`template` is the chat template's text. With `joins_prompts`, a prompt and its completion go without it."""
-        self._template, self._joins_prompts = template, joins_prompts
+        self._template = template
+        self._joins_prompts = joins_prompts
         self._ignored = ignored_names(options.ignore_fields)
-        self._shapes = {name: fields for name, fields in _SHAPES.items() if options.shape in (None, name)}
-        self._paths = tuple(filter(None, (options.text_field, options.prompt_field, options.answer_field)))
-        if self._paths:
-            own = tuple(map(tidy, self._paths))
-            extras = _INSTRUCTION_FIELDS if own[0] in _INSTRUCTIONS else _PAIR_FIELDS
-            self._shapes = {"/".join(self._paths): (own, _CHAT_FIELDS if options.text_field else extras)}
-        self._needed = {shape: set(own) for shape, (own, _) in self._shapes.items()}
+        self._paths = [path for path in (options.text_field, options.prompt_field, options.answer_field) if path]
         self._roots = {tidy(path.partition(".")[0]) for path in self._paths}
+        self._shapes = _allowed_shapes(options, self._paths)
+        self._required = {name: set(shape.required) for name, shape in self._shapes.items()}
         self._used = {
-            shape: {*own, *self._roots} | (set(extras) - self._ignored) for shape, (own, extras) in self._shapes.items()
+            name: {*shape.required, *self._roots} | (set(shape.optional) - self._ignored)
+            for name, shape in self._shapes.items()
         }
-        # Whoever names one side of a comparison has said what to do with the other.
-        comparing = PREFERENCES if PREFERENCES.isdisjoint(self._roots) else ()
-        watched = {*comparing, *VERDICTS, *MEDIA, *OF_A_CHAT}
+
+        watched = {*VERDICTS, *MEDIA, *OF_A_CHAT}
+        if PREFERENCES.isdisjoint(self._roots):  # Whoever names one side has said what to do with the other.
+            watched |= PREFERENCES
         self.known = (watched.union(*self._used.values()) - self._ignored) | self._roots
         self.found: Counter[str] = Counter()
         self.unused: Counter[str] = Counter()
 
-    def recognise(self, record: dict[str, Any]) -> Content:
-        named = tidied({name: value for name, value in record.items() if tidy(name) in self.known})
-        named |= {tidy(path): value_at(path, record) for path in self._paths}
-        shape = self._choose(named, record)
+    def recognise(self, record: Fields) -> Content:
+        """Return what the record holds. Raise `RecordError` if that is unclear, or if any of it would be lost."""
+        fields = tidied({name: value for name, value in record.items() if tidy(name) in self.known})
+        for path in self._paths:
+            fields[tidy(path)] = value_at(path, record)
+        shape = self._choose_shape(fields, record)
         used = self._used[shape]
         self.found[shape] += 1
         self.unused.update(name for name in record if tidy(name) not in used)
-        content = self._content(shape, {name: value for name, value in named.items() if name in used})
-        unused = {name: value for name, value in named.items() if name not in used and not is_blank(value)}
+
+        content = self._read_content(shape, {name: value for name, value in fields.items() if name in used})
+        unread = {name: value for name, value in fields.items() if name not in used and not is_blank(value)}
         if isinstance(content, Chat):
-            check_unread(content.messages, content.arguments, unused, self._template)
+            check_unread(content.messages, content.arguments, unread, self._template)
         elif not isinstance(content, Document):  # A document is whole without its label or its picture.
-            check_is_an_example(unused)
+            check_is_an_example(unread)
         return content
 
-    def _content(self, shape: str, named: Fields) -> Content:
-        own = self._shapes[shape][0]
-        if is_blank(trained := named[own[-1]]):
-            return Dropped("empty" if is_blank(named[own[0]]) else "empty answer")
-        if len(own) == 2:
-            return self._pair(own, named)
-        if own == ("input_ids",):
-            return Ids(named)
-        if shape in ("messages", "sharegpt") or (self._paths and holds_messages(trained)):
-            return self._chat(self._messages(own[0], trained), named, sharegpt=own == ("conversations",))
-        return Document(as_text(trained, f'"{own[0]}"'))
+    def _choose_shape(self, fields: Fields, record: Fields) -> str:
+        candidates = [shape for shape, required in self._required.items() if fields.keys() >= required]
+        if len(candidates) == 1:
+            return candidates[0]
+        if not candidates:
+            check_is_an_example({name: value for name, value in fields.items() if name in PREFERENCES})
+            raise RecordError(unknown_shape(list(record)) + _nested_records_hint(record))
 
-    def _messages(self, field: str, found: Any) -> list[Message]:
-        messages = read_messages(found, self._ignored)
-        self.unused.update(f"{field}.{name}" for name in sorted(set().union(*messages) - MESSAGE_FIELDS))
-        return messages
-
-    def _pair(self, own: tuple[str, ...], named: Fields) -> Content:
-        prompt, answer = named[own[0]], named[own[1]]
-        others = {name: value for name, value in named.items() if name not in own and not is_blank(value)}
-        others = {name: value for name, value in others.items() if name not in self._roots}
-        separator: str | None = "\n\n" if own[0] in _INSTRUCTIONS else ""
-        if holds_messages(prompt) or holds_messages(answer):
-            separator = None
-        if separator == "" and self._joins_prompts and prompt == "" and not others:
-            return Document(as_text(answer, f'"{own[1]}"'))  # Nothing comes before it, so it may be split.
-
-        if holds_messages(prompt):
-            asked = self._messages(own[0], prompt)
-        else:
-            asked = [{"role": "user", "content": "" if prompt is None else as_text(prompt, f'"{own[0]}"')}]
-        for name in ("input", "context"):
-            if name in others and asked:
-                texts = (asked[-1]["content"], as_text(others[name], f'"{name}"'))
-                asked[-1]["content"] = "\n\n".join(filter(str.strip, texts))
-        if holds_messages(answer):
-            answered = self._messages(own[1], answer)
-        else:
-            text = str(answer) if type(answer) is int else as_text(answer, f'"{own[1]}"')
-            answered = [{"role": "assistant", "content": text}]
-        if answered and answered[0]["role"] in ("system", "user"):
-            asked, answered = _parted(answered, asked, own)
-        for name in OF_THE_REASONING:
-            is_text = name in others and as_number(others[name]) is None  # Some data sets write "on" or "off" there.
-            if is_text and answered and not says(answered, others[name]):
-                if "reasoning_content" in answered[-1]:
-                    raise refusal(name, "differs from the reasoning that the answer has", "Keep one")
-                answered[-1] = with_reasoning(answered[-1], as_text(others[name], f'"{name}"'))
-
-        earlier = _history(others.get("history", []))
-        chat = self._chat(earlier + asked + answered, others, prompt=0 if earlier else len(asked))
-        if not isinstance(chat, Chat):
-            return chat
-        return replace(chat, separator=separator, joinable=separator == "" and own == ("prompt", "completion"))
-
-    def _chat(self, messages: list[Message], named: Fields, *, prompt: int = 0, sharegpt: bool = False) -> Content:
-        if not messages:
-            return Dropped("empty")
-        for name in (name for name in _SYSTEM if not is_blank(named.get(name))):
-            if messages[0]["role"] != "system":
-                messages = [{"role": "system", "content": as_text(named[name], f'"{name}"')}, *messages]
-                prompt += 1
-            elif messages[0]["content"] != named[name]:
-                raise RecordError(f'has a "{name}" field and a different system message. Keep one')
-        if any(is_trained(message) and _is_silent(message) for message in messages[prompt:]):
-            return Dropped("empty answer")
-        if any(message["role"] == "user" and _is_silent(message) for message in messages[:-1]):
-            return Dropped("empty question")
-        tools = read_tools(named.get("tools"), "tools")
-        functions = read_tools(named.get("functions"), "functions")
-        if sharegpt or functions:
-            tools = from_bare_functions(messages, [*(tools or ()), *(functions or ())] or None)
-        arguments = decoded(named.get("chat_template_kwargs") or {}, '"chat_template_kwargs"')
-        if not isinstance(arguments, dict):
-            raise RecordError('"chat_template_kwargs" is not an object. Fix it')
-        arguments = {name: value for name, value in arguments.items() if tidy(name) not in self._ignored}
-        return Chat(messages, tools, arguments, prompt)
-
-    def _choose(self, named: dict[str, Any], record: dict[str, Any]) -> str:
-        present = {shape: self._shapes[shape][0] for shape, needed in self._needed.items() if named.keys() >= needed}
-        if len(present) == 1:
-            return next(iter(present))
-        if not present:
-            check_is_an_example({name: value for name, value in named.items() if name in PREFERENCES})
-            inner = next((k for k, v in record.items() if isinstance(v, list) and v and isinstance(v[0], dict)), None)
-            hint = f". If {shown(inner)} holds the records, save that list by itself" if inner else ""
-            raise RecordError(unknown_shape(list(record)) + hint)
         # In a table of several shapes each row has all the columns, and most are empty.
-        filled = {shape: (not is_blank(named[own[-1]]), not is_blank(named[own[0]])) for shape, own in present.items()}
+        filled = {}  # Whether each shape's last field holds anything, and whether its first does.
+        for shape in candidates:
+            required = self._shapes[shape].required
+            filled[shape] = (not is_blank(fields[required[-1]]), not is_blank(fields[required[0]]))
         if filled.get("alpaca") == (True, True):
             filled.pop("input/output", None)
         rivals = [shape for shape in filled if all(filled[shape])]
         if len(rivals) > 1:
-            first, second = (" and ".join(map(shown, present[shape])) for shape in rivals[:2])
+            first, second = (" and ".join(map(shown, self._shapes[shape].required)) for shape in rivals[:2])
             raise RecordError(
                 f"has both {first} and {second}, so it is unclear which to train on. "
                 f"Pass --shape {rivals[0]} or --shape {rivals[1]}"
             )
         return max(filled, key=filled.__getitem__)
 
+    def _read_content(self, shape: str, fields: Fields) -> Content:
+        required = self._shapes[shape].required
+        trained = fields[required[-1]]
+        if is_blank(trained):
+            return Dropped("empty" if is_blank(fields[required[0]]) else "empty answer")
+        if len(required) == 2:
+            return self._read_prompt_and_answer(required[0], required[1], fields)
+        if required == ("input_ids",):
+            return Ids(fields)
+        if shape in ("messages", "sharegpt") or (self._paths and holds_messages(trained)):
+            messages = self._read_messages(required[0], trained)
+            return self._build_chat(messages, fields, sharegpt=required == ("conversations",))
+        return Document(as_text(trained, f'"{required[0]}"'))
 
-def value_at(path: str, record: dict[str, Any]) -> Any:
-    """The value at a dotted path. A field whose own name holds the dots comes first."""
-    if whole := [value for name, value in record.items() if tidy(name) == tidy(path)]:
-        return whole[0]
-    value: Any = record
-    for place, step in enumerate(steps := path.split(".")):
-        if is_blank(value) or is_blank(value := decoded(value, shown(".".join(steps[:place])))):
+    def _read_messages(self, field: str, value: object) -> list[Message]:
+        messages = read_messages(value, self._ignored)
+        unknown_fields = set().union(*messages) - MESSAGE_FIELDS
+        self.unused.update(f"{field}.{name}" for name in sorted(unknown_fields))
+        return messages
+
+    def _read_prompt_and_answer(self, prompt_field: str, answer_field: str, fields: Fields) -> Content:
+        prompt = fields[prompt_field]
+        answer = fields[answer_field]
+        main_fields = {prompt_field, answer_field, *self._roots}
+        optional = {name: value for name, value in fields.items() if name not in main_fields and not is_blank(value)}
+        if holds_messages(prompt) or holds_messages(answer):
+            separator = None
+        elif prompt_field in _INSTRUCTIONS:
+            separator = "\n\n"
+        else:
+            separator = ""
+        if separator == "" and self._joins_prompts and prompt == "" and not optional:
+            return Document(as_text(answer, f'"{answer_field}"'))  # Nothing comes before it, so it may be split.
+
+        asked = self._read_prompt(prompt_field, prompt, optional)
+        answered = self._read_answer(answer_field, answer)
+        if answered and answered[0]["role"] in ("system", "user"):
+            asked, answered = _split_after_prompt(answered, asked, prompt_field, answer_field)
+        _add_reasoning(answered, optional)
+
+        history = _read_history(optional.get("history", []))
+        chat = self._build_chat(history + asked + answered, optional, prompt=0 if history else len(asked))
+        if isinstance(chat, Dropped):
+            return chat
+        joinable = separator == "" and (prompt_field, answer_field) == ("prompt", "completion")
+        return replace(chat, separator=separator, joinable=joinable)
+
+    def _read_prompt(self, field: str, prompt: object, optional: Fields) -> list[Message]:
+        """Return the prompt's messages, with any "input" and "context" added to the last."""
+        if holds_messages(prompt):
+            messages = self._read_messages(field, prompt)
+        else:
+            text = "" if prompt is None else as_text(prompt, f'"{field}"')
+            messages = [{"role": "user", "content": text}]
+        for name in ("input", "context"):
+            if name in optional and messages:
+                texts = (messages[-1]["content"], as_text(optional[name], f'"{name}"'))
+                messages[-1]["content"] = "\n\n".join(text for text in texts if text.strip())
+        return messages
+
+    def _read_answer(self, field: str, answer: object) -> list[Message]:
+        if holds_messages(answer):
+            return self._read_messages(field, answer)
+        text = str(answer) if type(answer) is int else as_text(answer, f'"{field}"')
+        return [{"role": "assistant", "content": text}]
+
+    def _build_chat(
+        self, messages: list[Message], fields: Fields, *, prompt: int = 0, sharegpt: bool = False
+    ) -> Chat | Dropped:
+        """Return the messages with the system prompt, the tools and the template's arguments that `fields` hold."""
+        if not messages:
+            return Dropped("empty")
+        for name in _SYSTEM:
+            if is_blank(fields.get(name)):
+                continue
+            if messages[0]["role"] != "system":
+                messages = [{"role": "system", "content": as_text(fields[name], f'"{name}"')}, *messages]
+                prompt += 1
+            elif messages[0]["content"] != fields[name]:
+                raise RecordError(f'has a "{name}" field and a different system message. Keep one')
+        if any(is_trained(message) and _is_silent(message) for message in messages[prompt:]):
+            return Dropped("empty answer")
+        if any(message["role"] == "user" and _is_silent(message) for message in messages[:-1]):
+            return Dropped("empty question")
+
+        tools = read_tools(fields.get("tools"), "tools")
+        functions = read_tools(fields.get("functions"), "functions")
+        if sharegpt or functions:
+            add_call_ids(messages)
+            tools = with_tool_types(tools + functions)
+        arguments = decoded(fields.get("chat_template_kwargs") or {}, '"chat_template_kwargs"')
+        if not isinstance(arguments, dict):
+            raise RecordError('"chat_template_kwargs" is not an object. Fix it')
+        arguments = {name: value for name, value in arguments.items() if tidy(name) not in self._ignored}
+        return Chat(messages, tools or None, arguments, prompt)
+
+
+def _allowed_shapes(options: ReadOptions, paths: list[str]) -> dict[str, _Shape]:
+    """Return the one shape that flags such as --text-field describe, the one that --shape names, or all."""
+    if not paths:
+        return {name: shape for name, shape in _SHAPES.items() if options.shape in (None, name)}
+    required = tuple(map(tidy, paths))
+    optional: tuple[str, ...]
+    if options.text_field:
+        optional = _CHAT_FIELDS
+    elif required[0] in _INSTRUCTIONS:
+        optional = _INSTRUCTION_FIELDS
+    else:
+        optional = _PAIR_FIELDS
+    return {"/".join(paths): _Shape(required, optional)}
+
+
+def _nested_records_hint(record: Fields) -> str:
+    for name, value in record.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            return f". If {shown(name)} holds the records, save that list by itself" if name else ""
+    return ""
+
+
+def _add_reasoning(answered: list[Message], fields: Fields) -> None:
+    """Give the last answer the reasoning that the record holds in a field of its own."""
+    for name in OF_THE_REASONING:
+        if name not in fields or as_number(fields[name]) is not None:  # Some data sets write "on" or "off" there.
+            continue
+        if not answered or says(answered, fields[name]):
+            continue
+        if "reasoning_content" in answered[-1]:
+            raise refusal(name, "differs from the reasoning that the answer has", "Keep one")
+        answered[-1] = with_reasoning(answered[-1], as_text(fields[name], f'"{name}"'))
+
+
+def value_at(path: str, record: Fields) -> object:
+    """Return the value at a dotted path, or None if a blank lies on it. A field whose name holds the dots wins."""
+    for name, value in record.items():
+        if tidy(name) == tidy(path):
+            return value
+    steps = path.split(".")
+    value = record
+    for depth, step in enumerate(steps):
+        if not is_blank(value):
+            value = decoded(value, shown(".".join(steps[:depth])))
+        if is_blank(value):
             return None
-        fields = {str(n): item for n, item in enumerate(value)} if isinstance(value, list) else value
-        names = list(fields) if isinstance(fields, dict) else []
-        if (name := next((n for n in (step, *names) if n in names and tidy(n) == tidy(step)), None)) is None:
+        children = _children(value)
+        matches = [name for name in (step, *children) if name in children and tidy(name) == tidy(step)]
+        if not matches:
             raise RecordError(
-                f"has no field {shown(path)}; {shown(step)} is not among {shown(names)}. Name one that is"
+                f"has no field {shown(path)}; {shown(step)} is not among {shown(list(children))}. Name one that is"
             )
-        value = fields[name]
+        value = children[matches[0]]
     return value
+
+
+def _children(value: object) -> Fields:
+    """Return what a step of a path can name in the value: an object's fields, or a list's items by number."""
+    if isinstance(value, list):
+        return {str(index): item for index, item in enumerate(value)}
+    return value if isinstance(value, dict) else {}
 
 
 def _is_silent(message: Message) -> bool:
     return not message["content"].strip() and "tool_calls" not in message
 
 
-def _history(found: Any) -> list[Message]:
-    history = decoded(found, '"history"')
+def _read_history(value: object) -> list[Message]:
+    history = decoded(value, '"history"')
     if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
         raise RecordError('"history" is not a list of [question, answer] pairs. Fix it')
-    roles = ("user", "assistant")
-    return read_messages([{"role": r, "content": c} for turn in history for r, c in zip(roles, turn, strict=True)])
+    messages = []
+    for question, answer in history:
+        messages.append({"role": "user", "content": question})
+        messages.append({"role": "assistant", "content": answer})
+    return read_messages(messages)
 
 
-def _parted(whole: list[Message], asked: list[Message], own: tuple[str, ...]) -> tuple[list[Message], list[Message]]:
-    """The prompt and the answer of an answer field that holds the whole chat, with `asked` in it."""
-    said = [(message["role"], message["content"].strip()) for message in whole]
-    wanted = [(message["role"], message["content"].strip()) for message in asked]
-    for end in range(len(wanted), len(said) + 1):
-        if said[end - len(wanted) : end] == wanted:
+def _split_after_prompt(
+    whole: list[Message], asked: list[Message], prompt_field: str, answer_field: str
+) -> tuple[list[Message], list[Message]]:
+    """Return the prompt and the answer of an answer field that holds the whole chat, with `asked` in it."""
+    whole_turns = [(message["role"], message["content"].strip()) for message in whole]
+    asked_turns = [(message["role"], message["content"].strip()) for message in asked]
+    for end in range(len(asked), len(whole) + 1):
+        if whole_turns[end - len(asked) : end] == asked_turns:
             return whole[:end], whole[end:]
-    raise RecordError(f'its "{own[1]}" is a whole chat, and "{own[0]}" is not part of it. Pass --text-field {own[1]}')
+    raise RecordError(
+        f'its "{answer_field}" is a whole chat, and "{prompt_field}" is not part of it. '
+        f"Pass --text-field {answer_field}"
+    )
 
 
 def texts_of(content: Content) -> list[str]:
+    """Return a document's text, or the content of each of a chat's messages."""
     if isinstance(content, Chat):
         return [message["content"] for message in content.messages]
     return [content.text] if isinstance(content, Document) else []
 
 
 def well_formed(text: str) -> str:
+    """Return the text. Raise `RecordError` if UTF-8 cannot encode it."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -288,8 +375,9 @@ def well_formed(text: str) -> str:
 
 
 def has_characters(text: str, least: int) -> bool:
-    """As CoreNet measures: lower-cased, without ASCII punctuation, trimmed, and each run of white space as one."""
+    """Return whether it has so many, as CoreNet counts: no ASCII punctuation, and each run of white space as one."""
     for end in (8 * least, len(text)):  # The beginning of a long text settles it.
-        if len(" ".join(_PUNCTUATION.sub("", text[:end].lower()).split())) >= least:
+        words = _PUNCTUATION.sub("", text[:end].lower()).split()
+        if len(" ".join(words)) >= least:
             return True
     return False

@@ -11,19 +11,23 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from padless.data.encoding import bare
 from padless.data.encoding.added import with_tokens
-from padless.data.encoding.pipeline import class_name, follow_pipeline
+from padless.data.encoding.pipeline import CONFIG, PIPELINE, class_name, follow_pipeline
 from padless.data.encoding.template import plain_template
 from padless.errors import UserError, cause, suggestion
 from padless.files import hub
 from padless.files.paths import read_text
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 _MARKER = re.compile(r"<\|\w+\|>|<\w+_of_turn>")
 _ON_SENTENCEPIECE = ("MarianTokenizer", "M2M100Tokenizer")
 _END_OF_TEXT = ("<|end_of_text|>", "<|endoftext|>")
+_REMEDY = "Give --tokenizer a model's name or folder, a tokenizer.json, a SentencePiece .model or a vocab.txt."
 
 
 @dataclass(frozen=True)
@@ -34,8 +38,8 @@ class Rules:
     special_tokens: dict[str, Any]
     templates: dict[str, str]  # The plain one, where the tokenizer has none.
     has_template: bool
-    start: int | None
-    end: int
+    start: int | None  # The id that begins a document, if any does.
+    end: int  # The id that ends one.
 
     def split_settings(self) -> dict[str, Any] | None:
         """Return, as JSON, what the task's splitter must know of the vocabulary beside `start` and `end`."""
@@ -58,11 +62,12 @@ class Rules:
 
 @dataclass(frozen=True)
 class Tokenizer:
-    name: str
-    hf_tokenizer: Any  # What `AutoTokenizer` gives.
-    files: dict[str, bytes]  # As the source has them: saving through transformers rewrites some, and drops others.
-    template: str | None = None  # In place of the stock one.
+    """A transformers tokenizer, with the files from which it can be saved unchanged."""
 
+    name: str
+    hf_tokenizer: "PreTrainedTokenizerBase"
+    files: dict[str, bytes]  # As the source has them: saving through transformers rewrites some, and drops others.
+    template: str | None = None  # In place of the tokenizer's own chat template.
     is_extended: bool = False  # By --add-tokens.
 
     @cached_property
@@ -75,16 +80,13 @@ class Tokenizer:
         return max(self.vocabulary.values()) + 1
 
     def written_ids(self) -> list[int]:
-        """Of the added tokens that its chat template writes."""
+        """Return the ids of the added tokens that its chat template writes."""
         template = str(self.template or self.hf_tokenizer.chat_template or "")
-        return [
-            number
-            for token, number in self.hf_tokenizer.get_added_vocab().items()
-            if token.strip() and token in template
-        ]
+        added = self.hf_tokenizer.get_added_vocab()
+        return [token_id for token, token_id in added.items() if token.strip() and token in template]
 
     def check_template(self) -> None:
-        """Refuse to encode with a --chat-template whose control tokens would be spelt as text."""
+        """Refuse to encode with a --chat-template whose control tokens would be spelled as text."""
         markers = dict.fromkeys(_MARKER.findall(self.template or ""))
         foreign = [token for token in markers if token not in self.vocabulary]
         if foreign:
@@ -100,23 +102,31 @@ class Tokenizer:
             raise UserError(
                 f"{self.name}: its {type(self.hf_tokenizer).__name__} serves --task translation alone. Give another."
             )
-        own, start, end = self.template or self.hf_tokenizer.chat_template, self._start(), self._end(document_end)
-        template = own or self._plain(document_end)
-        templates = template if isinstance(template, dict) else {"default": template}
-        backend = self.hf_tokenizer.backend_tokenizer.to_str()
-        return Rules(backend, self.hf_tokenizer.special_tokens_map, templates, bool(own), start, end)
+        start = self._start_id()
+        end = self._end_id(document_end)
+        chat_template = self.template or self.hf_tokenizer.chat_template
+        template = chat_template or self._plain_template(document_end)
+        return Rules(
+            backend=self.hf_tokenizer.backend_tokenizer.to_str(),
+            special_tokens=self.hf_tokenizer.special_tokens_map,
+            templates=template if isinstance(template, dict) else {"default": template},
+            has_template=bool(chat_template),
+            start=start,
+            end=end,
+        )
 
     def with_template(self, template: str | None = None, document_end: str | None = None) -> "Tokenizer":
-        """With this chat template, or with the plain one, in its files too."""
-        template = template or self._plain(document_end)
-        settings = json.loads(self.files.get("tokenizer_config.json", b"{}")) | {"chat_template": template}
+        """Return the tokenizer with this chat template, or with the plain one, in its files too."""
+        template = template or self._plain_template(document_end)
+        settings = json.loads(self.files.get(CONFIG, b"{}")) | {"chat_template": template}
         files = {file: content for file, content in self.files.items() if "chat_template" not in file}
-        files["tokenizer_config.json"] = json.dumps(settings, indent=2).encode()
-        return replace(self, files=files | {"chat_template.jinja": template.encode()}, template=template)
+        files[CONFIG] = json.dumps(settings, indent=2).encode()
+        files["chat_template.jinja"] = template.encode()
+        return replace(self, files=files, template=template)
 
     def standalone_files(self) -> dict[str, bytes]:
-        """For use away from its model's config, by which transformers would otherwise guess its class."""
-        settings = json.loads(self.files.get("tokenizer_config.json", b"{}"))
+        """Return files that load without the model's config, from which transformers would guess the class."""
+        settings = json.loads(self.files.get(CONFIG, b"{}"))
         if "tokenizer_class" in settings:
             return self.files
         named = {
@@ -124,18 +134,20 @@ class Tokenizer:
             "model_input_names": self.hf_tokenizer.model_input_names,
         }
         settings = named | self.hf_tokenizer.special_tokens_map | settings
-        return self.files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
+        return self.files | {CONFIG: json.dumps(settings, indent=2).encode()}
 
-    def _plain(self, document_end: str | None) -> str:
-        name, start = self.hf_tokenizer.convert_ids_to_tokens, self._start()
-        return plain_template("" if start is None else name(start), name(self._end(document_end)))
+    def _plain_template(self, document_end: str | None) -> str:
+        start_id = self._start_id()
+        start = "" if start_id is None else self.hf_tokenizer.convert_ids_to_tokens(start_id)
+        end = self.hf_tokenizer.convert_ids_to_tokens(self._end_id(document_end))
+        return plain_template(start, end)
 
-    def _start(self) -> int | None:
-        """BOS, if `tokenizer(text)` adds one."""
+    def _start_id(self) -> int | None:
+        """Return the id of BOS, if `tokenizer(text)` adds one."""
         encoded = self.hf_tokenizer("a", return_special_tokens_mask=True)
         return encoded["input_ids"][0] if encoded["special_tokens_mask"][:1] == [1] else None
 
-    def _end(self, chosen: str | None) -> int:
+    def _end_id(self, chosen: str | None) -> int:
         if chosen is not None and chosen not in self.vocabulary:
             hint = suggestion(chosen, self.hf_tokenizer.get_added_vocab())
             raise UserError(f"--document-end {chosen} is not a token of {self.name}. Name one that is.{hint}")
@@ -156,39 +168,56 @@ def load_tokenizer(
     lower_case: bool = False,
     trust_remote_code: bool = False,
 ) -> Tokenizer:
+    """Return the tokenizer of a hub name, a folder or a single file, changed as the flags of the same names ask."""
+    hf_tokenizer, files = _load(name, revision, trust_remote_code=trust_remote_code)
+    if lower_case:
+        files = bare.lower_cased(name, hf_tokenizer, files)
+    template = ""
+    if chat_template and chat_template != "plain":
+        template = _read_template(chat_template)
+    if add_tokens:
+        control_text = f"{template or hf_tokenizer.chat_template or ''} {document_end or ''}"
+        files = with_tokens(name, hf_tokenizer, files, add_tokens, control_text)
+    tokenizer = Tokenizer(name, hf_tokenizer, files, is_extended=bool(add_tokens))
+    return tokenizer.with_template(template, document_end) if chat_template else tokenizer
+
+
+def _load(
+    name: str, revision: str | None, *, trust_remote_code: bool
+) -> tuple["PreTrainedTokenizerBase", dict[str, bytes]]:
+    """Return transformers' tokenizer, and its files."""
     from transformers import AutoTokenizer  # Here, because it takes seconds.
 
-    remedy = "Give --tokenizer a model's name or folder, a tokenizer.json, a SentencePiece .model or a vocab.txt."
+    path = Path(name).expanduser()
+    folder = hub.locate(name, revision)
     with tempfile.TemporaryDirectory() as scratch:
-        path, folder = Path(name).expanduser(), hub.locate(name, revision)
         try:
-            if path.is_file() and not (path.name == "tokenizer.json" and (folder / "tokenizer_config.json").exists()):
-                bare.save(bare.from_file(path), folder := Path(scratch))
+            has_config_beside_it = path.name == PIPELINE and (folder / CONFIG).exists()
+            if path.is_file() and not has_config_beside_it:
+                folder = Path(scratch)
+                bare.save(bare.from_file(path), folder)
             files = hub.read_files(folder, hub.TOKENIZER_FILES)
             if not files:
-                raise UserError(f"{name}: holds no tokenizer. {remedy}")
+                raise UserError(f"{name}: holds no tokenizer. {_REMEDY}")
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")  # Marian's never calls it.
-                stock = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-            if not hasattr(stock, "backend_tokenizer") and type(stock).__name__ not in _ON_SENTENCEPIECE:
-                raise UserError(f"{name}: {type(stock).__name__} is not built on the tokenizers library. {remedy}")
-            files = follow_pipeline(stock, files)
+                hf_tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            kind = type(hf_tokenizer).__name__
+            if not hasattr(hf_tokenizer, "backend_tokenizer") and kind not in _ON_SENTENCEPIECE:
+                raise UserError(f"{name}: {kind} is not built on the tokenizers library. {_REMEDY}")
+            return hf_tokenizer, follow_pipeline(hf_tokenizer, files)
         except UserError:
             raise
         except Exception as error:  # tokenizers raises plain `Exception` on a damaged file.
-            raise UserError(f"{name}: the tokenizer does not load ({cause(error)}). {remedy}") from None
-    if lower_case:
-        files = bare.lower_cased(name, stock, files)
-    text = _read_template(chat_template) if chat_template and chat_template != "plain" else ""
-    if add_tokens:
-        files = with_tokens(name, stock, files, add_tokens, f"{text or stock.chat_template or ''} {document_end or ''}")
-    tokenizer = Tokenizer(name, stock, files, is_extended=bool(add_tokens))
-    return tokenizer.with_template(text, document_end) if chat_template else tokenizer
+            raise UserError(f"{name}: the tokenizer does not load ({cause(error)}). {_REMEDY}") from None
 
 
 def _read_template(file: str) -> str:
-    if not (text := read_text(Path(file).expanduser())).strip():
+    text = read_text(Path(file).expanduser())
+    if not text.strip():
         raise UserError(f"{file}: is empty. Give --chat-template a Jinja file, or the word plain.")
     with suppress(ValueError, KeyError, TypeError):  # As chat_template.json and tokenizer_config.json hold it.
-        return "" + json.loads(text)["chat_template"]
+        template = json.loads(text)["chat_template"]
+        if isinstance(template, str):
+            return template
     return text

@@ -6,15 +6,20 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
+import tokenizers
 from numpy.typing import NDArray
 
 from padless.data.encoding.words import WORD_END, Ids, Words, reads_words_alone
 
-# A row for each token: its id, its first character, the character after its last and, if `words` are asked for, 1 if
-# it goes on with the word of the token before it.
-Tokens = NDArray[np.int64]
+Tokens = NDArray[np.int64]  # [tokens, 3], or [tokens, 4] if `words` are asked for. The columns are:
+ID = 0
+START = 1  # The token's first character.
+END = 2  # The character after its last.
+CONTINUES_WORD = 3  # 1 if it goes on with the word of the token before it.
+OFFSETS = slice(START, END + 1)
 
-WINDOW, OVERLAP = 2**17, 2**11  # In characters. The tokenizer needs over 100 bytes for each that it is given at once.
+WINDOW = 2**17  # In characters. The tokenizer needs over 100 bytes for each that it is given at once.
+OVERLAP = 2**11
 _WINDOWS_AT_ONCE = 8
 
 
@@ -25,105 +30,135 @@ class _Window(NamedTuple):
 
 
 class Tokenize:
-    def __init__(self, backend: Any, state: dict[str, Any]) -> None:
+    """Wraps a tokenizer with a cache of words, and reads long texts in windows. It adds no special tokens."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, state: dict[str, Any]) -> None:
         """`state` is the backend's tokenizer.json."""
         self._backend = backend
-        self._merges_pairs = state["model"]["type"] == "BPE"
-        self.words = Words(self._flat) if reads_words_alone(state) else None
+        self._is_bpe = state["model"]["type"] == "BPE"
+        self.words = Words(self._flat_ids) if reads_words_alone(state) else None
 
     def ids(self, texts: Sequence[str]) -> list[Ids]:
+        """Return the ids of each text."""
         if self.words:
             return self.words.ids(texts)
-        ids, counts = self._flat(texts)
+        ids, counts = self._flat_ids(texts)
         return np.split(ids, counts.cumsum())[:-1]
 
     def tokens(self, texts: Sequence[str], *, words: bool = False) -> list[Tokens]:
-        short = iter(self._tokens([text for text in texts if len(text) <= WINDOW], words))
-        return [
-            next(short) if len(text) <= WINDOW else np.concatenate([*self._stitched(text, words)]) for text in texts
-        ]
+        """Return the ids of each text with their character offsets and, if asked, their words."""
+        short = iter(self._encode_with_offsets([text for text in texts if len(text) <= WINDOW], words))
+        tables = []
+        for text in texts:
+            if len(text) <= WINDOW:
+                tables.append(next(short))
+            else:
+                tables.append(np.concatenate(list(self._encode_in_windows(text, words))))
+        return tables
 
-    def _flat(self, texts: Sequence[str]) -> tuple[Ids, NDArray[np.int64]]:
-        short = iter(self._backend.encode_batch_fast([t for t in texts if len(t) <= WINDOW], add_special_tokens=False))
-        ids, ends = array("I"), [0]
+    def _flat_ids(self, texts: Sequence[str]) -> tuple[Ids, NDArray[np.int64]]:
+        """Return the ids of all texts in one array, and how many each text has."""
+        short_texts = [text for text in texts if len(text) <= WINDOW]
+        short = iter(self._backend.encode_batch_fast(short_texts, add_special_tokens=False))
+        ids = array("I")
+        ends = [0]
         for text in texts:
             if len(text) <= WINDOW:
                 ids.fromlist(next(short).ids)
             else:
-                for tokens in self._stitched(text):
-                    ids.frombytes(tokens[:, 0].astype(np.uint32).tobytes())
+                for tokens in self._encode_in_windows(text):
+                    ids.frombytes(tokens[:, ID].astype(np.uint32).tobytes())
             ends.append(len(ids))
         return np.frombuffer(ids, np.uint32), np.diff(ends)
 
-    def _tokens(self, texts: list[str], words: bool) -> list[Tokens]:
+    def _encode_with_offsets(self, texts: list[str], words: bool) -> list[Tokens]:
         tables = []
-        for found in self._backend.encode_batch(texts, add_special_tokens=False):
-            columns = [np.array(found.ids, np.int64), np.array(found.offsets, np.int64).reshape(-1, 2)]
-            tables.append(np.column_stack(columns + ([np.diff(found.word_ids, prepend=-1) == 0] if words else [])))
+        for encoding in self._backend.encode_batch(texts, add_special_tokens=False):
+            columns = [np.array(encoding.ids, np.int64), np.array(encoding.offsets, np.int64).reshape(-1, 2)]
+            if words:
+                columns.append(np.diff(encoding.word_ids, prepend=-1) == 0)
+            tables.append(np.column_stack(columns))
         return tables
 
-    def _stitched(self, text: str, words: bool = False) -> Iterator[Tokens]:
-        """A long text in overlapping windows, joined only where both give the same tokens, away from their edges."""
+    def _encode_in_windows(self, text: str, words: bool = False) -> Iterator[Tokens]:
+        """Yield a long text's tokens from overlapping windows, joined only where both agree, away from their edges."""
         columns = 4 if words else 3
         windows = [_Window(start, start + WINDOW + OVERLAP) for start in range(0, len(text) - OVERLAP, WINDOW)]
         plain = [window for window in windows if not window.start or not _is_in_a_run(text, window.start)]
         batches = (plain[first : first + _WINDOWS_AT_ONCE] for first in range(0, len(plain), _WINDOWS_AT_ONCE))
         read_ahead = chain.from_iterable(self._read(text, batch) for batch in batches)
-        window, current, done = windows[0], next(read_ahead), 0
-        for following in windows[1:]:
-            start = following.start
+
+        window = windows[0]
+        tokens = next(read_ahead)
+        done = 0  # The tokens that begin before this character have been yielded.
+        for next_window in windows[1:]:
+            start = next_window.start
             is_in_a_run = _is_in_a_run(text, start)
-            if is_in_a_run and not self._merges_pairs:
+            if is_in_a_run and not self._is_bpe:
                 continue
             if window.stop < start + OVERLAP:  # The last seam did not hold. Doubling keeps the work linear.
                 window = window._replace(stop=2 * (start + OVERLAP) - window.start)
-                (current,) = self._read(text, [window])
+                (tokens,) = self._read(text, [window])
             if is_in_a_run:
-                following = self._in_step(text, window, current, following)
-                (tokens,) = self._read(text, [following])
+                next_window = self._align(text, window, tokens, next_window)
+                (next_tokens,) = self._read(text, [next_window])
             else:
-                tokens = next(read_ahead)
-            if _agree(current, tokens, start):
+                next_tokens = next(read_ahead)
+            if _agree(tokens, next_tokens, start):
                 seam = start + OVERLAP // 4
-                yield current[(current[:, 1] >= done) & (current[:, 1] < seam), :columns]
-                window, current, done = following, tokens, seam
+                yield tokens[(tokens[:, START] >= done) & (tokens[:, START] < seam), :columns]
+                window = next_window
+                tokens = next_tokens
+                done = seam
         if window.stop < len(text):
-            (current,) = self._read(text, [window._replace(stop=len(text))])
-        yield current[current[:, 1] >= done, :columns]
+            (tokens,) = self._read(text, [window._replace(stop=len(text))])
+        yield tokens[tokens[:, START] >= done, :columns]
 
     def _read(self, text: str, windows: list[_Window]) -> list[Tokens]:
-        """Each one's tokens, with their places in `text` and their words."""
-        found = self._tokens([window.head + text[window.start : window.stop] for window in windows], words=True)
-        for tokens, window in zip(found, windows, strict=True):
-            tokens[:, 1:3] += window.start - len(window.head)
-        return found
+        """Return each window's tokens, with their words and their offsets into `text`."""
+        texts = [window.head + text[window.start : window.stop] for window in windows]
+        tables = self._encode_with_offsets(texts, words=True)
+        for tokens, window in zip(tables, windows, strict=True):
+            tokens[:, OFFSETS] += window.start - len(window.head)
+        return tables
 
-    def _in_step(self, text: str, window: _Window, current: Tokens, following: _Window) -> _Window:
-        """`following`, which begins inside a run, moved on until its tokens fall as those of `window` do, if they will.
+    def _align(self, text: str, window: _Window, tokens: Tokens, next_window: _Window) -> _Window:
+        """Return `next_window`, which begins inside a run, moved on until its tokens fall as `tokens` do, if they will.
 
-        BPE gives a word the one spelling in which each two neighbours are what it gives those two alone, so spellings
+        BPE gives a word the one spelling in which each two neighbors are what it gives those two alone, so spellings
         that agree for a stretch can be joined there.
         """
-        start, head = following.start, window.head
-        word_starts = current[(current[:, 3] == 0) & (current[:, 1] >= window.start) & (current[:, 1] < start), 1]
+        start = next_window.start
+        head = window.head
+        is_before = (tokens[:, START] >= window.start) & (tokens[:, START] < start)
+        word_starts = tokens[is_before & (tokens[:, CONTINUES_WORD] == 0), START]
         if len(word_starts):
             head = text[word_starts[-1] : min(start, word_starts[-1] + OVERLAP // 16)]
-        near = current[current[:, 2] > start]
-        for moved in range(start, start + OVERLAP // 8):
-            (tokens,) = self._read(text, [_Window(moved, start + OVERLAP, head)])
-            if _agree(near, tokens, start):
-                return _Window(moved, following.stop, head)
-        return _Window(start, following.stop, head)
+        overlap = tokens[tokens[:, END] > start]
+        for moved_start in range(start, start + OVERLAP // 8):
+            (candidate,) = self._read(text, [_Window(moved_start, start + OVERLAP, head)])
+            if _agree(overlap, candidate, start):
+                return _Window(moved_start, next_window.stop, head)
+        return _Window(start, next_window.stop, head)
+
+
+def _overlap_middle(start: int) -> tuple[int, int]:
+    """Return the middle half of the overlap that begins at `start`. Two windows are joined where that begins."""
+    return start + OVERLAP // 4, start + 3 * OVERLAP // 4
 
 
 def _is_in_a_run(text: str, start: int) -> bool:
-    """Whether the window that begins here would be joined inside "aaaa...", whose tokens depend on where it begins."""
-    seam, stop = start + OVERLAP // 4, start + 3 * OVERLAP // 4
-    return not WORD_END.search(text, seam, stop) and text.find(text[seam : seam + OVERLAP // 8], seam + 1, stop) >= 0
+    """Return whether a window that begins here would be joined inside "aaaa...", whose tokens depend on its start."""
+    seam, stop = _overlap_middle(start)
+    if WORD_END.search(text, seam, stop):
+        return False
+    sample = text[seam : seam + OVERLAP // 8]
+    return text.find(sample, seam + 1, stop) >= 0
 
 
 def _agree(earlier: Tokens, later: Tokens, start: int) -> bool:
-    """Whether two windows have the same tokens in the middle of their overlap, which begins at `start`."""
-    seam, stop = start + OVERLAP // 4, start + 3 * OVERLAP // 4
-    ours, theirs = (tokens[(tokens[:, 2] > seam) & (tokens[:, 1] < stop)] for tokens in (earlier, later))
-    return len(ours) > 0 and np.array_equal(ours, theirs)  # A normalizer may have stripped a window bare.
+    """Return whether two windows have the same tokens in the middle of their overlap, which begins at `start`."""
+    seam, stop = _overlap_middle(start)
+    earlier = earlier[(earlier[:, END] > seam) & (earlier[:, START] < stop)]
+    later = later[(later[:, END] > seam) & (later[:, START] < stop)]
+    return len(earlier) > 0 and np.array_equal(earlier, later)  # A normalizer may have stripped a window bare.

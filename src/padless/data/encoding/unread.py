@@ -2,7 +2,6 @@
 
 import re
 from functools import cache
-from typing import Any
 
 from padless.data.encoding.fields import (
     PREFERENCES,
@@ -30,31 +29,42 @@ def check_unread(messages: list[Message], arguments: Fields, unread: Fields, tem
         unread = {name: value for name, value in unread.items() if name not in PREFERENCES}  # It is the better side.
     check_is_an_example(unread)
     for name, value in unread.items():
-        is_missing = name in _OF_THE_PROMPT or (name in OF_THE_REASONING and as_number(value) is None)
-        is_missing = is_missing or (name in _OF_THE_ANSWER and messages[-1]["role"] != "assistant")
-        if is_missing and not says(messages, value):
+        if _belongs_in_chat(name, value, messages) and not says(messages, value):
             raise refusal(name, "would be left out of the chat", "Put it into a message, by --templates if need be")
         if name in _OF_THE_TEMPLATE and name not in arguments:
             raise refusal(name, "would not reach the chat template", 'Put it into "chat_template_kwargs"')
         if name in _OF_THE_CALLS:
             raise refusal(name, "belongs to a message, and it is unclear to which", "Put it into that message")
-    for name in sorted(set(_OF_SOME_TEMPLATES).intersection(set().union(*messages))):
+    message_fields = set().union(*messages)
+    for name in sorted(message_fields.intersection(_OF_SOME_TEMPLATES)):
         if template and not _reads(template, name):
             raise refusal(name, "stands in a message, where the chat template does not read it", "Give one that does")
 
 
-def says(messages: list[Message], value: Any) -> bool:
-    """Whether the messages hold all the text in a field's value."""
-    if isinstance(value, dict | list):
-        return all(says(messages, inner) for inner in (value.values() if isinstance(value, dict) else value))
+def _belongs_in_chat(name: str, value: object, messages: list[Message]) -> bool:
+    if name in OF_THE_REASONING:
+        return as_number(value) is None  # Some data sets write "on" or "off" there.
+    if name in _OF_THE_ANSWER:
+        return messages[-1]["role"] != "assistant"
+    return name in _OF_THE_PROMPT
+
+
+def says(messages: list[Message], value: object) -> bool:
+    """Return whether the messages hold all the text in a field's value."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return all(says(messages, item) for item in value)
+    if not isinstance(value, str):
+        return True
     texts = (message.get(name, "") for message in messages for name in ("role", "content", "reasoning_content"))
-    return not isinstance(value, str) or any(value.strip() in text for text in texts)
+    return any(value.strip() in text for text in texts)
 
 
-def _ends_in(messages: list[Message], answer: Any) -> bool:
+def _ends_in(messages: list[Message], answer: object) -> bool:
     """Whether a field's text, or the last of its messages, is the chat's last answer."""
-    theirs = read_messages(answer) if holds_messages(answer) else [{"content": answer}]
-    return messages[-1]["role"] == "assistant" and theirs[-1]["content"] == messages[-1]["content"]
+    given = read_messages(answer) if holds_messages(answer) else [{"content": answer}]
+    return messages[-1]["role"] == "assistant" and given[-1]["content"] == messages[-1]["content"]
 
 
 @cache

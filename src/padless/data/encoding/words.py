@@ -14,14 +14,16 @@ from numpy.typing import NDArray
 Ids = NDArray[np.uint32]
 
 REMEMBERED_BYTES = 2**20  # About 100,000 words.
-_PART = 2**20
-_LONGEST_REMEMBERED = 64
+_PART = 2**20  # The characters of a long text that are looked up at once.
+_LONGEST_REMEMBERED = 64  # In bytes.
+_SPACE = ord(" ")
 # In UTF-8, the last byte but one of each white space character beyond ASCII, and of some others.
 _WIDE_SPACE = np.isin(np.arange(256), [0xC2, 0x9A, 0x80, 0x81])
 WORD_END = re.compile(r"(?<=\S) ")
 # The branches of GPT-2's, Llama 3's, Qwen's, Mistral's and gpt-oss's expressions. None matches across a word's end.
 _CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LETTERS = (r"\p{L}+", r"[\p{L}\p{M}]+", f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*")
 _BRANCHES_WITHIN_WORDS = {
     "",
@@ -34,72 +36,99 @@ _BRANCHES_WITHIN_WORDS = {
 
 
 class Words:
+    """A cache of the ids of recent words, held in arrays so that no Python code runs for each word."""
+
     def __init__(self, tokenize: Callable[[list[str]], tuple[Ids, NDArray[np.int64]]]) -> None:
-        """`tokenize` gives the ids of all its texts in one array, and the number of each one's."""
-        self._tokenize, self._calls = tokenize, 0
-        self._words = _strings(b"", np.zeros(1, np.int64))
-        self._ids, self._counts, self._last_call = np.zeros(0, np.uint32), np.zeros(0, np.int64), np.zeros(0, np.int64)
+        """`tokenize` returns the ids of all its texts in one array, and how many each text has."""
+        self._tokenize = tokenize
+        self._calls = 0
+        self._words = _string_array(b"", np.zeros(1, np.int64))  # [words]
+        self._ids = np.zeros(0, np.uint32)  # The ids of all words, end to end.
+        self._counts = np.zeros(0, np.int64)  # [words] How many ids each has.
+        self._last_call = np.zeros(0, np.int64)  # [words] When each was last seen.
 
     def ids(self, texts: Sequence[str]) -> list[Ids]:
-        short = iter(self._looked_up([text for text in texts if len(text) <= _PART]))
-        return [next(short) if len(text) <= _PART else self._of_long_text(text) for text in texts]
+        """Return the ids of each text."""
+        short = iter(self._look_up([text for text in texts if len(text) <= _PART]))
+        return [next(short) if len(text) <= _PART else self._long_text_ids(text) for text in texts]
 
-    def _of_long_text(self, text: str) -> Ids:
-        found = []
+    def _long_text_ids(self, text: str) -> Ids:
+        part_ids = []
         for part in parts(text):
             if len(part) > 2 * _PART:  # Mostly one huge word, which would take many times its size to look up.
-                found.append(self._tokenize([part])[0])
+                ids, _ = self._tokenize([part])
             else:
-                found += self._looked_up([part])
-        return np.concatenate(found)
+                (ids,) = self._look_up([part])
+            part_ids.append(ids)
+        return np.concatenate(part_ids)
 
-    def _looked_up(self, texts: list[str]) -> list[Ids]:
+    def _look_up(self, texts: list[str]) -> list[Ids]:
         if not texts:
             return []
         encoded = [text.encode() for text in texts]
-        data, edges = np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([0, *map(len, encoded)], dtype=np.int64)
-        spaces = np.flatnonzero(data[2:] == 32) + 2
-        is_start = np.zeros(len(data) + 1, bool)
-        is_start[edges] = is_start[spaces[(data[spaces - 1] > 32) & ~_WIDE_SPACE[data[spaces - 2]]]] = True
-        starts = np.flatnonzero(is_start).astype(np.int64)
+        data = np.frombuffer(b"".join(encoded), np.uint8)
+        text_offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+        word_offsets = _word_offsets(data, text_offsets)
 
-        # Arrow numbers words as they first appear, so those that we know keep their numbers.
-        known = len(self._words)
-        coded = pa.concat_arrays([self._words, _strings(data, starts)]).dictionary_encode()
-        numbers = np.frombuffer(coded.indices.buffers()[1], np.int32, len(coded))[known:]
-        ids, counts = self._tokenize(coded.dictionary[known:].to_pylist())
+        indices = self._remember(_string_array(data, word_offsets))
+        ids = self._ids_of(indices)
+        id_offsets = np.append(0, self._counts[indices].cumsum())
+        self._evict()
+        first_words = np.searchsorted(word_offsets, text_offsets[1:-1])
+        return np.split(ids, id_offsets[first_words])
+
+    def _remember(self, words: pa.LargeStringArray) -> NDArray[np.int32]:
+        """Tokenize those of the words that are new, and return each word's index in the cache."""
+        # Arrow numbers words as they first appear, so those in the cache keep their indices.
+        cached = len(self._words)
+        coded = pa.concat_arrays([self._words, words]).dictionary_encode()
+        indices = np.frombuffer(coded.indices.buffers()[1], np.int32, len(coded))[cached:]
+        new_ids, new_counts = self._tokenize(coded.dictionary[cached:].to_pylist())
+
         self._words = coded.dictionary
+        self._ids = np.append(self._ids, new_ids)
+        self._counts = np.append(self._counts, new_counts)
         self._calls += 1
-        self._ids, self._counts = np.append(self._ids, ids), np.append(self._counts, counts)
-        self._last_call = np.append(self._last_call, np.zeros_like(counts))
-        self._last_call[numbers] = self._calls
+        self._last_call = np.append(self._last_call, np.zeros_like(new_counts))
+        self._last_call[indices] = self._calls
+        return indices
 
-        found, ends = self._ids_of(numbers), np.append(0, self._counts[numbers].cumsum())
-        self._forget()
-        return np.split(found, ends[np.searchsorted(starts, edges[1:-1])])
-
-    def _ids_of(self, numbers: NDArray[Any]) -> Ids:
-        counts = self._counts[numbers]
-        shifts = self._counts.cumsum()[numbers] - counts.cumsum()
+    def _ids_of(self, indices: NDArray[np.integer]) -> Ids:
+        """Return the ids of these cached words, end to end."""
+        counts = self._counts[indices]
+        shifts = self._counts.cumsum()[indices] - counts.cumsum()
         return self._ids[np.arange(counts.sum()) + np.repeat(shifts, counts)]
 
-    def _forget(self) -> None:
-        """Keep the short words that were seen last."""
+    def _evict(self) -> None:
+        """If the cache is full, keep only the short words that were seen last."""
         sizes = np.diff(np.frombuffer(self._words.buffers()[1], np.int64, len(self._words) + 1))
-        if sizes.sum() > REMEMBERED_BYTES:
-            kept = np.argsort(-self._last_call, kind="stable")
-            kept = kept[sizes[kept] <= _LONGEST_REMEMBERED]
-            kept = kept[sizes[kept].cumsum() <= REMEMBERED_BYTES * 3 // 4].astype(np.int64)
-            self._words = self._words.take(pa.Array.from_buffers(pa.int64(), len(kept), [None, pa.py_buffer(kept)]))
-            self._ids, self._counts, self._last_call = self._ids_of(kept), self._counts[kept], self._last_call[kept]
+        if sizes.sum() <= REMEMBERED_BYTES:
+            return
+        kept = np.argsort(-self._last_call, kind="stable")
+        kept = kept[sizes[kept] <= _LONGEST_REMEMBERED]
+        kept = kept[sizes[kept].cumsum() <= REMEMBERED_BYTES * 3 // 4].astype(np.int64)
+        self._words = self._words.take(pa.Array.from_buffers(pa.int64(), len(kept), [None, pa.py_buffer(kept)]))
+        self._ids = self._ids_of(kept)
+        self._counts = self._counts[kept]
+        self._last_call = self._last_call[kept]
 
 
-def _strings(data: Any, offsets: NDArray[np.int64]) -> Any:
+def _word_offsets(data: NDArray[np.uint8], text_offsets: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return the byte at which each word of these UTF-8 texts begins, and last their total size."""
+    spaces = np.flatnonzero(data[2:] == _SPACE) + 2
+    ends_a_word = (data[spaces - 1] > _SPACE) & ~_WIDE_SPACE[data[spaces - 2]]
+    is_start = np.zeros(len(data) + 1, bool)
+    is_start[text_offsets] = True
+    is_start[spaces[ends_a_word]] = True
+    return np.flatnonzero(is_start).astype(np.int64)
+
+
+def _string_array(data: bytes | NDArray[np.uint8], offsets: NDArray[np.int64]) -> pa.LargeStringArray:
     return pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(data))
 
 
 def parts(text: str) -> Iterator[str]:
-    """About a megabyte at a time, in whole words."""
+    """Yield the text about a megabyte at a time, in whole words."""
     start = 0
     while end := WORD_END.search(text, start + _PART):
         yield text[start : end.start()]
@@ -108,26 +137,34 @@ def parts(text: str) -> Iterator[str]:
 
 
 def reads_words_alone(state: dict[str, Any]) -> bool:
-    """True only of pipelines that are known to split at every word's end, and to look no further."""
-
-    def steps(stage: dict[str, Any] | None, inner: str) -> list[dict[str, Any]]:
-        return [] if stage is None else stage.get(inner, [stage])
-
-    def splits(step: dict[str, Any]) -> bool:
-        if step["type"] == "Split" and step["behavior"] == "Isolated" and not step["invert"]:
-            branches = re.sub(re.escape(_CONTRACTIONS) + r"\??", "", step["pattern"].get("Regex", "")).split("|")
-            return branches[-1] == r"\s+" and _BRANCHES_WITHIN_WORDS.issuperset(branches)
-        return step["type"] == "BertPreTokenizer" or (step["type"] == "ByteLevel" and step["use_regex"])
-
-    normalizers = {step["type"] for step in steps(state["normalizer"], "normalizers")}
-    first = next((step for step in steps(state["pre_tokenizer"], "pretokenizers") if step["type"] != "Digits"), None)
-    if first is None or not splits(first):
+    """Return whether the pipeline in this tokenizer.json is known to split at every word's end, and look no further."""
+    pre_tokenizers = _steps(state["pre_tokenizer"], "pretokenizers")
+    first = next((step for step in pre_tokenizers if step["type"] != "Digits"), None)
+    if first is None or not _splits_at_word_ends(first):
         return False
-    # BERT's normalizer deletes characters, which may bring the spaces of two words together.
-    is_bert = first["type"] == "BertPreTokenizer"
-    reaching = re.compile(r"\s") if is_bert else WORD_END
-    return (
-        all(step["type"] != "Metaspace" for step in steps(state["pre_tokenizer"], "pretokenizers"))
-        and normalizers <= ({"BertNormalizer"} if is_bert else {"NFC", "Lowercase"})
-        and not any(token["rstrip"] or reaching.search(token["content"]) for token in state["added_tokens"])
-    )
+    if any(step["type"] == "Metaspace" for step in pre_tokenizers):
+        return False
+
+    if first["type"] == "BertPreTokenizer":
+        safe_normalizers = {"BertNormalizer"}
+        # BERT's normalizer deletes characters, which may bring the spaces of two words together.
+        spans_words = re.compile(r"\s")
+    else:
+        safe_normalizers = {"NFC", "Lowercase"}
+        spans_words = WORD_END
+    if any(step["type"] not in safe_normalizers for step in _steps(state["normalizer"], "normalizers")):
+        return False
+    return not any(token["rstrip"] or spans_words.search(token["content"]) for token in state["added_tokens"])
+
+
+def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    """Return the steps of a stage of the pipeline, which is absent, one step, or a list of them under `key`."""
+    return [] if stage is None else stage.get(key, [stage])
+
+
+def _splits_at_word_ends(step: dict[str, Any]) -> bool:
+    if step["type"] == "Split" and step["behavior"] == "Isolated" and not step["invert"]:
+        pattern = step["pattern"].get("Regex", "")
+        branches = re.sub(re.escape(_CONTRACTIONS) + r"\??", "", pattern).split("|")
+        return branches[-1] == r"\s+" and _BRANCHES_WITHIN_WORDS.issuperset(branches)
+    return step["type"] == "BertPreTokenizer" or (step["type"] == "ByteLevel" and step["use_regex"])

@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from padless.data.encoding.encoder import Draft, Encoder
 from padless.data.encoding.example import Example, Kind
 from padless.data.encoding.ready import FOREIGN_START, OWN_MASKS, columns_of, ready_ids, ready_masks, with_positions
-from padless.data.encoding.shapes import Dropped, Ids, Written, texts_of, well_formed
+from padless.data.encoding.shapes import Dropped, Ids, Written, texts_of
+from padless.data.encoding.tokenizing import CONTINUES_WORD, END, ID, START
 from padless.errors import RecordError
 from padless.tasks.masked.rules import MaskedRules
 
 _CLOSERS = "[\"'\u201d\u2019)\\]\u300d\u300f\uff09]*"
 _LINE_END = re.compile(r"\n")
-# A full stop ends no sentence after an initial or a short capitalised word, such as Dr, or before a small letter.
+# A full stop ends no sentence after an initial or a short capitalized word, such as Dr, or before a small letter.
 _SENTENCE_END = re.compile(
     rf"\n|[\u3002\uff01\uff1f\u0964]+{_CLOSERS}"
     rf"|[.!?](?<!\b\w\.)(?<!\b[A-Z][a-z]\.)(?<!\bMrs\.)(?<!\bProf\.){_CLOSERS}(?=\s+(\S))"
@@ -31,46 +32,67 @@ class MaskedEncoder(Encoder):
 
     def _draft(self, content: Written | Ids) -> Draft | Example | Dropped:
         if not isinstance(content, Ids):
-            return self._framed(Draft(Kind.MASKABLE, well_formed("\n\n".join(texts_of(content)))))
+            return self._document_draft(Kind.MASKABLE, "\n\n".join(texts_of(content)))
         columns = with_positions(columns_of(content.fields), self._rules.masks.mask)
         ids, _, breaks = ready_ids(columns, self._controls.size)
         if breaks:
             raise RecordError("holds several sequences, which would read each other. Give them unpacked")
-        if masks := ready_masks(columns, ids, self._controls.size):
-            self.notes.update({OWN_MASKS: 1, FOREIGN_START: int(self._rules.start not in ids[:1])})
-            masked, ready = masks
-            cuts, joined = np.array([len(ids)]), np.zeros(len(ids), bool)
-            example = Example(Kind.MASKED, ids, masked, cuts, self._unknown(ids), joined=joined, ready=ready)
-            return example if masked.any() else Dropped("no target")
+        own_masks = ready_masks(columns, ids, self._controls.size)
+        if own_masks is not None:
+            return self._masked_example(ids, *own_masks)
         ids = ids[self._within_frame(ids)]
-        return self._maskable(ids, self._inner_pieces[ids], np.zeros(0, np.int64))
+        return self._maskable_example(ids, self._continues_word[ids], np.zeros(0, np.int64))
 
-    def _encoded(self, drafts: Sequence[Draft]) -> list[Example | Dropped]:
-        found = []
-        pattern = _LINE_END if self._options.sentences == "lines" else _SENTENCE_END
-        every = self._controls.tokenize.tokens([draft.text for draft in drafts], words=True)
-        for draft, tokens in zip(drafts, every, strict=True):
-            ids, origins = self._controls.real_ids(tokens[:, 0].astype(np.uint32))
+    def _masked_example(
+        self, ids: NDArray[np.uint32], is_masked: NDArray[np.bool_], ready: NDArray[np.int64]
+    ) -> Example | Dropped:
+        """Return the example of a record that comes with its masks."""
+        self.notes[OWN_MASKS] += 1
+        self.notes[FOREIGN_START] += 0 if self._rules.start in ids[:1] else 1
+        if not is_masked.any():
+            return Dropped("no target")
+        cuts = np.array([len(ids)])
+        joined = np.zeros(len(ids), bool)
+        return Example(Kind.MASKED, ids, is_masked, cuts, self._count_unknown(ids), joined=joined, ready=ready)
+
+    def _encode_drafts(self, drafts: Sequence[Draft]) -> list[Example | Dropped]:
+        examples = []
+        tables = self._controls.tokenize.tokens([draft.text for draft in drafts], words=True)
+        for draft, tokens in zip(drafts, tables, strict=True):
+            ids, origins = self._controls.real_ids(tokens[:, ID].astype(np.uint32))
             inner = self._within_frame(ids)
-            starts, ends, joined = tokens[origins, 1:][inner].T
-            stops = [end.end() for end in pattern.finditer(draft.text) if not (end.groups("") or [""])[0].islower()]
-            joined = self._chinese_words(draft.text, starts, ends, joined > 0)
-            found.append(self._maskable(ids[inner], joined, np.searchsorted(starts, stops)))
-        return found
+            tokens = tokens[origins][inner]
+            starts = tokens[:, START]
+            joined = self._join_chinese_words(draft.text, starts, tokens[:, END], tokens[:, CONTINUES_WORD] > 0)
+            sentence_ends = np.searchsorted(starts, self._sentence_ends(draft.text))
+            examples.append(self._maskable_example(ids[inner], joined, sentence_ends))
+        return examples
+
+    def _sentence_ends(self, text: str) -> list[int]:
+        """Return the character offset after each sentence."""
+        if self._options.sentences == "lines":
+            return [match.end() for match in _LINE_END.finditer(text)]
+        ends = []
+        for match in _SENTENCE_END.finditer(text):
+            next_letter = match[1] or ""
+            if not next_letter.islower():
+                ends.append(match.end())
+        return ends
 
     def _within_frame(self, ids: NDArray[np.uint32]) -> slice:
-        """All but a start and an end token that the record brings itself."""
+        """Return the slice of `ids` without any start and end token that the record brings itself."""
         first = 1 if self._rules.start in ids[:1] else 0
         last = -1 if self._rules.end in ids[-1:] else None
         return slice(first, last)
 
-    def _chinese_words(
+    def _join_chinese_words(
         self, text: str, starts: NDArray[np.int64], ends: NDArray[np.int64], joined: NDArray[np.bool_]
     ) -> NDArray[np.bool_]:
-        """Tokenizers take each character, or each clause, for a word. Between two characters, the segmenter decides."""
+        """Return `joined` as --segmenter mends it: tokenizers take each Chinese character, or clause, for a word."""
         if text.isascii():
             return joined
-        is_han = np.searchsorted(_HAN, np.frombuffer(text.encode("utf-32-le"), "<u4"), "right") % 2 == 1
+        code_points = np.frombuffer(text.encode("utf-32-le"), "<u4")
+        is_han = np.searchsorted(_HAN, code_points, "right") % 2 == 1
         (touching,) = np.nonzero(starts[1:] == ends[:-1])
         between = starts[touching + 1].clip(1, len(text) - 1)
         inside = touching[is_han[between] & is_han[between - 1]] + 1
@@ -78,25 +100,28 @@ class MaskedEncoder(Encoder):
         if self._options.segmenter == "jieba" and len(inside):
             import rjieba
 
-            joined[inside] = ~np.isin(starts[inside], np.cumsum([len(word) for word in rjieba.cut(text)]))
+            word_ends = np.cumsum([len(word) for word in rjieba.cut(text)])
+            joined[inside] = ~np.isin(starts[inside], word_ends)
         return joined
 
     @cached_property
-    def _inner_pieces(self) -> NDArray[np.bool_]:
-        """For ids that come without their text: WordPiece spells the rest of a word with ##."""
-        found = np.zeros(self._controls.size, bool)
-        found[[number for token, number in self._controls.vocabulary.items() if token.startswith("##")]] = True
-        return found
+    def _continues_word(self) -> NDArray[np.bool_]:
+        """[vocabulary] For ids that come without their text: WordPiece spells the rest of a word with ##."""
+        inner_ids = [token_id for token, token_id in self._controls.vocabulary.items() if token.startswith("##")]
+        continues_word = np.zeros(self._controls.size, bool)
+        continues_word[inner_ids] = True
+        return continues_word
 
-    def _maskable(
-        self, ids: NDArray[np.uint32], joined: NDArray[np.bool_], stops: NDArray[np.intp]
+    def _maskable_example(
+        self, ids: NDArray[np.uint32], joined: NDArray[np.bool_], sentence_ends: NDArray[np.intp]
     ) -> Example | Dropped:
-        """`stops` counts the tokens up to the end of each sentence."""
+        """Return the framed example. `sentence_ends` counts the tokens up to the end of each sentence."""
         assert self._rules.start is not None
         framed = np.concatenate([[self._rules.start], ids, [self._rules.end]], dtype=np.uint32, casting="unsafe")
-        if not (maskable := ~np.isin(framed, self._rules.masks.special)).any():
+        maskable = ~np.isin(framed, self._rules.masks.special)
+        if not maskable.any():
             return Dropped("only unknown or special tokens" if len(ids) else "empty")
-        cuts = 1 + np.union1d(stops[stops > 0], [len(ids)]).astype(np.int64)
+        cuts = 1 + np.union1d(sentence_ends[sentence_ends > 0], [len(ids)]).astype(np.int64)
         joined = np.concatenate([[False], joined, [False]])
         no_masks = np.zeros(0, np.int64)
-        return Example(Kind.MASKABLE, framed, maskable, cuts, self._unknown(ids), joined=joined, ready=no_masks)
+        return Example(Kind.MASKABLE, framed, maskable, cuts, self._count_unknown(ids), joined=joined, ready=no_masks)

@@ -13,33 +13,59 @@ Draws = NDArray[np.uint64]
 
 
 def budgets(sizes: Integers, options: MaskingOptions) -> Integers:
-    """The targets that each sequence should have."""
+    """Return how many targets a sequence of each size should have."""
     return np.rint(sizes * options.rate).astype(np.int64).clip(1, options.max_predictions)
 
 
 def choose(sizes: Integers, maskable: Flags, joined: Flags, draws: Draws, options: MaskingOptions) -> Flags:
-    """Words are taken in the order of their draws, passing over any that would overshoot the sequence's budget."""
-    begins = maskable & ~(joined & np.roll(maskable, 1)) if options.whole_word else maskable
-    word_of, firsts = begins.cumsum() - 1, np.flatnonzero(begins)
-    lengths = np.bincount(word_of[maskable], minlength=len(firsts))
-    owners = np.arange(len(sizes)).repeat(sizes)[firsts]
-    every = waiting = np.argsort(owners.astype(np.uint64) << 40 | draws[firsts] >> 24, kind="stable")
-    taken, left = np.zeros(len(firsts) + 1, np.int64), budgets(sizes, options)
-    while len(waiting := waiting[(lengths[waiting] <= left[owners[waiting]]) & (taken[waiting] == 0)]):
-        totals, theirs = lengths[waiting].cumsum(), owners[waiting]
-        fitting = waiting[totals - (totals - lengths[waiting])[np.searchsorted(theirs, theirs)] <= left[theirs]]
-        taken[fitting] = lengths[fitting]
-        left = left - np.bincount(owners[fitting], lengths[fitting], len(sizes)).astype(np.int64)
+    """Return which tokens are targets. `sizes` is [sequences], and the other arrays are [tokens].
+
+    Words are taken in the order of their draws, passing over any that would overshoot the sequence's budget.
+    """
+    begins_word = maskable
+    if options.whole_word:
+        begins_word = maskable & ~(joined & np.roll(maskable, 1))
+    word_of = begins_word.cumsum() - 1  # [tokens]
+    word_starts = np.flatnonzero(begins_word)  # [words]
+    word_lengths = np.bincount(word_of[maskable], minlength=len(word_starts))
+    sequence_of = np.arange(len(sizes)).repeat(sizes)[word_starts]  # [words]
+    sort_keys = sequence_of.astype(np.uint64) << 40 | draws[word_starts] >> 24  # By sequence, and then by draw.
+    order = np.argsort(sort_keys, kind="stable")
+
+    budget = budgets(sizes, options)
+    budget_left = budget
+    taken = np.zeros(len(word_starts) + 1, np.int64)  # Each word's targets. The last serves tokens before any word.
+    waiting = order
+    while True:
+        still_fits = word_lengths[waiting] <= budget_left[sequence_of[waiting]]
+        waiting = waiting[still_fits & (taken[waiting] == 0)]
+        if not len(waiting):
+            break
+        # Each sequence takes its waiting words up to the first that does not fit.
+        sequences = sequence_of[waiting]
+        totals = word_lengths[waiting].cumsum()
+        before_sequence = (totals - word_lengths[waiting])[np.searchsorted(sequences, sequences)]
+        fitting = waiting[totals - before_sequence <= budget_left[sequences]]
+        taken[fitting] = word_lengths[fitting]
+        spent = np.bincount(sequence_of[fitting], word_lengths[fitting], len(sizes))
+        budget_left = budget_left - spent.astype(np.int64)
 
     # Where every word is longer than the budget, the first is taken all the same, as far as the cap allows.
-    sequences, places = np.unique(owners[every], return_index=True)
-    forced = every[places[left[sequences] == budgets(sizes, options)[sequences]]]
-    taken[forced] = lengths[forced].clip(None, options.max_predictions)
-    return maskable & (np.arange(len(maskable)) - np.append(firsts, 0)[word_of] < taken[word_of])
+    sequences, first_in_order = np.unique(sequence_of[order], return_index=True)
+    has_no_target = budget_left[sequences] == budget[sequences]
+    forced = order[first_in_order[has_no_target]]
+    taken[forced] = word_lengths[forced].clip(None, options.max_predictions)
+
+    position_in_word = np.arange(len(maskable)) - np.append(word_starts, 0)[word_of]
+    return maskable & (position_in_word < taken[word_of])
 
 
 def replacements(ids: Integers, draws: Draws, tokens: MaskTokens) -> Integers:
-    """Of ten, eight become the mask, one stays, and one becomes any token that is not special."""
-    tenths, drawn = (fate := splitmix64(draws)) % 10, (fate >> 8) % (tokens.vocab_size - len(tokens.special))
-    skipped = np.searchsorted(np.array(tokens.special) - np.arange(len(tokens.special)), drawn.astype(int), "right")
-    return np.where(tenths < 8, tokens.mask, np.where(tenths == 8, ids, drawn.astype(int) + skipped))
+    """Return each target's input id: of ten, eight become the mask, one stays, and one is any ordinary token."""
+    hashed = splitmix64(draws)
+    tenths = hashed % 10
+    ordinary_index = ((hashed >> 8) % (tokens.vocab_size - len(tokens.special))).astype(int)
+    ordinary_before_special = np.array(tokens.special) - np.arange(len(tokens.special))
+    random_ids = ordinary_index + np.searchsorted(ordinary_before_special, ordinary_index, "right")
+    unmasked_ids = np.where(tenths == 8, ids, random_ids)
+    return np.where(tenths < 8, tokens.mask, unmasked_ids)

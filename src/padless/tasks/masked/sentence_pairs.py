@@ -5,47 +5,62 @@ half of the stretches exchange their second part with a stretch of another docum
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from padless.data.store.index import Index, Integers
 from padless.planning.draws import Purpose, draw
 
 
 def make_pairs(index: Index, documents: Integers, room: int, seed: int, epoch: int) -> tuple[Integers, Integers]:
-    """The first parts and the second, each as [pairs, 3]: the example's place in `index`, a start and a size.
+    """Return the first parts and the second, each as [pairs, 3]: the example's place in `index`, a start and a size.
 
     A pair has at most `room` tokens. A stretch of one token has a second part of size 0.
     """
-    bases = index.lengths.cumsum() - index.lengths  # From here on, places count through all examples.
-    stops = np.concatenate([[0], index.cuts + bases.repeat(np.diff(index.cut_offsets))])
-    owners, starts, ends = _stretches(stops, documents, bases + 1, bases + index.lengths - 1, room)
-    counters = (seed, epoch, owners + index.first, starts - bases[owners])
+    bases = index.lengths.cumsum() - index.lengths  # From here on, offsets count through all examples.
+    sentence_ends = np.concatenate([[0], index.cuts + bases.repeat(np.diff(index.cut_offsets))])
+    examples, starts, ends = _stretches(sentence_ends, documents, bases + 1, bases + index.lengths - 1, room)
+    counters = (seed, epoch, examples + index.first, starts - bases[examples])
 
-    # At one of its inner sentence ends or, if it has none, at any token.
-    first_inner = np.searchsorted(stops, starts, "right")
-    inner, drawn = np.searchsorted(stops, ends) - first_inner, (draw(Purpose.PAIR_PARTING, *counters) >> 1).astype(int)
-    at_a_stop = stops[np.minimum(first_inner + drawn % np.maximum(inner, 1), len(stops) - 1)]
-    middles = np.where(inner > 0, at_a_stop, starts + 1 + drawn % np.maximum(ends - starts - 1, 1))
-    firsts = np.column_stack([owners, starts - bases[owners], middles - starts])
-    seconds = np.column_stack([owners, middles - bases[owners], ends - middles])
+    middles = _split_points(sentence_ends, starts, ends, draw(Purpose.PAIR_PARTING, *counters))
+    firsts = np.column_stack([examples, starts - bases[examples], middles - starts])
+    seconds = np.column_stack([examples, middles - bases[examples], ends - middles])
+    first_sizes = middles - starts
+    second_sizes = ends - middles
 
-    # Partners are neighbours by the size of their second parts, so that nearly every exchange fits.
-    ordered = np.lexsort([draw(Purpose.PAIR_ORDER, *counters), seconds[:, 2]])
-    ordered = ordered[seconds[ordered, 2] > 0]
-    ones, others = ordered[: len(ordered) // 2 * 2].reshape(-1, 2).T
-    possible = (owners[ones] != owners[others]) & (firsts[ones, 2] + seconds[others, 2] <= room)
-    chance = len(ordered) / 4 / max(1, possible.sum())
-    chosen = possible & (draw(Purpose.PAIR_EXCHANGE, *counters)[ones] / 2.0**64 < chance)
-    seconds[np.append(ones[chosen], others[chosen])] = seconds[np.append(others[chosen], ones[chosen])]
+    # Partners are neighbors by the size of their second parts, so that nearly every exchange fits.
+    order = np.lexsort([draw(Purpose.PAIR_ORDER, *counters), second_sizes])
+    order = order[second_sizes[order] > 0]
+    left, right = order[: len(order) // 2 * 2].reshape(-1, 2).T
+    can_exchange = (examples[left] != examples[right]) & (first_sizes[left] + second_sizes[right] <= room)
+    chance = len(order) / 4 / max(1, can_exchange.sum())
+    exchanges = can_exchange & (draw(Purpose.PAIR_EXCHANGE, *counters)[left] / 2.0**64 < chance)
+    left = left[exchanges]
+    right = right[exchanges]
+    seconds[np.append(left, right)] = seconds[np.append(right, left)]
     return firsts, seconds
 
 
-def _stretches(stops: Integers, owners: Integers, starts: Integers, ends: Integers, room: int) -> Integers:
-    """As many sentences as fit, or as much of one. All documents move on together. Rows: owners, starts and ends."""
-    found, at = [np.zeros((3, 0), np.int64)], starts[owners]
-    while len(owners):
-        reach = np.minimum(at + room, ends[owners])
-        last = stops[np.searchsorted(stops, reach, "right") - 1]
-        found.append(np.stack([owners, at, following := np.where(last > at, last, reach)]))
-        is_left = following < ends[owners]
-        owners, at = owners[is_left], following[is_left]
-    return np.concatenate(found, axis=1)
+def _split_points(sentence_ends: Integers, starts: Integers, ends: Integers, draws: NDArray[np.uint64]) -> Integers:
+    """Return where each stretch is split: at one of its inner sentence ends or, if it has none, at any token."""
+    drawn = (draws >> 1).astype(int)
+    first_inner = np.searchsorted(sentence_ends, starts, "right")
+    inner_count = np.searchsorted(sentence_ends, ends) - first_inner
+    chosen = first_inner + drawn % np.maximum(inner_count, 1)
+    at_sentence_end = sentence_ends[np.minimum(chosen, len(sentence_ends) - 1)]
+    at_any_token = starts + 1 + drawn % np.maximum(ends - starts - 1, 1)
+    return np.where(inner_count > 0, at_sentence_end, at_any_token)
+
+
+def _stretches(sentence_ends: Integers, examples: Integers, starts: Integers, ends: Integers, room: int) -> Integers:
+    """Return [3, stretches]: each one's example, start and end. It is as many sentences as fit, or as much of one."""
+    rounds = [np.zeros((3, 0), np.int64)]
+    stretch_starts = starts[examples]
+    while len(examples):  # Each round takes one stretch from every document that has tokens left.
+        reach = np.minimum(stretch_starts + room, ends[examples])
+        last_sentence_end = sentence_ends[np.searchsorted(sentence_ends, reach, "right") - 1]
+        stretch_ends = np.where(last_sentence_end > stretch_starts, last_sentence_end, reach)
+        rounds.append(np.stack([examples, stretch_starts, stretch_ends]))
+        has_more = stretch_ends < ends[examples]
+        examples = examples[has_more]
+        stretch_starts = stretch_ends[has_more]
+    return np.concatenate(rounds, axis=1)
