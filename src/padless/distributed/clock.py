@@ -4,13 +4,14 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, TypeVar, get_args
+from typing import Literal, TypeAlias, TypeVar, get_args
 
 import torch
 
 Part = Literal["data", "forward", "backward", "optimizer", "ranks", "evaluation", "saving", "other"]
 PARTS: tuple[Part, ...] = get_args(Part)
 Item = TypeVar("Item")
+_Moment: TypeAlias = "float | torch.cuda.Event"
 
 
 class Clock:
@@ -21,9 +22,10 @@ class Clock:
     """
 
     def __init__(self) -> None:
-        self._marks: deque[tuple[Part, Any]] = deque()
+        self._marks: deque[tuple[Part, _Moment]] = deque()  # Each part, and when it began.
         self._part: Part = "other"
-        self._is_held = self._on_gpu = False
+        self._is_locked = False  # Inside `during`.
+        self._on_gpu = False
         self.totals: Counter[str] = Counter()
 
     def start(self, device: torch.device) -> None:
@@ -31,13 +33,14 @@ class Clock:
         self._marks.append((self._part, self._now()))
 
     def enter(self, part: Part) -> None:
-        if not self._is_held:
+        """Book the time from now on to this part."""
+        if not self._is_locked:
             self._part = part
             self._mark(part)
 
     def wait(self) -> None:
-        """For other ranks, until `resume` or the next part."""
-        if not self._is_held:
+        """Book the time as waiting for other ranks, until `resume` or the next part."""
+        if not self._is_locked:
             self._mark("ranks")
 
     def resume(self) -> None:
@@ -45,38 +48,54 @@ class Clock:
 
     @contextmanager
     def during(self, part: Part) -> Iterator[None]:
-        """All of the block, whatever is entered inside it."""
-        before, was_held = self._part, self._is_held
+        """Book all of the block to this part, whatever is entered inside it."""
+        before = self._part
+        was_locked = self._is_locked
         self.enter(part)
-        self._is_held = True
+        self._is_locked = True
         try:
             yield
         finally:
-            self._is_held = was_held
+            self._is_locked = was_locked
             self.enter(before)
 
     def fetching(self, items: Iterable[Item]) -> Iterator[Item]:
+        """Yield the items, and book the wait for each as "data"."""
         self.enter("data")
         for item in items:
             yield item
             self.enter("data")
 
     def take(self) -> dict[str, float]:
-        """The seconds of each part since the last call."""
+        """Return the seconds of each part since the last call."""
         self.resume()
-        found = dict.fromkeys(map(str, PARTS), 0.0)
-        while len(self._marks) > 1 and (not self._on_gpu or self._marks[1][1].query()):
-            (part, began), (_, ended) = self._marks.popleft(), self._marks[0]
-            found[part] += began.elapsed_time(ended) / 1000 if self._on_gpu else ended - began
-        self.totals.update(found)
-        return found
+        seconds = dict.fromkeys(map(str, PARTS), 0.0)
+        while len(self._marks) > 1 and _has_passed(self._marks[1][1]):
+            part, start = self._marks.popleft()
+            _, end = self._marks[0]
+            seconds[part] += _seconds_between(start, end)
+        self.totals.update(seconds)
+        return seconds
 
     def _mark(self, part: Part) -> None:
         if self._marks:
             self._marks.append((part, self._now()))
 
-    def _now(self) -> Any:
+    def _now(self) -> _Moment:
         if not self._on_gpu:
             return time.perf_counter()
-        (event := torch.cuda.Event(enable_timing=True)).record()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
         return event
+
+
+def _has_passed(moment: _Moment) -> bool:
+    return isinstance(moment, float) or moment.query()
+
+
+def _seconds_between(start: _Moment, end: _Moment) -> float:
+    if isinstance(start, float):
+        assert isinstance(end, float)
+        return end - start
+    assert not isinstance(end, float)
+    return start.elapsed_time(end) / 1000

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -45,39 +44,55 @@ class Parallel:
         return self.ranks.size // self.shards
 
     def of_ranks(self, values: Tensor) -> Tensor:
+        """Return the values summed over all ranks, in place."""
         return self.ranks.all_reduce(values)
 
     def of_shards(self, values: Tensor) -> Tensor:
-        return values if self.shards == 1 else self.ranks.all_reduce(values * (self.copy == 0))
+        """Return the values summed over the ranks that hold one copy of the model between them."""
+        if self.shards == 1:
+            return values
+        share = 1 if self.copy == 0 else 0  # Every copy has the same values, which must count once.
+        return self.ranks.all_reduce(values * share)
 
     def accumulating(self, *, last: bool) -> AbstractContextManager[None]:
-        """Copies reduce once, in a step's last pass. Shards do in every pass, or each would hold whole gradients."""
-        return self.module.no_sync() if isinstance(self.module, DistributedDataParallel) and not last else nullcontext()
+        """Return the context for one micro-batch's forward and backward pass.
+
+        DDP all-reduces in a step's last micro-batch alone. FSDP reduces in each, or a rank would hold whole gradients.
+        """
+        if isinstance(self.module, DistributedDataParallel) and not last:
+            return self.module.no_sync()
+        return nullcontext()
 
     def backward(self, loss: Tensor) -> None:
-        """Gradients are waited for in autograd's last callbacks. One that is queued sooner marks where that begins."""
+        """Run the backward pass, and book the wait for other ranks' gradients apart from it."""
         self.ranks.clock.enter("backward")
         if self.ranks.size > 1:
+            # That wait is in autograd's final callbacks, so one that is queued before them marks where it begins.
             loss.register_hook(lambda _: Variable._execution_engine.queue_callback(self.ranks.clock.wait))
         loss.backward()
 
     def reshard(self) -> None:
-        """A pass with no way back leaves whole weights behind, which the next would use even if the shards change."""
-        for module in self.module.modules() if self.shards > 1 else ():
+        """Free the gathered weights that a forward pass alone leaves: the next would use them even if shards change."""
+        if self.shards == 1:
+            return
+        for module in self.module.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
 
     def clear_gradients(self) -> None:
-        """Those of copies lie in the buffers that are reduced; dropped, they would exist twice in the next step."""
+        """Drop the gradients, or zero DDP's: they lie in its buckets, and once dropped would exist twice."""
         self.module.zero_grad(set_to_none=not isinstance(self.module, DistributedDataParallel))
 
 
 def shard_count(options: TrainingMachineOptions, ranks: int) -> int:
+    """Return the number of ranks that hold one copy of the model between them."""
     if options.shard_size and ranks % options.shard_size:
         raise UserError(
             f"--shard-size is {options.shard_size}, which does not divide the {ranks} ranks. Give one that does."
         )
-    return options.shard_size or (ranks if options.shard else 1)
+    if options.shard_size:
+        return options.shard_size
+    return ranks if options.shard else 1
 
 
 def parallelize(
@@ -89,19 +104,22 @@ def parallelize(
     return _replicated(packed.to(device), ranks)
 
 
-def _replicated(packed: nn.Module, ranks: Ranks) -> Parallel:
+def _replicated(packed: PackedModel, ranks: Ranks) -> Parallel:
     if ranks.size == 1:
         return Parallel(packed, ranks)
     # A resumed run must round as the unbroken one does. Looking for unused weights keeps the buckets as they are after
     # the first step, and the hook divides a new gradient as it does one that already lies in its bucket.
-    settings: dict[str, Any] = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch 2.13 renames the argument.
-        wrapped = DistributedDataParallel(packed, broadcast_buffers=False, **settings)
+        wrapped = DistributedDataParallel(
+            packed, broadcast_buffers=False, find_unused_parameters=True, gradient_as_bucket_view=True
+        )
     wrapped.register_comm_hook(dist.group.WORLD, allreduce_hook)
     return Parallel(wrapped, ranks)
 
 
-def _sharded(packed: Any, weights: dict[str, Tensor], ranks: Ranks, shards: int, device: torch.device) -> Parallel:
+def _sharded(
+    packed: PackedModel, weights: dict[str, Tensor], ranks: Ranks, shards: int, device: torch.device
+) -> Parallel:
     """Spread an empty model, and fill it a tensor at a time from rank 0's `weights`, which lie on its host."""
     if getattr(packed.model.config.get_text_config(), "layerdrop", 0):
         raise UserError(
@@ -110,44 +128,64 @@ def _sharded(packed: Any, weights: dict[str, Tensor], ranks: Ranks, shards: int,
     mesh = init_device_mesh(device.type, (ranks.size // shards, shards), mesh_dim_names=("copies", "shards"))
     for module in (*layer_stack(packed.model), packed):
         fully_shard(module, mesh=mesh if shards < ranks.size else mesh["shards"])
-        _time_exchanges(module, ranks.clock)
-    if hasattr(packed, "set_reduce_scatter_unused_params"):
-        packed.set_reduce_scatter_unused_params(True)
-    elif any(isinstance(inner, nn.ModuleList) for layer in layer_stack(packed.model) for inner in layer.modules()):
+        _time_collectives(module, ranks.clock)
+    reduce_unused = getattr(packed, "set_reduce_scatter_unused_params", None)
+    if reduce_unused:
+        reduce_unused(True)
+    elif _has_expert_modules(packed):
         raise UserError("Sharding a model whose experts are separate modules needs torch 2.13. Upgrade torch.")
     allocate(packed, device)
-    # A tensor that has two names is filled under the first: torch leaves the second whole where a module is shared.
-    firsts = {name for name, _ in (*packed.model.named_parameters(), *packed.model.named_buffers())}
-    assert ranks.rank or all(name in weights for name, _ in packed.model.named_parameters())
-    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True, strict=False)
-    set_model_state_dict(packed.model, {name: weights[name] for name in weights if name in firsts}, options=options)
+    _broadcast_weights(packed.model, weights, ranks)
     return Parallel(packed, ranks, shards)
 
 
-def _time_exchanges(module: nn.Module, clock: Clock) -> None:
-    """FSDP gathers and reduces in hooks of its own, on the module and on the tensors that enter and leave it."""
+def _has_expert_modules(packed: PackedModel) -> bool:
+    return any(isinstance(module, nn.ModuleList) for layer in layer_stack(packed.model) for module in layer.modules())
 
-    def hook(now: Callable[[], None] | None, on_the_way_back: Callable[[], None] | None) -> Any:
-        def run(_module: nn.Module, *values: Any) -> None:
-            if now:
-                now()
-            tensors = (leaf for leaf in tree_leaves(values[-1]) if isinstance(leaf, Tensor) and leaf.requires_grad)
-            if on_the_way_back and (first := next(tensors, None)) is not None:
-                first.register_hook(lambda _: on_the_way_back())
 
-        return torch.compiler.disable(run)
+def _broadcast_weights(model: nn.Module, weights: dict[str, Tensor], ranks: Ranks) -> None:
+    assert ranks.rank != 0 or all(name in weights for name, _ in model.named_parameters())
+    # A tensor that has two names is filled under the first: torch leaves the second whole where a module is shared.
+    first_names = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True, strict=False)
+    set_model_state_dict(model, {name: weights[name] for name in weights if name in first_names}, options=options)
 
-    module.register_forward_pre_hook(hook(clock.wait, None), prepend=True)
-    module.register_forward_pre_hook(hook(clock.resume, clock.wait))
-    module.register_forward_hook(hook(None, clock.wait), prepend=True)
-    module.register_forward_hook(hook(None, clock.resume))
+
+def _time_collectives(module: nn.Module, clock: Clock) -> None:
+    """Book FSDP's all-gathers and reduce-scatters as waiting, by hooks on either side of its own.
+
+    Those lie on the module, and on the tensors that enter and leave it.
+    """
+    module.register_forward_pre_hook(_timing_hook(in_forward=clock.wait), prepend=True)
+    module.register_forward_pre_hook(_timing_hook(in_forward=clock.resume, in_backward=clock.wait))
+    module.register_forward_hook(_timing_hook(in_backward=clock.wait), prepend=True)
+    module.register_forward_hook(_timing_hook(in_backward=clock.resume))
+
+
+def _timing_hook(
+    in_forward: Callable[[], None] | None = None, in_backward: Callable[[], None] | None = None
+) -> Callable[..., None]:
+    """Return a forward hook or pre-hook that calls `in_forward`, and `in_backward` once gradients reach that point."""
+
+    def hook(_module: nn.Module, *inputs_and_output: object) -> None:
+        if in_forward:
+            in_forward()
+        if not in_backward:
+            return
+        for leaf in tree_leaves(inputs_and_output[-1]):
+            if isinstance(leaf, Tensor) and leaf.requires_grad:
+                leaf.register_hook(lambda _: in_backward())
+                return
+
+    return torch.compiler.disable(hook)
 
 
 def gathered(tensors: dict[str, Tensor], ranks: Ranks) -> dict[str, Tensor]:
-    """Those that are sharded come whole to rank 0's host. Every rank calls this, and the others get none."""
-    found = {}
+    """Return the tensors whole on rank 0, with the sharded ones on its host. All ranks call this; others get none."""
+    whole_tensors = {}
     for name, tensor in tensors.items():
-        whole = tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
-        if not ranks.rank:
-            found[name] = whole.cpu() if isinstance(tensor, DTensor) else whole
-    return found
+        is_sharded = isinstance(tensor, DTensor)
+        whole = tensor.detach().full_tensor() if is_sharded else tensor.detach()  # type: ignore[attr-defined]
+        if ranks.rank == 0:
+            whole_tensors[name] = whole.cpu() if is_sharded else whole
+    return whole_tensors

@@ -33,50 +33,58 @@ class Team:
 
     rank: int = 0
     size: int = 1
-    group: Any = None
+    group: dist.ProcessGroup | None = None
     clock: Clock = field(default_factory=Clock)
 
-    def run_on_all_ranks(self, act: Callable[[], Result]) -> list[Result]:
-        """Every rank's result. What the user can mend on one rank is raised on all."""
+    def run_on_all_ranks(self, function: Callable[[], Result]) -> list[Result]:
+        """Return every rank's result. An error that the user can mend is raised on all, whichever rank meets it."""
         if self.size == 1:
-            return [act()]
+            return [function()]
         outcomes: list[Any] = [None] * self.size
+        own_outcome: Result | UserError
         try:
-            ours: Any = act()
-        except (UserError, OSError) as error:
-            ours = error if isinstance(error, UserError) else UserError(described(error))
+            own_outcome = function()
+        except UserError as error:
+            own_outcome = error
+        except OSError as error:
+            own_outcome = UserError(described(error))
         with self.clock.during("ranks"):
-            dist.all_gather_object(outcomes, ours, self.group)
-        if failure := next((outcome for outcome in outcomes if isinstance(outcome, UserError)), None):
-            raise failure
+            dist.all_gather_object(outcomes, own_outcome, self.group)
+        for outcome in outcomes:
+            if isinstance(outcome, UserError):
+                raise outcome
         return outcomes
 
-    def all_gather_object(self, ours: Result) -> list[Result]:
-        return self.run_on_all_ranks(lambda: ours)
+    def all_gather_object(self, value: Result) -> list[Result]:
+        """Return every rank's value."""
+        return self.run_on_all_ranks(lambda: value)
 
-    def run_on_rank_zero(self, act: Callable[[], Result]) -> Result:
-        """Done by rank 0 for all."""
-        return self.run_on_all_ranks(act if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
+    def run_on_rank_zero(self, function: Callable[[], Result]) -> Result:
+        """Return rank 0's result on all ranks. The others do not call the function."""
+        return self.run_on_all_ranks(function if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
 
 
 @dataclass(frozen=True)
 class Ranks(Team):
-    saving: Team = field(default_factory=Team)
-    _votes: list[tuple[Any, Tensor]] = field(default_factory=list)
+    """The main thread's team, which also has the devices' collectives."""
+
+    saving: Team = field(default_factory=Team)  # For the thread that writes checkpoints.
+    _votes: list[tuple[dist.Work, Tensor]] = field(default_factory=list)
 
     def all_reduce(self, values: Tensor) -> Tensor:
-        """In place, on the device."""
+        """Return the values summed over the ranks, in place and on the device."""
         if self.size > 1:
             with self.clock.during("ranks"):
                 dist.all_reduce(values)
         return values
 
     def vote(self, values: list[int]) -> list[int]:
-        """The largest of each that any rank gave in the vote before this one, so that no rank waits for another."""
+        """Return the largest of each value that any rank gave in the previous vote, so that no rank waits here."""
         if self.size == 1:
             return values
         ballot = torch.tensor(values)
-        self._votes.append((dist.all_reduce(ballot, dist.ReduceOp.MAX, self.group, async_op=True), ballot))
+        pending = dist.all_reduce(ballot, dist.ReduceOp.MAX, self.group, async_op=True)
+        self._votes.append((pending, ballot))
         if len(self._votes) == 1:
             return [0] * len(values)
         work, counted = self._votes.pop(0)
@@ -87,7 +95,7 @@ class Ranks(Team):
 
 @contextmanager
 def joined(device: torch.device) -> Iterator[Ranks]:
-    """This process among those that `torchrun` started, or alone. It leaves no process group of its own behind."""
+    """Yield this process among those that `torchrun` started, or alone. No process group of its own is left behind."""
     if world_size() == 1:
         yield Ranks()
         return
@@ -95,14 +103,14 @@ def joined(device: torch.device) -> Iterator[Ranks]:
         with ExitStack() as groups:
             if not dist.is_initialized():
                 _init_process_group(device)
-                groups.enter_context(_ending(dist.group.WORLD))
-            main = groups.enter_context(_ending(dist.new_group(backend="gloo", timeout=PATIENCE)))
-            saving = groups.enter_context(_ending(dist.new_group(backend="gloo", timeout=PATIENCE)))
+                groups.enter_context(_destroyed_after(dist.group.WORLD))
+            main = groups.enter_context(_destroyed_after(dist.new_group(backend="gloo", timeout=PATIENCE)))
+            saving = groups.enter_context(_destroyed_after(dist.new_group(backend="gloo", timeout=PATIENCE)))
             rank = dist.get_rank()
             size = dist.get_world_size()
             ranks = Ranks(rank, size, main, saving=Team(rank, size, saving))
             yield ranks
-            ranks.run_on_all_ranks(lambda: None)
+            ranks.run_on_all_ranks(lambda: None)  # A barrier.
     except RuntimeError as error:
         if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
             raise
@@ -127,8 +135,8 @@ def _init_process_group(device: torch.device) -> None:
 
 
 @contextmanager
-def _ending(group: Any) -> Iterator[Any]:
-    """Yields the group and then destroys it. After an error it is aborted, since the other ranks may never join in."""
+def _destroyed_after(group: dist.ProcessGroup | None) -> Iterator[dist.ProcessGroup | None]:
+    """Yield the group and then destroy it. After an error it is aborted, since the other ranks may never join in."""
     try:
         yield group
     except BaseException:
@@ -137,20 +145,24 @@ def _ending(group: Any) -> Iterator[Any]:
     dist.destroy_process_group(group)
 
 
-def _fresh_prefix(store: Any, rank: int, size: int) -> str:
-    """A name that only this attempt's ranks know.
+def _fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
+    """Return a name that only this attempt's ranks know.
 
     torchrun keeps its store when it restarts the workers, so without one they would read the addresses of the dead.
     """
-    ours, deadline = secrets.token_hex(), time.monotonic() + TIMEOUT.total_seconds()
-    if rank:
-        store.set(f"padless/asks/{rank}", ours)
-        store.add((prefix := store.get(f"padless/told/{ours}").decode()) + "/arrived", 1)
+    nonce = secrets.token_hex()
+    if rank != 0:
+        store.set(f"padless/asks/{rank}", nonce)
+        prefix = store.get(f"padless/told/{nonce}").decode()
+        store.add(f"{prefix}/arrived", 1)
         return prefix
-    while store.add(f"{ours}/arrived", 0) < size - 1:
+    # Rank 0's nonce is the prefix. It goes on answering, since what it reads at first may be a dead rank's.
+    deadline = time.monotonic() + TIMEOUT.total_seconds()
+    while store.add(f"{nonce}/arrived", 0) < size - 1:
         if time.monotonic() > deadline:
             raise dist.DistError("not every rank has started")
         asks = store.multi_get([f"padless/asks/{other}" for other in range(1, size)])
-        store.multi_set([f"padless/told/{ask.decode()}" for ask in asks], [ours] * len(asks))
+        answers = [f"padless/told/{ask.decode()}" for ask in asks]
+        store.multi_set(answers, [nonce] * len(answers))  # type: ignore[attr-defined]
         time.sleep(0.02)
-    return ours
+    return nonce

@@ -4,14 +4,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_forward
 
 _AUTOCAST_EXPERTS = "padless"
 _ALIGNMENT = 8  # `grouped_mm` takes rows of a multiple of 16 bytes.
 
 
-def balance_coefficient(model: Any) -> float:
-    """Return what the stock model multiplies its balance loss by. It is 0 unless the config asks for that loss."""
+def balance_coefficient(model: PreTrainedModel) -> float:
+    """Return what the model itself multiplies its balance loss by. It is 0 unless the config asks for that loss."""
     config = model.config.get_text_config()
     if config.is_encoder_decoder or not getattr(config, "output_router_logits", False):
         return 0.0
@@ -21,7 +22,7 @@ def balance_coefficient(model: Any) -> float:
     return 0.0
 
 
-def router_inputs(model: Any, *, wanted: bool) -> dict[str, bool]:
+def router_inputs(model: PreTrainedModel, *, wanted: bool) -> dict[str, bool]:
     """Return the argument that makes a model compute its balance loss or not, whatever its config says."""
     if hasattr(model.config.get_text_config(), "output_router_logits"):
         return {"output_router_logits": wanted}
@@ -32,8 +33,8 @@ def autocast_experts(model: nn.Module) -> None:
     """Make stacked experts compute in autocast's type. `grouped_mm` ignores autocast, and takes the weights' type."""
     stacks: list[Any] = [module for module in model.modules() if {"has_gate", "config"} <= vars(module).keys()]
     stacks = [stack for stack in stacks if getattr(stack.config, "_experts_implementation", None) != "eager"]
-    sizes = [size for stack in stacks for weight in stack.parameters() if weight.ndim == 3 for size in weight.shape[1:]]
-    is_aligned = all(size % _ALIGNMENT == 0 for size in sizes)
+    weights = [weight for stack in stacks for weight in stack.parameters() if weight.ndim == 3]
+    is_aligned = all(size % _ALIGNMENT == 0 for weight in weights for size in weight.shape[1:])
     for stack in stacks:
         # The eager loop over the experts follows autocast by itself.
         stack.config._experts_implementation = _AUTOCAST_EXPERTS if is_aligned else "eager"
@@ -46,16 +47,16 @@ class _CastExperts:
         self._experts = experts
         self._dtype = dtype
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         value = getattr(self._experts, name)
         return value.to(self._dtype) if isinstance(value, Tensor) else value
 
 
-def _experts_forward(experts: Any, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
+def _experts_forward(experts: Any, hidden_states: Tensor, *routing: Tensor, **keywords: Tensor) -> Tensor:
     device_type = hidden_states.device.type
     if torch.is_autocast_enabled(device_type):
         experts = _CastExperts(experts, torch.get_autocast_dtype(device_type))
-    return grouped_mm_experts_forward(experts, hidden_states, *routing, **named)
+    return grouped_mm_experts_forward(experts, hidden_states, *routing, **keywords)
 
 
 ExpertsInterface.register(_AUTOCAST_EXPERTS, _experts_forward)

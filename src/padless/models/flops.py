@@ -3,85 +3,115 @@
 import time
 from dataclasses import dataclass
 from itertools import cycle
-from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from padless.batching.micro_batch import MicroBatch
 from padless.models.layers import layer_stack, weight_count
+
+_REPEATS = 4  # Of a product that is timed.
 
 
 @dataclass(frozen=True)
 class Work:
     """A weight takes 2 FLOPs forward and 2 for each gradient. Adapters, norms and recomputing are not counted."""
 
-    source: float  # For a token of an encoder-decoder's source,
-    token: float  # any other token,
-    target: float  # a target,
-    sights: list[float]  # and a token that another attends to, in each layer.
-    windows: list[float]  # Of each layer.
+    per_source_token: float  # Of an encoder-decoder.
+    per_token: float  # Any other.
+    per_target: float
+    per_attended_pair: list[float]  # In each layer, for a query and a key that it sees.
+    windows: list[float]  # Of each layer: infinite for full attention, and 0 for a layer that has none.
     causal: bool
 
     @staticmethod
-    def of(model: Any, *, causal: bool, frozen: bool) -> "Work":
-        """From a stock model, which may be empty."""
-        text, each = model.config.get_text_config(), 4 if frozen else 6
-        layers = layer_stack(model)
-        encoding = set(model.get_encoder().modules() if model.config.is_encoder_decoder else ())
-        configs = list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text]
-        active = np.mean([_active_share(config) for config in configs])
-        sides = [0.0, 0.0]
-        for layer in layers:
-            for name, weight in layer.named_parameters():
-                of_source = layer in encoding or "encoder_attn.k" in name or "encoder_attn.v" in name
-                sides[of_source] += weight.numel() * (weight.ndim > 1) * (active if ".experts." in f".{name}" else 1)
-        sights, windows = [], []
-        kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * len(layers)
-        for kind, config in zip(kinds, cycle(configs)):
+    def of(model: PreTrainedModel, *, causal: bool, frozen: bool) -> "Work":
+        """Return the work of a model, which needs no weights for this. `frozen` ones get no gradient."""
+        text_config = model.config.get_text_config()
+        is_heterogeneous = getattr(text_config, "is_heterogeneous", False)
+        configs = list(text_config.per_layer_config) if is_heterogeneous else [text_config]
+        layer_types = getattr(text_config, "layer_types", None) or ["sliding_attention"] * len(layer_stack(model))
+        per_attended_pair = []
+        windows = []
+        for layer_type, config in zip(layer_types, cycle(configs)):
             width = _size(config, "head_dim") * _size(config, "num_attention_heads")
-            sights.append(12 * (width or model.get_input_embeddings().weight.shape[1]))
+            per_attended_pair.append(12 * (width or model.get_input_embeddings().weight.shape[1]))
             window = _size(config, "sliding_window") or np.inf
-            windows.append({"sliding_attention": window, "full_attention": np.inf}.get(kind, 0))
-        head = weight_count(model.get_output_embeddings())
-        return Work(each * sides[True], each * sides[False], each * head, sights, windows, causal)
+            windows.append({"sliding_attention": window, "full_attention": np.inf}.get(layer_type, 0))
+
+        active_share = float(np.mean([_active_share(config) for config in configs]))
+        source_weights, other_weights = _active_weights(model, active_share)
+        per_weight = 4 if frozen else 6
+        return Work(
+            per_source_token=per_weight * source_weights,
+            per_token=per_weight * other_weights,
+            per_target=per_weight * weight_count(model.get_output_embeddings()),
+            per_attended_pair=per_attended_pair,
+            windows=windows,
+            causal=causal,
+        )
 
     def __call__(self, batch: MicroBatch) -> float:
-        real = batch.num_sequences  # A filler comes after the sequences.
-        lengths = batch.lengths[:real].astype(float)
-        flops = self.token * lengths.sum() + self.target * len(batch.targets)
-        if batch.source:  # Half of the layers are taken for each side's.
-            sources = batch.source.lengths[:real].astype(float)
-            seen = (sources**2 + lengths**2 / 2 + sources * lengths).sum() / 2
-            return float(flops + self.source * sources.sum() + sum(self.sights) * seen)
-        beyond = np.maximum(lengths - np.array(self.windows)[:, None], 0)
-        seen = (lengths**2 - beyond**2).sum(1) / (2 if self.causal else 1)
-        return float(flops + np.dot(self.sights, seen))
+        """Return the FLOPs of a micro-batch's forward and backward pass."""
+        lengths = batch.lengths[: batch.num_sequences].astype(float)  # A filler comes after the sequences.
+        flops = self.per_token * lengths.sum() + self.per_target * len(batch.targets)
+        if batch.source:
+            source_lengths = batch.source.lengths[: batch.num_sequences].astype(float)
+            # Half of the layers are taken for each side's.
+            pairs = (source_lengths**2 + lengths**2 / 2 + source_lengths * lengths).sum() / 2
+            return float(flops + self.per_source_token * source_lengths.sum() + sum(self.per_attended_pair) * pairs)
+        beyond_window = np.maximum(lengths - np.array(self.windows)[:, None], 0)  # [layers, sequences]
+        pairs_by_layer = (lengths**2 - beyond_window**2).sum(1) / (2 if self.causal else 1)
+        return float(flops + np.dot(self.per_attended_pair, pairs_by_layer))
 
 
-def _size(config: Any, name: str) -> float:
+def _active_weights(model: PreTrainedModel, active_share: float) -> tuple[float, float]:
+    """Return how many weights of the layers' matrices a source's token goes through, and how many any other does."""
+    encoder_modules = set(model.get_encoder().modules() if model.config.is_encoder_decoder else ())
+    source_weights = 0.0
+    other_weights = 0.0
+    for layer in layer_stack(model):
+        for name, weight in layer.named_parameters():
+            if weight.ndim < 2:
+                continue
+            count = weight.numel() * (active_share if ".experts." in f".{name}" else 1)
+            if layer in encoder_modules or "encoder_attn.k" in name or "encoder_attn.v" in name:
+                source_weights += count
+            else:
+                other_weights += count
+    return source_weights, other_weights
+
+
+def _size(config: PreTrainedConfig, name: str) -> float:
     """Return a config's number, the mean where it lists one for each layer, or 0."""
     return float(np.mean(getattr(config, name, None) or 0))
 
 
-def _active_share(config: Any) -> float:
+def _active_share(config: PreTrainedConfig) -> float:
     """Return the share of the experts that a token goes through."""
     experts = _size(config, "num_experts") or _size(config, "num_local_experts") or 1
     return min(1, (_size(config, "num_experts_per_tok") or experts) / experts)
 
 
 def matrix_rate(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
-    """FLOP/s of `torch.mm` on squares, which grow for as long as there is time, and are then repeated."""
-    size, most = 128, 2048 if device.type == "cpu" else 8192
-    deadline, rates = time.perf_counter() + seconds, list[float]()
+    """Return the best FLOP/s of `torch.mm` on square matrices, which grow for as long as there is time."""
+    size = 128
+    max_size = 2048 if device.type == "cpu" else 8192
+    deadline = time.perf_counter() + seconds
+    best = 0.0
     while True:
-        left = torch.randn(size, size, device=device).to(dtype)
-        (product := left @ left)[0, 0].item()
-        began = time.perf_counter()
-        for _ in range(4):
-            torch.mm(left, left, out=product)
+        matrix = torch.randn(size, size, device=device).to(dtype)
+        product = matrix @ matrix
+        product[0, 0].item()  # Waits for the device.
+        start = time.perf_counter()
+        for _ in range(_REPEATS):
+            torch.mm(matrix, matrix, out=product)
         product[0, 0].item()
-        rates.append(8 * size**3 / (took := time.perf_counter() - began))
-        if (left_over := deadline - time.perf_counter()) < took:
-            return max(rates)
-        size *= 2 if size < most and left_over > 10 * took else 1
+        elapsed = time.perf_counter() - start
+        best = max(best, _REPEATS * 2 * size**3 / elapsed)
+        time_left = deadline - time.perf_counter()
+        if time_left < elapsed:
+            return best
+        if size < max_size and time_left > 10 * elapsed:
+            size *= 2

@@ -8,14 +8,19 @@ from torch import Tensor, nn
 _LEVELS = 2**16
 
 
-def dropout(values: Tensor, rate: float) -> Tensor:
-    """On a CPU an element takes 16 bits, so the rate is rounded to 1/65,536. torch's generator seeds the draws."""
-    if not 0 < (dropped := round(rate * _LEVELS)) < _LEVELS or not values.is_cpu or torch.compiler.is_compiling():
-        return F.dropout(values, rate)
-    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(values.numel() // 4 + 1).view(np.int16)
+def dropout(values: Tensor, probability: float) -> Tensor:
+    """Return the values with some zeroed and the others scaled up. torch's generator seeds the draws.
+
+    On a CPU each element takes 16 random bits, so the probability is rounded to 1/65,536.
+    """
+    dropped_levels = round(probability * _LEVELS)
+    if not 0 < dropped_levels < _LEVELS or not values.is_cpu or torch.compiler.is_compiling():
+        return F.dropout(values, probability)
+    seed = int(torch.randint(2**62, ()))
+    bits = np.random.SFC64(seed).random_raw(values.numel() // 4 + 1).view(np.int16)
     draws = torch.from_numpy(bits[: values.numel()]).view(values.shape)
-    is_kept = torch.ge(draws, dropped - _LEVELS // 2).view(torch.uint8)  # Bytes convert far faster than flags.
-    return _Masking.apply(values, is_kept, _LEVELS / (_LEVELS - dropped))
+    is_kept = torch.ge(draws, dropped_levels - _LEVELS // 2).view(torch.uint8)  # Bytes convert far faster than flags.
+    return _Masking.apply(values, is_kept, _LEVELS / (_LEVELS - dropped_levels))
 
 
 class _Masking(torch.autograd.Function):
@@ -39,6 +44,7 @@ class Dropout(nn.Dropout):
 
 
 def quicken_dropout(model: nn.Module) -> None:
+    """Turn each `nn.Dropout` of the model into a `Dropout`, in place."""
     for module in model.modules():
         if type(module) is nn.Dropout:
             module.__class__ = Dropout

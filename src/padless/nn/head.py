@@ -1,6 +1,7 @@
-"""The vocabulary head and its cross-entropy, a chunk of targets at a time.
+"""The vocabulary head, a chunk of targets at a time, so that the logits of a whole micro-batch never exist.
 
-Each chunk's gradient is computed while its logits exist, in the forward pass, so no logits are kept or recomputed.
+`chunked_cross_entropy` computes each chunk's gradient in the forward pass, while its logits exist. `map_logits` serves
+any other loss, and computes the logits again in the backward pass.
 """
 
 import math
@@ -13,8 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-CHUNK_LOGITS = 2**26  # Logits that exist at once,
-LEAST_CHUNK = 256  # unless that would be fewer targets than keep the matrix products efficient.
+CHUNK_LOGITS = 2**26  # The most logits that exist at once.
+LEAST_CHUNK = 256  # A chunk may have this many targets even so: fewer would make the matrix products slow.
+_CACHED_ROWS_PER_THREAD = 8
 
 Observer = Callable[[Tensor, Tensor], None]  # Is shown each chunk's logits and targets, and must not keep them.
 # From a chunk's logits, [chunk, vocabulary] in fp32, and its place among all targets, to a tensor [chunk, ...].
@@ -27,8 +29,8 @@ class LogitRule:
 
     scale: float = 1.0
     cap: float | None = None
-    is_offset: bool = False  # It first adds a buffer, `final_logits_bias`.
-    held_row: int | None = None  # Of the head's weight, which gets no gradient.
+    is_offset: bool = False  # Whether the model first adds its buffer `final_logits_bias`.
+    held_row: int | None = None  # A row of the head's weight that gets no gradient.
 
     def apply(self, logits: Tensor) -> Tensor:
         if self.cap is not None:
@@ -36,6 +38,7 @@ class LogitRule:
         return logits if self.scale == 1 else logits * self.scale
 
     def apply_(self, logits: Tensor) -> Tensor:
+        """Return the same as `apply`, computed in place."""
         if self.cap is not None:
             return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
         return logits if self.scale == 1 else logits.mul_(self.scale)
@@ -60,6 +63,15 @@ class CrossEntropy:
     hits: Tensor  # [targets] Whether the target has the largest logit. Empty while gradients are enabled.
 
 
+@dataclass(frozen=True)
+class _LossSettings:
+    gain: float  # What the gradients are multiplied by until the backward pass, so that they do not vanish in fp16.
+    z_loss: float
+    label_smoothing: float
+    observer: Observer | None
+    computes_gradients: bool  # Inside an autograd function's `forward`, torch's own flag is always off.
+
+
 def chunked_cross_entropy(
     hidden: Tensor,
     targets: Tensor,
@@ -74,23 +86,15 @@ def chunked_cross_entropy(
 
     `gain` is about what the total will be multiplied by. fp16 needs it now, or the loss scale would come too late.
     """
-    if head.dtype != torch.float16:
-        gain = 1.0
-    columns, trained = head.trained_rows or (slice(None), head.weight)
-    total, per_target, hits = _Head.apply(
-        hidden,
-        trained,
-        head.bias,
-        head.weight.detach(),
-        columns,
-        targets,
-        head.rule,
-        head.dtype,
-        gain,
-        (z_loss, label_smoothing),
-        torch.is_grad_enabled(),
-        observer,
+    settings = _LossSettings(
+        gain=gain if head.dtype == torch.float16 else 1.0,
+        z_loss=z_loss,
+        label_smoothing=label_smoothing,
+        observer=observer,
+        computes_gradients=torch.is_grad_enabled(),
     )
+    trained_weight = head.weight if head.trained_rows is None else head.trained_rows[1]
+    total, per_target, hits = _ChunkedCrossEntropy.apply(hidden, trained_weight, head.bias, targets, head, settings)
     return CrossEntropy(total, per_target, hits)
 
 
@@ -102,7 +106,7 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     observer: Observer | None = None,
 ) -> CrossEntropy:
-    """Return the same from all the logits at once, for a head that cannot be chunked."""
+    """Return the cross-entropy of `targets` from all their `logits` at once, for a head that cannot be chunked."""
     if observer:
         observer(logits.detach(), targets)
     logits = logits.float()
@@ -113,7 +117,7 @@ def cross_entropy(
         total = per_target.sum()
     if z_loss:
         total = total + z_loss * logits.logsumexp(1).square().sum()
-    hits = targets[:0] > 0 if torch.is_grad_enabled() else logits.argmax(1) == targets
+    hits = targets.new_empty(0, dtype=torch.bool) if torch.is_grad_enabled() else logits.argmax(1) == targets
     return CrossEntropy(total, per_target.detach(), hits)
 
 
@@ -140,11 +144,11 @@ def _logits(hidden: Tensor, head: LinearHead) -> Tensor:
     """Return [targets, vocabulary] in fp32, differentiably."""
     hidden = hidden.to(head.dtype)
     logits = hidden @ head.weight.to(head.dtype).T
-    own_rows = head.trained_rows
-    if own_rows is None and head.rule.held_row is not None:
-        own_rows = [head.rule.held_row], head.weight[head.rule.held_row, None].detach()
-    if own_rows is not None:
-        numbers, values = own_rows
+    separate_rows = head.trained_rows
+    if separate_rows is None and head.rule.held_row is not None:
+        separate_rows = [head.rule.held_row], head.weight[head.rule.held_row, None].detach()
+    if separate_rows is not None:
+        numbers, values = separate_rows
         logits[:, numbers] = hidden @ values.to(head.dtype).T
     logits = logits.float()
     if head.bias is not None:
@@ -152,139 +156,207 @@ def _logits(hidden: Tensor, head: LinearHead) -> Tensor:
     return head.rule.apply(logits)
 
 
-def _chunk_size(targets: int, vocabulary: int) -> int:
+def _chunk_size(num_targets: int, vocab_size: int) -> int:
     """Return the targets in a chunk, such that the chunks are few and about equal."""
-    most = max(LEAST_CHUNK, CHUNK_LOGITS // vocabulary)
-    chunks = math.ceil(targets / most)
-    return math.ceil(targets / chunks) if targets else 1
+    if not num_targets:
+        return 1
+    largest = max(LEAST_CHUNK, CHUNK_LOGITS // vocab_size)
+    num_chunks = math.ceil(num_targets / largest)
+    return math.ceil(num_targets / num_chunks)
 
 
-class _Head(torch.autograd.Function):
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    """`trained_weight` and `bias` are those of `head`, given apart because autograd sees only tensor arguments."""
+
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
-        trained: Tensor,
+        trained_weight: Tensor,
         bias: Tensor | None,
-        weight: Tensor,
-        columns: slice | list[int],
         targets: Tensor,
-        rule: LogitRule,
-        dtype: torch.dtype,
-        gain: float,
-        extras: tuple[float, float],
-        training: bool,
-        observer: Observer | None,
+        head: LinearHead,
+        settings: _LossSettings,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        for_hidden, for_weight, for_bias = (training and needed for needed in ctx.needs_input_grad[:3])
-        count, vocabulary = len(targets), len(weight)
-        rows = _chunk_size(count, vocabulary)
-        inputs, matrix = hidden.to(dtype), weight.to(dtype)
-        buffer = inputs.new_empty(rows * vocabulary)
+        num_targets = len(targets)
+        vocab_size = len(head.weight)
+        chunk_size = _chunk_size(num_targets, vocab_size)
+        inputs = hidden.to(head.dtype)
+        weight = head.weight.detach().to(head.dtype)
         # MKL fills a tall matrix a fifth faster than a wide one.
-        by_column = training and hidden.is_cpu and dtype == torch.float32
+        by_column = settings.computes_gradients and hidden.is_cpu and head.dtype == torch.float32
         # Half-precision logits are widened for the softmax. On a CPU, that is done for as many as stay in its cache.
-        cached = 8 * torch.get_num_threads() if hidden.is_cpu and not by_column else rows
-        losses, hits = (
-            hidden.new_empty(count, dtype=torch.float32),
-            targets.new_empty(count * (not training), dtype=torch.bool),
-        )
-        hidden_grad = torch.empty_like(inputs) if for_hidden else None
-        weight_grad = (
-            (torch.empty_like if count else torch.zeros_like)(trained, dtype=torch.float32) if for_weight else None
-        )
-        bias_grad = losses.new_zeros(vocabulary) if for_bias else None
+        softmax_rows = chunk_size
+        if hidden.is_cpu and not by_column:
+            softmax_rows = _CACHED_ROWS_PER_THREAD * torch.get_num_threads()
+
+        buffer = inputs.new_empty(chunk_size * vocab_size)
+        losses = hidden.new_empty(num_targets, dtype=torch.float32)
+        hits = targets.new_empty(0 if settings.computes_gradients else num_targets, dtype=torch.bool)
         penalties: list[Tensor] = []
+        needs_grad = ctx.needs_input_grad[:3] if settings.computes_gradients else (False, False, False)
+        gradients = _Gradients(head, inputs, weight, trained_weight, *needs_grad)
 
-        for start in range(0, count, rows):
-            chunk = slice(start, start + rows)
-            room = buffer[: len(inputs[chunk]) * vocabulary]
-            room = room.view(vocabulary, -1).T if by_column else room.view(-1, vocabulary)
-            logits = torch.mm(inputs[chunk], matrix.T, out=room)
-            if bias is not None:
-                logits += bias
-            if not training:
+        for start in range(0, num_targets, chunk_size):
+            chunk = slice(start, start + chunk_size)
+            logits = _logits_into(buffer, inputs[chunk], weight, bias, by_column=by_column)
+            if not settings.computes_gradients:
                 torch.eq(logits.argmax(1), targets[chunk], out=hits[chunk])
-            for part, wanted, loss in zip(
-                *(x.split(cached) for x in (logits, targets[chunk], losses[chunk])), strict=True
-            ):
-                rule.apply_(part)
-                if observer:
-                    observer(part, wanted)
-                penalties += _cross_entropy_(part, wanted, loss, rule, gain, *extras, gradient=training)
-            if hidden_grad is not None:
-                torch.mm(logits, matrix, out=hidden_grad[chunk])
-            if weight_grad is not None:
-                _accumulate(weight_grad, logits[:, columns].T, inputs[chunk], first=start == 0)
-            if bias_grad is not None:
-                bias_grad += logits.sum(0, dtype=torch.float32)
+            parts = [tensor.split(softmax_rows) for tensor in (logits, targets[chunk], losses[chunk])]
+            for part_logits, part_targets, part_losses in zip(*parts, strict=True):
+                head.rule.apply_(part_logits)
+                if settings.observer:
+                    settings.observer(part_logits, part_targets)
+                penalties += _cross_entropy_(part_logits, part_targets, part_losses, head.rule.cap, settings)
+            gradients.add_chunk(chunk, logits_grad=logits)
 
-        if weight_grad is not None and rule.held_row is not None and isinstance(columns, slice):
-            weight_grad[rule.held_row] = 0
-        ctx.grads, ctx.scale = (hidden_grad, weight_grad, bias_grad), rule.scale / gain
+        ctx.gradients = gradients.finish()
+        ctx.scale = head.rule.scale / settings.gain
         ctx.mark_non_differentiable(losses, hits)
         return torch.cat([losses, *penalties]).sum(), losses, hits
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, total_grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         # Scaled in place and let go of, so that autograd can keep the weight's buffer as `.grad` without a copy.
-        grads, factor = ctx.grads, upstream * ctx.scale
-        del ctx.grads
-        return (*(None if grad is None else grad.float().mul_(factor) for grad in grads), *[None] * 9)
+        gradients = ctx.gradients
+        del ctx.gradients
+        factor = total_grad * ctx.scale
+        scaled = [None if gradient is None else gradient.float().mul_(factor) for gradient in gradients]
+        return *scaled, None, None, None
+
+
+class _Gradients:
+    """The gradients of the head's input, weight and bias, which are built up from those of each chunk's logits."""
+
+    def __init__(
+        self,
+        head: LinearHead,
+        inputs: Tensor,
+        weight: Tensor,
+        trained_weight: Tensor,
+        for_hidden: bool,
+        for_weight: bool,
+        for_bias: bool,
+    ) -> None:
+        """`inputs` and `weight` are in the type of the products."""
+        self._head = head
+        self._inputs = inputs
+        self._weight = weight
+        self._hidden_grad = torch.empty_like(inputs) if for_hidden else None
+        self._weight_grad = None
+        if for_weight:
+            allocate = torch.empty_like if len(inputs) else torch.zeros_like  # The first chunk overwrites it.
+            self._weight_grad = allocate(trained_weight, dtype=torch.float32)
+        self._bias_grad = inputs.new_zeros(len(weight), dtype=torch.float32) if for_bias else None
+
+    def add_chunk(self, chunk: slice, logits_grad: Tensor) -> None:
+        if self._hidden_grad is not None:
+            torch.mm(logits_grad, self._weight, out=self._hidden_grad[chunk])
+        if self._weight_grad is not None:
+            trained_rows = self._head.trained_rows
+            columns = logits_grad if trained_rows is None else logits_grad[:, trained_rows[0]]
+            _add_product_(self._weight_grad, columns.T, self._inputs[chunk], overwrite=chunk.start == 0)
+        if self._bias_grad is not None:
+            self._bias_grad += logits_grad.sum(0, dtype=torch.float32)
+
+    def finish(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """Return the gradients of the input, the trained weight and the bias. One that is not needed is None."""
+        held_row = self._head.rule.held_row
+        if self._weight_grad is not None and held_row is not None and self._head.trained_rows is None:
+            self._weight_grad[held_row] = 0
+        return self._hidden_grad, self._weight_grad, self._bias_grad
+
+
+def _logits_into(buffer: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | None, *, by_column: bool) -> Tensor:
+    """Return the linear layer's output, [len(inputs), vocabulary], as a view of the flat `buffer`."""
+    vocab_size = len(weight)
+    used = buffer[: len(inputs) * vocab_size]
+    logits = used.view(vocab_size, -1).T if by_column else used.view(-1, vocab_size)
+    torch.mm(inputs, weight.T, out=logits)
+    if bias is not None:
+        logits += bias
+    return logits
 
 
 def _cross_entropy_(
-    logits: Tensor,
-    targets: Tensor,
-    losses: Tensor,
-    rule: LogitRule,
-    gain: float,
-    z_loss: float,
-    smoothing: float,
-    *,
-    gradient: bool,
+    logits: Tensor, targets: Tensor, losses: Tensor, cap: float | None, settings: _LossSettings
 ) -> list[Tensor]:
-    """Write each row's loss to `losses`, and return what z-loss and smoothing add to it.
+    """Write each row's loss to `losses`, and return what label smoothing and z-loss add to it, each [rows].
 
-    `logits` have been through `rule`. It overwrites them with `gain` times their gradient, but for `rule.scale`.
+    `logits` have been scaled and capped. They are overwritten with `gain` times their gradient, less the scale's part.
     """
-    targets = targets.unsqueeze(1)
-    slope = (logits.float() / rule.cap).square_().neg_().add_(1) if rule.cap is not None and gradient else None
-    wanted = logits.gather(1, targets).float() if z_loss else None
-    if logits.is_contiguous():
-        log_probabilities = torch.log_softmax(logits, 1, dtype=torch.float32)
-        picked, mean = log_probabilities.gather(1, targets), log_probabilities.mean(1) if smoothing else None
-        torch.exp(log_probabilities if gain == 1 else log_probabilities.add_(math.log(gain)), out=logits)
-    else:  # Stored by column, which softmax's own kernels read slowly.
-        picked = logits.sub_(logits.amax(1, keepdim=True)).gather(1, targets)
-        mean = logits.mean(1) if smoothing else None
-        totals = logits.exp_().sum(1, keepdim=True)
-        mean = None if mean is None else mean - totals.squeeze(1).log()
-        picked -= totals.log()
-        logits.mul_(totals.reciprocal())
-    torch.neg(picked.squeeze(1), out=losses)
-    log_total = None if wanted is None else wanted - picked
-    if gradient:
-        at_target = picked.expm1()  # p - 1, taken before p is rounded.
-        if log_total is not None:
-            at_target += 2 * z_loss * log_total * picked.exp()
-            logits.mul_(1 + 2 * z_loss * log_total)
-        if smoothing:
-            at_target += smoothing - (each := smoothing / logits.shape[1])
-            logits.sub_(gain * each)
-        logits.scatter_(1, targets, at_target.mul_(gain).to(logits.dtype))
-        if slope is not None:
-            logits.mul_(slope)
-    added = [] if mean is None else [smoothing * (-mean - losses)]
-    return added if log_total is None else [*added, z_loss * log_total.squeeze(1).square()]
+    targets = targets.unsqueeze(1)  # [rows, 1], as is all that is gathered by it.
+    cap_slope = None
+    if cap is not None and settings.computes_gradients:
+        cap_slope = (logits.float() / cap).square_().neg_().add_(1)  # tanh' = 1 - tanh^2
+    target_logits = logits.gather(1, targets).float() if settings.z_loss else None
+
+    softmax_ = _softmax_by_row_ if logits.is_contiguous() else _softmax_by_column_
+    target_logprobs, mean_logprobs = softmax_(logits, targets, settings)
+    torch.neg(target_logprobs.squeeze(1), out=losses)
+    log_z = None if target_logits is None else target_logits - target_logprobs
+
+    if settings.computes_gradients:
+        _probabilities_to_gradient_(logits, targets, target_logprobs, log_z, settings)
+        if cap_slope is not None:
+            logits.mul_(cap_slope)
+
+    penalties = []
+    if mean_logprobs is not None:
+        penalties.append(settings.label_smoothing * (-mean_logprobs - losses))
+    if log_z is not None:
+        penalties.append(settings.z_loss * log_z.squeeze(1).square())
+    return penalties
 
 
-def _accumulate(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> None:
-    """Add a product to an fp32 `total`, whose content is ignored the `first` time."""
+def _softmax_by_row_(logits: Tensor, targets: Tensor, settings: _LossSettings) -> tuple[Tensor, Tensor | None]:
+    """Overwrite the logits with `gain` times their softmax.
+
+    Return the targets' log-probabilities, [rows, 1], and for label smoothing each row's mean log-probability, [rows].
+    """
+    logprobs = torch.log_softmax(logits, 1, dtype=torch.float32)
+    target_logprobs = logprobs.gather(1, targets)
+    mean_logprobs = logprobs.mean(1) if settings.label_smoothing else None
+    if settings.gain != 1:
+        logprobs.add_(math.log(settings.gain))
+    torch.exp(logprobs, out=logits)
+    return target_logprobs, mean_logprobs
+
+
+def _softmax_by_column_(logits: Tensor, targets: Tensor, settings: _LossSettings) -> tuple[Tensor, Tensor | None]:
+    """Do as `_softmax_by_row_`, for fp32 logits stored by column, which softmax's own kernels read slowly."""
+    logits.sub_(logits.amax(1, keepdim=True))
+    target_logits = logits.gather(1, targets)
+    mean_logits = logits.mean(1) if settings.label_smoothing else None
+    totals = logits.exp_().sum(1, keepdim=True)
+    logits.mul_(totals.reciprocal())
+    log_totals = totals.log()
+    mean_logprobs = None if mean_logits is None else mean_logits - log_totals.squeeze(1)
+    return target_logits - log_totals, mean_logprobs
+
+
+def _probabilities_to_gradient_(
+    probabilities: Tensor, targets: Tensor, target_logprobs: Tensor, log_z: Tensor | None, settings: _LossSettings
+) -> None:
+    """Turn `gain` times p into `gain` times the logits' gradient: p (1 + 2 z_loss log Z) - the smoothed labels."""
+    at_targets = target_logprobs.expm1()  # p - 1, taken before p is rounded.
+    if log_z is not None:
+        z_slope = 2 * settings.z_loss * log_z
+        at_targets += z_slope * target_logprobs.exp()
+        probabilities.mul_(1 + z_slope)
+    if settings.label_smoothing:
+        uniform_share = settings.label_smoothing / probabilities.shape[1]
+        at_targets += settings.label_smoothing - uniform_share
+        probabilities.sub_(settings.gain * uniform_share)
+    probabilities.scatter_(1, targets, at_targets.mul_(settings.gain).to(probabilities.dtype))
+
+
+def _add_product_(total: Tensor, left: Tensor, right: Tensor, *, overwrite: bool) -> None:
+    """Add `left @ right` to `total`, which is in fp32 whatever their type."""
     if left.dtype == total.dtype:
-        total.addmm_(left, right, beta=0 if first else 1)
-    elif first:
+        total.addmm_(left, right, beta=0 if overwrite else 1)
+    elif overwrite:
         total.copy_(left @ right)
     else:
         total += left @ right

@@ -12,49 +12,56 @@ SMOOTHED = "smoothed"
 
 
 class WeightSnapshots:
-    """They are sharded as the weights are. All but the average lie on the host."""
+    """Named copies of the trainable weights, sharded as those are. All but the average lie on the host."""
 
     def __init__(self, model: nn.Module, names: Iterable[str], smoothing: float | None) -> None:
-        self._live = {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
+        self._weights = {key: weight.detach() for key, weight in model.named_parameters() if weight.requires_grad}
         self._smoothing = smoothing
-        self._kept = {
-            name: {
-                key: live.to(live.device if name == SMOOTHED else "cpu", copy=True) for key, live in self._live.items()
+        self._snapshots: dict[str, dict[str, Tensor]] = {}
+        for name in [*names, SMOOTHED] if smoothing else names:
+            self._snapshots[name] = {
+                key: weight.to(weight.device if name == SMOOTHED else "cpu", copy=True)
+                for key, weight in self._weights.items()
             }
-            for name in (*names, *[SMOOTHED] * bool(smoothing))
-        }
 
     def state(self) -> dict[str, Tensor]:
-        return {f"{name}/{key}": tensor for name, kept in self._kept.items() for key, tensor in kept.items()}
+        """Return the snapshots' own tensors, under the names that a checkpoint gives them."""
+        return {
+            f"{name}/{key}": tensor for name, snapshot in self._snapshots.items() for key, tensor in snapshot.items()
+        }
 
     def begin_anew(self) -> None:
-        for name in self._kept:
+        """Set every snapshot to the model's weights."""
+        for name in self._snapshots:
             self.keep(name)
 
     def smooth(self, step: int) -> None:
-        """Marian's rule, by which the average forgets the first steps quickly."""
+        """Move the average towards the weights, by Marian's rule, which forgets the first steps quickly."""
         if self._smoothing:
-            kept, live = zip(*self._pairs(SMOOTHED), strict=True)
-            torch._foreach_lerp_(kept, live, max(self._smoothing, 9 / (step + 10)))
+            averages, weights = zip(*self._local_pairs(SMOOTHED), strict=True)
+            torch._foreach_lerp_(averages, weights, max(self._smoothing, 9 / (step + 10)))
 
     def keep(self, name: str) -> None:
-        for kept, live in self._pairs(name):
-            kept.copy_(live)
+        """Set this snapshot to the model's weights."""
+        for snapshot, weight in self._local_pairs(name):
+            snapshot.copy_(weight)
 
     @contextmanager
     def using(self, name: str) -> Iterator[None]:
-        """The model holds this copy meanwhile, if there is one."""
-        self._exchange(name)
+        """Give the model this snapshot's weights for the length of the block, if there is such a snapshot."""
+        self._swap(name)
         try:
             yield
         finally:
-            self._exchange(name)
+            self._swap(name)
 
-    def _exchange(self, name: str) -> None:
-        for kept, live in self._pairs(name):
-            spare = kept.clone()
-            kept.copy_(live)
-            live.copy_(spare)
+    def _swap(self, name: str) -> None:
+        for snapshot, weight in self._local_pairs(name):
+            spare = snapshot.clone()
+            snapshot.copy_(weight)
+            weight.copy_(spare)
 
-    def _pairs(self, name: str) -> list[tuple[Tensor, Tensor]]:
-        return [(local(kept), local(self._live[key])) for key, kept in self._kept.get(name, {}).items()]
+    def _local_pairs(self, name: str) -> list[tuple[Tensor, Tensor]]:
+        """Return this rank's shard of each tensor of the snapshot, with that of the model's weight."""
+        snapshot = self._snapshots.get(name, {})
+        return [(local(tensor), local(self._weights[key])) for key, tensor in snapshot.items()]

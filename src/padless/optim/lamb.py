@@ -1,4 +1,4 @@
-"""LAMB (You et al. 2020): AdamW's direction, at a length that is the rate times the tensor's own norm."""
+"""LAMB (You et al. 2020): AdamW's direction, at a length of the learning rate times the tensor's norm."""
 
 import math
 from collections.abc import Callable
@@ -6,63 +6,99 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from padless.models.weights import local
 from padless.optim.norms import squared_norms
 
-LARGE = 2**16
-_PLAIN: dict[str, Any] = {"momentum": 0.0, "dampening": 0.0, "nesterov": False, "maximize": False}
+LARGE = 2**16  # On a CPU, a tensor of this many elements is stepped by itself.
 
 
 class Lamb(torch.optim.Optimizer):
-    """u = m / (sqrt(v) + eps) + decay w, and w -= rate u |w| / |u|, or rate u where either norm is 0.
+    """u = m / (sqrt(v) + eps) + decay w, and w -= lr u |w| / |u|, or lr u where either norm is 0.
 
-    It overwrites the gradients. `of_shards` adds up what the ranks have found for their parts of each tensor.
+    It overwrites the gradients. `sum_over_shards` adds up the ranks' values for their parts of each tensor.
     """
 
-    def __init__(self, groups: Any, settings: dict[str, Any], of_shards: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, groups: ParamsT, settings: dict[str, Any], sum_over_shards: Callable[[Tensor], Tensor]) -> None:
         super().__init__(groups, settings)
-        self._of_shards = of_shards
+        self._sum_over_shards = sum_over_shards
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            used = [weight for weight in group["params"] if weight.grad is not None]
-            if together := [weight for weight in used if not weight.is_cpu or weight.numel() < LARGE]:
-                self._step_all(together, group)
-            for weight in used:
-                if weight.is_cpu and weight.numel() >= LARGE:
-                    self._step_one(weight, group)
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            batched = [weight for weight in weights if not _is_large_on_cpu(weight)]
+            if batched:
+                self._step_batched(batched, group)
+            for weight in filter(_is_large_on_cpu, weights):
+                self._step_large(weight, group)
 
-    def _step_all(self, used: list[Tensor], group: dict[str, Any]) -> None:
-        """In few calls, and with no wait for a GPU."""
-        weights, directions = [local(weight) for weight in used], self._adams_directions(used, group)
+    def _step_batched(self, weights: list[Tensor], group: dict[str, Any]) -> None:
+        """Step many tensors in few calls, and with no wait for a GPU."""
+        shards = [local(weight) for weight in weights]
+        updates = self._adam_directions(weights, group)
         if group["weight_decay"]:
-            torch._foreach_add_(directions, weights, alpha=group["weight_decay"])
-        ours, theirs = self._of_shards(squared_norms(weights + directions)).view(2, -1)
-        sizes = torch.where((ours > 0) & (theirs > 0), ours / theirs, 1).sqrt() * -group["lr"]
-        for weight, direction, size in zip(weights, directions, sizes, strict=True):
-            weight.addcmul_(direction, size)
+            torch._foreach_add_(updates, shards, alpha=group["weight_decay"])
+        weight_squares, update_squares = self._sum_over_shards(squared_norms(shards + updates)).view(2, -1)
+        has_ratio = (weight_squares > 0) & (update_squares > 0)
+        trust_ratios = torch.where(has_ratio, weight_squares / update_squares, 1).sqrt()
+        step_sizes = trust_ratios * -group["lr"]
+        for shard, update, step_size in zip(shards, updates, step_sizes, strict=True):
+            shard.addcmul_(update, step_size)
 
-    def _step_one(self, weight: Tensor, group: dict[str, Any]) -> None:
-        """A large tensor, for which a CPU waits on memory: while it is in the cache, and without writing u."""
-        w, a, decay = local(weight).view(-1), self._adams_directions([weight], group)[0].view(-1), group["weight_decay"]
-        both, ours, adams = self._of_shards(torch.stack([w.dot(a), w.dot(w), a.dot(a)])).tolist()
-        theirs = adams + 2 * decay * both + decay**2 * ours
-        rate = group["lr"] * (math.sqrt(ours / theirs) if min(ours, theirs) > 0 else 1)
-        torch._fused_sgd_([w], [a], [], lr=rate, weight_decay=decay, is_first_step=False, **_PLAIN)
-
-    def _adams_directions(self, used: list[Any], group: dict[str, Any]) -> list[Tensor]:
-        """At a rate and a decay of -1, fused AdamW replaces its "weights", here the gradients, by its direction."""
-        for weight in used:
-            if not (state := self.state[weight]):
-                state |= {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
-                state["step"] = torch.zeros((), device=weight.device)
-        means, squares, steps = (
-            [local(self.state[w][name]) for w in used] for name in ("exp_avg", "exp_avg_sq", "step")
+    def _step_large(self, weight: Tensor, group: dict[str, Any]) -> None:
+        """Step a tensor for which a CPU waits on memory: while it is in the cache, and without writing u."""
+        decay = group["weight_decay"]
+        shard = local(weight).view(-1)
+        direction = self._adam_directions([weight], group)[0].view(-1)
+        products = torch.stack([shard.dot(direction), shard.dot(shard), direction.dot(direction)])
+        cross_product, weight_square, direction_square = self._sum_over_shards(products).tolist()
+        update_square = direction_square + 2 * decay * cross_product + decay**2 * weight_square
+        trust_ratio = math.sqrt(weight_square / update_square) if min(weight_square, update_square) > 0 else 1
+        torch._fused_sgd_(
+            [shard],
+            [direction],
+            [],
+            lr=group["lr"] * trust_ratio,
+            weight_decay=decay,
+            momentum=0.0,
+            dampening=0.0,
+            nesterov=False,
+            maximize=False,
+            is_first_step=False,
         )
-        gradients, (beta1, beta2) = [local(weight.grad) for weight in used], group["betas"]
+
+    def _adam_directions(self, weights: list[Tensor], group: dict[str, Any]) -> list[Tensor]:
+        """Update the moments, and return m / (sqrt(v) + eps) for each weight's shard, in its gradient's memory."""
+        states = [self.state[weight] for weight in weights]
+        for weight, state in zip(weights, states, strict=True):
+            if not state:
+                state["exp_avg"] = torch.zeros_like(weight)
+                state["exp_avg_sq"] = torch.zeros_like(weight)
+                state["step"] = torch.zeros((), device=weight.device)
+        gradients = [local(weight.grad) for weight in weights if weight.grad is not None]
+        steps = [local(state["step"]) for state in states]
+        beta1, beta2 = group["betas"]
         torch._foreach_add_(steps, 1)
-        settings = {"beta1": beta1, "beta2": beta2, "eps": group["eps"], "amsgrad": False, "maximize": False}
-        torch._fused_adamw_(gradients, gradients, means, squares, [], steps, lr=-1.0, weight_decay=-1.0, **settings)
+        # At a learning rate and a decay of -1, fused AdamW turns its "weights", the gradients, into its direction.
+        torch._fused_adamw_(
+            gradients,
+            gradients,
+            [local(state["exp_avg"]) for state in states],
+            [local(state["exp_avg_sq"]) for state in states],
+            [],
+            steps,
+            lr=-1.0,
+            weight_decay=-1.0,
+            beta1=beta1,
+            beta2=beta2,
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=False,
+        )
         return gradients
+
+
+def _is_large_on_cpu(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.numel() >= LARGE

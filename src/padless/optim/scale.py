@@ -7,11 +7,13 @@ from dataclasses import dataclass
 
 from padless.config.options import LossScaleOptions, Precision
 
-USUAL = 65536.0
+DEFAULT_SCALE = 65536.0
 
 
 @dataclass(frozen=True)
 class LossScale:
+    """It falls by `factor` at an overflow, and rises by it after `window` steps without one."""
+
     value: float = 1.0
     factor: float = 1.0  # 1 holds it fixed.
     window: int = 1
@@ -22,6 +24,7 @@ class LossScale:
         return self.factor > 1 and self.value > 1
 
     def after(self, *, overflow: bool) -> "LossScale":
+        """Return the scale of the next step."""
         if overflow:
             return LossScale(max(1.0, self.value / self.factor), self.factor, self.window)
         if self.clean_steps + 1 >= self.window:
@@ -30,9 +33,12 @@ class LossScale:
 
 
 def loss_scale(options: LossScaleOptions, precision: Precision, saved: LossScale) -> LossScale:
-    """A dynamic scale goes on from a `saved` dynamic one."""
+    """Return the scale that a run starts with. A dynamic one goes on from a `saved` dynamic one."""
     if options.initial is None and precision != "fp16":
         return LossScale()
-    if options.fixed or saved.factor == 1:
-        return LossScale(options.initial or USUAL, 1.0 if options.fixed else options.factor, options.window)
+    initial = options.initial or DEFAULT_SCALE
+    if options.fixed:
+        return LossScale(initial, factor=1.0, window=options.window)
+    if saved.factor == 1:
+        return LossScale(initial, options.factor, options.window)
     return LossScale(saved.value, options.factor, options.window, saved.clean_steps)

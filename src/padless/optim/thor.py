@@ -1,4 +1,4 @@
-"""THOR (Chen et al. 2021) by MindSpore's rules: momentum on gradients that a Kronecker-factored curvature has bent.
+"""THOR (Chen et al. 2021) by MindSpore's rules: momentum SGD with a Kronecker-factored preconditioner.
 
 With B sequences in the step, a layer's n rows of inputs X and of output gradients D, and s = sqrt(damping):
 
@@ -7,9 +7,10 @@ With B sequences in the step, a layer's n rows of inputs X and of output gradien
     norm        grad / (grad^2 / B + s)
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -21,81 +22,102 @@ from padless.models.layers import uncompiled
 from padless.models.packed import PackedModel
 from padless.optim.norms import squared_norms
 from padless.optim.schedules import damping
-from padless.optim.updater import MomentumUpdater, Spread, is_of_a_norm
+from padless.optim.updater import MomentumUpdater, Spread, is_norm_weight
 
-BLOCK = 128
-_INVERSES = ("input_inverse", "output_inverse")
+BLOCK = 128  # The size of a factor's diagonal blocks.
+
+_Layer: TypeAlias = nn.Linear | Conv1D | nn.Embedding
+
+
+class _FactorSums(NamedTuple):
+    """What a step adds up for one weight."""
+
+    inputs: Tensor  # X'X in blocks or, for an embedding, each id's count.
+    outputs: Tensor  # D'D in blocks.
+    rows: Tensor  # n
 
 
 class Thor(MomentumUpdater):
-    """The vocabulary head has no factors of its own: tied, it is the embedding, and otherwise it goes unbent."""
+    """The vocabulary head has no factors of its own: tied, it is the embedding, and otherwise not preconditioned."""
 
     def __init__(self, packed: PackedModel, options: OptimizerOptions, steps: int, spread: Spread) -> None:
         super().__init__(packed, options, steps, spread)
         model = packed.model
-        self._norms = [weight for name, weight in model.named_parameters() if is_of_a_norm(model, name)]
-        self._layers: list[Any] = [
-            layer
-            for layer in model.modules()
-            if (type(layer) in (nn.Linear, Conv1D, nn.Embedding) or layer is model.get_input_embeddings())
-            and layer is not model.get_output_embeddings()
-            and layer.weight.requires_grad
-        ]
-        for layer in self._layers:
-            inputs, outputs = layer.weight.shape[:: -1 if isinstance(layer, nn.Linear) else 1]
-            shapes = [(inputs,) if isinstance(layer, nn.Embedding) else _shape(inputs), _shape(outputs)]
-            self.optimizer.state[layer.weight] |= dict(zip(_INVERSES, map(layer.weight.new_zeros, shapes), strict=True))
-        self._refreshed = self.optimizer.state[self.weights[0]]["refreshed"] = torch.zeros((), dtype=torch.long)
         self._packed = packed
-        self._sums: dict[Tensor, list[Tensor]] = {}  # By weight, while a step sums the factors.
+        self._norm_weights = [weight for name, weight in model.named_parameters() if is_norm_weight(model, name)]
+        self._layers = _preconditioned_layers(packed)
+        for layer in self._layers:
+            self._allocate_inverses(layer)
+        self._refreshed_step = torch.zeros((), dtype=torch.long)
+        self.optimizer.state[self.weights[0]]["refreshed"] = self._refreshed_step  # So that checkpoints hold it.
+        self._sums: dict[Tensor, _FactorSums] = {}  # By weight. Empty unless this step refreshes the factors.
         self._observing = ExitStack()
-        self._sequences = 0  # Of this rank in this step.
+        self._num_sequences = 0  # Of this rank in this step.
         self._gain: float | None = None  # What the current micro-batch's loss is multiplied by. None for a filler.
         packed.register_forward_pre_hook(self._note_micro_batch)
 
+    def _allocate_inverses(self, layer: _Layer) -> None:
+        weight = layer.weight
+        if isinstance(layer, nn.Linear):
+            out_features, in_features = weight.shape
+        else:
+            in_features, out_features = weight.shape
+        input_shape = (in_features,) if isinstance(layer, nn.Embedding) else _factor_shape(in_features)
+        state = self.optimizer.state[weight]
+        state["input_inverse"] = weight.new_zeros(input_shape)
+        state["output_inverse"] = weight.new_zeros(_factor_shape(out_features))
+
     def make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        """THOR adds the weight decay itself, before it clips."""
+        """Return SGD without weight decay, which THOR adds itself before it clips."""
         return super().make_optimizer([group | {"weight_decay": 0.0} for group in groups])
 
     def start_step(self, step: int, slowdown: float = 1.0) -> None:
-        """The first step of each interval sums the factors or, if that makes no update, the next."""
+        """Also start to sum the factors, in the first step of each interval or, if that made no update, the next."""
         super().start_step(step, slowdown)
         self._observing.close()
-        self._sequences = 0
+        self._num_sequences = 0
         self._sums = {}
         interval = self.options.refresh_every or 1
-        if (step - 1) // interval == (int(self._refreshed) - 1) // interval:
-            return
+        if (step - 1) // interval != (int(self._refreshed_step) - 1) // interval:
+            self._start_observing()
+
+    def _start_observing(self) -> None:
         for layer in self._layers:
-            factors = [torch.zeros_like(self.optimizer.state[layer.weight][name]) for name in _INVERSES]
-            self._sums[layer.weight] = [*factors, torch.zeros((), dtype=torch.long, device=layer.weight.device)]
+            state = self.optimizer.state[layer.weight]
+            self._sums[layer.weight] = _FactorSums(
+                inputs=torch.zeros_like(state["input_inverse"]),
+                outputs=torch.zeros_like(state["output_inverse"]),
+                rows=torch.zeros((), dtype=torch.long, device=layer.weight.device),
+            )
             self._observing.enter_context(layer.register_forward_hook(self._observe))
         self._observing.enter_context(uncompiled(self._packed.model))  # Compiled layers ignore new hooks.
         self._packed.computes_all_tokens = True  # Every row of a layer counts towards its factors.
         self._observing.callback(setattr, self._packed, "computes_all_tokens", False)
 
     def _note_micro_batch(self, packed: PackedModel, arguments: tuple[Any, ...]) -> None:
+        """`arguments` are those of `PackedModel.forward`. Only a training step gives the loss scale."""
         batch, _, *loss_scale = arguments
         self._gain = None
         if packed.training and loss_scale and batch.num_sequences:
-            self._sequences += batch.num_sequences
+            self._num_sequences += batch.num_sequences
             self._gain = loss_scale[0]
 
-    def _observe(self, layer: Any, arguments: tuple[Tensor, ...], output: Tensor) -> None:
-        """Rows count once their gradient comes, which it never does for activations that are only recomputed."""
+    def _observe(self, layer: _Layer, arguments: tuple[Tensor, ...], output: Tensor) -> None:
+        """Add a call's rows once their gradient comes, which it never does for activations that are only recomputed."""
         gain = self._gain
         if gain is None:
             return
-        inputs, outputs, rows = self._sums[layer.weight]
-        seen = arguments[0].flatten() if isinstance(layer, nn.Embedding) else _products(arguments[0])
+        sums = self._sums[layer.weight]
+        is_embedding = isinstance(layer, nn.Embedding)
+        ids_or_gram = arguments[0].flatten() if is_embedding else _gram_blocks(arguments[0])
 
         def add(gradient: Tensor) -> None:
-            if isinstance(layer, nn.Embedding):
-                inputs.index_add_(0, seen, inputs.new_ones(len(seen)))
+            if is_embedding:
+                sums.inputs.index_add_(0, ids_or_gram, sums.inputs.new_ones(len(ids_or_gram)))
             else:
-                inputs.add_(seen)
-            outputs.add_(_products(gradient.float() / gain))
-            rows.add_(gradient.shape[:-1].numel())
+                sums.inputs.add_(ids_or_gram)
+            sums.outputs.add_(_gram_blocks(gradient.float() / gain))
+            sums.rows.add_(gradient.shape[:-1].numel())
 
         if output.requires_grad:
             output.register_hook(add)
@@ -103,60 +125,94 @@ class Thor(MomentumUpdater):
     @torch.no_grad()
     def update(self, squares: Sequence[float], scale: float) -> None:
         self._observing.close()
-        self.multiply([1 / scale] * len(self.weights))
-        sequences = self.spread.of_ranks(self.weights[0].new_full((), self._sequences))
+        self.scale_gradients([1 / scale] * len(self.weights))
+        num_sequences = self.spread.of_ranks(self.weights[0].new_full((), self._num_sequences))
         shift = damping(self.step, self.options) ** 0.5
         if self._sums:
-            self._refresh(sequences, shift)
-            self._refreshed.fill_(self.step)
-        for weight, layer in {layer.weight: layer for layer in self._layers if layer.weight.grad is not None}.items():
-            inputs, outputs = (self.optimizer.state[weight][name] for name in _INVERSES)
-            first, second = (outputs, inputs) if isinstance(layer, nn.Linear) else (inputs, outputs)
-            _bend_(weight.grad, first, second)
-        for gradient in (weight.grad for weight in self._norms if weight.grad is not None):
-            gradient.div_(gradient.square() / sequences + shift)
-        for weight in (weight for weight in self.decayed if weight.grad is not None):
-            weight.grad.add_(weight, alpha=self.options.weight_decay or 0)  # type: ignore[union-attr]
-        gradients = [sequences[None][:0] if weight.grad is None else weight.grad for weight in self.weights]
-        super().update(squared_norms(gradients).tolist(), 1)
+            self._refresh_inverses(num_sequences, shift)
+            self._refreshed_step.fill_(self.step)
+        self._precondition(num_sequences, shift)
+        for weight in self.decayed:
+            if weight.grad is not None:
+                weight.grad.add_(weight, alpha=self.options.weight_decay or 0)
+        no_gradient = num_sequences.new_zeros(0)
+        gradients = [no_gradient if weight.grad is None else weight.grad for weight in self.weights]
+        super().update(squared_norms(gradients).tolist(), scale=1)
 
-    def _refresh(self, sequences: Tensor, shift: float) -> None:
-        """The factors are summed over the ranks before they are inverted, so the ranks' number plays no part."""
+    def _refresh_inverses(self, num_sequences: Tensor, shift: float) -> None:
+        """Invert the factors, once they are summed over the ranks, so that the number of ranks plays no part."""
         for weight, sums in self._sums.items():
             inputs, outputs, rows = map(self.spread.of_ranks, sums)
-            rows, state = rows.clamp(min=1), self.optimizer.state[weight]
-            found = 1 / (inputs / sequences + shift) if inputs.ndim == 1 else _inverse(inputs / rows, shift)
-            state["input_inverse"].copy_(found)
-            state["output_inverse"].copy_(_inverse(outputs * sequences.square() / rows, shift))
+            rows = rows.clamp(min=1)
+            state = self.optimizer.state[weight]
+            if inputs.ndim == 1:  # An embedding's factor is diagonal.
+                state["input_inverse"].copy_(1 / (inputs / num_sequences + shift))
+            else:
+                state["input_inverse"].copy_(_shifted_inverse(inputs / rows, shift))
+            state["output_inverse"].copy_(_shifted_inverse(outputs * num_sequences.square() / rows, shift))
         self._sums = {}
 
+    def _precondition(self, num_sequences: Tensor, shift: float) -> None:
+        layers_by_weight = {layer.weight: layer for layer in self._layers}  # Layers may share one.
+        for weight, layer in layers_by_weight.items():
+            if weight.grad is None:
+                continue
+            state = self.optimizer.state[weight]
+            if isinstance(layer, nn.Linear):  # Its weight is [outputs, inputs], and the others' [inputs, outputs].
+                _multiply_sides_(weight.grad, left=state["output_inverse"], right=state["input_inverse"])
+            else:
+                _multiply_sides_(weight.grad, left=state["input_inverse"], right=state["output_inverse"])
+        for weight in self._norm_weights:
+            if weight.grad is not None:
+                weight.grad.div_(weight.grad.square() / num_sequences + shift)
 
-def _shape(width: int) -> tuple[int, int, int]:
-    return -(-width // BLOCK), min(BLOCK, width), min(BLOCK, width)
+
+def _preconditioned_layers(packed: PackedModel) -> list[_Layer]:
+    embedding = packed.model.get_input_embeddings()
+    head = packed.model.get_output_embeddings()
+    layers: list[Any] = [
+        module
+        for module in packed.model.modules()
+        if type(module) in (nn.Linear, Conv1D, nn.Embedding) or module is embedding
+    ]
+    return [layer for layer in layers if layer is not head and layer.weight.requires_grad]
 
 
-def _blocks(matrix: Tensor) -> Tensor:
-    """From [rows, width] to [blocks, rows, block]. A short last block is filled with zeros."""
-    count, size, _ = _shape(width := matrix.shape[1])
-    return (F.pad(matrix, (0, -width % size)) if width % size else matrix).unflatten(1, (count, size)).transpose(0, 1)
+def _factor_shape(width: int) -> tuple[int, int, int]:
+    """Return the shape of the diagonal blocks of a [width, width] factor."""
+    block_size = min(BLOCK, width)
+    return math.ceil(width / BLOCK), block_size, block_size
 
 
-def _products(rows: Tensor) -> Tensor:
+def _column_blocks(matrix: Tensor) -> Tensor:
+    """Return [blocks, rows, block size] for [rows, width]. A short last block is filled with zeros."""
+    width = matrix.shape[1]
+    num_blocks, block_size, _ = _factor_shape(width)
+    if width % block_size:
+        matrix = F.pad(matrix, (0, -width % block_size))
+    return matrix.unflatten(1, (num_blocks, block_size)).transpose(0, 1)
+
+
+def _gram_blocks(rows: Tensor) -> Tensor:
+    """Return the diagonal blocks of X'X in fp32, for X of [..., width]."""
     with torch.autocast(rows.device.type, enabled=False):
-        blocks = _blocks(rows.detach().flatten(0, -2).float())
+        blocks = _column_blocks(rows.detach().flatten(0, -2).float())
         return blocks.mT @ blocks
 
 
-def _inverse(blocks: Tensor, shift: float) -> Tensor:
-    blocks = blocks if blocks.is_mps else blocks.double()
-    return torch.linalg.inv_ex(blocks + shift * torch.eye(blocks.shape[1], device=blocks.device)).inverse
+def _shifted_inverse(blocks: Tensor, shift: float) -> Tensor:
+    """Return (block + shift I)^-1 for each block, in fp64 where the device has that."""
+    if not blocks.is_mps:
+        blocks = blocks.double()
+    identity = torch.eye(blocks.shape[1], device=blocks.device)
+    return torch.linalg.inv_ex(blocks + shift * identity).inverse
 
 
-def _bend_(gradient: Tensor, first: Tensor, second: Tensor) -> None:
-    """In place: `first` (a diagonal, or blocks) times the gradient times `second`."""
+def _multiply_sides_(gradient: Tensor, left: Tensor, right: Tensor) -> None:
+    """Replace the gradient by `left @ gradient @ right`. Both are diagonal blocks, or `left` is a diagonal."""
     rows, columns = gradient.shape
-    bent = (_blocks(gradient) @ second).transpose(0, 1).flatten(1)[:, :columns]
-    if first.ndim == 1:
-        torch.mul(bent, first[:, None], out=gradient)
+    product = (_column_blocks(gradient) @ right).transpose(0, 1).flatten(1)[:, :columns]
+    if left.ndim == 1:
+        torch.mul(product, left[:, None], out=gradient)
     else:
-        gradient.copy_((first @ _blocks(bent.T).mT).flatten(0, 1)[:rows])
+        gradient.copy_((left @ _column_blocks(product.T).mT).flatten(0, 1)[:rows])

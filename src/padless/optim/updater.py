@@ -1,4 +1,4 @@
-"""From a step's gradients to new weights: the rate, clipping, weight decay and the optimizer."""
+"""From a step's gradients to new weights: the learning rate, clipping, weight decay and the optimizer."""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,21 +15,21 @@ from padless.models.weights import local
 from padless.optim.lamb import Lamb
 from padless.optim.schedules import learning_rate
 
-_LATE = 2**24  # A step by which Adam's bias correction is 1, and beyond which a float does not count.
+_LATE_STEP = 2**24  # A step by which Adam's bias correction is 1, and beyond which a float does not count.
 
 
 class Spread(Protocol):
     """The ranks that a model lies on."""
 
     def of_ranks(self, values: Tensor) -> Tensor:
-        """Summed over all of them, in place."""
+        """Return the values summed over all ranks, in place."""
 
     def of_shards(self, values: Tensor) -> Tensor:
-        """Summed over those that hold one copy between them."""
+        """Return the values summed over the ranks that hold one copy of the model between them."""
 
 
 class Updater(ABC):
-    """Its optimizer's state is in place from the start, to be measured and loaded into."""
+    """An optimizer with its schedule and clipping. Its state exists from the start, to be measured and loaded into."""
 
     def __init__(self, packed: PackedModel, options: OptimizerOptions, steps: int, spread: Spread) -> None:
         model = packed.model
@@ -38,7 +38,7 @@ class Updater(ABC):
         self.spread = spread
         self.step = 0
         self.learning_rate = 0.0
-        self.decayed, exempt = _by_decay(model, options.decay_filter)
+        self.decayed, exempt = _split_by_decay(model, options.decay_filter)
         self.weights = [*self.decayed, *exempt]
         groups: list[dict[str, Any]] = [
             {"params": self.decayed, "weight_decay": options.weight_decay},
@@ -47,11 +47,11 @@ class Updater(ABC):
         self.optimizer = self.make_optimizer(groups)
         for weight in self.weights:
             weight.grad = torch.zeros_like(weight)
-        self.optimizer.step()  # At rate 0.
+        self.optimizer.step()  # At a learning rate of 0, this only allocates the state.
         self.optimizer.zero_grad()
         for state in self.optimizer.state.values():
             for name, tensor in state.items():
-                tensor.fill_(_LATE if name == "step" and not options.bias_correction else 0)
+                tensor.fill_(_LATE_STEP if name == "step" and not options.bias_correction else 0)
 
     @abstractmethod
     def make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
@@ -66,21 +66,27 @@ class Updater(ABC):
 
     @torch.no_grad()
     def update(self, squares: Sequence[float], scale: float) -> None:
-        """The gradients are `scale` times the true ones, whose squared norms are `squares`."""
-        limit, norms = self.options.clip_norm or math.inf, [math.sqrt(square) for square in squares]
+        """Clip the gradients and step. They are `scale` times the true ones, whose squared norms are `squares`."""
+        max_norm = self.options.clip_norm or math.inf
+        norms = [math.sqrt(square) for square in squares]
         if self.options.clip_by == "tensor":
-            self.multiply([min(1, limit / norm) / scale if norm else 1 for norm in norms])
+            factors = [min(1, max_norm / norm) / scale if norm else 1 for norm in norms]
         else:
-            self.multiply([min(1, limit / (math.hypot(*norms) + 1e-6)) / scale] * len(norms))
-
+            global_norm = math.hypot(*norms)
+            factors = [min(1, max_norm / (global_norm + 1e-6)) / scale] * len(norms)
+        self.scale_gradients(factors)
         self.optimizer.step()
 
-    def multiply(self, factors: Sequence[float]) -> None:
-        pairs = [
-            (local(w.grad), x) for w, x in zip(self.weights, factors, strict=True) if w.grad is not None and x != 1
-        ]
-        if pairs:
-            torch._foreach_mul_(*zip(*pairs, strict=True))
+    def scale_gradients(self, factors: Sequence[float]) -> None:
+        """Multiply the gradient of each of `weights` by its factor."""
+        gradients = []
+        multipliers = []
+        for weight, factor in zip(self.weights, factors, strict=True):
+            if weight.grad is not None and factor != 1:
+                gradients.append(local(weight.grad))
+                multipliers.append(factor)
+        if gradients:
+            torch._foreach_mul_(gradients, multipliers)
 
 
 class AdamWUpdater(Updater):
@@ -99,19 +105,29 @@ class MomentumUpdater(Updater):
         return torch.optim.SGD(groups, lr=0.0, momentum=self.options.momentum or 0.0)
 
 
-def is_of_a_norm(model: nn.Module, name: str) -> bool:
-    return type(model.get_submodule(name.rpartition(".")[0])).__name__.endswith("Norm")
+def is_norm_weight(model: nn.Module, name: str) -> bool:
+    """Return whether the parameter of this name belongs to a LayerNorm, an RMSNorm or the like."""
+    module = model.get_submodule(name.rpartition(".")[0])
+    return type(module).__name__.endswith("Norm")
 
 
-def _by_decay(model: nn.Module, words: Sequence[str] | None) -> tuple[list[Tensor], list[Tensor]]:
-    """The weights that decay, and the others. The biases of experts and heads are stacked, so are 2-D."""
-    names = " ".join(name.lower() for name, _ in model.named_parameters())
-    if unmatched := [word for word in words or () if word.lower() not in names]:
+def _split_by_decay(model: nn.Module, decay_filter: Sequence[str] | None) -> tuple[list[Tensor], list[Tensor]]:
+    """Return the trainable weights that decay, and those that do not."""
+    all_names = " ".join(name.lower() for name, _ in model.named_parameters())
+    unmatched = [word for word in decay_filter or () if word.lower() not in all_names]
+    if unmatched:
         warn(f"--decay-filter {' '.join(unmatched)}: is in the name of no weight, so spares none from decay.")
-    sides: tuple[list[Tensor], list[Tensor]] = ([], [])
-    for name, weight in (named for named in model.named_parameters() if named[1].requires_grad):
-        if words:
-            sides[any(word.lower() in name.lower() for word in words)].append(weight)
+    decayed: list[Tensor] = []
+    exempt: list[Tensor] = []
+    for name, weight in model.named_parameters():
+        if not weight.requires_grad:
+            continue
+        if decay_filter:
+            is_exempt = any(word.lower() in name.lower() for word in decay_filter)
+        else:  # The biases of experts and heads are stacked, so have two dimensions.
+            is_exempt = weight.ndim < 2 or name.endswith("bias") or is_norm_weight(model, name)
+        if is_exempt:
+            exempt.append(weight)
         else:
-            sides[weight.ndim < 2 or name.endswith("bias") or is_of_a_norm(model, name)].append(weight)
-    return sides
+            decayed.append(weight)
+    return decayed, exempt

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
 
 from padless.batching.micro_batch import MicroBatch
 from padless.data.store.index import Integers
@@ -48,7 +49,7 @@ class ModelKind(ABC):
 
     @abstractmethod
     def auto_class(self, config: PreTrainedConfig) -> Any | None:
-        """Return the transformers class that loads this config with a vocabulary head, or None if it is another kind."""
+        """Return the transformers class that loads this config with a vocabulary head, or None for another kind."""
 
     @abstractmethod
     def run(self, model: PreTrainedModel, batch: MicroBatch, options: PassOptions) -> PassOutput:
@@ -92,7 +93,7 @@ def token_inputs(batch: MicroBatch, first_position: int = 0) -> dict[str, Any]:
     }
 
 
-def call_model(model: PreTrainedModel, inputs: dict[str, Any], options: PassOptions) -> tuple[Tensor, Any]:
+def call_model(model: PreTrainedModel, inputs: dict[str, Any], options: PassOptions) -> tuple[Tensor, ModelOutput]:
     """Return a row for each token, of what enters the head or else of the logits; and the model's own output."""
     if options.skips_head:
         hidden, output = capture_hidden_states(model, inputs)
@@ -111,7 +112,7 @@ def select_rows(rows: Tensor, batch: MicroBatch, options: PassOptions) -> PassOu
     return PassOutput(at_targets, rows.index_select(0, options.hidden_indices))
 
 
-def plain_cross_entropy(model: PreTrainedModel, sequence: HostBatch, **inputs: Any) -> Tensor:
+def plain_cross_entropy(model: PreTrainedModel, sequence: HostBatch, **inputs: object) -> Tensor:
     """Return one sequence's summed cross-entropy, from the model's own logits."""
     ids = torch.from_numpy(sequence.ids).to(model.device)
     labels = torch.from_numpy(sequence.labels).to(model.device)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModelForMaskedLM, PreTrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
 
 from padless.batching.micro_batch import MicroBatch
 from padless.data.encoding.ready import NO_LABEL
@@ -59,7 +60,7 @@ class Encoder(ModelKind):
             inputs["attention_metadata"].used_indices = used
         states = []
 
-        def keep_targets(_body: nn.Module, _arguments: tuple[Any, ...], output: Any) -> None:
+        def keep_targets(_body: nn.Module, _arguments: object, output: ModelOutput) -> None:
             """Let all that follows the body see the targets alone."""
             hidden = output.last_hidden_state.flatten(0, 1)
             if len(hidden) == tokens:  # Else the last layer has left out the others already.

@@ -1,14 +1,14 @@
-"""The loss and gradients of a few sequences, through a packed or one at a time through the stock model."""
+"""The loss and gradients of a few sequences: together as padless runs them, or alone as transformers does."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from padless.batching.assignment import BatchLayout
 from padless.batching.collate import collate
@@ -22,7 +22,7 @@ from padless.planning.host_batch import HostBatch
 
 @dataclass(frozen=True)
 class Errors:
-    """Relative: of the loss, and of all gradients as one vector."""
+    """Relative errors: of the loss, and of all gradients as one vector."""
 
     loss: float
     gradient: float
@@ -34,11 +34,16 @@ class Measurement:
     gradients: list[Tensor | None]
 
     def against(self, reference: "Measurement") -> Errors:
-        difference = size = 0.0
-        for ours, theirs in zip(self.gradients, reference.gradients, strict=True):
-            difference += _square(theirs if ours is None else ours if theirs is None else ours - theirs)
-            size += _square(theirs)
-        return Errors(abs(self.loss / reference.loss - 1), math.sqrt(difference / size))
+        """Return the errors of this measurement. A missing gradient counts as zero."""
+        squared_error = 0.0
+        squared_norm = 0.0
+        for gradient, expected in zip(self.gradients, reference.gradients, strict=True):
+            if gradient is None or expected is None:
+                squared_error += _square(gradient) + _square(expected)
+            else:
+                squared_error += _square(gradient - expected)
+            squared_norm += _square(expected)
+        return Errors(abs(self.loss / reference.loss - 1), math.sqrt(squared_error / squared_norm))
 
 
 def _square(gradient: Tensor | None) -> float:
@@ -46,7 +51,7 @@ def _square(gradient: Tensor | None) -> float:
 
 
 def probe_loss(packed: PackedModel, batch: MicroBatch) -> Sums:
-    """A loss that depends on all that a task can get from the model. No task plays a part in the probe."""
+    """Return a loss that depends on all that a task can get from the model. No task plays a part in the probe."""
     first_tokens = batch.sequence_targets
     output = packed.run(batch, first_tokens.indices if len(first_tokens) else None)
     sums = {"loss": output.cross_entropy().total}
@@ -62,7 +67,7 @@ def alone(packed: PackedModel, sequences: HostBatch, precision: Precision) -> Me
         with autocast(packed.model.device, precision):
             return packed.kind.reference_loss(packed.model, sequence, packed.rule)
 
-    return _measure(packed, map(loss, _each(sequences)))
+    return _measure(packed, map(loss, _one_by_one(sequences)))
 
 
 def together(packed: PackedModel, sequences: HostBatch, layout: BatchLayout) -> Measurement:
@@ -73,7 +78,7 @@ def together(packed: PackedModel, sequences: HostBatch, layout: BatchLayout) -> 
         sums = packed(collate(part, counts, layout, packed.model.device), probe_loss)
         return torch.stack([value for name, value in sums.items() if name != BALANCE_LOSS]).sum()
 
-    return _measure(packed, map(loss, _each(sequences) if layout.one_by_one else [sequences]))
+    return _measure(packed, map(loss, _one_by_one(sequences) if layout.one_by_one else [sequences]))
 
 
 @torch.no_grad()
@@ -87,12 +92,12 @@ def balance_loss(packed: PackedModel, sequence: HostBatch, layout: BatchLayout) 
         packed.training = False
 
 
-def _each(sequences: HostBatch) -> list[HostBatch]:
+def _one_by_one(sequences: HostBatch) -> list[HostBatch]:
     return [sequences[number : number + 1] for number in range(len(sequences.lengths))]
 
 
 def _measure(module: nn.Module, losses: Iterable[Tensor]) -> Measurement:
-    """Each loss goes back before the next is made, so that one graph exists at a time."""
+    """Return the losses' sum and its gradients. `losses` is lazy, so that one graph exists at a time."""
     try:
         total = 0.0
         for loss in losses:
@@ -104,23 +109,28 @@ def _measure(module: nn.Module, losses: Iterable[Tensor]) -> Measurement:
 
 
 def leaks(packed: PackedModel, sequences: HostBatch, layout: BatchLayout) -> bool:
-    """Whether the second sequence's loss depends at all on the others' tokens. A leak may start faint, and be learnt."""
-    embedded: list[Tensor] = []
+    """Return whether the second sequence's loss depends at all on the others. A faint leak may grow in training."""
     is_second = np.arange(len(sequences.lengths)).repeat(sequences.lengths) == 1
-    batch = collate(
-        replace(sequences, labels=np.where(is_second, sequences.labels, NO_LABEL)), {}, layout, packed.model.device
-    )
+    only_second = replace(sequences, labels=np.where(is_second, sequences.labels, NO_LABEL))
+    batch = collate(only_second, {}, layout, packed.model.device)
+    embeddings: list[Tensor] = []
+
+    def keep(_module: nn.Module, _arguments: object, output: Tensor) -> None:
+        embeddings.append(output.requires_grad_())
+
     model = packed.model.get_encoder() if batch.source else packed.model
-    with model.get_input_embeddings().register_forward_hook(lambda _, __, out: embedded.append(out.requires_grad_())):
+    with model.get_input_embeddings().register_forward_hook(keep):
         loss = packed(batch, probe_loss)["loss"]
-    others = (batch.source or batch).segment_ids != 1  # An encoder-decoder's first embeddings are its sources'.
-    gradients = torch.autograd.grad(loss, embedded[:1] if batch.source else embedded, materialize_grads=True)
-    return any(gradient.flatten(0, -2)[others].any() for gradient in gradients)
+    if batch.source:  # An encoder-decoder's first embeddings are its sources'.
+        del embeddings[1:]
+    is_other = (batch.source or batch).segment_ids != 1
+    gradients = torch.autograd.grad(loss, embeddings, materialize_grads=True)
+    return any(gradient.flatten(0, -2)[is_other].any() for gradient in gradients)
 
 
 @torch.no_grad()
-def reads_ahead(model: Any, ids: Tensor) -> bool:
-    """Whether the first token's logits depend on later tokens."""
+def reads_ahead(model: PreTrainedModel, ids: Tensor) -> bool:
+    """Return whether the first token's logits depend on later tokens."""
     rows = torch.stack([ids, ids[:1].expand(len(ids))]).to(model.device)
     first, second = logits_of(model(input_ids=rows, use_cache=False))[:, 0]
     return bool((first - second).norm() > 1e-4 * first.norm())

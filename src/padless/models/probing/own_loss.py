@@ -1,11 +1,11 @@
 """The loss that a model computes when it is given labels, which padless has to match or refuse."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from padless.errors import UserError
 from padless.models.experts import balance_coefficient, router_inputs
@@ -14,7 +14,7 @@ _TOLERANCE = 1e-5
 
 
 @torch.no_grad()
-def check_own_loss(model: Any, name: str, ids: Tensor) -> None:
+def check_own_loss(model: PreTrainedModel, name: str, ids: Tensor) -> None:
     """Refuse a model whose loss on `ids`, [1, tokens], is more than cross-entropy and a balance loss."""
     coefficient = balance_coefficient(model)
     inputs = router_inputs(model, wanted=True) if coefficient else {}
@@ -31,20 +31,20 @@ def check_own_loss(model: Any, name: str, ids: Tensor) -> None:
     if any(math.isclose(loss, plain.item(), rel_tol=_TOLERANCE) for plain in (shifted, unshifted)):
         return
     settings = vars(model.config.get_text_config())
-    weights = [key for key, value in settings.items() if "loss" in key and isinstance(value, float) and value]
-    remedy = (
-        f"Set {' and '.join(weights)} to 0 in its config" if weights else "Train it on its own loss, without padless"
-    )
+    coefficients = [key for key, value in settings.items() if "loss" in key and isinstance(value, float) and value]
+    remedy = "Train it on its own loss, without padless"
+    if coefficients:
+        remedy = f"Set {' and '.join(coefficients)} to 0 in its config"
     raise UserError(f"{name}: its own loss is not the cross-entropy that padless would train on. {remedy}.")
 
 
 @torch.no_grad()
-def hf_balance_loss(model: Any, name: str, ids: Tensor) -> float | None:
-    """Return the stock model's balance loss on `ids`, before its coefficient. None if it computes none."""
+def hf_balance_loss(model: PreTrainedModel, name: str, ids: Tensor) -> float | None:
+    """Return the model's own balance loss on `ids`, before its coefficient. None if it computes none."""
     output = model(input_ids=ids, use_cache=False, **router_inputs(model, wanted=True))
     if isinstance(getattr(output, "aux_loss", None), Tensor):
         return output.aux_loss.item()
-    is_from_config = bool(balance_coefficient(model))  # Then the stock loss has no such term either.
+    is_from_config = bool(balance_coefficient(model))  # Then its own loss has no such term either.
     if not is_from_config and getattr(output, "router_logits", True):
         raise UserError(
             f"{name}: computes no balance loss of its own. Leave out `balance`, or give TRL router_aux_loss_coef=0."

@@ -27,7 +27,7 @@ from padless.nn.attention.hook import Unsupported
 from padless.planning.host_batch import HostBatch
 
 TOLERANCE = 1e-4
-# Two roundings of one sum differ by chance, so in bf16 our error may be a few times the stock model's.
+# Two roundings of one sum differ by chance, so in bf16 the error may be a few times the unpatched model's.
 HALF_PRECISION_SLACK = 3.0
 LENGTHS = (21, 19, 5)  # Two that share a padded group and cross a narrowed window, and one that does neither.
 
@@ -68,7 +68,7 @@ class _Mismatch(Exception):
 
 @dataclass(frozen=True)
 class _Reference:
-    """What the stock model gives with eager attention, one sequence at a time."""
+    """What the unpatched model gives with eager attention, one sequence at a time."""
 
     sequences: HostBatch
     measurement: Measurement  # In fp32.
@@ -103,10 +103,10 @@ def probe(
         with blaming_the_model(name):
             sequences = kind.random_batch(model, lengths, np.random.default_rng(0))
             reference = _reference(packed, name, sequences, precision)
-        for attention, tried in candidates:
-            with _noting(failures), ExitStack() as on_failure:
-                on_failure.callback(set_up_layout(model, attention, tried))
-                errors = _check(packed, tried, reference, precision)
+        for attention, candidate in candidates:
+            with _noting_failure(failures), ExitStack() as on_failure:
+                on_failure.callback(set_up_layout(model, attention, candidate))
+                errors = _check(packed, candidate, reference, precision)
                 on_failure.pop_all()
                 break
             if require_packed:
@@ -116,19 +116,19 @@ def probe(
     limit = reference.limit
     del reference  # It holds a gradient for every weight.
 
-    compile_failure = _compile(packed, sequences, tried, limit) if compile else None
+    compile_failure = _compile(packed, sequences, candidate, limit) if compile else None
     reason = failures[0] if failures else None
-    if tried.one_by_one:
+    if candidate.one_by_one:
         reason = f"{reason}; and padding changes its result, so each example runs alone"
     result = ProbeResult(
-        path="padded" if tried.padded else "packed",
+        path="padded" if candidate.padded else "packed",
         loss_error=errors.loss,
         gradient_error=errors.gradient,
         chunked_head=packed.rule is not None,
         reason=reason,
         compile_failure=compile_failure,
     )
-    return Probed(packed, tried, attention, result, compiled=compile and not compile_failure)
+    return Probed(packed, candidate, attention, result, compiled=compile and not compile_failure)
 
 
 def set_up_layout(model: PreTrainedModel, attention: str, layout: BatchLayout) -> Undo:
@@ -151,7 +151,7 @@ def _candidates(
 
 
 def _reference(packed: PackedModel, name: str, sequences: HostBatch, precision: Precision) -> _Reference:
-    """Measure the stock model, and refuse one that no layout could train as it asks to be trained."""
+    """Measure the unpatched model, and refuse one that no layout could train as it asks to be trained."""
     model = packed.model
     ids = torch.from_numpy(sequences[:1].ids).to(model.device)
     with full_fp32(model.device):
@@ -164,7 +164,7 @@ def _reference(packed: PackedModel, name: str, sequences: HostBatch, precision: 
         balance = hf_balance_loss(model, name, ids[None]) if packed.balance else None
     limit = TOLERANCE
     if precision != "fp32" or rounding_settings(model.device):
-        # The stock loss's own error can be near zero by luck, so both errors are held to that of its gradient.
+        # The reference loss's error can be near zero by luck, so both errors are held to that of its gradient.
         limit += HALF_PRECISION_SLACK * alone(packed, sequences, precision).against(measurement).gradient
         if not math.isfinite(limit):
             raise UserError(f"{name}: overflows in {precision} before any training. Try --precision bf16 or fp32.")
@@ -172,21 +172,24 @@ def _reference(packed: PackedModel, name: str, sequences: HostBatch, precision: 
 
 
 def _check(packed: PackedModel, layout: BatchLayout, reference: _Reference, precision: Precision) -> Errors:
-    """First in fp32, where rounding cannot hide a fault; then the kernels of the run's own precision."""
-    sequences, expected = reference.sequences, reference.measurement
+    """Return the errors in fp32, where rounding hides no fault. The kernels of the run's precision are checked too."""
+    sequences = reference.sequences
+    expected = reference.measurement
     packed.precision = "fp32"
 
     with full_fp32(packed.model.device):
         if not layout.padded and leaks(packed, sequences, layout):
             raise _Mismatch("one example would read another")
-        errors = _within(TOLERANCE, together(packed, sequences, layout).against(expected), "from each example alone")
+        errors = together(packed, sequences, layout).against(expected)
+        _require_within(TOLERANCE, errors, "from each example alone")
         if reference.balance_loss is not None:
-            found = balance_loss(packed, sequences[:1], layout)
-            if not math.isclose(found, reference.balance_loss, rel_tol=TOLERANCE):
+            packed_balance = balance_loss(packed, sequences[:1], layout)
+            if not math.isclose(packed_balance, reference.balance_loss, rel_tol=TOLERANCE):
                 raise _Mismatch("its balance loss differs from that of the example alone")
     packed.precision = precision
     if precision != "fp32":
-        _within(reference.limit, together(packed, sequences, layout).against(expected), f"too much in {precision}")
+        rounded_errors = together(packed, sequences, layout).against(expected)
+        _require_within(reference.limit, rounded_errors, f"too much in {precision}")
     return errors
 
 
@@ -194,25 +197,25 @@ def _compile(packed: PackedModel, sequences: HostBatch, layout: BatchLayout, lim
     """Compile the layers and hold them to the eager ones. On any failure, undo that and return its cause."""
     eager = together(packed, sequences, layout)
     # Where training mode draws nothing, what is compiled here is the very code that trains.
-    packed.train(together(packed.train(), sequences, layout).loss == eager.loss)
+    is_deterministic = together(packed.train(), sequences, layout).loss == eager.loss
+    packed.train(is_deterministic)
     undo = compile_layers(packed.model)
     failures: list[str] = []
-    with _noting(failures):
-        _within(limit, together(packed, sequences, layout).against(eager), "from the eager one")
+    with _noting_failure(failures):
+        _require_within(limit, together(packed, sequences, layout).against(eager), "from the eager one")
         return None
     undo()
     return failures[0]
 
 
-def _within(limit: float, errors: Errors, how: str) -> Errors:
+def _require_within(limit: float, errors: Errors, how: str) -> None:
     if not (errors.loss <= limit and errors.gradient <= limit):
         raise _Mismatch(f"its result differs {how} (loss {errors.loss:.0e}, gradient {errors.gradient:.0e})")
-    return errors
 
 
 @contextmanager
-def _noting(failures: list[str]) -> Iterator[None]:
-    """A model, or a compiler, may reject what is tried in any way."""
+def _noting_failure(failures: list[str]) -> Iterator[None]:
+    """Swallow an error, and append its cause. A model, or a compiler, may reject what is tried in any way."""
     try:
         yield
     except (Unsupported, _Mismatch) as error:
@@ -225,7 +228,7 @@ def _noting(failures: list[str]) -> Iterator[None]:
 
 @contextmanager
 def blaming_the_model(name: str) -> Iterator[None]:
-    """Turn a failure of the stock model itself into a refusal."""
+    """Turn a failure of the unpatched model into a refusal."""
     try:
         yield
     except Exception as error:

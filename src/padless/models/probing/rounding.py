@@ -8,7 +8,7 @@ import torch
 
 
 def rounding_settings(device: torch.device) -> list[Any]:
-    """Those members of `torch.backends` under which this device now rounds. cuDNN's convolutions do by default."""
+    """Return the members of `torch.backends` under which this device rounds. cuDNN's convolutions do by default."""
     backends: Any = torch.backends
     settings = {
         "cuda": [backends.cuda.matmul, backends.cudnn.conv],

@@ -1,4 +1,6 @@
-"""The back end for any device: a few calls on groups of like length."""
+"""The back end for any device: a few calls on groups of sequences of similar length."""
+
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -17,86 +19,121 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    queries: AttentionMetadata,
-    keys: AttentionMetadata,
+    query_metadata: AttentionMetadata,
+    key_metadata: AttentionMetadata,
     settings: AttentionSettings,
 ) -> Tensor:
-    """All tensors are [tokens, heads, head size]."""
-    reals = [None] * len(keys.groups.shapes) if settings.causal else keys.groups.reals
-    parts = zip(queries.groups.split(query), keys.groups.split(key), keys.groups.split(value), reals, strict=True)
-    return queries.groups.join([_group(*part, settings) for part in parts])
+    """Return attention's output, with no sequence seeing another. All tensors are [tokens, heads, head size]."""
+    query_groups = query_metadata.groups
+    key_groups = key_metadata.groups
+    # Padding lies on the right, where causal attention never looks.
+    key_masks = [None] * len(key_groups.shapes) if settings.causal else key_groups.token_masks
+    groups = zip(query_groups.split(query), key_groups.split(key), key_groups.split(value), key_masks, strict=True)
+    return query_groups.join([_attend_group(*group, settings) for group in groups])
 
 
-def _group(q: Tensor, k: Tensor, v: Tensor, real: Tensor | None, settings: AttentionSettings) -> Tensor:
-    """`q`, `k` and `v` are [sequences, heads, width, head size]. `real` marks the keys that are no padding."""
+def _attend_group(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, settings: AttentionSettings) -> Tensor:
+    """`q`, `k` and `v` are [sequences, heads, width, head size]. `key_mask` marks the keys that are no padding."""
     width = q.shape[2]
-    is_explicit = settings.needs_scores or (q.is_cpu and settings.dropout > 0)  # A CPU's fused kernel has no dropout.
-    if k.shape[1] != q.shape[1] and (not q.is_cpu or width > QUERY_BLOCK or is_explicit):
+    is_explicit = _needs_explicit_scores(q, settings)
+    shares_heads = k.shape[1] != q.shape[1]
+    if shares_heads and (not q.is_cpu or width > QUERY_BLOCK or is_explicit):
         # Given shared heads, SDPA in fp32 on a GPU holds all the scores, and on a CPU it uses one thread for each.
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    window = settings.window if settings.window and settings.window < width else None
-    if not window and not is_explicit:
-        return _fused(q, k, v, real, settings)
+        k = k.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
+        v = v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
+    if settings.window and settings.window >= width:
+        settings = replace(settings, window=None)
+    if not settings.window and not is_explicit:
+        return _fused_attention(q, k, v, key_mask, settings)
     if width <= QUERY_BLOCK:
-        return _block(q, k, v, real, 0, window, is_explicit, settings)
-    blocks = []
+        return _attend_block(q, k, v, key_mask, 0, settings)
+
+    reach = settings.window - 1 if settings.window else k.shape[2]
+    outputs = []
     for start in range(0, width, QUERY_BLOCK):
-        stop, reach = start + QUERY_BLOCK, window - 1 if window else k.shape[2]
-        keys = slice(first := max(0, start - reach), stop if settings.causal else stop + reach)
-        tensors = (q[:, :, start:stop], k[:, :, keys], v[:, :, keys], None if real is None else real[..., keys])
-        arguments = (*tensors, start - first, window, is_explicit, settings)
-        # Scores are recomputed in the backward pass: kept, they would grow with the square of the length.
-        blocks.append(checkpoint(_block, *arguments, use_reentrant=False) if is_explicit else _block(*arguments))
-    return torch.cat(blocks, dim=2)
+        stop = start + QUERY_BLOCK
+        keys = slice(max(0, start - reach), stop if settings.causal else stop + reach)
+        block_mask = None if key_mask is None else key_mask[..., keys]
+        block = (q[:, :, start:stop], k[:, :, keys], v[:, :, keys], block_mask, start - keys.start, settings)
+        if is_explicit:  # Kept for the backward pass, the scores would grow with the square of the length.
+            outputs.append(checkpoint(_attend_block, *block, use_reentrant=False))
+        else:
+            outputs.append(_attend_block(*block))
+    return torch.cat(outputs, dim=2)
 
 
-def _block(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    real: Tensor | None,
-    ahead: int,
-    window: int | None,
-    is_explicit: bool,
-    settings: AttentionSettings,
+def _needs_explicit_scores(q: Tensor, settings: AttentionSettings) -> bool:
+    return settings.needs_scores or (q.is_cpu and settings.dropout > 0)  # A CPU's fused kernel has no dropout.
+
+
+def _attend_block(
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, query_offset: int, settings: AttentionSettings
 ) -> Tensor:
-    """The queries begin so many tokens `ahead` of the keys."""
-    seen = real
-    if window or settings.causal:
-        band = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)
-        band = band.tril(ahead if settings.causal or not window else ahead + window - 1)
-        band = band.triu(ahead - window + 1) if window else band
-        # A query in the padding must see something too, or its softmax would be NaN.
-        seen = band if real is None else band & (real | ~real[..., ahead : ahead + q.shape[2]].mT)
-    return _explicit(q, k, v, seen, ahead, settings) if is_explicit else _fused(q, k, v, seen, settings)
+    """The first query is the same token as the key at `query_offset`."""
+    mask = key_mask
+    if settings.window or settings.causal:
+        mask = _band_mask(q, k, query_offset, settings)
+        if key_mask is not None:
+            # A query in the padding must see something too, or its softmax would be NaN.
+            is_padding_query = ~key_mask[..., query_offset : query_offset + q.shape[2]].mT
+            mask = mask & (key_mask | is_padding_query)
+    if _needs_explicit_scores(q, settings):
+        return _explicit_attention(q, k, v, mask, query_offset, settings)
+    return _fused_attention(q, k, v, mask, settings)
 
 
-def _explicit(q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, ahead: int, settings: AttentionSettings) -> Tensor:
-    scores = (q := q * settings.scale) @ k.mT
-    if (table := settings.relative) is not None:
-        table, most = table.to(q.dtype), len(table) // 2
-        places = [torch.arange(x.shape[2], device=q.device) for x in (q, k)]
-        rows = ((places[1] - places[0][:, None] - ahead).clamp(-most, most) + most).expand_as(scores)
-        scores = scores + (q @ table.T).gather(-1, rows)
+def _band_mask(q: Tensor, k: Tensor, query_offset: int, settings: AttentionSettings) -> Tensor:
+    """Return [queries, keys]: the keys that a causal or windowed query sees."""
+    reach = settings.window - 1 if settings.window else 0
+    mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)
+    mask = mask.tril(query_offset if settings.causal else query_offset + reach)
+    return mask.triu(query_offset - reach) if settings.window else mask
+
+
+def _explicit_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, query_offset: int, settings: AttentionSettings
+) -> Tensor:
+    q = q * settings.scale
+    scores = q @ k.mT  # [sequences, heads, queries, keys]
+    if settings.relative is None:
+        return _attention_weights(scores, mask, settings).to(v.dtype) @ v
+
+    table = settings.relative.to(q.dtype)  # [distances, head size]
+    farthest = len(table) // 2
+    query_positions = torch.arange(q.shape[2], device=q.device)
+    key_positions = torch.arange(k.shape[2], device=q.device)
+    distances = key_positions - query_positions[:, None] - query_offset
+    table_rows = (distances.clamp(-farthest, farthest) + farthest).expand_as(scores)
+    scores = scores + (q @ table.T).gather(-1, table_rows)
+    weights = _attention_weights(scores, mask, settings)
+    output = weights.to(v.dtype) @ v
+    weights_by_distance = weights.new_zeros(*scores.shape[:-1], len(table)).scatter_add(-1, table_rows, weights)
+    return output + weights_by_distance.to(v.dtype) @ table
+
+
+def _attention_weights(scores: Tensor, mask: Tensor | None, settings: AttentionSettings) -> Tensor:
+    """Return the softmax of the scores in fp32, after dropout. The scores may be overwritten."""
     scores = scores.float()
     if settings.softcap is not None:
         scores = torch.tanh(scores / settings.softcap) * settings.softcap
-    if seen is not None:
-        scores = scores.add_(torch.where(seen, 0.0, -torch.inf))
+    if mask is not None:
+        scores = scores.add_(torch.where(mask, 0.0, -torch.inf))
     if settings.sinks is None:
         weights = scores.softmax(-1)
     else:
         sinks = settings.sinks.float().view(-1, 1, 1).expand(*scores.shape[:-1], 1)
         weights = torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
-    output = (weights := dropout(weights, settings.dropout)).to(v.dtype) @ v
-    if table is not None:
-        by_row = weights.new_zeros(*scores.shape[:-1], len(table)).scatter_add(-1, rows, weights)
-        output = output + by_row.to(v.dtype) @ table
-    return output
+    return dropout(weights, settings.dropout)
 
 
-def _fused(q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, settings: AttentionSettings) -> Tensor:
-    is_causal, shared = settings.causal and seen is None, k.shape[1] != q.shape[1]
+def _fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, settings: AttentionSettings) -> Tensor:
     return F.scaled_dot_product_attention(
-        q, k, v, seen, settings.dropout, is_causal=is_causal, scale=settings.scale, enable_gqa=shared
+        q,
+        k,
+        v,
+        attn_mask=mask,
+        dropout_p=settings.dropout,
+        is_causal=settings.causal and mask is None,
+        scale=settings.scale,
+        enable_gqa=k.shape[1] != q.shape[1],
     )

@@ -1,6 +1,4 @@
-"""Isolated attention as an implementation that stock transformers models can be set to."""
-
-from typing import Any
+"""Packed attention, registered as an implementation that transformers' models can be set to."""
 
 from torch import Tensor, nn
 from transformers import AttentionInterface
@@ -13,28 +11,27 @@ from padless.nn.autocast import computing_dtype
 PACKED_ATTENTION = "padless"
 
 # Arguments that models hand on to attention, and that have no bearing on its result.
-_PASSING = frozenset(
+_IGNORED_ARGUMENTS = frozenset(
     {"position_ids", "use_cache", "return_dict", "seq_idx", "cu_seq_lens_q", "logits_to_keep", "cache_position"}
     | {"deterministic", "output_router_logits"}
 )
 
 
 class Unsupported(Exception):
-    """The model asks for something that the isolated attention would silently get wrong."""
+    """The model asks for something that packed attention would silently get wrong."""
 
 
 def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    queries: AttentionMetadata,
-    keys: AttentionMetadata,
+    query_metadata: AttentionMetadata,
+    key_metadata: AttentionMetadata,
     settings: AttentionSettings,
 ) -> Tensor:
-    """All tensors are [tokens, heads, head size]."""
-    return (varlen if varlen.serves(query, value, settings) else grouped).attend(
-        query, key, value, queries, keys, settings
-    )
+    """Return attention's output, with no sequence seeing another. All tensors are [tokens, heads, head size]."""
+    backend = varlen if varlen.supports(query, value, settings) else grouped
+    return backend.attend(query, key, value, query_metadata, key_metadata, settings)
 
 
 def packed_attention(
@@ -52,24 +49,31 @@ def packed_attention(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     relative: Tensor | None = None,
-    **others: Any,
+    **other_arguments: object,
 ) -> tuple[Tensor, None]:
-    """Takes [1, heads, tokens, head size] and returns [1, tokens, heads, head size], as transformers expects."""
+    """Return [1, tokens, heads, head size] for inputs of [1, heads, tokens, head size], as transformers expects."""
     if attention_metadata is None:
         raise Unsupported("the boundaries of the sequences do not reach its attention")
     if attention_mask is not None:
         raise Unsupported("it builds an attention mask of its own")
-    for name, argument in others.items():
-        if name not in _PASSING and argument is not None and argument is not False:
+    for name, argument in other_arguments.items():
+        if name not in _IGNORED_ARGUMENTS and argument is not None and argument is not False:
             raise Unsupported(f"its attention takes `{name}`, which padless does not know")
 
     # Under autocast, rotary embeddings leave queries and keys in fp32.
     dtype = computing_dtype(query.device, value.dtype)
     query, key, value = (x.to(dtype).squeeze(0).transpose(0, 1) for x in (query, key, value))
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    settings = AttentionSettings(scale, sliding_window or None, dropout, softcap or None, s_aux, causal, relative)
-    return attend(query, key, value, attention_metadata, attention_metadata, settings).unsqueeze(0), None
+    settings = AttentionSettings(
+        scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
+        window=sliding_window or None,
+        dropout=dropout,
+        softcap=softcap or None,
+        sinks=s_aux,
+        causal=getattr(module, "is_causal", True) if is_causal is None else is_causal,
+        relative=relative,
+    )
+    output = attend(query, key, value, attention_metadata, attention_metadata, settings)
+    return output.unsqueeze(0), None
 
 
 AttentionInterface.register(PACKED_ATTENTION, packed_attention)

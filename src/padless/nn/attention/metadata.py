@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,87 +12,104 @@ from padless.batching.micro_batch import MicroBatch, on_device
 from padless.data.store.index import Integers
 from padless.planning.sequences import places_in_runs
 
-# A group takes in the next sequence while that is at least this share of its longest, or the longest is short anyway.
+
+class _Grouping(NamedTuple):
+    """When a group takes in the next sequence."""
+
+    least_share: float  # If that is at least this share of the group's width,
+    short_width: int  # or the group is no wider than this anyway.
+
+
 # A call is cheap on a CPU and padding is not; on a GPU it is the other way round.
-_CPU_LIKENESS, _CPU_SHORT = 0.9, 16
-_GPU_LIKENESS, _GPU_SHORT = 0.5, 64
-_PAIR_LIKENESS = 0.6  # Sentences are so short that a call costs more than their padding, on any device.
+_ON_CPU = _Grouping(least_share=0.9, short_width=16)
+_ON_GPU = _Grouping(least_share=0.5, short_width=64)
+# Sentences are so short that a call costs more than their padding, on any device.
+_FOR_PAIRS = _Grouping(least_share=0.6, short_width=16)
 
 
 class Groups:
-    """Runs of so many sequences as rectangles, each row padded on the right, where causal attention never looks."""
+    """Consecutive sequences as rectangles, each row padded on the right. A cell is a token or padding."""
 
-    def __init__(self, lengths: Integers, counts: Sequence[int], device: torch.device) -> None:
-        firsts = np.cumsum(counts) - counts
-        widths = np.maximum.reduceat(lengths, firsts)
-        self.shapes: list[tuple[int, int]] = list(zip(counts, widths.tolist(), strict=True))
-        self._cells, self._device = [count * width for count, width in self.shapes], device
-        self._is_padded = np.minimum.reduceat(lengths, firsts) < widths
-        self._gather = self._scatter = None  # The flat token for each cell, and the cell of each flat token.
-        if self._is_padded.any():
-            columns, ends = places_in_runs(widths := widths.repeat(counts)), lengths.repeat(widths)
-            self._is_real = columns < ends
-            self._gather = on_device(
-                (lengths.cumsum() - lengths).repeat(widths) + np.minimum(columns, ends - 1), device
-            )
-            self._scatter = on_device(np.flatnonzero(self._is_real), device)
+    def __init__(self, lengths: Integers, group_sizes: Sequence[int], device: torch.device) -> None:
+        first_sequences = np.cumsum(group_sizes) - group_sizes
+        widths = np.maximum.reduceat(lengths, first_sequences)
+        self.shapes: list[tuple[int, int]] = list(zip(group_sizes, widths.tolist(), strict=True))
+        self._cell_counts = [rows * width for rows, width in self.shapes]
+        self._device = device
+        self._has_padding = np.minimum.reduceat(lengths, first_sequences) < widths
+        self._token_of_cell: Tensor | None = None  # Both stay None if no group has padding.
+        self._cell_of_token: Tensor | None = None
+        if self._has_padding.any():
+            row_widths = widths.repeat(group_sizes)
+            # Each [cells]:
+            columns = places_in_runs(row_widths)
+            row_lengths = lengths.repeat(row_widths)
+            row_starts = (lengths.cumsum() - lengths).repeat(row_widths)
+            self._is_token = columns < row_lengths
+            # Padding repeats its row's last token.
+            self._token_of_cell = on_device(row_starts + np.minimum(columns, row_lengths - 1), device)
+            self._cell_of_token = on_device(np.flatnonzero(self._is_token), device)
 
     @cached_property
-    def reals(self) -> list[Tensor | None]:
-        """Of each, [sequences, 1, 1, width]: the cells that are no padding. None where all are."""
-        if self._gather is None:
+    def token_masks(self) -> list[Tensor | None]:
+        """For each group, [sequences, 1, 1, width]: the cells that hold a token. None for a group without padding."""
+        if self._token_of_cell is None:
             return [None] * len(self.shapes)
-        parts = zip(
-            on_device(self._is_real, self._device).split(self._cells), self.shapes, self._is_padded, strict=True
-        )
-        return [part.view(count, 1, 1, width) if is_padded else None for part, (count, width), is_padded in parts]
+        flat_masks = on_device(self._is_token, self._device).split(self._cell_counts)
+        return [
+            mask.view(rows, 1, 1, width) if has_padding else None
+            for mask, (rows, width), has_padding in zip(flat_masks, self.shapes, self._has_padding, strict=True)
+        ]
 
     def split(self, flat: Tensor) -> list[Tensor]:
-        """From [tokens, heads, size] to [sequences, heads, width, size] for each."""
-        parts = (flat if self._gather is None else flat.index_select(0, self._gather)).split(self._cells)
-        return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, self.shapes, strict=True)]
+        """Return each group's [sequences, heads, width, head size], from [tokens, heads, head size]."""
+        cells = flat if self._token_of_cell is None else flat.index_select(0, self._token_of_cell)
+        groups = cells.split(self._cell_counts)
+        return [group.unflatten(0, shape).transpose(1, 2) for group, shape in zip(groups, self.shapes, strict=True)]
 
-    def join(self, parts: Sequence[Tensor]) -> Tensor:
-        cells = [part.transpose(1, 2).flatten(0, 1) for part in parts]
-        flat = torch.cat(cells) if len(cells) > 1 else cells[0]
-        return flat if self._scatter is None else flat.index_select(0, self._scatter)
+    def join(self, groups: Sequence[Tensor]) -> Tensor:
+        """Return [tokens, heads, head size], from tensors of the shapes that `split` gives."""
+        flat_groups = [group.transpose(1, 2).flatten(0, 1) for group in groups]
+        cells = torch.cat(flat_groups) if len(flat_groups) > 1 else flat_groups[0]
+        return cells if self._cell_of_token is None else cells.index_select(0, self._cell_of_token)
 
 
 class AttentionMetadata:
-    """Made once for a forward pass and handed to every layer as an argument."""
+    """The boundaries of a micro-batch's sequences. It is made once for a forward pass, and handed to every layer."""
 
     def __init__(self, lengths: Integers, cu_seqlens: Tensor) -> None:
-        self.lengths, self.cu_seqlens, self.longest = lengths, cu_seqlens, int(lengths.max())
+        self.lengths = lengths
+        self.cu_seqlens = cu_seqlens
+        self.max_seqlen = int(lengths.max())
         self.used_indices: Tensor | None = None  # The tokens whose last states are used, where those are few.
+        self._group_sizes: list[int] | None = None  # Where they have to match another side's.
 
     @staticmethod
     def paired(source: MicroBatch, target: MicroBatch) -> tuple["AttentionMetadata", "AttentionMetadata"]:
-        """The two sides of a micro-batch, whose groups hold the same sequences."""
-        sides = (
-            AttentionMetadata(source.lengths, source.cu_seqlens),
-            AttentionMetadata(target.lengths, target.cu_seqlens),
-        )
-        sides[0]._counts = sides[1]._counts = _runs(source.lengths + target.lengths, _PAIR_LIKENESS, _CPU_SHORT)
-        return sides
-
-    @cached_property
-    def _counts(self) -> list[int]:
-        return _runs(
-            self.lengths, *((_CPU_LIKENESS, _CPU_SHORT) if self.cu_seqlens.is_cpu else (_GPU_LIKENESS, _GPU_SHORT))
-        )
+        """Return the metadata of an encoder-decoder's two sides, whose groups hold the same sequences."""
+        source_metadata = AttentionMetadata(source.lengths, source.cu_seqlens)
+        target_metadata = AttentionMetadata(target.lengths, target.cu_seqlens)
+        group_sizes = _group_sizes(source.lengths + target.lengths, _FOR_PAIRS)
+        source_metadata._group_sizes = group_sizes
+        target_metadata._group_sizes = group_sizes
+        return source_metadata, target_metadata
 
     @cached_property
     def groups(self) -> Groups:
-        return Groups(self.lengths, self._counts, self.cu_seqlens.device)
+        grouping = _ON_CPU if self.cu_seqlens.is_cpu else _ON_GPU
+        group_sizes = self._group_sizes or _group_sizes(self.lengths, grouping)
+        return Groups(self.lengths, group_sizes, self.cu_seqlens.device)
 
 
-def _runs(lengths: Integers, likeness: float, short: float) -> list[int]:
-    """The planner puts the longest first; any other order only costs calls."""
-    counts, width = list[int](), 0
+def _group_sizes(lengths: Integers, grouping: _Grouping) -> list[int]:
+    """Return the number of sequences in each group. Batching puts the longest first; another order only costs calls."""
+    sizes: list[int] = []
+    width = 0
     for length in lengths.tolist():
-        if length <= width and (length >= likeness * width or width <= short):
-            counts[-1] += 1
+        is_similar = length >= grouping.least_share * width or width <= grouping.short_width
+        if length <= width and is_similar:
+            sizes[-1] += 1
         else:
-            counts.append(1)
+            sizes.append(1)
             width = length
-    return counts
+    return sizes

@@ -21,14 +21,15 @@ def _runs_on(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def serves(query: Tensor, value: Tensor, settings: AttentionSettings) -> bool:
-    size = query.shape[-1]
+def supports(query: Tensor, value: Tensor, settings: AttentionSettings) -> bool:
+    """Return whether FlashAttention can compute this call."""
+    head_size = query.shape[-1]
     return (
         _runs_on(query.device)
         and query.dtype in (torch.bfloat16, torch.float16)
-        and size == value.shape[-1]
-        and size % 8 == 0
-        and size <= 256
+        and head_size == value.shape[-1]
+        and head_size % 8 == 0
+        and head_size <= 256
         and not settings.dropout
         and not settings.needs_scores
     )
@@ -38,12 +39,21 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    queries: AttentionMetadata,
-    keys: AttentionMetadata,
+    query_metadata: AttentionMetadata,
+    key_metadata: AttentionMetadata,
     settings: AttentionSettings,
 ) -> Tensor:
-    """All tensors are [tokens, heads, head size]."""
-    edges = (queries.cu_seqlens, keys.cu_seqlens, queries.longest, keys.longest)
-    reach = settings.window - 1 if settings.window else -1
-    window = (reach, 0 if settings.causal else reach)
-    return varlen_attn(query, key, value, *edges, scale=settings.scale, window_size=window, **_OPTIONS)  # type: ignore[return-value]
+    """Return attention's output, with no sequence seeing another. All tensors are [tokens, heads, head size]."""
+    reach = settings.window - 1 if settings.window else -1  # The kernel takes -1 for no limit.
+    return varlen_attn(  # type: ignore[return-value]
+        query,
+        key,
+        value,
+        query_metadata.cu_seqlens,
+        key_metadata.cu_seqlens,
+        query_metadata.max_seqlen,
+        key_metadata.max_seqlen,
+        scale=settings.scale,
+        window_size=(reach, 0 if settings.causal else reach),
+        **_OPTIONS,
+    )
