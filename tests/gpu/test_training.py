@@ -16,6 +16,8 @@ from tests.host import changes_since, host_state
 from tests.runs import Crash
 from tests.support import Recorder, documents, flat, jsonl, load, relative, save_model
 
+LOADED = {name: value for name, value in THREE_STEPS.items() if name != "dropout"}  # Such a model has its own.
+
 
 def fitted(**options):
     """Train, and return the `Run`."""
@@ -66,7 +68,7 @@ def test_lora_gives_the_cpus_merge(causal, frozen):
 @pytest.mark.parametrize("home", ["cuda", "cpu"])
 def test_a_loaded_model_is_trained_in_place(causal, cpu_update, home):
     model = load(causal["model"]).to(home)
-    trainer = padless.Trainer(model, causal["data"], tokenizer=causal["model"], out="run", device="cuda", **THREE_STEPS)
+    trainer = padless.Trainer(model, causal["data"], tokenizer=causal["model"], out="run", device="cuda", **LOADED)
     trainer.fit()
     assert trainer.model is model
     assert flat(model.parameters()).equal(flat(load("run/model").parameters()))
@@ -82,9 +84,7 @@ def test_a_loaded_peft_model_is_trained_in_place(causal):
         adapter = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
         model = peft.get_peft_model(load(causal["model"]), adapter).to(device)
         before = flat(model.parameters())
-        padless.Trainer(
-            model, causal["data"], tokenizer=causal["model"], out=device, device=device, **THREE_STEPS
-        ).fit()
+        padless.Trainer(model, causal["data"], tokenizer=causal["model"], out=device, device=device, **LOADED).fit()
         assert {weight.device.type for weight in model.parameters()} == {device}
         changes.append(flat(model.parameters()) - before)
     assert relative(*changes) < 1e-4

@@ -50,7 +50,7 @@ def test_the_probe_packs_them(kind, changes, precision):
 
 
 BROKEN = {
-    "padding is seen": ("bert", Groups, "reals", property(lambda self: [None] * len(self.shapes))),
+    "padding is seen": ("bert", Groups, "token_masks", property(lambda self: [None] * len(self.shapes))),
     "positions from 0": ("roberta", encoder, "first_position", lambda model: 0),
 }
 

@@ -47,7 +47,7 @@ def test_together_equals_alone(kind):
 
 
 def test_control_cross_attention_that_sees_padding_fails_the_probe_and_the_comparison(monkeypatch):
-    monkeypatch.setattr(Groups, "reals", property(lambda self: [None] * len(self.shapes)))
+    monkeypatch.setattr(Groups, "token_masks", property(lambda self: [None] * len(self.shapes)))
     assert errors("marian")[0] == "padded"
     monkeypatch.setattr(probing, "TOLERANCE", np.inf)
     path, _, gradient_error = errors("marian")
