@@ -10,11 +10,10 @@ from pathlib import Path
 import pytest
 from huggingface_hub import ModelCard
 
-from padless import api
-from padless.cli.flags import read_command
+from padless import Callback
 from padless.reports.comparison import mean_loss
 from padless.reports.runs import SavedRun
-from tests.runs import RECORDS, copy_here, shared_folder, succeed
+from tests.runs import RECORDS, copy_here, shared_folder, succeed, trainer_of
 from tests.support import jsonl, read_jsonl
 
 HOSTILE = "<img src=x onerror=alert(1)>$\\frac$ `|\x1b[31m 中文"
@@ -96,19 +95,31 @@ def test_the_page_has_every_part_loads_nothing_and_keeps_text_as_text(cli, runs)
 
 
 def test_a_run_in_progress_is_reported_and_left_undisturbed(cli, llama):
-    run = api.train(read_command([*map(str, command(llama, "run", "--step-tokens", 64, "--eval-fraction", 0.2))])[1])
-    for done in range(2):
-        next(run.events)
+    pages = []
+
+    def report(done):
         shutil.copytree("run", f"copy{done}")
         with Path(f"copy{done}/metrics.jsonl").open("a") as metrics:
             metrics.write('{"step": 9, "lo')
         cli("report", "run", f"copy{done}")
-        assert (
-            Page(text := Path("report.html").read_text()).text.count(f"unfinished at step {done} of {run.steps}") == 4
-        )
+        pages.append(Path("report.html").read_text())
+
+    class Report(Callback):
+        def on_evaluate(self, trainer, metrics):
+            if metrics["step"] == 0:
+                report(0)
+
+        def on_step_end(self, trainer, metrics):
+            if metrics["step"] == 1:
+                report(1)
+
+    trainer_of(*command(llama, "run", "--step-tokens", 64, "--eval-fraction", 0.2), callbacks=[Report()]).fit()
+    steps = json.loads(Path("run/run.json").read_text())["steps"]
+    assert len(pages) == 2
+    for done, text in enumerate(pages):
+        assert Page(text).text.count(f"unfinished at step {done} of {steps}") == 4
         assert ("Where the time went" in text) == bool(done)
-    list(run.events)
-    assert len(read_jsonl("run/metrics.jsonl")) == run.steps
+    assert len(read_jsonl("run/metrics.jsonl")) == steps
 
 
 def test_no_password_of_a_url_is_shown(cli, runs):

@@ -9,7 +9,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from padless.batching.assignment import BatchLayout
-from padless.batching.micro_batch import collate
+from padless.batching.collate import collate
 from padless.distributed.clock import Clock
 from padless.models.flops import Work
 from tests import faults
@@ -73,7 +73,7 @@ def test_evaluation_is_its_own_part(llama):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_the_work_is_what_torch_counts_in_the_stock_model(frozen):
+def test_the_work_is_what_torch_counts_in_transformers_own_model(frozen):
     import numpy as np
 
     from padless.planning.host_batch import HostBatch
@@ -82,9 +82,7 @@ def test_the_work_is_what_torch_counts_in_the_stock_model(frozen):
     model.set_attn_implementation("eager")
     with FlopCounterMode(display=False) as counter:
         model(inputs_embeds=torch.zeros(1, 20, 32, requires_grad=True)).logits.sum().backward()
-    batch = collate(
-        HostBatch(np.array([20]), ids, ids), {}, BatchLayout(99), torch.device("cpu"), example_ids=torch.zeros(1)
-    )
+    batch = collate(HostBatch(np.array([20]), ids, ids), {}, BatchLayout(99), torch.device("cpu"))
     # Eager attention computes the whole square, as an encoder must. The rotary angles are a small product too.
     assert Work.of(model, causal=False, frozen=frozen)(batch) == pytest.approx(counter.get_total_flops(), rel=1e-3)
 

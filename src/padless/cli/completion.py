@@ -9,7 +9,7 @@ from padless.config.commands import CompletionConfig
 
 
 def run_completion(config: CompletionConfig) -> None:
-    parser: Any = command_line()
+    parser: Any = command_line()  # argparse has no public way to walk a parser, and shtab reads attributes of its own.
     for command in parser._subparsers._group_actions[0].choices.values():
         for action in command._actions:
             leaf = getattr(action, "leaf", None)

@@ -17,7 +17,10 @@ from padless.errors import UserError
 from padless.files.paths import is_vacant
 from padless.reports.terminal import harmless
 
-END, VOCABULARY, MAX_LENGTH, PROMPT = "<|endoftext|>", 2048, 256, "Return the"
+END = "<|endoftext|>"
+VOCABULARY = 2048
+MAX_LENGTH = 256
+PROMPT = "Return the"
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3"}
 
@@ -27,7 +30,9 @@ def run_demo(config: commands.DemoConfig) -> None:
         folder = Path(config.out or scratch).expanduser()
         if not is_vacant(folder):
             raise UserError(f"{folder}: already holds something. Choose another --out.")
-        start, data, out = folder / "start", folder / "docstrings.jsonl", folder / "run"
+        start = folder / "start"
+        data = folder / "docstrings.jsonl"
+        out = folder / "run"
         texts = _docstrings()
         print(f"Training a tokenizer and a tiny Llama on {len(texts):,} docstrings of Python's standard library.")
         _write_start(start, texts)
@@ -54,16 +59,21 @@ def run_demo(config: commands.DemoConfig) -> None:
 
 
 def _docstrings() -> list[str]:
-    """Parsed from the source, so that no module is run. Each once, lest it be both trained and held out."""
-    root, found = Path(sysconfig.get_path("stdlib")), []
+    """Return the standard library's docstrings, each once, lest it be both trained and held out. No module is run."""
+    root = Path(sysconfig.get_path("stdlib"))
+    texts = []
     for file in sorted(root.rglob("*.py")):
-        if _NOT_THE_LIBRARY.isdisjoint(file.relative_to(root).parts):
-            nodes = (node for node in ast.walk(ast.parse(file.read_bytes())) if isinstance(node, _DOCUMENTED))
-            found += [text for node in nodes if (text := ast.get_docstring(node))]
-    return list(dict.fromkeys(text.encode(errors="replace").decode() for text in found))
+        if not _NOT_THE_LIBRARY.isdisjoint(file.relative_to(root).parts):
+            continue
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            text = ast.get_docstring(node) if isinstance(node, _DOCUMENTED) else None
+            if text:
+                texts.append(text.encode(errors="replace").decode())
+    return list(dict.fromkeys(texts))
 
 
 def _write_start(folder: Path, texts: list[str]) -> None:
+    """Write the folder that the run starts from: a new tokenizer, and a config without weights."""
     trained = tokenizers.ByteLevelBPETokenizer()
     trained.train_from_iterator(texts, vocab_size=VOCABULARY, special_tokens=[END], show_progress=False)
     backend = tokenizers.Tokenizer.from_str(trained.to_str())

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers import GenerationConfig
 
 from padless.config.commands import GenerateConfig
 from padless.config.options import DataOptions
@@ -46,7 +47,7 @@ def generator(config: GenerateConfig) -> Callable[[str], str]:
 
 
 def complete(model: Any, tokenizer: Tokenizer, ids: list[int], config: GenerateConfig, positions: int | None) -> str:
-    """What the model writes after `ids`, less its stop token. Its own settings hold where `config` has none."""
+    """Return what the model writes after `ids`, less its stop token. Its own settings hold where `config` has none."""
     if not ids:
         raise UserError("The prompt is empty. Give one with --prompt.")
     if positions and len(ids) >= positions:
@@ -68,11 +69,14 @@ def complete(model: Any, tokenizer: Tokenizer, ids: list[int], config: GenerateC
     if written[-1] in (stops if isinstance(stops, list) else [stops]):
         written.pop()
     # Decoded with the prompt: alone, some tokenizers would drop the first word's space.
-    whole, before = (tokenizer.hf_tokenizer.decode(part, skip_special_tokens=True) for part in (written, ids))
-    return whole.removeprefix(before)
+    whole_text = tokenizer.hf_tokenizer.decode(written, skip_special_tokens=True)
+    prompt_text = tokenizer.hf_tokenizer.decode(ids, skip_special_tokens=True)
+    return whole_text.removeprefix(prompt_text)
 
 
-def _own_limit(generation_config: Any, prompt_tokens: int) -> int:
-    """The most tokens to write by the model's settings. A `max_length` counts the prompt too."""
-    left = (generation_config.max_length or 0) - prompt_tokens
-    return generation_config.max_new_tokens or (left if left > 0 else USUAL_NEW_TOKENS)
+def _own_limit(generation_config: GenerationConfig, prompt_tokens: int) -> int:
+    """Return the most tokens to write by the model's settings. A `max_length` counts the prompt too."""
+    if generation_config.max_new_tokens:
+        return generation_config.max_new_tokens
+    room = (generation_config.max_length or 0) - prompt_tokens
+    return room if room > 0 else USUAL_NEW_TOKENS

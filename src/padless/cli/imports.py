@@ -9,7 +9,8 @@ from padless.errors import warn
 
 
 def run_import(config: ImportConfig) -> None:
-    tree, notes = importlib.import_module(f"padless.integrations.importers.{config.tool}").convert(config.words)
+    importer = importlib.import_module(f"padless.integrations.importers.{config.tool}")
+    tree, notes = importer.convert(config.words)
     print(yaml.safe_dump({"format": CONFIG_FORMAT, **tree}, sort_keys=False, allow_unicode=True), end="")
     for note in notes:
         warn(note)

@@ -59,7 +59,10 @@ def main(arguments: list[str] | None = None) -> int:
         if arguments is None:
             _own_process(name, config)
         command = getattr(importlib.import_module(f"padless.cli.{_MODULES[name]}"), f"run_{name}")
-        command(config, as_json=True) if as_json else command(config)
+        if as_json:
+            command(config, as_json=True)
+        else:
+            command(config)
         sys.stdout.flush()
     except UserError as error:
         return _fail(str(error))
@@ -77,7 +80,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _own_process(name: str, config: object) -> None:
-    """What the command may do to its process, and a library may not."""
+    """Make the settings of the whole process that a command may make, and a library may not."""
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # Its encoding may be ASCII.
     handler = logging.StreamHandler()
     handler.setFormatter(_Harmless())
@@ -87,7 +90,8 @@ def _own_process(name: str, config: object) -> None:
     if rank():
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if name in TUNED_COMMANDS:
-        tune_process(getattr(getattr(config, "machine", config), "device", None))
+        machine = getattr(config, "machine", config)
+        tune_process(getattr(machine, "device", None))
     if _MODULES.get(name) == "stores" and not getattr(config, "trust_remote_code", False):
         # transformers then takes torch for absent, and loads a tokenizer in a third of the time.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]

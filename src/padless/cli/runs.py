@@ -16,7 +16,8 @@ from padless.reports.terminal import console, harmless
 def run_report(config: ReportConfig) -> None:
     from padless.reports.page import page  # Here, because matplotlib takes a second.
 
-    if (out := Path(config.out).expanduser()).suffix.lower() not in (".html", ".htm") or out.is_dir():
+    out = Path(config.out).expanduser()
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UserError(f"{config.out}: is no page. Give --out a file that ends in .html.")
     text = page([read_run(name) for name in config.runs])
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -25,16 +26,18 @@ def run_report(config: ReportConfig) -> None:
 
 
 def run_compare(config: CompareConfig, *, as_json: bool = False) -> None:
-    found = compare([read_run(name) for name in config.runs])
+    comparison = compare([read_run(name) for name in config.runs])
     if as_json:
-        print(to_json(found))
+        print(to_json(comparison))
         return
-    table, terminal = Table(box=None, pad_edge=False), console()
-    for name in ("", *found["runs"]):
+    table = Table(box=None, pad_edge=False)
+    for name in ("", *comparison["runs"]):
         table.add_column(harmless(name), overflow="fold")
-    for title, rows in comparison_tables(found).items():
+    for title, rows in comparison_tables(comparison).items():
         table.add_row(title, style="bold")
         for label, *cells in rows or [["none"]]:
             table.add_row("  " + harmless(label), *map(harmless, cells))
-    terminal.width = terminal.width if terminal.is_terminal else 10_000
+    terminal = console()
+    if not terminal.is_terminal:
+        terminal.width = 10_000  # So that no cell is folded in a pipe.
     terminal.print(table, soft_wrap=False)

@@ -32,15 +32,12 @@ def run_prepare(config: PrepareConfig, *, as_json: bool = False) -> None:
 
 def run_tokenizer(config: TokenizerConfig) -> None:
     size, counts = train_tokenizer(config)
-    fewer = f", as the text yields no more than these of the {config.vocab_size:,} asked" * (size < config.vocab_size)
-    records = (
-        f"{counts['read']:,} read = {counts['used']:,} used + {counts['read'] - counts['used']:,} empty or skipped"
-    )
-    print(
-        labelled(
-            [("Records", records), ("Tokenizer", f"{config.kind}, {size:,} tokens{fewer}"), ("Folder", config.out)]
-        )
-    )
+    unused = counts["read"] - counts["used"]
+    records = f"{counts['read']:,} read = {counts['used']:,} used + {unused:,} empty or skipped"
+    tokenizer = f"{config.kind}, {size:,} tokens"
+    if size < config.vocab_size:
+        tokenizer += f", as the text yields no more than these of the {config.vocab_size:,} asked"
+    print(labelled([("Records", records), ("Tokenizer", tokenizer), ("Folder", config.out)]))
 
 
 def run_show(config: ShowConfig, *, as_json: bool = False) -> None:
@@ -49,8 +46,10 @@ def run_show(config: ShowConfig, *, as_json: bool = False) -> None:
         for example in range(len(store))[: config.limit]:
             print(json.dumps(as_record(store, example)))
         return
-    tokenizer, terminal = load_tokenizer(str(store.folder / TOKENIZER)).hf_tokenizer, console()
+    tokenizer = load_tokenizer(str(store.folder / TOKENIZER)).hf_tokenizer
+    terminal = console()
     limit = EXAMPLES_SHOWN if config.limit is None else config.limit
     print_examples(terminal, store, tokenizer, range(min(limit, len(store))))
-    if (more := store.manifest.ledger.records_kept - limit) > 0:
+    more = store.manifest.ledger.records_kept - limit
+    if more > 0:
         terminal.print(f"{more:,} more; raise --limit to see them.")

@@ -21,7 +21,7 @@ def tune_process(device: str | None) -> None:
     from padless.models.devices import fastest_device
 
     if (device or fastest_device()) == "cpu" and platform.libc_ver()[0] == "glibc":
-        # Reuse freed memory, which glibc would hand back for the kernel to zero and map again in the next pass.
+        # Reuse freed memory, which glibc would hand back for the kernel to zero and map again for the next batch.
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from padless.config.commands import TrainConfig
+from padless.config.options import DataOptions
 from padless.config.tree import Leaf, leaves
 from padless.data.store.manifest import Ledger
 from padless.files.urls import is_url, place_of
@@ -22,45 +23,61 @@ FILES_NAMED = 5
 def card(
     config: TrainConfig, pipeline_tag: str, steps: int, first_step: int, ledgers: Sequence[Ledger], stops: list[str]
 ) -> str:
-    """All but the scores."""
-    model = config.model
-    head = {"library_name": "transformers", "pipeline_tag": pipeline_tag, "tags": ["padless"]}
-    head |= {"base_model": model.name} if model.revision and not model.from_scratch else {}
-    origin = _code(model.name if model.revision else _name(model.name))
+    """Return a model card, all but its scores. `stops` are the tokens that end generation."""
     lines = [
-        f"---\n{yaml.safe_dump(head, sort_keys=False)}---\n\n# Model card\n",
-        f"{'Trained from scratch with the config of' if model.from_scratch else 'Tuned from'} {origin}"
-        f"{' with LoRA' * bool(config.lora.rank)} by padless {__version__}, in a run set to {count(steps, 'step')}."
-        + f" It was forked from another after step {first_step:,}; the settings below are its own." * bool(first_step)
-        + f" It stops on {', '.join(map(_code, stops))}." * bool(stops),
+        f"---\n{_front_matter(config, pipeline_tag)}---\n\n# Model card\n",
+        _origin(config, steps, first_step, stops),
         "\n## Data\n\n| Files | Records read | Kept | Tokens | Targets |\n|---|---|---|---|---|",
     ]
     for data, ledger in zip(config.sources or [config.data], ledgers, strict=True):
-        paths = (*data.paths, *(data.target or ()))
-        names = ", ".join(_code(_name(path)) for path in paths[:FILES_NAMED]) + ", ..." * (len(paths) > FILES_NAMED)
-        numbers = (ledger.records_read, ledger.records_kept, ledger.tokens, ledger.targets)
-        lines.append(_row(names, *("streamed" if config.plan.stream else f"{number:,}" for number in numbers)))
+        lines.append(_data_row(data, ledger, is_streamed=config.plan.stream))
     lines.append("\n## Settings\n\n| Option | Value |\n|---|---|")
-    lines += [
-        _row(_code(leaf.flag), _code(shown(leaf.value(config))))
-        for leaf in leaves(TrainConfig)
-        if _is_told(leaf, config)
-    ]
+    for leaf in leaves(TrainConfig):
+        if _is_listed(leaf, config):
+            lines.append(_row(_code(leaf.flag), _code(shown(leaf.value(config)))))
     return "\n".join(lines) + "\n"
 
 
+def _front_matter(config: TrainConfig, pipeline_tag: str) -> str:
+    metadata = {"library_name": "transformers", "pipeline_tag": pipeline_tag, "tags": ["padless"]}
+    if config.model.revision and not config.model.from_scratch:  # Only a model from the Hub has a revision.
+        metadata["base_model"] = config.model.name
+    return yaml.safe_dump(metadata, sort_keys=False)
+
+
+def _origin(config: TrainConfig, steps: int, first_step: int, stops: list[str]) -> str:
+    model = config.model
+    text = "Trained from scratch with the config of " if model.from_scratch else "Tuned from "
+    text += _code(model.name if model.revision else _name(model.name))
+    if config.lora.rank:
+        text += " with LoRA"
+    text += f" by padless {__version__}, in a run set to {count(steps, 'step')}."
+    if first_step:
+        text += f" It was forked from another after step {first_step:,}; the settings below are its own."
+    if stops:
+        text += f" It stops on {', '.join(map(_code, stops))}."
+    return text
+
+
+def _data_row(data: DataOptions, ledger: Ledger, *, is_streamed: bool) -> str:
+    paths = (*data.paths, *(data.target or ()))
+    names = [_code(_name(path)) for path in paths[:FILES_NAMED]]
+    if len(paths) > FILES_NAMED:
+        names.append("...")
+    numbers = (ledger.records_read, ledger.records_kept, ledger.tokens, ledger.targets)
+    cells = ["streamed" if is_streamed else f"{number:,}" for number in numbers]
+    return _row(", ".join(names), *cells)
+
+
 def card_scores(evaluations: Sequence[dict[str, Any]], step: int) -> str:
-    """Of the weights of this step, and from before training."""
-    scores = [one for one in evaluations if one is evaluations[0] or one["step"] == step]
-    lines = [f"- Held-out at step {one['step']:,}: {describe_score(one)}" for one in scores]
-    for one in scores[-1:]:
-        lines += [f"  - {_code(name)}: {describe_score(score)}" for name, score in one["sets"].items()]
-        lines += [f"  - {name}: {_code(signature)}" for name, signature in one["signatures"].items()]
-    return (
-        f"\n## Scores\n\nThese are the weights of step {step:,}.\n\n"
-        + "\n".join(lines or ["Nothing was held out."])
-        + "\n"
-    )
+    """Return a card's section of scores: those from before training, and those of this step's weights."""
+    listed = [*evaluations[:1], *(later for later in evaluations[1:] if later["step"] == step)]
+    lines = [f"- Held-out at step {scores['step']:,}: {describe_score(scores)}" for scores in listed]
+    if listed:
+        lines += [f"  - {_code(name)}: {describe_score(scores)}" for name, scores in listed[-1]["sets"].items()]
+        lines += [f"  - {name}: {_code(signature)}" for name, signature in listed[-1]["signatures"].items()]
+    body = "\n".join(lines) or "Nothing was held out."
+    return f"\n## Scores\n\nThese are the weights of step {step:,}.\n\n{body}\n"
 
 
 def without_secrets(text: str, options: Mapping[str, Any]) -> str:
@@ -72,10 +89,11 @@ def without_secrets(text: str, options: Mapping[str, Any]) -> str:
     return text
 
 
-def _is_told(leaf: Leaf, config: TrainConfig) -> bool:
-    """What defines the run, and is derived or not as usual."""
-    is_own = not (leaf.about.free or leaf.about.names_input or leaf.flag == "--from-checkpoint")
-    return is_own and (leaf.value(config) != leaf.default or leaf.flag in ("--task", "--optimizer", "--seed"))
+def _is_listed(leaf: Leaf, config: TrainConfig) -> bool:
+    """Return whether an option defines the run, names no file, and is derived or not at its default."""
+    if leaf.about.free or leaf.about.names_input or leaf.flag == "--from-checkpoint":
+        return False
+    return leaf.value(config) != leaf.default or leaf.flag in ("--task", "--optimizer", "--seed")
 
 
 def _row(*cells: str) -> str:
@@ -87,7 +105,7 @@ def _name(path: str) -> str:
 
 
 def _code(text: str) -> str:
-    """A code span, which no content can end."""
+    """Return a Markdown code span, which no content can end."""
     text = harmless(text).replace("\n", "\\n")
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

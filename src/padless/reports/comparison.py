@@ -1,7 +1,7 @@
 """Runs side by side."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,70 +12,90 @@ STRETCHES = 4
 
 
 def compare(runs: Sequence[SavedRun]) -> dict[str, Any]:
-    """Each figure is a list, with a value for each run."""
-    digests = [
-        {f"{part} (content)": digest for part, digest in run.summary["definition"]["inputs"].items()} for run in runs
-    ]
-    differing = _differing([run.settings | {"out": None, "ranks": run.summary.get("ranks")} for run in runs])
-    for part, values in _differing(digests).items():
-        differing[part] = [chr(ord("A") + values.index(value)) for value in values]
-    scores = list(map(_score, runs))
-    common = min(run.tokens[-1] if run.steps else 0 for run in runs)
-    edges = [int(common) * number // STRETCHES for number in range(STRETCHES + 1) if common]
+    """Return what `compare --json` prints. Each figure is a list, with a value for each run."""
+    scores = [_final_score(run) for run in runs]
     return {
         "runs": [run.name for run in runs],
         "states": [run.state for run in runs],
-        "settings": differing,
+        "settings": _differing_settings(runs),
         "steps": [len(run.steps) for run in runs],
         "tokens": [int(run.column("tokens").sum()) for run in runs],
         "tokens_per_update": [run.column("tokens").mean() if run.steps else None for run in runs],
         "tokens_per_second": [run.speed for run in runs],
-        "loss": [
-            {"from": start, "to": stop, "values": [mean_loss(run, start, stop) for run in runs]}
-            for start, stop in pairwise(edges)
-        ],
+        "loss": _losses_at_equal_tokens(runs),
         "held_out_loss": [score.get("loss") for score in scores],
         "held_out_step": [score.get("step") for score in scores],
     }
 
 
-def _score(run: SavedRun) -> dict[str, Any]:
-    """Of the model that it has saved, or would save now; or else its latest."""
-    done = run.summary["evaluations"]
-    return next((one for one in done if one["step"] == run.summary["model"]["step"]), done[-1] if done else {})
+def _differing_settings(runs: Sequence[SavedRun]) -> dict[str, list[Any]]:
+    """Return the options that differ and, with a letter for each digest, the inputs whose content does."""
+    settings = _differing([run.settings | {"out": None, "ranks": run.summary.get("ranks")} for run in runs])
+    inputs = _differing([run.summary["definition"]["inputs"] for run in runs])
+    for name, digests in inputs.items():
+        settings[f"{name} (content)"] = [chr(ord("A") + digests.index(digest)) for digest in digests]
+    return settings
 
 
 def _differing(tables: list[dict[str, Any]]) -> dict[str, list[Any]]:
-    rows = {key: [table.get(key) for table in tables] for table in tables for key in table}
-    return {key: values for key, values in rows.items() if any(value != values[0] for value in values)}
+    differing = {}
+    for key in dict.fromkeys(chain.from_iterable(tables)):
+        values = [table.get(key) for table in tables]
+        if any(value != values[0] for value in values):
+            differing[key] = values
+    return differing
+
+
+def _final_score(run: SavedRun) -> dict[str, Any]:
+    """Return the evaluation of the model that a run has saved, or would save now; or else its latest."""
+    evaluations = run.summary["evaluations"]
+    for evaluation in evaluations:
+        if evaluation["step"] == run.summary["model"]["step"]:
+            return evaluation
+    return evaluations[-1] if evaluations else {}
+
+
+def _losses_at_equal_tokens(runs: Sequence[SavedRun]) -> list[dict[str, Any]]:
+    """Return each run's mean loss in equal stretches of the tokens that all the runs have reached."""
+    if not all(run.steps for run in runs):
+        return []
+    common_tokens = int(min(run.tokens[-1] for run in runs))
+    edges = [common_tokens * number // STRETCHES for number in range(STRETCHES + 1)]
+    return [
+        {"from": start, "to": stop, "values": [mean_loss(run, start, stop) for run in runs]}
+        for start, stop in pairwise(edges)
+    ]
 
 
 def mean_loss(run: SavedRun, start: float, stop: float) -> float | None:
-    """Over the targets in this stretch of its tokens. A step that straddles an edge counts by its part inside."""
-    sizes, ends, losses = run.column("tokens"), run.tokens, run.column("loss")
-    inside = (np.minimum(ends, stop) - np.maximum(ends - sizes, start)).clip(0) / sizes
-    weights = np.where(np.isfinite(losses), inside * run.column("targets"), 0)
-    return float(np.nansum(weights * losses) / weights.sum()) if weights.any() else None
+    """Return the mean loss of the targets between two token counts. A step on an edge counts by its part inside."""
+    sizes = run.column("tokens")
+    ends = run.tokens
+    losses = run.column("loss")
+    share_inside = (np.minimum(ends, stop) - np.maximum(ends - sizes, start)).clip(0) / sizes
+    weights = np.where(np.isfinite(losses), share_inside * run.column("targets"), 0)
+    if not weights.any():
+        return None
+    return float(np.nansum(weights * losses) / weights.sum())
 
 
-def comparison_tables(found: dict[str, Any]) -> dict[str, list[list[str]]]:
-    """By their headings: rows of a label, and a cell for each run."""
+def comparison_tables(comparison: dict[str, Any]) -> dict[str, list[list[str]]]:
+    """Return tables by their headings. A row is a label, and a cell for each run."""
+    settings = [[key, *map(shown, values)] for key, values in comparison["settings"].items()]
+    results = [
+        ["State", *comparison["states"]],
+        _row("Steps", comparison["steps"], ","),
+        _row("Tokens", comparison["tokens"], ","),
+        _row("Tokens per update", comparison["tokens_per_update"], ",.0f"),
+        _row("Tokens a second", comparison["tokens_per_second"], ",.0f"),
+    ]
+    for stretch in comparison["loss"]:
+        results.append(_row(f"Loss, tokens {stretch['from']:,} to {stretch['to']:,}", stretch["values"], ".4f"))
+    if any(step is not None for step in comparison["held_out_step"]):
+        results.append(_row("Held-out loss", comparison["held_out_loss"], ".4f"))
+        results.append(_row("Scored at step", comparison["held_out_step"], ","))
+    return {"Settings that differ": settings, "Results": results}
 
-    def row(label: str, values: list[Any], style: str) -> list[str]:
-        return [label, *("-" if value is None else format(value, style) for value in values)]
 
-    losses = [row(f"Loss, tokens {part['from']:,} to {part['to']:,}", part["values"], ".4f") for part in found["loss"]]
-    is_scored = any(step is not None for step in found["held_out_step"])
-    return {
-        "Settings that differ": [[key, *map(shown, values)] for key, values in found["settings"].items()],
-        "Results": [
-            ["State", *found["states"]],
-            row("Steps", found["steps"], ","),
-            row("Tokens", found["tokens"], ","),
-            row("Tokens per update", found["tokens_per_update"], ",.0f"),
-            row("Tokens a second", found["tokens_per_second"], ",.0f"),
-            *losses,
-            *[row("Held-out loss", found["held_out_loss"], ".4f"), row("Scored at step", found["held_out_step"], ",")]
-            * is_scored,
-        ],
-    }
+def _row(label: str, values: list[float | None], number_format: str) -> list[str]:
+    return [label, *("-" if value is None else format(value, number_format) for value in values)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,21 +12,25 @@ from rich.text import Text
 from padless.data.store.store import Store
 from padless.reports.terminal import harmless
 
-BRACKETS = ("⟦", "⟧")  # Where there is no colour.
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+BRACKETS = ("⟦", "⟧")  # Where there is no color.
 
 
 def as_record(store: Store, example: int, most_tokens: int | None = None) -> dict[str, Any]:
-    """What `show --json` prints of it: `ids` and `trained`, with a pair's `source_ids` or any `breaks`.
+    """Return what `show --json` prints of an example: `ids` and `trained`, with a pair's `source_ids` or any `breaks`.
 
     Tokens beyond `most_tokens` are only counted, as `omitted`.
     """
     sequences = store.sequences(example)
     *breaks, length = accumulate(len(ids) for ids, _ in sequences)
-    ids, trained = (np.concatenate(column)[:most_tokens] for column in zip(*sequences, strict=True))
-    first = int(trained.argmax()) if store.ledger.pairs else 0
-    record = {"ids": ids[first:].tolist(), "trained": trained[first:].view(np.uint8).tolist()}
-    if first:
-        record["source_ids"] = ids[:first].tolist()
+    ids = np.concatenate([ids for ids, _ in sequences])[:most_tokens]
+    trained = np.concatenate([trained for _, trained in sequences])[:most_tokens]
+    source_length = int(trained.argmax()) if store.ledger.pairs else 0
+    record = {"ids": ids[source_length:].tolist(), "trained": trained[source_length:].view(np.uint8).tolist()}
+    if source_length:
+        record["source_ids"] = ids[:source_length].tolist()
     if breaks:
         record["breaks"] = breaks
     if length > len(ids):
@@ -35,10 +39,14 @@ def as_record(store: Store, example: int, most_tokens: int | None = None) -> dic
 
 
 def print_examples(
-    terminal: Console, store: Store, tokenizer: Any, examples: Iterable[int], longest: int | None = None
+    terminal: Console,
+    store: Store,
+    tokenizer: "PreTrainedTokenizerBase",
+    examples: Iterable[int],
+    longest: int | None = None,
 ) -> None:
-    """Each sequence under a heading of its own. With `longest`, long ones are abridged, as `marked` does it."""
-    colour = terminal.color_system is not None and not terminal.no_color
+    """Print each sequence under a heading of its own. With `longest`, long ones are abridged, as by `marked`."""
+    color = terminal.color_system is not None and not terminal.no_color
     for example in examples:
         sequences = store.sequences(example)
         for number, (ids, trained) in enumerate(sequences, start=1):
@@ -46,17 +54,22 @@ def print_examples(
             if len(sequences) > 1:
                 place += f", sequence {number} of {len(sequences)}"
             terminal.print(harmless(f"{place}: {len(ids):,} tokens, {trained.sum():,} trained"), style="bold")
-            terminal.print(marked(tokenizer, ids, trained, colour=colour, longest=longest), end="\n\n")
+            terminal.print(marked(tokenizer, ids, trained, color=color, longest=longest), end="\n\n")
 
 
 def marked(
-    tokenizer: Any, ids: NDArray[np.integer], trained: NDArray[np.bool_], *, colour: bool, longest: int | None = None
+    tokenizer: "PreTrainedTokenizerBase",
+    ids: NDArray[np.integer],
+    trained: NDArray[np.bool_],
+    *,
+    color: bool,
+    longest: int | None = None,
 ) -> Text:
-    """The text of one sequence. A run of more than `longest` tokens, all trained or all not, loses its middle."""
+    """Return the text of one sequence. A run of more than `longest` tokens, all trained or all not, loses its middle."""
 
     def decoded(start: int, stop: int) -> str:
-        found = tokenizer.decode(ids[start:stop].tolist(), clean_up_tokenization_spaces=False)
-        return found.rstrip("\ufffd") if stop < len(ids) else found
+        stretch = cast(str, tokenizer.decode(ids[start:stop].tolist(), clean_up_tokenization_spaces=False))
+        return stretch.rstrip("\ufffd") if stop < len(ids) else stretch
 
     text = Text()
     context = 0  # A run alone may lose its first space or begin inside a character, so it is decoded after the last.
@@ -72,7 +85,7 @@ def marked(
             part = decoded(context, stop)[before:]
             context = start
         part = harmless(part)
-        if trained[start] and not colour:
+        if trained[start] and not color:
             part = part.join(BRACKETS)
         text.append(part, "bold green" if trained[start] else "dim")
     return text

@@ -1,5 +1,7 @@
 """What `inspect` shows beside the ledger."""
 
+import math
+
 from padless.planning.costs import Costs
 from padless.reports.terminal import Rows
 
@@ -7,39 +9,44 @@ BAR = 30
 
 
 def length_bins(lengths: dict[str, int]) -> list[tuple[str, int]]:
-    """From the shortest example's to the longest's, the empty ones too."""
+    """Return a label and a count for each power of two from the shortest example's to the longest's."""
     powers = [int(limit).bit_length() - 1 for limit in lengths]
     limits = [2**power for power in range(min(powers), max(powers) + 1)]
     return [(f"{limit // 2 + 1:,} to {limit:,}", lengths.get(str(limit), 0)) for limit in limits]
 
 
 def length_rows(lengths: dict[str, int], *, of_pairs: bool) -> Rows:
-    bins, total, so_far = length_bins(lengths), sum(lengths.values()), 0
-    rows = [("Lengths", f"examples by {'their longer side' if of_pairs else 'their tokens'}, and the share so far")]
-    width, digits = len(bins[-1][0]), len(f"{total:,}")
+    """Return a histogram of the examples' lengths."""
+    bins = length_bins(lengths)
+    total = sum(lengths.values())
+    label_width = len(bins[-1][0])
+    digits = len(f"{total:,}")
+    measure = "their longer side" if of_pairs else "their tokens"
+    rows = [("Lengths", f"examples by {measure}, and the share so far")]
+    so_far = 0
     for label, number in bins:
-        bar, so_far = "#" * -(-BAR * number // max(lengths.values())), so_far + number
-        rows.append(("", f"{label:>{width}}  {bar:<{BAR}} {number:>{digits},} {so_far / total:>6.1%}"))
+        so_far += number
+        bar = "#" * math.ceil(BAR * number / max(lengths.values()))
+        rows.append(("", f"{label:>{label_width}}  {bar:<{BAR}} {number:>{digits},} {so_far / total:>6.1%}"))
     return rows
 
 
 def cost_rows(costs: Costs, max_length: int) -> Rows:
+    """Return the tokens that a run takes with each way of batching."""
     ways = {
         f"padded to the limit of {max_length:,}": costs.padded_to_limit,
         f"padded to the longest of {costs.batch}": costs.padding,
         f"length-grouped batches of {costs.batch}": costs.length_grouping,
         "padless": costs.padless,
     }
-    width, digits = max(map(len, ways)), len(f"{max(ways.values()):,}")
-    rows = [
-        (
-            "Cost",
-            "tokens that go through the model in this run" + ", estimated from its first steps" * costs.is_estimate,
-        )
-    ]
+    width = max(map(len, ways))
+    digits = len(f"{max(ways.values()):,}")
+    heading = "tokens that go through the model in this run"
+    if costs.is_estimate:
+        heading += ", estimated from its first steps"
+    rows = [("Cost", heading)]
     for way, tokens in ways.items():
-        share = 1 - costs.padless / tokens
-        rows.append(
-            ("", f"{way:<{width}}  {tokens:>{digits},}  {tokens / costs.padless:>6.2f}x  {share:>4.0%} padding")
-        )
+        ratio = tokens / costs.padless
+        padding = 1 - costs.padless / tokens
+        rows.append(("", f"{way:<{width}}  {tokens:>{digits},}  {ratio:>6.2f}x  {padding:>4.0%} padding"))
     return rows

@@ -29,64 +29,81 @@ _HINTS = {
 
 
 def store_rows(ledger: Ledger, folder: str, label: str = "Records") -> Rows:
+    """Return what was read, kept and dropped in making a store. `folder` is empty for a stream."""
+    rows = [(label, _describe_records(ledger, folder)), ("", _describe_shapes(ledger)), ("", _describe_tokens(ledger))]
+    for note, number in ledger.notes.items():
+        hint = f" ({_HINTS[note]})" if note in _HINTS else ""
+        rows.append(("Note", f"{note}: {number:,}{hint}"))
+    return rows
+
+
+def _describe_records(ledger: Ledger, folder: str) -> str:
     dropped = sum(ledger.records_dropped.values())
-    records = f"{ledger.records_read:,} read = {ledger.records_kept:,} kept + {dropped:,} dropped"
+    text = f"{ledger.records_read:,} read = {ledger.records_kept:,} kept + {dropped:,} dropped"
     if dropped:
         reasons = ", ".join(f"{number:,} {reason}" for reason, number in ledger.records_dropped.items())
-        records += f" ({reasons}; listed in {Path(folder, DROPPED) if folder else 'run.json'})"
-    shapes = ", ".join(f"{number:,} of the shape {shape}" for shape, number in ledger.shapes.items())
+        text += f" ({reasons}; listed in {Path(folder, DROPPED) if folder else 'run.json'})"
+    return text
+
+
+def _describe_shapes(ledger: Ledger) -> str:
+    text = ", ".join(f"{number:,} of the shape {shape}" for shape, number in ledger.shapes.items())
     if ledger.formats:
-        shapes += "; from " + ", ".join(count(number, f"{kind} file") for kind, number in ledger.formats.items())
+        text += "; from " + ", ".join(count(number, f"{kind} file") for kind, number in ledger.formats.items())
     if ledger.unused_fields:
-        shapes += "; fields not used: " + ", ".join(
-            json.dumps(n[:40], ensure_ascii=False) for n in ledger.unused_fields
-        )
-    groups = ledger.records_kept - ledger.documents - ledger.chats - ledger.pairs
-    kinds = ((ledger.documents, "document"), (ledger.chats, "chat"), (ledger.pairs, "pair"), (groups, "example"))
-    examples = " and ".join(count(number, noun) for number, noun in kinds if number)
+        fields = [json.dumps(field[:40], ensure_ascii=False) for field in ledger.unused_fields]
+        text += "; fields not used: " + ", ".join(fields)
+    return text
+
+
+def _describe_tokens(ledger: Ledger) -> str:
+    kinds = {"document": ledger.documents, "chat": ledger.chats, "pair": ledger.pairs}
+    kinds["example"] = ledger.records_kept - sum(kinds.values())
+    examples = " and ".join(count(number, noun) for noun, number in kinds.items() if number)
     if ledger.sequences > ledger.records_kept:
         examples += f" in {ledger.sequences:,} sequences"
-    unknown = f"{ledger.unknown_tokens:,} unknown" + f", {ledger.unknown_share:.2%}" * bool(ledger.unknown_tokens)
-    tokens = f"{examples}, {count(ledger.tokens, 'token')} ({unknown}), {count(ledger.targets, 'target')}"
-    notes = [
-        f"{note}: {number:,}" + f" ({_HINTS.get(note)})" * (note in _HINTS) for note, number in ledger.notes.items()
-    ]
+    unknown = f"{ledger.unknown_tokens:,} unknown"
+    if ledger.unknown_tokens:
+        unknown += f", {ledger.unknown_share:.2%}"
+    text = f"{examples}, {count(ledger.tokens, 'token')} ({unknown}), {count(ledger.targets, 'target')}"
     if ledger.repeats:
-        tokens += f"; {ledger.repeats:,} equal an earlier one"
-    return [(label, records), ("", shapes), ("", tokens), *(("Note", note) for note in notes)]
+        text += f"; {ledger.repeats:,} equal an earlier one"
+    return text
 
 
 def sequence_rows(account: Account, label: str) -> Rows:
+    """Return what became of a store's examples when they were split into sequences."""
     tally = account.tally
-    tokens = (
+    sequences = f"{count(tally.examples, 'example')} as {count(tally.sequences, 'sequence')}"
+    lines = [
         f"{tally.tokens_stored:,} tokens stored + {tally.tokens_added:,} added = {tally.tokens_planned:,} planned "
         f"+ {tally.tokens_cut:,} cut + {tally.tokens_dropped:,} dropped"
-    )
-    rows = [
-        (
-            label,
-            f"{count(tally.examples, 'example')} as {count(tally.sequences, 'sequence')}, {count(tally.targets, 'target')}",
-        ),
-        ("", tokens),
     ]
     if tally.pairs:
-        rows.append(
-            (
-                "",
-                f"{count(tally.pairs, 'pair')}, of which {tally.pairs_exchanged / tally.pairs:.0%} are from two "
-                "documents",
-            )
-        )
+        exchanged = tally.pairs_exchanged / tally.pairs
+        lines.append(f"{count(tally.pairs, 'pair')}, of which {exchanged:.0%} are from two documents")
     if account.held_elsewhere:
-        rows.append(("", f"{count(account.held_elsewhere, 'example')} left out, as another source holds out the same"))
+        lines.append(f"{count(account.held_elsewhere, 'example')} left out, as another source holds out the same")
     if tally.documents_split:
-        rows.append(("", f"{count(tally.documents_split, 'document')} split, with no token lost"))
-    noun = "pair" if account.ledger.pairs else "chat" if account.ledger.chats else "record"
-    for number, fate, places in (
-        (tally.examples_cut, "cut to the answers that fit within --max-length", account.first_cut),
-        (tally.examples_dropped, f"dropped, as {_UNFIT[noun]} within --max-length", account.first_dropped),
-    ):
-        if number:
-            more = ", ..." if number > len(places) else ""
-            rows.append(("", f"{count(number, noun)} {fate}" + f": {', '.join(places)}{more}" * bool(places)))
-    return rows
+        lines.append(f"{count(tally.documents_split, 'document')} split, with no token lost")
+    noun = _noun_of(account.ledger)
+    if tally.examples_cut:
+        text = f"{count(tally.examples_cut, noun)} cut to the answers that fit within --max-length"
+        lines.append(text + _first_places(account.first_cut, tally.examples_cut))
+    if tally.examples_dropped:
+        text = f"{count(tally.examples_dropped, noun)} dropped, as {_UNFIT[noun]} within --max-length"
+        lines.append(text + _first_places(account.first_dropped, tally.examples_dropped))
+    return [(label, f"{sequences}, {count(tally.targets, 'target')}"), *(("", line) for line in lines)]
+
+
+def _noun_of(ledger: Ledger) -> str:
+    if ledger.pairs:
+        return "pair"
+    return "chat" if ledger.chats else "record"
+
+
+def _first_places(places: list[str], total: int) -> str:
+    if not places:
+        return ""
+    more = ", ..." if total > len(places) else ""
+    return f": {', '.join(places)}{more}"

@@ -12,9 +12,15 @@ from padless.files.urls import is_url
 from padless.redaction import public_url
 
 RUN_FORMAT = 2
-CONFIG, SUMMARY, METRICS, MODEL, ADAPTER = "run.yaml", "run.json", "metrics.jsonl", "model", "adapter"
+CONFIG = "run.yaml"
+SUMMARY = "run.json"
+METRICS = "metrics.jsonl"
+MODEL = "model"
+ADAPTER = "adapter"
 TRANSLATIONS = "translations"
-MODEL_MARK, ADAPTER_MARK = "config.json", "adapter_config.json"  # Uploaded last.
+# The file that is uploaded last, and so marks its folder as whole.
+MODEL_MARK = "config.json"
+ADAPTER_MARK = "adapter_config.json"
 
 
 class StoredIdentity(TypedDict):

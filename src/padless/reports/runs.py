@@ -58,33 +58,46 @@ class SavedRun:
     is_finished: bool
 
     def column(self, name: str) -> Floats:
-        """NaN where a step lacks it."""
+        """Return a metric at each step, NaN where a step lacks it."""
         return np.array([step.get(name) for step in self.steps], float)
 
     @property
     def tokens(self) -> Floats:
-        """After each step. A fork counts from where it began."""
+        """The tokens trained so far, after each step. A fork counts from where it began."""
         return self.column("tokens").cumsum()
 
     @property
     def speed(self) -> float | None:
         """Tokens a second, without a first step that warms up."""
-        timed = slice(len(self.steps) > 1, None)
-        return self.column("tokens")[timed].sum() / self.column("seconds")[timed].sum() if self.steps else None
+        if not self.steps:
+            return None
+        first = 1 if len(self.steps) > 1 else 0
+        return self.column("tokens")[first:].sum() / self.column("seconds")[first:].sum()
 
     @property
     def state(self) -> str:
-        last = self.steps[-1]["step"] if self.steps else 0
-        word = "unfinished" if not self.is_finished else "stopped early" if last < self.summary["steps"] else "finished"
-        text = f"{word} at step {last:,} of {self.summary['steps']:,}"
-        if self.is_finished and (kept := self.summary["model"]["step"]) != last:
-            text += f", keeping step {kept:,}"
-        return text + ", with a loss that is not finite" * any(step["loss"] is None for step in self.steps[-1:])
+        """How far the run has come, in words."""
+        last_step = self.steps[-1]["step"] if self.steps else 0
+        total_steps = self.summary["steps"]
+        if not self.is_finished:
+            text = "unfinished"
+        elif last_step < total_steps:
+            text = "stopped early"
+        else:
+            text = "finished"
+        text += f" at step {last_step:,} of {total_steps:,}"
+        if self.is_finished and self.summary["model"]["step"] != last_step:
+            text += f", keeping step {self.summary['model']['step']:,}"
+        if self.steps and self.steps[-1]["loss"] is None:
+            text += ", with a loss that is not finite"
+        return text
 
     def time(self) -> dict[str, Any] | None:
-        """The account with which its last command ended or, until then, the first rank's sums."""
-        if self.summary.get("time") or not self.steps:
-            return self.summary.get("time") or None
+        """Return the account of time with which its last command ended or, until then, the first rank's sums."""
+        if self.summary.get("time"):
+            return self.summary["time"]
+        if not self.steps:
+            return None
         names = [name for name in self.steps[-1] if name.endswith("_seconds")]
         seconds = {name.removesuffix("_seconds"): float(np.nansum(self.column(name))) for name in names}
         totals = {"steps": len(self.steps), "tokens": self.tokens[-1], "step_seconds": self.column("seconds").sum()}
@@ -117,7 +130,8 @@ def _read_settings(folder: Folder) -> dict[str, Any]:
 
 
 def _read_steps(folder: Folder) -> list[dict[str, Any]]:
-    steps, damaged = [], []
+    steps = []
+    damaged = []
     step_type = TypeAdapter(_Step)
     lines = (folder.read(METRICS) or b"").split(b"\n")[:-1]  # The last may be half written.
     for number, line in enumerate(lines, 1):
@@ -134,32 +148,43 @@ def _read_steps(folder: Folder) -> list[dict[str, Any]]:
 
 
 def _settings(tree: dict[str, Any]) -> dict[str, Any]:
-    """Of a source, only what is not as usual."""
-    usual = {leaf.keyword: leaf.default for leaf in leaves(SourceOptions)}
-    sources = [
-        {key: value for key, value in one.items() if value != usual.get(key)} for one in tree.get("sources") or ()
-    ]
+    """Return a run's YAML by dotted keys, without secrets. A source has only what is not at its default."""
+    defaults = {leaf.keyword: leaf.default for leaf in leaves(SourceOptions)}
+    sources = []
+    for source in tree.get("sources") or ():
+        sources.append({key: value for key, value in source.items() if value != defaults.get(key)})
     return flattened(redacted(tree | {"format": None, "sources": sources or None}))
 
 
 def settings_of(config: TrainConfig) -> dict[str, Any]:
-    """Those that are set."""
+    """Return the options that have a value, by dotted keys."""
     return {key: value for key, value in _settings(as_tree(config)).items() if value is not None}
 
 
 def flattened(tree: Mapping[str, Any], joint: str = ".") -> dict[str, Any]:
-    """A list of named things, such as sources, counts as a mapping."""
-    found: dict[str, Any] = {}
+    """Return a tree's leaves by their joined keys. A list of named things, such as sources, counts as a mapping."""
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
-        if value and isinstance(value, list) and all(isinstance(item, dict) and "name" in item for item in value):
+        if _is_list_of_named(value):
             value = {item["name"]: item for item in value}
-        inner = flattened(value, joint) if isinstance(value, dict) else {"": value}
-        found |= {joint.join(filter(None, (key, name))): leaf for name, leaf in inner.items()}
-    return found
+        if not isinstance(value, dict):
+            flat[key] = value
+            continue
+        for inner_key, leaf in flattened(value, joint).items():
+            flat[joint.join(filter(None, (key, inner_key)))] = leaf
+    return flat
 
 
-def shown(value: Any) -> str:
-    """A setting, as it would be typed."""
+def _is_list_of_named(value: object) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    return all(isinstance(item, dict) and "name" in item for item in value)
+
+
+def shown(value: object) -> str:
+    """Return a setting as it would be typed."""
+    if value is None:
+        return "-"
     if isinstance(value, list | tuple):
         return " ".join(map(shown, value))
-    return value if isinstance(value, str) else "-" if value is None else json.dumps(value)
+    return value if isinstance(value, str) else json.dumps(value)

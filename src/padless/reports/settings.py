@@ -5,27 +5,28 @@ from typing import Any
 
 from padless.config.commands import TrainConfig
 from padless.config.defaults import MAX_LENGTH
-from padless.config.options import PlanOptions
+from padless.config.options import CheckpointOptions, PlanOptions
 from padless.reports.terminal import Rows, count
 
 
-def probe_rows(name: str, verdict: Mapping[str, Any]) -> Rows:
-    errors = "equal to each example alone (loss {loss_error:.0e}, gradient {gradient_error:.0e})".format_map(verdict)
-    if verdict["path"] == "packed":
+def probe_rows(name: str, probe: Mapping[str, Any]) -> Rows:
+    """Return what the probe found about the model `name`, from its result as JSON."""
+    errors = "equal to each example alone (loss {loss_error:.0e}, gradient {gradient_error:.0e})".format_map(probe)
+    if probe["path"] == "packed":
         rows = [("Probe", f"packed: {errors}")]
     else:
-        rows = [("Probe", f"padded: {name} cannot be packed: {verdict['reason']}. Padded, it is slower and {errors}")]
-    if not verdict["chunked_head"]:
+        rows = [("Probe", f"padded: {name} cannot be packed: {probe['reason']}. Padded, it is slower and {errors}")]
+    if not probe["chunked_head"]:
         rows.append(("", "its head is not a plain linear layer, so all of a micro-batch's logits exist at once"))
-    if verdict["compile_failure"]:
-        rows.append(("", f"it trains without torch.compile, because compiled {verdict['compile_failure']}"))
+    if probe["compile_failure"]:
+        rows.append(("", f"it trains without torch.compile, because compiled {probe['compile_failure']}"))
     return rows
 
 
 def lora_rows(lora: Mapping[str, Any] | None) -> Rows:
     if not lora:
         return []
-    rows = f", with the rows of {count(len(lora['rows']), 'token')}" * bool(lora["rows"])
+    rows = f", with the rows of {count(len(lora['rows']), 'token')}" if lora["rows"] else ""
     trained = f"{lora['trained']:,} weights are trained{rows}, {lora['trained'] / lora['of']:.2%} of the model's"
     return [("LoRA", f"{trained}; the frozen layers are in {lora['frozen']}")]
 
@@ -41,29 +42,45 @@ def plan_row(
 
 
 def setting_rows(config: TrainConfig, *, highest_rate: float | None) -> Rows:
+    """Return the optimizer's and the machine's settings. `highest_rate` is the highest learning rate of a fork."""
     optimizer = config.optimizer
     machine = config.machine
-    rate = f"rate {optimizer.lr:g}"
+    learning_rate = f"{optimizer.lr:g}"
     if highest_rate not in (None, optimizer.lr):
-        rate = f"rate {highest_rate:.3g} at most after the fork, on a schedule whose peak is {optimizer.lr:g}"
-    updates = f"{optimizer.name}, {rate}, {count(optimizer.warmup_steps or 0, 'warm-up step')}, "
+        learning_rate = f"{highest_rate:.3g} at most after the fork, on a schedule whose peak is {optimizer.lr:g}"
+    updates = f"{optimizer.name}, learning rate {learning_rate}, {count(optimizer.warmup_steps or 0, 'warm-up step')}, "
     updates += f"{optimizer.schedule}, weight decay {optimizer.weight_decay:g}, clip norm {optimizer.clip_norm:g}"
-    passes = f"{machine.device}, {machine.precision}, micro-batches of {machine.micro_tokens:,} tokens"
-    passes += ", activation checkpointing" * machine.activation_checkpointing + ", compiled" * bool(machine.compile)
-    return [
-        ("Optimizer", updates + " for each tensor" * (optimizer.clip_by == "tensor")),
-        ("Machine", f"{passes}; saving in {config.save_dtype}"),
-    ]
+    if optimizer.clip_by == "tensor":
+        updates += " for each tensor"
+
+    compute = f"{machine.device}, {machine.precision}, micro-batches of {machine.micro_tokens:,} tokens"
+    if machine.activation_checkpointing:
+        compute += ", activation checkpointing"
+    if machine.compile:
+        compute += ", compiled"
+    return [("Optimizer", updates), ("Machine", f"{compute}; saving in {config.save_dtype}")]
 
 
 def start_rows(config: TrainConfig, step: int, ranks: int, shards: int) -> Rows:
-    options = config.checkpoints
-    spread = "each with a copy of the model" if shards == 1 else f"with each copy of the model sharded over {shards}"
-    steps = f" and every {count(options.save_every, 'step')}" if options.save_every else ""
-    milestones = f", and one every {count(options.keep_every, 'step')}" if options.keep_every else ""
-    saving = f"every {options.save_minutes:g} minutes{steps}; keeping the last {options.keep_last}{milestones}"
-    return [
-        *[("", f"{ranks} ranks, {spread}")] * (ranks > 1),
-        ("Saving", saving if options.keep_last else "no checkpoints"),
-        *[("Resuming", f"from the checkpoint of step {step}")] * (step > 0),
-    ]
+    """Return how the model is spread over the ranks, when checkpoints are saved, and from which the run resumes."""
+    rows = []
+    if shards > 1:
+        rows.append(("", f"{ranks} ranks, with each copy of the model sharded over {shards}"))
+    elif ranks > 1:
+        rows.append(("", f"{ranks} ranks, each with a copy of the model"))
+    rows.append(("Saving", _describe_saving(config.checkpoints)))
+    if step > 0:
+        rows.append(("Resuming", f"from the checkpoint of step {step}"))
+    return rows
+
+
+def _describe_saving(options: CheckpointOptions) -> str:
+    if not options.keep_last:
+        return "no checkpoints"
+    text = f"every {options.save_minutes:g} minutes"
+    if options.save_every:
+        text += f" and every {count(options.save_every, 'step')}"
+    text += f"; keeping the last {options.keep_last}"
+    if options.keep_every:
+        text += f", and one every {count(options.keep_every, 'step')}"
+    return text

@@ -16,7 +16,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def harmless(text: str) -> str:
-    """Control characters, but for tab and line feed, written out."""
+    """Return the text with its control characters, but for tab and line feed, written out."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from padless.config.commands import TrainConfig
+from padless.config.options import TrainingMachineOptions
 from padless.reports.terminal import Rows, count
 
 NAMES = {"ranks": "waiting on other ranks"}
@@ -12,59 +13,87 @@ SMALL_STEP = {"cpu": 256, "mps": 1024, "cuda": 4096}  # Tokens on a rank that le
 
 
 def time_rows(account: dict[str, Any]) -> Rows:
-    seconds, whole = account["seconds"], sum(account["seconds"].values())
-    parts = ", ".join(f"{NAMES.get(part, part)} {spent / whole:.0%}" for part, spent in seconds.items())
+    """Return an account of time, as run.json has it, in words."""
+    seconds = account["seconds"]
+    total = sum(seconds.values())
+    parts = ", ".join(f"{NAMES.get(part, part)} {spent / total:.0%}" for part, spent in seconds.items())
     speed = f"{account['tokens'] / account['step_seconds']:,.0f} tokens/s in {count(account['steps'], 'step')}"
-    if rate := account.get("matrix_rate"):
-        speed += f"; {account['flop_rate'] / rate:.0%} of the device's measured matrix rate, {rate / 1e9:,.0f} GFLOP/s"
-    return [("Time", f"{whole:,.1f} s: {parts}"), ("Speed", speed), *(("Advice", a) for a in account.get("advice", ()))]
+    matrix_rate = account.get("matrix_rate")
+    if matrix_rate:
+        utilization = account["flop_rate"] / matrix_rate
+        speed += f"; {utilization:.0%} of the device's measured matrix rate, {matrix_rate / 1e9:,.0f} GFLOP/s"
+    rows = [("Time", f"{total:,.1f} s: {parts}"), ("Speed", speed)]
+    return rows + [("Advice", line) for line in account.get("advice", ())]
 
 
 def advice(account: dict[str, Any], config: TrainConfig, *, padded: bool) -> list[str]:
-    """For the parts that dominate, largest first or, if none does, for the passes themselves."""
-    seconds, machine = account["seconds"], config.machine
+    """Return remedies for the parts that dominate, largest first or, if none does, for forward and backward."""
+    seconds = account["seconds"]
     ranks = len(account["of_ranks"]["ranks"])
-    tokens = account["tokens"] // account["steps"]
-    larger = f"Raise {'--step-examples' if config.plan.step_examples else '--step-tokens'}"
+    step_tokens = account["tokens"] // account["steps"]
+    raise_batch = "Raise --step-examples" if config.plan.step_examples else "Raise --step-tokens"
     remedies = {
-        "data": "A stream tokenizes as it goes. Leave out --stream, or raise --workers."
-        if config.plan.stream
-        else "The store is slow to read. Keep it on a local disk, by --cache-dir or by `padless prepare --out`.",
-        "ranks": _of_waiting(account, config, larger),
-        "optimizer": f"A step of {tokens:,} tokens is too small for this model. {larger}.",
+        "data": _data_remedy(config),
+        "ranks": _waiting_remedy(account, config, raise_batch),
+        "optimizer": f"A step of {step_tokens:,} tokens is too small for this model. {raise_batch}.",
         "evaluation": "Raise --eval-every, or hold out less." if config.eval.every else "Hold out less.",
-        "saving": "Raise --save-every, or give --out a faster disk."
-        if config.checkpoints.save_every
-        else "Give --out a faster disk, or pass --keep-last 0 if the run need not be resumed.",
+        "saving": _saving_remedy(config),
     }
-    shares = {part: seconds[part] / sum(seconds.values()) for part in sorted(remedies, key=lambda part: -seconds[part])}
     recurs = {"saving": config.checkpoints.save_every, "evaluation": config.eval.every}
-    found = [
-        f"{NAMES.get(part, part).capitalize()} took {share:.0%}. {remedies[part]}"
-        for part, share in shares.items()
-        if share > DOMINANT and (recurs.get(part, True) or seconds[part] > ONCE)
-    ]
-    if tokens / ranks < SMALL_STEP[machine.device or "cpu"] and not any(larger in line for line in found):
-        found.append(f"A step gives each rank only {tokens // ranks:,} tokens, which leaves its device idle. {larger}.")
-    on_gpu = machine.device == "cuda"
-    of_passes = {
-        "If memory allows, leave out --activation-checkpointing.": machine.activation_checkpointing,
-        "This model is padded. One that `padless verify` finds packed trains faster.": padded,
-        "A GPU is much faster with --precision bf16 or fp16.": on_gpu and machine.precision == "fp32",
-        "For a longer run, --compile pays.": on_gpu and not machine.compile,
-    }
-    return found or [line for line, applies in of_passes.items() if applies]
+
+    lines = []
+    for part in sorted(remedies, key=lambda part: -seconds[part]):
+        share = seconds[part] / sum(seconds.values())
+        if share > DOMINANT and (recurs.get(part, True) or seconds[part] > ONCE):
+            lines.append(f"{NAMES.get(part, part).capitalize()} took {share:.0%}. {remedies[part]}")
+    is_small_step = step_tokens / ranks < SMALL_STEP[config.machine.device or "cpu"]
+    if is_small_step and not any(raise_batch in line for line in lines):
+        lines.append(
+            f"A step gives each rank only {step_tokens // ranks:,} tokens, which leaves its device idle. {raise_batch}."
+        )
+    return lines or _compute_remedies(config.machine, padded=padded)
 
 
-def _of_waiting(account: dict[str, Any], config: TrainConfig, larger: str) -> str:
-    """A rank that holds the others up is the one that hardly waits."""
-    waits, reads = account["of_ranks"]["ranks"], account["of_ranks"]["data"]
-    slowest = waits.index(min(waits))
-    if (lead := max(waits) - waits[slowest]) > max(waits) / 2:
-        if reads[slowest] - min(reads) > lead / 2:
+def _data_remedy(config: TrainConfig) -> str:
+    if config.plan.stream:
+        return "A stream tokenizes as it goes. Leave out --stream, or raise --workers."
+    return "The store is slow to read. Keep it on a local disk, by --cache-dir or by `padless prepare --out`."
+
+
+def _saving_remedy(config: TrainConfig) -> str:
+    if config.checkpoints.save_every:
+        return "Raise --save-every, or give --out a faster disk."
+    return "Give --out a faster disk, or pass --keep-last 0 if the run need not be resumed."
+
+
+def _waiting_remedy(account: dict[str, Any], config: TrainConfig, raise_batch: str) -> str:
+    """Return whether a slow disk, a slow device or the network keeps ranks waiting, and what would help."""
+    waits = account["of_ranks"]["ranks"]
+    reads = account["of_ranks"]["data"]
+    slowest = waits.index(min(waits))  # A rank that holds the others up is the one that hardly waits.
+    lag = max(waits) - waits[slowest]
+    if lag > max(waits) / 2:
+        if reads[slowest] - min(reads) > lag / 2:
             return f"Rank {slowest} reads its data slowly. Give --cache-dir a local disk on its machine."
-        return f"Rank {slowest} is slowest. Check its device or, if a step holds few sequences, {larger.lower()}."
-    has_passes = account["tokens"] / account["steps"] / len(waits) > (config.machine.micro_tokens or 0)
-    if has_passes and (config.machine.shard or config.machine.shard_size):
-        return "Shards are exchanged in every pass. Raise --micro-tokens, or give --shard-size one machine's ranks."
-    return f"Gradients are exchanged in every step. {larger}."
+        return f"Rank {slowest} is slowest. Check its device or, if a step holds few sequences, {raise_batch.lower()}."
+
+    machine = config.machine
+    accumulates = account["tokens"] / account["steps"] / len(waits) > (machine.micro_tokens or 0)
+    if accumulates and (machine.shard or machine.shard_size):
+        return (
+            "Shards are exchanged in each micro-batch. Raise --micro-tokens, or give --shard-size one machine's ranks."
+        )
+    return f"Gradients are exchanged in every step. {raise_batch}."
+
+
+def _compute_remedies(machine: TrainingMachineOptions, *, padded: bool) -> list[str]:
+    lines = []
+    if machine.activation_checkpointing:
+        lines.append("If memory allows, leave out --activation-checkpointing.")
+    if padded:
+        lines.append("This model is padded. One that `padless verify` finds packed trains faster.")
+    if machine.device == "cuda" and machine.precision == "fp32":
+        lines.append("A GPU is much faster with --precision bf16 or fp16.")
+    if machine.device == "cuda" and not machine.compile:
+        lines.append("For a longer run, --compile pays.")
+    return lines

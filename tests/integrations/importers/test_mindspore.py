@@ -118,7 +118,7 @@ def test_flags_replace_the_recipes_optimizer_and_schedule(imported, cli, bert):
     printed = cli(
         "train", "recipe.yaml", "--model", bert, "--data", jsonl("a.jsonl", articles([5, 3])), "--out", "run", *flags
     )
-    assert "momentum, rate 0.0003" in printed
+    assert "momentum, learning rate 0.0003" in printed
 
 
 @pytest.mark.parametrize(
