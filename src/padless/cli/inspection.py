@@ -1,6 +1,6 @@
 """`inspect`: a run's data and plan, made as `train` makes them."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -113,7 +113,7 @@ def _as_json(inspection: _Inspection, limit: int) -> dict[str, Any]:
         "target_share": inspection.target_share,
         **data.account(),
         "held_out": data.held_out_accounts(data.overlaps()),
-        "costs": asdict(inspection.costs),
+        "costs": inspection.costs.to_json(),
         "examples": examples,
     }
 

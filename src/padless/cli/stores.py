@@ -1,7 +1,6 @@
 """`prepare`, `show` and `tokenizer train`, none of which needs torch."""
 
 import json
-from dataclasses import asdict
 
 from padless.config.commands import PrepareConfig, ShowConfig, TokenizerConfig
 from padless.data.encoding.tokenizer import load_tokenizer
@@ -24,7 +23,7 @@ def run_prepare(config: PrepareConfig, *, as_json: bool = False) -> None:
     check_data_flags(config, spec)
     store, tokenizer = prepare_as_told(config, spec)
     if as_json:
-        print(json.dumps(asdict(store.manifest.ledger)))
+        print(json.dumps(store.ledger.to_json()))
     else:
         rows = ledger.store_rows(store.manifest.ledger, config.out) + spec.describe_framing(store.manifest, tokenizer)
         print(labelled([*rows, ("Store", config.out)]))

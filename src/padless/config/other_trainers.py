@@ -85,7 +85,7 @@ ADVICE: dict[str, str] = {
     "ema exponential_smoothing": "Give `--smoothing`.",
     "label_smoothing_factor": "Give `--label-smoothing`.",
     "average_tokens_across_devices": "Leave it out: the loss is always the mean over a whole step, on all devices.",
-    "compute_loss_func loss_type": "For another loss, write a `padless.Task` and give it to `padless.Trainer`.",
+    "compute_loss_func loss_type": "For another loss, give `padless.Trainer` a `padless.tasks.task.Task` of your own.",
     "router_aux_loss_coef": "padless reads it from the model's config, which `--model-config` changes.",
     "neftune_noise_alpha": "padless has no NEFTune. Leave it out.",
     # LoRA.
@@ -127,8 +127,8 @@ ADVICE: dict[str, str] = {
         "Held-out data is evaluated before and after training. To evaluate in between, give `--eval-every`, in steps."
     ),
     "compute_metrics preprocess_logits_for_metrics include_for_metrics batch_eval_metrics prediction_loss_only": (
-        "Loss, perplexity and accuracy are always computed. For other metrics, write a `padless.Callback` or a "
-        "`padless.Task`."
+        "Loss, perplexity and accuracy are always computed. For other metrics, write a `padless.Callback`, or a task "
+        "of your own."
     ),
     "eval_accumulation_steps eval_do_concat_batches eval_use_gather_object": (
         "Leave it out: evaluation keeps sums, and no logits."

@@ -65,7 +65,7 @@ def marked(
     color: bool,
     longest: int | None = None,
 ) -> Text:
-    """Return the text of one sequence. A run of more than `longest` tokens, all trained or all not, loses its middle."""
+    """Return the text of one sequence. A run of over `longest` tokens, all trained or all not, loses its middle."""
 
     def decoded(start: int, stop: int) -> str:
         stretch = cast(str, tokenizer.decode(ids[start:stop].tolist(), clean_up_tokenization_spaces=False))

@@ -9,6 +9,7 @@ import transformers
 import yaml
 
 from padless.config.options import ModelOptions
+from padless.models.kinds import ENCODER
 from padless.models.source import open_source
 from padless.models.weights import load_model
 from tests.encoders import SPECIAL, articles, save_tokenizer
@@ -96,7 +97,7 @@ def test_a_later_recipe_trains_on_the_mindrecord_files_in_its_folder(cli, recipe
     values |= {"train_with_eval": "true", "eval_data_dir": "shards", "eval_samples": 9, "eval_ckpt": ""}
     values["Lamb"] |= {"beta1": 0.8, "beta2": 0.97}
     Path("later.yaml").write_text(yaml.safe_dump(values))
-    with tarfile.open(Path(__file__).parents[1] / "readers/mindrecord/files.tar.xz") as archive:
+    with tarfile.open(Path(__file__).parents[2] / "data/readers/mindrecord/files.tar.xz") as archive:
         archive.extractall(filter="data")
     Path("shards/old.tfrecord").write_text("MindSpore passes over this file.")
     command = "python run_pretrain.py --data_dir=shards --config_path=later.yaml --epoch_size=1"
@@ -154,7 +155,7 @@ def test_a_checkpoint_gives_mindspores_outputs(tiny, cli, name):
     recorded, preset, sizes, file = tiny(name)
     batch = {key: torch.tensor(values) for key, values in recorded["batch"].items()}
     options = ModelOptions(name=preset, config=tuple(sizes), weights=str(file))
-    model = load_model(open_source(options, "masked"), torch.device("cpu"))
+    model = load_model(open_source(options, [ENCODER]), torch.device("cpu"))
     inputs = (batch["input_ids"], batch["input_mask"], batch["segment_ids"])
     tokens = model(*inputs).logits.log_softmax(-1)[[[0], [1]], batch["masked_lm_positions"], batch["masked_lm_ids"]]
     pairs = model.cls.seq_relationship(model.bert(*inputs).pooler_output).log_softmax(-1)

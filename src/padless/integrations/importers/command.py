@@ -43,11 +43,12 @@ def read_command(tool: str, usage: str, words: Sequence[str], short: Mapping[str
     command = Command()
     if not (_FLAG.match(words[0]) or "=" in words[0] or _program(words[0], may_begin=True)):
         command.files.append(Path(words.pop(0)).expanduser())
-    for program, own in _by_program(words):
+    for program, program_words in _by_program(words):
         if program == _DOES_NOT_TRAIN:
-            command.notes.append(not_carried(" ".join(own), "that command does not train"))
+            command.notes.append(not_carried(" ".join(program_words), "that command does not train"))
         else:
-            _add_flags(command, command.preparing if program == _PREPARES else command.flags, own, short)
+            flags = command.preparing if program == _PREPARES else command.flags
+            _add_flags(command, flags, program_words, short)
     return command
 
 
@@ -63,15 +64,15 @@ def _by_program(words: Sequence[str]) -> list[tuple[str, list[str]]]:
     """Return each command's kind and words. Only a command that does not train keeps its name."""
     commands: list[tuple[str, list[str]]] = [(_TRAINS, [])]
     for word in words:
-        kind, own = commands[-1]
-        is_training = kind == _TRAINS and any(map(_FLAG.match, own))  # There, `marian` is a file's name.
+        kind, current = commands[-1]
+        is_training = kind == _TRAINS and any(map(_FLAG.match, current))  # There, `marian` is a file's name.
         program = _program(word, may_begin=not is_training)
         is_module = word.rpartition("/")[2].startswith("sockeye.")
-        if not program or (is_module and own[-1:] != ["-m"]):
-            own.append(word)
+        if not program or (is_module and current[-1:] != ["-m"]):
+            current.append(word)
             continue
         if is_module:
-            own.pop()  # Python's own -m.
+            current.pop()  # Python's own -m.
         commands.append((program, [word] if program == _DOES_NOT_TRAIN else []))
     return commands
 
@@ -95,10 +96,10 @@ def _add_flags(command: Command, flags: dict[str, Any], words: Sequence[str], sh
         if key == "config":
             command.files += [Path(name).expanduser() for name in values]
             continue
-        found = values if len(values) > 1 else next(iter(values), True)
-        if flags.get(key, found) != found:
-            command.notes.append(not_carried(f"{key} {flags[key]}", f"it is given again, as {found}"))
-        flags[key] = found
+        setting = values if len(values) > 1 else next(iter(values), True)
+        if flags.get(key, setting) != setting:
+            command.notes.append(not_carried(f"{key} {flags[key]}", f"it is given again, as {setting}"))
+        flags[key] = setting
 
 
 def saved_flags(file: Path) -> dict[str, Any]:
@@ -111,9 +112,10 @@ def saved_flags(file: Path) -> dict[str, Any]:
 
 def processes(given: Settings) -> int | None:
     """Return the number of processes that torchrun's flags start, or None if they do not say."""
-    each, nodes = given.text("nproc-per-node"), given.text("nnodes", "1")
-    if each.isdecimal() and nodes.isdecimal():
+    per_node = given.text("nproc-per-node")
+    nodes = given.text("nnodes", "1")
+    if per_node.isdecimal() and nodes.isdecimal():
         return given.whole("nproc-per-node") * given.whole("nnodes", 1)
-    if each or nodes != "1":
-        given.lose(f"nproc-per-node {each or 1}, nnodes {nodes}", "a step's size needs both as numbers")
+    if per_node or nodes != "1":
+        given.lose(f"nproc-per-node {per_node or 1}, nnodes {nodes}", "a step's size needs both as numbers")
     return None

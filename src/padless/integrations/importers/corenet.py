@@ -12,7 +12,7 @@ from padless.integrations.importers.settings import EVERY_WEIGHT_DECAYS, LOGGED,
 _USAGE = "Give CoreNet's YAML file, and any flags of corenet-train, such as --ddp.world-size 8."
 _DATA = "dataset.language-modeling."
 _LOSS = "loss.language-modeling.cross-entropy."
-_PIECES = "text-tokenizer.sentence-piece."
+_SENTENCEPIECE = "text-tokenizer.sentence-piece."
 _FILE_ID = re.compile(r"\{file_id(?::(?:0(\d+))?d?)?\}")
 _PRECISIONS = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
 _LACKING = {
@@ -21,7 +21,7 @@ _LACKING = {
     "model.freeze-modules": "all weights are trained, or with LoRA the adapters alone",
     "ema.enable": "no average of the weights is kept. See --smoothing",
     "optim.*.amsgrad optim.sgd.nesterov": "padless has the plain optimizer",
-    f"{_PIECES}enable-nfc-normalization": "text is tokenized as it is, with no repair by ftfy",
+    f"{_SENTENCEPIECE}enable-nfc-normalization": "text is tokenized as it is, with no repair by ftfy",
     "common.accum-after-epoch": "every step has the same size",
     "fsdp.cpu-offload": "weights stay on the device",
     "dataset.root-*": "the data-info lists name the files",
@@ -37,7 +37,7 @@ _REASONS = {
     "*.reader-chunk-size": "data is prepared once and read ahead, and padless measures what fits",
     "*.test-data-info": "give those files to `padless eval`",
     f"{_LOSS}ignore-index": "nothing is padded",
-    "scheduler.warmup-init-lr": "the rate rises from zero",
+    "scheduler.warmup-init-lr": "the learning rate rises from zero",
     "ddp fsdp": "start `padless train` with torchrun, and see --shard",
     "text-tokenizer": "the tokenizer is the one that you give --tokenizer",
 }
@@ -79,18 +79,18 @@ def _read(words: Sequence[str]) -> Settings:
 
 
 def _say_model(given: Settings, flags: dict[str, Any]) -> None:
-    """CoreNet's models are its own code. --model clears a YAML's `model` section, so the note has all of it."""
+    """Note the flags that name a model, since CoreNet's are its own code. --model clears a YAML's `model` section."""
     wanted = ["--model NAME"]
     has_weights = any(given.values.get(key) for key in ("common.finetune", "model.language-modeling.pretrained"))
     if not has_weights and "lora_rank" not in flags:
         wanted.append("--from-scratch")
-    if given.text(f"{_PIECES}model-path"):
-        wanted.append(f"--tokenizer {given.text(f'{_PIECES}model-path')}")
+    if given.text(f"{_SENTENCEPIECE}model-path"):
+        wanted.append(f"--tokenizer {given.text(f'{_SENTENCEPIECE}model-path')}")
     if not (flags.get("data") or flags.get("sources")):
         wanted.append("--data FILES")
     name = given.text("model.language-modeling.general-gpt.model-name", "the model")
     given.notes.insert(0, not_carried(name, f"it is CoreNet's own code. Give `padless train` {' '.join(wanted)}"))
-    added = [given.is_on(f"{_PIECES}append-{end}-token") for end in ("sot", "eot")]
+    added = [given.is_on(f"{_SENTENCEPIECE}append-{end}-token") for end in ("sot", "eot")]
     if not all(added):
         given.lose(
             "a text without a start or end token", "a document gets the end token, and the tokenizer's start token"
@@ -117,7 +117,9 @@ def _data(given: Settings) -> dict[str, Any]:
     )
     files = _files(given, "train")
     held_out = {} if given.is_on("dataset.disable-val") else _files(given, "val")
-    field = next(iter(held_out if len(files) > 1 else files or held_out), None)
+    # Sources name their own fields, so --text-field is then left to the held-out files.
+    fields = files if len(files) == 1 else held_out
+    field = next(iter(fields), None)
     if len(files) > 1:
         flags["sources"] = [{"name": key, "data": paths, "text_field": key} for key, paths in files.items()]
     else:
@@ -160,21 +162,23 @@ def _numbered(info: Settings) -> str:
     if len(_FILE_ID.findall(name)) != 1 or name.count("{") != 1:
         raise info.bad("file_name", "a name with one {file_id}, or one such as {file_id:05d}")
     first, end = numbers
-    return _FILE_ID.sub(lambda found: f"{{{first:0{found[1] or 1}}..{end - 1:0{found[1] or 1}}}}", name)
+    digits = _FILE_ID.findall(name)[0] or 1
+    return _FILE_ID.sub(f"{{{first:0{digits}}..{end - 1:0{digits}}}}", name)
 
 
 def _plan(given: Settings) -> dict[str, Any]:
-    batch, passes = given.whole("dataset.train-batch-size0", 128), given.whole("common.accum-freq", 1)
+    batch = given.whole("dataset.train-batch-size0", 128)
+    accumulation = given.whole("common.accum-freq", 1)
     devices = given.whole("ddp.world-size", -1, least=-1)
     if devices < 1:
         given.lose("the number of GPUs", "it is not stated, so a step is sized for one. Add --ddp.world-size N")
         devices = 1
-    examples = batch * devices * passes
+    examples = batch * devices * accumulation
     given.notes.append(
-        f"a step has {batch} (batch) x {devices} (devices) x {passes} (accumulation) pieces, on any number of ranks. "
-        "For a corpus too large to prepare, add --stream and --step-tokens."
+        f"a step has {batch} (batch) x {devices} (devices) x {accumulation} (accumulation) sequences, on any number "
+        "of ranks. For a corpus too large to prepare, add --stream and --step-tokens."
     )
-    if passes > 1 and given.number("common.grad-clip"):
+    if accumulation > 1 and given.number("common.grad-clip"):
         given.notes.append(
             "the gradient that is clipped is the step's mean; CoreNet's is the sum over its accumulation."
         )
@@ -218,17 +222,20 @@ def _schedule(given: Settings) -> dict[str, Any]:
             "lr": given["scheduler.fixed.lr"],
         }
     if not given.is_on("scheduler.is-iteration-based"):
-        given.notes.append("the rate falls at every step; CoreNet's falls once an epoch.")
+        given.notes.append("the learning rate falls at every step; CoreNet's falls once an epoch.")
     if name == "polynomial":
         if flags["warmup_steps"]:
-            given.notes.append("the rate's fall is counted from the first step; CoreNet's from the end of the warm-up.")
+            given.notes.append(
+                "the learning rate's fall is counted from the first step; CoreNet's from the end of the warm-up."
+            )
         return flags | {
             "schedule": "polynomial",
             "lr": given.number("scheduler.polynomial.start-lr", 0.1),
             "end_lr": given.number("scheduler.polynomial.end-lr"),
             "power": given.number("scheduler.polynomial.power", 0.9),
         }
-    peak, last = given.number("scheduler.cosine.max-lr", 0.1), given.number("scheduler.cosine.min-lr", 1e-5)
+    peak = given.number("scheduler.cosine.max-lr", 0.1)
+    last = given.number("scheduler.cosine.min-lr", 1e-5)
     if not math.isclose(last, peak / 10):
         given.lose(f"scheduler.cosine.min-lr {last}", f"our cosine ends at a tenth of the peak, {peak / 10:g}")
     return flags | {"schedule": "cosine", "lr": peak}

@@ -20,9 +20,17 @@ _USAGE = (
 _KEYS = {"path", "task_name", "dataset_name", "weight", "abs_weight", "incontext_weight", "transforms"}
 _COUNTS = {"nlines", "ave_tokens_per_line", "ave_tokens", "avg_tokens", "total_tokens"}
 _NUMBERS = {
-    **{"max-length": "max_length", "train-iters": "steps", "epoch": "epochs", "seed": "seed", "lr": "lr"},
-    **{"warmup-iters": "warmup_steps", "weight-decay": "weight_decay", "clip-grad": "clip_norm"},
-    **{"save-iters": "keep_every", "loss-scale": "loss_scale", "loss-scale-steps": "loss_scale_window"},
+    "max-length": "max_length",
+    "train-iters": "steps",
+    "epoch": "epochs",
+    "seed": "seed",
+    "lr": "lr",
+    "warmup-iters": "warmup_steps",
+    "weight-decay": "weight_decay",
+    "clip-grad": "clip_norm",
+    "save-iters": "keep_every",
+    "loss-scale": "loss_scale",
+    "loss-scale-steps": "loss_scale_window",
 }
 _SCHEDULES = {"cosine": "cosine", "noam": "inverse-sqrt"}
 _REASONS = LAUNCHER | {
@@ -75,21 +83,21 @@ def _entries(file: Path) -> list[dict[str, Any]]:
 
 def _training(given: Settings) -> dict[str, Any]:
     """Return our flags for those of the training script. Its versions differ in their defaults, so ours stay."""
-    flags = {ours: given.number(key) for key, ours in _NUMBERS.items() if key in given.values}
+    flags = {flag: given.number(key) for key, flag in _NUMBERS.items() if key in given.values}
     flags["out"] = given.text("save")
     if "lr-decay-style" in given.values:
         flags["schedule"] = _SCHEDULES[given.nearest("lr-decay-style", _SCHEDULES, "cosine")]
-    if (
-        flags.get("schedule") == "inverse-sqrt" and "lr" in flags
-    ):  # Noam divides by the root of the step from the start.
+    if flags.get("schedule") == "inverse-sqrt" and "lr" in flags:
+        # Noam divides by the root of the step from the start.
         flags["lr"] /= math.sqrt(max(1, flags.get("warmup_steps", 1)))
     if "batch-size" in given.values and "max_length" in flags:
-        rows, passes = given.whole("batch-size"), given.whole("gradient-accumulation-steps", 1)
+        rows = given.whole("batch-size")
+        accumulation = given.whole("gradient-accumulation-steps", 1)
         devices = processes(given) or 1
-        flags["step_tokens"] = rows * flags["max_length"] * devices * passes
+        flags["step_tokens"] = rows * flags["max_length"] * devices * accumulation
         given.notes.append(
             f"a step has {rows} (batch) x {flags['max_length']} (length) x {devices} (torchrun's --nproc_per_node x "
-            f"--nnodes) x {passes} (accumulation) tokens, none of them padding."
+            f"--nnodes) x {accumulation} (accumulation) tokens, none of them padding."
         )
     given.notes.append("settings that the command does not state have padless's defaults.")
     return flags
@@ -105,7 +113,7 @@ def _source(entry: dict[str, Any], folder: Path, given: Settings, *, run_transfo
     source = {"name": name, "label": entry["task_name"], "data": str(path), "plain_prompts": True}
     if "abs_weight" in entry:
         source["share"] = entry["abs_weight"]
-    else:  # CPM draws a data set in proportion to its weight times its records, so a weight is a number of passes.
+    else:  # CPM draws a data set in proportion to its weight times its records, so a weight is a number of epochs.
         source["repeats"] = entry.get("weight", 1)
     _list_others(entry, name, given)
     weights = entry.get("incontext_weight") or []
@@ -127,17 +135,17 @@ def _list_others(entry: dict[str, Any], name: str, given: Settings) -> None:
     if "abs_weight" in entry and "weight" in entry:
         given.lose(f"{name}: weight", "abs_weight gives its share")
     if not entry.get("allow_repeat", True):
-        given.lose(f"{name}: allow_repeat", "a source that runs out begins another pass")
-    for keys, why in (
-        (entry.keys() & _COUNTS, "padless counts the data itself"),
-        (entry.keys() - _KEYS - _COUNTS - {"allow_repeat"}, NO_MATCH),
-    ):
-        if keys:
-            given.lose(f"{name}: {', '.join(sorted(keys))}", why)
+        given.lose(f"{name}: allow_repeat", "a source that runs out begins another epoch")
+    counts = entry.keys() & _COUNTS
+    if counts:
+        given.lose(f"{name}: {', '.join(sorted(counts))}", "padless counts the data itself")
+    unknown = entry.keys() - _KEYS - _COUNTS - {"allow_repeat"}
+    if unknown:
+        given.lose(f"{name}: {', '.join(sorted(unknown))}", NO_MATCH)
 
 
-def _template(transform: Any) -> dict[str, str]:
-    """`$a.b` copies a field, and any other string is a constant."""
+def _template(transform: object) -> dict[str, str]:
+    """Return one of CPM's transforms as an entry of --templates."""
     if (
         not isinstance(transform, dict)
         or not {"output"} <= transform.keys() <= {"input", "output"}
@@ -147,8 +155,11 @@ def _template(transform: Any) -> dict[str, str]:
             f"the transform {json.dumps(transform, ensure_ascii=False)[:200]} is not one input and one output. "
             "Rewrite it with those two keys and no *, or as a Python transform."
         )
-    prompt, answer = (
-        f"{{{text[1:]}}}" if text[:1] == "$" else text.replace("{", "{{").replace("}", "}}")
-        for text in (transform.get("input", ""), transform["output"])
-    )
-    return {"prompt": prompt, "answer": answer}
+    return {"prompt": _format_string(transform.get("input", "")), "answer": _format_string(transform["output"])}
+
+
+def _format_string(text: str) -> str:
+    """Return a placeholder for `$a.b`, which copies a field. Any other string is a constant."""
+    if text.startswith("$"):
+        return "{" + text[1:] + "}"
+    return text.replace("{", "{{").replace("}", "}}")

@@ -13,8 +13,15 @@ from padless.integrations.importers.marian_clock import Clock
 from padless.integrations.importers.marian_settings import LACKING, REASONS, read_settings
 from padless.integrations.importers.settings import EVERY_WEIGHT_DECAYS, Imported, Settings
 
-_METRICS = {"bleu": "bleu", "bleu-detok": "bleu", "chrf": "chrf", "translation": "command"}
-_METRICS |= {"cross-entropy": "loss", "ce-mean-words": "loss", "perplexity": "perplexity"}
+_METRICS = {
+    "bleu": "bleu",
+    "bleu-detok": "bleu",
+    "chrf": "chrf",
+    "translation": "command",
+    "cross-entropy": "loss",
+    "ce-mean-words": "loss",
+    "perplexity": "perplexity",
+}
 _DEVICE_MEGABYTES = 24_000  # For an estimate, where the workspace is all of a device but so much.
 
 
@@ -77,7 +84,9 @@ def _vocabulary(given: Settings, data: dict[str, Any]) -> dict[str, Any]:
     sizes = {given.as_number("dim-vocabs", size) for size in given.many("dim-vocabs", 0)}
     if len(sizes) > 1:
         given.lose("dim-vocabs", "it differs between the sides, and the larger serves for both")
-    size = min(filter(None, (0 if 0 in sizes else max(sizes), given.number("max-size"))), default=0)
+    largest = 0 if 0 in sizes else max(sizes)  # 0 is no limit.
+    limits = [limit for limit in (largest, given.number("max-size")) if limit]
+    size = min(limits, default=0)
     if not flags["pretokenized"]:
         return flags | {"vocab_size": size or 32000}
     return flags | {"vocab_size": size + 1 if size else toolkits.EVERY_WORD}  # Ours counts <pad>, which Marian lacks.
@@ -89,7 +98,8 @@ def _vocabulary_beside(file: str) -> str:
 
 
 def _model(given: Settings) -> dict[str, Any]:
-    before, after = given.text("transformer-preprocess"), given.text("transformer-postprocess", "dan")
+    before = given.text("transformer-preprocess")
+    after = given.text("transformer-postprocess", "dan")
     config = toolkits.sublayers(given, before, after, float(given.number("transformer-dropout")))
     is_pre_norm = config["normalize_before"]
     if given.text("transformer-postprocess-emb", "d") != "d":
@@ -100,12 +110,14 @@ def _model(given: Settings) -> dict[str, Any]:
     given.nearest("transformer-ffn-depth", ["2"], "2")
     if given.number("transformer-decoder-ffn-depth"):
         given.nearest("transformer-decoder-ffn-depth", ["2"], "2")
-    ties = {name: given.is_on(f"tied-embeddings{name}") for name in ("-all", "-src", "")}
+    ties_all = given.is_on("tied-embeddings-all")
+    ties_source = given.is_on("tied-embeddings-src")
+    ties_output = given.is_on("tied-embeddings")
     config |= toolkits.tables(
         given,
-        "tied-embeddings-src" if ties["-src"] else "tied-embeddings",
-        ties_source=ties["-all"] or ties["-src"],
-        ties_output=ties["-all"] or ties[""],
+        "tied-embeddings-src" if ties_source else "tied-embeddings",
+        ties_source=ties_all or ties_source,
+        ties_output=ties_all or ties_output,
         is_pre_norm=is_pre_norm,
     )
     feed_forward = given.whole("transformer-dim-ffn", 2048)
@@ -124,7 +136,8 @@ def _model(given: Settings) -> dict[str, Any]:
 
 def _step(given: Settings, flags: dict[str, Any]) -> tuple[dict[str, int], int]:
     """Return the flag for a step's size, and the target tokens in a step."""
-    is_fitted, is_synchronous = given.is_on("mini-batch-fit"), given.is_on("sync-sgd")
+    is_fitted = given.is_on("mini-batch-fit")
+    is_synchronous = given.is_on("sync-sgd")
     devices = _devices(given)
     delay = given.number("optimizer-delay", 1)
     if not is_synchronous and devices > 1:
@@ -186,9 +199,12 @@ def _updates(given: Settings, clock: Clock) -> dict[str, Any]:
     flags["label_smoothing"] = given.number("label-smoothing")
     key = "lr-decay-inv-sqrt"
     decay, *start = (clock.as_steps(key, word) for word in given.many(key, 0))
-    flags |= {"schedule": "inverse-sqrt", "decay_steps": decay} if decay else {"schedule": "constant"}
+    if decay:
+        flags |= {"schedule": "inverse-sqrt", "decay_steps": decay}
+    else:
+        flags["schedule"] = "constant"
     if start not in ([], [decay]):
-        given.lose(f"the second value of {key}", "the rate begins to fall at the first")
+        given.lose(f"the second value of {key}", "the learning rate begins to fall at the first")
     limit = given.number("clip-norm", 1)
     flags["clip_norm"] = limit
     cost = given.text("cost-type", "ce-sum")
@@ -217,7 +233,8 @@ def _optimizer(given: Settings) -> dict[str, Any]:
 
 
 def _length(given: Settings, clock: Clock) -> dict[str, Any]:
-    epochs, steps = [given.number("after-epochs")], [given.number("after-batches")]
+    epochs = [given.number("after-epochs")]
+    steps = [given.number("after-batches")]
     for word in given.text("after", "0e").split(","):
         number, unit = clock.amount("after", word)
         if unit == "e":
@@ -266,8 +283,8 @@ def _score_command(given: Settings) -> str | None:
     """Return the validation script with its arguments, if it is a program here. It may be such as `bash score.sh`."""
     script = given.text("valid-script-path")
     program, *arguments = [script] if Path(script).is_file() else script.split() or [""]
-    found = shutil.which(str(Path(program).absolute())) or shutil.which(program)
-    if not found:
+    program_path = shutil.which(str(Path(program).absolute())) or shutil.which(program)
+    if not program_path:
         given.lose(f"valid-script-path {script!r}", "it is no program here, so BLEU stands in")
         return None
-    return shlex.join([found, *arguments, *given.many("valid-script-args")])
+    return shlex.join([program_path, *arguments, *given.many("valid-script-args")])

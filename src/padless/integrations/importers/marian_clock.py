@@ -18,23 +18,23 @@ _MULTIPLES = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12
 
 @dataclass
 class Clock:
-    """`flags` are ours for the training files and the step's size."""
+    """Converts amounts to steps. `flags` are padless's for the training files and the step's size."""
 
     given: Settings
     flags: dict[str, Any]
     step_tokens: int
 
-    def amount(self, key: str, word: Any) -> tuple[int, str]:
+    def amount(self, key: str, word: object) -> tuple[int, str]:
         """Return the number, and its unit: u, t, e or none."""
-        found = _AMOUNT.fullmatch(str(word).strip())
-        if not found:
+        match = _AMOUNT.fullmatch(str(word).strip())
+        if not match:
             raise self.given.bad(key, "a number of updates, or one such as 100Ku, 1Gt or 30e")
-        return round(self.given.as_number(key, found["number"]) * _MULTIPLES[found["multiple"]]), found["unit"]
+        return round(self.given.as_number(key, match["number"]) * _MULTIPLES[match["multiple"]]), match["unit"]
 
     def steps(self, key: str, default: int = 0) -> int:
         return self.as_steps(key, self.given.text(key, str(default)), default)
 
-    def as_steps(self, key: str, word: Any, default: int = 0) -> int:
+    def as_steps(self, key: str, word: object, default: int = 0) -> int:
         number, unit = self.amount(key, word)
         if unit == "t":
             return math.ceil(number / self.step_tokens)
@@ -55,7 +55,8 @@ class Clock:
         if not all(Path(name).is_file() for name in (*sources, *(targets or ()))):
             return None
         options = DataOptions(paths=sources, target=targets, format=self.flags.get("format"), literal_quotes=True)
-        pairs = tokens = 0
+        pairs = 0
+        tokens = 0
         for pair in pairs_in(expand(sources, targets=targets), options):
             lengths = [len(side.split()) + 1 for side in (pair.source, pair.target)]
             if min(lengths) > 1 and max(lengths) <= self.flags["max_length"]:

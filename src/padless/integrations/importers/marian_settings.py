@@ -10,23 +10,61 @@ from padless.integrations.importers.command import read_command, saved_flags
 from padless.integrations.importers.settings import LOGGED, Settings
 
 _USAGE = "Give marian's YAML file, its flags, or both. marian-vocab's command may come first."
-_SHORT = {"c": "config", "m": "model", "t": "train-sets", "v": "vocabs", "e": "after-epochs", "d": "devices"}
-_SHORT |= {"w": "workspace", "l": "learn-rate", "b": "beam-size", "n": "normalize", "o": "optimizer"}
-_SHORT |= {"a": "after", "T": "tempdir"}
+_SHORT = {
+    "c": "config",
+    "m": "model",
+    "t": "train-sets",
+    "v": "vocabs",
+    "e": "after-epochs",
+    "d": "devices",
+    "w": "workspace",
+    "l": "learn-rate",
+    "b": "beam-size",
+    "n": "normalize",
+    "o": "optimizer",
+    "a": "after",
+    "T": "tempdir",
+}
 _PATHS = ("model", "train-sets", "vocabs", "valid-sets", "valid-script-path", "valid-script-args")
 
 _BASE = {
-    **{"type": "transformer", "enc-depth": 6, "dec-depth": 6, "dim-emb": 512, "tied-embeddings-all": True},
-    **{"transformer-dim-ffn": 2048, "transformer-heads": 8, "transformer-ffn-activation": "relu"},
-    **{"transformer-preprocess": "", "transformer-postprocess": "dan", "transformer-dropout": 0.1},
-    **{"learn-rate": 3e-4, "lr-warmup": 16000, "lr-decay-inv-sqrt": 16000, "optimizer-params": [0.9, 0.98, 1e-9]},
-    **{"cost-type": "ce-mean-words", "label-smoothing": 0.1, "clip-norm": 0, "exponential-smoothing": 1e-4},
-    **{"max-length": 100, "sync-sgd": True, "mini-batch-fit": True, "mini-batch": 1000, "workspace": 9500},
-    **{"beam-size": 8, "valid-mini-batch": 16, "normalize": 1},
+    "type": "transformer",
+    "enc-depth": 6,
+    "dec-depth": 6,
+    "dim-emb": 512,
+    "tied-embeddings-all": True,
+    "transformer-dim-ffn": 2048,
+    "transformer-heads": 8,
+    "transformer-ffn-activation": "relu",
+    "transformer-preprocess": "",
+    "transformer-postprocess": "dan",
+    "transformer-dropout": 0.1,
+    "learn-rate": 3e-4,
+    "lr-warmup": 16000,
+    "lr-decay-inv-sqrt": 16000,
+    "optimizer-params": [0.9, 0.98, 1e-9],
+    "cost-type": "ce-mean-words",
+    "label-smoothing": 0.1,
+    "clip-norm": 0,
+    "exponential-smoothing": 1e-4,
+    "max-length": 100,
+    "sync-sgd": True,
+    "mini-batch-fit": True,
+    "mini-batch": 1000,
+    "workspace": 9500,
+    "beam-size": 8,
+    "valid-mini-batch": 16,
+    "normalize": 1,
 }
 _BIG = _BASE | {
-    **{"dim-emb": 1024, "transformer-dim-ffn": 4096, "transformer-heads": 16, "workspace": 13000},
-    **{"learn-rate": 2e-4, "lr-warmup": 8000, "lr-decay-inv-sqrt": 8000, "optimizer-params": [0.9, 0.998, 1e-9]},
+    "dim-emb": 1024,
+    "transformer-dim-ffn": 4096,
+    "transformer-heads": 16,
+    "workspace": 13000,
+    "learn-rate": 2e-4,
+    "lr-warmup": 8000,
+    "lr-decay-inv-sqrt": 8000,
+    "optimizer-params": [0.9, 0.998, 1e-9],
     "valid-mini-batch": 8,
 }
 _PRE_NORM = {"transformer-preprocess": "n", "transformer-postprocess": "da", "transformer-postprocess-top": "n"}
@@ -37,8 +75,15 @@ _TASKS = {
     "transformer-big-prenorm": _BIG | _PRE_NORM,
 }
 _OF_BEST_DEEP = (
-    *("cost-type", "learn-rate", "lr-decay-inv-sqrt", "label-smoothing", "clip-norm", "exponential-smoothing"),
-    *("sync-sgd", "mini-batch-fit", "mini-batch"),
+    "cost-type",
+    "learn-rate",
+    "lr-decay-inv-sqrt",
+    "label-smoothing",
+    "clip-norm",
+    "exponential-smoothing",
+    "sync-sgd",
+    "mini-batch-fit",
+    "mini-batch",
 )
 _BEST_DEEP = {key: _BASE[key] for key in _OF_BEST_DEEP} | {"enc-depth": 4, "dec-depth": 4, "tied-embeddings": True}
 
@@ -51,10 +96,10 @@ LACKING = {
     "max-length-crop": "a longer pair is dropped, and counted",
     "dropout-src dropout-trg": "whole words are not dropped out",
     "all-caps-every english-title-case-every": "no line's case is changed",
-    "sentencepiece-alphas sentencepiece-options": "pieces are padless's own BPE, and are not sampled",
-    "lr-decay lr-decay-reset-optimizer lr-decay-repeat-warmup": "the rate is cut only by --schedule plateau",
-    "lr-warmup-start-rate lr-warmup-cycle lr-warmup-at-reload": "the rate rises once, from zero",
-    "mini-batch-words-ref mini-batch-warmup mini-batch-track-lr": "the step's size and the rates stay as given",
+    "sentencepiece-alphas sentencepiece-options": "subwords are padless's own BPE, and are not sampled",
+    "lr-decay lr-decay-reset-optimizer lr-decay-repeat-warmup": "the learning rate is cut only by --schedule plateau",
+    "lr-warmup-start-rate lr-warmup-cycle lr-warmup-at-reload": "the learning rate rises once, from zero",
+    "mini-batch-words-ref mini-batch-warmup mini-batch-track-lr": "the step's size and the learning rate stay as given",
     "dynamic-gradient-scaling normalize-gradient": "the gradient is limited by --clip-norm alone",
     "transformer-train-position-embeddings": "positions are fixed sinusoids",
     "transformer-no-projection transformer-pool transformer-tied-layers transformer-depth-scaling": "the layers are a "
@@ -84,7 +129,7 @@ REASONS = {
     "allow-unk": "the search is transformers', which may write <unk>",
     "valid-* early-stopping*": "nothing is scored by it here. See --eval-source and --metrics",
     "dim-vocabs max-size": "the vocabulary's file is used whole",
-    "sentencepiece-max-lines": "pieces are learnt from a sample of 500,000 pairs",
+    "sentencepiece-max-lines": "subwords are learned from a sample of 500,000 pairs",
     "tsv-fields input-types": "a line is a source and a target",
     "dim-rnn enc-type enc-cell* dec-cell* transformer-*aan* bert-* char-* ulr-* factor* multi-loss-type "
     "*guided-alignment-* data-weighting-type lr-decay-*": "they tune what padless lacks",
@@ -107,15 +152,15 @@ def _with_paths(values: dict[str, Any], folder: Path, others: dict[str, Any]) ->
     given = Settings("marian", values)
     is_relative = given.is_on("relative-paths")
     has_variables = Settings("marian", others | values).is_on("interpolate-env-vars")
-    found = {key: value for key, value in values.items() if key not in ("relative-paths", "interpolate-env-vars")}
-    for key in found.keys() & _PATHS:
+    resolved = {key: value for key, value in values.items() if key not in ("relative-paths", "interpolate-env-vars")}
+    for key in resolved.keys() & _PATHS:
         paths = [str(path) for path in given.many(key) if path]
         if has_variables:
             paths = [os.path.expandvars(path) for path in paths]
         if is_relative:
             paths = [path if path == "stdin" else str(folder / path) for path in paths]
-        found[key] = paths
-    return found
+        resolved[key] = paths
+    return resolved
 
 
 def _expanded(values: dict[str, Any]) -> dict[str, Any]:

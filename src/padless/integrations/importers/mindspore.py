@@ -14,13 +14,28 @@ from padless.integrations.importers.settings import EVERY_WEIGHT_DECAYS, Importe
 _PRESETS = {"base": "bert-base", "nezha": "bert-large", "large": "bert-large", "large_boost": "bert-large-boost"}
 _TOKENIZERS = {21128: "google-bert/bert-base-chinese", 30522: "google-bert/bert-base-uncased"}
 _SIZES = (
-    *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "type_vocab_size"),
-    *("max_position_embeddings", "hidden_dropout_prob", "attention_probs_dropout_prob", "initializer_range"),
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "intermediate_size",
+    "type_vocab_size",
+    "max_position_embeddings",
+    "hidden_dropout_prob",
+    "attention_probs_dropout_prob",
+    "initializer_range",
 )
 _ACTIVATIONS = {"gelu": "gelu_pytorch_tanh", "fast_gelu": "quick_gelu", "relu": "relu", "tanh": "tanh"}
 _TYPES = {"mstype.float32": "fp32", "mstype.float16": "fp16", "mstype.bfloat16": "bf16"}
-_MOMENTS = {"lr": "learning_rate", "end_lr": "end_learning_rate"}
-_MOMENTS |= {name: name for name in ("power", "weight_decay", "eps", "warmup_steps", "decay_filter")}
+_MOMENTS = {
+    "lr": "learning_rate",
+    "end_lr": "end_learning_rate",
+    "power": "power",
+    "weight_decay": "weight_decay",
+    "eps": "eps",
+    "warmup_steps": "warmup_steps",
+    "decay_filter": "decay_filter",
+}
 _SCALING = {"loss_scale": "loss_scale_value", "loss_scale_factor": "scale_factor", "loss_scale_window": "scale_window"}
 _POLYNOMIAL = {"schedule": "polynomial", "betas": [0.9, 0.999]}
 # For each: what it does not state, and our flags for the keys of its block.
@@ -33,9 +48,19 @@ _OPTIMIZERS: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
     ),
     "Thor": (
         {"optimizer": "thor", "schedule": "polynomial", "warmup_steps": 0},
-        {"lr": "lr_max", "end_lr": "lr_min", "power": "lr_power", "decay_steps": "lr_total_steps"}
-        | {"damping": "damping_max", "end_damping": "damping_min", "damping_steps": "damping_total_steps"}
-        | {"refresh_every": "frequency", **{name: name for name in ("damping_power", "momentum", "weight_decay")}},
+        {
+            "lr": "lr_max",
+            "end_lr": "lr_min",
+            "power": "lr_power",
+            "decay_steps": "lr_total_steps",
+            "damping": "damping_max",
+            "end_damping": "damping_min",
+            "damping_steps": "damping_total_steps",
+            "refresh_every": "frequency",
+            "damping_power": "damping_power",
+            "momentum": "momentum",
+            "weight_decay": "weight_decay",
+        },
     ),
 }
 _REASONS = {
@@ -58,7 +83,8 @@ _LACKING = {"num_samples": "every record is read. See --steps"}
 def convert(words: Sequence[str]) -> Imported:
     """Return our YAML's content, and what could not be carried over."""
     recipe = _read(words)
-    network, optimizer = recipe.choice("bert_network", _PRESETS), recipe.choice("optimizer", _OPTIMIZERS)
+    network = recipe.choice("bert_network", _PRESETS)
+    optimizer = recipe.choice("optimizer", _OPTIMIZERS)
     if recipe.get("description", "run_pretrain") != "run_pretrain":
         raise UserError(f"{recipe.place}: describes {recipe['description']}. Give the recipe of run_pretrain.")
     flags: dict[str, Any] = {"task": "masked", "next_sentence": True}
@@ -70,7 +96,8 @@ def convert(words: Sequence[str]) -> Imported:
         flags["keep_last"] = 0
     if flags["steps"] and recipe.as_number(f"{optimizer}.warmup_steps", flags["warmup_steps"]) > flags["steps"]:
         recipe.notes.append(f"warm-up outlasts the run: {flags['warmup_steps']} steps of {flags['steps']}.")
-    if missing := [f"--{name}" for name in ("data", "out", "tokenizer") if not flags[name]]:
+    missing = [f"--{name}" for name in ("data", "out", "tokenizer") if not flags[name]]
+    if missing:
         recipe.notes.append(f"give `padless train` {' and '.join(missing)}, which the recipe leaves open.")
 
     device = "padless has no Ascend back end, and" if recipe.values.get("device_target") == "Ascend" else "padless"
@@ -83,7 +110,7 @@ def convert(words: Sequence[str]) -> Imported:
 
 
 def _read(words: Sequence[str]) -> Settings:
-    """The documents are values, help texts and choices. A key inside a block is `block.key`."""
+    """Return the settings. The file's documents are values, help texts and choices; a key in a block is `block.key`."""
     parser = Parser("padless import mindspore", description=__doc__)
     parser.add_argument("file", metavar="CONFIG", help="pretrain_config.yaml; any of its keys may follow as a flag")
     words = _with_file_first(words)
@@ -120,9 +147,11 @@ def _model(recipe: Settings, network: str) -> dict[str, Any]:
     config["hidden_act"] = _ACTIVATIONS[recipe.nearest(block + "hidden_act", _ACTIVATIONS, "gelu")]
     if recipe.choice(block + "dtype", _TYPES) != "mstype.float32":
         recipe.lose(f"{block}dtype", "weights are trained in fp32, and saved in --save-dtype")
-    if (precision := _TYPES[recipe.choice(block + "compute_type", _TYPES)]) != "fp32":
+    precision = _TYPES[recipe.choice(block + "compute_type", _TYPES)]
+    if precision != "fp32":
         recipe.notes.append(f"compute_type gives {precision} on a GPU. On a CPU it becomes fp32.")
-    if tokenizer := _TOKENIZERS.get(recipe.whole(block + "vocab_size")):
+    tokenizer = _TOKENIZERS.get(recipe.whole(block + "vocab_size"))
+    if tokenizer:
         recipe.notes.append(f"the tokenizer is taken to be {tokenizer}, by its size. --tokenizer gives another.")
     name = "nezha" if recipe.is_on(block + "use_relative_positions") else _PRESETS[network]
     flags = {"model": name, "tokenizer": tokenizer, "model_config": config, "gpu_precision": precision}
@@ -131,9 +160,11 @@ def _model(recipe: Settings, network: str) -> dict[str, Any]:
 
 def _plan(recipe: Settings, network: str) -> dict[str, Any]:
     batch = recipe.whole(f"{network}_batch_size" if f"{network}_batch_size" in recipe.values else "batch_size")
-    devices, passes = recipe.whole("device_num", 1), recipe.whole("accumulation_steps", 1)
+    devices = recipe.whole("device_num", 1)
+    accumulation = recipe.whole("accumulation_steps", 1)
     note = (
-        f"a step has {batch} (batch) x {devices} (devices) x {passes} (accumulation) examples, on any number of ranks."
+        f"a step has {batch} (batch) x {devices} (devices) x {accumulation} (accumulation) examples, "
+        "on any number of ranks."
     )
     if recipe.is_on("distribute"):
         note += " To distribute it, start it with torchrun."
@@ -141,7 +172,7 @@ def _plan(recipe: Settings, network: str) -> dict[str, Any]:
         note += " With distribute false, MindSpore would use one device."
     recipe.notes.append(note)
     return {
-        "step_examples": batch * devices * passes,
+        "step_examples": batch * devices * accumulation,
         "epochs": recipe["epoch_size"],
         "steps": max(0, recipe.whole("train_steps", -1, least=-1)) or None,
         "shuffle": recipe.is_on("do_shuffle"),
@@ -162,32 +193,39 @@ def _updates(recipe: Settings, optimizer: str) -> dict[str, Any]:
 
 
 def _places(recipe: Settings) -> dict[str, Any]:
-    """padless reads and writes object stores itself, so a URL takes the place of its local copy."""
-    on_modelarts = recipe.is_on("enable_modelarts")
-    flags = {"eval_data": recipe.get("data_file")}
+    """Return the flags for the data, the held-out data, the run's folder and the weights to start from."""
+    eval_data = recipe.get("data_file")
     if recipe.is_on("train_with_eval"):
-        flags["eval_data"] = _records(recipe, recipe.text("eval_data_dir")) or flags["eval_data"]
-    for flag, own, remote, copy in (
-        ("data", "data_dir", "data_url", "data_path"),
-        ("out", "save_checkpoint_path", "train_url", "output_path"),
-        ("weights", "load_checkpoint_path", "checkpoint_url", "load_path"),
-    ):
-        path, url = str(recipe.get(own, "")), str(recipe.get(remote, ""))
-        if url and path and not on_modelarts:
-            recipe.lose(remote, f"enable_modelarts is False, so {own} is used")
-        elif url or on_modelarts:
-            local = str(recipe.get(copy, ""))
-            inner = PurePosixPath("" if flag == "data" else path.removeprefix(local).strip("/"))
-            folder = "s3://" + url[6:] if url.startswith("obs://") else url or local
-            path = "/".join([folder.rstrip("/"), *inner.parts])
-            if flag == "weights" and not path.endswith(".ckpt"):
-                if url:
-                    recipe.lose(remote, f"name its file in {own}")
-                path = ""
-            if url.startswith("obs://"):
-                recipe.notes.append(f"{remote} is reached through OBS's S3 interface. Point AWS_ENDPOINT_URL at that.")
-        flags[flag] = path
-    return flags | {"data": _records(recipe, flags["data"])}
+        eval_data = _records(recipe, recipe.text("eval_data_dir")) or eval_data
+    data = _place(recipe, "data_dir", "data_url", "data_path")
+    out = _place(recipe, "save_checkpoint_path", "train_url", "output_path")
+    weights = _place(recipe, "load_checkpoint_path", "checkpoint_url", "load_path")
+    return {"eval_data": eval_data, "data": _records(recipe, data), "out": out, "weights": weights}
+
+
+def _place(recipe: Settings, path_key: str, url_key: str, copy_key: str) -> str:
+    """Return a path or a URL. padless reaches object stores itself, so a URL replaces ModelArts' local copy of it."""
+    on_modelarts = recipe.is_on("enable_modelarts")
+    path = str(recipe.get(path_key, ""))
+    url = str(recipe.get(url_key, ""))
+    if url and path and not on_modelarts:
+        recipe.lose(url_key, f"enable_modelarts is False, so {path_key} is used")
+        return path
+    if not url and not on_modelarts:
+        return path
+
+    local_copy = str(recipe.get(copy_key, ""))
+    is_obs = url.startswith("obs://")
+    folder = "s3://" + url.removeprefix("obs://") if is_obs else url or local_copy
+    inside = "" if path_key == "data_dir" else path.removeprefix(local_copy).strip("/")
+    place = "/".join([folder.rstrip("/"), *PurePosixPath(inside).parts])
+    if path_key == "load_checkpoint_path" and not place.endswith(".ckpt"):
+        if url:
+            recipe.lose(url_key, f"name its file in {path_key}")
+        place = ""
+    if is_obs:
+        recipe.notes.append(f"{url_key} is reached through OBS's S3 interface. Point AWS_ENDPOINT_URL at that.")
+    return place
 
 
 def _records(recipe: Settings, folder: str) -> str:

@@ -34,13 +34,14 @@ _Loader.add_constructor("tag:yaml.org,2002:python/tuple", lambda loader, node: l
 
 def yaml_documents(file: Path) -> list[dict[str, Any]]:
     """Return the file's documents, each a mapping, of which the first is not empty."""
-    documents: list[Any] = [{} if one is None else one for one in load_documents(read_text(file), file, _Loader)]
+    loaded = load_documents(read_text(file), file, _Loader)
+    documents = [{} if document is None else document for document in loaded]
     if not documents or not documents[0] or not all(isinstance(document, dict) for document in documents):
         raise UserError(f"{file}: holds no lines such as `key: value`. Give the tool's YAML configuration.")
     return documents
 
 
-def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Return the values of nested blocks by keys such as `block.key`."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
@@ -65,11 +66,13 @@ class Settings:
             raise UserError(f"{self.place}: has no {key}. Add it.")
         return self.get(key)
 
-    def get(self, key: str, default: Any = None) -> Any:
+    def get(self, key: str, default: object = None) -> Any:
+        """Return a key's value, or the default where it is missing or null."""
         self._read.add(key)
         return default if self.values.get(key) is None else self.values[key]
 
-    def many(self, key: str, default: Any = ()) -> list[Any]:
+    def many(self, key: str, default: object = ()) -> list[Any]:
+        """Return a key's values as a list, even if there is only one."""
         value = self.get(key, default)
         return list(value) if isinstance(value, list | tuple) else [value]
 
@@ -83,7 +86,7 @@ class Settings:
     def number(self, key: str, default: float = 0) -> Any:
         return self.as_number(key, self.text(key, str(default)))
 
-    def as_number(self, key: str, word: Any) -> Any:
+    def as_number(self, key: str, word: object) -> Any:
         """Return a word of this key's value as a number: an int, if it is whole."""
         try:
             value = float(str(word))
@@ -96,6 +99,7 @@ class Settings:
         return int(value) if value.is_integer() else value
 
     def whole(self, key: str, default: int | None = None, least: int = 1) -> int:
+        """Return a key's whole number. Without a default, the key is required."""
         value = self.as_number(key, self[key]) if default is None else self.number(key, default)
         if not isinstance(value, int) or value < least:
             raise self.bad(key, f"a whole number of at least {least}")
@@ -107,11 +111,11 @@ class Settings:
             raise self.bad(key, "true or false")
         return word in _ON
 
-    def choice(self, key: str, choices: Collection[Any], default: str | None = None) -> Any:
+    def choice(self, key: str, choices: Collection[object], default: str | None = None) -> Any:
         """Return its value, where the tool itself takes no other than these."""
         return self.among(key, self[key] if default is None else self.get(key, default), choices)
 
-    def among(self, key: str, value: Any, choices: Collection[Any]) -> Any:
+    def among(self, key: str, value: Any, choices: Collection[object]) -> Any:
         words = [str(choice) for choice in choices]
         if str(value) not in words:
             raise UserError(f"{self.place}: {key} is {value!r}. Give one of {', '.join(words)}.")
@@ -122,6 +126,7 @@ class Settings:
         return self.standing_in(key, self.text(key, default), choices)
 
     def standing_in(self, key: str, value: str, choices: Collection[str]) -> str:
+        """Return the value if padless has it, or else the first of the `choices`, with a note."""
         if value in choices:
             return value
         first = next(iter(choices))
@@ -133,6 +138,7 @@ class Settings:
         return UserError(f"{self.place}: {key} is {self.values.get(key)!r}. Give {wanted}.")
 
     def lose(self, what: str, why: str) -> None:
+        """Note that something is not carried over."""
         self.notes.append(not_carried(what, why))
 
     def imported(self, keywords: Mapping[str, Any], reasons: Reasons, lacking: Reasons | None = None) -> Imported:
@@ -158,7 +164,7 @@ class Settings:
                 continue
             missing = _reason(key, lacking)
             values = value if isinstance(value, list) else [value]
-            if missing and all(str(one).lower() in _OFF for one in values):
+            if missing and all(str(item).lower() in _OFF for item in values):
                 continue
             name, why = missing or _reason(key, reasons) or (key, NO_MATCH)
             keys_by_reason.setdefault(why, {})[name] = None

@@ -3,22 +3,42 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from padless.integrations.importers import toolkits
 from padless.integrations.importers.command import LAUNCHER, processes, read_command, saved_flags
 from padless.integrations.importers.settings import EVERY_WEIGHT_DECAYS, LOGGED, Imported, Settings, not_carried
 
+Value = TypeVar("Value")
+
 _USAGE = "Give Sockeye's args.yaml, the flags of sockeye-train, or both. sockeye-prepare-data's command may come first."
-_SHORT = {"s": "source", "t": "target", "o": "output", "d": "prepared-data", "b": "batch-size", "p": "params"}
-_SHORT |= {"vs": "validation-source", "vt": "validation-target", "q": "quiet", "qsw": "quiet-secondary-workers"}
-_SHORT |= {"sf": "source-factors", "tf": "target-factors", "sfc": "source-factors-combine"}
-_SHORT |= {"tfc": "target-factors-combine", "vsf": "validation-source-factors", "vtf": "validation-target-factors"}
+_SHORT = {
+    "s": "source",
+    "t": "target",
+    "o": "output",
+    "d": "prepared-data",
+    "b": "batch-size",
+    "p": "params",
+    "vs": "validation-source",
+    "vt": "validation-target",
+    "q": "quiet",
+    "qsw": "quiet-secondary-workers",
+    "sf": "source-factors",
+    "tf": "target-factors",
+    "sfc": "source-factors-combine",
+    "tfc": "target-factors-combine",
+    "vsf": "validation-source-factors",
+    "vtf": "validation-target-factors",
+}
 _OF_THE_SHARDS = ("output", "seed")  # Flags of sockeye-prepare-data that mean another thing to sockeye-train.
 _ACTIVATIONS = {"relu": "relu", "swish1": "swish", "gelu": "gelu"}
 _UNITS = {"word": "words", "max-word": "words with padding", "sentence": "sentences"}
-_SCHEDULES = {"plateau-reduce": "plateau", "inv-sqrt-decay": "inverse-sqrt", "linear-decay": "polynomial"}
-_SCHEDULES |= {"none": "constant"}
+_SCHEDULES = {
+    "plateau-reduce": "plateau",
+    "inv-sqrt-decay": "inverse-sqrt",
+    "linear-decay": "polynomial",
+    "none": "constant",
+}
 _PRECISIONS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _MIXED = {"amp": "fp16", "apex-amp": "fp16", "deepspeed-fp16": "fp16", "deepspeed-bf16": "bf16"}
 _LACKING = {
@@ -90,7 +110,7 @@ def _read(words: Sequence[str]) -> Settings:
     return Settings("sockeye", values, command.notes)
 
 
-def _sides(given: Settings, key: str, default: Any) -> list[str]:
+def _sides(given: Settings, key: str, default: object) -> list[str]:
     """Return the encoder's value and the decoder's, which a colon parts. One alone serves for both."""
     words = [word for value in given.many(key, default) for word in str(value).split(":")]
     if len(words) not in (1, 2):
@@ -98,11 +118,11 @@ def _sides(given: Settings, key: str, default: Any) -> list[str]:
     return [words[0], words[-1]]
 
 
-def _numbers(given: Settings, key: str, default: Any) -> list[Any]:
+def _numbers(given: Settings, key: str, default: object) -> list[Any]:
     return [given.as_number(key, word) for word in _sides(given, key, default)]
 
 
-def _for_both(given: Settings, key: str, sides: Sequence[Any], chosen: Any) -> Any:
+def _for_both(given: Settings, key: str, sides: Sequence[Value], chosen: Value) -> Value:
     """Return the `chosen` of two values, where padless has one for both sides."""
     if sides[0] != sides[1]:
         given.lose(f"{key} {sides[0]}:{sides[1]}", f"padless has one value for both sides, which is {chosen}")
@@ -114,7 +134,7 @@ def _larger(given: Settings, key: str, default: float) -> Any:
     return _for_both(given, key, sides, max(sides))
 
 
-def _encoders(given: Settings, key: str, default: str) -> str:
+def _encoder_value(given: Settings, key: str, default: str) -> str:
     sides = _sides(given, key, default)
     return _for_both(given, key, sides, sides[0])
 
@@ -155,7 +175,8 @@ def _model(given: Settings) -> dict[str, Any]:
     for key in ("encoder", "decoder"):
         given.nearest(key, ["transformer"], "transformer")
     given.nearest("transformer-positional-embedding-type", ["fixed"], "fixed")
-    before, after = _encoders(given, "transformer-preprocess", "n"), _encoders(given, "transformer-postprocess", "dr")
+    before = _encoder_value(given, "transformer-preprocess", "n")
+    after = _encoder_value(given, "transformer-postprocess", "dr")
     config = toolkits.sublayers(given, before, after, float(_larger(given, "transformer-dropout-prepost", 0.1)))
     ties = _ties(given)
     config |= toolkits.tables(
@@ -174,7 +195,7 @@ def _model(given: Settings) -> dict[str, Any]:
         config[f"encoder_{name}"], config[f"decoder_{name}"] = _numbers(given, key, default)
     key = "transformer-activation-type"
     return config | {
-        "activation_function": _ACTIVATIONS[given.standing_in(key, _encoders(given, key, "relu"), _ACTIVATIONS)],
+        "activation_function": _ACTIVATIONS[given.standing_in(key, _encoder_value(given, key, "relu"), _ACTIVATIONS)],
         "attention_dropout": float(_larger(given, "transformer-dropout-attention", 0.1)),
         "activation_dropout": float(_larger(given, "transformer-dropout-act", 0.1)),
         "embedding_dropout": float(_larger(given, "embed-dropout", 0)),
@@ -190,7 +211,8 @@ def _precision(given: Settings) -> str:
 
 
 def _step(given: Settings) -> dict[str, Any]:
-    size, interval = given.whole("batch-size", 4096), given.whole("update-interval", 1)
+    size = given.whole("batch-size", 4096)
+    interval = given.whole("update-interval", 1)
     started = processes(given)
     is_guess = given.is_on("dist") and not started
     devices = started or (2 if is_guess else 1)
@@ -228,20 +250,21 @@ def _optimizer(given: Settings) -> dict[str, Any]:
 
 
 def _schedule(given: Settings) -> dict[str, Any]:
-    rate, warmup = given.number("initial-learning-rate", 2e-4), given.number("learning-rate-warmup")
+    learning_rate = given.number("initial-learning-rate", 2e-4)
+    warmup = given.number("learning-rate-warmup")
     schedule = _SCHEDULES[given.nearest("learning-rate-scheduler-type", _SCHEDULES, "plateau-reduce")]
-    flags = {"lr": rate, "warmup_steps": warmup, "schedule": schedule}
+    flags = {"lr": learning_rate, "warmup_steps": warmup, "schedule": schedule}
     if schedule == "inverse-sqrt":  # Sockeye divides by the root of the step from the start.
-        flags["lr"] = rate / math.sqrt(max(1, warmup))
+        flags["lr"] = learning_rate / math.sqrt(max(1, warmup))
     elif schedule == "polynomial":
         flags["decay_steps"] = given.number("max-updates") or None
         if warmup:
-            given.notes.append("the rate begins to fall after the warm-up; Sockeye's falls during it too.")
+            given.notes.append("the learning rate begins to fall after the warm-up; Sockeye's falls during it too.")
     elif schedule == "plateau":
         flags["plateau_factor"] = given.number("learning-rate-reduce-factor", 0.9)
         flags["plateau_patience"] = given.number("learning-rate-reduce-num-not-improved", 8)
         if not given.is_on("no-reload-on-learning-rate-reduce"):
-            given.lose("reloading on a plateau", "the rate falls, but the best weights are not loaded again")
+            given.lose("reloading on a plateau", "the learning rate falls, but the best weights are not loaded again")
     elif warmup:
         given.lose("learning-rate-warmup", "Sockeye has none without a scheduler")
         flags["warmup_steps"] = 0
@@ -262,7 +285,8 @@ def _length(given: Settings, flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _checkpoints(given: Settings) -> dict[str, Any]:
-    every, kept = given.whole("checkpoint-interval", 4000), given.number("keep-last-params", -1)
+    every = given.whole("checkpoint-interval", 4000)
+    kept = given.number("keep-last-params", -1)
     seconds = given.number("max-seconds")
     flags = {"save_every": every, "time_limit": f"{seconds}s" if seconds else None}
     return flags | ({"keep_last": kept} if kept > 0 else {"keep_every": every})

@@ -27,9 +27,12 @@ def ending(given: Settings, epochs: list[int], steps: list[int]) -> dict[str, An
 def sublayers(given: Settings, before: str, after: str, dropout: float) -> dict[str, Any]:
     """Return the model's entries for the steps around a sublayer: (d)ropout, (n)orm, and (a)dd or (r)esidual."""
     is_pre_norm = "n" in before
-    ours = (("n", "nd"), "da") if is_pre_norm else (("", "d"), "dan")
-    theirs = after.replace("r", "a")
-    if before not in ours[0] or theirs not in (ours[1], ours[1] if dropout else ours[1][1:]):
+    allowed_before = ("n", "nd") if is_pre_norm else ("", "d")
+    usual_after = "da" if is_pre_norm else "dan"
+    allowed_after = [usual_after]
+    if not dropout:
+        allowed_after.append(usual_after.removeprefix("d"))
+    if before not in allowed_before or after.replace("r", "a") not in allowed_after:
         kind = "a norm precedes" if is_pre_norm else "a norm follows"
         given.lose(
             f"transformer-preprocess {before!r}, transformer-postprocess {after!r}",
