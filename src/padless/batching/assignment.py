@@ -28,11 +28,12 @@ class BatchLayout:
 
 
 def assign_to_ranks(sequences: Sequences, layout: BatchLayout, ranks: int) -> list[Sequences]:
-    """Each rank's share: the costliest sequence that is left goes to the rank that has least."""
+    """Return each rank's share: the costliest sequence that is left goes to the rank that has least."""
     if ranks == 1:
         return [sequences]
     costliest = np.argsort(-sequences.sizes, kind="stable")
-    loads, shares = [(0.0, rank) for rank in range(ranks)], [list[int]() for _ in range(ranks)]
+    loads = [(0.0, rank) for rank in range(ranks)]  # A heap.
+    shares: list[list[int]] = [[] for _ in range(ranks)]
     for place, cost in zip(costliest.tolist(), layout.costs(sequences)[costliest].tolist(), strict=True):
         load, rank = loads[0]
         heapq.heapreplace(loads, (load + cost, rank))
@@ -41,29 +42,31 @@ def assign_to_ranks(sequences: Sequences, layout: BatchLayout, ranks: int) -> li
 
 
 def assign_micro_batches(sequences: Sequences, layout: BatchLayout, ranks: int) -> list[list[Sequences]]:
-    """Each rank's micro-batches. Those of fixed rows all cost the same, so they are dealt in turn."""
+    """Return each rank's micro-batches. Those of fixed rows all cost the same, so the ranks take them in turn."""
     if layout.rows is None:
         return [micro_batches(share, layout) for share in assign_to_ranks(sequences, layout, ranks)]
     height, length = layout.rows
     rows = pack(sequences.sizes, length) if sequences.rows is None else sequences.rows - sequences.rows[0]
-    sequences, rows = replace(sequences, rows=rows % height)[np.argsort(rows, kind="stable")], np.sort(rows)
+    by_row = np.argsort(rows, kind="stable")
+    sequences = replace(sequences, rows=rows % height)[by_row]  # Each micro-batch numbers its rows from 0.
+    rows = rows[by_row]
     edges = np.searchsorted(rows, np.arange(0, rows[-1] + height + 1, height))
     batches = [sequences[start:stop] for start, stop in pairwise(edges)]
     return [batches[rank::ranks] for rank in range(ranks)]
 
 
 def imbalance(shares: list[Sequences], layout: BatchLayout) -> float:
-    """The slowest rank's cost over the mean."""
+    """Return the slowest rank's cost over the mean."""
     costs = [layout.costs(share).sum() for share in shares]
     return float(max(costs) / np.mean(costs))
 
 
 def micro_batches(sequences: Sequences, layout: BatchLayout) -> list[Sequences]:
-    """Longest first, so that like lengths lie together. A sequence above `micro_tokens` goes alone."""
+    """Return micro-batches, longest first so that like lengths lie together. An overlong sequence goes alone."""
     if not layout.in_order:
         sequences = sequences[np.argsort(-sequences.sizes, kind="stable")]
     ends = sequences.sizes.cumsum()
-    above = int((sequences.sizes > layout.barrier).sum()) if layout.barrier else 0
+    above_barrier = int((sequences.sizes > layout.barrier).sum()) if layout.barrier else 0
     rows_each = 1 if sequences.group_sizes is None else int(sequences.group_sizes.max(initial=1))
     batches = []
     start = 0
@@ -75,12 +78,15 @@ def micro_batches(sequences: Sequences, layout: BatchLayout) -> list[Sequences]:
             stop = start + layout.micro_tokens // (longest * rows_each)
         else:
             stop = int(np.searchsorted(ends, ends[start] - longest + layout.micro_tokens, "right"))
-        stop = max(start + 1, min(stop, above) if start < above else stop)
+        if start < above_barrier:
+            stop = min(stop, above_barrier)
+        stop = max(stop, start + 1)
         batches.append(sequences[start:stop])
         start = stop
     return batches
 
 
 def filler_size(tokens: int) -> int:
-    """What rounds `tokens` up to one of eight sizes in each doubling."""
-    return -tokens % max(16, 1 << max(tokens.bit_length() - 4, 0))
+    """Return what rounds `tokens` up to one of eight sizes in each doubling."""
+    spacing = max(16, 1 << max(tokens.bit_length() - 4, 0))
+    return -tokens % spacing

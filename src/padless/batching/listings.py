@@ -20,7 +20,7 @@ _UNREAD_IN_FORMAT_1 = re.compile(
 
 
 def fingerprint(files: Sequence[Input]) -> str:
-    """Digest every file's size and the first bytes of some, which a copy on another machine has too."""
+    """Return a digest of every file's size and the first bytes of some, which a copy on another machine has too."""
     heads = []
     for file in files[:: 1 + len(files) // 16]:
         assert file.open

@@ -29,7 +29,10 @@ def prefetch(items: Iterator[Item], depth: int) -> Iterator[Item]:
     """Yield the same items, of which a thread makes up to `depth` ahead."""
     with ThreadPoolExecutor(1, "padless-prefetch") as thread:
         queue = deque(thread.submit(next, items, None) for _ in range(depth))
-        while (item := queue.popleft().result()) is not None:
+        while True:
+            item = queue.popleft().result()
+            if item is None:
+                return
             queue.append(thread.submit(next, items, None))
             yield item
 

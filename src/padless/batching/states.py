@@ -35,8 +35,8 @@ def check_format(state: Mapping[str, Any], newest: int) -> None:
         raise UserError(f"The state has format {state['format']}, and this padless reads {newest}. Upgrade it.")
 
 
-def check_keys(state: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
-    if not ours.keys() <= state.keys():
+def check_keys(state: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
+    if not expected.keys() <= state.keys():
         raise UserError(_NO_STATE)
 
 
@@ -48,7 +48,7 @@ def check_identity(state: Mapping[str, Any], identity: Mapping[str, Any]) -> Non
 
 
 def encoded_counts(chunk: Chunk) -> Counter[str]:
-    """What `check_encoding` compares, under the names that a stream's state gives them."""
+    """Return what `check_encoding` compares, under the names that a stream's state gives them."""
     counts = Counter({"records/read": chunk.counts["records", "read"]})
     for shard in map(Shard, chunk.rows):
         lengths = shard.column("length")
@@ -61,7 +61,8 @@ def encoded_counts(chunk: Chunk) -> Counter[str]:
 
 def check_encoding(recorded: Mapping[str, int], now: Mapping[str, int]) -> None:
     for name, noun in _OF_THE_ENCODING.items():
-        before, after = recorded.get(name, 0), now.get(name, 0)
+        before = recorded.get(name, 0)
+        after = now.get(name, 0)
         if before != after:
             raise EncodedOtherwise(
                 f"The stream was begun by a padless that encoded its records otherwise: what it has read made "

@@ -76,18 +76,18 @@ def read_step(
     for part in assigned[rank]:
         origin = origin_of(part, store.place, mixture if mixture.labels else None)
         host_batches.append((splitter.read(store, part), origin))
-    ours = [host for host, _ in host_batches]
+    own_batches = [host for host, _ in host_batches]
 
     def count() -> dict[str, int]:
         planned = splitter.denominators(sequences)
         if planned:
             return planned
-        own_counts = added(host.counts() for host in ours)
+        own_counts = added(host.counts() for host in own_batches)
         if all_gather:
             return added(all_gather(own_counts))
         # A rank that can ask neither the plan nor the other ranks reads their micro-batches too.
-        theirs = (part for other in range(world_size) if other != rank for part in assigned[other])
-        return added([own_counts, *(splitter.read(store, part).counts() for part in theirs)])
+        other_parts = (part for other in range(world_size) if other != rank for part in assigned[other])
+        return added([own_counts, *(splitter.read(store, part).counts() for part in other_parts)])
 
     missing = max(map(len, assigned)) - len(host_batches)
     if missing:
@@ -109,6 +109,7 @@ def filler_origin(label_names: Sequence[str] = ()) -> Origin:
 
 
 def added(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    """Return the sum of the counts, name by name."""
     total: Counter[str] = Counter()
     for each in counts:
         total.update(each)

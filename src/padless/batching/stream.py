@@ -20,7 +20,7 @@ from padless.config import defaults
 from padless.config.options import DataOptions
 from padless.data.encoding.tokenizer import Tokenizer
 from padless.data.preparing.batches import BatchEncoder
-from padless.data.preparing.chunks import Chunk, Records, Spot, chunks, deal_files
+from padless.data.preparing.chunks import Chunk, Records, Spot, assign_files, chunks
 from padless.data.preparing.groups import digest
 from padless.data.preparing.prepare import ENCODING_RULES, demonstrated_within, raw_inputs
 from padless.data.preparing.stored_options import settings_of
@@ -132,16 +132,17 @@ class StreamReader:
         self.splitter = replace(self.splitter, settings=replace(self.splitter.settings, max_chat_length=length))
 
     def worker_batches(self, worker: int = 0, workers: int = 1) -> Iterator[WorkerBatch]:
-        """One reader's part of each step, up to the end of the pass."""
+        """Yield one reader's part of each step, up to the end of the epoch."""
         if self._state["readers"] and self._state["workers"] != workers:
             raise UserError(
                 f"The state was saved with {self._state['workers']} readers a rank, and there are {workers}."
             )
         # A DataLoader asks its workers in turn from the first, so that one stands in for the reader whose turn it is.
-        ours, epoch = self._state["readers"].get(str(self.rank), {}), self._state["epoch"]
-        worker = (worker + ours.get("turn", 0)) % workers
+        positions = self._state["readers"].get(str(self.rank), {})
+        epoch = self._state["epoch"]
+        worker = (worker + positions.get("turn", 0)) % workers
         reader = self.rank * workers + worker
-        file, record, taken, ahead = ours.get(str(worker), (0, 0, 0, 0))
+        file, record, taken, ahead = positions.get(str(worker), (0, 0, 0, 0))
         batches = worker_batches(
             self._chunks(reader, self.world_size * workers, epoch, (file, record)),
             taken,
@@ -157,50 +158,56 @@ class StreamReader:
             yield batch
 
     def _chunks(self, reader: int, readers: int, epoch: int, start: Spot = (0, 0)) -> Iterator[Chunk]:
-        """One reader's part of a pass, encoded."""
+        """Yield one reader's part of an epoch, encoded."""
         stripe = (0, 1)
         if callable(self._source):
             files = [Input("data", "data", rows=self._source(reader, readers))]
         else:
-            if (dealt := deal_files([file.size for file in self._source], reader, readers)) is None:
-                dealt, stripe = list(range(len(self._source))), (reader, readers)
-            drawn = range(len(dealt)) if self._seed is None else order(Purpose.FILE_ORDER, self._seed, epoch, dealt)
-            files = [self._source[dealt[place]] for place in drawn]
+            assigned = assign_files([file.size for file in self._source], reader, readers)
+            if assigned is None:  # Every reader takes some records of every file.
+                assigned = list(range(len(self._source)))
+                stripe = (reader, readers)
+            if self._seed is not None:
+                assigned = [assigned[place] for place in order(Purpose.FILE_ORDER, self._seed, epoch, assigned)]
+            files = [self._source[number] for number in assigned]
         options = replace(self._options, workers=1) if get_worker_info() else self._options
         return chunks(files, stripe, start, self._encode, options, self._buffer_bytes)
 
     def steps_of(self, batches: Iterator[WorkerBatch], all_gather: AllGather) -> Iterator[Step]:
-        """Yield the rest of the pass. The ranks agree on each step, and one that has run out gets fillers."""
+        """Yield the rest of the epoch. The ranks agree on each step, and one that has run out gets fillers."""
         while True:
             batch = next(batches, None)
             host_batches = batch.host_batches(self.layout) if batch else []
-            ours = _Report.of(self.rank, batch, len(host_batches)) if batch else None
-            reports = [report for report in all_gather(ours) if report]
+            own_report = _Report.of(self.rank, batch, len(host_batches)) if batch else None
+            reports = [report for report in all_gather(own_report) if report]
             for report in reports:
-                self._note(report.rank, report.batch)
+                self._advance(report.rank, report.batch)
             if self.rank == 0 and self._state["epoch"] == 0:
                 self._notes.tell(self.ledger, is_whole=not reports)
             if not reports:
                 self._state |= {"epoch": self._state["epoch"] + 1, "readers": {}}
                 return
-            length = max(report.micro_batches for report in reports)
-            if length:
-                host_batches += [(self.splitter.filler(), filler_origin())] * (length - len(host_batches))
+            micro_batches = max(report.micro_batches for report in reports)
+            if micro_batches:
+                host_batches += [(self.splitter.filler(), filler_origin())] * (micro_batches - len(host_batches))
                 tokens = sum(report.tokens for report in reports)
                 count = partial(added, [report.counts for report in reports])
                 yield Step(host_batches, tokens, count, self.layout, self.device, stream_state=self.state_dict())
 
-    def _note(self, rank: int, batch: WorkerBatch) -> None:
+    def _advance(self, rank: int, batch: WorkerBatch) -> None:
+        """Move the place of the reader that made this batch."""
         state = self._state
-        state["workers"], turn = batch.workers, (batch.worker + 1) % batch.workers
-        state["readers"].setdefault(str(rank), {}).update({str(batch.worker): batch.position, "turn": turn})
+        state["workers"] = batch.workers
+        positions = state["readers"].setdefault(str(rank), {})
+        positions[str(batch.worker)] = batch.position
+        positions["turn"] = (batch.worker + 1) % batch.workers
         if not state["epoch"]:
             state["counts"] = dict(Counter(state["counts"]) + batch.counts)
             state["dropped"] = (state["dropped"] + batch.dropped)[:DROPS_LISTED]
 
     @property
     def ledger(self) -> Account:
-        """Of the first pass, as far as it has been read."""
+        """The account of the first epoch, as far as it has been read."""
         return counted(self._state["counts"])
 
     @property
@@ -209,18 +216,18 @@ class StreamReader:
         return self._state["dropped"]
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain JSON, the same on every rank. A step once yielded counts as done."""
+        """Return plain JSON, the same on every rank. A step once yielded counts as done."""
         return {"format": STATE_FORMAT, "rules": ENCODING_RULES, **self.identity, **copy.deepcopy(self._state)}
 
     def load_state_dict(self, state: Mapping[str, Any], gather: AllGather | None = None) -> None:
-        """On as many ranks and workers as it was saved with. Each reads again from where its buffer began.
+        """Go on, on as many ranks and workers as saved the state. Each reads again from where its buffer began.
 
         If it was saved under other encoding rules, what it has read is encoded once more, and must count the same.
-        With `gather`, which takes this rank's value and returns every rank's, the ranks batch that work.
+        With `gather`, which takes this rank's value and returns every rank's, the ranks share that work.
         """
         check_format(state, STATE_FORMAT)
         if state["format"] == 1:
-            state = {**state, "rules": None, "max_chat_length": state.get("max_length")}
+            state = _from_format_1(state)
         check_keys(state, self.state_dict())
         if state["data"] != self.identity["data"] and not callable(self._source):
             use = as_begun(self._options, self._use, state["data"])
@@ -239,7 +246,7 @@ class StreamReader:
         self._state = copy.deepcopy({name: state[name] for name in self._state})
 
     def _recounted(self, state: Mapping[str, Any], rank: int) -> Counter[str]:
-        """Of the chunks of a rank that the state has counted: those of the first pass that it has drawn on."""
+        """Return new counts of the chunks that the state has counted for a rank: those it used in the first epoch."""
         counts: Counter[str] = Counter()
         workers = state["workers"] or 0
         for worker in range(workers):
@@ -251,15 +258,26 @@ class StreamReader:
         return counts
 
     def sample(self, size: int = 2**18) -> tuple[Account, list[int]]:
-        """The ledger of the data's beginning and the tokens on which its examples end, the same on every rank."""
+        """Return the account of the first `size` bytes and the ids on which examples end, the same on every rank."""
         assert not callable(self._source)
         read = chunks(self._source, (0, 1), (0, 0), self._encode, replace(self._options, workers=1), size)
         batches = worker_batches(read, 0, 0, worker=0, tokens=1, splitter=self.splitter, counters=(), shuffle=False)
         counts = next(batches, WorkerBatch(0)).counts
-        return counted(counts), sorted(int(name[6:]) for name in counts if name.startswith("stops/"))
+        stop_ids = [int(name.removeprefix("stops/")) for name in counts if name.startswith("stops/")]
+        return counted(counts), sorted(stop_ids)
+
+
+def _from_format_1(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 does not say by which rules it encoded, and has one limit for chats and documents."""
+    return {**state, "rules": None, "max_chat_length": state.get("max_length")}
 
 
 def _check_streamable(options: DataOptions) -> None:
-    for name in ("deduplicate", "max_tokens", "hold_out"):
-        if getattr(options, name):
-            raise UserError(f"--{name.replace('_', '-')} needs a store, and a stream has none. Leave one of them out.")
+    needs_store = {
+        "--deduplicate": options.deduplicate,
+        "--max-tokens": options.max_tokens,
+        "--hold-out": options.hold_out,
+    }
+    for flag, value in needs_store.items():
+        if value:
+            raise UserError(f"{flag} needs a store, and a stream has none. Leave one of them out.")

@@ -22,9 +22,9 @@ from padless.files.paths import cache_folder
 from padless.planning.account import Account, select
 from padless.planning.data_spec import DataSpec
 from padless.planning.hold_out import HoldOut, Untrained
-from padless.planning.mixture import Mixture, Part
+from padless.planning.mixture import Mixture, MixturePlan, Part
 from padless.planning.notes import Notes
-from padless.planning.plan import RowPlan, Unit
+from padless.planning.plan import Plan, RowPlan, Unit
 from padless.planning.splitter import Splitter
 from padless.tasks.registry import check_data_flags, find_data_spec
 
@@ -82,8 +82,8 @@ class Loader:
         is_known = layout in ("flat", "rows") and shares_of in ("tokens", "examples")
         if not is_known or (micro_tokens is not None and micro_tokens < 1) or seed < 0:
             raise UserError('Give layout "flat" or "rows", shares_of "tokens" or "examples", and no negative number.')
-        self._stores = _stores(store)
-        self._spec = spec_with_masking(self._stores[0][1].manifest.task, masking)
+        self._sources = _open_sources(store)
+        self._spec = spec_with_masking(self.stores[0].manifest.task, masking)
         self._given = PlanOptions(
             max_length=max_length,
             step_tokens=step_tokens,
@@ -92,53 +92,39 @@ class Loader:
             shuffle=shuffle,
             shares_of=shares_of,
         )
-        self._micro_tokens, self._seed = micro_tokens, seed
-        self._layout_name, self._drop_last = layout, drop_last
-        self._device, self._done = torch.device(device), 0
-        self._make_plan(self._spec.max_length_for([opened for _, opened in self._stores], max_length, None))
+        self._micro_tokens = micro_tokens
+        self._seed = seed
+        self._shuffle_seed = seed if shuffle else None
+        self._layout_name = layout
+        self._drop_last = drop_last
+        self._device = torch.device(device)
+        self._steps_done = 0
+        self._set_up(self._spec.max_length_for(self.stores, max_length, None))
 
-    def _make_plan(self, length: int) -> None:
+    def _set_up(self, max_length: int) -> None:
+        """Make all that depends on `max_length`, which a loaded state may change."""
         given = self._given
-        is_rows = self._layout_name == "rows"
-        stores = [opened for _, opened in self._stores]
-        untrained = Untrained.of([HoldOut(opened) for opened in stores])
-        parts = []
-        for source, opened in self._stores:
-            _check_task(source, opened, self._spec)
-            parts.append(_part(source, opened, self._spec.store_splitter(opened, length, self._seed), untrained))
-        mixture = Mixture(parts)
-        if is_rows and (given.step_examples or not mixture.splitter.fits_rows):
-            raise UserError('layout="rows" is not for step_examples, next_sentence or translation. Give layout="flat".')
-        options = replace(given, max_length=length)
-        if is_rows and not given.step_tokens:
-            options = replace(options, step_tokens=ROWS_IN_A_STEP * length)
-        usual = self._spec.plan_defaults([opened.ledger for opened in stores])
-        options = defaults.plan(options, usual, tokens=mixture.tokens(given.shares_of), longest=mixture.largest)
-        micro_tokens = self._micro_tokens or length
-        if is_rows and min(micro_tokens, given.step_tokens or length) < length:
-            raise UserError(f"A row holds max_length, {length} tokens. Give no less for micro_tokens and step_tokens.")
-        seed = self._seed if given.shuffle else None
-        if is_rows and not mixture.labels:
-            step_rows = max(1, (options.step_tokens or 0) // length)
-            plan: Any = RowPlan(mixture.parts[0].data.selection, length, step_rows, seed, drop_last=self._drop_last)
-        elif self._drop_last:
-            raise UserError('drop_last is for layout="rows" on one store: no other layout has a short last step.')
-        else:
-            plan = mixture.plan(options, self._seed)
+        mixture = self._make_mixture(max_length)
+        plan = self._make_plan(mixture, max_length)
         if plan.epoch_steps == 0:
             raise UserError("The data does not fill one step, so drop_last would drop it all. Lower step_tokens.")
-        self._mixture, self._plan = mixture, plan
-        self._length: int = given.steps or plan.epoch_steps
-        rows = (micro_tokens // length, length) if is_rows else None
+        length = given.steps or plan.epoch_steps
+        assert length  # A mixture without epochs is refused unless `steps` is given.
+        self._mixture = mixture
+        self._plan = plan
+        self._length = length
+
+        micro_tokens = self._micro_tokens or max_length
+        rows = (micro_tokens // max_length, max_length) if self._layout_name == "rows" else None
         self._layout = BatchLayout(
             micro_tokens, attention_par=defaults.ATTENTION_PAR, in_order=not given.shuffle, rows=rows
         )
-        self._identity = {
-            "data": [opened.manifest.digest for opened in stores],
+        self._identity: dict[str, Any] = {
+            "data": [store.manifest.digest for store in self.stores],
             "weights": [[part.share, part.repeats, given.shares_of] for part in mixture.parts],
-            "max_length": length,
+            "max_length": max_length,
             "step_tokens": plan.step_tokens,
-            "seed": seed,
+            "seed": self._shuffle_seed,
             "layout": [self._layout_name, self._drop_last],
         }
         if given.step_examples:
@@ -148,28 +134,64 @@ class Loader:
             for account in self.ledger.values():
                 Notes().tell(account, is_whole=True)
 
+    def _make_mixture(self, max_length: int) -> Mixture:
+        untrained = Untrained.of([HoldOut(store) for store in self.stores])
+        parts = []
+        for source, store in self._sources:
+            _check_task(source, store, self._spec)
+            splitter = self._spec.store_splitter(store, max_length, self._seed)
+            parts.append(_part(source, store, splitter, untrained))
+        return Mixture(parts)
+
+    def _make_plan(self, mixture: Mixture, max_length: int) -> Plan | MixturePlan:
+        given = self._given
+        is_rows = self._layout_name == "rows"
+        if is_rows and (given.step_examples or not mixture.splitter.fits_rows):
+            raise UserError('layout="rows" is not for step_examples, next_sentence or translation. Give layout="flat".')
+        options = replace(given, max_length=max_length)
+        if is_rows and not given.step_tokens:
+            options = replace(options, step_tokens=ROWS_IN_A_STEP * max_length)
+        usual = self._spec.plan_defaults([store.ledger for store in self.stores])
+        options = defaults.plan(options, usual, tokens=mixture.tokens(given.shares_of), longest=mixture.largest)
+        if is_rows and min(self._micro_tokens or max_length, given.step_tokens or max_length) < max_length:
+            raise UserError(
+                f"A row holds max_length, {max_length} tokens. Give no less for micro_tokens and step_tokens."
+            )
+        if is_rows and not mixture.labels:
+            step_rows = max(1, (options.step_tokens or 0) // max_length)
+            selection = mixture.parts[0].data.selection
+            return RowPlan(selection, max_length, step_rows, self._shuffle_seed, drop_last=self._drop_last)
+        if self._drop_last:
+            raise UserError('drop_last is for layout="rows" on one store: no other layout has a short last step.')
+        return mixture.plan(options, self._seed)
+
     def __len__(self) -> int:
-        """The steps of an epoch, the same on every rank."""
+        """Return the steps of an epoch, the same on every rank."""
         return self._length
 
     def __iter__(self) -> Iterator[Step]:
-        for number in range(self._done, (self.epoch + 1) * len(self)):
-            self._done = number + 1
+        for number in range(self._steps_done, (self.epoch + 1) * len(self)):
+            self._steps_done = number + 1
             yield self.step(number)
 
     def step(self, number: int) -> Step:
-        """Any step, numbered from 0 through all epochs. The loader's place does not move."""
+        """Return any step, numbered from 0 through all epochs. The loader's place does not move."""
         return read_step(self._mixture, self._plan.step(number), self._layout, self._device, self.rank, self.world_size)
 
     @property
+    def stores(self) -> list[Store]:
+        """The store of each source, in order."""
+        return [store for _, store in self._sources]
+
+    @property
     def epoch(self) -> int:
-        """That of the next step."""
-        return self._done // len(self)
+        """The epoch of the next step."""
+        return self._steps_done // len(self)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of another epoch. In the current one nothing moves, so a resumed loop may call it too."""
         if epoch != self.epoch:
-            self._done = epoch * len(self)
+            self._steps_done = epoch * len(self)
 
     @property
     def ledger(self) -> dict[str, Account]:
@@ -177,44 +199,48 @@ class Loader:
         return {part.name: part.data.account for part in self._mixture.parts}
 
     def dropped(self, epoch: int | None = None) -> dict[str, int]:
-        """The `sequences` and `tokens` that `drop_last` leaves out of an epoch, by default the current one."""
+        """Return the sequences (`pieces`) and `tokens` that `drop_last` leaves out of an epoch, or of this one."""
         if not isinstance(self._plan, RowPlan):
             return {"pieces": 0, "tokens": 0}
         sequences = self._plan.dropped(self.epoch if epoch is None else epoch)
         return {"pieces": len(sequences), "tokens": int(sequences.sizes.sum())}
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain JSON, the same on every rank. A step once yielded counts as done."""
-        return {"format": STATE_FORMAT, "step": self._done, **self._identity}
+        """Return plain JSON, the same on every rank. A step once yielded counts as done."""
+        return {"format": STATE_FORMAT, "step": self._steps_done, **self._identity}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """From any rank of any world size, with any `micro_tokens`. A `max_length` left unsaid is the state's."""
+        """Go on from a state of any world size and `micro_tokens`. A `max_length` left unsaid is the state's."""
         check_format(state, STATE_FORMAT)
         check_keys(state, self.state_dict())
         check_identity(state, {"data": self._identity["data"]})
         if self._given.max_length is None and state["max_length"] != self._identity["max_length"]:
-            self._make_plan(state["max_length"])
+            self._set_up(state["max_length"])
         check_identity(state, self._identity)
-        self._done = state["step"]
+        self._steps_done = state["step"]
 
 
-def _stores(given: PathLike | Sequence[Source]) -> list[tuple[Source | None, Store]]:
-    def opened(path: PathLike) -> Store:
-        return path if isinstance(path, Store) else Store(open_folder(os.fspath(path), cache_folder(None)).fetch())
-
+def _open_sources(given: PathLike | Sequence[Source]) -> list[tuple[Source | None, Store]]:
+    """Return each source, with its name filled in, and its store. A bare store has no source."""
     if isinstance(given, str | os.PathLike):
-        return [(None, opened(given))]
+        return [(None, _open_store(given))]
     if not given or not all(isinstance(source, Source) for source in given):
         raise UserError("Give Loader a store, as `padless.prepare` makes it, or a list of `padless.Source`.")
-    found: dict[str, tuple[Source | None, Store]] = {}
+    by_name: dict[str, tuple[Source | None, Store]] = {}
     for source in given:
         name = source.name or os.path.basename(os.fspath(source.store).rstrip("/"))  # noqa: PTH119
         with naming(f"Source {name}"):
             check_weight(source.share, source.repeats)
-            if name in found:
+            if name in by_name:
                 raise UserError("is the name of two sources. Give each its own.")
-            found[name] = replace(source, name=name), opened(source.store)
-    return list(found.values())
+            by_name[name] = (replace(source, name=name), _open_store(source.store))
+    return list(by_name.values())
+
+
+def _open_store(path: PathLike) -> Store:
+    if isinstance(path, Store):
+        return path
+    return Store(open_folder(os.fspath(path), cache_folder(None)).fetch())
 
 
 def spec_with_masking(task: str, keywords: Mapping[str, Any]) -> DataSpec:

@@ -56,9 +56,7 @@ class Stream(StreamReader, IterableDataset[Step | WorkerBatch]):
         positions: int | None = None,
         **options: Any,
     ) -> None:
-        paths, given = (["-"], []) if callable(data) else from_python(data)
-        if given:
-            raise UserError("A stream's records come from files, or from a function of (reader, readers). Give one.")
+        paths = ["-"] if callable(data) else _paths_of(data)
         PlanOptions(max_length=max_length, step_tokens=step_tokens, buffer_mb=buffer_mb)  # Checks their ranges.
         if min(seed, micro_tokens or 0) < 0:
             raise UserError(f"seed is {seed} and micro_tokens {micro_tokens}. Give no negative number.")
@@ -69,7 +67,16 @@ class Stream(StreamReader, IterableDataset[Step | WorkerBatch]):
         name = fetched(os.fspath(tokenizer), cache_folder(config.cache_dir))
         loaded = tokenizer_for(name, config.data, spec, trust_remote_code=config.trust_remote_code)
         rank, world_size = place_among_ranks(rank, world_size)
-        settings = StreamSettings(max_length, positions, step_tokens, seed, shuffle, buffer_mb, rank, world_size)
+        settings = StreamSettings(
+            max_length=max_length,
+            positions=positions,
+            step_tokens=step_tokens,
+            seed=seed,
+            shuffle=shuffle,
+            buffer_mb=buffer_mb,
+            rank=rank,
+            world_size=world_size,
+        )
         super().__init__(spec, loaded, config.data, settings, records=data if callable(data) else None)
         self.device = torch.device(device)
         if micro_tokens:
@@ -81,7 +88,7 @@ class Stream(StreamReader, IterableDataset[Step | WorkerBatch]):
             return self.worker_batches(worker.id, worker.num_workers)
         return self.steps(self.worker_batches())
 
-    def steps(self, loader: Iterable[Any]) -> Iterator[Step]:
+    def steps(self, loader: Iterable[WorkerBatch]) -> Iterator[Step]:
         """Yield steps from a `DataLoader` over this stream. The ranks agree on each step, so all must iterate."""
         if getattr(loader, "persistent_workers", False):
             raise UserError("Persistent workers would read the first pass again. Leave out persistent_workers.")
@@ -89,6 +96,13 @@ class Stream(StreamReader, IterableDataset[Step | WorkerBatch]):
             raise UserError(f"The {self.world_size} ranks must agree each step. Call init_process_group on all first.")
         has_no_workers = getattr(loader, "num_workers", None) == 0
         yield from self.steps_of(self.worker_batches() if has_no_workers else iter(loader), _all_gather)
+
+
+def _paths_of(data: PathLike | Sequence[PathLike]) -> Sequence[str]:
+    paths, in_memory = from_python(data)
+    if in_memory:
+        raise UserError("A stream's records come from files, or from a function of (reader, readers). Give one.")
+    return paths
 
 
 def _all_gather(value: Value, /) -> list[Value]:

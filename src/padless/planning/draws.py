@@ -23,7 +23,7 @@ class Purpose(IntEnum):
 
 
 def splitmix64(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The output of SplitMix64 (Steele, Lea and Flood 2014) for each state."""
+    """Return the output of SplitMix64 (Steele, Lea and Flood 2014) for each state."""
     mixed = state + np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -31,7 +31,7 @@ def splitmix64(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def draw(purpose: Purpose, *counters: ArrayLike) -> NDArray[np.uint64]:
-    """64 bits for each element of the counters, which broadcast together."""
+    """Return 64 bits for each element of the counters, which broadcast together."""
     state = splitmix64(np.array([purpose], np.uint64))
     for counter in counters:
         state = splitmix64(state ^ np.asarray(counter).astype(np.uint64))
@@ -39,5 +39,5 @@ def draw(purpose: Purpose, *counters: ArrayLike) -> NDArray[np.uint64]:
 
 
 def order(purpose: Purpose, *counters: ArrayLike) -> NDArray[np.int64]:
-    """A shuffle of the items that the counters name."""
+    """Return a shuffle of the items that the counters name."""
     return np.argsort(draw(purpose, *counters), kind="stable")

@@ -27,20 +27,20 @@ class HoldOut:
         self.share = store.hold_out or share
 
     def held(self, block: int) -> NDArray[np.bool_]:
-        """For each example of the block, whether it is held out."""
+        """Return, for each example of the block, whether it is held out."""
         if self.share and self.store.ledger.repeats:
             return is_among(self.store.column("digest", block), self.digests)
         return self._drawn(block)
 
     @cached_property
     def digests(self) -> Digests:
-        """Of the held-out examples, sorted."""
+        """The digests of the held-out examples, sorted."""
         blocks = range(self.store.blocks if self.share else 0)
-        found = [self.store.column("digest", block)[self._drawn(block)] for block in blocks]
-        return np.unique(np.concatenate([NO_DIGESTS, *found]))
+        by_block = [self.store.column("digest", block)[self._drawn(block)] for block in blocks]
+        return np.unique(np.concatenate([NO_DIGESTS, *by_block]))
 
     def _drawn(self, block: int) -> NDArray[np.bool_]:
-        """The first copies that are held out."""
+        """Return, for each example of the block, whether it is a first copy that is held out."""
         examples = self.store.examples_in(block)
         drawn = np.zeros(len(examples), bool)
         if not self.share:
@@ -70,29 +70,33 @@ class Untrained:
 
     @staticmethod
     def of(hold_outs: Sequence[HoldOut]) -> "Untrained":
-        digests, origins = [NO_DIGESTS], [NO_DIGESTS]
-        for one in hold_outs:
-            others = [other.store.manifest for other in hold_outs if other is not one]
-            ours = one.store.manifest
-            if not others or not one.share or ours.format == 1:  # Runs on stores of format 1 keep their split.
+        digests = [NO_DIGESTS]
+        origins = [NO_DIGESTS]
+        for hold_out in hold_outs:
+            store = hold_out.store
+            others = [other.store.manifest for other in hold_outs if other is not hold_out]
+            if not others or not hold_out.share:
                 continue
-            digests.append(one.digests)
-            if any(ours.digest != theirs.digest and {*ours.files} & {*theirs.files} for theirs in others):
-                origins += [one.store.origins(block)[one.held(block)] for block in range(one.store.blocks)]
+            if store.manifest.format == 1:  # Runs on such stores keep their split.
+                continue
+            digests.append(hold_out.digests)
+            files = set(store.manifest.files)
+            if any(other.digest != store.manifest.digest and not files.isdisjoint(other.files) for other in others):
+                origins += [store.origins(block)[hold_out.held(block)] for block in range(store.blocks)]
         return Untrained(np.unique(np.concatenate(digests)), np.unique(np.concatenate(origins)))
 
     def covers(self, store: Store, block: int) -> NDArray[np.bool_]:
-        """For each example of the block, whether it is one of these."""
-        found = np.zeros(len(store.examples_in(block)), bool)
+        """Return, for each example of the block, whether it is one of these."""
+        is_covered = np.zeros(len(store.examples_in(block)), bool)
         if len(self.digests):
-            found |= is_among(store.column("digest", block), self.digests)
+            is_covered |= is_among(store.column("digest", block), self.digests)
         if len(self.origins):
-            found |= is_among(store.origins(block), self.origins)
-        return found
+            is_covered |= is_among(store.origins(block), self.origins)
+        return is_covered
 
 
 def is_among(digests: Digests, known: Digests) -> NDArray[np.bool_]:
-    """For each of `digests`, whether it is in `known`, which is sorted."""
+    """Return, for each of `digests`, whether it is in `known`, which is sorted."""
     if not len(known):
         return np.zeros(len(digests), bool)
     return known[np.searchsorted(known, digests) % len(known)] == digests

@@ -14,7 +14,7 @@ from padless.data.store.shards import Shard
 from padless.errors import UserError, warn
 from padless.planning.account import Data
 from padless.planning.host_batch import Readable
-from padless.planning.plan import Passes, Plan, Unit
+from padless.planning.plan import EndlessSequences, Plan, Unit
 from padless.planning.sequences import Sequences
 
 
@@ -24,25 +24,26 @@ class Part:
     name: str = ""
     label: str = ""
     share: float | None = None
-    repeats: float | None = None  # One pass, if it has no share either.
+    repeats: float | None = None  # One epoch, if it has no share either.
 
     @property
-    def passes(self) -> Fraction:
-        """In an epoch. 0 for a part whose share decides."""
-        return Fraction(0 if self.share else str(self.repeats or 1))
+    def epochs(self) -> Fraction:
+        """How often it is read in an epoch of the mixture. 0 for a part whose share decides."""
+        if self.share:
+            return Fraction(0)
+        return Fraction(str(self.repeats or 1))  # Through a string, so that 0.1 is one tenth exactly.
 
 
 class Mixture:
     """Numbers the examples of all its parts, one part after another, and reads them."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
-        self.parts, self.firsts = parts, np.cumsum([0, *(len(part.data.store) for part in parts)])
+        self.parts = parts
+        self.firsts = np.cumsum([0, *(len(part.data.store) for part in parts)])  # Of each part, then the end.
         self._edges = self.firsts.tolist()
         self.labels = list(dict.fromkeys(part.label for part in parts if part.label))
-        self.splitter, self.longest = (
-            parts[0].data.selection.splitter,
-            max(part.data.selection.longest for part in parts),
-        )
+        self.splitter = parts[0].data.selection.splitter
+        self.longest = max(part.data.selection.longest for part in parts)
         self.largest = max(part.data.selection.largest for part in parts)
         for part in parts:
             for name in ("vocabulary", "task"):
@@ -69,90 +70,108 @@ class Mixture:
         return self.parts[part].data.store.locate(example - self._edges[part])
 
     def tokens(self, unit: Unit) -> int | None:
-        """In an epoch. None if every part has a share, so that nothing says where an epoch ends."""
-        return math.ceil(self._tokens(self._passes(unit))) if any(part.passes for part in self.parts) else None
+        """Return the tokens of an epoch, or None if every part has a share, so that nothing says where one ends."""
+        if not any(part.epochs for part in self.parts):
+            return None
+        return math.ceil(self._tokens(self._part_epochs(unit)))
 
     def plan(self, options: PlanOptions, seed: int) -> "Plan | MixturePlan":
-        drawn, size = seed if options.shuffle else None, options.step_examples or options.step_tokens or 0
-        if len(self.parts) == 1 and self.parts[0].passes == 1:
-            return Plan(self.parts[0].data.selection, size, drawn, "examples" if options.step_examples else "tokens")
-        tokens = self._tokens(passes := self._passes(options.shares_of))
-        sequences = sum(
-            times * part.data.selection.tally.sequences for times, part in zip(passes, self.parts, strict=True)
-        )
-        step_tokens = size * tokens / sequences if options.step_examples else Fraction(size)
-        return MixturePlan(self, passes, tokens, step_tokens, drawn, options.shares_of)
+        shuffle_seed = seed if options.shuffle else None
+        step_size = options.step_examples or options.step_tokens or 0
+        if len(self.parts) == 1 and self.parts[0].epochs == 1:
+            unit: Unit = "examples" if options.step_examples else "tokens"
+            return Plan(self.parts[0].data.selection, step_size, shuffle_seed, unit)
+        part_epochs = self._part_epochs(options.shares_of)
+        tokens = self._tokens(part_epochs)
+        step_tokens = Fraction(step_size)
+        if options.step_examples:
+            step_tokens *= tokens / self._total(part_epochs, "examples")
+        return MixturePlan(self, part_epochs, tokens, step_tokens, shuffle_seed, options.shares_of)
 
-    def _tokens(self, passes: Sequence[Fraction]) -> Fraction:
-        tallies = (part.data.selection.tally for part in self.parts)
-        return sum(
-            (times * tally.amount(self.splitter.step_unit) for times, tally in zip(passes, tallies, strict=True)),
-            Fraction(),
-        )
+    def _tokens(self, part_epochs: Sequence[Fraction]) -> Fraction:
+        return self._total(part_epochs, self.splitter.step_unit)
 
-    def _passes(self, unit: Unit) -> list[Fraction]:
-        """Over each part in an epoch or, if there is none, in proportion."""
-        tallies = [part.data.selection.tally for part in self.parts]
-        sizes = [tally.amount(self.parts[0].data.selection.unit(unit)) for tally in tallies]
+    def _total(self, part_epochs: Sequence[Fraction], unit: str) -> Fraction:
+        """Return the tokens, targets or sequences in so many epochs of each part."""
+        total = Fraction(0)
+        for epochs, part in zip(part_epochs, self.parts, strict=True):
+            total += epochs * part.data.selection.tally.amount(unit)
+        return total
+
+    def _part_epochs(self, unit: Unit) -> list[Fraction]:
+        """Return how often each part is read in an epoch of the mixture or, if it has none, in proportion."""
+        measure = self.parts[0].data.selection.unit(unit)
+        sizes = [part.data.selection.tally.amount(measure) for part in self.parts]
         shares = [Fraction(str(part.share or 0)) for part in self.parts]
-        whole = Fraction(1)
-        if repeated := sum(part.passes * size for part, size in zip(self.parts, sizes, strict=True)):
-            if sum(shares) >= 1:
-                first = next(part.name for part in self.parts if part.passes)
+        repeated_size = sum(part.epochs * size for part, size in zip(self.parts, sizes, strict=True))
+        epoch_size = Fraction(1)
+        if repeated_size:
+            shared = sum(shares, Fraction(0))
+            if shared >= 1:
+                first = next(part.name for part in self.parts if part.epochs)
                 raise UserError(
-                    f"Source {first}: has no share, and the others' add up to {float(sum(shares)):g}, which leaves it "
+                    f"Source {first}: has no share, and the others' add up to {float(shared):g}, which leaves it "
                     "nothing. Give it a share too, or make theirs add up to less than 1."
                 )
-            whole = repeated / (1 - sum(shares, Fraction()))
-        return [
-            part.passes or share * whole / size for part, share, size in zip(self.parts, shares, sizes, strict=True)
-        ]
+            epoch_size = repeated_size / (1 - shared)
+        part_epochs = []
+        for part, share, size in zip(self.parts, shares, sizes, strict=True):
+            part_epochs.append(part.epochs or share * epoch_size / size)
+        return part_epochs
 
 
 class MixturePlan:
+    """Each step moves every source on by a fixed, exact fraction of its length."""
+
     def __init__(
         self,
         mixture: Mixture,
-        passes: Sequence[Fraction],
+        part_epochs: Sequence[Fraction],
         tokens: Fraction,
         step_tokens: Fraction,
         seed: int | None,
         unit: Unit,
     ) -> None:
-        """`tokens` is what `passes` hold."""
+        """`tokens` is what `part_epochs` of the mixture's parts hold."""
         self._mixture = mixture
-        self._sources = [Passes(part.data.selection, seed, unit) for part in mixture.parts]
+        self._sources = [EndlessSequences(part.data.selection, seed, unit) for part in mixture.parts]
         # So that no step is empty, one source at least must move on by its largest sequence in each.
-        most = max(times * source.size / source.largest for times, source in zip(passes, self._sources, strict=True))
-        steps = min(tokens / step_tokens, most)
+        most_steps = max(
+            epochs * source.size / source.largest for epochs, source in zip(part_epochs, self._sources, strict=True)
+        )
+        steps = min(tokens / step_tokens, most_steps)
         self.epoch_steps: int | None = None
         if mixture.tokens(unit):
-            self.epoch_steps = min(math.ceil(steps), math.floor(most))
+            self.epoch_steps = min(math.ceil(steps), math.floor(most_steps))
             steps = Fraction(self.epoch_steps)
             if not steps:
                 raise UserError(
                     "The sources' repeats are so small that an epoch holds less than a sequence. Raise them."
                 )
-        self.step_tokens = math.ceil(max(step_tokens, tokens / steps))
-        if self.step_tokens > (asked := math.ceil(step_tokens)):
+        asked = math.ceil(step_tokens)
+        self.step_tokens = max(asked, math.ceil(tokens / steps))
+        if self.step_tokens > asked:
             warn(f"steps hold about {self.step_tokens:,} tokens, since some of {asked:,} would be empty.")
-        self._passes = [times / steps for times in passes]  # In a step.
+        self._epochs_a_step = [epochs / steps for epochs in part_epochs]
 
     def step(self, number: int) -> Sequences:
-        found = []
-        for times, source, first in zip(self._passes, self._sources, self._mixture.firsts, strict=False):
-            stretch = (math.floor(n * times * source.size) for n in (number, number + 1))
-            found += [replace(sequences, examples=sequences.examples + first) for sequences in source.between(*stretch)]
-        return Sequences.join(found)
+        """Return the sequences of a step, with their examples numbered through the whole mixture."""
+        stretches = []
+        for epochs, source, first in zip(self._epochs_a_step, self._sources, self._mixture.firsts[:-1], strict=True):
+            start = math.floor(number * epochs * source.size)
+            stop = math.floor((number + 1) * epochs * source.size)
+            for sequences in source.between(start, stop):
+                stretches.append(replace(sequences, examples=sequences.examples + first))
+        return Sequences.join(stretches)
 
     def passes(self, steps: int) -> list[float]:
-        """Over each part, in so many steps."""
-        return [float(steps * times) for times in self._passes]
+        """Return the epochs of each part that so many steps make."""
+        return [float(steps * epochs) for epochs in self._epochs_a_step]
 
 
 def epochs_by_label(mixture: Mixture, plan: Plan | MixturePlan, steps: int) -> list[float]:
-    """After so many steps. The parts of one label count by their tokens."""
-    passes = plan.passes(steps) if isinstance(plan, MixturePlan) else [steps / plan.epoch_steps]
+    """Return the epochs of each label after so many steps. The parts of one label count by their tokens."""
+    epochs = plan.passes(steps) if isinstance(plan, MixturePlan) else [steps / plan.epoch_steps]
     tokens = np.array([part.data.selection.tally.tokens_planned for part in mixture.parts])
     labels = mixture.label_of(mixture.firsts[:-1])
-    return (np.bincount(labels, tokens * np.array(passes)) / np.bincount(labels, tokens)).tolist()
+    return (np.bincount(labels, tokens * np.array(epochs)) / np.bincount(labels, tokens)).tolist()

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, insort
 from numbers import Integral
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -9,8 +10,46 @@ from numpy.typing import ArrayLike, NDArray
 from padless.errors import BadValue
 
 
+class _Run(NamedTuple):
+    """Consecutive rows that are alike."""
+
+    room: int  # Left in each.
+    first: int
+    rows: int
+    items: int  # In each.
+
+
+class _OpenRuns:
+    """The runs that can take another item, by their room."""
+
+    def __init__(self, max_items: int) -> None:
+        self._max_items = max_items
+        self._by_room: dict[int, list[_Run]] = {}
+        self._rooms: list[int] = []  # Sorted.
+
+    def add(self, run: _Run) -> None:
+        if not run.rows or run.items >= self._max_items:
+            return
+        if run.room not in self._by_room:
+            insort(self._rooms, run.room)
+            self._by_room[run.room] = []
+        self._by_room[run.room].append(run)
+
+    def pop_fullest(self, size: int) -> _Run | None:
+        """Remove and return the fullest run that has room for an item of this size, if any has."""
+        index = bisect_left(self._rooms, size)
+        if index == len(self._rooms):
+            return None
+        runs = self._by_room[self._rooms[index]]
+        run = runs.pop()
+        if not runs:
+            del self._by_room[run.room]
+            del self._rooms[index]
+        return run
+
+
 def pack(lengths: ArrayLike, capacity: int, max_items: int | None = None) -> NDArray[np.int64]:
-    """The row of each item, numbered from 0. No row holds more than `capacity` in all, or more than `max_items` items.
+    """Return the row of each item, from 0. No row holds more than `capacity` in all, or more than `max_items` items.
 
     The longest item that is left goes into the fullest row that has room for it. Bad input raises `ValueError`.
     """
@@ -18,35 +57,28 @@ def pack(lengths: ArrayLike, capacity: int, max_items: int | None = None) -> NDA
     shortfall = (capacity - sizes).astype(np.min_scalar_type(capacity))  # NumPy sorts up to 16 bits in linear time.
     order = np.argsort(shortfall, kind="stable")
     edges = np.flatnonzero(np.diff(shortfall[order])) + 1
-    most = max_items or len(sizes)
+    by_size = np.split(order, edges) if len(sizes) else []
+    most_items = max_items or len(sizes)
 
-    runs: dict[int, list[tuple[int, int, int]]] = {}  # By the room left: first row, rows, and the items in each.
-    rooms: list[int] = []
-    packed, opened = np.empty(len(sizes), np.int64), 0
-
-    def keep(room: int, first: int, rows: int, items: int) -> None:
-        if rows and items < most:
-            if room not in runs:
-                insort(rooms, room)
-            runs.setdefault(room, []).append((first, rows, items))
-
-    for waiting in np.split(order, edges) if len(sizes) else ():
+    open_runs = _OpenRuns(most_items)
+    row_of_item = np.empty(len(sizes), np.int64)
+    rows_opened = 0
+    for waiting in by_size:
         size = int(sizes[waiting[0]])
         while len(waiting):
-            if (at := bisect_left(rooms, size)) < len(rooms):
-                first, rows, items = runs[room := rooms[at]].pop()
-                if not runs[room]:
-                    del runs[room], rooms[at]
-            else:
-                room, first, rows, items = capacity, opened, 0, 0
+            # A run of 0 rows stands for as many new ones as are needed.
+            room, first, rows, items = open_runs.pop_fullest(size) or _Run(capacity, rows_opened, 0, 0)
             # A row that has taken one is then the fullest, so it takes as many as fit.
-            each = min(room // size if size else most, most - items, len(waiting))
-            used = min(rows or len(waiting), len(waiting) // each)
-            packed[waiting[: used * each]] = np.arange(first, first + used).repeat(each)
-            waiting, opened = waiting[used * each :], max(opened, first + used)
-            keep(room, first + used, max(0, rows - used), items)
-            keep(room - each * size, first, used, items + each)
-    return packed
+            fitting = room // size if size else most_items
+            items_each = min(fitting, most_items - items, len(waiting))
+            rows_used = min(rows or len(waiting), len(waiting) // items_each)
+            placed = rows_used * items_each
+            row_of_item[waiting[:placed]] = np.arange(first, first + rows_used).repeat(items_each)
+            waiting = waiting[placed:]
+            rows_opened = max(rows_opened, first + rows_used)
+            open_runs.add(_Run(room, first + rows_used, max(0, rows - rows_used), items))
+            open_runs.add(_Run(room - items_each * size, first, rows_used, items + items_each))
+    return row_of_item
 
 
 def _checked(lengths: ArrayLike, capacity: int, max_items: int | None) -> NDArray[np.int64]:
@@ -56,7 +88,8 @@ def _checked(lengths: ArrayLike, capacity: int, max_items: int | None) -> NDArra
     sizes = np.asarray(lengths)
     if sizes.ndim != 1 or (sizes.size and sizes.dtype.kind not in "iu"):
         raise BadValue(f"lengths has the shape {sizes.shape} and the type {sizes.dtype}. Give a flat list of integers.")
-    if len(bad := np.flatnonzero((sizes < 0) | (sizes > capacity))):
+    bad = np.flatnonzero((sizes < 0) | (sizes > capacity))
+    if len(bad):
         raise BadValue(
             f"Item {bad[0]} has the length {sizes[bad[0]]}, and the capacity is {capacity}. Split or drop it."
         )

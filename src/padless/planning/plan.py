@@ -18,36 +18,40 @@ Unit = Literal["tokens", "examples"]
 
 
 class Windows:
-    """Blocks are dealt once into windows. An epoch orders the windows, and shuffles one at a time.
+    """Blocks are assigned once to windows. An epoch orders the windows, and shuffles one at a time.
 
     With no seed, all stays in the order of the store.
     """
 
     def __init__(self, selection: Selection, seed: int | None, unit: Unit) -> None:
-        self._selection, self._seed, self.unit = selection, seed, selection.unit(unit)
+        self._selection = selection
+        self._seed = seed
+        self.unit = selection.unit(unit)
         filled = np.flatnonzero([tally.sequences for tally in selection.tallies])
-        dealt = filled[self.order(Purpose.BLOCK_ORDER, filled)]
-        self._blocks = np.array_split(dealt, min(len(dealt), -(-selection.tally.sequences // WINDOW_SEQUENCES)))
+        shuffled = filled[self.order(Purpose.BLOCK_ORDER, filled)]
+        windows = min(len(shuffled), -(-selection.tally.sequences // WINDOW_SEQUENCES))
+        self._blocks = np.array_split(shuffled, windows)
         amounts = np.array([tally.amount(self.unit) for tally in selection.tallies])
         self.totals = np.array([amounts[blocks].sum() for blocks in self._blocks])
 
     def order(self, purpose: Purpose, *counters: int | Integers) -> Integers:
+        """Return a shuffle of the items that the counters name or, with no seed, their rising order."""
         if self._seed is None:
             return np.lexsort([counter for counter in reversed(counters) if isinstance(counter, np.ndarray)])
         return order(purpose, self._seed, *counters)
 
     def find(self, position: int, totals: Integers) -> tuple[int, int, int]:
-        """The epoch, window and place in it, of a position counted through all epochs in the windows' `totals`."""
-        epoch, rest = divmod(position, int(totals.sum()))
+        """Return the epoch, the window and the offset in it of a position that counts through all epochs' `totals`."""
+        epoch, in_epoch = divmod(position, int(totals.sum()))
         windows = self.order(Purpose.WINDOW_ORDER, epoch, np.arange(len(totals)))
         firsts = np.concatenate([[0], totals[windows].cumsum()])
-        place = np.searchsorted(firsts, rest, "right") - 1
-        return epoch, int(windows[place]), int(rest - firsts[place])
+        place = np.searchsorted(firsts, in_epoch, "right") - 1
+        return epoch, int(windows[place]), int(in_epoch - firsts[place])
 
     def sequences(self, epoch: int, window: int) -> Sequences:
-        sequences = Sequences.join(
-            [self._selection.block(int(block), epoch).sequences for block in self._blocks[window]]
-        )
+        """Return a window's sequences in that epoch's order."""
+        results = [self._selection.block(int(block), epoch) for block in self._blocks[window]]
+        sequences = Sequences.join([result.sequences for result in results])
         return sequences[self.order(Purpose.PIECE_ORDER, epoch, sequences.examples, sequences.starts)]
 
 
@@ -55,7 +59,8 @@ class Plan:
     """Each window is cut into steps of near-equal size, at most `size` on average."""
 
     def __init__(self, selection: Selection, size: int, seed: int | None, unit: Unit = "tokens") -> None:
-        self._windows, self._size = Windows(selection, seed, unit), size
+        self._windows = Windows(selection, seed, unit)
+        self._size = size
         self._window_steps = self._count_steps()
         self.epoch_steps = int(self._window_steps.sum())
         tokens = selection.tally.amount(selection.unit("tokens"))
@@ -63,7 +68,7 @@ class Plan:
         self._cached = lru_cache(1)(self._cut)
 
     def step(self, number: int) -> Sequences:
-        """The sequences of a step, numbered from 0 through all epochs."""
+        """Return the sequences of a step, numbered from 0 through all epochs."""
         epoch, window, inside = self._windows.find(number, self._window_steps)
         sequences, edges = self._cached(epoch, window)
         return sequences[edges[inside] : edges[inside + 1]]
@@ -72,6 +77,7 @@ class Plan:
         return -(-self._windows.totals // self._size)
 
     def _cut(self, epoch: int, window: int) -> tuple[Sequences, Integers]:
+        """Return a window's sequences, and the edges of its steps among them."""
         sequences = self._windows.sequences(epoch, window)
         return sequences, even_edges(sequences.amounts(self._windows.unit), int(self._window_steps[window]))
 
@@ -80,10 +86,13 @@ class RowPlan(Plan):
     """Each window is packed into rows, and cut into steps of so many rows. Its last step is short, or dropped."""
 
     def __init__(self, selection: Selection, length: int, step_rows: int, seed: int | None, *, drop_last: bool) -> None:
-        self._length, self._step_rows, self._drop_last = length, step_rows, drop_last
+        self._length = length
+        self._step_rows = step_rows
+        self._drop_last = drop_last
         super().__init__(selection, length * step_rows, seed)
 
     def dropped(self, epoch: int) -> Sequences:
+        """Return the sequences that `drop_last` leaves out of an epoch."""
         cuts = (self._cached(epoch, window) for window in range(len(self._window_steps)))
         return Sequences.join([sequences[edges[-1] :] for sequences, edges in cuts])
 
@@ -95,38 +104,44 @@ class RowPlan(Plan):
     def _cut(self, epoch: int, window: int) -> tuple[Sequences, Integers]:
         sequences = self._windows.sequences(epoch, window)
         rows = pack(sequences.sizes, self._length)
-        shuffled = self._windows.order(Purpose.ROW_ORDER, epoch, window, np.unique(rows, return_index=True)[1])
+        _, first_of_each_row = np.unique(rows, return_index=True)
+        shuffled = self._windows.order(Purpose.ROW_ORDER, epoch, window, first_of_each_row)
         rows = np.argsort(shuffled)[rows]
-        sequences = replace(sequences, rows=rows)[by_row := np.argsort(rows, kind="stable")]
-        return sequences, np.searchsorted(rows[by_row], np.arange(self._window_steps[window] + 1) * self._step_rows)
+        by_row = np.argsort(rows, kind="stable")
+        first_rows = np.arange(self._window_steps[window] + 1) * self._step_rows
+        return replace(sequences, rows=rows)[by_row], np.searchsorted(rows[by_row], first_rows)
 
 
-class Passes:
+class EndlessSequences:
     """A source's sequences end to end, epoch after epoch, measured in tokens or in sequences."""
 
     def __init__(self, selection: Selection, seed: int | None, unit: Unit) -> None:
         self._windows = Windows(selection, seed, unit)
         self._totals = self._windows.totals
-        self.size, self.largest = int(self._totals.sum()), selection.largest if unit == "tokens" else 1
+        self.size = int(self._totals.sum())  # Of an epoch.
+        self.largest = selection.largest if unit == "tokens" else 1
         self._cached = lru_cache(1)(self._measured)
 
     def between(self, start: int, stop: int) -> list[Sequences]:
-        """The sequences that begin in this stretch."""
-        found = []
+        """Return the sequences that begin in this stretch, window by window."""
+        stretches = []
         while start < stop:
             epoch, window, inside = self._windows.find(start, self._totals)
             sequences, firsts = self._cached(epoch, window)
-            found.append(sequences[slice(*np.searchsorted(firsts, [inside, inside + stop - start]))])
+            begin, end = np.searchsorted(firsts, [inside, inside + stop - start])
+            stretches.append(sequences[begin:end])
             start += int(self._totals[window]) - inside
-        return found
+        return stretches
 
     def _measured(self, epoch: int, window: int) -> tuple[Sequences, Integers]:
+        """Return a window's sequences, and the offset at which each begins."""
         sequences = self._windows.sequences(epoch, window)
-        return sequences, (amounts := sequences.amounts(self._windows.unit)).cumsum() - amounts
+        amounts = sequences.amounts(self._windows.unit)
+        return sequences, amounts.cumsum() - amounts
 
 
 def even_edges(sizes: Integers, runs: int) -> Integers:
-    """Where to cut `sizes` into non-empty runs of near-equal sum."""
+    """Return where to cut `sizes` into non-empty runs of near-equal sum."""
     numbers = np.arange(runs + 1)
     middles = sizes.cumsum() - sizes / 2
     edges = np.searchsorted(middles, numbers * (sizes.sum() / runs))

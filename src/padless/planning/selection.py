@@ -25,26 +25,33 @@ class Selection:
         self, source: Indexed, splitter: Splitter, choose: Callable[[int], NDArray[np.bool_]] | None = None
     ) -> None:
         """`choose` says which examples of a block are taken. By default all are."""
-        self._source, self.splitter, self._choose = source, splitter, choose
+        self.splitter = splitter
+        self._source = source
+        self._choose = choose
         self.tallies: list[Tally] = []
-        self.longest = self.largest = 0  # Of a sequence: its size, and what it adds to a step.
+        self.longest = 0  # The size of the longest sequence.
+        self.largest = 0  # The most that one sequence adds to a step.
         self.lengths: Counter[str] = Counter()
         for number in range(source.blocks):
             index = source.index(number)
             chosen = self.chosen(number)
-            made = splitter.split(index, chosen, 0)
-            self.lengths.update(made.length_counts(index, chosen))
-            self.tallies.append(made.tally)
-            self.longest = max(self.longest, made.bound, int(made.sequences.sizes.max(initial=0)))
-            self.largest = max(self.largest, made.bound, int(made.sequences.amounts(splitter.step_unit).max(initial=0)))
+            result = splitter.split(index, chosen, 0)
+            self.lengths.update(result.length_counts(index, chosen))
+            self.tallies.append(result.tally)
+            amounts = result.sequences.amounts(splitter.step_unit)
+            self.longest = max(self.longest, result.bound, int(result.sequences.sizes.max(initial=0)))
+            self.largest = max(self.largest, result.bound, int(amounts.max(initial=0)))
         self.tally = sum(self.tallies, Tally())
 
     def unit(self, asked: str) -> str:
-        """Tokens are the target's alone in translation."""
+        """Return what a step counts when the user asks for this unit. Some splitters count only targets as tokens."""
         return self.splitter.step_unit if asked == "tokens" else asked
 
     def block(self, number: int, epoch: int = 0) -> SplitResult:
         return self.splitter.split(self._source.index(number), self.chosen(number), epoch)
 
     def chosen(self, block: int) -> NDArray[np.bool_]:
-        return self._choose(block) if self._choose else np.ones(len(self._source.index(block).lengths), bool)
+        """Return, for each example of the block, whether it is taken."""
+        if self._choose:
+            return self._choose(block)
+        return np.ones(len(self._source.index(block).lengths), bool)

@@ -14,7 +14,7 @@ from padless.data.store.index import Index, Integers, StoredSequences
 class Sequences:
     """A table with a line for each planned sequence: an example's stored tokens from `starts`, `sizes` ids in all.
 
-    Steps, ranks and micro-batches are dealt whole lines. So sequences that must share a micro-batch are one line
+    Steps, ranks and micro-batches take whole lines. So sequences that must share a micro-batch are one line
     together, and `group_sizes` says how many they are.
     """
 
@@ -96,7 +96,7 @@ class Tally:
         return {"tokens": self.tokens_planned, "targets": self.targets, "examples": self.sequences}[unit]
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
+        return Tally(*(left + right for left, right in zip(astuple(self), astuple(other), strict=True)))
 
 
 @dataclass(frozen=True)
@@ -109,20 +109,21 @@ class SplitResult:
     lengths: Integers | None = None  # Of the examples, as the limit sees them, where that is not their stored length.
 
     def length_counts(self, index: Index, chosen: NDArray[np.bool_]) -> dict[str, int]:
-        """The number of examples up to each power of two, and above the one before."""
-        powers = np.frexp((index.lengths if self.lengths is None else self.lengths)[chosen] - 1)[1]
+        """Return the number of examples up to each power of two, and above the one before."""
+        lengths = index.lengths if self.lengths is None else self.lengths
+        _, powers = np.frexp(lengths[chosen] - 1)
         return {str(2**power): number for power, number in enumerate(np.bincount(powers).tolist()) if number}
 
 
 def places_in_runs(counts: Integers) -> Integers:
-    """[2, 3] gives [0, 1, 0, 1, 2]."""
+    """Return each item's index within its run, for runs of these lengths: [2, 3] gives [0, 1, 0, 1, 2]."""
     return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
 
 
 def split_examples(
     index: Index, chosen: NDArray[np.bool_], max_length: int, *, bos: bool, max_chat_length: int | None = None
 ) -> SplitResult:
-    """The sequences of the chosen examples. The limits apply to each of an example's sequences."""
+    """Return the sequences of the chosen examples. The limits apply to each of an example's sequences."""
     stored = StoredSequences.of(index)
     is_document = index.splittable[stored.owners]
     is_chosen = chosen[stored.owners]
@@ -154,7 +155,7 @@ def split_examples(
 
 
 def _split(documents: StoredSequences, max_length: int, *, bos: bool) -> tuple[Sequences, NDArray[np.bool_]]:
-    """Sequences that hold each target once, and which of them go on from an earlier one."""
+    """Return sequences that hold each target once, and which of them go on from an earlier one."""
     # A later sequence repeats BOS and the last token before it, so that its first new token has something to follow.
     stride = max_length - (2 if bos else 1)
     counts = 1 + -(-np.maximum(documents.lengths - max_length, 0) // stride)
@@ -164,20 +165,33 @@ def _split(documents: StoredSequences, max_length: int, *, bos: bool) -> tuple[S
     stored = np.minimum(documents.lengths.repeat(counts), max_length + numbers * stride) - starts
     prefixed = later & bos
     starts += documents.starts.repeat(counts)
-    return Sequences(documents.owners.repeat(counts), starts, stored + prefixed, prefixed, stored - 1), later
+    sequences = Sequences(
+        examples=documents.owners.repeat(counts),
+        starts=starts,
+        sizes=stored + prefixed,
+        prefixed=prefixed,
+        targets=stored - 1,
+    )
+    return sequences, later
 
 
 def _cut(index: Index, chats: StoredSequences, max_length: int) -> Sequences:
-    """Each sequence whole or, if it is overlong, up to its last cut that fits. One with no such cut is left out."""
+    """Return each sequence whole or, if overlong, up to its last cut that fits. One with no such cut is left out."""
     bases = index.lengths.cumsum() - index.lengths
     cuts = index.cuts + bases.repeat(np.diff(index.cut_offsets))  # Counted through all examples, so they rise.
     begins = bases[chats.owners] + chats.starts
     first = np.searchsorted(cuts, begins, "right")
     last = np.searchsorted(cuts, begins + np.minimum(chats.lengths, max_length), "right") - 1
     fits = last >= first
-    chats, first, last = chats[fits], first[fits], last[fits]
+    chats = chats[fits]
+    first = first[fits]
+    last = last[fits]
     sizes = np.where(chats.lengths > max_length, index.cuts[last] - chats.starts, chats.lengths)
     earlier_targets = np.where(first > index.cut_offsets[chats.owners], index.cut_targets[first - 1], 0)
     return Sequences(
-        chats.owners, chats.starts, sizes, np.zeros(len(sizes), bool), index.cut_targets[last] - earlier_targets
+        examples=chats.owners,
+        starts=chats.starts,
+        sizes=sizes,
+        prefixed=np.zeros(len(sizes), bool),
+        targets=index.cut_targets[last] - earlier_targets,
     )

@@ -1,11 +1,12 @@
 """A batch of records to rows of a shard: the work of one process, with every record accounted for."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from padless.config.options import DataOptions
 from padless.data.encoding.drawn import FEWER, NO_ROOM, Draws, demonstrated, demonstrations
@@ -28,9 +29,12 @@ _RECORD_BYTES = 64  # What any record costs, so that a shard of tiny ones is bou
 # ("stops", token id), ("records", "read").
 Counts = Counter[tuple[str, Any]]
 
+Before = TypeVar("Before")
+After = TypeVar("After")
+
 
 def drained(**counters: Counter[Any]) -> Counts:
-    """The counters as one, which leaves them empty."""
+    """Return the counters as one, keyed by (keyword, name), and clear them."""
     counts = Counter({(part, name): n for part, counter in counters.items() for name, n in counter.items() if n})
     for counter in counters.values():
         counter.clear()
@@ -51,86 +55,110 @@ class Batch:
 
 @dataclass(frozen=True)
 class Encoded:
-    rows: Any | None
+    rows: pa.RecordBatch | None
     dropped: list[dict[str, Any]]
     counts: Counts
     kept: list[int]  # The place in the batch of each row's record.
 
 
+class _Stages:
+    """Takes a batch's records through one stage after another. One that fails is dropped, or stops everything."""
+
+    def __init__(self, batch: Batch, options: DataOptions) -> None:
+        self.faults: dict[int, dict[str, str]] = {}  # By the record's place in the batch.
+        self._batch = batch
+        # Under a cap a fault may lie beyond the end. If not, it is reported when the shards are summed up.
+        self._stops = options.on_error == "stop" and not options.max_tokens
+
+    def apply(self, stage: Callable[[int, Before], After], items: Sequence[Before | Dropped]) -> list[After | Dropped]:
+        """Return `stage(place, item)` for each record's item. Those that were dropped before stay as they are."""
+        results: list[After | Dropped] = []
+        for place, item in enumerate(items):
+            try:
+                results.append(item if isinstance(item, Dropped) else stage(place, item))
+            except UserError as error:
+                file, record = self._batch.records[place]
+                name = self._batch.names[file]
+                if not isinstance(error, RecordError):
+                    raise UserError(f"{name}:{record.line}: {error}") from None
+                self.faults[place] = {"detail": str(error)}
+                if self._stops:
+                    raise malformed(name, record.where() | self.faults[place]) from None
+                results.append(Dropped(MALFORMED))
+        return results
+
+
 class BatchEncoder:
+    """Called with a batch, it returns the batch's rows. It is pickled to the worker processes."""
+
     def __init__(self, spec: EncodingSpec, rules: Rules, options: DataOptions, vocabulary: int) -> None:
         options = replace(options, text_unit=options.text_unit or spec.text_unit)
         self._encoder = spec.encoder(rules, options)
-        self._options, self._vocabulary = options, vocabulary
+        self._options = options
+        self._vocabulary = vocabulary
         self.contents = Contents(self._encoder.shapes, options)
 
     def __call__(self, batch: Batch) -> Encoded:
-        options, encoder = self._options, self._encoder
-        faults: dict[int, dict[str, str]] = {}
-        draws: dict[int, Draws] = {}
-
-        def each(stage: Callable[[int, Any], Any], items: list[Any]) -> list[Any]:
-            """A record that fails a stage is dropped, or stops everything."""
-            for place, (file, record) in enumerate(batch.records):
-                try:
-                    items[place] = items[place] if isinstance(items[place], Dropped) else stage(place, items[place])
-                except RecordError as error:
-                    faults[place], items[place] = {"detail": str(error)}, Dropped(MALFORMED)
-                    # Under a cap it may lie beyond the end. If not, it is reported when the shards are summed up.
-                    if options.on_error == "stop" and not options.max_tokens:
-                        raise malformed(batch.names[file], record.where() | faults[place]) from None
-                except UserError as error:
-                    raise UserError(f"{batch.names[file]}:{record.line}: {error}") from None
-            return items
-
-        def recognised(place: int, record: Record) -> Content:
-            content, drawn = self.contents(record)
-            if drawn:
-                draws[place] = drawn
-            return content
-
-        def is_held(place: int) -> bool:
-            return self.contents.is_held_out(batch.records[place][1])
-
-        def with_demonstrations(place: int, content: Content) -> Draft | Example | Dropped:
-            if not isinstance(content, Chat):
-                raise UserError("--demonstrations needs prompts with answers, and this record has none. Leave it out.")
-            if isinstance(alone[place], Dropped):
-                return alone[place]
-            shots, is_whole = demonstrations(content, draws[place], pool, options.demonstrations or ())
-            encoder.notes[FEWER] += not is_whole
-            return self._fitted(content, shots)
-
-        drafts: list[Any] = [record for _, record in batch.records]
-        if options.demonstrations:
-            # A record that is filtered out, or at fault, must be no other's demonstration.
-            contents = each(recognised, drafts)
-            alone = each(lambda _, content: encoder.draft_of(content), list(contents))
-            alone = encoder.encode(alone) if options.min_tokens else alone
-            encoder.notes.clear()
-            usable = (n for n, draft in enumerate(alone) if not isinstance(draft, Dropped))
-            pool = [contents[n] for n in usable if not is_held(n)]
-            drafts = each(with_demonstrations, contents)
-        else:
-            drafts = each(lambda _, content: encoder.draft_of(content), each(recognised, drafts))
-
+        stages = _Stages(batch, self._options)
+        results = self._encoder.encode(self._drafts(batch, stages))
         examples = []
         places = []
         dropped: list[dict[str, Any]] = []
         kept = []
-        for place, ((file, record), result) in enumerate(zip(batch.records, encoder.encode(drafts), strict=True)):
+        for place, ((file, record), result) in enumerate(zip(batch.records, results, strict=True)):
             if isinstance(result, Example):
                 examples.append(result)
-                places.append((file, record.line, is_held(place)))
+                places.append((file, record.line, self.contents.is_held_out(record)))
                 kept.append(place)
             else:
-                dropped.append({"file": file, **record.where(), "reason": result.reason, **faults.get(place, {})})
+                fault = stages.faults.get(place, {})
+                dropped.append({"file": file, **record.where(), "reason": result.reason, **fault})
         counts = self._counted(Counter(entry["reason"] for entry in dropped))
         counts["records", "read"] = len(batch.records)
-        return Encoded(to_rows(examples, places, self._vocabulary) if examples else None, dropped, counts, kept)
+        rows = to_rows(examples, places, self._vocabulary) if examples else None
+        return Encoded(rows, dropped, counts, kept)
+
+    def _drafts(self, batch: Batch, stages: _Stages) -> Sequence[object]:
+        """Return each record as the encoder's draft, or as `Dropped`."""
+        encoder = self._encoder
+        records = [record for _, record in batch.records]
+        draws: dict[int, Draws] = {}
+
+        def content_of(place: int, record: Record) -> Content:
+            content, record_draws = self.contents(record)
+            if record_draws:
+                draws[place] = record_draws
+            return content
+
+        contents = stages.apply(content_of, records)
+        drafts = stages.apply(lambda _, content: encoder.draft_of(content), contents)
+        weights = self._options.demonstrations
+        if not weights:
+            return drafts
+
+        # A record that is filtered out, held out or at fault must be no other's demonstration.
+        if self._options.min_tokens:
+            drafts = encoder.encode(drafts)
+        encoder.notes.clear()
+        pool = []
+        for record, content, draft in zip(records, contents, drafts, strict=True):
+            if isinstance(content, Chat) and not isinstance(draft, Dropped) and not self.contents.is_held_out(record):
+                pool.append(content)
+
+        def with_demonstrations(place: int, content: Content) -> Draft | Example | Dropped:
+            if not isinstance(content, Chat):
+                raise UserError("--demonstrations needs prompts with answers, and this record has none. Leave it out.")
+            if isinstance(drafts[place], Dropped):
+                return drafts[place]
+            shots, is_whole = demonstrations(content, draws[place], pool, weights)
+            if not is_whole:
+                encoder.notes[FEWER] += 1
+            return self._fitted(content, shots)
+
+        return stages.apply(with_demonstrations, contents)
 
     def _fitted(self, query: Chat, shots: list[Chat]) -> Draft | Example | Dropped:
-        """The query after as many of its demonstrations as leave it whole within --demonstrations-within."""
+        """Return the query after as many demonstrations as leave it whole within --demonstrations-within."""
         encoder = self._encoder
         limit = self._options.demonstrations_within
         if limit is None:
@@ -142,11 +170,12 @@ class BatchEncoder:
             if isinstance(example, Dropped) or np.diff([0, *example.breaks, len(example.ids)]).max() <= limit:
                 break
         encoder.notes.update(notes)
-        encoder.notes[NO_ROOM] += count < len(shots)
+        if count < len(shots):
+            encoder.notes[NO_ROOM] += 1
         return example
 
     def _counted(self, reasons: Counter[str]) -> Counts:
-        """What the encoder has counted since the last batch."""
+        """Return what the encoder has counted since the last batch."""
         encoder = self._encoder
         unused = Counter(dict(encoder.shapes.unused.most_common(UNUSED_FIELDS_SHOWN)))
         stops = Counter(sorted(encoder.stops))

@@ -7,10 +7,12 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from padless.config.options import DataOptions
 from padless.data.encoding.example import Kind
@@ -21,7 +23,7 @@ from padless.data.readers.languages import DIRECTION
 from padless.data.readers.record import malformed
 from padless.data.readers.text import LOOKS_LIKE
 from padless.data.store.manifest import DROPPED, DUPLICATES, Ledger, ShardEntry
-from padless.data.store.shards import open_shard
+from padless.data.store.shards import Shard, open_shard
 from padless.errors import UserError
 from padless.files.atomic import staged_file
 
@@ -31,7 +33,9 @@ Finished = Sequence[tuple[Group, ShardFiles, Summary]]
 
 
 @dataclass(frozen=True)
-class Sum:
+class StoreContents:
+    """The parts of a manifest that follow from the shards."""
+
     ledger: Ledger
     digest: str
     stop_ids: list[int]
@@ -39,10 +43,11 @@ class Sum:
 
 
 def checked(groups: Sequence[Group], options: DataOptions) -> Finished:
-    """The groups' shards, if they make a store that the options allow."""
+    """Return the groups' shards, if they make a store that the options allow."""
     shards = []
     for group in groups:
-        if (finished := group.finished()) is None:
+        finished = group.finished()
+        if finished is None:
             raise UserError(f"{group.folder}: another padless has removed shards from here. Run one at a time.")
         shards += [(group, *shard) for shard in finished]
     for group, shard, summary in shards:
@@ -58,7 +63,8 @@ def checked(groups: Sequence[Group], options: DataOptions) -> Finished:
     if any(summary.rows for _, _, summary in shards):
         return shards
     dropped = ((group, entry) for group, shard, summary in shards for entry in _dropped(shard, summary))
-    if (first := next(dropped, None)) is None:
+    first = next(dropped, None)
+    if first is None:
         raise UserError(f"{groups[0].inputs[0].name}: is empty. Give a file that holds records.")
     group, entry = first
     reasons = ", ".join(f"{count} {reason}" for reason, count in _part(_counts(shards), "dropped").items())
@@ -68,62 +74,95 @@ def checked(groups: Sequence[Group], options: DataOptions) -> Finished:
     )
 
 
-def sum_up(shards: Finished, folder: Path, options: DataOptions) -> Sum:
-    """Writes the list of dropped records, and the marks on duplicates, into `folder`."""
+def sum_up(shards: Finished, folder: Path, options: DataOptions) -> StoreContents:
+    """Return what the shards hold. Writes the list of dropped records, and the marks on duplicates, into `folder`."""
     (folder / DUPLICATES).unlink(missing_ok=True)
     digests = (open_shard(shard.rows).column("digest") for _, shard, summary in shards if summary.rows)
     mark_duplicates(digests, sum(summary.rows for _, _, summary in shards), folder / DUPLICATES)
 
-    counts, content = _counts(shards), hashlib.sha256()
-    entries, first_row = [], 0
+    counts = _counts(shards)
     totals: Counter[str] = Counter()
+    digest = hashlib.sha256()
+    entries = []
+    first_row = 0
     with staged_file(folder / DROPPED) as log:
         for group, shard, summary in shards:
-            removed: list[dict[str, Any]] = []
+            duplicates: list[dict[str, Any]] = []
             if summary.rows:
                 rows = open_shard(shard.rows)
                 is_copy = np.fromfile(folder / DUPLICATES, bool, summary.rows, offset=first_row)
-                kept = ~is_copy if options.deduplicate else np.ones(summary.rows, bool)
-                places = zip(*(rows.column(name, ~kept).tolist() for name in ("file", "line")), strict=True)
-                removed = [{"file": file, "line": line, "reason": "duplicate"} for file, line in places]
-                counts["dropped", "duplicate"] += len(removed)
-                identities = rows.column("digest", kept)[:, None].view(np.uint8)
-                if options.hold_out:
-                    identities = np.column_stack([identities, rows.column("held", kept)])
-                content.update(identities.tobytes())
-                totals.update({name: int(rows.column(name, kept).sum()) for name in ("length", "targets", "unknown")})
-                kinds = rows.column("kind", kept)
-                totals.update(chats=int((kinds == Kind.CHAT).sum()), pairs=int((kinds == Kind.PAIR).sum()))
-                totals["groups"] += int((kinds == Kind.GROUP).sum())
-                totals["breaks"] += int(rows.breaks()[0][kept].sum())
-                file = Path(os.path.relpath(shard.rows, folder)).as_posix()
-                repeats = int(is_copy[kept].sum())
-                entries.append(ShardEntry(file, summary.size, summary.rows, int(kept.sum()), group.first, repeats))
                 first_row += summary.rows
-            for entry in heapq.merge(_dropped(shard, summary), removed, key=lambda e: (e["file"], e["line"])):
-                log.write(json.dumps(entry | {"file": group.inputs[entry["file"]].name}).encode() + b"\n")
+                kept = ~is_copy if options.deduplicate else np.ones(summary.rows, bool)
+                duplicates = _listed_as_duplicates(rows, ~kept)
+                counts["dropped", "duplicate"] += len(duplicates)
+                digest.update(_identities(rows, kept, with_marks=bool(options.hold_out)))
+                totals.update(_totals(rows, kept))
+                entry = ShardEntry(
+                    file=Path(os.path.relpath(shard.rows, folder)).as_posix(),
+                    size=summary.size,
+                    rows=summary.rows,
+                    examples=int(kept.sum()),
+                    first_input=group.first,
+                    repeats=int(is_copy[kept].sum()),
+                )
+                entries.append(entry)
+            for record in heapq.merge(_dropped(shard, summary), duplicates, key=itemgetter("file", "line")):
+                named = record | {"file": group.inputs[record["file"]].name}
+                log.write(json.dumps(named).encode() + b"\n")
 
-    examples, dropped = sum(entry.examples for entry in entries), _part(counts, "dropped")
+    ledger = _ledger(counts, totals, entries)
+    return StoreContents(ledger, digest.hexdigest(), stop_ids=sorted(_part(counts, "stops")), shards=entries)
+
+
+def _listed_as_duplicates(rows: Shard, which: NDArray[np.bool_]) -> list[dict[str, Any]]:
+    files = rows.column("file", which).tolist()
+    lines = rows.column("line", which).tolist()
+    return [{"file": file, "line": line, "reason": "duplicate"} for file, line in zip(files, lines, strict=True)]
+
+
+def _identities(rows: Shard, kept: NDArray[np.bool_], *, with_marks: bool) -> bytes:
+    """Return the digests of the kept examples, end to end. `with_marks`, each is followed by its hold-out mark."""
+    identities = rows.column("digest", kept)[:, None].view(np.uint8)
+    if with_marks:
+        identities = np.column_stack([identities, rows.column("held", kept)])
+    return identities.tobytes()
+
+
+def _totals(rows: Shard, kept: NDArray[np.bool_]) -> dict[str, int]:
+    kinds = rows.column("kind", kept)
+    break_counts, _ = rows.breaks()
+    return {
+        "tokens": int(rows.column("length", kept).sum()),
+        "targets": int(rows.column("targets", kept).sum()),
+        "unknown": int(rows.column("unknown", kept).sum()),
+        "chats": int((kinds == Kind.CHAT).sum()),
+        "pairs": int((kinds == Kind.PAIR).sum()),
+        "groups": int((kinds == Kind.GROUP).sum()),
+        "breaks": int(break_counts[kept].sum()),
+    }
+
+
+def _ledger(counts: Counts, totals: Counter[str], entries: Sequence[ShardEntry]) -> Ledger:
+    examples = sum(entry.examples for entry in entries)
     needless = LOOKS_LIKE.values() if examples >= _HINTS_BELOW else ()
-    ledger = Ledger(
+    return Ledger(
         records_read=counts["records", "read"],
         records_kept=examples,
-        records_dropped=dropped,
+        records_dropped=_part(counts, "dropped"),
         documents=examples - totals["chats"] - totals["pairs"] - totals["groups"],
         pairs=totals["pairs"],
         chats=totals["chats"],
         repeats=sum(entry.repeats for entry in entries),
         sequences=examples + totals["breaks"],
-        tokens=totals["length"],
+        tokens=totals["tokens"],
         targets=totals["targets"],
         unknown_tokens=totals["unknown"],
-        unknown_share=totals["unknown"] / totals["length"],
+        unknown_share=totals["unknown"] / totals["tokens"],
         formats=_part(counts, "formats"),
         shapes=_part(counts, "shapes"),
         unused_fields=list(_part(counts, "unused"))[:UNUSED_FIELDS_SHOWN],
         notes={note: count for note, count in _part(counts, "notes").items() if note not in needless},
     )
-    return Sum(ledger, content.hexdigest(), sorted(_part(counts, "stops")), entries)
 
 
 def _counts(shards: Finished) -> Counts:
@@ -134,9 +173,9 @@ def _counts(shards: Finished) -> Counts:
 
 
 def _part(counts: Counts, wanted: str) -> dict[Any, int]:
-    """The most frequent first."""
-    found = ((name, count) for (part, name), count in counts.items() if part == wanted and count)
-    return dict(sorted(found, key=lambda pair: (-pair[1], pair[0])))
+    """Return the counts of one part by their names, the most frequent first."""
+    named = ((name, count) for (part, name), count in counts.items() if part == wanted and count)
+    return dict(sorted(named, key=lambda pair: (-pair[1], pair[0])))
 
 
 def _dropped(shard: ShardFiles, summary: Summary) -> Iterator[dict[str, Any]]:

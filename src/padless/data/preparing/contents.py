@@ -17,7 +17,8 @@ class Contents:
     """A template or a transform rewrites the record, and then its shape is recognised."""
 
     def __init__(self, shapes: RecordParser, options: DataOptions) -> None:
-        self._shapes, self._options = shapes, options
+        self._shapes = shapes
+        self._options = options
         self._rewrite = Rewriter(options) if options.templates or options.transform else None
         ignored = ignored_names(options.ignore_fields)
         as_text = self._rewrite.known if self._rewrite else shapes.known
@@ -26,6 +27,7 @@ class Contents:
         self._verdicts = {name for name in VERDICTS - ignored if name not in as_text}  # To pass a template by.
 
     def reader(self) -> Reader:
+        """Return a reader that skips every column that is not needed."""
         if self._options.transform and self._rewrite:
             return Reader(self._options, self._rewrite.known)
         if self._rewrite:
@@ -34,7 +36,7 @@ class Contents:
         return Reader(self._options, known, pairs=self._shapes.reads_pairs)
 
     def __call__(self, record: Record) -> tuple[Any, Draws | None]:
-        """With the record's draws, if any option uses them."""
+        """Return the record's content, and its draws if any option uses them."""
         options = self._options
         fields = record.fields(options.max_depth)
         switches = {tidy(name): value for name, value in fields.items() if tidy(name) in self._switches}
@@ -51,7 +53,7 @@ class Contents:
         return self._shapes.recognise(fields), draws
 
     def is_held_out(self, record: Record) -> bool:
-        """A draw on the fields that are read, and on nothing else, so that all copies of a record draw alike."""
+        """Return whether it is drawn for the hold-out. Only the fields that are read count, so copies draw alike."""
         options = self._options
         if not options.hold_out:
             return False

@@ -12,7 +12,7 @@ from padless.files.paths import cache_folder
 
 
 def training_use(config: TrainConfig) -> Use:
-    """What the listing of a run's training files must leave out."""
+    """Return what the listing of a run's training files must leave out."""
     cache = cache_folder(config.machine.cache_dir)
     held_out: set[str] = set()
     for files in config.eval.sets("").values():
@@ -22,7 +22,7 @@ def training_use(config: TrainConfig) -> Use:
 
 
 def _files_of(path: str, cache: Path) -> set[str]:
-    """A store stands for the files that it was made from."""
+    """Return the identities of the files at a path. A store stands for the files that it was made from."""
     store = store_folder(path, cache)
     if store and is_store(store):
         return set(map(identity_of, read_manifest(store).files))
@@ -30,7 +30,7 @@ def _files_of(path: str, cache: Path) -> set[str]:
 
 
 def check_apart(store: Store, use: Use) -> None:
-    """A file cannot be left out of a store that was made from it among others."""
+    """Refuse a store that was made from a held-out file among others, since that file cannot be left out."""
     files = store.manifest.files if use.held_out else []
     scored = [file for file in files if identity_of(file) in use.held_out]
     if 0 < len(scored) < len(files):

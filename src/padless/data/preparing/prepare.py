@@ -187,21 +187,21 @@ def _build(
         if store is None:
             shards = checked(groups, options)
             (folder / MANIFEST).unlink(missing_ok=True)
-            total = sum_up(shards, folder, options)
+            contents = sum_up(shards, folder, options)
             shutil.rmtree(folder / TOKENIZER, ignore_errors=True)
-            if PLAIN_CHATS in total.ledger.notes:  # It is saved with the format that the chats were written in.
+            if PLAIN_CHATS in contents.ledger.notes:  # It is saved with the format that the chats were written in.
                 tokenizer = tokenizer.with_template(None, options.document_end)
             hub.write_files(folder / TOKENIZER, tokenizer.standalone_files())
             Manifest(
                 task=key["task"],
                 key=key,
-                digest=total.digest,
+                digest=contents.digest,
                 sources=list(map(place_of, options.paths)),
                 start_id=rules.start,
                 end_id=rules.end,
-                stop_ids=total.stop_ids or [rules.end],
-                ledger=total.ledger,
-                shards=total.shards,
+                stop_ids=contents.stop_ids or [rules.end],
+                ledger=contents.ledger,
+                shards=contents.shards,
                 files=[file.place for group in groups for file in group.inputs],
                 masks=rules.split_settings(),
             ).write(folder)

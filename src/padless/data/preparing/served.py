@@ -49,18 +49,17 @@ class Encoding:
 def served(
     tokenizer: Tokenizer, encodings: Sequence[Encoding], stop_ids: list[int], *, from_scratch: bool = False
 ) -> Tokenizer:
-    """`tokenizer`, with the run's format in its chat template, and a trained stop as its EOS."""
-
+    """Return `tokenizer` with the run's format in its chat template, and a trained stop as its EOS."""
     chosen_end = encodings[0].document_end
     rules = tokenizer.rules(chosen_end)
-    name = tokenizer.hf_tokenizer.convert_ids_to_tokens
-    end = name(rules.end)
+    token_of = tokenizer.hf_tokenizer.convert_ids_to_tokens
+    end = token_of(rules.end)
     of_chats = [encoding for encoding in encodings if encoding.ledger.chats]
 
     templates = rules.templates
     separator = _separator(of_chats)
     if separator or (separator == "" and rules.has_template):
-        start = "" if rules.start is None else name(rules.start)
+        start = "" if rules.start is None else token_of(rules.start)
         templates = {kind: _with_joining(text, start, separator, end) for kind, text in templates.items()}
     for variable, value in _shared_arguments(of_chats or encodings).items():
         is_fixed = variable in rules.special_tokens  # transformers always passes those.
@@ -69,7 +68,7 @@ def served(
     tokens = {"document_end_token": end} if chosen_end else {}
     # A chat model that has only read documents still ends its answers as before.
     if of_chats or chosen_end or from_scratch or not rules.has_template:
-        stops = [name(stop) for stop in stop_ids if stop != rules.end] or [end]
+        stops = [token_of(stop) for stop in stop_ids if stop != rules.end] or [end]
         eos = tokenizer.hf_tokenizer.eos_token
         if eos not in stops:
             tokens = {"eos_token": stops[0], "document_end_token": end}
@@ -84,14 +83,14 @@ def served(
 
 
 def is_served_form(tokenizer: Tokenizer, store: Store) -> bool:
-    """Whether its chat template is the one that a run on this store would save."""
+    """Return whether its chat template is the one that a run on this store would save."""
     encoding = Encoding.of(store.manifest)
     saved = served(load_tokenizer(str(store.folder / TOKENIZER)), [encoding], store.manifest.stop_ids)
     return saved.rules(encoding.document_end).templates == tokenizer.rules(encoding.document_end).templates
 
 
 def _separator(encodings: Sequence[Encoding]) -> str | None:
-    """What stood between prompt and answer in most chats. None if most went through the template."""
+    """Return what stood between prompt and answer in most chats, or None if most went through the template."""
     counts: dict[str | None, int] = {
         "": sum(encoding.ledger.notes.get(JOINED_PROMPTS, 0) for encoding in encodings),
         "\n\n": sum(encoding.ledger.notes.get(SEPARATED_PROMPTS, 0) for encoding in encodings),
@@ -105,7 +104,7 @@ def _separator(encodings: Sequence[Encoding]) -> str | None:
 
 
 def _shared_arguments(encodings: Sequence[Encoding]) -> dict[str, Any]:
-    """The template's arguments on which all sources agree. The others are for the model's user to choose."""
+    """Return the template's arguments on which all sources agree. The model's user chooses the others."""
     first, *others = (parsed_arguments(encoding.template_args) for encoding in encodings)
     return {name: value for name, value in first.items() if all((name, value) in other.items() for other in others)}
 
@@ -118,8 +117,8 @@ def _with_joining(template: str, start: str, separator: str, end: str) -> str:
     return head + template.removesuffix("\n") + "{% endif %}"  # Jinja drops a template's last line end.
 
 
-def _with_variable(template: str, name: str, value: Any, is_fixed: bool) -> str:
-    """With a first line that sets it, in place of any such line from an earlier run."""
+def _with_variable(template: str, name: str, value: object, is_fixed: bool) -> str:
+    """Return the template with a first line that sets the variable, in place of any such line from an earlier run."""
     setting = f"{{% set {name} = "
     opening = setting if is_fixed else f"{{% if {name} is not defined %}}{setting}"
     closing = " %}{# As trained. #}\n" if is_fixed else " %}{% endif %}{# As trained. #}\n"
@@ -128,7 +127,7 @@ def _with_variable(template: str, name: str, value: Any, is_fixed: bool) -> str:
 
 
 def _with_old_eos(template: str, eos: str) -> str:
-    """A template that writes `eos_token` goes on writing the token that it wrote in training."""
+    """Return a template that writes, for `eos_token`, the token that it wrote in training."""
     if "eos_token" not in template or "{% set eos_token = " in template:
         return template
     return _with_variable(template, "eos_token", eos, is_fixed=True)
@@ -140,18 +139,18 @@ def _with_templates(tokenizer: Tokenizer, templates: dict[str, str]) -> Tokenize
         return tokenizer
     files = {file: content for file, content in tokenizer.files.items() if "chat_template" not in file}
     named = [{"name": name, "template": text} for name, text in templates.items()]
-    stock = copy.deepcopy(tokenizer.hf_tokenizer)
-    stock.chat_template = templates
-    return replace(tokenizer, hf_tokenizer=stock, template=None, files=with_config(files, chat_template=named))
+    hf_tokenizer = copy.deepcopy(tokenizer.hf_tokenizer)
+    hf_tokenizer.chat_template = templates
+    return replace(tokenizer, hf_tokenizer=hf_tokenizer, template=None, files=with_config(files, chat_template=named))
 
 
 def _with_special_tokens(tokenizer: Tokenizer, tokens: dict[str, str]) -> Tokenizer:
     files = with_config(tokenizer.files, **tokens)
-    stock = tokenizer.hf_tokenizer
+    hf_tokenizer = tokenizer.hf_tokenizer
     if "eos_token" in tokens:
-        stock = copy.deepcopy(stock)
-        stock.eos_token = tokens["eos_token"]
+        hf_tokenizer = copy.deepcopy(hf_tokenizer)
+        hf_tokenizer.eos_token = tokens["eos_token"]
         if _TOKENS_MAP in files:
             older = json.loads(files[_TOKENS_MAP]) | {"eos_token": tokens["eos_token"]}
             files = files | {_TOKENS_MAP: json.dumps(older, indent=2).encode()}
-    return replace(tokenizer, hf_tokenizer=stock, files=files)
+    return replace(tokenizer, hf_tokenizer=hf_tokenizer, files=files)

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
@@ -24,12 +23,13 @@ _BERT_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 
 
 def train_tokenizer(config: TokenizerConfig) -> tuple[int, Counter[str]]:
-    """Returns the size of the vocabulary, and the number of records `read` and `used`."""
-    out, counts = Path(config.out).expanduser().resolve(), Counter[str]()
+    """Train and save a tokenizer. Return the size of its vocabulary, and the number of records `read` and `used`."""
+    out = Path(config.out).expanduser().resolve()
     if not is_vacant(out):
         raise UserError(f"{config.out}: already holds something. Choose another --out.")
-    inputs, extra = expand(config.data.paths), list(config.special_tokens or ())
-    backend, trainer = _untrained(config, extra)
+    inputs = expand(config.data.paths)
+    backend, trainer = _untrained(config)
+    counts: Counter[str] = Counter()
     try:
         backend.train_from_iterator(_texts(inputs, config.data, counts), trainer)
     except UserError:
@@ -38,33 +38,43 @@ def train_tokenizer(config: TokenizerConfig) -> tuple[int, Counter[str]]:
         raise UserError(f"No tokenizer could be trained ({cause(error)}). Raise --vocab-size.") from None
     if not counts["used"]:
         raise UserError(f"{inputs[0].name}: holds no text to learn from. Give texts or chats.")
-    if (size := backend.get_vocab_size()) > config.vocab_size:
+    size = backend.get_vocab_size()
+    if size > config.vocab_size:
         raise UserError(f"--vocab-size is {config.vocab_size}, but single characters alone need {size}. Give more.")
-    inputs_of_bert = {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}
-    stock = bare.from_backend(backend, **inputs_of_bert if config.kind == "wordpiece" else {})
+    settings = {}
+    if config.kind == "wordpiece":
+        settings["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
+    hf_tokenizer = bare.from_backend(backend, **settings)
     with staged_folder(out) as staging:
-        bare.save(stock, staging)
+        bare.save(hf_tokenizer, staging)
     return size, counts
 
 
-def _untrained(config: TokenizerConfig, extra: list[str]) -> tuple[Any, Any]:
-    sizes: dict[str, Any] = {"vocab_size": config.vocab_size, "show_progress": False}
+def _untrained(config: TokenizerConfig) -> tuple[Tokenizer, trainers.Trainer]:
+    extra = list(config.special_tokens or ())
+    size = config.vocab_size
     if config.kind == "wordpiece":
-        return _wordpiece(config), trainers.WordPieceTrainer(special_tokens=_BERT_TOKENS + extra, **sizes)
+        special_tokens = _BERT_TOKENS + extra
+        return _wordpiece(config), trainers.WordPieceTrainer(
+            vocab_size=size, special_tokens=special_tokens, show_progress=False
+        )
     # Over bytes, so that any text can be spelled, and comes back as it was.
     backend = Tokenizer(models.BPE() if config.kind == "bpe" else models.Unigram())
     backend.normalizer = _normalizer(config)
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer if config.kind == "bpe" else trainers.UnigramTrainer
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    return backend, trainer(special_tokens=[_END, *extra], initial_alphabet=alphabet, **sizes)
+    return backend, trainer(
+        vocab_size=size, special_tokens=[_END, *extra], initial_alphabet=alphabet, show_progress=False
+    )
 
 
 def _wordpiece(config: TokenizerConfig) -> Tokenizer:
-    """BERT's, but a run without spaces is cut into words, since WordPiece takes a longer one for unknown."""
+    """Return BERT's tokenizer, but one that cuts a long run without spaces, which WordPiece would call unknown."""
     vocabulary = {name: number for number, name in enumerate(_BERT_TOKENS)}
-    stock = bare.wordpiece(vocabulary, lower_case=config.lower_case, strip_accents=config.strip_accents)
-    backend = stock.backend_tokenizer
+    hf_tokenizer = bare.wordpiece(vocabulary, lower_case=config.lower_case, strip_accents=config.strip_accents)
+    backend = hf_tokenizer.backend_tokenizer
     longest_word = Regex(f".{{1,{backend.model.max_input_chars_per_word}}}")
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [backend.pre_tokenizer, pre_tokenizers.Split(longest_word, "isolated")]
@@ -89,5 +99,7 @@ def _texts(inputs: list[Input], options: ReadOptions, counts: Counter[str]) -> I
 
     for texts in Reader(options, shapes.known).parsed(inputs, texts_in):
         counts["read"] += 1
-        counts["used"] += bool(texts)
-        yield from (part for text in texts or () for part in parts(text))
+        if texts:
+            counts["used"] += 1
+            for text in texts:
+                yield from parts(text)

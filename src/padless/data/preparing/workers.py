@@ -6,8 +6,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from padless.data.preparing.batches import Batch, Encoded
 from padless.errors import UserError
@@ -24,7 +25,10 @@ _encode: Callable[[Batch], Encoded]  # In a worker.
 def encoded(
     encode: Callable[[Batch], Encoded], batches: Iterator[tuple[Tag, Batch]], workers: int | None
 ) -> Generator[tuple[Tag, Encoded]]:
-    """If reading fails, what was read before is still encoded: the first fault is named, and finished shards stay."""
+    """Yield each batch, encoded, with its tag.
+
+    If reading fails, what was read before is still encoded: the first fault is named, and finished shards stay.
+    """
     failures: list[UserError] = []
 
     def until_failure() -> Iterator[tuple[Tag, Batch]]:
@@ -33,10 +37,13 @@ def encoded(
         except UserError as error:
             failures.append(error)
 
-    rest = until_failure()
-    head = deque(islice(rest, ALONE_UP_TO + 1))
-    every = chain((head.popleft() for _ in range(len(head))), rest)
-    if len(head) <= ALONE_UP_TO or (processes := workers or _cores()) == 1:
+    remaining = until_failure()
+    head = deque(islice(remaining, ALONE_UP_TO + 1))
+    processes = 1
+    if len(head) > ALONE_UP_TO:
+        processes = workers or _cores()
+    every = chain((head.popleft() for _ in range(len(head))), remaining)  # Popped, so that each batch is let go.
+    if processes == 1:
         yield from ((tag, encode(batch)) for tag, batch in every)
     else:
         yield from _in_processes(encode, every, processes)
@@ -57,8 +64,8 @@ def _in_processes(
     import loky
 
     quiet = {"OPENBLAS_NUM_THREADS": "1", "TRANSFORMERS_VERBOSITY": "error"}
-    pool = loky.ProcessPoolExecutor(workers, initializer=_begin, initargs=(encode, os.getpid()), env=quiet)
-    under_way: deque[tuple[Tag, int, Any]] = deque()
+    pool = loky.ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(encode, os.getpid()), env=quiet)
+    under_way: deque[tuple[Tag, int, Future[Encoded]]] = deque()
     try:
         for tag, batch in batches:
             under_way.append((tag, batch.size, pool.submit(_work, batch)))
@@ -77,7 +84,7 @@ def _in_processes(
         pool.shutdown(kill_workers=True)
 
 
-def _begin(encode: Callable[[Batch], Encoded], parent: int) -> None:
+def _start_worker(encode: Callable[[Batch], Encoded], parent: int) -> None:
     global _encode
     _encode = encode
     for name in ("SIGINT", "SIGTERM", "SIGUSR1"):  # Sent to a whole job, these are for the parent to act on.

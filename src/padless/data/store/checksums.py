@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -24,8 +23,8 @@ def damaged_shard(file: Path, reason: str) -> Damaged:
     )
 
 
-def with_checksums(rows: Any) -> Any:
-    """The same record batch, with its checksums as the metadata of its schema."""
+def with_checksums(rows: pa.RecordBatch) -> pa.RecordBatch:
+    """Return the same record batch, with its checksums as the metadata of its schema."""
     metadata = {}
     for name, data in _buffers(rows):
         sums = [zlib.crc32(data[start : start + PAGE_BYTES]) for start in range(0, len(data), PAGE_BYTES)]
@@ -33,8 +32,8 @@ def with_checksums(rows: Any) -> Any:
     return rows.replace_schema_metadata(metadata)
 
 
-def _buffers(rows: Any) -> Iterator[tuple[str, memoryview]]:
-    """The bytes of each column's values, by its name, and of each list column's offsets."""
+def _buffers(rows: pa.RecordBatch) -> Iterator[tuple[str, memoryview]]:
+    """Yield the bytes of each column's values, by its name, and of each list column's offsets."""
     for name, column in zip(rows.schema.names, rows.columns, strict=True):
         if pa.types.is_large_list(column.type):
             yield f"{name}.offsets", _bytes(column.offsets)
@@ -43,23 +42,25 @@ def _buffers(rows: Any) -> Iterator[tuple[str, memoryview]]:
             yield name, _bytes(column)
 
 
-def _bytes(array: Any) -> memoryview:
+def _bytes(array: pa.Array) -> memoryview:
     return memoryview(array.buffers()[1] or b"")[: (len(array) * array.type.bit_width + 7) // 8]
 
 
 class Checksums:
-    """Those of one shard's file."""
+    """The checksums of one shard's file, and which of its pages have passed."""
 
-    def __init__(self, file: Path, rows: Any) -> None:
+    def __init__(self, file: Path, rows: pa.RecordBatch) -> None:
         self._file = file
         self._buffers = dict(_buffers(rows))
         metadata = rows.schema.metadata or {}
-        self._sums = {
-            name: np.frombuffer(bytes.fromhex(metadata[name.encode()].decode()), "<u4") for name in self._buffers
-        }
-        if any(len(self._sums[name]) != -(-len(data) // PAGE_BYTES) for name, data in self._buffers.items()):
-            raise damaged_shard(file, "a column has another size than its checksums")
-        self._is_checked = {name: bytearray(len(sums)) for name, sums in self._sums.items()}
+        self._sums = {}
+        self._is_checked = {}
+        for name, data in self._buffers.items():
+            sums = np.frombuffer(bytes.fromhex(metadata[name.encode()].decode()), "<u4")
+            if len(sums) != -(-len(data) // PAGE_BYTES):
+                raise damaged_shard(file, "a column has another size than its checksums")
+            self._sums[name] = sums
+            self._is_checked[name] = bytearray(len(sums))
 
     def check(self, name: str, start: int = 0, stop: int | None = None) -> None:
         """Raise `Damaged` unless these bytes of a column, by default all, are as they were written."""

@@ -41,5 +41,5 @@ class StoredSequences:
         return StoredSequences(self.owners[which], self.starts[which], self.lengths[which])
 
     def longest(self) -> Integers:
-        """The length of each example's longest sequence."""
+        """Return the length of each example's longest sequence."""
         return np.maximum.reduceat(self.lengths, np.flatnonzero(self.starts == 0))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from padless.data.encoding.example import Example, Kind
 from padless.data.store.checksums import Checksums, damaged_shard, with_checksums
@@ -16,14 +16,24 @@ from padless.errors import cause
 from padless.files.atomic import staged_file
 
 Digests = NDArray[np.bytes_]
+Which = int | slice | NDArray[Any]  # One example or row, or some.
 _DIGEST_BYTES = 16
 NO_DIGESTS: Digests = np.zeros(0, f"S{_DIGEST_BYTES}")
 _EXTRA = "extra/"  # Begins the name of the column of each of `Example.extras`.
-_OF_MASKED = {"joined": np.bool_, "ready": np.int32}
+_MASKED_COLUMNS = {"joined": np.bool_, "ready": np.int32}
+_FLAT_COLUMNS: dict[str, DTypeLike] = {
+    "kind": np.uint8,
+    "held": np.uint8,
+    "digest": f"S{_DIGEST_BYTES}",
+    "file": np.uint32,
+    "targets": np.int64,
+    "unknown": np.int64,
+    "line": np.int64,
+}
 
 
-def to_rows(examples: Sequence[Example], places: Sequence[tuple[int, int, bool]], vocabulary: int) -> Any:
-    """Part of a shard. `places` holds each example's file number, its line, and whether it is held out."""
+def to_rows(examples: Sequence[Example], places: Sequence[tuple[int, int, bool]], vocabulary: int) -> pa.RecordBatch:
+    """Return part of a shard. `places` holds each example's file number, its line, and whether it is held out."""
     files, lines, held = zip(*places, strict=True)
     columns = {
         "ids": _ragged([example.ids for example in examples], np.uint16 if vocabulary <= 2**16 else np.uint32),
@@ -40,37 +50,39 @@ def to_rows(examples: Sequence[Example], places: Sequence[tuple[int, int, bool]]
         "line": _flat(lines, np.int64),
     }
     if examples[0].joined is not None:
-        columns |= {name: _ragged([getattr(one, name) for one in examples], kind) for name, kind in _OF_MASKED.items()}
+        for name, dtype in _MASKED_COLUMNS.items():
+            columns[name] = _ragged([getattr(example, name) for example in examples], dtype)
     for name in sorted(examples[0].extras):
         columns[_EXTRA + name] = _flat([example.extras[name] for example in examples], np.float64)
     return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
 
 
-def joined_rows(parts: Sequence[Any]) -> Any:
+def joined_rows(parts: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
     return pa.concat_batches(parts)
 
 
-def lengths_of(rows: Any | None) -> Integers:
+def lengths_of(rows: pa.RecordBatch | None) -> Integers:
     return np.zeros(0, np.int64) if rows is None else np.diff(_view(rows["ids"].offsets))
 
 
-def write_shard(file: Path, parts: Sequence[Any]) -> None:
+def write_shard(file: Path, parts: Sequence[pa.RecordBatch]) -> None:
     batch = with_checksums(joined_rows(parts))
     with staged_file(file) as stream, pa.ipc.new_file(stream, batch.schema) as writer:
         writer.write_batch(batch)
 
 
 def _digest(example: Example) -> bytes:
-    found = hashlib.blake2b(np.packbits(example.trained).tobytes(), digest_size=_DIGEST_BYTES)
-    found.update(example.ids.astype("<u4", copy=False).data)
+    """Return 16 bytes that are the same for examples that train alike."""
+    digest = hashlib.blake2b(np.packbits(example.trained).tobytes(), digest_size=_DIGEST_BYTES)
+    digest.update(example.ids.astype("<u4", copy=False).data)
     if example.breaks:
-        found.update(np.array(example.breaks, "<i8").data)
+        digest.update(np.array(example.breaks, "<i8").data)
     if example.joined is not None and example.ready is not None:
-        found.update(np.packbits(example.joined).tobytes())
-        found.update(np.append(example.cuts, example.ready).astype("<i8").tobytes())
+        digest.update(np.packbits(example.joined).tobytes())
+        digest.update(np.append(example.cuts, example.ready).astype("<i8").tobytes())
     if example.extras:
-        found.update(np.array([example.extras[name] for name in sorted(example.extras)], "<f8").data)
-    return found.digest()
+        digest.update(np.array([example.extras[name] for name in sorted(example.extras)], "<f8").data)
+    return digest.digest()
 
 
 def _cut_targets(example: Example) -> Integers:
@@ -78,28 +90,28 @@ def _cut_targets(example: Example) -> Integers:
 
 
 # Arrow's own conversions to and from NumPy import pandas where it is installed: 0.3 s and 40 MB in every process.
-def _wrapped(kind: Any, length: int, data: Any) -> Any:
+def _wrapped(kind: pa.DataType, length: int, data: bytes | NDArray[Any]) -> pa.Array:
     return pa.Array.from_buffers(kind, length, [None, pa.py_buffer(data)])
 
 
-def _flat(values: Any, dtype: type) -> Any:
+def _flat(values: ArrayLike, dtype: type) -> pa.Array:
     values = np.asarray(values, dtype)
     data = np.packbits(values, bitorder="little") if dtype is np.bool_ else values
     return _wrapped(pa.from_numpy_dtype(dtype), len(values), data)
 
 
-def _ragged(rows: Sequence[Any], dtype: type) -> Any:
+def _ragged(rows: Sequence[Any], dtype: type) -> pa.LargeListArray:
     offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
     values: NDArray[Any] = np.concatenate(rows, dtype=dtype, casting="unsafe")
     return pa.LargeListArray.from_arrays(_flat(offsets, np.int64), _flat(values, dtype))
 
 
-def _view(array: Any, dtype: Any = np.int64) -> NDArray[Any]:
+def _view(array: pa.Array, dtype: DTypeLike = np.int64) -> NDArray[Any]:
     return np.frombuffer(array.buffers()[1] or b"", dtype, len(array))
 
 
 def open_shard(file: Path, duplicates: NDArray[np.bool_] | None = None, *, check: bool = True) -> "Shard":
-    """The shard in this file, through a memory map. With `check`, what is read must match its checksums."""
+    """Return the shard in this file, through a memory map. With `check`, what is read must match its checksums."""
     try:
         with pa.memory_map(str(file)) as mapped:  # The arrays keep the map alive; the descriptor is closed.
             rows = pa.ipc.open_file(mapped).get_batch(0)
@@ -113,26 +125,29 @@ class Shard:
     """Its examples are numbered from 0, passing over the rows that `duplicates` marks."""
 
     def __init__(
-        self, columns: Any, duplicates: NDArray[np.bool_] | None = None, checksums: Checksums | None = None
+        self, columns: pa.RecordBatch, duplicates: NDArray[np.bool_] | None = None, checksums: Checksums | None = None
     ) -> None:
         """`columns` is its record batch. Whatever is read of that is first checked against `checksums`."""
         self._checksums = checksums
         for name in ("ids.offsets", "kind"):
             self._check(name)
         ids = columns["ids"].values
-        self._offsets, self._ids = _view(columns["ids"].offsets), _view(ids, f"<u{ids.type.byte_width}")
+        self._offsets = _view(columns["ids"].offsets)
+        self._ids = _view(ids, f"<u{ids.type.byte_width}")
         self._bits = {"trained": np.frombuffer(columns["trained"].values.buffers()[1], np.uint8)}
         if "joined" in columns.schema.names:
             self._bits["joined"] = np.frombuffer(columns["joined"].values.buffers()[1], np.uint8)
-            self._ready_offsets, self._ready = _view(columns["ready"].offsets), _view(columns["ready"].values, np.int32)
+            self._ready_offsets = _view(columns["ready"].offsets)
+            self._ready = _view(columns["ready"].values, np.int32)
         self._cut_offsets = _view(columns["cuts"].offsets)
-        self._cuts, self._cut_targets = _view(columns["cuts"].values), _view(columns["cut_targets"].values)
-        self._break_offsets, self._breaks = None, np.zeros(0, np.int64)
+        self._cuts = _view(columns["cuts"].values)
+        self._cut_targets = _view(columns["cut_targets"].values)
+        self._break_offsets = None
+        self._breaks = np.zeros(0, np.int64)
         if "breaks" in columns.schema.names:  # Format 1 has none.
-            self._break_offsets, self._breaks = _view(columns["breaks"].offsets), _view(columns["breaks"].values)
-        types = {"kind": np.uint8, "held": np.uint8, "digest": f"S{_DIGEST_BYTES}", "file": np.uint32}
-        names = (*types, "targets", "unknown", "line")
-        self._columns = {name: _view(columns[name], types.get(name, np.int64)) for name in names}
+            self._break_offsets = _view(columns["breaks"].offsets)
+            self._breaks = _view(columns["breaks"].values)
+        self._columns = {name: _view(columns[name], dtype) for name, dtype in _FLAT_COLUMNS.items()}
         for name in columns.schema.names:
             if name.startswith(_EXTRA):
                 self._columns[name] = _view(columns[name], np.float64)
@@ -146,12 +161,12 @@ class Shard:
         if self._checksums:
             self._checksums.check_all()
 
-    def _at(self, examples: Any) -> Any:
+    def _rows_of(self, examples: Which) -> Any:
         return examples if self._rows is None else self._rows[examples]
 
-    def column(self, name: str, examples: Any = slice(None)) -> NDArray[Any]:
-        """A value for each example: one of the stored columns that are no lists, or `length`."""
-        rows = self._at(examples)
+    def column(self, name: str, examples: Which = slice(None)) -> NDArray[Any]:
+        """Return a value for each example, from a stored column that is no list, or `length`."""
+        rows = self._rows_of(examples)
         if name == "length":
             return self._offsets[1:][rows] - self._offsets[:-1][rows]
         self._check(name)
@@ -162,24 +177,24 @@ class Shard:
         return float(self.column(_EXTRA + name, example))
 
     def cuts(self, examples: slice) -> tuple[Integers, Integers, Integers]:
-        """The number of cuts of each example, and then all of theirs: the lengths, and the targets."""
+        """Return the number of cuts of each example, and then all of theirs: the lengths, and the targets."""
         for name in ("cuts.offsets", "cuts", "cut_targets"):
             self._check(name)
-        counts, places = _items(self._cut_offsets, self._at(examples))
+        counts, places = _items(self._cut_offsets, self._rows_of(examples))
         return counts, self._cuts[places], self._cut_targets[places]
 
     def breaks(self, examples: slice = slice(None)) -> tuple[Integers, Integers]:
-        """The number of later sequences in each example, and then where each of those begins in its example."""
+        """Return the number of later sequences in each example, and then where each of those begins in its example."""
         if self._break_offsets is None:
             return np.zeros(len(self.column("kind", examples)), np.int64), self._breaks
         for name in ("breaks.offsets", "breaks"):
             self._check(name)
-        counts, places = _items(self._break_offsets, self._at(examples))
+        counts, places = _items(self._break_offsets, self._rows_of(examples))
         return counts, self._breaks[places]
 
     def span(self, example: int, start: int, size: int) -> tuple[NDArray[np.integer], NDArray[np.bool_] | None]:
-        """Some of an example's ids, and which are trained: None for a document, in which all but the first are."""
-        row = self._at(example)
+        """Return some of an example's ids, and which are trained: None for a document, where all but the first are."""
+        row = self._rows_of(example)
         at = self._offsets.item(row) + start
         if self._checksums:
             self._checksums.check("ids", at * self._ids.itemsize, (at + size) * self._ids.itemsize)
@@ -188,23 +203,25 @@ class Shard:
         return self._ids[at : at + size], self._flags("trained", at, size)
 
     def joined(self, example: int, start: int, size: int) -> NDArray[np.bool_]:
-        return self._flags("joined", self._offsets.item(self._at(example)) + start, size)
+        return self._flags("joined", self._offsets.item(self._rows_of(example)) + start, size)
 
     def ready(self, example: int) -> NDArray[np.integer]:
-        row = self._at(example)
+        row = self._rows_of(example)
         self._check("ready.offsets")
         start, stop = self._ready_offsets[row : row + 2].tolist()
         self._check("ready", start * self._ready.itemsize, stop * self._ready.itemsize)
         return self._ready[start:stop]
 
     def _flags(self, name: str, at: int, size: int) -> NDArray[np.bool_]:
-        start, stop = at >> 3, (at + size + 7) >> 3
+        """Return `size` bits of a column, from bit `at` on."""
+        start = at >> 3
+        stop = (at + size + 7) >> 3
         self._check(name, start, stop)
         return np.unpackbits(self._bits[name][start:stop], bitorder="little")[at & 7 :][:size].view(bool)
 
 
-def _items(offsets: Integers, rows: Any) -> tuple[Integers, Integers]:
-    """For some rows of a column of lists: the length of each list, and the places of all their items."""
+def _items(offsets: Integers, rows: Which) -> tuple[Integers, Integers]:
+    """Return, for some rows of a column of lists, the length of each list and the indices of all their items."""
     firsts = offsets[:-1][rows]
     counts = offsets[1:][rows] - firsts
     return counts, np.arange(counts.sum()) + np.repeat(firsts - (counts.cumsum() - counts), counts)

@@ -26,18 +26,30 @@ _SPLITTABLE = (Kind.DOCUMENT, Kind.MASKABLE)
 
 
 def index_of(slices: Sequence[tuple[Shard, slice]], first: int) -> Index:
+    """Return the index of these stretches of shards, end to end, whose first example has the number `first`."""
+
     def column(name: str) -> NDArray[Any]:
         return np.concatenate([shard.column(name, examples) for shard, examples in slices])
 
-    counts, cuts, targets = map(np.concatenate, zip(*(shard.cuts(examples) for shard, examples in slices), strict=True))
-    offsets = np.append(0, counts.cumsum())
+    cuts_by_shard = [shard.cuts(examples) for shard, examples in slices]
+    cut_counts, cuts, cut_targets = map(np.concatenate, zip(*cuts_by_shard, strict=True))
+    breaks_by_shard = [shard.breaks(examples) for shard, examples in slices]
+    break_counts, breaks = map(np.concatenate, zip(*breaks_by_shard, strict=True))
     lengths = column("length")
-    counts, breaks = map(np.concatenate, zip(*(shard.breaks(examples) for shard, examples in slices), strict=True))
-    breaks += np.repeat(lengths.cumsum() - lengths, counts)
-    return Index(first, lengths, np.isin(column("kind"), _SPLITTABLE), offsets, cuts, targets, breaks)
+    return Index(
+        first=first,
+        lengths=lengths,
+        splittable=np.isin(column("kind"), _SPLITTABLE),
+        cut_offsets=np.append(0, cut_counts.cumsum()),
+        cuts=cuts,
+        cut_targets=cut_targets,
+        breaks=breaks + np.repeat(lengths.cumsum() - lengths, break_counts),
+    )
 
 
 class Store:
+    """Prepared examples, numbered from 0 in the order of their records. Iterating gives each one's ids and targets."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = read_manifest(folder)
@@ -45,8 +57,9 @@ class Store:
         self._firsts = list(accumulate((entry.examples for entry in shards), initial=0))
         self.hold_out: float = self.manifest.key["options"].get("hold_out", 0)
         self._first_rows = list(accumulate((entry.rows for entry in shards), initial=0))
-        # A pass over the index lets go of each shard, or all of the index would stay in this process's memory.
-        self._shard, self._passing = lru_cache(OPEN_SHARDS)(self._open), lru_cache(2)(self._open)
+        self._shard = lru_cache(OPEN_SHARDS)(self._open)
+        # A scan of the index lets go of each shard, or all of the index would stay in this process's memory.
+        self._scanned_shard = lru_cache(2)(self._open)
         self.blocks = -(-len(self) // BLOCK_EXAMPLES)
         self._needs_checks = self.manifest.has_checksums
         if sum(entry.size for entry in shards) <= CHECKED_AT_ONCE:
@@ -61,8 +74,9 @@ class Store:
         return open_shard(self.folder / entry.file, dropped, check=self._needs_checks)
 
     def duplicates(self, number: int) -> NDArray[np.bool_]:
-        """For each row of a shard, whether an earlier row of the store is the same example."""
-        entry, file = self.manifest.shards[number], self.folder / DUPLICATES
+        """Return, for each row of a shard, whether an earlier row of the store is the same example."""
+        entry = self.manifest.shards[number]
+        file = self.folder / DUPLICATES
         expected = entry.rows - entry.examples + entry.repeats
         if not expected:
             return np.zeros(entry.rows, bool)
@@ -92,45 +106,49 @@ class Store:
     def __fspath__(self) -> str:
         return str(self.folder)
 
-    def _holder(self, example: int) -> int:
+    def _shard_number(self, example: int) -> int:
         return bisect_right(self._firsts, example) - 1
 
     def examples_in(self, block: int) -> range:
         return range(block * BLOCK_EXAMPLES, min(len(self), (block + 1) * BLOCK_EXAMPLES))
 
     def _stretches(self, block: int) -> list[tuple[int, slice]]:
-        """The number of each shard that holds some of the block, and which of its examples those are."""
+        """Return the number of each shard that holds some of the block, and which of its examples those are."""
         examples = self.examples_in(block)
-        numbers = range(self._holder(examples[0]), self._holder(examples[-1]) + 1)
-        return [(n, slice(max(0, examples.start - self._firsts[n]), examples.stop - self._firsts[n])) for n in numbers]
+        numbers = range(self._shard_number(examples[0]), self._shard_number(examples[-1]) + 1)
+        stretches = []
+        for number in numbers:
+            first = self._firsts[number]
+            stretches.append((number, slice(max(0, examples.start - first), examples.stop - first)))
+        return stretches
 
     def column(self, name: str, block: int) -> NDArray[Any]:
-        return np.concatenate([self._passing(n).column(name, examples) for n, examples in self._stretches(block)])
+        return np.concatenate([self._scanned_shard(n).column(name, examples) for n, examples in self._stretches(block)])
 
     def origins(self, block: int) -> Digests:
-        """For each example of the block, 16 bytes that name its file and line, the same in any store."""
-        found = []
+        """Return, for each example of the block, 16 bytes that name its file and line, the same in any store."""
+        origins = []
         for number, examples in self._stretches(block):
-            shard, first = self._passing(number), self.manifest.shards[number].first_input
+            shard = self._scanned_shard(number)
+            first = self.manifest.shards[number].first_input
             files, which = np.unique(shard.column("file", examples), return_inverse=True)
             names = (self.manifest.files[first + file] for file in files.tolist())
             hashes = b"".join(hashlib.blake2b(os.fsencode(name), digest_size=8).digest() for name in names)
-            found.append(np.column_stack([np.frombuffer(hashes, np.int64)[which], shard.column("line", examples)]))
-        return np.concatenate(found).view("S16").ravel()
+            origins.append(np.column_stack([np.frombuffer(hashes, np.int64)[which], shard.column("line", examples)]))
+        return np.concatenate(origins).view("S16").ravel()
 
     def repeats(self, block: int) -> NDArray[np.bool_]:
-        """For each example of the block, whether it equals an earlier one."""
+        """Return, for each example of the block, whether it equals an earlier one."""
         if not self.ledger.repeats:
             return np.zeros(len(self.examples_in(block)), bool)
         return np.concatenate([self.duplicates(n)[examples] for n, examples in self._stretches(block)])
 
     def index(self, block: int) -> Index:
-        return index_of(
-            [(self._passing(n), examples) for n, examples in self._stretches(block)], block * BLOCK_EXAMPLES
-        )
+        slices = [(self._scanned_shard(number), examples) for number, examples in self._stretches(block)]
+        return index_of(slices, block * BLOCK_EXAMPLES)
 
     def longest_whole(self) -> int:
-        """The length of its longest sequence of a chat or with ready masks, neither of which can be split."""
+        """Return the length of the longest sequence that cannot be split: of a chat, a group or with ready masks."""
         longest = 0
         for block in range(self.blocks):
             is_whole = np.isin(self.column("kind", block), (Kind.CHAT, Kind.MASKED, Kind.GROUP))
@@ -139,12 +157,12 @@ class Store:
         return longest
 
     def locate(self, example: int) -> tuple[Shard, int]:
-        """Its shard, and its number there."""
-        number = self._holder(example)
+        """Return the example's shard, and its number there."""
+        number = self._shard_number(example)
         return self._shard(number), example - self._firsts[number]
 
     def sequences(self, example: int) -> list[tuple[NDArray[np.integer], NDArray[np.bool_]]]:
-        """The ids of each of its sequences, as they lie in the shard, and which are trained."""
+        """Return the ids of each of the example's sequences, as they lie in the shard, and which are trained."""
         shard, number = self.locate(example)
         _, breaks = shard.breaks(slice(number, number + 1))
         sequences = []
@@ -157,7 +175,7 @@ class Store:
         return sequences
 
     def example(self, example: int) -> tuple[Integers, NDArray[np.bool_]]:
-        """Its ids, and which are trained. Its sequences lie end to end."""
+        """Return the example's ids, and which are trained. Its sequences lie end to end."""
         ids, trained = zip(*self.sequences(example), strict=True)
         return np.concatenate(ids, dtype=np.int64), np.concatenate(trained)
 
@@ -165,6 +183,8 @@ class Store:
         return map(self.example, range(len(self)))
 
     def place(self, example: int) -> str:
-        number = self._holder(example)
-        file, line = (self._shard(number).column(name, example - self._firsts[number]) for name in ("file", "line"))
-        return f"{self.manifest.files[self.manifest.shards[number].first_input + int(file)]}:{line}"
+        """Return the `file:line` of the example's record."""
+        first_input = self.manifest.shards[self._shard_number(example)].first_input
+        shard, number = self.locate(example)
+        file = self.manifest.files[first_input + int(shard.column("file", number))]
+        return f"{file}:{shard.column('line', number)}"
