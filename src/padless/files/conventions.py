@@ -22,13 +22,13 @@ RECORDS_SUFFIX = re.compile(
 _PLAIN = re.compile(r"(\.txt(\.\w+)?|(^|/)[^./]+)$", re.I)  # Text, or a shard with no suffix.
 _SHARD = re.compile(r"(.*\.mindrecord)\d+")
 # Beside data, these describe or make it. In a folder of source code or of Markdown, they are the data.
-_PAPERS = re.compile(
+_DESCRIPTIONS = re.compile(
     r"(readme|licen[cs]e(-[a-z]+)?)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json"
     r"|.*\.(py|sh|ipynb|ya?ml|toml|cfg|ini|cff|log|png|jpe?g)",
     re.I,
 )
 # What editors, file managers, downloads and Spark leave behind.
-_LITTER = re.compile(
+_LEFTOVERS = re.compile(
     r"desktop\.ini|(eh)?thumbs\.db|icon\r|(md5|sha\d*)sums(\.txt)?|#.*#|~\$.*|.*(~|:zone\.identifier|\$folder\$)"
     r"|_success|_(common_)?metadata|_(started|committed)_\w+"
     r"|.*\.(bak|orig|swp|tmp|partial|crdownload|incomplete|pyc|md5|sha\d*|crc|lock)",
@@ -52,8 +52,8 @@ def holds_records(file: "Input") -> bool:
     return bool(RECORDS_SUFFIX.search(file.name))
 
 
-def is_paper(file: "Input") -> bool:
-    return bool(_PAPERS.fullmatch(file.below.rpartition("/")[2]))
+def describes_data(file: "Input") -> bool:
+    return bool(_DESCRIPTIONS.fullmatch(file.below.rpartition("/")[2]))
 
 
 def refuse_pickles(names: Iterable[str]) -> None:
@@ -110,13 +110,13 @@ def data_among(files: list["Input"], use: "Use") -> list["Input"]:
     _refuse_versioned_tables(files)
     files = _without_caches(files, use)
     why = "not read unless named, as they seem to be leftovers, checksums or backups"
-    files = left_out(files, _litter_among(files), use, why)
+    files = left_out(files, _leftovers_among(files), use, why)
 
-    papers = [file for file in files if is_paper(file)]
-    others = [file for file in files if not is_paper(file)]
+    descriptions = [file for file in files if describes_data(file)]
+    others = [file for file in files if not describes_data(file)]
     has_records = any(map(holds_records, others))
-    if has_records or len(papers) <= sum(bool(_PLAIN.search(file.below)) for file in others):
-        files = left_out(files, papers, use, "not read unless named, as they seem to describe or make the data")
+    if has_records or len(descriptions) <= sum(bool(_PLAIN.search(file.below)) for file in others):
+        files = left_out(files, descriptions, use, "not read unless named, as they seem to describe or make the data")
     texts = [file for file in others if not holds_records(file)]
     if has_records and texts:
         use.note(f"read as well as the files of records beside them: {some_names(texts)}")
@@ -162,15 +162,15 @@ def some_names(files: list["Input"]) -> str:
     return f"{names} and {len(files) - 5:,} more" if len(files) > 5 else names
 
 
-def _litter_among(files: list["Input"]) -> list["Input"]:
+def _leftovers_among(files: list["Input"]) -> list["Input"]:
     """Return the leftovers. Among files of records, as in Arrow and Spark, any name that begins with `_` is one."""
-    data = [file for file in files if not (_is_litter(file) or _has_underscore(file) or is_paper(file))]
+    data = [file for file in files if not (_is_leftover(file) or _has_underscore(file) or describes_data(file))]
     is_table = sum(map(holds_records, data)) > len(data) / 2
-    return [file for file in files if _is_litter(file) or (is_table and _has_underscore(file))]
+    return [file for file in files if _is_leftover(file) or (is_table and _has_underscore(file))]
 
 
-def _is_litter(file: "Input") -> bool:
-    return bool(_LITTER.fullmatch(file.below.rpartition("/")[2]) or _WORKING_FOLDER.search(file.below))
+def _is_leftover(file: "Input") -> bool:
+    return bool(_LEFTOVERS.fullmatch(file.below.rpartition("/")[2]) or _WORKING_FOLDER.search(file.below))
 
 
 def _has_underscore(file: "Input") -> bool:

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from padless.errors import UserError
-from padless.files.conventions import RECORDS_SUFFIX, is_paper, left_out, some_names
+from padless.files.conventions import RECORDS_SUFFIX, describes_data, left_out, some_names
 
 if TYPE_CHECKING:
     from padless.files.inputs import Input, Use
@@ -25,7 +25,7 @@ def without_held_out(files: list["Input"], use: "Use") -> list["Input"]:
     by_name: list[Input] = []
     doubtful: set[str] = set()
     for root, group in groupby(files, key=lambda file: file.name.removesuffix(file.below)):
-        candidates = [file for file in group if not is_paper(file)]
+        candidates = [file for file in group if not describes_data(file)]
         training = {name for file in candidates for name in _names_without(_TRAINING, file.below)}
         splits = [file for file in candidates if not training.isdisjoint(_names_without(_HELD_OUT, file.below))]
         if splits and use.is_scored:
