@@ -22,7 +22,8 @@ def check_training(config: TrainConfig, task: Task, cache: Path, parent: RunIden
         options = options_of(config)
         blamed = {flag for flag in config.given if flag not in options or not parent.agrees_on(options, [flag])}
     check_task_flags(config, task, blamed)
-    _check_metrics(config.eval, task)
+    check_metrics(config.eval, task)
+
     idle = unused_model_flags(config.model, config.data, cache)
     if not config.eval.paths:  # Those files are read by the same options.
         idle |= unused.of_reading(config.data, cache)
@@ -37,7 +38,8 @@ def check_training(config: TrainConfig, task: Task, cache: Path, parent: RunIden
             check_data_flags(source, task.data)
 
 
-def _check_metrics(options: HeldOutOptions, task: Task) -> None:
+def check_metrics(options: HeldOutOptions, task: Task) -> None:
+    """Refuse a metric that the task does not score."""
     for name in (*(options.metrics or ()), options.selected_metric):
         if name is not None and name not in task.metric_names:
             raise UserError(

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from padless.config.commands import TrainConfig
 from padless.config.options import TASKS
-from padless.config.parsing import from_keywords
+from padless.config.parsing import check_keywords, from_keywords
 from padless.data.readers.in_memory import as_paths
 from padless.errors import UserError
 from padless.files import hub
@@ -50,6 +50,9 @@ def job_from_python(keywords: Mapping[str, Any], file: Path | None = None) -> Jo
     Records and a tokenizer that are in memory are written to the cache, under a digest of their content. From there on
     they are files like any other, which all ranks, a resumed run and the command can read.
     """
+    check_keywords(TrainConfig, keywords)
+    if isinstance(keywords.get("data"), TrainingArguments):  # Where transformers' Trainer takes them.
+        check_keywords(TrainConfig, ["args"])
     options = dict(keywords)
     cache = cache_folder(options.get("cache_dir"))
     task = options.get("task")

@@ -25,7 +25,7 @@ from padless.optim.schedules import learning_rate
 from padless.tasks.registry import find_task
 from padless.tasks.task import Task
 from padless.training import checkpoints
-from padless.training.checks import check_training, with_model_defaults
+from padless.training.checks import check_metrics, check_training, with_model_defaults
 from padless.training.data_sources import DataRequest, DataSource, open_data_source
 from padless.training.forks import Parent, open_fork_data, parent_of, parents_vocabulary
 from padless.training.identity import RunIdentity, check_same, fork_offset, inherit, left_to_fit, options_of
@@ -64,7 +64,9 @@ def resolve_run(job: Job, folder: Folder, earlier: Earlier | None, ranks: Ranks)
     parent = history.parent
     task = (job.task or find_task(config.task)).configured(config)
     fitted = left_to_fit(config)
-    if not earlier:
+    if earlier:
+        check_metrics(config.eval, task)
+    else:
         check_training(config, task, cache, parent.identity if parent else None)
 
     use = training_use(config)
