@@ -113,7 +113,8 @@ def test_a_causal_run_selects_too(cli, llama):
     cli("export", f"run/checkpoints/step-{best}", "--out", "best")
     assert best == summary()["model"]["step"] < 9
     assert flat(load("run/model").parameters()).equal(flat(load("best").parameters()))
-    assert "score translations" in cli.fails("train", "--model", llama, *data, *flags, "--metrics", "bleu")
+    message = cli.fails("train", "--model", llama, *data, *flags, "--metrics", "bleu", "--out", "other")
+    assert "bleu is not a metric of --task causal" in message
 
 
 def test_translate_knows_the_length_of_training_and_shows_unknown_tokens(cli, caplog):
