@@ -104,6 +104,7 @@ def test_shares_hold_and_no_source_repeats_before_it_is_exhausted(seed, unit, sm
 def test_my_data_once_plus_a_fifth_of_replay_and_repeats():
     (mine, expected), (other, theirs) = numbered(range(2, 40)), numbered([9] * 500, first=1000)
     loader = padless.Loader([padless.Source(mine, "mine"), padless.Source(other, "web", share=0.2)], step_tokens=100)
+    assert loader.stores == [mine, other]
     steps = list(loader)
     assert [t for t in sorted(t for step in steps for t in content([step])) if t < 1000] == expected
     assert sum(step.tokens for step in steps) == pytest.approx(sum(range(2, 40)) / 0.8, abs=9)

@@ -2,21 +2,15 @@
 
 from bisect import bisect_left, insort
 from numbers import Integral
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from padless.errors import BadValue
 
-
-class _Run(NamedTuple):
-    """Consecutive rows that are alike."""
-
-    room: int  # Left in each.
-    first: int
-    rows: int
-    items: int  # In each.
+# Consecutive rows that are alike: the room left in each, the first row, the number of rows, and the items in each.
+# A named tuple would make packing a fifth slower where most lengths are distinct.
+_Run = tuple[int, int, int, int]
 
 
 class _OpenRuns:
@@ -27,23 +21,24 @@ class _OpenRuns:
         self._by_room: dict[int, list[_Run]] = {}
         self._rooms: list[int] = []  # Sorted.
 
-    def add(self, run: _Run) -> None:
-        if not run.rows or run.items >= self._max_items:
+    def add(self, room: int, first: int, rows: int, items: int) -> None:
+        if not rows or items >= self._max_items:
             return
-        if run.room not in self._by_room:
-            insort(self._rooms, run.room)
-            self._by_room[run.room] = []
-        self._by_room[run.room].append(run)
+        if room not in self._by_room:
+            insort(self._rooms, room)
+            self._by_room[room] = []
+        self._by_room[room].append((room, first, rows, items))
 
     def pop_fullest(self, size: int) -> _Run | None:
         """Remove and return the fullest run that has room for an item of this size, if any has."""
         index = bisect_left(self._rooms, size)
         if index == len(self._rooms):
             return None
-        runs = self._by_room[self._rooms[index]]
+        room = self._rooms[index]
+        runs = self._by_room[room]
         run = runs.pop()
         if not runs:
-            del self._by_room[run.room]
+            del self._by_room[room]
             del self._rooms[index]
         return run
 
@@ -67,7 +62,7 @@ def pack(lengths: ArrayLike, capacity: int, max_items: int | None = None) -> NDA
         size = int(sizes[waiting[0]])
         while len(waiting):
             # A run of 0 rows stands for as many new ones as are needed.
-            room, first, rows, items = open_runs.pop_fullest(size) or _Run(capacity, rows_opened, 0, 0)
+            room, first, rows, items = open_runs.pop_fullest(size) or (capacity, rows_opened, 0, 0)
             # A row that has taken one is then the fullest, so it takes as many as fit.
             fitting = room // size if size else most_items
             items_each = min(fitting, most_items - items, len(waiting))
@@ -76,8 +71,8 @@ def pack(lengths: ArrayLike, capacity: int, max_items: int | None = None) -> NDA
             row_of_item[waiting[:placed]] = np.arange(first, first + rows_used).repeat(items_each)
             waiting = waiting[placed:]
             rows_opened = max(rows_opened, first + rows_used)
-            open_runs.add(_Run(room, first + rows_used, max(0, rows - rows_used), items))
-            open_runs.add(_Run(room - items_each * size, first, rows_used, items + items_each))
+            open_runs.add(room, first + rows_used, max(0, rows - rows_used), items)
+            open_runs.add(room - items_each * size, first, rows_used, items + items_each)
     return row_of_item
 
 
