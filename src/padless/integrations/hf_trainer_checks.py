@@ -81,8 +81,8 @@ def check_settings(trainer: Trainer, loader: Loader) -> None:
 
 def _check_targets(args: TrainingArguments, loader: Loader) -> None:
     """TRL's settings for which tokens are trained have to agree with the stores, which decide that."""
-    for part in loader._mixture.parts:
-        manifest = part.data.store.manifest
+    for store in loader.stores:
+        manifest = store.manifest
         if not manifest.ledger.chats:
             continue
         trains_prompts = manifest.key["options"].get("train_on") == "all"
