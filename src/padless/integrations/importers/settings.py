@@ -35,7 +35,7 @@ _Loader.add_constructor("tag:yaml.org,2002:python/tuple", lambda loader, node: l
 def yaml_documents(file: Path) -> list[dict[str, Any]]:
     """Return the file's documents, each a mapping, of which the first is not empty."""
     loaded = load_documents(read_text(file), file, _Loader)
-    documents = [{} if document is None else document for document in loaded]
+    documents: list[Any] = [{} if document is None else document for document in loaded]
     if not documents or not documents[0] or not all(isinstance(document, dict) for document in documents):
         raise UserError(f"{file}: holds no lines such as `key: value`. Give the tool's YAML configuration.")
     return documents
@@ -95,7 +95,7 @@ class Settings:
         if not math.isfinite(value):
             raise self.bad(key, "a number")
         if str(word).isdecimal():  # A seed may have more digits than a float holds.
-            return int(word)
+            return int(str(word))
         return int(value) if value.is_integer() else value
 
     def whole(self, key: str, default: int | None = None, least: int = 1) -> int:
