@@ -85,7 +85,7 @@ def lower_cased(name: str, hf_tokenizer: "PreTrainedTokenizerBase", files: dict[
 
 
 def _has_marks(vocabulary: dict[str, int]) -> bool:
-    """Whether it holds the accents and vowel signs that BERT's uncased vocabularies were made without."""
+    """Return whether it holds the accents and vowel signs that BERT's uncased vocabularies were made without."""
     letters = set(unicodedata.normalize("NFD", "".join(vocabulary)))
     return any(unicodedata.category(letter) == "Mn" for letter in letters)
 

@@ -122,8 +122,10 @@ class Controls:
 
     def _spell(self, token_id: int) -> list[int]:
         """Return the ids of a token's text, one letter at a time."""
+        text = self._backend.id_to_token(token_id)
+        assert text is not None
         ids = []
-        for letter in self._backend.id_to_token(token_id):
+        for letter in text:
             ids += [token.id for token in self._backend.model.tokenize(letter)]
         return ids
 

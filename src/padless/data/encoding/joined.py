@@ -11,7 +11,7 @@ BLANK_LINE = "\n\n"
 
 
 def joined(chat: Chat, end_token: str, *, everything: bool) -> Text:
-    """The text up to the last answer's end, which a document's end token is to follow.
+    """Return the text up to the last answer's end, which a document's end token is to follow.
 
     A system prompt, reasoning and an untrained answer are each followed by a blank line, and an earlier answer that is
     trained by `end_token`.
@@ -21,17 +21,20 @@ def joined(chat: Chat, end_token: str, *, everything: bool) -> Text:
             "its tools or template arguments have no place where prompts are joined to their answers. Leave out "
             "--plain-prompts, and give a tokenizer that has no chat template one, such as --chat-template plain"
         )
-    texts, trained, ends = [], [], []
-    for place, message in enumerate(chat.messages, 1):
+    texts = []
+    trained = []
+    ends = []
+    for index, message in enumerate(chat.messages):
+        is_last = index == len(chat.messages) - 1
         text = message["content"]
         if "reasoning_content" in message:
             text = message["reasoning_content"] + BLANK_LINE + text
         if message["role"] == "user":
             text += chat.separator or ""
-        elif place < len(chat.messages):
+        elif not is_last:
             text += end_token if is_trained(message) else BLANK_LINE
         texts.append(text)
         trained.append(bool(message.get("weight", everything or is_trained(message))))
-        if is_trained(message) and place < len(chat.messages):
+        if is_trained(message) and not is_last:
             ends.append(sum(map(len, texts)))
     return Text("".join(texts), np.repeat(trained, [len(text) for text in texts]), ends)

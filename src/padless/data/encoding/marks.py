@@ -17,31 +17,33 @@ _MARK = re.compile(rf"{SECRET}m(\d+)(start|end|call\d+)x")
 
 @dataclass(frozen=True)
 class MessageLayout:
+    """A rendered chat, and where each message lies in it."""
+
     text: str
-    # By a message's place and `start`, `end` (of its content) or `call0`, `call1`... (the end of that call's name).
+    # By a message's index and `start`, `end` (of its content) or `call0`, `call1`... (the end of that call's name).
     offsets: dict[tuple[int, str], int]
 
 
 class Renderings:
-    """The renderings of a chat's first messages. Those for its last turn are needed again, and are kept."""
+    """The renderings of a chat's first messages. Those for its last turn are needed again, and are cached."""
 
     def __init__(self, template: Template, tags: ReasoningTags, chat: Chat) -> None:
         self.chat = chat
         self._template = template
         self._tags = tags
-        self._kept: dict[tuple[int, bool, bool], str] = {}
+        self._cache: dict[tuple[int, bool, bool], str] = {}
 
     @cached_property
     def _marked(self) -> list[Message]:
-        return [_marked(message, place, self._tags) for place, message in enumerate(self.chat.messages)]
+        return [_with_marks(message, index, self._tags) for index, message in enumerate(self.chat.messages)]
 
     def text(self, count: int, *, prompt: bool = False) -> str:
-        """The first `count` messages, with the generation prompt after them if `prompt` is set."""
+        """Return the first `count` messages, with the generation prompt after them if `prompt` is set."""
         return self._render(count, prompt=prompt, marked=False)
 
     def layout(self, count: int, *, prompt: bool = False) -> MessageLayout:
-        """The same with offsets. Its text differs if the template looks at the very ends of a content."""
-        return _layout(self._render(count, prompt=prompt, marked=True))
+        """Return what `text` does, with offsets. It differs if the template looks at the very ends of a content."""
+        return _read_marks(self._render(count, prompt=prompt, marked=True))
 
     @property
     def whole(self) -> str:
@@ -52,48 +54,49 @@ class Renderings:
         return self.layout(len(self.chat.messages))
 
     def _render(self, count: int, *, prompt: bool, marked: bool) -> str:
-        if (count, prompt, marked) in self._kept:
-            return self._kept[count, prompt, marked]
+        if (count, prompt, marked) in self._cache:
+            return self._cache[count, prompt, marked]
         messages = self._marked if marked else self.chat.messages
         text = self._template.render(replace(self.chat, messages=messages[:count]), prompt=prompt)
         if count >= len(messages) - 1:
-            self._kept[count, prompt, marked] = text
+            self._cache[count, prompt, marked] = text
         return text
 
-    def has_content(self, place: int) -> bool:
-        """Whether the message has a `start` and an `end` to be found."""
-        return self._marked[place]["content"] != self.chat.messages[place]["content"]
+    def has_content(self, index: int) -> bool:
+        """Return whether the message has a `start` and an `end` to be found."""
+        return self._marked[index]["content"] != self.chat.messages[index]["content"]
 
-    def ending_with(self, place: int, message: Message) -> "Renderings":
-        """Those of the messages before `place`, and this one."""
-        messages = [*self.chat.messages[:place], message]
+    def ending_with(self, index: int, message: Message) -> "Renderings":
+        """Return the renderings of the messages before `index`, followed by this one."""
+        messages = [*self.chat.messages[:index], message]
         return Renderings(self._template, self._tags, replace(self.chat, messages=messages))
 
 
-def _mark(place: int, name: str) -> str:
-    return f"{SECRET}m{place}{name}x"
+def _mark(index: int, name: str) -> str:
+    return f"{SECRET}m{index}{name}x"
 
 
-def _marked(message: Message, place: int, tags: ReasoningTags) -> Message:
+def _with_marks(message: Message, index: int, tags: ReasoningTags) -> Message:
     marked = dict(message)
     content = message["content"]
-    said = tags.answer_in(message)
+    answer = tags.answer_in(message)
     # Marks go inside the white space, which templates trim. Templates test whether these two roles have content.
-    if said.strip() or message["role"] not in ("assistant", "system"):
+    if answer.strip() or message["role"] not in ("assistant", "system"):
         end = len(content.rstrip())
-        start = end - len(said.strip())
+        start = end - len(answer.strip())
         marked["content"] = (
-            content[:start] + _mark(place, "start") + content[start:end] + _mark(place, "end") + content[end:]
+            content[:start] + _mark(index, "start") + content[start:end] + _mark(index, "end") + content[end:]
         )
     if "tool_calls" in message:
         marked["tool_calls"] = [
-            call | {"function": call["function"] | {"name": call["function"]["name"] + _mark(place, f"call{number}")}}
+            call | {"function": call["function"] | {"name": call["function"]["name"] + _mark(index, f"call{number}")}}
             for number, call in enumerate(message["tool_calls"])
         ]
     return marked
 
 
-def _layout(marked: str) -> MessageLayout:
+def _read_marks(marked: str) -> MessageLayout:
+    """Return a rendering without its marks, and where they were."""
     offsets: dict[tuple[int, str], int] = {}
     removed = 0
     for mark in _MARK.finditer(marked):
@@ -102,10 +105,10 @@ def _layout(marked: str) -> MessageLayout:
     return MessageLayout(_MARK.sub("", marked), offsets)
 
 
-def content_span(layout: MessageLayout, place: int) -> tuple[int, int]:
-    """Where a message's content starts and ends. Empty if it has none."""
-    if (place, "end") not in layout.offsets:
+def content_span(layout: MessageLayout, index: int) -> tuple[int, int]:
+    """Return where a message's content starts and ends, or an empty span if it has none."""
+    if (index, "end") not in layout.offsets:
         return 0, 0
-    if (place, "start") not in layout.offsets:
+    if (index, "start") not in layout.offsets:
         raise RecordError(REWRITTEN)
-    return layout.offsets[place, "start"], layout.offsets[place, "end"]
+    return layout.offsets[index, "start"], layout.offsets[index, "end"]

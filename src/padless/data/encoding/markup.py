@@ -1,4 +1,4 @@
-"""What a chat template writes around an answer, learnt from samples: padless keeps no list of templates."""
+"""What a chat template writes around an answer, learned from samples: padless keeps no list of templates."""
 
 import re
 from contextlib import suppress
@@ -14,6 +14,8 @@ from padless.errors import RecordError
 
 
 class Markup:
+    """Answers questions about a template by rendering sample chats. `controls` matches its control tokens."""
+
     def __init__(self, template: Template, controls: re.Pattern[str]) -> None:
         self.template = template
         self.controls = controls
@@ -25,7 +27,8 @@ class Markup:
         written = self.after(0, [QUESTION, with_reasoning(CALL, "T")])
         tokens = set(self.controls.findall(written)) - self._frame
         if self.writes_calls:
-            tokens.discard(self.ended(self.after(1, [QUESTION, CALL], "call0"), is_call=True)[1])
+            _, call_stop = self.ended(self.after(1, [QUESTION, CALL], "call0"), is_call=True)
+            tokens.discard(call_stop)
         return frozenset(tokens.union(self.controls.findall(self.tags.opening + self.tags.closing)))
 
     @cached_property
@@ -61,7 +64,7 @@ class Markup:
         return ""
 
     def ended(self, written: str, *, is_call: bool) -> tuple[str, str]:
-        """A last answer's rendering up to the end of its stop token, and that token."""
+        """Return a last answer's rendering up to the end of its stop token, and that token."""
         if self.stop is None:
             ending, stop = self._call_opener if is_call else self._opener
             return written + ending, stop
@@ -80,7 +83,7 @@ class Markup:
         return self._next_opener([QUESTION, CALL, RESULT], "call0")
 
     def _next_opener(self, messages: list[Message], mark: str) -> tuple[str, str]:
-        """What follows an open turn, up to the token that opens the next, and that token. EOS if there is none."""
+        """Return what follows an open turn, through the token that opens the next, and that token, or else EOS."""
         following = self.after(1, messages, mark).removeprefix(self.after(1, messages[:2], mark))
         opener = self.controls.search(following)
         if opener:
@@ -95,25 +98,25 @@ class Markup:
     @cached_property
     def _frame(self) -> set[str]:
         """The control tokens that open and close plain turns."""
-        texts = [self.after(place, SAMPLE.messages) for place in range(len(SAMPLE.messages))]
+        texts = [self.after(index, SAMPLE.messages) for index in range(len(SAMPLE.messages))]
         return set(self.controls.findall("".join(texts)))
 
     def _writes(self, answer: Message) -> bool:
-        """Whether the `SECRET` in a last answer is rendered."""
+        """Return whether the `SECRET` in a last answer is rendered."""
         with suppress(RecordError):
             return SECRET in self.template.render(Chat([QUESTION, answer]))
         return False
 
     def before(self, chat: Chat) -> str:
-        """The text before the first message's content, or "" if the template refuses or omits it."""
+        """Return the text before the first message's content, or "" if the template refuses or omits it."""
         with suppress(RecordError, KeyError):
             layout = Renderings(self.template, self.tags, chat).whole_layout
             return layout.text[: layout.offsets[0, "start"]]
         return ""
 
-    def after(self, place: int, messages: list[Message], mark: str = "end") -> str:
-        """The text from a message's mark to the next one's content, or "" if the template refuses or omits it."""
+    def after(self, index: int, messages: list[Message], mark: str = "end") -> str:
+        """Return the text from a message's mark to the next one's content, or "" if the template refuses it."""
         with suppress(RecordError, KeyError):
             layout = Renderings(self.template, self.tags, Chat(messages)).whole_layout
-            return layout.text[layout.offsets[place, mark] : layout.offsets.get((place + 1, "start"))]
+            return layout.text[layout.offsets[index, mark] : layout.offsets.get((index + 1, "start"))]
         return ""

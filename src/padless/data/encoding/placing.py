@@ -15,24 +15,24 @@ _CLOSING = THINK.closing.strip()
 
 
 def with_reasoning_placed(chat: Chat, markup: Markup, notes: Counter[str]) -> Chat:
-    """A template that knows `<think>` gets the chat as it is. Any other gets reasoning as its clients would send it."""
+    """Return the chat with reasoning as the template's clients send it. One that knows `<think>` needs no change."""
     if _OPENING in markup.template.text or _CLOSING in markup.template.text:
         return chat
     messages = list(chat.messages)
-    for place, message in enumerate(messages):
+    for index, message in enumerate(messages):
         if message["role"] != "assistant":
             continue
         if "reasoning_content" not in message:
             has_block = message["content"].lstrip().startswith(_OPENING) and _CLOSING in message["content"]
             if has_block and markup.has_place_for_reasoning:
-                messages[place] = _in_field(message)
+                messages[index] = _move_to_field(message)
         elif not markup.has_place_for_reasoning and ("tool_calls" not in message or markup.writes_text_with_calls):
-            messages[place] = _in_content(message)
+            messages[index] = _move_to_content(message)
             notes[ADDED_REASONING] += 1
     return replace(chat, messages=messages)
 
 
-def _in_field(message: Message) -> Message:
+def _move_to_field(message: Message) -> Message:
     block, _, answer = message["content"].partition(_CLOSING)
     reasoning = block.strip().removeprefix(_OPENING).strip()
     moved = _with_content(message, answer.lstrip())
@@ -44,14 +44,14 @@ def _in_field(message: Message) -> Message:
     return with_reasoning(moved, reasoning) if reasoning else moved
 
 
-def _in_content(message: Message) -> Message:
+def _move_to_content(message: Message) -> Message:
     block = THINK.opening + THINK.reasoning_in(message) + THINK.closing
     content = block + message["content"] if message["content"] else block.rstrip()
     return _with_content(THINK.without_reasoning(message), content)
 
 
 def _with_content(message: Message, content: str) -> Message:
-    """With a content that ends as its own does, and its untrained spans where they then lie."""
+    """Return the message with a content that ends as its own does, and its untrained spans moved to match."""
     moved = message | {"content": content}
     if "untrained" in message:
         shift = len(content) - len(message["content"])

@@ -15,13 +15,13 @@ class ReasoningTags:
     closing: str
 
     def answer_in(self, message: Message) -> str:
-        """The content, less any reasoning that is written in it."""
+        """Return the message's content, less any reasoning that is written in it."""
         if message["role"] != "assistant" or "reasoning_content" in message:
             return message["content"]
         return message["content"].rpartition(self.closing.strip())[2]
 
     def reasoning_in(self, message: Message) -> str:
-        """The reasoning without its tags, or "" if there is none."""
+        """Return the message's reasoning without its tags, or "" if it has none."""
         if "reasoning_content" in message:
             return message["reasoning_content"].strip()
         inline = message["content"].rpartition(self.closing.strip())[0]
@@ -33,7 +33,7 @@ class ReasoningTags:
         return others if answer == message["content"] else others | {"content": answer.lstrip()}
 
     def begun_in(self, prompt: str) -> str:
-        """The end of a generation prompt that opens the reasoning, or closes it so that there is none. Else ""."""
+        """Return the end of a generation prompt that opens the reasoning, or closes it at once. It may be empty."""
         header = prompt
         for tag in (self.closing.strip(), self.opening.strip()):
             if header.rstrip().endswith(tag):
@@ -41,7 +41,7 @@ class ReasoningTags:
         return prompt[len(header) :]
 
     def continued(self, begun: str, message: Message, answer: str) -> str:
-        """What a model writes after `begun`, given the rendering of its `answer` without reasoning."""
+        """Return what a model writes after `begun`, given the rendering of its `answer` without reasoning."""
         opening = re.escape(self.opening.strip())
         closing = re.escape(self.closing.strip())
         answer = re.sub(rf"\A\s*({opening}\s*)?{closing}\s*", "", answer)
@@ -54,7 +54,9 @@ class ReasoningTags:
             reasoning = self.reasoning_in(message) + self.closing.strip()
         else:
             reasoning = self.reasoning_in(message) + self.closing
-        return ("" if begun else self.opening) + reasoning + answer
+        if not begun:
+            reasoning = self.opening + reasoning
+        return reasoning + answer
 
 
 THINK = ReasoningTags("<think>\n", "\n</think>\n\n")
@@ -66,5 +68,5 @@ _IN_USE = (
 
 
 def tags_of(template: str) -> ReasoningTags:
-    """Those that the template names, or else the usual ones. They matter only where it does not write them itself."""
+    """Return the tags that the template names, or else the usual ones, for where it does not write them itself."""
     return next((tags for tags in _IN_USE if tags.closing.strip() in template), THINK)

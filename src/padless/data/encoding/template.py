@@ -10,7 +10,7 @@ from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 import jinja2.nodes
@@ -19,6 +19,9 @@ from padless.data.encoding.fields import refusal
 from padless.data.encoding.messages import Message
 from padless.data.encoding.shapes import Chat
 from padless.errors import RecordError, UserError, cause, suggestion
+
+if TYPE_CHECKING:
+    from _typeshed import TraceFunction
 
 REMEDY = "Change the record, or give another --chat-template"
 PLAIN_FORMAT = r"User:\n...\n\nAssistant:\n..."
@@ -57,13 +60,13 @@ _PLAIN = r"""{{- START }}
 
 
 def plain_template(start: str, end: str) -> str:
-    """Each turn is its role, a colon, a line end and its content. An answer ends as a document does."""
+    """Return a template in which each turn is its role, a colon, a line end and its content, and answers `end`."""
     tokens = {"START": start, "END": end}
     return re.sub("START|END", lambda name: json.dumps(tokens[name[0]], ensure_ascii=False), _PLAIN)
 
 
 def parsed_arguments(words: Iterable[str]) -> dict[str, Any]:
-    """The value of each NAME=VALUE: as JSON reads it, or else as text."""
+    """Return the value of each NAME=VALUE: as JSON reads it, or else as text."""
     values: dict[str, Any] = {}
     for word in words:
         name, _, value = word.partition("=")
@@ -74,16 +77,18 @@ def parsed_arguments(words: Iterable[str]) -> dict[str, Any]:
 
 
 class Template:
+    """Renders chats as `apply_chat_template` does, with no tokenizer, and with the same text on every day."""
+
     def __init__(self, texts: dict[str, str], tokens: dict[str, Any], arguments: tuple[str, ...] | None) -> None:
         """`texts` holds a tokenizer's templates by name, and `tokens` its special tokens."""
         self.text = "\n".join(texts.values())
         self.bos: str = tokens.get("bos_token", "")
-        self.eos: Any = tokens.get("eos_token")
-        self._texts = {name: _dated(text) for name, text in texts.items()}
+        self.eos: str | None = tokens.get("eos_token")
+        self._texts = {name: _with_fixed_date(text) for name, text in texts.items()}
         for argument in arguments or ():
             name, equals, _ = argument.partition("=")
-            if not equals or name not in self._names:
-                hint = suggestion(name, self._names) if equals else ""
+            if not equals or name not in self._variable_names:
+                hint = suggestion(name, self._variable_names) if equals else ""
                 raise UserError(
                     f"--template-args {argument}: give NAME=VALUE, with a name that the template reads.{hint}"
                 )
@@ -91,16 +96,16 @@ class Template:
         self.samples = self._samples()  # They show tokens that the template puts together from parts.
 
     def checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """A record's arguments, less those that are null. One that the template does not read is refused."""
+        """Return a record's arguments, less those that are null. Refuse one that the template does not read."""
         given = {name: value for name, value in arguments.items() if value is not None}
         for name in given:
-            if name not in self._names:
-                remedy = f"Correct it.{suggestion(name, self._names)} Or give another --chat-template"
+            if name not in self._variable_names:
+                remedy = f"Correct it.{suggestion(name, self._variable_names)} Or give another --chat-template"
                 raise refusal(name, 'in "chat_template_kwargs" is not read by the chat template', remedy)
         return given
 
     def render(self, chat: Chat, *, prompt: bool = False) -> str:
-        """What `apply_chat_template` gives, with the arguments of tool calls in the form that the template takes."""
+        """Return the chat's text, with the arguments of tool calls in the form that the template takes."""
         if any("tool_calls" in message for message in chat.messages) and self._takes_written_arguments:
             chat = _with_written_arguments(chat)
         return self._render(chat, prompt=prompt)
@@ -115,7 +120,7 @@ class Template:
             variables = self._variables | chat.arguments | {"add_generation_prompt": prompt}
             return render_jinja_template([chat.messages], chat.tools, chat_template=template, **variables)[0][0]
         except jinja2.TemplateSyntaxError as error:
-            raise _misspelt(error) from None
+            raise _syntax_error(error) from None
         except UserError:
             raise
         except Exception as error:  # A template is a program, and may fail in any way.
@@ -134,17 +139,17 @@ class Template:
         return False
 
     @cached_property
-    def _names(self) -> set[str]:
+    def _variable_names(self) -> set[str]:
         """The variables that it reads."""
         environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
         try:
             trees = [environment.parse(_GENERATION_TAG.sub("", text)) for text in self._texts.values()]
         except jinja2.TemplateSyntaxError as error:
-            raise _misspelt(error) from None
+            raise _syntax_error(error) from None
         return {node.name for tree in trees for node in tree.find_all(jinja2.nodes.Name) if node.ctx == "load"}
 
     def _samples(self) -> str:
-        """A few short chats as one text. A template that runs on and on over these is refused."""
+        """Return a few short chats as one text. Refuse a template that runs on and on over these."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
         for template in self._texts.values():
@@ -164,7 +169,7 @@ def _bounded() -> Iterator[None]:
     """Stop any template that runs too many lines. Jinja's sandbox bounds one `range`, and not loops within loops."""
     lines = itertools.count()
 
-    def trace(frame: FrameType, _event: str, _argument: object) -> Any:
+    def trace(frame: FrameType, _event: str, _argument: object) -> "TraceFunction | None":
         if frame.f_code.co_filename != "<template>":
             return None
         if next(lines) > _MOST_LINES:
@@ -179,22 +184,26 @@ def _bounded() -> Iterator[None]:
         sys.settrace(earlier)
 
 
-def _misspelt(error: jinja2.TemplateSyntaxError) -> UserError:
+def _syntax_error(error: jinja2.TemplateSyntaxError) -> UserError:
     return UserError(f"The chat template, line {error.lineno}: {cause(error)}. Mend the template.")
 
 
 def _with_written_arguments(chat: Chat) -> Chat:
+    """Return the chat with each tool call's arguments as a string of JSON."""
+
     def written(call: dict[str, Any]) -> dict[str, Any]:
         arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
         return {"type": "function"} | call | {"function": call["function"] | {"arguments": arguments}}
 
-    messages = [
-        message | {"tool_calls": list(map(written, message["tool_calls"]))} if "tool_calls" in message else message
-        for message in chat.messages
-    ]
+    messages = []
+    for message in chat.messages:
+        if "tool_calls" in message:
+            message = message | {"tool_calls": [written(call) for call in message["tool_calls"]]}
+        messages.append(message)
     return replace(chat, messages=messages)
 
 
-def _dated(template: str) -> str:
-    """A template that prints today's date would give other ids every day. transformers lets no function be passed."""
+def _with_fixed_date(template: str) -> str:
+    """Return the template with a fixed date in place of today's, which would give other ids every day."""
+    # transformers lets no function be passed in place of `strftime_now`.
     return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(_DATE.strftime(call[2])), template)

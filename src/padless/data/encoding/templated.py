@@ -13,21 +13,23 @@ _FIRST_WORD = re.compile(r"\S+\n?")
 
 
 class Templated:
+    """Recognizes text that the template has written, by its role headers."""
+
     def __init__(self, markup: Markup) -> None:
         self._markup = markup
         self._bos = markup.template.bos
 
     def is_document(self, text: str) -> bool:
-        """Whether it opens with one of the template's role headers, and has a control token further on."""
+        """Return whether it opens with one of the template's role headers, and has a control token further on."""
         opening = self._opening.match(text)
         return opening is not None and bool(self._markup.controls.search(text, opening.end()))
 
     def is_prompt(self, text: str) -> bool:
-        """Whether it opens with one of the template's role headers, and ends in its generation prompt."""
+        """Return whether it opens with one of the template's role headers, and ends in its generation prompt."""
         return bool(self._opening.match(text)) and self._bare(text).endswith(self._bare(self._markup.prompt_end))
 
     def completed(self, chat: Chat) -> tuple[Chat, str]:
-        """Such a prompt and its answer, with the template's BOS and stop token if they lack those; and the stop."""
+        """Return such a prompt and its answer, with BOS and the stop token where they lack them, and the stop."""
         *context, prompt, answer = chat.messages
         if context or chat.tools or chat.arguments or "reasoning_content" in answer:
             raise RecordError(
@@ -40,7 +42,7 @@ class Templated:
         return replace(chat, messages=[prompt, answer | {"content": written}], separator=""), stop
 
     def _ended(self, answer: str) -> tuple[str, str]:
-        """The answer through its stop token, and that token."""
+        """Return the answer through its stop token, and that token."""
         ending, stop = self._ending
         text = answer.rstrip()
         controls = self._markup.controls.findall(text)
@@ -53,7 +55,7 @@ class Templated:
         return self._markup.ended(self._markup.after(1, [QUESTION, ANSWER]), is_call=False)
 
     def _bare(self, prompt: str) -> str:
-        """Without white space, and without the reasoning tags that a generation prompt may end in."""
+        """Return the prompt without white space, and without the reasoning tags that it may end in."""
         return "".join(prompt.removesuffix(self._markup.tags.begun_in(prompt)).split())
 
     @cached_property
@@ -64,7 +66,8 @@ class Templated:
         openings = [markup.before(chat) for chat in chats]
         texts = [text.removeprefix(self._bos) for text in openings]
         if markup.history_stop:
-            texts.append(markup.after(1, SAMPLE.messages).partition(markup.history_stop)[2])
+            _, _, later_header = markup.after(1, SAMPLE.messages).partition(markup.history_stop)
+            texts.append(later_header)
         words = filter(None, map(_FIRST_WORD.search, texts))
         header = "|".join(re.escape(word[0]) for word in words) or "(?!)"
         bos = re.escape(self._bos)

@@ -76,7 +76,7 @@ class Tokenize:
         for encoding in self._backend.encode_batch(texts, add_special_tokens=False):
             columns = [np.array(encoding.ids, np.int64), np.array(encoding.offsets, np.int64).reshape(-1, 2)]
             if words:
-                columns.append(np.diff(encoding.word_ids, prepend=-1) == 0)
+                columns.append(np.diff(np.asarray(encoding.word_ids), prepend=-1) == 0)
             tables.append(np.column_stack(columns))
         return tables
 

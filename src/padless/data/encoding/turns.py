@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from padless.data.encoding.marks import REWRITTEN, Renderings, content_span
 from padless.data.encoding.markup import Markup
 from padless.data.encoding.messages import Message, is_trained
-from padless.data.encoding.sequences import Sequence, Turn, sequences_of
+from padless.data.encoding.sequences import ChatSequence, Turn, sequences_of
 from padless.data.encoding.shapes import Chat
 from padless.data.encoding.template import REMEDY
 from padless.errors import RecordError
@@ -31,19 +32,19 @@ class Text:
 
 
 def weighted(chat: Chat, train_on: str) -> Chat:
-    """With a weight of 0 on the answers that --train-on omits, and on those in its prompt unless they have a weight."""
-    answers = [place for place, message in enumerate(chat.messages) if message["role"] == "assistant"]
+    """Return the chat with a weight of 0 on the answers that --train-on omits, and by default those in its prompt."""
+    answers = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
     messages = list(chat.messages)
-    for place in answers:
-        if train_on == "last" and place != answers[-1]:
-            messages[place] = messages[place] | {"weight": 0}
-        elif train_on != "all" and place < chat.prompt:
-            messages[place] = {"weight": 0} | messages[place]
+    for index in answers:
+        if train_on == "last" and index != answers[-1]:
+            messages[index] = messages[index] | {"weight": 0}
+        elif train_on != "all" and index < chat.prompt:
+            messages[index] = {"weight": 0} | messages[index]
     return replace(chat, messages=messages)
 
 
 class Turns:
-    """`notes` and `stops` grow as chats are split."""
+    """Splits chats into sequences with their targets. `notes` and `stops` grow as it does."""
 
     def __init__(self, markup: Markup, notes: Counter[str], *, everything: bool) -> None:
         """The answers are trained, or with `everything` all the text. A message's weight overrides either."""
@@ -53,30 +54,30 @@ class Turns:
         self._everything = everything
 
     def split(self, chat: Chat) -> list[Text]:
+        """Return the chat's sequences, as few as let each answer follow the prompt that it is served with."""
         chat = replace(chat, messages=[self._without_stop(message) for message in chat.messages])
         renderings = Renderings(self._markup.template, self._markup.tags, chat)
         self._check_messages(renderings)
-        places = [
-            place
-            for place, message in enumerate(chat.messages)
+        indices = [
+            index
+            for index, message in enumerate(chat.messages)
             if is_trained(message) or (self._everything and message["role"] == "assistant")
         ]
         if chat.tools:
-            self._check_tools(renderings, places)
-        sequences = sequences_of(self._markup, renderings, places)
+            self._check_tools(renderings, indices)
+        sequences = sequences_of(self._markup, renderings, indices)
 
         # The last sequence runs to the end of the chat if it can. If not, what is left to train gets one of its own.
-        whole = Sequence(renderings.whole, len(chat.messages), len(renderings.whole))
-        rest = chat.messages[sequences[-1].count :] if sequences else chat.messages
+        whole = ChatSequence(renderings.whole, len(chat.messages), len(renderings.whole))
+        remaining = chat.messages[sequences[-1].count :] if sequences else chat.messages
         if sequences and whole.text.startswith(sequences[-1].text):
             sequences[-1] = replace(whole, turns=sequences[-1].turns)
-        elif any(message.get("weight", self._everything) for message in rest):
+        elif any(message.get("weight", self._everything) for message in remaining):
             sequences.append(whole)
-        before = [Sequence(), *sequences]
-        return [self._text(renderings, sequence, before[number]) for number, sequence in enumerate(sequences)]
+        return [self._text(renderings, sequence, before) for before, sequence in pairwise([ChatSequence(), *sequences])]
 
     def _without_stop(self, message: Message) -> Message:
-        """Where typed control tokens are read as tokens, an answer may end in the stop that the template adds."""
+        """Return an answer without a typed stop token at its end, since the template adds one."""
         stop = self._markup.stop
         content = message["content"].rstrip()
         if message["role"] == "assistant" and stop and content.endswith(stop):
@@ -93,24 +94,24 @@ class Turns:
             if uses_tools and "tool" not in self._markup.template.text:
                 raise RecordError(f"the chat template has no place for tools. {_NO_TOOLS}") from None
             raise
-        for place, message in enumerate(messages):
-            written = [(place, f"call{number}") in offsets for number in range(len(message.get("tool_calls", ())))]
+        for index, message in enumerate(messages):
+            written = [(index, f"call{number}") in offsets for number in range(len(message.get("tool_calls", ())))]
             if any(written) and not all(written):
                 raise RecordError(
-                    f"message {place + 1} has {len(written)} parallel tool calls, and the chat template writes only "
+                    f"message {index + 1} has {len(written)} parallel tool calls, and the chat template writes only "
                     f"{sum(written)} a turn. Give each call a turn of its own, or give another --chat-template"
                 )
             if not all(written):
                 raise RecordError(f"the chat template has no place for tool calls. {_NO_TOOLS}")
-            if not written and renderings.has_content(place) and (place, "end") not in offsets:
+            if not written and renderings.has_content(index) and (index, "end") not in offsets:
                 raise RecordError(
-                    f"the chat template leaves out message {place + 1} ({message['role']}), or its end. {REMEDY}"
+                    f"the chat template leaves out message {index + 1} ({message['role']}), or its end. {REMEDY}"
                 )
 
-    def _check_tools(self, renderings: Renderings, places: list[int]) -> None:
-        """Some templates write calls, and leave it to the system prompt to describe the tools."""
+    def _check_tools(self, renderings: Renderings, indices: list[int]) -> None:
+        """Refuse or note a template that does not list the tools. Some leave that to the system prompt."""
         chat = renderings.chat
-        count = max(places[0], 1) if places else len(chat.messages)
+        count = max(indices[0], 1) if indices else len(chat.messages)
         without = replace(chat, messages=chat.messages[:count], tools=None)
         if renderings.text(count, prompt=True) != self._markup.template.render(without, prompt=True):
             return
@@ -118,54 +119,56 @@ class Turns:
             raise RecordError(f"the chat template has no place for tools. {_NO_TOOLS}")
         self._notes[LOST_TOOLS] += 1
 
-    def _text(self, renderings: Renderings, sequence: Sequence, before: Sequence) -> Text:
-        """With targets in the messages that the sequence `before` it does not hold."""
+    def _text(self, renderings: Renderings, sequence: ChatSequence, before: ChatSequence) -> Text:
+        """Return the sequence's text, with targets in the messages that the sequence `before` it does not hold."""
         messages = renderings.chat.messages
         trained = np.zeros(len(sequence.text), bool)
-        weighted = [
-            place
-            for place in range(before.count, sequence.count)
-            if "weight" in messages[place] and messages[place]["role"] != "assistant"
+        weighted_context = [  # The messages other than answers that have a weight of their own.
+            index
+            for index in range(before.count, sequence.count)
+            if "weight" in messages[index] and messages[index]["role"] != "assistant"
         ]
         if self._everything:
-            trained[self._end_of(before, sequence, renderings) :] = True
-        if weighted:
+            trained[self._history_end(before, sequence, renderings) :] = True
+        if weighted_context:
             layout = sequence.layout(renderings)
-            for place in weighted:
-                self._weigh(trained, sequence.text, messages[place], *content_span(layout, place))
+            for index in weighted_context:
+                start, end = content_span(layout, index)
+                self._set_targets(trained, sequence.text, messages[index], start, end)
         ends = []
-        for place, turn in sorted(sequence.turns.items()):
-            self._weigh(trained, sequence.text, messages[place], turn.start, turn.end)
-            if is_trained(messages[place]):
-                self._count(messages[place], turn, sequence.text[turn.start : turn.end])
+        for index, turn in sorted(sequence.turns.items()):
+            self._set_targets(trained, sequence.text, messages[index], turn.start, turn.end)
+            if is_trained(messages[index]):
+                self._note_answer(messages[index], turn, sequence.text[turn.start : turn.end])
                 ends.append(turn.end)
         return Text(sequence.text, trained, ends)
 
-    def _end_of(self, before: Sequence, sequence: Sequence, renderings: Renderings) -> int:
-        """Where the last answer of the sequence `before` ends in this one, which has it as history."""
+    def _history_end(self, before: ChatSequence, sequence: ChatSequence, renderings: Renderings) -> int:
+        """Return where the last answer of the sequence `before` ends in this one, which has it as history."""
         if not before.turns:
             return 0
         layout = sequence.layout(renderings)
-        start = max((offset for (place, _), offset in layout.offsets.items() if place < before.count), default=0)
-        following = [offset for (place, _), offset in layout.offsets.items() if place >= before.count]
+        start = max((offset for (index, _), offset in layout.offsets.items() if index < before.count), default=0)
+        following = [offset for (index, _), offset in layout.offsets.items() if index >= before.count]
         following += [turn.start for turn in sequence.turns.values()]
         end = min((offset for offset in following if offset >= start), default=len(sequence.text))
         stops = (before.turns[before.count - 1].stop, self._markup.history_stop)
         controls = self._markup.controls.finditer(sequence.text, start, end)
         return next((control.end() for control in controls if control[0] in stops), end)
 
-    def _weigh(self, trained: NDArray[np.bool_], text: str, message: Message, start: int, end: int) -> None:
+    def _set_targets(self, trained: NDArray[np.bool_], text: str, message: Message, start: int, end: int) -> None:
         """Set the targets of a message that lies from `start` to `end`."""
         trained[start:end] = message.get("weight", 1)
         if "untrained" not in message:
             return
-        for first, last in self._untrained(text[start:end], message):
+        for first, last in self._locate_untrained(text[start:end], message):
             # A word's token holds the space before it, which would make that token a target.
-            has_space = text.endswith(" ", start, start + first)
-            trained[start + first - int(has_space) : start + last] = False
+            if text.endswith(" ", start, start + first):
+                first -= 1
+            trained[start + first : start + last] = False
 
-    def _untrained(self, written: str, message: Message) -> list[tuple[int, int]]:
-        """Where the untrained spans of a message's content lie in what is `written` for it."""
+    def _locate_untrained(self, written: str, message: Message) -> list[tuple[int, int]]:
+        """Return where the untrained spans of a message's content lie in what is `written` for it."""
         content = message["content"]
         find = written.find if "tool_calls" in message else written.rfind  # Calls follow it, reasoning comes first.
         for form in (content, content.strip()):
@@ -176,8 +179,9 @@ class Turns:
                 return [(start + first, start + last) for first, last in spans.tolist()]
 
         # The template lays out the reasoning in its own way, so each stretch is looked for in turn.
-        found = []
-        done = end = 0
+        located = []
+        done = 0  # In the content.
+        end = 0  # In what is written.
         for first, last in message["untrained"]:
             for stretch in (content[done:first], content[first:last]):
                 words = stretch.strip()
@@ -187,21 +191,21 @@ class Turns:
                 if start < 0:
                     raise RecordError(REWRITTEN)
                 end = start + len(words)
-            found.append((start, end))
+            located.append((start, end))
             done = last
-        return found
+        return located
 
-    def _count(self, message: Message, turn: Turn, written: str) -> None:
+    def _note_answer(self, message: Message, turn: Turn, written: str) -> None:
         tags = self._markup.tags
         self.stops.add(turn.stop)
         if turn.adds_reasoning and tags.closing.strip() not in self._markup.template.text:
             self._notes[ADDED_REASONING] += 1
-        if not _holds(written, tags.reasoning_in(message)):
+        if not _contains(written, tags.reasoning_in(message)):
             self._notes[LOST_REASONING] += 1
-        if not _holds(written, tags.answer_in(message)):
+        if not _contains(written, tags.answer_in(message)):
             self._notes[LOST_CONTENT] += 1
 
 
-def _holds(text: str, part: str) -> bool:
-    """White space aside."""
+def _contains(text: str, part: str) -> bool:
+    """Return whether the text contains the part, white space aside."""
     return part in text or "".join(part.split()) in "".join(text.split())

@@ -9,7 +9,7 @@ from padless.data.encoding.shapes import Chat
 
 
 def hidden(chat: Chat, controls: Controls, markup: Markup) -> Chat:
-    """The chat with those that are text disguised, until `Controls.reveal`."""
+    """Return the chat with those of its control tokens that are text disguised, until `Controls.reveal`."""
     messages = [_hidden_message(message, controls, markup) for message in chat.messages]
     return replace(chat, messages=messages, tools=controls.hide(chat.tools), arguments=controls.hide(chat.arguments))
 

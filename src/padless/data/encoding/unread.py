@@ -62,12 +62,12 @@ def says(messages: list[Message], value: object) -> bool:
 
 
 def _ends_in(messages: list[Message], answer: object) -> bool:
-    """Whether a field's text, or the last of its messages, is the chat's last answer."""
+    """Return whether a field's text, or the last of its messages, is the chat's last answer."""
     given = read_messages(answer) if holds_messages(answer) else [{"content": answer}]
     return messages[-1]["role"] == "assistant" and given[-1]["content"] == messages[-1]["content"]
 
 
 @cache
 def _reads(template: str, name: str) -> bool:
-    """Whether the template looks this field up in anything, as in `message.name` or `message["name"]`."""
+    """Return whether the template looks this field up in anything, as in `message.name` or `message["name"]`."""
     return bool(re.search(rf"""\.{name}\b|["']{name}["']""", template))

@@ -18,10 +18,11 @@ from padless.tasks.task import ScoringFailed
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=SA}\p{Tibetan}\p{Yi}\p{Javanese}]")
 _HAN = regex.compile(r"\p{Han}")
 _HAN_IN_CHINESE = 0.9  # The least share of those characters. Japanese has far fewer.
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 def corpus_scores(names: Collection[str], texts: list[str], references: list[str]) -> dict[str, Any]:
-    """sacreBLEU's BLEU and chrF, where `names` has them, with their signatures."""
+    """Return sacreBLEU's BLEU and chrF, where `names` has them, and their "signatures"."""
     import sacrebleu
 
     tokenize = _bleu_tokenizer(references)
@@ -34,7 +35,7 @@ def corpus_scores(names: Collection[str], texts: list[str], references: list[str
 
 
 def _bleu_tokenizer(references: list[str]) -> str:
-    """The name of the sacreBLEU tokenizer that suits the references' script."""
+    """Return the name of the sacreBLEU tokenizer that suits the references' script."""
     text = " ".join(references)
     unspaced = len(_UNSPACED.findall(text))
     spaced_words = len(regex.findall(r"\w+", _UNSPACED.sub(" ", text)))
@@ -44,24 +45,25 @@ def _bleu_tokenizer(references: list[str]) -> str:
 
 
 def command_score(command: str, translations: bytes) -> float:
-    """No shell plays a part. The command gets a file's path as its last argument, and prints a number last."""
+    """Return the number that the command prints last. It runs with no shell, and its last argument is a file's path."""
     with tempfile.TemporaryDirectory() as scratch:
-        (file := Path(scratch, "translations.txt")).write_bytes(translations)
+        file = Path(scratch, "translations.txt")
+        file.write_bytes(translations)
         try:
-            done = subprocess.run(
-                [*shlex.split(command), file],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
+            arguments = [*shlex.split(command), str(file)]
+            process = subprocess.run(
+                arguments, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
             )
         except (OSError, ValueError) as error:
-            fault = f"could not be started ({cause(error)})"
-        else:
-            last = done.stdout.strip().rpartition("\n")[2].strip()
-            if not done.returncode and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", last):
-                return float(last)
-            fault = f"printed no number alone on its last line ({textwrap.shorten(last, 80)!r})"
-            if done.returncode:
-                fault = f"ended with status {done.returncode} ({textwrap.shorten(done.stderr[-300:], 300)!r})"
-    raise ScoringFailed(f"--score-command {command}: {fault}. Mend it; the same command then goes on from here.")
+            raise _failure(command, f"could not be started ({cause(error)})") from None
+    if process.returncode:
+        last_errors = textwrap.shorten(process.stderr[-300:], 300)
+        raise _failure(command, f"ended with status {process.returncode} ({last_errors!r})")
+    last_line = process.stdout.strip().rpartition("\n")[2].strip()
+    if not _NUMBER.fullmatch(last_line):
+        raise _failure(command, f"printed no number alone on its last line ({textwrap.shorten(last_line, 80)!r})")
+    return float(last_line)
+
+
+def _failure(command: str, fault: str) -> ScoringFailed:
+    return ScoringFailed(f"--score-command {command}: {fault}. Mend it; the same command then goes on from here.")

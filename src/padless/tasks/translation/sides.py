@@ -2,15 +2,20 @@
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from padless.data.encoding.pipeline import writes_languages
+from padless.data.encoding.pipeline import CONFIG, writes_languages
 from padless.data.encoding.tokenizer import Rules, Tokenizer
 from padless.errors import UserError, suggestion
 
-SETTINGS, SETTINGS_FORMAT = "tokenizer_translation.json", 1  # Ours, among a tokenizer's files.
+if TYPE_CHECKING:
+    from sentencepiece import SentencePieceProcessor
+    from transformers import PreTrainedTokenizerBase
+
+SETTINGS = "tokenizer_translation.json"  # padless's own, among a tokenizer's files.
+SETTINGS_FORMAT = 1
 LANGUAGE_CODE = re.compile(r">>.*?<<")  # Marian's, at the start of a text.
 # The seam between two pieces of a word, as subword-nmt, OpenNMT and WordPiece mark it.
 _JOINT = re.compile(r"@@(?: |$)| ?\uffed ?| ##(?=[^\s#])")
@@ -18,17 +23,19 @@ _JOINT = re.compile(r"@@(?: |$)| ?\uffed ?| ##(?=[^\s#])")
 
 @dataclass(frozen=True)
 class Side:
-    before: list[int]
-    after: list[int]
-    unknown: int
+    """How a tokenizer encodes the source, or the target."""
+
+    before: list[int]  # The ids that it puts before a text,
+    after: list[int]  # and after it.
+    unknown: int  # -1 if it has no such token.
     controls: dict[str, int]  # The tokens that begin, end and pad a sequence. Typed in a text, they stay text.
     added: dict[str, int]  # All other added tokens, such as T5's <extra_id_0>. Typed in a text, they are tokens.
     # Of a tokenizer that is built on SentencePiece itself, as Marian's is:
-    pieces: bytes = b""
+    pieces: bytes = b""  # The serialized model.
     ids: dict[str, int] = field(default_factory=dict)
 
     @cached_property
-    def processor(self) -> Any:
+    def processor(self) -> "SentencePieceProcessor":
         import sentencepiece
 
         return sentencepiece.SentencePieceProcessor(model_proto=self.pieces)
@@ -40,12 +47,16 @@ class Side:
         codes = ["^" + re.escape(token) for token in self.ids if LANGUAGE_CODE.fullmatch(token)]
         return re.compile(f"({'|'.join(added + codes) or '(?!)'})")
 
+    def parsing_controls(self) -> "Side":
+        """Return the side for --parse-control-tokens, under which typed control tokens are tokens too."""
+        return replace(self, controls={}, added=self.added | self.controls)
+
     def without_typed_frame(self, ids: list[int]) -> list[int]:
-        """A text's ids, less any of the frame's own tokens that are typed at its edges."""
+        """Return a text's ids, less any of the frame's own tokens that are typed at its edges."""
         if ids and ids[:1] == self.before[:1] and ids[0] in self.added.values():
             ids = ids[1:]
-        for number in reversed(self.after):
-            if ids[-1:] == [number]:
+        for token_id in reversed(self.after):
+            if ids[-1:] == [token_id]:
                 ids = ids[:-1]
         return ids
 
@@ -65,7 +76,8 @@ class PairRules(Rules):
 
 def pair_rules(tokenizer: Tokenizer) -> PairRules:
     hf_tokenizer = tokenizer.hf_tokenizer
-    source, target = sides_of(tokenizer.name, hf_tokenizer, settings_in(tokenizer.files).get("source_prefix", ""))
+    source_prefix = settings_in(tokenizer.files).get("source_prefix", "")
+    source, target = sides_of(tokenizer.name, hf_tokenizer, source_prefix)
     return PairRules(
         backend="" if source.pieces else hf_tokenizer.backend_tokenizer.to_str(),
         special_tokens={},
@@ -79,68 +91,81 @@ def pair_rules(tokenizer: Tokenizer) -> PairRules:
 
 
 def settings_in(files: dict[str, bytes]) -> dict[str, Any]:
-    """What `translate` must know of how the model was trained."""
-    found = json.loads(files.get(SETTINGS, b"{}"))
-    if (version := found.pop("format", SETTINGS_FORMAT)) != SETTINGS_FORMAT:
+    """Return what `translate` must know of how the model was trained, from its tokenizer's files."""
+    settings = json.loads(files.get(SETTINGS, b"{}"))
+    version = settings.pop("format", SETTINGS_FORMAT)
+    if version != SETTINGS_FORMAT:
         raise UserError(f"{SETTINGS}: has format {version}, and this padless reads {SETTINGS_FORMAT}. Upgrade padless.")
-    return found
+    return settings
 
 
-def with_settings(files: dict[str, bytes], **settings: Any) -> dict[str, bytes]:
-    if not (given := {name: value for name, value in settings.items() if value}):
+def with_settings(files: dict[str, bytes], **settings: object) -> dict[str, bytes]:
+    """Return a tokenizer's files with these settings added, less those that are off."""
+    given = {name: value for name, value in settings.items() if value}
+    if not given:
         return files
-    return files | {SETTINGS: json.dumps({"format": SETTINGS_FORMAT, **settings_in(files), **given}).encode()}
+    content = {"format": SETTINGS_FORMAT, **settings_in(files), **given}
+    return files | {SETTINGS: json.dumps(content).encode()}
 
 
 def with_languages(
-    name: str, stock: Any, files: dict[str, bytes], source: str | None, target: str | None
+    name: str, hf_tokenizer: "PreTrainedTokenizerBase", files: dict[str, bytes], source: str | None, target: str | None
 ) -> dict[str, bytes]:
-    """Set them on a tokenizer that writes language codes, as NLLB's and mBART's do, and in its files."""
-    if not writes_languages(stock):
+    """Set the languages of a tokenizer that writes their codes, as NLLB's does, and return its files with them."""
+    if not writes_languages(hf_tokenizer):
         return files
-    saved = json.loads(files.get("tokenizer_config.json", b"{}"))
-    known = getattr(stock, "lang_code_to_token", None) or stock.get_added_vocab()
+    config = json.loads(files.get(CONFIG, b"{}"))
+    known = getattr(hf_tokenizer, "lang_code_to_token", None) or hf_tokenizer.get_added_vocab()
     for flag, key, given in (("--source-lang", "src_lang", source), ("--target-lang", "tgt_lang", target)):
-        if (code := given or saved.get(key)) not in known:
+        code = given or config.get(key)
+        if code not in known:
             hint = suggestion(code or "en", known) or f" One is {max(known, default='')}."
             raise UserError(f"{name}: needs {flag}, and one of its own codes; it is {code}.{hint}")
-        setattr(stock, key, code)
-        saved[key] = code
-    return files | {"tokenizer_config.json": json.dumps(saved, indent=2).encode()}
+        setattr(hf_tokenizer, key, code)
+        config[key] = code
+    return files | {CONFIG: json.dumps(config, indent=2).encode()}
 
 
-def sides_of(name: str, stock: Any, prefix: str) -> tuple[Side, Side]:
-    if stock.eos_token_id is None or stock.pad_token_id is None:
+def sides_of(name: str, hf_tokenizer: "PreTrainedTokenizerBase", source_prefix: str) -> tuple[Side, Side]:
+    """Return the source's side and the target's."""
+    if hf_tokenizer.eos_token_id is None or hf_tokenizer.pad_token_id is None:
         raise UserError(f"{name}: lacks an end or a padding token. Give a translation model's tokenizer, or none.")
-    controls = {
-        token: stock.convert_tokens_to_ids(token)
-        for token in (stock.bos_token, stock.eos_token, stock.pad_token)
-        if token
-    }
-    added = {token: number for token, number in stock.get_added_vocab().items() if token not in controls}
-    unknown = -1 if stock.unk_token_id is None else stock.unk_token_id
-    sides = []
-    for role, model, ids in (("text", "spm_source", "encoder"), ("text_target", "spm_target", "target_encoder")):
-        inner, whole = (stock(**{role: "a"}, add_special_tokens=framed).input_ids for framed in (False, True))
-        first = next(n for n in range(len(whole)) if whole[n : n + len(inner)] == inner)
-        before, after = whole[:first], whole[first + len(inner) :]
-        if stock.eos_token_id not in after:
+    control_tokens = (hf_tokenizer.bos_token, hf_tokenizer.eos_token, hf_tokenizer.pad_token)
+    controls = {token: hf_tokenizer.convert_tokens_to_ids(token) for token in control_tokens if token}
+    added = {token: token_id for token, token_id in hf_tokenizer.get_added_vocab().items() if token not in controls}
+    unknown = -1 if hf_tokenizer.unk_token_id is None else hf_tokenizer.unk_token_id
+
+    def side(text_argument: str, model_attribute: str, ids_attribute: str, prefix: str = "") -> Side:
+        before, after = _frame(hf_tokenizer, text_argument)
+        if hf_tokenizer.eos_token_id not in after:
             raise UserError(
                 f"{name}: does not end a text with its end token. Give a translation model's tokenizer, or none."
             )
-        before += stock(prefix.strip(), add_special_tokens=False).input_ids if prefix and role == "text" else []
-        if stock.unk_token_id in before:
-            raise UserError(f"{name}: cannot spell --source-prefix {prefix}. Give one in the vocabulary's tokens.")
-        pieces: tuple[Any, ...] = ()
-        processor = getattr(stock, model, getattr(stock, "sp_model", None))
-        if processor and not hasattr(stock, "backend_tokenizer"):
-            pieces = (processor.serialized_model_proto(), getattr(stock, ids, None) or stock.get_vocab())
-        sides.append(Side(before, after, unknown, controls, added, *pieces))
-    return sides[0], sides[1]
+        if prefix:
+            before += hf_tokenizer(prefix.strip(), add_special_tokens=False).input_ids
+        if hf_tokenizer.unk_token_id in before:
+            raise UserError(
+                f"{name}: cannot spell --source-prefix {source_prefix}. Give one in the vocabulary's tokens."
+            )
+        processor = getattr(hf_tokenizer, model_attribute, getattr(hf_tokenizer, "sp_model", None))
+        if not processor or hasattr(hf_tokenizer, "backend_tokenizer"):
+            return Side(before, after, unknown, controls, added)
+        ids = getattr(hf_tokenizer, ids_attribute, None) or hf_tokenizer.get_vocab()
+        return Side(before, after, unknown, controls, added, pieces=processor.serialized_model_proto(), ids=ids)
+
+    return side("text", "spm_source", "encoder", source_prefix), side("text_target", "spm_target", "target_encoder")
+
+
+def _frame(hf_tokenizer: "PreTrainedTokenizerBase", text_argument: str) -> tuple[list[int], list[int]]:
+    """Return the ids that it puts before and after a text that is passed under this keyword."""
+    bare = hf_tokenizer(**{text_argument: "a"}, add_special_tokens=False).input_ids
+    framed = hf_tokenizer(**{text_argument: "a"}, add_special_tokens=True).input_ids
+    start = next(index for index in range(len(framed)) if framed[index : index + len(bare)] == bare)
+    return framed[:start], framed[start + len(bare) :]
 
 
 def joined(text: str) -> str:
-    """Text that is split into pieces, as it was before."""
+    """Return text that another tool has split into subwords, as it was before."""
     for space in ("\u2581", "</w>"):  # Where these stand for the spaces, every real space is a seam.
         if space in text:
             return text.replace(" ", "").replace(space, " ").strip()
