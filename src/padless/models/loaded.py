@@ -77,7 +77,7 @@ class LoadedModel:
                 model = model.unload()  # type: ignore[operator]
         for module in model.modules():
             # With kernels from the Hub, each `eval()` and `train()` would swap layers that the probe has not seen.
-            if getattr(module, "use_kernels", False) and model.device.type != "meta":
+            if getattr(module, "use_kernels", False) and not next(model.parameters()).is_meta:
                 module.use_kernels = False  # type: ignore[assignment]
         return model
 
