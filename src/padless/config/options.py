@@ -43,10 +43,7 @@ _NAME = r"(?!\.)[^/\\*?\[=]+"  # Of a source or a held-out set, which also names
 TOKENIZER_HELP = "a name on the Hugging Face Hub, a folder, or a tokenizer.json, SentencePiece .model or vocab.txt"
 REMOTE_CODE_HELP = "run the Python code that comes with the model or tokenizer"
 CACHE_HELP = "where prepared data and fetched files are kept (default: ~/.cache/padless)"
-MAX_LENGTH_HELP = (
-    "maximum sequence length in tokens, or that of each side of a pair "
-    "(default: 8192 or the longest chat; masked 512; translation 256)"
-)
+MAX_LENGTH_HELP = "maximum sequence length in tokens, or that of each side of a pair (default: by the task)"
 
 
 def _count_given(*values: object) -> int:
@@ -412,7 +409,7 @@ class PlanOptions(Section):
         least=1,
     )
     epochs: int | None = option(
-        "number of epochs, or passes over the data (default: 1 for documents, 2 for chats, 3 masked, 10 translation)",
+        "number of epochs, or passes over the data (default: by the task)",
         None,
         least=1,
         below=MOST_EPOCHS,
@@ -450,11 +447,11 @@ class OptimizerOptions(Section):
     schedule: Schedule | None = option(
         "learning rate schedule after warm-up: cosine falls to a tenth, linear to zero, wsd stays level and then "
         "falls to zero, polynomial falls to --end-lr, inverse-sqrt by the step's root, and plateau when validation "
-        "stalls (default: cosine; masked linear; translation inverse-sqrt)",
+        "stalls (default: by the task)",
         None,
     )
     warmup_steps: int | None = option(
-        "number of steps of linear learning rate warm-up (default: 2% of the run; masked 6%)", None, least=0
+        "number of steps of linear learning rate warm-up (default: by the task)", None, least=0
     )
     decay_steps: int | None = option(
         "number of steps of learning rate decay: the last of wsd, or the first of polynomial (default: 10% of the "
@@ -488,9 +485,7 @@ class OptimizerOptions(Section):
     clip_by: Literal["global", "tensor"] | None = option(
         "clip the norm of all gradients together, or of each tensor's (default: global; thor tensor)", None
     )
-    betas: tuple[float, ...] | None = option(
-        "Adam's beta1 and beta2, for adamw and lamb (default: 0.9 0.95; masked 0.9 0.98)", None
-    )
+    betas: tuple[float, ...] | None = option("Adam's beta1 and beta2, for adamw and lamb (default: by the task)", None)
     eps: float | None = option("Adam's epsilon, for adamw and lamb (default: 1e-8)", None, least=1e-30)
     bias_correction: bool | None = option("Adam's bias correction, for adamw and lamb (default: on)", None)
     momentum: float | None = option(

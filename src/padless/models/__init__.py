@@ -1,1 +1,1 @@
-"""Loading and saving stock models."""
+"""Loading, probing, patching and saving transformers models."""

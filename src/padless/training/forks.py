@@ -31,7 +31,7 @@ class Parent:
 
     @property
     def identity(self) -> RunIdentity:
-        return self.start.about.identity
+        return self.start.checkpoint.identity
 
     def agrees_on(self, flags: tuple[str, ...]) -> bool:
         """Return whether the fork has its parent's value for each of these flags."""
@@ -48,13 +48,13 @@ def parent_of(start: Start, inherited: TrainConfig, cache: Path, ranks: Ranks) -
             summary = read_summary(open_folder(run_name, cache))
         except (UserError, OSError):  # Only the checkpoint was named, and nothing else need be readable.
             return None
-        if summary and summary["definition"]["inputs"] == start.about.identity.inputs:
+        if summary and summary["definition"]["inputs"] == start.checkpoint.identity.inputs:
             return summary["stores"]
         return None
 
     pins = ranks.run_on_rank_zero(find_pins)
     folder = None if pins is None else open_folder(run_name, cache)
-    return Parent(start, folder, start.about.stores or pins or {}, inherited)
+    return Parent(start, folder, start.checkpoint.stores or pins or {}, inherited)
 
 
 def parents_vocabulary(parent: Parent) -> str | None:

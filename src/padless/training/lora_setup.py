@@ -36,9 +36,9 @@ def with_lora(
     if saved:
         rows = sorted({*rows, *saved.rows})
         maybe_blank.difference_update(saved.rows)
-    if run.start and run.start.about.lora:
-        rows = run.start.about.lora["rows"]
-        peft_settings = run.start.about.lora.get("settings", {})
+    if run.start and run.start.checkpoint.lora:
+        rows = run.start.checkpoint.lora["rows"]
+        peft_settings = run.start.checkpoint.lora.get("settings", {})
         maybe_blank = set() if run.start.is_own else framing.difference(rows)
     else:
         peft_settings = _new_settings(source, empty, options)

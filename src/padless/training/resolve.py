@@ -196,7 +196,7 @@ def _placed_in_history(new: RunIdentity, history: _History, data: DataSource, ch
         )
     if history.parent:
         parent = history.parent.identity
-        first_step = history.parent.start.about.state.step
+        first_step = history.parent.start.checkpoint.state.step
         changes = parent.changes(new.options, new.inputs)
         offset = new.offset + fork_offset(parent, first_step, str(checkpoint), changes)
         identity = replace(new, first_step=first_step, offset=offset, balance=parent.balance)

@@ -22,7 +22,7 @@ from padless.training.saved_models import damaged_files, models_in
 class Start:
     """The checkpoint that a run goes on from."""
 
-    about: Checkpoint
+    checkpoint: Checkpoint
     path: Path
     is_own: bool  # False for that of a fork's parent.
     damaged: Sequence[int] = ()  # The steps of later checkpoints, which are damaged.
@@ -54,7 +54,7 @@ def earlier_run(run: RunFolder, ranks: Ranks) -> Earlier | None:
     if not summary:
         _check_repairable(folder, saved, models, f"{folder}/{SUMMARY}: is missing or damaged")
         start = newest_whole(folder, saved, ranks)
-        return Earlier(start.about.identity, start.about.stores, saved, is_finished=False, start=start)
+        return Earlier(start.checkpoint.identity, start.checkpoint.stores, saved, is_finished=False, start=start)
     is_finished = MODEL in models and not summary["earlier_model"]
     if not is_finished and not saved:
         raise _without_checkpoint(folder, models, f"{folder}: holds a model, but has not finished")
@@ -95,7 +95,7 @@ def why_not_so_long(steps: int, earlier: Earlier, optimizer: OptimizerOptions) -
     if steps < newest:
         return f"it has reached step {newest}"
     is_same_so_far = learning_rate(newest, optimizer, steps) == learning_rate(newest, optimizer, earlier.identity.steps)
-    return None if is_same_so_far else "its rate has begun to decay"
+    return None if is_same_so_far else "its learning rate has begun to decay"
 
 
 def newest_whole(folder: Folder, saved: list[int], ranks: Ranks) -> Start:

@@ -83,7 +83,7 @@ class Run:
         cleanup.enter_context(checkpoints.quiet_when_alone())
         cleanup.enter_context(closing(self.checkpointer))
         own_start = resolved.start if resolved.start and resolved.start.is_own else None
-        metrics_bytes = own_start.about.metrics_bytes if own_start else 0
+        metrics_bytes = own_start.checkpoint.metrics_bytes if own_start else 0
         ranks.run_on_rank_zero(lambda: folder.begin(config, self._summary, self.state, metrics_bytes))
         ranks.run_on_rank_zero(resolved.stores.upload)
         self.meter = Meter(self.model, setup.work, ranks)
@@ -210,9 +210,9 @@ class Run:
 
 def _starting_state(resolved: ResolvedRun, setup: Setup) -> TrainerState:
     start = resolved.start
-    state = start.about.state if start else TrainerState()
+    state = start.checkpoint.state if start else TrainerState()
     if start and not start.is_own:
-        keeps_its_place = resolved.identity.offset == start.about.identity.offset
+        keeps_its_place = resolved.identity.offset == start.checkpoint.identity.offset
         state = TrainerState(state.step, state.loss_scale, stream=state.stream if keeps_its_place else None)
     assert setup.machine.precision
     return replace(state, loss_scale=loss_scale(resolved.config.loss_scale, setup.machine.precision, state.loss_scale))

@@ -116,7 +116,7 @@ def _choose_machine(
     """On the layout of its checkpoint, a run keeps what was chosen there, and so goes on bit for bit."""
     machine = replace(run.config.machine, device=device.type)  # type: ignore[arg-type]
     now = machine_choices(machine, ranks, device)
-    before = run.start.about.machine if run.start and run.start.is_own else {}
+    before = run.start.checkpoint.machine if run.start and run.start.is_own else {}
     if before.get("layout") == now["layout"] and machine.precision in (None, before["precision"]):
         machine = replace(machine, **{name: before[name] for name in _CHOSEN if now[name] is None})
     if machine.compile is None:

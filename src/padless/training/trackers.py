@@ -66,17 +66,19 @@ def _wandb(run: _Run) -> Iterator[Log]:
 
     def log(points: Points) -> None:
         for step, values in points:
-            theirs.log(values, step=step)
+            wandb_run.log(values, step=step)
 
     # It neither takes over the terminal, nor waits there for a key.
     settings = wandb.Settings(console="off", quiet=True, login_timeout=1, finish_timeout=PATIENCE)
     if redacted(sys.argv) != sys.argv:
         settings.x_disable_meta = True  # Its metadata has the command line.
-    ours = {"project": "padless", "name": run.name, "dir": run.folder.local}
-    usual: dict[str, Any] = {key: value for key, value in ours.items() if f"WANDB_{key.upper()}" not in os.environ}
-    theirs = wandb.init(id=run.id, resume="allow", reinit="create_new", config=run.settings, settings=settings, **usual)
+    defaults = {"project": "padless", "name": run.name, "dir": run.folder.local}
+    unset: dict[str, Any] = {key: value for key, value in defaults.items() if f"WANDB_{key.upper()}" not in os.environ}
+    wandb_run = wandb.init(
+        id=run.id, resume="allow", reinit="create_new", config=run.settings, settings=settings, **unset
+    )
     yield log
-    theirs.finish(exit_code=0 if run.status == "FINISHED" else 1)
+    wandb_run.finish(exit_code=0 if run.status == "FINISHED" else 1)
 
 
 @contextmanager
@@ -85,21 +87,26 @@ def _mlflow(run: _Run) -> Iterator[Log]:
     from mlflow.entities import Metric, Param
 
     def log(points: Points) -> None:
-        now, allowed = int(time.time() * 1000), r"[^\w/\- ]"
-        metrics = [Metric(re.sub(allowed, "_", k), v, now, step) for step, values in points for k, v in values.items()]
-        client.log_batch(number, metrics)
+        now = int(time.time() * 1000)
+        metrics = []
+        for step, values in points:
+            for name, value in values.items():
+                metrics.append(Metric(re.sub(r"[^\w/\- ]", "_", name), value, now, step))
+        client.log_batch(run_id, metrics)
 
-    client, name = MlflowClient(), os.environ.get("MLFLOW_EXPERIMENT_NAME", "padless")
-    experiment = (
-        found.experiment_id if (found := client.get_experiment_by_name(name)) else client.create_experiment(name)
-    )
-    if earlier := client.search_runs([experiment], f"tags.padless = '{run.id}'"):
-        client.update_run(number := earlier[0].info.run_id, "RUNNING")
+    client = MlflowClient()
+    experiment_name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "padless")
+    experiment = client.get_experiment_by_name(experiment_name)
+    experiment_id = experiment.experiment_id if experiment else client.create_experiment(experiment_name)
+    earlier = client.search_runs([experiment_id], f"tags.padless = '{run.id}'")
+    if earlier:
+        run_id = earlier[0].info.run_id
+        client.update_run(run_id, "RUNNING")
     else:
-        number = client.create_run(experiment, tags={"padless": run.id}, run_name=run.name).info.run_id
-        client.log_batch(number, params=[Param(key, str(value)[:6000]) for key, value in run.settings.items()])
+        run_id = client.create_run(experiment_id, tags={"padless": run.id}, run_name=run.name).info.run_id
+        client.log_batch(run_id, params=[Param(key, str(value)[:6000]) for key, value in run.settings.items()])
     yield log
-    client.set_terminated(number, run.status)
+    client.set_terminated(run_id, run.status)
 
 
 _TRACKERS = {"tensorboard": _tensorboard, "wandb": _wandb, "mlflow": _mlflow}
@@ -164,12 +171,14 @@ class TrackerCallback(Callback):
 
 
 def _run_id(folder: Folder, step: int) -> str:
-    found = secrets.token_hex(8)
+    """Return the id that a resumed run has had, or else a new one."""
+    new = secrets.token_hex(8)
     with suppress(UserError, OSError):
-        if earlier := step and folder.read(RUN_ID):
+        earlier = folder.read(RUN_ID) if step else None
+        if earlier:
             return earlier.decode(errors="replace")
-        folder.write(RUN_ID, found.encode())
-    return found
+        folder.write(RUN_ID, new.encode())
+    return new
 
 
 def _serve(name: str, run: _Run, queue: SimpleQueue[Any]) -> None:

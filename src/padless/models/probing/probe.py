@@ -235,6 +235,6 @@ def blaming_the_model(name: str) -> Iterator[None]:
         if is_out_of_memory(error) or isinstance(error, UserError):
             raise
         raise UserError(
-            f"{name}: the stock model fails on a short example of random tokens ({type(error).__name__}: "
+            f"{name}: the model itself fails on a short example of random tokens ({type(error).__name__}: "
             f"{cause(error)}). Check its config, or choose another model."
         ) from None
