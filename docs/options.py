@@ -25,7 +25,7 @@ another name, see [Other trainers' names](#other-trainers-names).
 
 An option that *defines the run* cannot change when the run is resumed,
 [but for its length](../how-to/checkpoints.md#what-a-rerun-may-change); "content" means that what it names defines the
-run, wherever that lies."""
+run, wherever that lies. The defaults that go by the task are in [one table](training.md#defaults)."""
 OTHER_TRAINERS = """\
 ## Other trainers' names
 

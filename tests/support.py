@@ -263,9 +263,7 @@ def packed_errors(model, lengths, precision="fp32", *, probed=None, few_sizes=Fa
     expected_gradient = gradient(model)
 
     probed = (
-        probed()
-        if probed
-        else probe(model, DECODER, "tiny", precision, BatchLayout(4096, few_sizes=few_sizes), 256)
+        probed() if probed else probe(model, DECODER, "tiny", precision, BatchLayout(4096, few_sizes=few_sizes), 256)
     )
     ids, trained = (np.concatenate(part) for part in zip(*sequences, strict=True))
     batch = collate(HostBatch.shifted(ids, trained, np.array(lengths)), {}, probed.layout, model.device)

@@ -167,3 +167,35 @@ def test_a_notebook_shows_one_bar_and_the_runs_lines(llama, monkeypatch, capsys)
 def test_bad_arguments_are_named(llama, arguments, message):
     with pytest.raises(padless.UserError, match=message):
         padless.Trainer(**{"model": llama, "data": RECORDS} | OPTIONS | arguments).fit()
+
+
+def test_at_its_end_a_run_has_its_result_and_after_a_crash_its_newest_checkpoint(llama):
+    at_the_end = []
+
+    class Last(padless.Callback):
+        def on_train_end(self, trainer):
+            at_the_end.extend([trainer.evaluate()["loss"], plain_loss(trainer.model, llama)])
+
+    result = padless.train(llama, RECORDS, callbacks=[Last()], eval_data=HELD_OUT, **OPTIONS | {"smoothing": 0.1})
+    assert at_the_end == pytest.approx([plain_loss(load(result.model), llama)] * 2)
+
+    trainer = padless.Trainer(
+        llama, RECORDS, callbacks=[CrashAfter(3)], **OPTIONS | {"out": "crashed", "save_every": 1}
+    )
+    with pytest.raises(Crash):
+        trainer.fit()
+    stopped = padless.Trainer(llama, RECORDS, callbacks=[StopAfter(3)], **OPTIONS | {"out": "stopped"})
+    stopped.fit()
+    assert trainer.evaluate(HELD_OUT)["loss"] == pytest.approx(plain_loss(stopped.model, llama))
+    assert trainer.evaluate(HELD_OUT)["loss"] < plain_loss(load(llama), llama) - 0.1
+    with pytest.raises(padless.UserError, match="bleu is not a metric of --task causal"):
+        padless.train(llama, RECORDS, **OPTIONS | {"out": "stopped", "metrics": "bleu"})
+
+
+def test_a_callbacks_own_error_comes_out_as_it_is(llama):
+    class Reader(padless.Callback):
+        def on_step_end(self, trainer, metrics):
+            Path("missing.txt").read_text()
+
+    with pytest.raises(FileNotFoundError):
+        padless.train(llama, RECORDS, callbacks=[Reader()], **OPTIONS)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import padless
 from tests.runs import RECORDS, StopAfter, column, weights
-from tests.support import load, sentence, stock_tokenizer, tiny_model
+from tests.support import chat, load, save_model, sentence, stock_tokenizer, tiny_model
 from tests.training.test_trainer import HELD_OUT, OPTIONS, plain_loss
 
 IDS = torch.arange(5, 25)[None]
@@ -155,6 +155,56 @@ def test_what_cannot_be_honoured_is_refused(llama):
     model = with_adapter(llama)
     model.get_base_model().model.norm.requires_grad_()
     assert "model.norm.weight is trainable, but no part of that" in refusal(model)
+    model = with_adapter(llama)
+    model.merge_adapter()
+    assert "unmerge_adapter()" in refusal(model)
+    assert "{'model.embed_tokens': [5, 9]}" in refusal(with_adapter(llama, trainable_token_indices=[9, 5]))
+    assert "merge_and_unload()" in refusal(with_adapter(llama, init_lora_weights="pissa"))
+    assert "type IA3" in refusal(peft.get_peft_model(load(llama), peft.IA3Config()))
+    model = load(llama)
+    model.lm_head.weight.register_hook(lambda gradient: gradient * 0)
+    assert "a hook on its gradient" in refusal(model)
+
+    class Casting(padless.Callback):
+        def on_step_end(self, trainer, metrics):
+            trainer.model.bfloat16().float()
+
+    assert "A callback has cast" in refusal(load(llama), callbacks=[Casting()])
+
+
+def test_an_untied_head_needs_the_embeddings_trained_rows_too():
+    folder = save_model("untied", tie_word_embeddings=False)
+    for indices in ([5, 9], {"embed_tokens": [5], "lm_head": [9]}):
+        with pytest.raises(padless.UserError, match=r"model.embed_tokens': \[5, 9\], 'lm_head': \[5, 9\]"):
+            padless.train(with_adapter(folder, trainable_token_indices=indices), RECORDS, **OPTIONS)
+    model = with_adapter(folder, trainable_token_indices={"model.embed_tokens": [5, 9], "lm_head": [5, 9]})
+    padless.train(model, RECORDS, **OPTIONS)
+    torch.testing.assert_close(logits(model), logits(load("run/model")))
+
+
+def test_any_change_to_a_weight_or_an_adapters_settings_makes_another_run(llama):
+    padless.train(with_adapter(llama), RECORDS, **OPTIONS)
+    edited = with_adapter(llama)
+    edited.get_input_embeddings().weight[5, 1] += 1
+    for model in (edited, with_adapter(llama, use_rslora=True), with_adapter(llama, lora_alpha=64)):
+        with pytest.raises(padless.UserError, match="its starting model has changed"):
+            padless.train(model, RECORDS, **OPTIONS)
+
+
+def test_an_added_adapter_reaches_the_model_only_at_the_end_with_the_stop_that_it_has_learnt(llama):
+    stop = stock_tokenizer().convert_tokens_to_ids("<|im_end|>")
+    model = load(llama)
+    model.get_input_embeddings().weight.data[stop] = 0  # As in a base model, so its row is trained anew.
+    start = copy.deepcopy(model.state_dict())
+    chats = [chat(sentence(2, n), sentence(2, 9 + n)) for n in range(6)]
+    trainer = padless.Trainer(model, chats, callbacks=[StopAfter(2)], lora_rank=2, **OPTIONS | {"step_tokens": 99})
+    trainer.fit()
+    torch.testing.assert_close(model.state_dict(), start, rtol=0, atol=0)
+    with pytest.raises(padless.UserError, match="The adapter is only in run/checkpoints/step-2"):
+        trainer.evaluate(chats)
+    trainer.fit()
+    torch.testing.assert_close(logits(model), logits(load("run/model")), rtol=0, atol=0)
+    assert model.generation_config.eos_token_id == [stop, 0]
 
 
 def tokenizer_of_size(size):

@@ -50,7 +50,8 @@ def start_pair_head(model: PreTrainedModel, missing: Collection[str], *, wanted:
     """Initialize the parts whose weights are `missing`, to zeros unless they are `wanted`. Return their names."""
     if wanted and not pair_head(model):
         raise UserError(
-            f"{type(model).__name__} has no place for BERT's next-sentence head. Leave out --next-sentence."
+            f"{type(model).__name__} has no place for BERT's next-sentence head. Leave out --next-sentence or, "
+            "for a model that you load yourself, use AutoModelForPreTraining."
         )
     fresh_parts = [part for part, mark in _NAME_MARKS.items() if any(mark in name for name in missing)]
     for name, weight in model.named_parameters():

@@ -35,7 +35,7 @@ class WeightSnapshots:
         for name in self._snapshots:
             self.keep(name)
 
-    def smooth(self, step: int) -> None:
+    def update_average(self, step: int) -> None:
         """Move the average towards the weights, by Marian's rule, which forgets the first steps quickly."""
         if self._smoothing:
             averages, weights = zip(*self._local_pairs(SMOOTHED), strict=True)

@@ -71,9 +71,9 @@ class Thor(MomentumUpdater):
         """Return SGD without weight decay, which THOR adds itself before it clips."""
         return super().make_optimizer([group | {"weight_decay": 0.0} for group in groups])
 
-    def start_step(self, step: int, slowdown: float = 1.0) -> None:
+    def start_step(self, step: int, lr_multiplier: float = 1.0) -> None:
         """Also start to sum the factors, in the first step of each interval or, if that made no update, the next."""
-        super().start_step(step, slowdown)
+        super().start_step(step, lr_multiplier)
         self._observing.close()
         self._num_sequences = 0
         self._sums = {}

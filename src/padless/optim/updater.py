@@ -57,10 +57,10 @@ class Updater(ABC):
     def make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         """Return the optimizer of these parameter groups, at a learning rate of 0. Its state must start at zero."""
 
-    def start_step(self, step: int, slowdown: float = 1.0) -> None:
-        """Set the learning rate of the step that begins. `slowdown` is the plateau schedule's factor."""
+    def start_step(self, step: int, lr_multiplier: float = 1.0) -> None:
+        """Set the learning rate of the step that begins. `lr_multiplier` comes from the plateau schedule."""
         self.step = step
-        self.learning_rate = learning_rate(step, self.options, self.steps) * slowdown
+        self.learning_rate = learning_rate(step, self.options, self.steps) * lr_multiplier
         for group in self.optimizer.param_groups:
             group["lr"] = self.learning_rate
 

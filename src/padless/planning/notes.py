@@ -16,7 +16,7 @@ def dropped_records(ledger: Ledger, store: str) -> dict[str, str]:
     }
 
 
-def losses(account: Account) -> dict[str, str]:
+def lost_data(account: Account) -> dict[str, str]:
     """Return a sentence for each way in which data is lost, by a name for that way."""
     tally = account.tally
     sentences = dropped_records(account.ledger, account.store)
@@ -43,7 +43,7 @@ class Notes:
 
     def tell(self, account: Account, *, is_whole: bool) -> None:
         """Once the account `is_whole`, figures that have changed are told again."""
-        sentences = losses(account) | {note: f"{note}: {number:,}" for note, number in account.ledger.notes.items()}
+        sentences = lost_data(account) | {note: f"{note}: {number:,}" for note, number in account.ledger.notes.items()}
         for kind, sentence in sentences.items():
             if kind not in self._told or (is_whole and self._told[kind] != sentence):
                 warn(sentence if is_whole else f"so far, {sentence}")

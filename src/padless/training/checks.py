@@ -72,10 +72,14 @@ def with_model_defaults(config: TrainConfig, task: Task, source: ModelSource) ->
 
 
 def _lora_of_adapter(config: TrainConfig, source: ModelSource) -> LoraOptions:
-    """An adapter is trained further as it is, so that the result belongs on the same base."""
+    """Return the adapter's own settings: it is trained further as it is, so that the result fits the same base."""
     assert source.adapter
-    name, settings, given = config.model.name, source.adapter.settings, config.lora
+    name = config.model.name
+    settings = source.adapter.settings
+    given = config.lora
     merging = f"give --model its merge, which `padless export {shlex.quote(str(source.folder))} --out DIR` writes"
+    if source.loaded:
+        merging = "give its merge, from model.merge_and_unload()"
     obstacle = source.adapter.why_not_trainable()
     if obstacle:
         raise UserError(f"{name}: this adapter {obstacle}, so it is not trained further. To go on from it, {merging}.")

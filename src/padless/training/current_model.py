@@ -16,12 +16,13 @@ from padless.distributed.ranks import Ranks, joined
 from padless.errors import UserError, warn
 from padless.files.folders import Folder
 from padless.models import devices
+from padless.models.decoding import GENERATION_CONFIG
 from padless.models.finding import find_source
 from padless.models.layers import positions_of
 from padless.models.source import ModelSource
 from padless.models.weights import empty_model, load_model
 from padless.optim.averaging import SMOOTHED
-from padless.planning.notes import losses
+from padless.planning.notes import lost_data
 from padless.reports.run_files import ADAPTER, MODEL
 from padless.tasks.task import HeldOutSet, Scores
 from padless.training import checkpoints
@@ -42,39 +43,61 @@ class CurrentModel:
         self._job = job
         self._folder = folder
         self._resolved: ResolvedRun | None = None
+        self._has_begun = False  # Whether `fit` has, so that the checkpoints in the folder are this trainer's run.
         self._is_finished = False
-        self._checkpoint: str | None = None  # That a run was stopped at.
         self._model: PreTrainedModel | None = None  # Once `model` has been asked for.
         self._model_of: Run | None = None
 
-    def after_fit(self, run: Run) -> None:
-        """Note where the weights now are. A loaded model gets those of the result, if it does not hold them."""
-        self._resolved = run.resolved
-        self._is_finished = run.stopped is None
-        self._model = None
-        if run.stopped:
-            step = run.stopped.step
-            self._checkpoint = f"{self._folder}/{checkpoints.name_of(step)}" if step else None
-            return
-        loaded = self._job.loaded
-        is_merged = loaded is not None and run.model.lora is not None and not loaded.is_peft
-        if is_merged or run.result["step"] != run.state.step or run.result["smoothed"]:
-            self._give_result()
-
-    def found_finished(self, resolved: ResolvedRun) -> None:
+    def note_begun(self, resolved: ResolvedRun) -> None:
         self._resolved = resolved
-        self._is_finished = True
+        self._has_begun = True
+        self._is_finished = False
         self._model = None
-        self._give_result()
 
-    def _give_result(self) -> None:
+    def note_finished(self, run: Run | None) -> None:
+        """Make a loaded model the run's result. `run` is None if that had finished before this `fit`."""
+        self._is_finished = True
         loaded = self._job.loaded
-        if loaded:
+        if loaded is None:
+            return
+        holds_result = (
+            run is not None
+            and not self._adds_adapter
+            and run.result["step"] == run.state.step
+            and not run.result["smoothed"]
+        )
+        if not holds_result:
             loaded.load(self._folder.fetch(ADAPTER if loaded.is_peft else MODEL))
+        loaded.set_generation_config(self._folder.read(f"{MODEL}/{GENERATION_CONFIG}"))
+
+    @property
+    def _adds_adapter(self) -> bool:
+        """Whether the run trains an adapter that the loaded model does not have, and gets only as its merge."""
+        loaded = self._job.loaded
+        return bool(loaded and not loaded.is_peft and self._resolved and self._resolved.config.lora.rank)
+
+    def _training(self, run: Run | None) -> Run | None:
+        """Return the run if it has the current weights. Once it has finished, those are its result's."""
+        return None if self._is_finished else run
+
+    def _newest_checkpoint(self) -> str | None:
+        steps = checkpoints.steps_in(self._folder) if self._has_begun else []
+        return f"{self._folder}/{checkpoints.name_of(steps[-1])}" if steps else None
+
+    def _check_loaded_is_current(self) -> None:
+        checkpoint = self._newest_checkpoint()
+        if self._adds_adapter and not self._is_finished and checkpoint:
+            raise UserError(
+                f"The adapter is only in {checkpoint} until the run has finished and merged it. Call `fit` again, or "
+                "give the Trainer a PEFT model."
+            )
 
     def model(self, run: Run | None) -> PreTrainedModel:
+        run = self._training(run)
         loaded = self._job.loaded
-        if loaded and (run is None or run.model.lora is None or loaded.is_peft):
+        if loaded and run is None:
+            self._check_loaded_is_current()
+        if loaded and not (run and self._adds_adapter):
             return loaded.model
         if self._model is None or self._model_of is not run:
             self._model = _unpatched(run.model) if run else self._loaded_from_files()
@@ -83,12 +106,15 @@ class CurrentModel:
 
     def _loaded_from_files(self) -> PreTrainedModel:
         device = devices.choose_device(self._job.config.machine.device)
-        with joined(device) as ranks:
-            resolved = self._resolve(ranks) if self._resolved is None else self._resolved
+        resolved = self._resolved
+        if resolved is None:
+            with joined(device) as ranks:
+                resolved = self._resolve(ranks)
         with self._source(resolved) as source:
             return load_model(source, device, seed=resolved.config.seed).eval()
 
     def evaluate(self, data: object, run: Run | None) -> Scores:
+        run = self._training(run)
         if run:
             with run.ranks.clock.during("evaluation"), run.validation.using(SMOOTHED):
                 return _scores(run.resolved, run.model, _sets(run.resolved, data))
@@ -115,8 +141,9 @@ class CurrentModel:
         kinds = resolved.task.model_kinds
         cache = resolved.stores.cache
         saved = ModelOptions(name=f"{self._folder}/{MODEL}", trust_remote_code=config.model.trust_remote_code)
-        checkpoint = self._checkpoint or config.from_checkpoint
+        checkpoint = self._newest_checkpoint() or config.from_checkpoint
         if self._job.loaded:
+            self._check_loaded_is_current()
             yield find_source(self._job.config.model, kinds, cache, self._job.loaded)
         elif self._is_finished:
             yield find_source(saved, kinds, cache)
@@ -152,7 +179,7 @@ def _sets(resolved: ResolvedRun, data: object) -> Mapping[str, HeldOutSet]:
     max_length = stores.spec.max_length_for([each.store for each in opened.values()], config.plan.max_length, positions)
     sets = split_sets(opened, stores.spec, max_length)
     for held_out in sets.values():
-        for sentence in losses(held_out.data.account).values():
+        for sentence in lost_data(held_out.data.account).values():
             warn(f"in the held-out data, {sentence}")
     return sets
 

@@ -106,7 +106,7 @@ class RunFolder:
                 self.check_lease()
                 self._write_summary()
 
-    def write_translations(self, step: int, content: bytes) -> None:
+    def write_generated_texts(self, step: int, content: bytes) -> None:
         (self.folder.local / TRANSLATIONS).mkdir(exist_ok=True)
         self.folder.write(f"{TRANSLATIONS}/step-{step}.txt", content)
 

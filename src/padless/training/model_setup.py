@@ -12,7 +12,7 @@ from padless.distributed.parallelize import Parallel, parallelize
 from padless.distributed.ranks import Ranks
 from padless.errors import UserError, inform
 from padless.models import devices
-from padless.models.adapters import LoraSpec, adapt
+from padless.models.adapters import LoraSpec, adapt, table_names
 from padless.models.experts import autocast_experts
 from padless.models.layers import attention_par, checkpoint_activations, compile_layers, first_layers
 from padless.models.packed import PackedModel
@@ -177,10 +177,15 @@ def _add_lora(
             "--from-checkpoint, and give --model that run's merged model."
         )
     if blank and source.loaded and source.loaded.is_peft:
+        indices = dict.fromkeys(table_names(whole), sorted({*lora.rows, *blank}))
         raise UserError(
             f"{name} has never learnt the ids {blank}, which the data needs, and its adapter does not train them. "
-            f"Give its LoraConfig trainable_token_indices={blank}, or give the plain model with lora_rank."
+            f"Give its LoraConfig trainable_token_indices={indices}, or give the plain model with lora_rank."
         )
+    if whole is not None and source.loaded and (blank or lora.rows):
+        # Trained rows are written into these frozen tables, which are the owner's own tensors so far.
+        for table in {whole.get_input_embeddings().weight, whole.get_output_embeddings().weight}:
+            table.data = table.data.clone()
     if blank:
         inform(f"{name} has never learnt the ids {blank}, so their rows start anew and are trained.")
         lora = replace(lora, rows=sorted({*lora.rows, *blank}))

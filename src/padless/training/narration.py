@@ -4,7 +4,7 @@ from padless.data.encoding.tokenizer import Tokenizer
 from padless.optim.schedules import learning_rate
 from padless.planning.data_spec import DataSpec
 from padless.planning.mixture import MixturePlan
-from padless.planning.notes import losses
+from padless.planning.notes import lost_data
 from padless.reports import ledger
 from padless.reports.best import best_of, improvements
 from padless.reports.settings import lora_rows, plan_row, probe_rows, setting_rows, start_rows
@@ -74,7 +74,7 @@ def data_losses(data: DataSource) -> list[str]:
     accounts = [("held-out", held_out.data.account) for held_out in data.held_out.values()]
     if isinstance(data, StoreSource):
         accounts = [("training", part.data.account) for part in data.mixture.parts] + accounts
-    return [f"in the {role} data, {sentence}" for role, account in accounts for sentence in losses(account).values()]
+    return [f"in the {role} data, {sentence}" for role, account in accounts for sentence in lost_data(account).values()]
 
 
 def stream_rows(data: DataSource) -> Rows:

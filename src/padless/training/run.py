@@ -109,7 +109,7 @@ class Run:
         is_untrained = step == 0 and self.config.model.from_scratch  # Any text that it wrote would be noise.
         metrics = () if is_untrained else self.config.eval.metrics or ()
         with self.ranks.clock.during("evaluation"), self.validation.using(SMOOTHED):
-            scores = self._evaluator.evaluate(metrics, partial(self.folder.write_translations, step))
+            scores = self._evaluator.evaluate(metrics, partial(self.folder.write_generated_texts, step))
             evaluation = {"step": step, **scores}
             self.validation.record(evaluation)
         return evaluation

@@ -83,7 +83,7 @@ class Trainer:
     ) -> None:
         with as_user_errors():
             job = job_from_python({"model": model, "data": data, "task": task, "tokenizer": tokenizer, **options})
-        self._take(job, callbacks, library_screen(), signal.raise_signal)
+        self._set_job(job, callbacks, library_screen(), signal.raise_signal)
 
     @classmethod
     def of_job(
@@ -95,10 +95,12 @@ class Trainer:
     ) -> "Trainer":
         """Return the trainer of a job that is parsed already. `on_signal` is called once a caught signal has saved."""
         trainer = cls.__new__(cls)
-        trainer._take(job, callbacks, screen or library_screen(), on_signal)
+        trainer._set_job(job, callbacks, screen or library_screen(), on_signal)
         return trainer
 
-    def _take(self, job: Job, callbacks: Iterable[Callback], screen: Screen, on_signal: Callable[[int], None]) -> None:
+    def _set_job(
+        self, job: Job, callbacks: Iterable[Callback], screen: Screen, on_signal: Callable[[int], None]
+    ) -> None:
         self.callbacks = _checked(callbacks)
         self._job = job
         self._screen = screen
@@ -109,6 +111,7 @@ class Trainer:
         self._last_step = 0
         self._active_callbacks: list[Callback] = []
         self._may_request_stop = False
+        self._callback_error: Exception | None = None
 
     def fit(self) -> Trained:
         """Train to the end and save the model, going on from the newest checkpoint in `out` if there is one.
@@ -135,7 +138,7 @@ class Trainer:
             else:
                 run.checkpointer.save_last()
                 run.save_models()
-            self._current.after_fit(run)
+                self._current.note_finished(run)
             run.write_summary()
             self._notify("on_train_end")
         model = None if run.stopped else f"{self._folder}/{MODEL}"
@@ -147,8 +150,9 @@ class Trainer:
         clock = run.ranks.clock
         number = run.state.step + 1
         loss_scale = run.state.loss_scale.value
-        gain = loss_scale * run.ranks.size  # The ranks' gradients are averaged, and each has a share of the loss.
-        run.updater.start_step(number, run.validation.slowdown)
+        # Each rank has a share of the step's loss, and their gradients are averaged, not summed.
+        loss_multiplier = loss_scale * run.ranks.size
+        run.updater.start_step(number, run.validation.lr_multiplier)
 
         results = []
         for index, batch in enumerate(clock.fetching(micro_batches)):
@@ -157,9 +161,9 @@ class Trainer:
             dropout_seed = draw(Purpose.DROPOUT, run.config.seed, number, run.ranks.rank, index)
             devices.seed_device(step.device, int(dropout_seed[0]))
             with parallel.accumulating(last=index == len(step) - 1):
-                sums = parallel.module(batch, run.task.loss, gain)
+                sums = parallel.module(batch, run.task.loss, loss_multiplier)
                 loss = step_share(sums, batch.counts)
-                parallel.backward(loss * gain)
+                parallel.backward(loss * loss_multiplier)
             results.append({name: value.detach() for name, value in (sums | {"loss": loss}).items()})
             run.meter.count(batch)
 
@@ -167,7 +171,7 @@ class Trainer:
         totals = reduce_step(parallel, results, run.updater.weights, loss_scale)
         if totals.is_finite:
             run.updater.update(totals.squared_norms, loss_scale)
-            run.validation.snapshots.smooth(number)
+            run.validation.snapshots.update_average(number)
         parallel.clear_gradients()
         clock.enter("other")
         run.state.finish_step(totals.loss, was_skipped=not totals.is_finite)
@@ -210,7 +214,7 @@ class Trainer:
     def model(self) -> PreTrainedModel:
         """The model as it now is, to be called as any other: the one that was given, if it was given loaded.
 
-        In a callback it has the weights that train. After `fit` it has those of the result, or of the checkpoint.
+        While a run trains it has that run's weights. Afterwards it has those of the result, or of the last checkpoint.
         """
         with as_user_errors():
             return self._current.model(self._run)
@@ -252,6 +256,7 @@ class Trainer:
             warn("--shard does nothing in one process. Start with torchrun to spread the model.")
         device = devices.choose_device(config.machine.device)
         stop = None
+        self._callback_error = None
         try:
             with as_user_errors(), memory_advice(config), ExitStack() as cleanup:
                 cleanup.enter_context(devices.borrowed(device))
@@ -259,13 +264,18 @@ class Trainer:
                 folder = cleanup.enter_context(claimed(self._folder, ranks))
                 stop = StopControl(ranks, config.checkpoints.seconds)
                 resolved = resolve_run(self._job, self._folder, earlier_run(folder, ranks), ranks)
+                self._current.note_begun(resolved)
                 if resolved.is_finished:
-                    self._current.found_finished(resolved)
+                    self._current.note_finished(None)
                     yield None
                     return
                 run = Run(resolved, folder, ranks, device, stop, cleanup)
                 with self._running(run):
                     yield run
+        except UserError:
+            if self._callback_error is None:
+                raise
+            raise self._callback_error from None  # As it was: padless has no advice on a missing file of the user's.
         finally:
             if stop and stop.signal:
                 self._on_signal(stop.signal)
@@ -292,7 +302,14 @@ class Trainer:
 
     def _notify(self, hook: str, *arguments: dict[str, Any]) -> None:
         for callback in self._active_callbacks:
-            getattr(callback, hook)(self, *copy.deepcopy(arguments))
+            try:
+                getattr(callback, hook)(self, *copy.deepcopy(arguments))
+            except (OSError, RuntimeError, MemoryError) as error:
+                if callback in self.callbacks:
+                    self._callback_error = error
+                raise
+        if self._job.loaded and self.callbacks:
+            self._job.loaded.check_state()
         if self._may_request_stop:  # Without a user's callback, no rank waits for another here.
             self.run.stop.agree_on_requests()
 

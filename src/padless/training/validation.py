@@ -52,7 +52,7 @@ class Validation:
         return patience is not None and stalls(self.evaluations, self.options.watched)[-1] >= patience
 
     @property
-    def slowdown(self) -> float:
+    def lr_multiplier(self) -> float:
         """What the plateau schedule multiplies the learning rate by."""
         factor = self.schedule.plateau_factor
         patience = self.schedule.plateau_patience

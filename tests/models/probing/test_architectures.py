@@ -142,7 +142,7 @@ def test_a_stock_model_that_fails_in_the_probe_is_refused():
             with torch.no_grad():
                 return super().forward(*arguments, **keywords)
 
-    with pytest.raises(padless.UserError, match="the stock model fails on a short example"):
+    with pytest.raises(padless.UserError, match="the model itself fails on a short example"):
         padless.wrap(NoBackward(support.tiny_config()))
 
 
