@@ -57,6 +57,7 @@ def test_flags_override_the_yaml_and_model_replaces_its_section():
         pytest.param("seed: " + "[" * 400 + "]" * 400, [], "run.yaml:8: it nests over 50 levels", id="deep"),
         pytest.param(MULTIPLYING, [], r"run.yaml:\d+: its aliases multiply", id="aliases"),
         ("sources: &all [*all]\n", [], "run.yaml:8: its aliases multiply"),
+        ("lora:\n\trank: 8\n", [], r"run.yaml:9: found character '\\t'"),
         ("plan: 3\n", [], "plan is not an option"),
         ("epoch: 2\n", [], r"run.yaml: epoch is not an option. Did you mean epochs\?"),
         ("checkpionts: {keep_last: 1}\n", [], r"Did you mean checkpoints\?"),

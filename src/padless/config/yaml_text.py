@@ -43,7 +43,7 @@ def _check_bounded(text: str) -> None:
     from_aliases = 0
     sizes: dict[str | None, int] = {}  # Of what each anchor stands for.
     unclosed: list[tuple[str | None, int]] = []  # Each list's or mapping's anchor, and the size before it.
-    for event in yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
+    for event in yaml.parse(text, yaml.BaseLoader):  # Unlike the C parser, it names a stray character, such as a tab.
         size += 1
         if isinstance(event, yaml.ScalarEvent):
             size += len(event.value)
