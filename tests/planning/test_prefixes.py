@@ -1,0 +1,25 @@
+import os
+
+import numpy as np
+import pytest
+
+from padless.planning.prefixes import sort_by_prefix
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_sorted_sequences_add_each_token_of_their_tree_once(seed):
+    draws = np.random.default_rng(seed)
+    sequences = [[]]
+    for _ in range(30):
+        parent = sequences[draws.integers(len(sequences))]
+        suffix = draws.choice([1, 256, 70000], draws.integers(3) * draws.integers(40)).tolist()
+        sequences.append(parent[: draws.integers(len(parent) + 1)] + suffix)
+    lengths = np.array([len(sequence) for sequence in sequences])
+
+    order, common = sort_by_prefix(np.array(sum(sequences, []), np.int64), lengths)
+
+    in_order = [sequences[number] for number in order]
+    assert in_order == sorted(sequences, reverse=True)
+    assert common.tolist() == [0] + [len(os.path.commonprefix(in_order[n : n + 2])) for n in range(len(order) - 1)]
+    tree = {tuple(sequence[: end + 1]) for sequence in sequences for end in range(len(sequence))}
+    assert lengths.sum() - common.sum() == len(tree)
