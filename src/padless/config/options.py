@@ -26,6 +26,7 @@ Shape = Literal[
     "question/answer",
     "alpaca",
     "dolly",
+    "request/response",
 ]
 
 Frozen = Literal["fp32", "bf16", "4bit"]

@@ -44,6 +44,7 @@ SEAMS = "trained tokens that begin in the prompt"
 PLAIN_CHATS = "chats in the plain format, as the tokenizer has no chat template"
 JOINED_PROMPTS = "prompts joined to their answers as they are"
 SEPARATED_PROMPTS = "prompts joined to their answers by a blank line"
+UNFINISHED = "choices left out of calls that have others, as they are cut off or empty"
 _HAS_MASKS = "this record comes with masks, which only an encoder can train on. Add --task masked."
 
 
@@ -57,6 +58,7 @@ class Draft:
     ends: Sequence[int] = ()  # The character offsets at which an overlong chat may be cut.
     framed: bool = True  # Whether it takes a document's start and end tokens.
     later: Sequence["Draft"] = ()  # A chat's other sequences.
+    trace: int = 0
 
 
 class Encoder:
@@ -116,6 +118,8 @@ class Encoder:
                 if self._options.parse_control_tokens:
                     text = self._trim_after_end_token(text)
                 return self._document_draft(Kind.DOCUMENT, text)
+            case Chat() if content.trace:
+                return self._call_draft(content)
             case Chat():
                 return self._chat_draft(weighted(content, self._options.train_on))
 
@@ -153,6 +157,16 @@ class Encoder:
             if self._options.plain_prompts or (chat.joinable and not self._rules.has_template):
                 return self._joined_draft(chat)
         return self._rendered_draft(chat)
+
+    def _call_draft(self, call: Chat) -> Draft:
+        """Return the draft of a logged call, with a sequence for each choice of its response."""
+        sequences: list[Draft] = []
+        for answer in (call.messages[-1], *call.alternatives):
+            chat = replace(call, messages=[*call.messages[:-1], answer])
+            draft = self._rendered_draft(weighted(chat, self._options.train_on))
+            sequences += [replace(draft, later=()), *draft.later]
+        self.notes[UNFINISHED] += call.unfinished
+        return replace(sequences[0], later=sequences[1:], trace=call.trace)
 
     def _pretemplated_draft(self, chat: Chat) -> Draft:
         """Return the draft of a prompt that has been through the chat template already, and its answer."""
@@ -236,7 +250,7 @@ class Encoder:
         for draft in drafts:
             if draft.kind == Kind.CHAT:
                 sequences = [self._chat_example(sequence, next(chat_tokens)) for sequence in (draft, *draft.later)]
-                results.append(_concatenate(sequences))
+                results.append(_concatenate(sequences, draft.trace))
             else:
                 results.append(self._document_example(next(document_ids)))
         return results
@@ -335,13 +349,13 @@ class Encoder:
         return number == control and self._controls.is_control(int(number))
 
 
-def _concatenate(sequences: list[Example | Dropped]) -> Example | Dropped:
+def _concatenate(sequences: list[Example | Dropped], trace: int) -> Example | Dropped:
     """Return one example of a chat's sequences, less those that have no target."""
     kept = [sequence for sequence in sequences if isinstance(sequence, Example)]
     if not kept:
         return sequences[0]
     if len(kept) == 1:
-        return kept[0]
+        return replace(kept[0], trace=trace) if trace else kept[0]
     starts = list(accumulate((len(sequence.ids) for sequence in kept[:-1]), initial=0))
     return Example(
         Kind.CHAT,
@@ -350,4 +364,5 @@ def _concatenate(sequences: list[Example | Dropped]) -> Example | Dropped:
         np.concatenate([sequence.cuts + start for sequence, start in zip(kept, starts, strict=True)]),
         sum(sequence.unknown for sequence in kept),
         breaks=tuple(starts[1:]),
+        trace=trace,
     )

@@ -31,6 +31,7 @@ class Example:
     joined: NDArray[np.bool_] | None = None  # The tokens that go on with a word,
     ready: NDArray[np.int64] | None = None  # and what `ready_masks` gives.
     extras: Mapping[str, float] = field(default_factory=dict)  # Numbers for the loss, such as a label or a weight.
+    trace: int = 0  # Of a logged call: a key that it shares with those that it continues, or that continue it.
 
     @staticmethod
     def group(sequences: Sequence[tuple[Sequence[int], Sequence[int]]], **extras: float) -> "Example":

@@ -1,4 +1,4 @@
-"""What a record holds: a document, a prompt with its answer, a chat, or ready ids."""
+"""What a record holds: a document, a prompt with its answer, a chat, a logged call, or ready ids."""
 
 import re
 import string
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 from padless.config.options import ReadOptions
+from padless.data.encoding.calls import STATUS_FIELDS, check_is_no_prefill, is_logged, read_call, trace_of
 from padless.data.encoding.fields import (
     MEDIA,
     PREFERENCES,
@@ -35,7 +36,7 @@ from padless.data.encoding.messages import (
     with_tool_types,
 )
 from padless.data.encoding.ready import ID_FIELDS
-from padless.data.encoding.unread import OF_A_CHAT, OF_THE_REASONING, check_unread, says
+from padless.data.encoding.unread import OF_A_CHAT, OF_THE_REASONING, OF_THE_TEMPLATE, check_unread, says
 from padless.data.readers.record import tidy, unknown_shape
 from padless.errors import RecordError
 
@@ -44,6 +45,7 @@ _CHAT_FIELDS = (*_SYSTEM, "tools", "functions", "chat_template_kwargs")
 _PAIR_FIELDS = ("history", *OF_THE_REASONING, *_CHAT_FIELDS)
 _INSTRUCTION_FIELDS = ("input", "context", *_PAIR_FIELDS)
 _INSTRUCTIONS = ("instruction", "question")
+_CALL = "request/response"
 
 
 class _Shape(NamedTuple):
@@ -62,6 +64,7 @@ _SHAPES = {
     "question/answer": _Shape(("question", "answer"), _INSTRUCTION_FIELDS),
     "alpaca": _Shape(("instruction", "output"), _INSTRUCTION_FIELDS),
     "dolly": _Shape(("instruction", "response"), _INSTRUCTION_FIELDS),
+    _CALL: _Shape(("request", "response"), STATUS_FIELDS),
 }
 _PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}]+")
 
@@ -79,6 +82,10 @@ class Chat:
     prompt: int = 0  # So many of the first messages are a prompt, whose answers are only context.
     joinable: bool = False  # A prompt and its completion, which need no template: one is the other's continuation.
     separator: str | None = None  # Between a question and its answer, with no template. None if they came as messages.
+    # Of a logged call:
+    trace: int = 0  # The key of the calls that continue one another. Never 0.
+    alternatives: tuple[Message, ...] = ()  # The other choices, each in place of the last message.
+    unfinished: int = 0  # The choices that are left out.
 
 
 @dataclass(frozen=True)
@@ -135,7 +142,8 @@ class Shapes:
         self.found[shape] += 1
         self.unused.update(name for name in record if tidy(name) not in used)
 
-        content = self._read_content(shape, {name: value for name, value in fields.items() if name in used})
+        read = {name: value for name, value in fields.items() if name in used}
+        content = self._read_call(read) if shape == _CALL else self._read_content(shape, read)
         unread = {name: value for name, value in fields.items() if name not in used and not is_blank(value)}
         if isinstance(content, Chat):
             check_unread(content.messages, content.arguments, unread, self._template)
@@ -145,6 +153,11 @@ class Shapes:
 
     def _choose_shape(self, fields: Fields, record: Fields) -> str:
         candidates = [shape for shape, required in self._required.items() if fields.keys() >= required]
+        if _CALL in candidates:  # Beside another shape, a request and its response only tell where that came from.
+            candidates.remove(_CALL)
+            has_other = any(not is_blank(fields[self._shapes[shape].required[0]]) for shape in candidates)
+            if is_logged(fields["request"]) and not has_other:
+                return _CALL
         if len(candidates) == 1:
             return candidates[0]
         if not candidates:
@@ -180,6 +193,40 @@ class Shapes:
             messages = self._read_messages(required[0], trained)
             return self._build_chat(messages, fields, sharegpt=required == ("conversations",))
         return Document(as_text(trained, f'"{required[0]}"'))
+
+    def _read_call(self, fields: Fields) -> Chat | Dropped:
+        """Return the request's messages as the prompt of the response's."""
+        call = read_call(fields)
+        if not call.answers:
+            return Dropped(call.lost[0])
+        request = {name: value for name, value in call.request.items() if name not in self._ignored}
+        asked = self._read_messages("request.messages", call.request["messages"])
+        if not asked:
+            return Dropped("empty")
+        check_is_no_prefill(request, asked[-1])
+        answers = [answer for answer in self._read_messages("response.message", call.answers) if not _is_silent(answer)]
+        if not answers:
+            return Dropped("empty answer")
+        history = [
+            {name: message[name] for name in message if name not in ("weight", "untrained")} for message in asked
+        ]
+        chat = self._build_chat([*history, answers[0]], request, prompt=len(history))
+        if isinstance(chat, Dropped):
+            return chat
+
+        # A server hands these to a template that reads them.
+        arguments = {
+            name: request[name] for name in OF_THE_TEMPLATE if name in self._template and request.get(name) is not None
+        }
+        used = {"messages", *_CHAT_FIELDS, *arguments}
+        self.unused.update(f"request.{name}" for name in call.request if name not in used)
+        return replace(
+            chat,
+            arguments=arguments | chat.arguments,
+            trace=trace_of(chat.messages[:-1]),
+            alternatives=tuple(answers[1:]),
+            unfinished=len(call.lost) + len(call.answers) - len(answers),
+        )
 
     def _read_messages(self, field: str, value: object) -> list[Message]:
         messages = read_messages(value, self._ignored)

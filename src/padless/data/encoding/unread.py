@@ -16,11 +16,11 @@ from padless.data.encoding.messages import Message, holds_messages, read_message
 
 _OF_THE_PROMPT = ("instruction", "input", "context", "contexts", "passage", "choices", "options", "history")
 _OF_THE_ANSWER = ("response", "completion", "output", "answer")  # Beside a chat that ends in a question.
-_OF_THE_TEMPLATE = ("documents", "enable_thinking", "reasoning_effort")
+OF_THE_TEMPLATE = ("documents", "enable_thinking", "reasoning_effort")
 _OF_THE_CALLS = ("tool_calls", "function_call", "loss_mask")
 _OF_SOME_TEMPLATES = ("tools", "functions", "function_calls", "tool_responses", "tool_plan", "channel")  # In a message.
 OF_THE_REASONING = (*REASONING, "thought", "cot", "complex_cot", "chain_of_thought")
-OF_A_CHAT = (*_OF_THE_PROMPT, *_OF_THE_ANSWER, *_OF_THE_TEMPLATE, *_OF_THE_CALLS, *OF_THE_REASONING)
+OF_A_CHAT = (*_OF_THE_PROMPT, *_OF_THE_ANSWER, *OF_THE_TEMPLATE, *_OF_THE_CALLS, *OF_THE_REASONING)
 
 
 def check_unread(messages: list[Message], arguments: Fields, unread: Fields, template: str) -> None:
@@ -31,7 +31,7 @@ def check_unread(messages: list[Message], arguments: Fields, unread: Fields, tem
     for name, value in unread.items():
         if _belongs_in_chat(name, value, messages) and not says(messages, value):
             raise refusal(name, "would be left out of the chat", "Put it into a message, by --templates if need be")
-        if name in _OF_THE_TEMPLATE and name not in arguments:
+        if name in OF_THE_TEMPLATE and name not in arguments:
             raise refusal(name, "would not reach the chat template", 'Put it into "chat_template_kwargs"')
         if name in _OF_THE_CALLS:
             raise refusal(name, "belongs to a message, and it is unclear to which", "Put it into that message")

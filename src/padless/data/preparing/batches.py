@@ -148,6 +148,8 @@ class BatchEncoder:
         def with_demonstrations(place: int, content: Content) -> Draft | Example | Dropped:
             if not isinstance(content, Chat):
                 raise UserError("--demonstrations needs prompts with answers, and this record has none. Leave it out.")
+            if content.trace:
+                raise UserError("--demonstrations would put other chats into this logged call. Leave it out.")
             if isinstance(drafts[place], Dropped):
                 return drafts[place]
             shots, is_whole = demonstrations(content, draws[place], pool, weights)

@@ -122,7 +122,8 @@ def _listed_as_duplicates(rows: Shard, which: NDArray[np.bool_]) -> list[dict[st
 
 def _identities(rows: Shard, kept: NDArray[np.bool_], *, with_marks: bool) -> bytes:
     """Return the digests of the kept examples, end to end. `with_marks`, each is followed by its hold-out mark."""
-    identities = rows.column("digest", kept)[:, None].view(np.uint8)
+    identities = rows.column("digest", kept)[:, None].view(np.uint8).copy()
+    identities[:, :8] ^= rows.column("trace", kept)[:, None].view(np.uint8)  # Traces decide the steps too.
     if with_marks:
         identities = np.column_stack([identities, rows.column("held", kept)])
     return identities.tobytes()

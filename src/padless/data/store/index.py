@@ -20,6 +20,12 @@ class Index:
     cut_targets: Integers  # The targets that it then holds.
     # Where each sequence begins that is not its example's first, counted through all the examples, end to end.
     breaks: Integers = field(default_factory=lambda: np.zeros(0, np.int64))
+    # For each example, a key that logged calls share if they continue one another. It is 0 for any other example.
+    traces: Integers = field(default_factory=lambda: np.zeros(0, np.int64))
+
+    def __post_init__(self) -> None:
+        if not len(self.traces):
+            object.__setattr__(self, "traces", np.zeros(len(self.lengths), np.int64))
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ Which = int | slice | NDArray[Any]  # One example or row, or some.
 _DIGEST_BYTES = 16
 NO_DIGESTS: Digests = np.zeros(0, f"S{_DIGEST_BYTES}")
 _EXTRA = "extra/"  # Begins the name of the column of each of `Example.extras`.
+_TRACE = "trace"  # A column that only shards with logged calls have.
 _MASKED_COLUMNS = {"joined": np.bool_, "ready": np.int32}
 _FLAT_COLUMNS: dict[str, DTypeLike] = {
     "kind": np.uint8,
@@ -54,11 +55,21 @@ def to_rows(examples: Sequence[Example], places: Sequence[tuple[int, int, bool]]
             columns[name] = _ragged([getattr(example, name) for example in examples], dtype)
     for name in sorted(examples[0].extras):
         columns[_EXTRA + name] = _flat([example.extras[name] for example in examples], np.float64)
+    if any(example.trace for example in examples):
+        columns[_TRACE] = _flat([example.trace for example in examples], np.int64)
     return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
 
 
 def joined_rows(parts: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
+    if any(_TRACE in part.schema.names for part in parts):
+        parts = [_with_traces(part) for part in parts]
     return pa.concat_batches(parts)
+
+
+def _with_traces(rows: pa.RecordBatch) -> pa.RecordBatch:
+    if _TRACE in rows.schema.names:
+        return rows
+    return rows.append_column(_TRACE, _flat(np.zeros(len(rows)), np.int64))
 
 
 def lengths_of(rows: pa.RecordBatch | None) -> Integers:
@@ -151,6 +162,8 @@ class Shard:
         for name in columns.schema.names:
             if name.startswith(_EXTRA):
                 self._columns[name] = _view(columns[name], np.float64)
+        if _TRACE in columns.schema.names:
+            self._columns[_TRACE] = _view(columns[_TRACE])
         self._rows = None if duplicates is None else np.flatnonzero(~duplicates)
 
     def _check(self, name: str, start: int = 0, stop: int | None = None) -> None:
@@ -169,6 +182,8 @@ class Shard:
         rows = self._rows_of(examples)
         if name == "length":
             return self._offsets[1:][rows] - self._offsets[:-1][rows]
+        if name == _TRACE and name not in self._columns:
+            return np.zeros_like(self._columns["kind"][rows], np.int64)
         self._check(name)
         return self._columns[name][rows]
 

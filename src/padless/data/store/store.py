@@ -44,6 +44,7 @@ def index_of(slices: Sequence[tuple[Shard, slice]], first: int) -> Index:
         cuts=cuts,
         cut_targets=cut_targets,
         breaks=breaks + np.repeat(lengths.cumsum() - lengths, break_counts),
+        traces=column("trace"),
     )
 
 
