@@ -9,7 +9,7 @@ def choice(message, finish_reason="stop"):
 
 
 def completion(*choices):
-    return {"id": "chatcmpl-1", "object": "chat.completion", "model": "m", "choices": list(choices), "usage": {}}
+    return {"id": "chatcmpl-1", "object": "chat.completion", "model": "m", "choices": list(choices)}
 
 
 def logged(messages, **request):

@@ -164,7 +164,8 @@ class StreamReader:
             files = [Input("data", "data", rows=self._source(reader, readers))]
         else:
             assigned = assign_files([file.size for file in self._source], reader, readers)
-            if assigned is None:  # Every reader takes some records of every file.
+            has_batches = any(file.batch for file in self._source)  # Whose sizes do not tell their records.
+            if assigned is None or has_batches:  # Every reader takes some records of every file.
                 assigned = list(range(len(self._source)))
                 stripe = (reader, readers)
             if self._seed is not None:

@@ -38,6 +38,8 @@ class Input:
     rows: Iterable[object] = ()  # or else these are the records.
     tokens: "Input | None" = None  # The .bin of a Megatron index. `size` is that of both.
     target: "Input | None" = None  # Its translation, line by line. `size` and `stamp` are those of both.
+    # The input and output files of batches, among which its requests find their responses. `stamp` is that of all.
+    batch: tuple["Input", ...] = field(default=(), repr=False)
     identity: str = field(default="", repr=False)  # The same however the file is named. It may hold a URL's secrets.
     below: str = ""  # Its path inside the folder or glob that found it. A file that is named itself has none.
 

@@ -2,18 +2,21 @@
 
 import hashlib
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from padless.data.encoding.fields import Fields, as_number, decoded, is_blank, refusal, shown, tidied
 from padless.data.encoding.messages import Message
-from padless.data.readers.record import tidy
+from padless.data.readers.record import FAILED, tidy
 from padless.errors import RecordError
 
-STATUS_FIELDS = ("error", "status_code", "status")  # Of a record, of a response, or of its body.
-FAILED = "failed call"
+_STATUS = ("error", "status_code", "status")  # Of a record, of a response, or of its body.
+_OF_A_CALL = ("request", "response", "custom_id", "body", *_STATUS)
 NO_RESPONSE = "no response"
 # The values of `finish_reason` with which a model ended its own answer, as OpenAI and other servers spell them.
 _FINISHED = ("stop", "tool_calls", "function_call", "tool_use", "end_turn", "stop_sequence", "eos", "eos_token")
+_EVENTS = ("data:", "event:")  # How a stream of server-sent events begins.
+_BY_FLAGS = "If it is the answer itself, pass --prompt-field request.messages --answer-field response"
 _ONLY_CHAT = "and padless reads only Chat Completions"
 
 
@@ -24,25 +27,32 @@ class Call:
     lost: list[str]  # Why the call, or each other choice, has no such answer.
 
 
-def is_logged(request: object) -> bool:
-    """Return whether a field holds an object, or one written out as JSON, and so is no question in words."""
-    return isinstance(request, dict) or (isinstance(request, str) and request.lstrip().startswith("{"))
+def call_fields(record: Fields, ignored: Collection[str]) -> Fields | None:
+    """Return the fields that tell of a logged call, or None if the record is no such thing."""
+    fields = {tidy(name): value for name, value in record.items() if tidy(name) in _OF_A_CALL}
+    if "custom_id" in fields and "response" in fields:  # A batch's input and output, which someone has joined.
+        fields.setdefault("request", fields.get("body"))
+    request = fields.get("request")
+    is_object = isinstance(request, dict) or (isinstance(request, str) and request.lstrip().startswith("{"))
+    if not is_object or fields.keys().isdisjoint(("response", *_STATUS)):
+        return None
+    return {name: value for name, value in fields.items() if name not in _STATUS or name not in ignored}
 
 
 def read_call(fields: Fields) -> Call:
     """Return the call in a record's "request" and "response". Raise `RecordError` for a call of another API."""
     if _has_failed(fields):
         return Call({}, [], [FAILED])
-    if is_blank(fields["response"]):
+    if is_blank(fields.get("response")):
         return Call({}, [], [NO_RESPONSE])
+    if isinstance(fields["response"], str) and not fields["response"].lstrip().startswith(("{", "[", *_EVENTS)):
+        raise RecordError(f'its "response" is text, and no completion. {_BY_FLAGS}')
     envelope = _object(fields["response"], "response")
     if _has_failed(envelope):
         return Call({}, [], [FAILED])
     response = _body(envelope, "response")
     if _has_failed(response):
         return Call({}, [], [FAILED])
-    if not response:
-        return Call({}, [], [NO_RESPONSE])
     request = _body(_object(fields["request"], "request"), "request")
     request |= _object(request.pop("extra_body", None), "extra_body")  # OpenAI's client sends these with the others.
     _check_is_chat(request, response)
@@ -67,6 +77,14 @@ def check_is_no_prefill(request: Fields, last: Message) -> None:
             raise refusal(name, "makes the response the rest of a message", "Leave such calls out")
 
 
+def as_history(message: Message, template: str) -> Message:
+    """Return a request's message as context alone. A template that knows no `developer` gets that as `system`."""
+    history = {name: value for name, value in message.items() if name not in ("weight", "untrained")}
+    if message["role"] == "developer" and "developer" not in template:
+        history["role"] = "system"
+    return history
+
+
 def trace_of(messages: list[Message]) -> int:
     """Return a 64-bit key, never 0, of a request's opening: its messages before the first answer to a user.
 
@@ -87,7 +105,7 @@ def _object(value: object, name: str) -> Fields:
     """Return the fields of an object, which may be blank or written out as JSON."""
     if is_blank(value):
         return {}
-    if isinstance(value, str) and value.lstrip().startswith(("data:", "event:")):
+    if isinstance(value, str) and value.lstrip().startswith(_EVENTS):
         raise _streamed()
     value = decoded(value, f'its "{name}"')
     if isinstance(value, list) and value and isinstance(value[0], dict) and "choices" in value[0]:
@@ -98,7 +116,7 @@ def _object(value: object, name: str) -> Fields:
 
 
 def _body(envelope: Fields, name: str) -> Fields:
-    return _object(envelope["body"], f"{name}.body") if "body" in envelope else envelope
+    return envelope if envelope.get("body") is None else _object(envelope["body"], f"{name}.body")
 
 
 def _has_failed(fields: Fields) -> bool:
@@ -130,7 +148,7 @@ def _check_is_chat(request: Fields, response: Fields) -> None:
 def _choices(response: Fields) -> list[Fields]:
     written = response.get("choices")
     if not isinstance(written, list):
-        raise RecordError(f'its response has no list of "choices" among {shown(list(response))}. Log the whole of it')
+        raise RecordError(f'its response has no list of "choices" among {shown(list(response))}. {_BY_FLAGS}')
     choices = [_object(choice, "choices") for choice in written]
     for choice in choices:
         if choice.get("message") is None and choice.get("delta") is not None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 from padless.config.options import ReadOptions
-from padless.data.encoding.calls import STATUS_FIELDS, check_is_no_prefill, is_logged, read_call, trace_of
+from padless.data.encoding.calls import as_history, call_fields, check_is_no_prefill, read_call, trace_of
 from padless.data.encoding.fields import (
     MEDIA,
     PREFERENCES,
@@ -37,6 +37,7 @@ from padless.data.encoding.messages import (
 )
 from padless.data.encoding.ready import ID_FIELDS
 from padless.data.encoding.unread import OF_A_CHAT, OF_THE_REASONING, OF_THE_TEMPLATE, check_unread, says
+from padless.data.readers.batch_files import Line, unjoined
 from padless.data.readers.record import tidy, unknown_shape
 from padless.errors import RecordError
 
@@ -64,7 +65,7 @@ _SHAPES = {
     "question/answer": _Shape(("question", "answer"), _INSTRUCTION_FIELDS),
     "alpaca": _Shape(("instruction", "output"), _INSTRUCTION_FIELDS),
     "dolly": _Shape(("instruction", "response"), _INSTRUCTION_FIELDS),
-    _CALL: _Shape(("request", "response"), STATUS_FIELDS),
+    _CALL: _Shape(("request", "response"), ()),
 }
 _PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}]+")
 
@@ -119,7 +120,7 @@ class Shapes:
         self._paths = [path for path in (options.text_field, options.prompt_field, options.answer_field) if path]
         self._roots = {tidy(path.partition(".")[0]) for path in self._paths}
         self._shapes = _allowed_shapes(options, self._paths)
-        self._required = {name: set(shape.required) for name, shape in self._shapes.items()}
+        self._required = {name: set(shape.required) for name, shape in self._shapes.items() if name != _CALL}
         self._used = {
             name: {*shape.required, *self._roots} | (set(shape.optional) - self._ignored)
             for name, shape in self._shapes.items()
@@ -137,13 +138,17 @@ class Shapes:
         fields = tidied({name: value for name, value in record.items() if tidy(name) in self.known})
         for path in self._paths:
             fields[tidy(path)] = value_at(path, record)
-        shape = self._choose_shape(fields, record)
-        used = self._used[shape]
+        candidates = [shape for shape, required in self._required.items() if fields.keys() >= required]
+        # Beside another shape, a request and its response only tell where that came from.
+        is_filled = any(not is_blank(fields[self._shapes[shape].required[0]]) for shape in candidates)
+        call = call_fields(record, self._ignored) if _CALL in self._shapes and not is_filled else None
+        shape = _CALL if call else self._choose_shape(candidates, fields, record)
+        used = set(call) if call else self._used[shape]
         self.found[shape] += 1
         self.unused.update(name for name in record if tidy(name) not in used)
 
         read = {name: value for name, value in fields.items() if name in used}
-        content = self._read_call(read) if shape == _CALL else self._read_content(shape, read)
+        content = self._read_call(call) if call else self._read_content(shape, read)
         unread = {name: value for name, value in fields.items() if name not in used and not is_blank(value)}
         if isinstance(content, Chat):
             check_unread(content.messages, content.arguments, unread, self._template)
@@ -151,16 +156,13 @@ class Shapes:
             check_is_an_example(unread)
         return content
 
-    def _choose_shape(self, fields: Fields, record: Fields) -> str:
-        candidates = [shape for shape, required in self._required.items() if fields.keys() >= required]
-        if _CALL in candidates:  # Beside another shape, a request and its response only tell where that came from.
-            candidates.remove(_CALL)
-            has_other = any(not is_blank(fields[self._shapes[shape].required[0]]) for shape in candidates)
-            if is_logged(fields["request"]) and not has_other:
-                return _CALL
+    def _choose_shape(self, candidates: list[str], fields: Fields, record: Fields) -> str:
         if len(candidates) == 1:
             return candidates[0]
         if not candidates:
+            batch_line = Line.of(record)
+            if batch_line:
+                raise unjoined(batch_line)
             check_is_an_example({name: value for name, value in fields.items() if name in PREFERENCES})
             raise RecordError(unknown_shape(list(record)) + _nested_records_hint(record))
 
@@ -207,9 +209,7 @@ class Shapes:
         answers = [answer for answer in self._read_messages("response.message", call.answers) if not _is_silent(answer)]
         if not answers:
             return Dropped("empty answer")
-        history = [
-            {name: message[name] for name in message if name not in ("weight", "untrained")} for message in asked
-        ]
+        history = [as_history(message, self._template) for message in asked]
         chat = self._build_chat([*history, answers[0]], request, prompt=len(history))
         if isinstance(chat, Dropped):
             return chat

@@ -37,6 +37,8 @@ class Contents:
 
     def __call__(self, record: Record) -> tuple[Any, Draws | None]:
         """Return the record's content, and its draws if any option uses them."""
+        if record.dropped:
+            return Dropped(record.dropped), None
         options = self._options
         fields = record.fields(options.max_depth)
         switches = {tidy(name): value for name, value in fields.items() if tidy(name) in self._switches}

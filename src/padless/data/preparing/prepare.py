@@ -17,6 +17,7 @@ from padless.data.preparing.build import build_shards, discard_damaged
 from padless.data.preparing.build_manifest import checked, sum_up
 from padless.data.preparing.groups import SHARD_FILE, Group, digest, make_groups
 from padless.data.preparing.stored_options import settings_of
+from padless.data.readers.read import with_batches_tied
 from padless.data.store.checksums import Damaged
 from padless.data.store.copies import store_folder, upload
 from padless.data.store.manifest import MANIFEST, SHARDS, TOKENIZER, Manifest, decode_manifest, is_store, read_manifest
@@ -132,7 +133,8 @@ def raw_inputs(options: DataOptions, use: Use) -> list[Input]:
     for path in options.paths:
         if is_store(Path(path).expanduser()):
             raise UserError(f"{path}: is a store already, which `train` and `eval` take alone. Name its files instead.")
-    return expand(options.paths, targets=options.target, use=use)
+    files = expand(options.paths, targets=options.target, use=use)
+    return files if options.templates or options.transform else with_batches_tied(files, options)
 
 
 def demonstrated_within(options: DataOptions, limit: int | None, cache: Path | None = None) -> DataOptions:

@@ -11,7 +11,7 @@ from padless.config.options import ReadOptions
 from padless.data.encoding import bare
 from padless.data.encoding.shapes import Shapes, texts_of, well_formed
 from padless.data.encoding.words import parts
-from padless.data.readers.read import Reader
+from padless.data.readers.read import Reader, with_batches_tied
 from padless.data.readers.record import Record
 from padless.errors import UserError, cause
 from padless.files.atomic import staged_folder
@@ -27,7 +27,7 @@ def train_tokenizer(config: TokenizerConfig) -> tuple[int, Counter[str]]:
     out = Path(config.out).expanduser().resolve()
     if not is_vacant(out):
         raise UserError(f"{config.out}: already holds something. Choose another --out.")
-    inputs = expand(config.data.paths)
+    inputs = with_batches_tied(expand(config.data.paths), config.data)
     backend, trainer = _untrained(config)
     counts: Counter[str] = Counter()
     try:
@@ -95,6 +95,8 @@ def _texts(inputs: list[Input], options: ReadOptions, counts: Counter[str]) -> I
     shapes = Shapes(options)
 
     def texts_in(record: Record) -> list[str]:
+        if record.dropped:
+            return []
         return [well_formed(text) for text in texts_of(shapes.recognise(record.fields(options.max_depth)))]
 
     for texts in Reader(options, shapes.known).parsed(inputs, texts_in):

@@ -4,11 +4,12 @@ import re
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import BinaryIO, TypeVar
 
 from padless.config.options import ReadOptions
 from padless.data.readers import (
+    batch_files,
     columns,
     json_text,
     megatron,
@@ -61,6 +62,7 @@ class Reader:
         self._options = options
         self._pairs = pairs
         self._known = WithLanguages(known, options) if pairs else known
+        self._join: batch_files.Join | None = None
         self.formats: Counter[str] = Counter()
         self.notes: Counter[str] = Counter()
 
@@ -70,7 +72,15 @@ class Reader:
             sources = self.records(source, as_lines=True)
             targets = self.records(source.target, as_lines=True)
             yield from parallel.aligned(sources, targets, (source.name, source.target.name))
-            return
+        elif source.batch:
+            if self._join is None:
+                uncounted = Reader(self._options, self._known)
+                self._join = batch_files.Join(source.batch, uncounted.records, self._options.max_depth)
+            yield from self._join.joined(source, self._own_records(source, as_lines))
+        else:
+            yield from self._own_records(source, as_lines)
+
+    def _own_records(self, source: Input, as_lines: bool) -> Iterator[Record]:
         line = 0
         try:
             with ExitStack() as stack:
@@ -161,6 +171,31 @@ class Reader:
                 self.notes[JSON_AS_TEXT] += 1
             return text.documents(file, options, self.notes)
         return tables.read_table(file, options, self._known, self.notes)
+
+
+def with_batches_tied(files: list[Input], options: ReadOptions) -> list[Input]:
+    """Return the files, with the inputs and outputs of batches tied together, unless flags name the fields to read."""
+    if options.text_field or options.prompt_field or options.target:
+        return files
+    return batch_files.tied(files, lambda file: _batch_side(file, options))
+
+
+def _batch_side(source: Input, options: ReadOptions) -> str | None:
+    """Return whether a file begins with a batch's requests or its responses. One that cannot be read says so later."""
+    suffix = _SUFFIX.search(source.name.lower())
+    kind = options.format or (_BY_SUFFIX.get(suffix[1]) if suffix else None)
+    if not source.open or not source.stamp or source.tokens or kind not in ("json", "jsonl", None):
+        return None
+    with suppress(OSError, Unreadable), source.open() as stream:
+        _, chunks, _ = streams.unpacked(stream, options.max_expansion)
+        file = TextFile(chunks, options)
+        if not json_text.OPENS_RECORDS.match(file.start):
+            return None
+        for record in json_text.read_json(file, options, ()):
+            with suppress(RecordError):
+                line = batch_files.Line.of(record.fields(options.max_depth))
+                return line.side if line else None
+    return None
 
 
 def _rewound(file: BinaryIO) -> bool:

@@ -9,6 +9,7 @@ from padless.config.options import ReadOptions
 from padless.errors import RecordError, UserError, cause
 
 MB = 2**20
+FAILED = "failed call"
 
 
 class Unreadable(Exception):
@@ -39,6 +40,7 @@ class Record(NamedTuple):
     content: str | dict[str, Any] | RecordError  # JSON stays text until a worker parses it.
     item: int | None = None  # Its number in a JSON array, which may be all on one line.
     field: str | None = None  # What its JSON stands for, in a file of bare texts or bare lists of messages.
+    dropped: str | None = None  # Why it makes no example, where its reader can tell.
 
     def where(self) -> dict[str, int]:
         """Return the record's place, as dropped.jsonl gives it."""
