@@ -40,7 +40,7 @@ def test_control_a_micro_batch_left_on_the_host_fails(causal, monkeypatch):
         update("gpu", "cuda", **causal)
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "lamb", "thor"])
+@pytest.mark.parametrize("optimizer", ["adamw", "lamb", "muon", "thor"])
 def test_an_optimizer_resumed_on_the_gpu_gives_the_cpus_weights(causal, optimizer):
     options = causal | {"optimizer": optimizer, "lr": 0.05, "clip_norm": 1, "keep_last": 1}
     options |= {} if optimizer == "thor" else {"eps": 1e-4}

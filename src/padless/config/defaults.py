@@ -43,10 +43,10 @@ _TIMES_ADAMW = {"lamb": 10, "thor": 100}  # So stood their best learning rates i
 _THOR = {"damping": 0.007035, "end_damping": 1e-6, "damping_power": 4.0, "damping_steps": 30000, "refresh_every": 100}
 # The options that mean nothing with any other optimizer or schedule.
 OWNERS = {
-    **dict.fromkeys(("betas", "eps", "bias_correction"), ("adamw", "lamb")),
+    **dict.fromkeys(("betas", "eps", "bias_correction"), ("adamw", "lamb", "muon")),
     **dict.fromkeys(_THOR, ("thor",)),
     **dict.fromkeys(("end_lr", "power"), ("polynomial",)),
-    "momentum": ("momentum", "thor"),
+    "momentum": ("momentum", "muon", "thor"),
     "decay_steps": ("wsd", "polynomial", "inverse-sqrt"),
     **dict.fromkeys(("plateau_factor", "plateau_patience"), ("plateau",)),
 }
@@ -156,7 +156,7 @@ def optimizer(
         "betas": (0.9, usual.beta2),
         "eps": 1e-8,
         "bias_correction": True,
-        "momentum": 0.9,
+        "momentum": 0.95 if name == "muon" else 0.9,
         "end_lr": 0.0,
         "power": 1.0,
         "plateau_factor": 0.9,

@@ -441,8 +441,10 @@ class PlanOptions(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions(Section):
-    name: Literal["adamw", "lamb", "momentum", "thor"] = option(
-        "the optimizer; momentum is SGD with momentum", "adamw", flag="--optimizer"
+    name: Literal["adamw", "lamb", "momentum", "muon", "thor"] = option(
+        "the optimizer; momentum is SGD with momentum, and muon leaves embeddings, head and norms to AdamW",
+        "adamw",
+        flag="--optimizer",
     )
     lr: float | None = option("peak learning rate (default: by the job and the optimizer)", None, least=0)
     schedule: Schedule | None = option(
@@ -486,11 +488,13 @@ class OptimizerOptions(Section):
     clip_by: Literal["global", "tensor"] | None = option(
         "clip the norm of all gradients together, or of each tensor's (default: global; thor tensor)", None
     )
-    betas: tuple[float, ...] | None = option("Adam's beta1 and beta2, for adamw and lamb (default: by the task)", None)
-    eps: float | None = option("Adam's epsilon, for adamw and lamb (default: 1e-8)", None, least=1e-30)
-    bias_correction: bool | None = option("Adam's bias correction, for adamw and lamb (default: on)", None)
+    betas: tuple[float, ...] | None = option(
+        "Adam's beta1 and beta2, for adamw, lamb and muon (default: by the task)", None
+    )
+    eps: float | None = option("Adam's epsilon, for adamw, lamb and muon (default: 1e-8)", None, least=1e-30)
+    bias_correction: bool | None = option("Adam's bias correction, for adamw, lamb and muon (default: on)", None)
     momentum: float | None = option(
-        "momentum factor of the optimizers momentum and thor (default: 0.9)", None, least=0, below=1
+        "momentum factor of the optimizers momentum, muon and thor (default: 0.9; muon 0.95)", None, least=0, below=1
     )
     damping: float | None = option("THOR's initial damping (default: 0.007035)", None, least=1e-12)
     end_damping: float | None = option("THOR's final damping (default: 1e-6)", None, least=1e-12)

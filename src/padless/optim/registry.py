@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from padless.optim.muon import MuonUpdater
 from padless.optim.thor import Thor
 from padless.optim.updater import AdamWUpdater, LambUpdater, MomentumUpdater, Updater
 
@@ -17,5 +18,6 @@ OPTIMIZERS = {
     "adamw": OptimizerKind(AdamWUpdater, states=2),
     "lamb": OptimizerKind(LambUpdater, states=2),
     "momentum": OptimizerKind(MomentumUpdater, states=1),
+    "muon": OptimizerKind(MuonUpdater, states=1),  # Two for the embeddings and the head.
     "thor": OptimizerKind(Thor, states=1, counts_every_token=True),
 }
