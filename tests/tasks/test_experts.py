@@ -112,24 +112,57 @@ class Products(TorchDispatchMode):
         super().__init__()
         self.width = width
         self.dtypes = []
+        self.operators = set()
 
     def __torch_dispatch__(self, operator, _types, arguments=(), keywords=None):
         is_product = operator.overloadpacket in (torch.ops.aten.mm, torch.ops.aten._grouped_mm)
         if is_product and self.width in arguments[1].shape[-2:]:
             self.dtypes.append(arguments[1].dtype)
+            self.operators.add(operator.overloadpacket)
         return operator(*arguments, **keywords or {})
 
 
-@pytest.mark.parametrize("width", [24, 20])  # `grouped_mm` cannot take the second in bf16.
-def test_experts_compute_in_bf16_when_it_is_asked_for(width):
+def products_of_a_step(width, **options):
+    """Those of the experts, in training and in evaluation."""
     products = Products(width)
 
     class WatchTheStep(padless.Callback):
         def on_train_begin(self, trainer):
             watching.enter_context(products)
 
-    folder = save_model("model", "qwen3_moe", moe_intermediate_size=width)
-    options = {"out": "run", "steps": 1, "device": "cpu", "precision": "bf16"}
+        def on_evaluate(self, trainer, metrics):
+            if metrics["step"]:
+                watching.close()
+
+    folder, data = save_model("model", "qwen3_moe", moe_intermediate_size=width), jsonl("a.jsonl", RECORDS)
+    options |= {"out": "run", "steps": 1, "device": "cpu", "eval_data": jsonl("b.jsonl", documents([6]))}
     with ExitStack() as watching:
-        padless.Trainer(folder, jsonl("a.jsonl", RECORDS), callbacks=[WatchTheStep()], **options).fit()
-    assert set(products.dtypes) == {torch.bfloat16}
+        padless.Trainer(folder, data, callbacks=[WatchTheStep()], **options).fit()
+    return products
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype", "options"),
+    [
+        ("fp32", torch.float32, {}),
+        ("bf16", torch.bfloat16, {"activation_checkpointing": True}),
+        ("fp16", torch.float16, {"loss_scale": 8}),
+        ("bf16", torch.bfloat16, {"lora_rank": 2}),
+    ],
+)
+def test_experts_use_grouped_products_in_the_precision_that_is_asked_for(precision, dtype, options):
+    products = products_of_a_step(24, precision=precision, **options)
+    assert (products.operators, set(products.dtypes)) == ({torch.ops.aten._grouped_mm}, {dtype})
+
+
+def test_experts_of_a_width_that_grouped_products_cannot_take_run_one_by_one_in_bf16():
+    products = products_of_a_step(20, precision="bf16")
+    assert (products.operators, set(products.dtypes)) == ({torch.ops.aten.mm}, {torch.bfloat16})
+
+
+def test_a_wrapped_models_experts_use_grouped_products():
+    share = padless.wrap(tiny_model("qwen3_moe", moe_intermediate_size=24))
+    (step,) = padless.Loader(stored(jsonl("a.jsonl", RECORDS)), max_length=64, step_tokens=999)
+    with Products(24) as products:
+        sum(map(share, step)).backward()
+    assert products.operators == {torch.ops.aten._grouped_mm}
