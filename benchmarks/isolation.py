@@ -31,13 +31,14 @@ from padless.models.devices import choose_device, choose_precision
 from padless.models.kinds import DECODER
 from padless.models.packed import step_share
 from padless.models.probing.probe import probe
+from padless.optim.scale import LossScale, LossScaler
 from padless.optim.updater import AdamWUpdater
 from padless.planning.account import select
 from padless.planning.host_batch import HostBatch
 from padless.planning.mixture import Mixture, Part
 from padless.planning.plan import Plan
 from padless.tasks.causal.task import TASK
-from padless.training.step_totals import reduce_step
+from padless.training.step_totals import DeviceTotals
 
 BOS, END = "<|begin_of_text|>", "<|end_of_text|>"
 VOCABULARY, LIMIT, STEP_TOKENS, EPOCHS, HOLD_OUT, SEEDS = 8192, 2048, 16384, 3, 0.05, (0, 1, 2)
@@ -91,8 +92,8 @@ def held_out_losses(folder: Path, read, seed: int) -> list[float]:
             loss = step_share(probed.packed(batch, TASK.loss), batch.counts)
             loss.backward()
             shares.append({"loss": loss.detach()})
-        totals = reduce_step(parallel, shares, updater.weights, loss_scale=1.0)
-        if totals.is_finite:
+        totals = DeviceTotals(parallel, shares, updater.weights, LossScaler(LossScale(), device))
+        if totals.read().is_finite:
             updater.update(totals.squared_norms, scale=1.0)
         parallel.clear_gradients()
 

@@ -33,7 +33,7 @@ class AfterForward(Callback):
     def on_train_begin(self, trainer):
         def after_forward(packed, inputs, sums):
             if packed.training:
-                self.hook(trainer.step + 1, inputs[0], sums)
+                self.hook(trainer.run.updater.step, inputs[0], sums)
 
         trainer.run.model.packed.register_forward_hook(after_forward)
 

@@ -41,10 +41,12 @@ def test_copies_give_the_cpus_weights(causal, optimizer, bound):
 
 
 @pytest.mark.slow
-def test_shards_save_and_resume_to_the_cpus_weights(causal):
-    options = causal | {"optimizer": "lamb", "eps": 1e-4, "lr": 0.05, "eval_data": causal["data"], "keep_last": 1}
-    train_on_two(options | {"steps": 2}, "--shard")
-    assert "checkpoint of step 2" in train_on_two(options, "--shard")
+@pytest.mark.parametrize("optimizer", ["adamw", "lamb"])
+def test_shards_save_and_resume_to_the_cpus_weights(causal, optimizer):
+    options = causal | {"optimizer": optimizer, "eps": 1e-4, "lr": 0.05, "eval_data": causal["data"], "keep_last": 1}
+    options |= {"steps": 4, "clip_norm": 1}
+    train_on_two(options | {"steps": 3}, "--shard")
+    assert "checkpoint of step 3" in train_on_two(options, "--shard")
     assert relative(weights("run/model") - weights(causal["model"]), update("cpu", "cpu", **options)) < 1e-4
 
 

@@ -1,7 +1,6 @@
 """Each optimizer and precision gives on the device what it gives on the CPU."""
 
 import json
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -9,11 +8,9 @@ import torch
 
 import padless
 from padless.batching import collate, micro_batch
-from padless.training import step_totals
 from tests import simulated_cuda
-from tests.gpu.support import THREE_STEPS, real_gpu_only, update, waits_for_the_device, weights
+from tests.gpu.support import THREE_STEPS, real_gpu_only, update, weights
 from tests.host import changes_since, host_state
-from tests.runs import Crash
 from tests.support import Recorder, documents, flat, jsonl, load, relative, save_model
 
 LOADED = {name: value for name, value in THREE_STEPS.items() if name != "dropout"}  # Such a model has its own.
@@ -143,41 +140,6 @@ def test_the_default_micro_batch_fits_in_the_memory_that_is_free():
         del ballast
         torch.cuda.empty_cache()
     assert 2048 <= run.config.machine.micro_tokens < 32768
-
-
-def waits_of_a_step(**options) -> list[str]:
-    class WatchTheSecondStep(padless.Callback):
-        def on_step_end(self, trainer, metrics):
-            if metrics["step"] == 1:
-                self.places = watching.enter_context(waits_for_the_device())
-            else:
-                watching.close()
-                raise Crash
-
-    callback = WatchTheSecondStep()
-    options = THREE_STEPS | {"micro_tokens": 100} | options
-    with ExitStack() as watching, pytest.raises(Crash):
-        padless.Trainer(out="run", device="cuda", callbacks=[callback], **options).fit()
-    return callback.places
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"optimizer": "adamw", "precision": "bf16", "clip_norm": 1, "smoothing": 0.1},
-        {"optimizer": "lamb", "precision": "fp16", "lora_rank": 2},
-    ],
-)
-def test_a_step_waits_for_the_device_once(causal, options):
-    assert len(waits_of_a_step(**causal, **options | {"lr": 0.001})) == 1
-
-
-def test_control_one_more_read_is_counted(causal, monkeypatch):
-    squared_norms = step_totals.squared_norms
-    monkeypatch.setattr(
-        step_totals, "squared_norms", lambda tensors: tensors[0].cpu().sum() * 0 + squared_norms(tensors)
-    )
-    assert len(waits_of_a_step(**causal)) == 2
 
 
 def test_the_devices_clock_accounts_for_the_steps(causal):

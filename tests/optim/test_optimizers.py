@@ -33,7 +33,7 @@ def stepped(weights, gradients, **settings):
         updater.start_step(number)
         for name, weight in model.named_parameters():
             weight.grad = torch.tensor(step[name]).float() * 8
-        updater.update([(weight.grad / 8).square().sum().item() for weight in updater.weights], 8)
+        updater.update(torch.stack([(weight.grad / 8).square().sum() for weight in updater.weights]), 8)
         yield {name: weight.detach().numpy().copy() for name, weight in model.named_parameters()}
 
 

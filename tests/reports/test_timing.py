@@ -105,11 +105,14 @@ def test_on_a_gpu_a_part_is_booked_once_the_device_has_passed_it(monkeypatch):
             return later.at - self.at
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
-    (clock := Clock()).start(torch.device("cuda"))
+    clock = Clock()
+    clock.start(torch.device("cuda"))
+    laps = []
     for part, milliseconds in (("forward", 1000), ("backward", 2000), ("optimizer", 500)):
         clock.enter(part)
         device["queued"] += milliseconds
+        laps.append(clock.lap())
     device["passed"] = 3000
-    assert {part: spent for part, spent in clock.take().items() if spent} == {"forward": 1, "backward": 2}
+    assert {part: spent for part, spent in clock.take(laps[1]).items() if spent} == {"forward": 1, "backward": 2}
     device["passed"] = 3500
-    assert {part: spent for part, spent in clock.take().items() if spent} == {"optimizer": 0.5}
+    assert {part: spent for part, spent in clock.take(laps[2]).items() if spent} == {"optimizer": 0.5}

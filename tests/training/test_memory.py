@@ -3,9 +3,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from padless.errors import UserError
 from padless.models.packed import PackedModel
 from padless.training import memory, model_setup
-from tests.support import documents, jsonl, load, save_model, stock_tokenizer, tiny_config, train
+from tests.faults import AfterForward
+from tests.runs import FP32, column, saved, trainer_of
+from tests.support import documents, flat, jsonl, load, relative, save_model, stock_tokenizer, tiny_config, train
 
 
 @pytest.fixture
@@ -60,6 +63,60 @@ def test_memory_that_runs_out_later_names_the_flags(cli, command, monkeypatch):
 
     monkeypatch.setattr(PackedModel, "forward", too_large)
     assert "out of memory. Lower --micro-tokens" in cli.fails(*command)
+
+
+def short_of_memory(from_step, most_tokens):
+    """From that step on, a larger micro-batch runs out of memory in its backward pass."""
+
+    def run_out(step, batch, sums):
+        if step >= from_step and len(batch.input_ids) > most_tokens:
+            sums["loss"].register_hook(lambda gradient: torch.empty(2**60))
+
+    return AfterForward(run_out)
+
+
+@pytest.fixture
+def four_steps(llama):
+    data = jsonl("a.jsonl", documents([9, 20, 14, 5, 17, 11] * 8))
+    flags = ("--steps", 4, "--step-tokens", 120, "--max-length", 24, "--optimizer", "momentum", "--lr", 0.1, *FP32)
+    return ["train", "--model", llama, "--data", data, *flags]
+
+
+def change(llama, out):
+    return flat(load(f"{out}/model").parameters()) - flat(load(llama).parameters())
+
+
+@pytest.mark.parametrize(("step", "flags"), [(3, ()), (1, ("--stream",)), (3, ("--stream",))])
+def test_a_step_that_runs_out_of_memory_is_run_again_in_smaller_micro_batches(llama, four_steps, step, flags, caplog):
+    trainer_of(*four_steps, *flags, "--out", "whole").fit()
+    trainer_of(*four_steps, *flags, "--out", "run", callbacks=[short_of_memory(step, 40)]).fit()
+    assert f"memory ran out after step {step - 1}. The run goes on with --micro-tokens 30." in caplog.text
+    assert column("tokens") == column("tokens", "whole")
+    assert relative(change(llama, "run"), change(llama, "whole")) < 1e-5
+    assert '"micro_tokens": 30' in Path("run/checkpoints/step-4/checkpoint.json").read_text()
+
+
+def test_where_no_micro_batch_fits_the_last_step_is_saved(llama, four_steps):
+    trainer_of(*four_steps, "--out", "whole").fit()
+    with pytest.raises(UserError, match=r"out of memory. Lower .*--max-length.* from the checkpoint of step 2\."):
+        trainer_of(*four_steps, "--out", "run", callbacks=[short_of_memory(3, 0)]).fit()
+    assert saved() == [2]
+    trainer_of(*four_steps, "--out", "run").fit()
+    assert change(llama, "run").equal(change(llama, "whole"))
+
+
+def test_an_evaluation_that_runs_out_of_memory_is_run_again(four_steps, monkeypatch):
+    flags = (*four_steps, "--eval-data", "a.jsonl")
+    expected = trainer_of(*flags, "--out", "whole").fit().evaluations
+    forward = PackedModel.forward
+
+    def limited(packed, batch, *others):
+        is_too_large = not torch.is_grad_enabled() and len(batch.input_ids) > 400
+        return torch.empty(2**60) if is_too_large else forward(packed, batch, *others)
+
+    monkeypatch.setattr(PackedModel, "forward", limited)
+    found = trainer_of(*flags, "--out", "run").fit().evaluations
+    assert [each["loss"] for each in found] == pytest.approx([each["loss"] for each in expected], rel=1e-5)
 
 
 def test_idle_gpus_are_pointed_out(cli, command, monkeypatch, caplog):

@@ -8,7 +8,7 @@ from padless import Callback
 from padless.config.options import CheckpointOptions, LossScaleOptions
 from padless.errors import UserError
 from padless.nn.head import LinearHead, chunked_cross_entropy
-from padless.optim.scale import LossScale
+from padless.optim.scale import LossScale, LossScaler
 from tests.faults import add_callback
 from tests.support import documents, flat, load, read_jsonl, relative, save_model, train
 
@@ -46,7 +46,16 @@ def test_a_dynamic_scale_falls_until_nothing_overflows_and_rises_after_its_windo
     assert first > 5
     expected = [2**32 / 4**n for n in (*range(first + 1), first, first - 1)]
     assert [line["loss_scale"] for line in lines[: first + 3]] == expected
-    assert LossScale(1.5, 2, 9).after(overflow=True).value == 1
+
+
+@pytest.mark.parametrize(
+    ("start", "is_finite", "expected"),
+    [(LossScale(1.5, 2, 9), False, 1), (LossScale(2.0**64, 2, 1), True, 2**64), (LossScale(8, 2, 3, 700), True, 16)],
+)
+def test_the_scale_keeps_its_bounds_and_follows_a_shortened_window(start, is_finite, expected):
+    scaler = LossScaler(start, torch.device("cpu"))
+    scaler.update(torch.tensor(is_finite))
+    assert scaler.value.item() == expected
 
 
 def test_the_scale_is_resumed(llama):

@@ -11,18 +11,17 @@ import torch
 Part = Literal["data", "forward", "backward", "optimizer", "ranks", "evaluation", "saving", "other"]
 PARTS: tuple[Part, ...] = get_args(Part)
 Item = TypeVar("Item")
-_Moment: TypeAlias = "float | torch.cuda.Event"
+Moment: TypeAlias = "float | torch.cuda.Event"
 
 
 class Clock:
     """Every moment after `start` belongs to one part.
 
     A GPU works behind the host, so there the marks are events in its queue, which are read once it has passed them.
-    Nothing waits for that, and the end of one step may be booked with the next.
     """
 
     def __init__(self) -> None:
-        self._marks: deque[tuple[Part, _Moment]] = deque()  # Each part, and when it began.
+        self._marks: deque[tuple[Part, Moment]] = deque()  # Each part, and when it began.
         self._part: Part = "other"
         self._is_locked = False  # Inside `during`.
         self._on_gpu = False
@@ -66,14 +65,18 @@ class Clock:
             yield item
             self.enter("data")
 
-    def take(self) -> dict[str, float]:
-        """Return the seconds of each part since the last call."""
+    def lap(self) -> Moment:
+        """Return a mark at this moment, up to which `take` can book the time."""
         self.resume()
+        return self._marks[-1][1]
+
+    def take(self, until: Moment) -> dict[str, float]:
+        """Return the seconds of each part from the last call's `lap` to this one, which the device must have passed."""
         seconds = dict.fromkeys(map(str, PARTS), 0.0)
-        while len(self._marks) > 1 and _has_passed(self._marks[1][1]):
+        while self._marks[0][1] is not until:
             part, start = self._marks.popleft()
             _, end = self._marks[0]
-            seconds[part] += _seconds_between(start, end)
+            seconds[part] += seconds_between(start, end)
         self.totals.update(seconds)
         return seconds
 
@@ -81,7 +84,7 @@ class Clock:
         if self._marks:
             self._marks.append((part, self._now()))
 
-    def _now(self) -> _Moment:
+    def _now(self) -> Moment:
         if not self._on_gpu:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
@@ -89,11 +92,13 @@ class Clock:
         return event
 
 
-def _has_passed(moment: _Moment) -> bool:
-    return isinstance(moment, float) or moment.query()
+def wait_for(moment: Moment) -> None:
+    """Wait until the device has passed this mark, and not for what is queued behind it."""
+    if not isinstance(moment, float):
+        moment.synchronize()
 
 
-def _seconds_between(start: _Moment, end: _Moment) -> float:
+def seconds_between(start: Moment, end: Moment) -> float:
     if isinstance(start, float):
         assert isinstance(end, float)
         return end - start

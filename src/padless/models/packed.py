@@ -48,7 +48,7 @@ class PackedOutput:
     _at_targets: Tensor  # What enters `_head` or, if there is none, the logits.
     _target_ids: Tensor
     _head: LinearHead | None
-    _gain: float
+    _gain: Tensor | float
     _observer: Observer | None
 
     def cross_entropy(self, *, z_loss: float = 0.0, label_smoothing: float = 0.0) -> CrossEntropy:
@@ -105,10 +105,10 @@ class PackedModel(nn.Module):
         self.balance = balance_coefficient(model) if balance is None else balance
         self.observer: Observer | None = None
         self.computes_all_tokens = False  # Even the states that no loss depends on.
-        self._loss_scale = 1.0
+        self._loss_scale: Tensor | float = 1.0
         self._balance_losses: list[Tensor] = []
 
-    def forward(self, batch: MicroBatch, loss_function: LossFunction, loss_scale: float = 1.0) -> Sums:
+    def forward(self, batch: MicroBatch, loss_function: LossFunction, loss_scale: Tensor | float = 1.0) -> Sums:
         """Return the function's sums, under autocast, with the balance loss of a mixture of experts added to "loss".
 
         The sums are not scaled: `loss_scale` only tells what their means will be multiplied by.

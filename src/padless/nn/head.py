@@ -65,7 +65,7 @@ class CrossEntropy:
 
 @dataclass(frozen=True)
 class _LossSettings:
-    gain: float  # What the gradients are multiplied by until the backward pass, so that they do not vanish in fp16.
+    gain: Tensor | None  # In fp16, what the gradients are multiplied by until the backward pass, or they would vanish.
     z_loss: float
     label_smoothing: float
     observer: Observer | None
@@ -77,7 +77,7 @@ def chunked_cross_entropy(
     targets: Tensor,
     head: LinearHead,
     *,
-    gain: float = 1.0,
+    gain: Tensor | float = 1.0,
     z_loss: float = 0.0,
     label_smoothing: float = 0.0,
     observer: Observer | None = None,
@@ -87,7 +87,7 @@ def chunked_cross_entropy(
     `gain` is about what the total will be multiplied by. fp16 needs it now, or the loss scale would come too late.
     """
     settings = _LossSettings(
-        gain=gain if head.dtype == torch.float16 else 1.0,
+        gain=hidden.new_ones((), dtype=torch.float32) * gain if head.dtype == torch.float16 else None,
         z_loss=z_loss,
         label_smoothing=label_smoothing,
         observer=observer,
@@ -211,7 +211,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             gradients.add_chunk(chunk, logits_grad=logits)
 
         ctx.gradients = gradients.finish()
-        ctx.scale = head.rule.scale / settings.gain
+        ctx.scale = head.rule.scale if settings.gain is None else head.rule.scale / settings.gain
         ctx.mark_non_differentiable(losses, hits)
         return torch.cat([losses, *penalties]).sum(), losses, hits
 
@@ -318,8 +318,8 @@ def _softmax_by_row_(logits: Tensor, targets: Tensor, settings: _LossSettings) -
     logprobs = torch.log_softmax(logits, 1, dtype=torch.float32)
     target_logprobs = logprobs.gather(1, targets)
     mean_logprobs = logprobs.mean(1) if settings.label_smoothing else None
-    if settings.gain != 1:
-        logprobs.add_(math.log(settings.gain))
+    if settings.gain is not None:
+        logprobs.add_(settings.gain.log())
     torch.exp(logprobs, out=logits)
     return target_logprobs, mean_logprobs
 
@@ -340,6 +340,7 @@ def _probabilities_to_gradient_(
     probabilities: Tensor, targets: Tensor, target_logprobs: Tensor, log_z: Tensor | None, settings: _LossSettings
 ) -> None:
     """Turn `gain` times p into `gain` times the logits' gradient: p (1 + 2 z_loss log Z) - the smoothed labels."""
+    gain = 1.0 if settings.gain is None else settings.gain
     at_targets = target_logprobs.expm1()  # p - 1, taken before p is rounded.
     if log_z is not None:
         z_slope = 2 * settings.z_loss * log_z
@@ -348,8 +349,8 @@ def _probabilities_to_gradient_(
     if settings.label_smoothing:
         uniform_share = settings.label_smoothing / probabilities.shape[1]
         at_targets += settings.label_smoothing - uniform_share
-        probabilities.sub_(settings.gain * uniform_share)
-    probabilities.scatter_(1, targets, at_targets.mul_(settings.gain).to(probabilities.dtype))
+        probabilities.sub_(gain * uniform_share)
+    probabilities.scatter_(1, targets, at_targets.mul_(gain).to(probabilities.dtype))
 
 
 def _add_product_(total: Tensor, left: Tensor, right: Tensor, *, overwrite: bool) -> None:

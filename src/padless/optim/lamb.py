@@ -20,6 +20,10 @@ class Lamb(torch.optim.Optimizer):
     It overwrites the gradients. `sum_over_shards` adds up the ranks' values for their parts of each tensor.
     """
 
+    _step_supports_amp_scaling = True  # Like torch's fused optimizers, it heeds the two attributes below.
+    grad_scale: Tensor | None = None
+    found_inf: Tensor | None = None
+
     def __init__(self, groups: ParamsT, settings: dict[str, Any], sum_over_shards: Callable[[Tensor], Tensor]) -> None:
         super().__init__(groups, settings)
         self._sum_over_shards = sum_over_shards
@@ -28,6 +32,8 @@ class Lamb(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
+            if weights and self.grad_scale is not None:
+                torch._foreach_div_([local(weight.grad) for weight in weights], self.grad_scale)
             batched = [weight for weight in weights if not _is_large_on_cpu(weight)]
             if batched:
                 self._step_batched(batched, group)
@@ -43,9 +49,8 @@ class Lamb(torch.optim.Optimizer):
         weight_squares, update_squares = self._sum_over_shards(squared_norms(shards + updates)).view(2, -1)
         has_ratio = (weight_squares > 0) & (update_squares > 0)
         trust_ratios = torch.where(has_ratio, weight_squares / update_squares, 1).sqrt()
-        step_sizes = trust_ratios * -group["lr"]
-        for shard, update, step_size in zip(shards, updates, step_sizes, strict=True):
-            shard.addcmul_(update, step_size)
+        torch._foreach_mul_(updates, trust_ratios.unbind())
+        self._descend(shards, updates, group["lr"], weight_decay=0.0)
 
     def _step_large(self, weight: Tensor, group: dict[str, Any]) -> None:
         """Step a tensor for which a CPU waits on memory: while it is in the cache, and without writing u."""
@@ -56,17 +61,21 @@ class Lamb(torch.optim.Optimizer):
         cross_product, weight_square, direction_square = self._sum_over_shards(products).tolist()
         update_square = direction_square + 2 * decay * cross_product + decay**2 * weight_square
         trust_ratio = math.sqrt(weight_square / update_square) if min(weight_square, update_square) > 0 else 1
+        self._descend([shard], [direction], group["lr"] * trust_ratio, decay)
+
+    def _descend(self, shards: list[Tensor], directions: list[Tensor], lr: float, weight_decay: float) -> None:
         torch._fused_sgd_(
-            [shard],
-            [direction],
+            shards,
+            directions,
             [],
-            lr=group["lr"] * trust_ratio,
-            weight_decay=decay,
+            lr=lr,
+            weight_decay=weight_decay,
             momentum=0.0,
             dampening=0.0,
             nesterov=False,
             maximize=False,
             is_first_step=False,
+            found_inf=self.found_inf,
         )
 
     def _adam_directions(self, weights: list[Tensor], group: dict[str, Any]) -> list[Tensor]:
@@ -96,7 +105,10 @@ class Lamb(torch.optim.Optimizer):
             eps=group["eps"],
             amsgrad=False,
             maximize=False,
+            found_inf=self.found_inf,
         )
+        if self.found_inf is not None:
+            torch._foreach_sub_(steps, [self.found_inf] * len(steps))
         return gradients
 
 

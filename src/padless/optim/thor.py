@@ -8,7 +8,6 @@ With B sequences in the step, a layer's n rows of inputs X and of output gradien
 """
 
 import math
-from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeAlias
 
@@ -53,7 +52,8 @@ class Thor(MomentumUpdater):
         self._sums: dict[Tensor, _FactorSums] = {}  # By weight. Empty unless this step refreshes the factors.
         self._observing = ExitStack()
         self._num_sequences = 0  # Of this rank in this step.
-        self._gain: float | None = None  # What the current micro-batch's loss is multiplied by. None for a filler.
+        # What the current micro-batch's loss is multiplied by. None for a filler.
+        self._gain: Tensor | float | None = None
         packed.register_forward_pre_hook(self._note_micro_batch)
 
     def _allocate_inverses(self, layer: _Layer) -> None:
@@ -122,10 +122,16 @@ class Thor(MomentumUpdater):
         if output.requires_grad:
             output.register_hook(add)
 
+    @property
+    def skips_on_device(self) -> bool:
+        """The host must know whether a step has refreshed the factors."""
+        return False
+
     @torch.no_grad()
-    def update(self, squares: Sequence[float], scale: float) -> None:
+    def update(self, squares: Tensor, scale: Tensor | float, skip: Tensor | None = None) -> None:
         self._observing.close()
-        self.scale_gradients([1 / scale] * len(self.weights))
+        if isinstance(scale, Tensor) or scale != 1:
+            self.divide_gradients(squares.new_ones(()) * scale)
         num_sequences = self.spread.of_ranks(self.weights[0].new_full((), self._num_sequences))
         shift = damping(self.step, self.options) ** 0.5
         if self._sums:
@@ -137,7 +143,7 @@ class Thor(MomentumUpdater):
                 weight.grad.add_(weight, alpha=self.options.weight_decay or 0)
         no_gradient = num_sequences.new_zeros(0)
         gradients = [no_gradient if weight.grad is None else weight.grad for weight in self.weights]
-        super().update(squared_norms(gradients).tolist(), scale=1)
+        super().update(squared_norms(gradients), scale=1)
 
     def _refresh_inverses(self, num_sequences: Tensor, shift: float) -> None:
         """Invert the factors, once they are summed over the ranks, so that the number of ranks plays no part."""

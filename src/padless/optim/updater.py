@@ -1,12 +1,12 @@
 """From a step's gradients to new weights: the learning rate, clipping, weight decay and the optimizer."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from padless.config.options import OptimizerOptions
 from padless.errors import warn
@@ -64,29 +64,43 @@ class Updater(ABC):
         for group in self.optimizer.param_groups:
             group["lr"] = self.learning_rate
 
+    @property
+    def skips_on_device(self) -> bool:
+        """Whether `update` takes `skip`, as it does if the optimizer takes torch's `grad_scale` and `found_inf`."""
+        return getattr(self.optimizer, "_step_supports_amp_scaling", False) and not self.weights[0].is_mps
+
     @torch.no_grad()
-    def update(self, squares: Sequence[float], scale: float) -> None:
-        """Clip the gradients and step. They are `scale` times the true ones, whose squared norms are `squares`."""
-        max_norm = self.options.clip_norm or math.inf
-        norms = [math.sqrt(square) for square in squares]
-        if self.options.clip_by == "tensor":
-            factors = [min(1, max_norm / norm) / scale if norm else 1 for norm in norms]
-        else:
-            global_norm = math.hypot(*norms)
-            factors = [min(1, max_norm / (global_norm + 1e-6)) / scale] * len(norms)
-        self.scale_gradients(factors)
+    def update(self, squares: Tensor, scale: Tensor | float, skip: Tensor | None = None) -> None:
+        """Clip the gradients and step, with no wait for the device. If `skip` is true there, nothing changes.
+
+        The gradients are `scale` times the true ones, whose squared norms are `squares`, [len(weights)].
+        """
+        divisors = self._clipping_divisors(squares) * scale
+        changes_nothing = divisors.is_cpu and bool((divisors == 1).all())
+        grad_scale = None
+        if not changes_nothing and self.skips_on_device and divisors.ndim == 0:
+            grad_scale = divisors  # The optimizer divides as it reads them, which saves a pass over the gradients.
+        elif not changes_nothing:
+            self.divide_gradients(divisors)
+        vars(self.optimizer).update(grad_scale=grad_scale, found_inf=None if skip is None else skip.float())
         self.optimizer.step()
 
-    def scale_gradients(self, factors: Sequence[float]) -> None:
-        """Multiply the gradient of each of `weights` by its factor."""
-        gradients = []
-        multipliers = []
-        for weight, factor in zip(self.weights, factors, strict=True):
-            if weight.grad is not None and factor != 1:
-                gradients.append(local(weight.grad))
-                multipliers.append(factor)
-        if gradients:
-            torch._foreach_mul_(gradients, multipliers)
+    def _clipping_divisors(self, squares: Tensor) -> Tensor:
+        """Return one for all gradients, or one for each."""
+        max_norm = self.options.clip_norm
+        if not max_norm:
+            return squares.new_ones(())
+        norms = squares.sqrt() if self.options.clip_by == "tensor" else squares.sum().sqrt() + 1e-6
+        return (norms / max_norm).clamp(min=1)
+
+    def divide_gradients(self, divisors: Tensor) -> None:
+        """Divide the gradients by a scalar, or that of each of `weights` by its own element."""
+        used = [index for index, weight in enumerate(self.weights) if weight.grad is not None]
+        gradients = [local(weight.grad) for weight in self.weights if weight.grad is not None]
+        if gradients and divisors.ndim == 0:
+            torch._foreach_div_(gradients, divisors)
+        elif gradients:
+            torch._foreach_div_(gradients, [divisors[index] for index in used])
 
 
 class AdamWUpdater(Updater):
@@ -102,7 +116,8 @@ class LambUpdater(Updater):
 
 class MomentumUpdater(Updater):
     def make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        return torch.optim.SGD(groups, lr=0.0, momentum=self.options.momentum or 0.0)
+        is_sharded = isinstance(self.weights[0], DTensor)  # The fused kernel takes no shards.
+        return torch.optim.SGD(groups, lr=0.0, momentum=self.options.momentum or 0.0, fused=not is_sharded or None)
 
 
 def is_norm_weight(model: nn.Module, name: str) -> bool:

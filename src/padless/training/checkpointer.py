@@ -18,6 +18,7 @@ from padless.training import checkpoints
 from padless.training.checkpoint_format import Checkpoint
 from padless.training.data_errors import DataFailed
 from padless.training.folder import RunFolder
+from padless.training.memory import OutOfMemory
 from padless.training.retention import prune
 from padless.training.state import TrainerState
 from padless.training.stopping import StopControl, Stopped
@@ -66,11 +67,15 @@ class Checkpointer:
         """Wait for any save that is under way."""
         self._thread.shutdown()
 
-    def after_step(self) -> None:
-        """Begin a save if an interval of steps or minutes has passed."""
+    def is_due(self, step: int) -> bool:
+        """Return whether an interval of steps or minutes ends with this step."""
         intervals = (self._options.save_every, self._options.keep_every)
-        is_on_interval = any(every and self._state.step % every == 0 for every in intervals)
-        self._save_if(is_on_interval or self._stop.saves_agreed > self._saves_begun)
+        is_on_interval = any(every and step % every == 0 for every in intervals)
+        return is_on_interval or self._stop.saves_agreed > self._saves_begun
+
+    def after_step(self, *, is_due: bool) -> None:
+        """Begin a save if one was due as the step ended."""
+        self._save_if(is_due)
 
     def after_evaluation(self) -> None:
         """Begin a save if the held-out loss is the lowest since training began."""
@@ -93,13 +98,17 @@ class Checkpointer:
         return Stopped(stopped.cause, self.saved_step)
 
     def save_failed(self, error: UserError) -> UserError:
-        """Save a run whose weights are sound, though its data or its scoring has failed. Return the error to raise."""
+        """Save a run whose weights are sound, though its data, scoring or memory failed. Return the error to raise."""
         failure = self._save_now()
         if failure:
             warn(failure)
-        if isinstance(error, DataFailed) and self.saved_step:
+        if isinstance(error, DataFailed | OutOfMemory) and self.saved_step:
             return UserError(f"{error} The same command then goes on from the checkpoint of step {self.saved_step}.")
         return error
+
+    def note_micro_tokens(self, micro_tokens: int) -> None:
+        """Let later checkpoints record a smaller micro-batch, with which a resumed run then goes on."""
+        self._checkpoint = replace(self._checkpoint, machine=self._checkpoint.machine | {"micro_tokens": micro_tokens})
 
     def prune(self) -> None:
         """Remove the checkpoints that are no longer needed."""

@@ -84,6 +84,10 @@ class DataSource(ABC):
     def account(self) -> dict[str, Any]:
         """Return what became of the records and tokens, under the keys of run.json."""
 
+    def stream_state(self) -> dict[str, Any] | None:
+        """Return the place that `resume` takes."""
+        return None
+
     def resume(self, stream_state: dict[str, Any], ranks: Ranks) -> None:
         """Go to a saved place. In a store, a step's number is enough."""
         return None
@@ -267,6 +271,9 @@ class StreamSource(DataSource):
         self.stream = StreamReader(spec, stores.tokenizer, data, settings, replace(use, is_quiet=True))
         self.splitter = self.stream.splitter
         self.digest = [self.stream.identity["data"], self.stream.identity["encoding"]]
+
+    def stream_state(self) -> dict[str, Any]:
+        return self.stream.state_dict()
 
     def resume(self, stream_state: dict[str, Any], ranks: Ranks) -> None:
         if stream_state["world_size"] != ranks.size:

@@ -31,6 +31,10 @@ _FIRST_TRIAL_ON_GPU = 256  # Tokens.
 _FIRST_TRIAL_ELSEWHERE = 16
 
 
+class OutOfMemory(UserError):
+    """A pass has run out of memory, and the weights and the optimizer's state are as the last step left them."""
+
+
 def usual_micro_tokens(device: torch.device, precision: Precision, kind: ModelKind) -> int:
     """Return the default of --micro-tokens, before it is fitted to the free memory."""
     if device.type == "cuda":
@@ -181,7 +185,7 @@ def _peak_bytes(parallel: Parallel, batch: MicroBatch) -> int:
 
 
 @contextmanager
-def memory_advice(config: TrainConfig | None = None) -> Iterator[None]:
+def memory_advice(config: TrainConfig | None = None, kind: type[UserError] = UserError) -> Iterator[None]:
     """Turn a lack of memory into a refusal. Of a run's `config`, it advises only flags that have not been given."""
     try:
         yield
@@ -195,4 +199,4 @@ def memory_advice(config: TrainConfig | None = None) -> Iterator[None]:
             remedies.append("pass --lora-rank")
         if config and not config.machine.shard:
             remedies.append("pass --shard on several GPUs")
-        raise UserError(f"The device is out of memory. {', or '.join(remedies)}.") from None
+        raise kind(f"The device is out of memory. {', or '.join(remedies)}.") from None

@@ -1,6 +1,5 @@
 """A run's account of its time and its arithmetic."""
 
-import time
 from contextlib import suppress
 from statistics import fmean
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 
 from padless.batching.micro_batch import MicroBatch
-from padless.distributed.clock import PARTS
+from padless.distributed.clock import PARTS, Moment, seconds_between, wait_for
 from padless.distributed.ranks import Ranks
 from padless.models.devices import DTYPES
 from padless.models.flops import Work, matrix_rate
@@ -27,22 +26,27 @@ class Meter:
         self._steps = 0
         self._tokens = 0
         self._seconds = 0.0
-        self._step_began = time.perf_counter()
         ranks.clock.start(model.device)
+        self._step_began = ranks.clock.lap()
 
     def start_step(self) -> None:
-        self._step_began = time.perf_counter()
+        self._step_began = self._ranks.clock.lap()
 
     def count(self, batch: MicroBatch) -> None:
         self._flops += self._work(batch)
 
-    def finish_step(self, tokens: int) -> dict[str, float]:
+    def end_step(self) -> tuple[Moment, Moment]:
+        """Return when the step began and when it ends, which a GPU may not have reached yet."""
+        return self._step_began, self._ranks.clock.lap()
+
+    def finish_step(self, span: tuple[Moment, Moment], tokens: int) -> dict[str, float]:
         """Return the step's seconds, and where all time has gone since the step before, evaluation and saving too."""
-        seconds = time.perf_counter() - self._step_began
+        began, ended = span
+        parts = self._ranks.clock.take(ended)
+        seconds = seconds_between(began, ended)
         self._steps += 1
         self._tokens += tokens
         self._seconds += seconds
-        parts = self._ranks.clock.take()
         return {"seconds": seconds} | {f"{part}_seconds": round(spent, 6) for part, spent in parts.items()}
 
     def account(self) -> dict[str, Any]:
@@ -51,8 +55,9 @@ class Meter:
             return {}
         clock = self._ranks.clock
         clock.enter("other")
-        torch.zeros(1, device=self._device).item()  # The device has then passed the clock's marks.
-        clock.take()
+        end = clock.lap()
+        wait_for(end)
+        clock.take(end)
         rate = 0.0
         with suppress(torch.OutOfMemoryError):
             rate = matrix_rate(self._device, self._dtype, seconds=min(1, 0.05 + self._seconds / 50))

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,12 +14,12 @@ from padless.batching.prefetcher import StepBatches
 from padless.batching.states import EncodedOtherwise
 from padless.config.commands import TrainConfig
 from padless.distributed.ranks import Ranks
-from padless.errors import UserError
+from padless.errors import UserError, warn
 from padless.files.folders import Folder
 from padless.files.ranks import local_rank
 from padless.files.urls import is_url
 from padless.optim.averaging import SMOOTHED, WeightSnapshots
-from padless.optim.scale import loss_scale
+from padless.optim.scale import LossScaler, loss_scale
 from padless.reports.timing import advice
 from padless.tasks.task import Scores
 from padless.training import checkpoints
@@ -28,6 +28,7 @@ from padless.training.checkpointer import Checkpointer
 from padless.training.data_errors import failing_together
 from padless.training.evaluator import Evaluator
 from padless.training.folder import RunFolder
+from padless.training.memory import OutOfMemory, memory_advice
 from padless.training.meter import Meter
 from padless.training.resolve import ResolvedRun
 from padless.training.results import result_of, save_models
@@ -62,13 +63,17 @@ class Run:
         self.updater = setup.updater
         self.lora = setup.lora
         self.state = _starting_state(resolved, setup)
+        self.scaler = LossScaler(self.state.loss_scale, device)
         self.stopped: Stopped | None = None
         self.time: dict[str, Any] = {}  # Where it went, once the run has ended.
         self._export = setup.export
+        self._first_micro_tokens = setup.model.layout.micro_tokens
 
         tensors, snapshots = _restore_tensors(resolved, setup, folder.folder)
         self._follow_loaded_model(cleanup)
-        self._steps = self._open_steps(cleanup)
+        self._reading = cleanup.enter_context(ExitStack())
+        self._steps = self._open_steps(self.state.stream)
+        self._first_place = resolved.data.stream_state()
         self.overlaps = resolved.data.overlaps()
         self.validation = Validation(
             config.eval, config.optimizer, self.model.parallel, snapshots, self.state.evaluations
@@ -99,9 +104,37 @@ class Run:
                 return
             yield step
 
-    @property
-    def is_evaluation_due(self) -> bool:
-        return bool(self.resolved.data.held_out) and self.validation.is_due(self.state.step, self.total_steps)
+    def rewind(self) -> None:
+        """Forget all that was begun after the last finished step, which `remaining_steps` then yields again."""
+        self._reading.close()
+        self.model.parallel.clear_gradients()
+        self.scaler = LossScaler(self.state.loss_scale, self.model.device)
+        self._steps = self._open_steps(self.state.stream or self._first_place)
+
+    def noticing_memory(self) -> AbstractContextManager[None]:
+        """Return a context for passes that change no weight, in which a lack of memory raises `OutOfMemory`.
+
+        One of several ranks could not tell the others, which would be waiting for it in a collective.
+        """
+        return memory_advice(self.config, OutOfMemory) if self.ranks.size == 1 else nullcontext()
+
+    def shrink_micro_batches(self) -> bool:
+        """Halve the micro-batches, and say so. Return False if the longest sequence alone needs as much."""
+        data = self.resolved.data
+        before = min(self.model.layout.micro_tokens, data.step_tokens)
+        if before <= data.longest:
+            self.checkpointer.note_micro_tokens(self._first_micro_tokens)  # A resumed run has another remedy.
+            return False
+        micro_tokens = before // 2
+        self.model = self.model.with_layout(micro_tokens=micro_tokens)
+        self.config = replace(self.config, machine=replace(self.config.machine, micro_tokens=micro_tokens))
+        self._evaluator = replace(self._evaluator, model=self.model)
+        self.checkpointer.note_micro_tokens(micro_tokens)
+        warn(f"memory ran out after step {self.state.step}. The run goes on with --micro-tokens {micro_tokens}.")
+        return True
+
+    def is_evaluation_due(self, step: int) -> bool:
+        return bool(self.resolved.data.held_out) and self.validation.is_due(step, self.total_steps)
 
     def evaluate(self) -> Scores:
         """Score the held-out data, add that to the run's evaluations, and return it."""
@@ -109,7 +142,8 @@ class Run:
         is_untrained = step == 0 and self.config.model.from_scratch  # Any text that it wrote would be noise.
         metrics = () if is_untrained else self.config.eval.metrics or ()
         with self.ranks.clock.during("evaluation"), self.validation.using(SMOOTHED):
-            scores = self._evaluator.evaluate(metrics, partial(self.folder.write_generated_texts, step))
+            with self.noticing_memory():
+                scores = self._evaluator.evaluate(metrics, partial(self.folder.write_generated_texts, step))
             evaluation = {"step": step, **scores}
             self.validation.record(evaluation)
         return evaluation
@@ -152,12 +186,12 @@ class Run:
         cleanup.enter_context(loaded.following(self.model.hf_model))
         cleanup.callback(note_changes)
 
-    def _open_steps(self, cleanup: ExitStack) -> Iterable[StepBatches]:
+    def _open_steps(self, stream_state: dict[str, Any] | None) -> Iterable[StepBatches]:
         data = self.resolved.data
         state = self.state
-        if state.stream:
+        if stream_state:
             try:
-                data.resume(state.stream, self.ranks)
+                data.resume(stream_state, self.ranks)
             except EncodedOtherwise as error:
                 out = self.config.out
                 checkpoint = shlex.quote(self.config.from_checkpoint or f"{out}/{checkpoints.name_of(state.step)}")
@@ -167,7 +201,8 @@ class Run:
                 ) from None
         offset = self.resolved.identity.offset
         numbers = range(state.step + offset, self.total_steps + offset)
-        steps = cleanup.enter_context(closing(data.steps(numbers, self.model.layout, self.model.device, self.ranks)))
+        steps = data.steps(numbers, self.model.layout, self.model.device, self.ranks)
+        self._reading.enter_context(closing(steps))
         return failing_together(steps, self.ranks, is_stream=self.config.plan.stream)
 
     def _make_checkpointer(self, setup: Setup, tensors: dict[str, Tensor]) -> Checkpointer:

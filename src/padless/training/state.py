@@ -22,10 +22,10 @@ class TrainerState:
     milestones: list[int] = field(default_factory=list)  # The steps of the checkpoints that are kept for good.
     stream: dict[str, Any] | None = None  # The place in a stream.
 
-    def finish_step(self, loss: float, *, was_skipped: bool) -> None:
+    def finish_step(self, loss: float, next_scale: LossScale, *, was_skipped: bool) -> None:
         is_overflow = math.isfinite(loss) and self.loss_scale.can_fall
         self.step += 1
-        self.loss_scale = self.loss_scale.after(overflow=was_skipped)
+        self.loss_scale = next_scale
         if was_skipped:
             self.skipped_steps += 1
         self.failures = self.failures + 1 if was_skipped and not is_overflow else 0

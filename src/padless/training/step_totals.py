@@ -1,6 +1,5 @@
 """A step's sums and gradient norms, added up over its micro-batches and its ranks."""
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -15,25 +14,21 @@ from padless.errors import UserError
 from padless.models.packed import Sums
 from padless.models.weights import local
 from padless.optim.norms import squared_norms
+from padless.optim.scale import LossScale, LossScaler
 from padless.tasks.language_modeling import BY_LABEL
 from padless.tasks.task import Task
 
 
 @dataclass(frozen=True)
 class StepTotals:
-    """The same on every rank."""
+    """On the host, and the same on every rank."""
 
     loss: float
     sums: dict[str, list[float]]  # The task's others.
-    squared_norms: list[float]  # Of each weight's gradient, without the loss scale.
-
-    @property
-    def grad_norm(self) -> float:
-        return math.sqrt(sum(self.squared_norms))
-
-    @property
-    def is_finite(self) -> bool:
-        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+    grad_norm: float
+    is_finite: bool
+    idle_weights: list[int]  # The places, among the updater's weights, of those whose gradient is all zeros.
+    next_scale: LossScale
 
     def task_metrics(self, task: Task, step: Step, taken: Collection[str]) -> dict[str, Any]:
         """Return what is logged beside the loss: the task's metrics and, in a mixture, each label's figures."""
@@ -57,23 +52,46 @@ class StepTotals:
         return figures
 
 
-@torch.no_grad()
-def reduce_step(parallel: Parallel, results: Sequence[Sums], weights: list[Tensor], loss_scale: float) -> StepTotals:
-    """Add up the micro-batches' sums, of which "loss" is their share of the step's, in one wait for the device.
+class DeviceTotals:
+    """The totals where the update needs them. Making them moves the loss scale on, and waits for nothing."""
 
-    A weight that no rank has used loses its gradient of zeros, so that it is left alone as it is in one process.
-    """
-    sums = {name: torch.stack([result[name].view(-1) for result in results]).sum(0) for name in results[0]}
-    zero = sums["loss"].new_zeros(1)
-    squares = squared_norms([zero if weight.grad is None else local(weight.grad) for weight in weights])
-    squares = squares / loss_scale / loss_scale
-    if parallel.copy != 0:  # Every copy of the model has the same gradient, which must count once.
-        squares = squares * 0
-    values = iter(parallel.ranks.all_reduce(torch.cat([*sums.values(), squares])).tolist())
-    totals = {name: list(islice(values, len(own))) for name, own in sums.items()}
-    total_squares = list(values)
-    for weight, square in zip(weights, total_squares, strict=True):
-        if square == 0:
-            weight.grad = None
-    (loss,) = totals.pop("loss")
-    return StepTotals(loss, totals, total_squares)
+    @torch.no_grad()
+    def __init__(self, parallel: Parallel, results: Sequence[Sums], weights: list[Tensor], scaler: LossScaler) -> None:
+        """`results` are the micro-batches' sums, of which "loss" is their share of the step's."""
+        sums = {name: torch.stack([result[name].view(-1) for result in results]).sum(0) for name in results[0]}
+        zero = sums["loss"].new_zeros(1)
+        self.loss_scale = scaler.value
+        squares = squared_norms([zero if weight.grad is None else local(weight.grad) for weight in weights])
+        squares = squares / self.loss_scale / self.loss_scale
+        if parallel.copy != 0:  # Every copy of the model has the same gradient, which must count once.
+            squares = squares * 0
+        self._sizes = {name: len(values) for name, values in sums.items()}
+        reduced = parallel.ranks.all_reduce(torch.cat([*sums.values(), squares]))
+        *of_sums, squares = reduced.split([*self._sizes.values(), len(weights)])
+        loss = of_sums[list(sums).index("loss")][0]
+        self.squared_norms = squares.float()  # Of each weight's gradient, without the loss scale.
+        grad_norm = self.squared_norms.sum().sqrt()
+        is_finite = loss.isfinite() & grad_norm.isfinite()
+
+        self._has_gradient = [weight.grad is not None for weight in weights]
+        has_idle_weights = (squares == 0).sum() > self._has_gradient.count(False)
+        self.is_irregular = ~is_finite | has_idle_weights  # If not, every gradient goes to the optimizer.
+
+        self._scaler = scaler
+        scalars = torch.stack([grad_norm, is_finite, *scaler.update(is_finite)])
+        self._numbers = torch.cat([reduced, scalars])
+
+    def start_copy(self) -> None:
+        """Queue the copy to the host. `read` may then be called once the device has passed this point."""
+        self._numbers = self._numbers.to("cpu", non_blocking=self._numbers.is_cuda)
+
+    def read(self) -> StepTotals:
+        """Without `start_copy`, this waits for all that the device has queued."""
+        self._numbers = self._numbers.cpu()
+        numbers = iter(self._numbers.tolist())
+        sums = {name: list(islice(numbers, size)) for name, size in self._sizes.items()}
+        squares = list(islice(numbers, len(self._has_gradient)))
+        grad_norm, is_finite, *next_scale = numbers
+        idle = [index for index, square in enumerate(squares) if square == 0 and self._has_gradient[index]]
+        (loss,) = sums.pop("loss")
+        return StepTotals(loss, sums, grad_norm, bool(is_finite), idle, self._scaler.from_numbers(next_scale))

@@ -18,7 +18,7 @@ from padless.files.folders import open_folder
 from padless.files.paths import cache_folder
 from padless.files.ranks import rank, world_size
 from padless.models import devices
-from padless.models.packed import step_share
+from padless.models.packed import Sums, step_share
 from padless.planning.draws import Purpose, draw
 from padless.reports.run_files import MODEL, read_summary
 from padless.reports.scores import describe_score
@@ -29,15 +29,15 @@ from padless.training.current_model import CurrentModel
 from padless.training.data_errors import DataFailed
 from padless.training.folder import claimed
 from padless.training.job import Job, job_from_python
-from padless.training.memory import memory_advice
+from padless.training.memory import OutOfMemory, memory_advice
 from padless.training.profiling import ProfilerCallback
 from padless.training.progress import ProgressCallback
 from padless.training.resolve import resolve_run
 from padless.training.resuming import earlier_run
 from padless.training.run import Run
-from padless.training.step_totals import reduce_step
 from padless.training.stopping import StopControl, Stopped
 from padless.training.trackers import TrackerCallback, check_trackers
+from padless.training.updates import Updates, Withheld
 
 
 @dataclass(frozen=True, repr=False)
@@ -111,6 +111,7 @@ class Trainer:
         self._last_step = 0
         self._active_callbacks: list[Callback] = []
         self._may_request_stop = False
+        self._watches_steps = False
         self._callback_error: Exception | None = None
 
     def fit(self) -> Trained:
@@ -123,17 +124,10 @@ class Trainer:
                 return self._finished_earlier()
             self._notify("on_train_begin")
             try:
-                self._evaluate_if_due(run)
-                for step, micro_batches in run.remaining_steps():
-                    metrics = self._train_step(run, step, micro_batches)
-                    run.folder.append_metrics(metrics)
-                    run.checkpointer.after_step()
-                    self._notify("on_step_end", metrics)
-                    run.state.check_divergence(run.total_steps)
-                    self._evaluate_if_due(run)
+                self._train(run)
             except Stopped as stopped:
                 run.stopped = run.checkpointer.save_stopped(stopped)
-            except (DataFailed, ScoringFailed) as error:
+            except (DataFailed, ScoringFailed, OutOfMemory) as error:
                 raise run.checkpointer.save_failed(error) from None
             else:
                 run.checkpointer.save_last()
@@ -144,14 +138,41 @@ class Trainer:
         model = None if run.stopped else f"{self._folder}/{MODEL}"
         return Trained(model, self._saved_summary()["evaluations"], run.state.step)
 
-    def _train_step(self, run: Run, step: Step, micro_batches: Iterator[MicroBatch]) -> dict[str, Any]:
-        """Accumulate the gradient over the step's micro-batches, and update the weights. Return what is logged."""
+    def _train(self, run: Run) -> None:
+        """Run the steps that are left. One that has changed no weight and can be done otherwise is run again."""
+        updates = Updates(run)
+        while True:
+            try:
+                self._train_steps(run, updates)
+                return
+            except Withheld:
+                pass
+            except OutOfMemory:
+                if not run.shrink_micro_batches():
+                    raise
+            run.rewind()
+
+    def _train_steps(self, run: Run, updates: Updates) -> None:
+        """On a GPU, a step is finished once the next one's passes are queued, so the device never waits for that."""
+        self._evaluate_if_due(run)
+        try:
+            for step, micro_batches in run.remaining_steps():
+                with run.noticing_memory():
+                    results = self._accumulate(run, updates.next_number, step, micro_batches)
+                self._finish_step(run, updates)
+                updates.queue(step, results)
+                if self._watches_steps or not updates.may_finish_late:
+                    self._finish_step(run, updates)
+        except (Stopped, DataFailed, OutOfMemory):
+            self._finish_step(run, updates)
+            raise
+
+    def _accumulate(self, run: Run, number: int, step: Step, micro_batches: Iterator[MicroBatch]) -> list[Sums]:
+        """Accumulate the gradient over the step's micro-batches, and return the sums of each."""
         parallel = run.model.parallel
         clock = run.ranks.clock
-        number = run.state.step + 1
-        loss_scale = run.state.loss_scale.value
         # Each rank has a share of the step's loss, and their gradients are averaged, not summed.
-        loss_multiplier = loss_scale * run.ranks.size
+        loss_multiplier = run.scaler.value * run.ranks.size
         run.updater.start_step(number, run.validation.lr_multiplier)
 
         results = []
@@ -166,32 +187,22 @@ class Trainer:
                 parallel.backward(loss * loss_multiplier)
             results.append({name: value.detach() for name, value in (sums | {"loss": loss}).items()})
             run.meter.count(batch)
+        return results
 
-        clock.enter("optimizer")
-        totals = reduce_step(parallel, results, run.updater.weights, loss_scale)
-        if totals.is_finite:
-            run.updater.update(totals.squared_norms, loss_scale)
-            run.validation.snapshots.update_average(number)
-        parallel.clear_gradients()
-        clock.enter("other")
-        run.state.finish_step(totals.loss, was_skipped=not totals.is_finite)
-        run.state.stream = step.stream_state
-
-        metrics = {
-            "step": number,
-            "loss": totals.loss,
-            "tokens": step.tokens,
-            "targets": step.targets,
-            "lr": run.updater.learning_rate,
-            "grad_norm": totals.grad_norm,  # Before clipping.
-            "loss_scale": loss_scale,
-            "skipped": not totals.is_finite,
-        }
-        metrics |= run.meter.finish_step(step.tokens)
-        return metrics | totals.task_metrics(run.task, step, taken=metrics)
+    def _finish_step(self, run: Run, updates: Updates) -> None:
+        """Log, save and evaluate the step whose update was queued last, if that is still to do."""
+        queued = updates.queued
+        if queued is None:
+            return
+        metrics = updates.finish()
+        run.folder.append_metrics(metrics)
+        run.checkpointer.after_step(is_due=queued.is_save_due)
+        self._notify("on_step_end", metrics)
+        run.state.check_divergence(run.total_steps)
+        self._evaluate_if_due(run)
 
     def _evaluate_if_due(self, run: Run) -> None:
-        if run.is_evaluation_due:
+        if run.is_evaluation_due(run.state.step):
             evaluation = run.evaluate()
             run.folder.record_evaluation()
             run.checkpointer.after_evaluation()
@@ -290,6 +301,9 @@ class Trainer:
         self._run = run
         self._active_callbacks = [*own, *self.callbacks]
         self._may_request_stop = any(run.ranks.all_gather_object(bool(self.callbacks)))
+        # Such a callback may change the model, so the next step must not have begun.
+        watching = [type(callback).on_step_end is not Callback.on_step_end for callback in self.callbacks]
+        self._watches_steps = any(run.ranks.all_gather_object(any(watching)))
         try:
             yield
         except BaseException as error:
