@@ -57,6 +57,7 @@ nav:
       - how-to/batch-size.md
       - how-to/lora.md
       - how-to/mixtures.md
+      - how-to/agent-logs.md
       - how-to/streaming.md
       - how-to/tokenizers.md
       - how-to/validation.md

@@ -149,7 +149,7 @@ def _check_examples(store: Store, account: Account, share: float, *, held: bool)
         raise UserError("another source holds out all that this one would train. Give --eval-data instead.")
     raise UserError(
         f"{store.place(0)}: a share of {share:g}, with all copies, holds out every example. "
-        "Lower --eval-fraction or --hold-out, or give more distinct records."
+        "Lower --eval-fraction or --hold-out, or give more distinct records. Logged calls that open alike count as one."
     )
 
 

@@ -126,7 +126,11 @@ class Untrained:
             files = set(store.manifest.files)
             if any(other.digest != store.manifest.digest and not files.isdisjoint(other.files) for other in others):
                 origins += [store.origins(block)[hold_out.held(block)] for block in range(store.blocks)]
-        return Untrained(*(np.unique(np.concatenate(keys)) for keys in (digests, origins, traces)))
+        return Untrained(
+            digests=np.unique(np.concatenate(digests)),
+            origins=np.unique(np.concatenate(origins)),
+            traces=np.unique(np.concatenate(traces)),
+        )
 
     def covers(self, store: Store, block: int) -> NDArray[np.bool_]:
         """Return, for each example of the block, whether it is one of these."""

@@ -107,10 +107,16 @@ def test_one_side_alone_is_refused_by_the_name_of_the_other(lines, missing):
 @pytest.mark.parametrize("broken", ["in.jsonl", "out.jsonl"])
 def test_a_broken_line_is_named_in_its_own_file(broken):
     files = [jsonl("in.jsonl", REQUESTS), jsonl("out.jsonl", RESPONSES)]
-    Path(broken).write_text(Path(broken).read_text().replace("}\n", "\n", 1))
+    Path(broken).write_text(Path(broken).read_text().replace("{", "// ", 1))
     with pytest.raises(UserError, match=f"{broken}:1: this line is not JSON"):
         stored(*files)
     assert len(stored(*files, on_error="skip")) == 5
+
+
+def test_a_fault_in_a_joined_call_names_both_of_its_lines():
+    empty = RESPONSES[1] | {"response": {"status_code": 200, "body": {"id": "chatcmpl-1"}}}
+    with pytest.raises(UserError, match=r"in\.jsonl:2: with its response at out\.jsonl:1: its response has no list"):
+        stored(jsonl("in.jsonl", REQUESTS), jsonl("out.jsonl", [empty]))
 
 
 def test_a_change_to_either_side_makes_the_store_again(llama, monkeypatch):

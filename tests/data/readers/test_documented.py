@@ -3,6 +3,7 @@
 import json
 import re
 import textwrap
+from itertools import compress
 from pathlib import Path
 
 import pytest
@@ -40,4 +41,13 @@ def test_from_python(llama, capsys):
 
 def test_each_shape(prepare):
     ledger = prepare(jsonl("a.jsonl", [json.loads(record) for _, record in SHAPES]))
-    assert (ledger["records_kept"], ledger["shapes"]) == (8, {shape: 1 for shape, _ in SHAPES})
+    assert (ledger["records_kept"], ledger["shapes"]) == (9, {shape: 1 for shape, _ in SHAPES})
+
+
+@pytest.mark.parametrize("titles", [["A log"], ["The input", "The output"]])
+def test_logged_calls(prepare, titles):
+    for title in titles:
+        Path(f"{title}.jsonl").write_text(textwrap.dedent(BLOCKS[title]))
+    assert prepare(*(f"{title}.jsonl" for title in titles))["records_dropped"] == {"failed call": 1}
+    ((ids, trained),) = examples("store")
+    assert stock_tokenizer().decode(list(compress(ids, trained))) == "The kestrel.<|im_end|>"

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 
 from padless.data.encoding.fields import Fields, as_number, decoded, is_blank, refusal, shown, tidied
 from padless.data.encoding.messages import Message
-from padless.data.readers.record import FAILED, tidy
+from padless.data.readers.record import FAILED, NO_RESPONSE, tidy
 from padless.errors import RecordError
 
 _STATUS = ("error", "status_code", "status")  # Of a record, of a response, or of its body.
 _OF_A_CALL = ("request", "response", "custom_id", "body", *_STATUS)
-NO_RESPONSE = "no response"
 # The values of `finish_reason` with which a model ended its own answer, as OpenAI and other servers spell them.
 _FINISHED = ("stop", "tool_calls", "function_call", "tool_use", "end_turn", "stop_sequence", "eos", "eos_token")
 _EVENTS = ("data:", "event:")  # How a stream of server-sent events begins.

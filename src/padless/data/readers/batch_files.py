@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from padless.data.readers.record import FAILED, Record, tidy
+from padless.data.readers.record import FAILED, NO_RESPONSE, Record, tidy
 from padless.errors import RecordError, UserError, cause
 from padless.files.inputs import Input
 from padless.files.urls import is_url
@@ -78,6 +78,7 @@ def tied(files: list[Input], side_of: Callable[[Input], str | None]) -> list[Inp
 class _Stored(NamedTuple):
     file: int
     number: int  # Of the record in its file.
+    line: int
     response: str  # As JSON. A request has none.
 
 
@@ -141,18 +142,24 @@ class Join:
             if places:
                 error = RecordError(
                     f"the custom_id {request.custom_id[:80]} has different {side}s at {places[0]} and {places[1]}, so "
-                    "it is unclear which belong together. Make each batch a source of its own, keep one of the two"
+                    "it is unclear which belong together. Make each batch a source of a mixture, remove one of the two"
                 )
                 return record._replace(content=error)
         if not is_first:
             return record._replace(dropped=DUPLICATE_ID)
-        written = response.response if response else '{"response": null}'
-        return record._replace(size=record.size + len(written), content=request.fields | json.loads(written))
+        if response is None:
+            return record._replace(dropped=NO_RESPONSE)
+        return record._replace(
+            size=record.size + len(response.response),
+            content=request.fields | json.loads(response.response),
+            response=f"{self._files[response.file].name}:{response.line}",
+        )
 
     def _first(self, custom_id: str, side: str) -> _Stored | None:
         """Return the first line with this id. A response that has not failed comes before any that has."""
         row = self._database.execute(
-            "SELECT file, number, response FROM lines WHERE id = ? AND side = ? ORDER BY failed, file, number LIMIT 1",
+            "SELECT file, number, line, response FROM lines WHERE id = ? AND side = ? "
+            "ORDER BY failed, file, number LIMIT 1",
             (custom_id, side),
         ).fetchone()
         return _Stored(*row) if row else None

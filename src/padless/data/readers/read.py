@@ -5,6 +5,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, suppress
+from itertools import islice
 from typing import BinaryIO, TypeVar
 
 from padless.config.options import ReadOptions
@@ -50,6 +51,7 @@ _NOT_DATA = {
     rb"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`.",
 }
 JSON_AS_TEXT = "text files that begin like JSON records"
+_RECORDS_TRIED = 10  # For one that is not malformed, to tell a batch's file by.
 
 Parsed = TypeVar("Parsed")
 
@@ -189,9 +191,9 @@ def _batch_side(source: Input, options: ReadOptions) -> str | None:
     with suppress(OSError, Unreadable), source.open() as stream:
         _, chunks, _ = streams.unpacked(stream, options.max_expansion)
         file = TextFile(chunks, options)
-        if not json_text.OPENS_RECORDS.match(file.start):
+        if kind is None and not json_text.OPENS_RECORDS.match(file.start):
             return None
-        for record in json_text.read_json(file, options, ()):
+        for record in islice(json_text.read_json(file, options, ()), _RECORDS_TRIED):
             with suppress(RecordError):
                 line = batch_files.Line.of(record.fields(options.max_depth))
                 return line.side if line else None

@@ -9,7 +9,9 @@ from padless.config.options import ReadOptions
 from padless.errors import RecordError, UserError, cause
 
 MB = 2**20
+# Reasons to drop a logged call.
 FAILED = "failed call"
+NO_RESPONSE = "no response"
 
 
 class Unreadable(Exception):
@@ -41,12 +43,16 @@ class Record(NamedTuple):
     item: int | None = None  # Its number in a JSON array, which may be all on one line.
     field: str | None = None  # What its JSON stands for, in a file of bare texts or bare lists of messages.
     dropped: str | None = None  # Why it makes no example, where its reader can tell.
+    response: str | None = None  # Of a batch's request: the `file:line` of the response that it was joined with.
 
-    def where(self) -> dict[str, int]:
+    def where(self) -> dict[str, int | str]:
         """Return the record's place, as dropped.jsonl gives it."""
+        place: dict[str, int | str] = {"line": self.line}
         if self.item:
-            return {"line": self.line, "record": self.item}
-        return {"line": self.line}
+            place["record"] = self.item
+        if self.response:
+            place["response"] = self.response
+        return place
 
     def fields(self, max_depth: int) -> dict[str, Any]:
         """Return the record's fields by name. Raise `RecordError` if it is malformed."""
@@ -67,7 +73,8 @@ class Record(NamedTuple):
 def malformed(name: str, entry: dict[str, Any]) -> UserError:
     """Return the error that stops at a malformed record, given its file's name and its entry for dropped.jsonl."""
     item = f"record {entry['record']}: " if "record" in entry else ""
-    return UserError(f"{name}:{entry['line']}: {item}{entry['detail']}, or pass --on-error skip.")
+    response = f"with its response at {entry['response']}: " if "response" in entry else ""
+    return UserError(f"{name}:{entry['line']}: {item}{response}{entry['detail']}, or pass --on-error skip.")
 
 
 def check_size(size: int, line: int | None, options: ReadOptions) -> None:
