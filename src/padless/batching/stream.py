@@ -15,7 +15,7 @@ from padless.batching.assignment import BatchLayout
 from padless.batching.listings import as_begun, fingerprint
 from padless.batching.states import check_encoding, check_format, check_identity, check_keys, encoded_counts
 from padless.batching.step import AllGather, Step, added, filler_origin
-from padless.batching.worker_batches import WorkerBatch, worker_batches
+from padless.batching.worker_batches import CUT_GROUPS, WorkerBatch, worker_batches
 from padless.config import defaults
 from padless.config.options import DataOptions
 from padless.data.encoding.tokenizer import Tokenizer
@@ -50,6 +50,7 @@ class StreamSettings:
     buffer_mb: float = BUFFER_MB
     rank: int = 0
     world_size: int = 1
+    group_by_prefix: bool = False
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,7 @@ class StreamReader:
             "step_tokens": settings.step_tokens,
             "buffer_mb": settings.buffer_mb,
             "seed": self._seed,
+            "group_by_prefix": settings.group_by_prefix,
             "world_size": self.world_size,
             **self.splitter.state_identity(),
         }
@@ -152,6 +154,7 @@ class StreamReader:
             splitter=self.splitter,
             counters=(self._seed or 0, epoch, reader),
             shuffle=self._seed is not None,
+            by_prefix=self.identity["group_by_prefix"],
         )
         for batch in batches:
             batch.workers = workers
@@ -185,6 +188,7 @@ class StreamReader:
                 self._advance(report.rank, report.batch)
             if self.rank == 0 and self._state["epoch"] == 0:
                 self._notes.tell(self.ledger, is_whole=not reports)
+                self._notes.tell_of_cut_groups(self._state["counts"].get(CUT_GROUPS, 0))
             if not reports:
                 self._state |= {"epoch": self._state["epoch"] + 1, "readers": {}}
                 return
@@ -269,8 +273,8 @@ class StreamReader:
 
 
 def _from_format_1(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Format 1 does not say by which rules it encoded, and has one limit for chats and documents."""
-    return {**state, "rules": None, "max_chat_length": state.get("max_length")}
+    """Format 1 does not say by which rules it encoded, has one limit for chats and documents, and no groups."""
+    return {**state, "rules": None, "max_chat_length": state.get("max_length"), "group_by_prefix": False}
 
 
 def _check_streamable(options: DataOptions) -> None:

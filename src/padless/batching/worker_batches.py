@@ -1,8 +1,9 @@
-"""A stream's chunks, cut into one reader's part of each step. A chunk's sequences are shuffled among themselves."""
+"""A stream's chunks, cut into one reader's part of each step. A chunk's groups are shuffled among themselves."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,19 @@ from padless.batching.collate import Origin
 from padless.batching.step import origin_of
 from padless.data.encoding.example import Kind
 from padless.data.preparing.chunks import Chunk
+from padless.data.store.index import Integers
 from padless.data.store.shards import Shard, joined_rows
 from padless.data.store.store import index_of
 from padless.errors import UserError
 from padless.planning.draws import Purpose, draw, order
 from padless.planning.host_batch import HostBatch
-from padless.planning.sequences import Sequences, places_in_runs
+from padless.planning.prefix_groups import PrefixSorter
+from padless.planning.sequences import Sequences, SplitResult, places_in_runs
 from padless.planning.splitter import Splitter
+from padless.planning.step_groups import StepGroups, step_groups
 from padless.planning.tally_format import tally_to_json
 
+CUT_GROUPS = "groups/cut"  # Among a batch's counts: those that are larger than a reader's part of a step.
 _COUNTED_KINDS = {"stored/chats": Kind.CHAT, "stored/pairs": Kind.PAIR, "stored/groups": Kind.GROUP}
 
 
@@ -88,8 +93,9 @@ def worker_batches(
     splitter: Splitter,
     counters: tuple[int, ...],
     shuffle: bool,
+    by_prefix: bool = False,
 ) -> Iterator[WorkerBatch]:
-    """Yield batches of so many `tokens` on average. What one takes `ahead`, to end on a whole sequence, the next lacks.
+    """Yield batches of so many `tokens` on average. What one takes `ahead`, to end on a whole group, the next lacks.
 
     It passes over `taken` sequences of the first chunk. `counters` seed the shuffle and the splitter's draws.
     """
@@ -99,10 +105,24 @@ def worker_batches(
             ahead -= tokens
             yield WorkerBatch(worker, position=[*chunk.start, taken, ahead])
         counts = Counter({f"{part}/{name}": number for (part, name), number in chunk.counts.items()})
-        sequences = Sequences.none()
+        groups = StepGroups.singly(Sequences.none())
         if chunk.rows:
             stored = _StoredChunk(Shard(joined_rows(chunk.rows)), chunk.names)
-            sequences = _split(stored.shard, splitter, (*counters, *chunk.start), counts, shuffle=shuffle)
+            chunk_counters = (*counters, *chunk.start)
+            result = _split(stored.shard, splitter, chunk_counters, counts)
+            sorter = PrefixSorter(stored)
+            groups = step_groups(
+                result.sequences,
+                result.tie_keys(),
+                sorter,
+                splitter.step_unit,
+                tokens,
+                shuffle=shuffle,
+                by_prefix=by_prefix,
+            )
+            groups = groups.ordered(partial(order, Purpose.PIECE_ORDER, *chunk_counters) if shuffle else _as_stored)
+            counts[CUT_GROUPS] = int((groups.uncut_amounts > tokens).sum())
+        sequences = groups.sequences
         amounts = sequences.amounts(splitter.step_unit)
         ends = amounts.cumsum()
         while taken < max(1, len(sequences)):  # A chunk without sequences is taken once too, for its counts.
@@ -111,10 +131,10 @@ def worker_batches(
                 batch.dropped += chunk.dropped
             stop = 1
             if len(sequences):
-                # Through the sequence that fills the batch.
+                # Through the group that fills the batch.
                 before = int(ends[taken] - amounts[taken])
                 filling = int(np.searchsorted(ends, before + tokens - ahead - batch.amount))
-                stop = min(len(sequences), filling + 1)
+                stop = int(groups.edges[np.searchsorted(groups.edges, min(len(sequences), filling + 1))])
                 batch.add(stored, splitter, sequences[taken:stop])
                 batch.amount += int(ends[stop - 1]) - before
             batch.position = [*chunk.start, stop, 0]
@@ -129,10 +149,12 @@ def worker_batches(
         yield batch
 
 
-def _split(
-    shard: Shard, splitter: Splitter, counters: tuple[int, ...], counts: Counter[str], *, shuffle: bool
-) -> Sequences:
-    """Return a chunk's sequences in the order of training, and add what the ledger needs to `counts`."""
+def _as_stored(examples: Integers, starts: Integers) -> Integers:
+    return np.lexsort([starts, examples])
+
+
+def _split(shard: Shard, splitter: Splitter, counters: tuple[int, ...], counts: Counter[str]) -> SplitResult:
+    """Return a chunk's sequences, and add what the ledger needs to `counts`."""
     index = index_of([(shard, slice(None))], 0)
     chosen = np.ones(len(index.lengths), bool)
     # Every chunk numbers its examples from 0, so each draws as an epoch of its own.
@@ -144,8 +166,4 @@ def _split(
     counts.update({name: int((shard.column("kind") == kind).sum()) for name, kind in _COUNTED_KINDS.items()})
     counts.update({f"stored/{name}": int(shard.column(name).sum()) for name in ("targets", "unknown")})
     counts["stored/breaks"] = len(index.breaks)
-
-    sequences = result.sequences
-    if shuffle:
-        return sequences[order(Purpose.PIECE_ORDER, *counters, sequences.examples, sequences.starts)]
-    return sequences[np.lexsort([sequences.starts, sequences.examples])]
+    return result

@@ -22,7 +22,7 @@ from padless.planning.costs import Costs, costs
 from padless.planning.data_spec import DataSpec
 from padless.reports.examples import as_record, print_examples
 from padless.reports.inspection import cost_rows, length_rows
-from padless.reports.settings import plan_row
+from padless.reports.settings import plan_rows
 from padless.reports.terminal import console, labelled
 from padless.tasks.registry import find_task
 from padless.training.checks import check_training
@@ -127,7 +127,8 @@ def _print(inspection: _Inspection, config: InspectConfig) -> None:
         rows += length_rows(part.data.account.lengths, of_pairs=bool(part.data.store.ledger.pairs))
     rows.append(("Targets", f"{inspection.target_share:.1%} of the planned tokens"))
     unit = data.splitter.step_unit
-    rows.append(plan_row(data.options, unit, config.seed, inspection.steps, data.step_tokens, data.epoch_steps))
+    groups = data.plan.count_groups()
+    rows += plan_rows(data.options, unit, config.seed, inspection.steps, data.step_tokens, data.epoch_steps, groups)
     if not config.model.name and not config.plan.max_length:
         rows.append(("", "a model with fewer positions lowers that limit; give --model or --max-length"))
     rows += cost_rows(inspection.costs, data.max_length)

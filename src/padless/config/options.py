@@ -428,6 +428,11 @@ class PlanOptions(Section):
         "whether the shares of a mixture's sources count tokens or examples", "tokens"
     )
     shuffle: bool = option("shuffle the data; otherwise it is read in its own order", True)
+    group_by_prefix: bool = option(
+        "put sequences with a long common prefix, such as the questions on one document, into one step, where the "
+        "prefix is computed once; this makes steps less random",
+        False,
+    )
     stream: bool = option("stream the data, tokenizing on the fly with no store; needs --steps or --tokens", False)
     buffer_mb: float | None = option(
         "shuffle buffer of --stream, in megabytes of input on each rank (default: 8)", None, least=0

@@ -28,7 +28,7 @@ from padless.planning.plan import Plan, RowPlan, Unit
 from padless.planning.splitter import Splitter
 from padless.tasks.registry import check_data_flags, find_data_spec
 
-STATE_FORMAT = 1
+STATE_FORMAT = 2
 ROWS_IN_A_STEP = 16  # By default.
 
 PathLike = str | os.PathLike[str]
@@ -76,6 +76,7 @@ class Loader:
         shares_of: Unit = "tokens",
         steps: int | None = None,
         device: torch.device | str = "cpu",
+        group_by_prefix: bool = False,
         **masking: Any,
     ) -> None:
         self.rank, self.world_size = place_among_ranks(rank, world_size)
@@ -91,7 +92,9 @@ class Loader:
             steps=steps,
             shuffle=shuffle,
             shares_of=shares_of,
+            group_by_prefix=group_by_prefix,
         )
+        check_data_flags(self._given, self._spec)
         self._micro_tokens = micro_tokens
         self._seed = seed
         self._shuffle_seed = seed if shuffle else None
@@ -126,6 +129,7 @@ class Loader:
             "step_tokens": plan.step_tokens,
             "seed": self._shuffle_seed,
             "layout": [self._layout_name, self._drop_last],
+            "group_by_prefix": given.group_by_prefix,
         }
         if given.step_examples:
             self._identity["step_examples"] = given.step_examples
@@ -133,6 +137,7 @@ class Loader:
         if self.rank == 0:
             for account in self.ledger.values():
                 Notes().tell(account, is_whole=True)
+            Notes().tell_of_cut_groups(plan.count_groups().cut)
 
     def _make_mixture(self, max_length: int) -> Mixture:
         untrained = Untrained.of([HoldOut(store) for store in self.stores])
@@ -148,11 +153,12 @@ class Loader:
         is_rows = self._layout_name == "rows"
         if is_rows and (given.step_examples or not mixture.splitter.fits_rows):
             raise UserError('layout="rows" is not for step_examples, next_sentence or translation. Give layout="flat".')
+        if is_rows and given.group_by_prefix:
+            raise UserError('group_by_prefix would do nothing: rows are packed by length alone. Give layout="flat".')
         options = replace(given, max_length=max_length)
         if is_rows and not given.step_tokens:
             options = replace(options, step_tokens=ROWS_IN_A_STEP * max_length)
-        usual = self._spec.plan_defaults([store.ledger for store in self.stores])
-        options = defaults.plan(options, usual, tokens=mixture.tokens(given.shares_of), longest=mixture.largest)
+        options = mixture.with_defaults(options, self._spec.plan_defaults([store.ledger for store in self.stores]))
         if is_rows and min(self._micro_tokens or max_length, given.step_tokens or max_length) < max_length:
             raise UserError(
                 f"A row holds max_length, {max_length} tokens. Give no less for micro_tokens and step_tokens."
@@ -212,6 +218,8 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state of any world size and `micro_tokens`. A `max_length` left unsaid is the state's."""
         check_format(state, STATE_FORMAT)
+        if state["format"] == 1:
+            state = {**state, "group_by_prefix": False}
         check_keys(state, self.state_dict())
         check_identity(state, {"data": self._identity["data"]})
         if self._given.max_length is None and state["max_length"] != self._identity["max_length"]:

@@ -54,16 +54,20 @@ class Stream(StreamReader, IterableDataset[Step | WorkerBatch]):
         buffer_mb: float = BUFFER_MB,
         device: torch.device | str = "cpu",
         positions: int | None = None,
+        group_by_prefix: bool = False,
         **options: Any,
     ) -> None:
         paths = ["-"] if callable(data) else _paths_of(data)
-        PlanOptions(max_length=max_length, step_tokens=step_tokens, buffer_mb=buffer_mb)  # Checks their ranges.
+        plan = PlanOptions(
+            max_length=max_length, step_tokens=step_tokens, buffer_mb=buffer_mb, group_by_prefix=group_by_prefix
+        )
         if min(seed, micro_tokens or 0) < 0:
             raise UserError(f"seed is {seed} and micro_tokens {micro_tokens}. Give no negative number.")
         masking = {leaf.keyword: options.pop(leaf.keyword, None) for leaf in leaves(MaskingOptions)}
         config = from_keywords(PrepareConfig, {"data": paths, "tokenizer": "-", "out": "-", "workers": 1, **options})
         spec = spec_with_masking(config.task, masking)
         check_data_flags(config, spec)
+        check_data_flags(plan, spec)
         name = fetched(os.fspath(tokenizer), cache_folder(config.cache_dir))
         loaded = tokenizer_for(name, config.data, spec, trust_remote_code=config.trust_remote_code)
         rank, world_size = place_among_ranks(rank, world_size)
@@ -76,6 +80,7 @@ class Stream(StreamReader, IterableDataset[Step | WorkerBatch]):
             buffer_mb=buffer_mb,
             rank=rank,
             world_size=world_size,
+            group_by_prefix=group_by_prefix,
         )
         super().__init__(spec, loaded, config.data, settings, records=data if callable(data) else None)
         self.device = torch.device(device)

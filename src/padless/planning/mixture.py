@@ -8,14 +8,18 @@ from fractions import Fraction
 
 import numpy as np
 
+from padless.config import defaults
+from padless.config.defaults import PlanDefaults
 from padless.config.options import PlanOptions
 from padless.data.store.index import Integers
 from padless.data.store.shards import Shard
 from padless.errors import UserError, warn
 from padless.planning.account import Data
 from padless.planning.host_batch import Readable
-from padless.planning.plan import EndlessSequences, Plan, Unit
+from padless.planning.plan import EndlessSequences, Plan, Unit, Windows
 from padless.planning.sequences import Sequences
+from padless.planning.step_groups import GroupCounts
+from padless.planning.step_size import room_for_groups
 
 
 @dataclass(frozen=True)
@@ -75,18 +79,43 @@ class Mixture:
             return None
         return math.ceil(self._tokens(self._part_epochs(unit)))
 
+    def with_defaults(self, given: PlanOptions, usual: PlanDefaults) -> PlanOptions:
+        """Return the options with the size of a step and the length of the run filled in."""
+        options = defaults.plan(given, usual, tokens=self.tokens(given.shares_of), longest=self.largest)
+        return options if given.step_tokens else self.with_room_for_groups(options)
+
+    def with_room_for_groups(self, options: PlanOptions) -> PlanOptions:
+        """Return the options with steps of more tokens, if their groups need that."""
+        if not options.step_tokens:
+            return options
+        part_epochs = self._part_epochs(options.shares_of)
+        tokens = self._tokens(part_epochs)
+        steps = tokens / options.step_tokens
+        for part, epochs in zip(self.parts, part_epochs, strict=True):
+            selection = part.data.selection
+            share = epochs * selection.tally.amount(self.splitter.step_unit) / tokens
+            portion = max(share, Fraction(1, len(self.parts)))  # Of a step, as `_group_limits` gives it.
+            room = room_for_groups(selection, math.floor(options.step_tokens * portion), options)
+            if room:
+                fitting = tokens * portion / room
+                is_rounded = self.tokens(options.shares_of) and fitting >= 1  # An epoch has a whole number of steps.
+                steps = min(steps, Fraction(math.floor(fitting)) if is_rounded else fitting)
+        return replace(options, step_tokens=math.ceil(tokens / steps))
+
     def plan(self, options: PlanOptions, seed: int) -> "Plan | MixturePlan":
         shuffle_seed = seed if options.shuffle else None
         step_size = options.step_examples or options.step_tokens or 0
         if len(self.parts) == 1 and self.parts[0].epochs == 1:
             unit: Unit = "examples" if options.step_examples else "tokens"
-            return Plan(self.parts[0].data.selection, step_size, shuffle_seed, unit)
+            return Plan(self.parts[0].data.selection, step_size, shuffle_seed, unit, by_prefix=options.group_by_prefix)
         part_epochs = self._part_epochs(options.shares_of)
         tokens = self._tokens(part_epochs)
         step_tokens = Fraction(step_size)
         if options.step_examples:
             step_tokens *= tokens / self._total(part_epochs, "examples")
-        return MixturePlan(self, part_epochs, tokens, step_tokens, shuffle_seed, options.shares_of)
+        return MixturePlan(
+            self, part_epochs, tokens, step_tokens, shuffle_seed, options.shares_of, by_prefix=options.group_by_prefix
+        )
 
     def _tokens(self, part_epochs: Sequence[Fraction]) -> Fraction:
         return self._total(part_epochs, self.splitter.step_unit)
@@ -131,14 +160,17 @@ class MixturePlan:
         step_tokens: Fraction,
         seed: int | None,
         unit: Unit,
+        *,
+        by_prefix: bool = False,
     ) -> None:
         """`tokens` is what `part_epochs` of the mixture's parts hold."""
         self._mixture = mixture
-        self._sources = [EndlessSequences(part.data.selection, seed, unit) for part in mixture.parts]
+        selections = [part.data.selection for part in mixture.parts]
+        windows = [Windows(selection, seed, unit, by_prefix=by_prefix) for selection in selections]
+        amounts = [epochs * int(each.totals.sum()) for epochs, each in zip(part_epochs, windows, strict=True)]
+        largest = [selection.largest if unit == "tokens" else 1 for selection in selections]
         # So that no step is empty, one source at least must move on by its largest sequence in each.
-        most_steps = max(
-            epochs * source.size / source.largest for epochs, source in zip(part_epochs, self._sources, strict=True)
-        )
+        most_steps = max(amount / size for amount, size in zip(amounts, largest, strict=True))
         steps = min(tokens / step_tokens, most_steps)
         self.epoch_steps: int | None = None
         if mixture.tokens(unit):
@@ -153,13 +185,15 @@ class MixturePlan:
         if self.step_tokens > asked:
             warn(f"steps hold about {self.step_tokens:,} tokens, since some of {asked:,} would be empty.")
         self._epochs_a_step = [epochs / steps for epochs in part_epochs]
+        self._strides = [amount / steps for amount in amounts]
+        self._sources = list(map(EndlessSequences, windows, _group_limits(self._strides, largest)))
 
     def step(self, number: int) -> Sequences:
         """Return the sequences of a step, with their examples numbered through the whole mixture."""
         stretches = []
-        for epochs, source, first in zip(self._epochs_a_step, self._sources, self._mixture.firsts[:-1], strict=True):
-            start = math.floor(number * epochs * source.size)
-            stop = math.floor((number + 1) * epochs * source.size)
+        for stride, source, first in zip(self._strides, self._sources, self._mixture.firsts[:-1], strict=True):
+            start = math.floor(number * stride)
+            stop = math.floor((number + 1) * stride)
             for sequences in source.between(start, stop):
                 stretches.append(replace(sequences, examples=sequences.examples + first))
         return Sequences.join(stretches)
@@ -167,6 +201,24 @@ class MixturePlan:
     def passes(self, steps: int) -> list[float]:
         """Return the epochs of each part that so many steps make."""
         return [float(steps * epochs) for epochs in self._epochs_a_step]
+
+    def count_groups(self) -> GroupCounts:
+        return sum((source.count_groups() for source in self._sources), GroupCounts())
+
+
+def _group_limits(strides: Sequence[Fraction], largest: Sequence[int]) -> list[int]:
+    """Return the size to which each source's groups are cut, given how far a step moves it and its largest sequence.
+
+    It is the source's share of a step or, if that is more, an equal share. So a small source keeps its groups, and
+    all sources' together cannot swell a step without bound. One source is held to its own share, to begin a group in
+    every step.
+    """
+    equal_share = sum(strides) / len(strides)
+    limits = [max(stride, equal_share) for stride in strides]
+    in_every_step = [source for source, stride in enumerate(strides) if stride >= largest[source]]
+    steadiest = max(in_every_step, key=strides.__getitem__)
+    limits[steadiest] = strides[steadiest]
+    return [max(1, math.floor(limit)) for limit in limits]
 
 
 def epochs_by_label(mixture: Mixture, plan: Plan | MixturePlan, steps: int) -> list[float]:

@@ -6,6 +6,11 @@ from padless.data.store.manifest import DROPPED, Ledger
 from padless.errors import warn
 from padless.planning.account import Account
 
+CUT_GROUPS = (
+    "some groups of sequences that belong together are too large for a step, and are cut into several. Nothing is "
+    "lost, but each part computes their common prefix again. Raise the size of a step to keep them whole."
+)
+
 
 def dropped_records(ledger: Ledger, store: str) -> dict[str, str]:
     """Return a sentence for each reason for which records were dropped. A stream has no `store`."""
@@ -48,3 +53,8 @@ class Notes:
             if kind not in self._told or (is_whole and self._told[kind] != sentence):
                 warn(sentence if is_whole else f"so far, {sentence}")
                 self._told[kind] = sentence
+
+    def tell_of_cut_groups(self, cut: int) -> None:
+        if cut and "groups" not in self._told:
+            self._told["groups"] = CUT_GROUPS
+            warn(CUT_GROUPS)

@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padless.data.store.index import Index
+from padless.planning.host_batch import Readable
+from padless.planning.prefix_groups import PrefixSorter
 from padless.planning.sequences import SplitResult, Tally
 from padless.planning.splitter import Splitter
 
 
-class Indexed(Protocol):
+class Indexed(Readable, Protocol):
     blocks: int
 
     def index(self, block: int) -> Index: ...
@@ -26,11 +28,13 @@ class Selection:
     ) -> None:
         """`choose` says which examples of a block are taken. By default all are."""
         self.splitter = splitter
+        self.sorter = PrefixSorter(source)
         self._source = source
         self._choose = choose
         self.tallies: list[Tally] = []
         self.longest = 0  # The size of the longest sequence.
         self.largest = 0  # The most that one sequence adds to a step.
+        self.has_ties = False  # Whether some sequences belong in one step.
         self.lengths: Counter[str] = Counter()
         for number in range(source.blocks):
             index = source.index(number)
@@ -38,6 +42,7 @@ class Selection:
             result = splitter.split(index, chosen, 0)
             self.lengths.update(result.length_counts(index, chosen))
             self.tallies.append(result.tally)
+            self.has_ties |= bool(result.tie_keys().any())
             amounts = result.sequences.amounts(splitter.step_unit)
             self.longest = max(self.longest, result.bound, int(result.sequences.sizes.max(initial=0)))
             self.largest = max(self.largest, result.bound, int(amounts.max(initial=0)))

@@ -107,6 +107,11 @@ class SplitResult:
     dropped: Integers
     bound: int = 0  # On the size of a sequence in any epoch, where that may exceed the largest of these.
     lengths: Integers | None = None  # Of the examples, as the limit sees them, where that is not their stored length.
+    # For each sequence, a key that those share which belong in one step, or 0. None stands for all 0.
+    ties: Integers | None = None
+
+    def tie_keys(self) -> Integers:
+        return np.zeros(len(self.sequences), np.int64) if self.ties is None else self.ties
 
     def length_counts(self, index: Index, chosen: NDArray[np.bool_]) -> dict[str, int]:
         """Return the number of examples up to each power of two, and above the one before."""
@@ -150,8 +155,17 @@ def split_examples(
         examples_cut=len(cut),
         examples_dropped=len(dropped),
     )
+    ties = np.append(np.zeros_like(split.examples), _ties(index, whole.examples))
     sequences = replace(sequences, examples=sequences.examples + index.first)
-    return SplitResult(sequences, tally, cut + index.first, dropped + index.first, lengths=stored.longest())
+    return SplitResult(sequences, tally, cut + index.first, dropped + index.first, lengths=stored.longest(), ties=ties)
+
+
+def _ties(index: Index, owners: Integers) -> Integers:
+    """Return, for sequences of these examples, the key of their trace, or else of their record if it has several."""
+    has_several = np.bincount(owners)[owners] > 1
+    records = np.where(has_several, index.first + owners + 1, 0)
+    traces = index.traces[owners]
+    return np.where(traces != 0, traces, records)
 
 
 def _split(documents: StoredSequences, max_length: int, *, bos: bool) -> tuple[Sequences, NDArray[np.bool_]]:

@@ -6,6 +6,7 @@ from typing import Any
 from padless.config.commands import TrainConfig
 from padless.config.defaults import MAX_LENGTH
 from padless.config.options import CheckpointOptions, PlanOptions
+from padless.planning.step_groups import GroupCounts
 from padless.reports.terminal import Rows, count
 
 
@@ -31,14 +32,35 @@ def lora_rows(lora: Mapping[str, Any] | None) -> Rows:
     return [("LoRA", f"{trained}; the frozen layers are in {lora['frozen']}")]
 
 
-def plan_row(
-    plan: PlanOptions, unit: str, seed: int, steps: int, step_tokens: int, epoch_steps: int | None, offset: int = 0
-) -> tuple[str, str]:
-    sequences = f"up to {plan.step_examples:,} sequences, " if plan.step_examples else ""
+def plan_rows(
+    plan: PlanOptions,
+    unit: str,
+    seed: int,
+    steps: int,
+    step_tokens: int,
+    epoch_steps: int | None,
+    groups: GroupCounts | None,
+    offset: int = 0,
+) -> Rows:
+    """Return the size and the number of the steps, and what they keep together. A stream's `groups` are not known."""
+    bound = "about" if groups and groups.groups else "up to"
+    sequences = f"{bound} {plan.step_examples:,} sequences, " if plan.step_examples else ""
     size = f"{sequences}about {step_tokens:,} {'target tokens' if unit == 'targets' else 'tokens'}"
     epochs = f"epochs {(steps + offset) / epoch_steps:.3g}, " if epoch_steps else ""
     limit = f"max length {plan.max_length:,}" if plan.max_length else f"max length {MAX_LENGTH:,} but for chats"
-    return "Plan", f"{count(steps, 'step')} of {size}, {epochs}{limit}, seed {seed}"
+    rows = [("Plan", f"{count(steps, 'step')} of {size}, {epochs}{limit}, seed {seed}")]
+    return rows + _group_rows(plan, groups) if groups else rows
+
+
+def _group_rows(plan: PlanOptions, groups: GroupCounts) -> Rows:
+    where = " in the first window" if groups.is_sample else ""
+    if not groups.groups:
+        return [("Groups", f"--group-by-prefix finds no prefix worth a group{where}")] if plan.group_by_prefix else []
+    counted = f"{count(groups.groups, 'group')} of sequences that belong together{where}"
+    if not groups.cut:
+        return [("Groups", f"{counted}, each in one step")]
+    flag = "--step-examples" if plan.step_examples else "--step-tokens"
+    return [("Groups", f"{counted}; {groups.cut:,} too large for a step, and cut into several (raise {flag})")]
 
 
 def setting_rows(config: TrainConfig, *, highest_rate: float | None) -> Rows:

@@ -167,8 +167,7 @@ class StoreSource(DataSource):
         epoch_tokens = self.mixture.tokens(given.shares_of)
         if request.sources and epoch_tokens and not (given.epochs or given.steps or given.tokens):
             given = replace(given, epochs=1)  # The sources' repeats say how often each is read.
-        usual = spec.plan_defaults(self.ledgers)
-        self.options = defaults.plan(given, usual, tokens=epoch_tokens, longest=self.mixture.largest)
+        self.options = self.mixture.with_defaults(given, spec.plan_defaults(self.ledgers))
         self.plan: Plan | MixturePlan = self.mixture.plan(self.options, request.seed)
         self.epoch_steps = self.plan.epoch_steps
         self.step_tokens = self.plan.step_tokens
@@ -265,6 +264,7 @@ class StreamSource(DataSource):
             step_tokens=self.step_tokens,
             seed=request.seed,
             shuffle=plan.shuffle,
+            group_by_prefix=plan.group_by_prefix,
             rank=rank,
             world_size=world_size,
         )

@@ -67,6 +67,7 @@ DATA_ORDER_FLAGS = (
     "--step-tokens",
     "--step-examples",
     "--shuffle",
+    "--group-by-prefix",
     "--shares-of",
     "--buffer-mb",
 )

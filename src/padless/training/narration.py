@@ -7,7 +7,7 @@ from padless.planning.mixture import MixturePlan
 from padless.planning.notes import lost_data
 from padless.reports import ledger
 from padless.reports.best import best_of, improvements
-from padless.reports.settings import lora_rows, plan_row, probe_rows, setting_rows, start_rows
+from padless.reports.settings import lora_rows, plan_rows, probe_rows, setting_rows, start_rows
 from padless.reports.terminal import Rows
 from padless.training.data_sources import DataSource, StoreSource, StreamSource
 from padless.training.held_out import HELD_OUT
@@ -20,11 +20,12 @@ def opening_rows(run: Run) -> Rows:
     data = resolved.data
     offset = resolved.identity.offset
     unit = data.splitter.step_unit
+    groups = data.plan.count_groups() if isinstance(data, StoreSource) else None
     return [
         *data_rows(data, run.task.data, resolved.tokenizer, run.total_steps + offset, run.overlaps),
         *probe_rows(config.model.name, run.model.probe.to_json()),
         *lora_rows(run.lora),
-        plan_row(config.plan, unit, config.seed, run.total_steps, data.step_tokens, data.epoch_steps, offset),
+        *plan_rows(config.plan, unit, config.seed, run.total_steps, data.step_tokens, data.epoch_steps, groups, offset),
         *run.task.describe(data.ledgers),
         *setting_rows(config, highest_rate=_highest_rate(run)),
         *start_rows(config, run.state.step, run.ranks.size, run.model.parallel.shards),

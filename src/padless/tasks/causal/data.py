@@ -36,7 +36,14 @@ class CausalSplitter(Splitter):
 @dataclass(frozen=True)
 class CausalData(DataSpec):
     name = "causal"
-    flags = ("--chat-template", "--template-args", "--train-on", "--plain-prompts", "--document-end")
+    flags = (
+        "--chat-template",
+        "--template-args",
+        "--train-on",
+        "--plain-prompts",
+        "--document-end",
+        "--group-by-prefix",
+    )
     streams_whole_chats = True
 
     def encoder(self, rules: Rules, options: DataOptions) -> Encoder:

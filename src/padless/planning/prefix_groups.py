@@ -1,0 +1,100 @@
+"""Stored sequences in the order of their ids, and which neighbours --group-by-prefix puts into one step."""
+
+from bisect import bisect
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+
+import numpy as np
+
+from padless.data.store.index import Integers
+from padless.planning.host_batch import Readable
+from padless.planning.prefixes import common_lengths
+from padless.planning.sequences import Sequences
+
+# A change to one of these three reorders every run that groups by prefix.
+LEAST_SHARED = 16  # Tokens. Unrelated sequences begin with the same few words.
+MOST_NEW_PER_SHARED = 8  # A prefix is not worth a tie where over so many times as many tokens follow it.
+MEETINGS = 8  # Nor where a random step holds so many of its sequences anyway.
+
+SORTED_AT_ONCE = 2**22  # Tokens.
+_PIVOTS = 128
+
+_Key = tuple[int, bytes, int]  # A sequence's group, its ids and its place.
+
+
+class PrefixSorter:
+    """Sorts a store's sequences, holding few of their tokens at a time."""
+
+    def __init__(self, store: Readable) -> None:
+        self._store = store
+        self._cached = lru_cache(2)(self._sort)  # Most stores are one window, which every epoch sorts alike.
+
+    def sort(self, sequences: Sequences, groups: Integers) -> tuple[Integers, Integers]:
+        """Return their order by group and then by ids, and in that order each one's common prefix with the last."""
+        columns = [groups, sequences.examples, sequences.starts, sequences.sizes - sequences.prefixed]
+        return self._cached(np.column_stack(columns).astype(np.int64).tobytes())
+
+    def _sort(self, table: bytes) -> tuple[Integers, Integers]:
+        spans = np.frombuffer(table, np.int64).reshape(-1, 4)
+
+        def key(place: int) -> _Key:
+            group, example, start, size = spans[place].tolist()
+            shard, number = self._store.locate(example)
+            ids, _ = shard.span(number, start, size)
+            return group, ids.astype(">u4").tobytes(), place  # Big-endian bytes compare as their numbers do.
+
+        order = []
+        common = []
+        previous = b""
+        for keys in _sorted_runs(key, np.arange(len(spans)), spans[:, 3]):
+            texts = [previous, *(text for _, text, _ in keys)]
+            ids = np.frombuffer(b"".join(texts), np.uint32)
+            lengths = np.array([len(text) // 4 for text in texts])
+            numbers = np.arange(len(keys))
+            common.append(common_lengths(ids, lengths.cumsum() - lengths, lengths, numbers, numbers + 1))
+            order.append(np.array([place for _, _, place in keys]))
+            previous = texts[-1]
+        return np.concatenate(order), np.concatenate(common)
+
+
+def _sorted_runs(key: Callable[[int], _Key], places: Integers, sizes: Integers) -> Iterator[list[_Key]]:
+    """Yield the keys of these places in order, some at a time: a sample sort, which reads them again at each level."""
+    if sizes[places].sum() <= SORTED_AT_ONCE or len(places) <= _PIVOTS:
+        yield sorted(map(key, places.tolist()))
+        return
+    pivots = sorted(map(key, places[:: len(places) // _PIVOTS].tolist()))
+    buckets = np.fromiter((bisect(pivots, key(place)) for place in places), np.int16, len(places))
+    for bucket in np.unique(buckets):
+        yield from _sorted_runs(key, places[buckets == bucket], sizes)
+
+
+def prefix_bonds(common: Integers, lengths: Integers, step_share: float) -> Integers:
+    """Return `common` where a sorted sequence is worth keeping with the one before it, and else 0.
+
+    `step_share` is the share of them that a step holds. A prefix that fills more than a step counts for nothing if
+    random steps would share it too, as they do a system prompt. The tokens that are shared after it decide.
+    """
+    count = len(common)
+    crowd = int(max(1, step_share * count, min(count / 2, MEETINGS / step_share))) + 1
+    gained = common - _shared_by(common, crowd)
+    new = np.minimum(lengths, np.roll(lengths, 1)) - common
+    return np.where((gained >= LEAST_SHARED) & (gained * MOST_NEW_PER_SHARED >= new), common, 0)
+
+
+def _shared_by(common: Integers, crowd: int) -> Integers:
+    """Return how much of each common prefix belongs to at least `crowd` of the sorted sequences."""
+    if crowd > len(common):
+        return np.zeros_like(common)
+    width = crowd - 1
+    of_each_crowd = _sliding(np.minimum, common, width)
+    return _sliding(np.maximum, np.pad(of_each_crowd, width - 1), width)
+
+
+def _sliding(extreme: np.ufunc, values: Integers, width: int) -> Integers:
+    """Return the minimum or the maximum of every `width` consecutive values, by doubling the width."""
+    covered = 1
+    while covered < width:
+        shift = min(covered, width - covered)
+        values = extreme(values[:-shift], values[shift:])
+        covered += shift
+    return values

@@ -1,0 +1,34 @@
+"""How far the default size of a step grows, to hold whole groups."""
+
+from padless.config import defaults
+from padless.config.options import PlanOptions
+from padless.planning.plan import Windows
+from padless.planning.selection import Selection
+
+# A step may grow to hold so many groups of the mean size. So a few huge groups are cut, and do not set the batch size.
+MEAN_GROUPS = 4
+LEAST_EPOCH_STEPS = 25  # Or it may grow to the usual size for chats, while an epoch keeps so many steps.
+LEAST_PREFIX_STEPS = 8  # The prefixes that are looked for have no more than one in so many of the tokens.
+
+
+def room_for_groups(selection: Selection, room: int, options: PlanOptions) -> int:
+    """Return the tokens that a step should have for this source's groups, or 0. It has `room` for them so far."""
+    tokens = selection.tally.amount(selection.unit("tokens"))
+    needs = [0]
+    if selection.has_ties:
+        # Any seed gathers the same ties, and the default must not depend on the run's.
+        windows = Windows(selection, 0 if options.shuffle or options.group_by_prefix else None, "tokens")
+        needs.append(_room(windows, tokens, limit=tokens))
+    # Which prefixes make groups depends on the size of a step, so they are sought for a generous one.
+    generous = min(defaults.CHAT_STEP_TOKENS, tokens // LEAST_PREFIX_STEPS)
+    if options.group_by_prefix and generous > room:
+        needs.append(_room(Windows(selection, None, "tokens", by_prefix=True), tokens, limit=generous))
+    return max(needs)
+
+
+def _room(windows: Windows, tokens: int, limit: int) -> int:
+    groups = windows.first_groups(limit)
+    largest = min(int(groups.uncut_amounts.max(initial=0)), limit)
+    of_the_mean = MEAN_GROUPS * int(groups.amounts(windows.unit).mean())
+    usual = min(defaults.CHAT_STEP_TOKENS, tokens // LEAST_EPOCH_STEPS)
+    return min(largest, max(of_the_mean, usual), defaults.DOCUMENT_STEP_TOKENS)
