@@ -45,6 +45,14 @@ def test_an_optimizer_resumed_on_the_gpu_gives_the_cpus_weights(causal, optimize
     assert relative(update("gpu", "cuda", **options), update("cpu", "cpu", **options)) < 1e-4
 
 
+def test_8_bit_adamw_resumed_on_the_gpu_gives_about_the_cpus_weights(causal):
+    pytest.importorskip("bitsandbytes")
+    options = causal | {"model": save_model("start", intermediate_size=128), "keep_last": 1}
+    options |= {"optimizer": "adamw", "optimizer_dtype": "8bit", "lr": 0.01, "eps": 1e-4}
+    update("gpu", "cuda", steps=2, **options)
+    assert relative(update("gpu", "cuda", **options), update("cpu", "cpu", **options)) < 0.05  # Codes are 1% apart.
+
+
 def test_a_run_begun_on_the_gpu_goes_on_on_the_cpu(causal, cpu_update):
     update("run", "cuda", steps=2, keep_last=1, **causal)
     assert relative(update("run", "cpu", **causal), cpu_update) < 1e-5

@@ -22,6 +22,7 @@ def install() -> None:
     """Give this process the device for good. No backward pass may have run in it yet."""
     if importlib.util.find_spec("bitsandbytes"):
         importlib.import_module("bitsandbytes")  # While it sees no GPU, it takes its kernels written in PyTorch.
+        operators.install_8_bit_optimizer()
     _add_device(index=0, count=1)
 
 

@@ -56,6 +56,21 @@ def install(library: ctypes.CDLL) -> None:
             _aten.impl(name, kernel, "CUDA")
 
 
+def install_8_bit_optimizer() -> None:
+    """bitsandbytes has no kernel in PyTorch for this, so the CPU's runs on copies."""
+    operator = torch.ops.bitsandbytes.optimizer_update_8bit_blockwise.default
+
+    def kernel(*arguments):
+        assert all(each.is_cuda and each.is_contiguous() for each in arguments if isinstance(each, Tensor))
+        copies = [each.to("cpu", non_blocking=True) if isinstance(each, Tensor) else each for each in arguments]
+        operator(*copies)
+        for original, copy in zip(arguments, copies, strict=True):
+            if isinstance(original, Tensor):
+                original.copy_(copy, non_blocking=True)
+
+    torch.library.register_kernel(operator, "cuda", kernel)
+
+
 def _traits(name: str, declaration: str) -> Trait:
     base_name = name.partition(".")[0]
     traits = Trait(0)

@@ -82,6 +82,13 @@ class TrainConfig(Section):
             raise UserError(f"{lora_flags[0]} belongs to LoRA. Add --lora-rank, such as 16, or leave it out.")
         if self.optimizer.name == "thor" and (self.machine.shard or self.machine.shard_size):
             raise UserError("THOR needs each layer's whole gradient. Leave out --shard, or give --optimizer lamb.")
+        if self.optimizer.dtype == "8bit" and self.optimizer.name != "adamw":
+            raise UserError("--optimizer-dtype 8bit belongs to adamw. Leave it out, or give --optimizer adamw.")
+        if self.optimizer.dtype == "8bit" and (self.machine.shard or self.machine.shard_size):
+            raise UserError(
+                "--optimizer-dtype 8bit keeps its state in blocks, which shards would cut. Leave it out, or leave out "
+                "--shard and --shard-size."
+            )
         names = [source.name for source in self.sources or ()]
         for name in names:
             if names.count(name) > 1:

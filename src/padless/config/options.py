@@ -451,6 +451,11 @@ class OptimizerOptions(Section):
         "adamw",
         flag="--optimizer",
     )
+    dtype: Literal["fp32", "8bit"] = option(
+        "type of AdamW's state: 8bit needs 2 bytes a weight in place of 8, and bitsandbytes",
+        "fp32",
+        flag="--optimizer-dtype",
+    )
     lr: float | None = option("peak learning rate (default: by the job and the optimizer)", None, least=0)
     schedule: Schedule | None = option(
         "learning rate schedule after warm-up: cosine falls to a tenth, linear to zero, wsd stays level and then "

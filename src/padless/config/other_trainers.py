@@ -75,7 +75,7 @@ ADVICE: dict[str, str] = {
     "lr_scheduler_type lr_scheduler": "Give `--schedule`, such as `--schedule linear`.",
     "lr_scheduler_kwargs": "Each setting of a schedule is an option, such as `--decay-steps`, `--end-lr` or `--power`.",
     "warmup_ratio": "Give `--warmup-steps`: the ratio times the run's steps, which `padless inspect` shows.",
-    "optim": "Give `--optimizer`, which is AdamW by default. There are no 8-bit or paged optimizers.",
+    "optim": "Give `--optimizer`, which is AdamW by default. For 8-bit AdamW, give `--optimizer-dtype 8bit`.",
     "optim_args optim_target_modules optimizers optimizer_cls_and_kwargs": (
         "padless builds the optimizer itself, from `--optimizer`, `--lr`, `--betas`, `--eps` and `--weight-decay`."
     ),

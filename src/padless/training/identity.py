@@ -52,6 +52,7 @@ _BINDS_WEIGHTS = (
     "vocabulary",
     "--from-scratch",
     "--optimizer",
+    "--optimizer-dtype",
     "--task",
     "--bias-correction",
     "--next-sentence",

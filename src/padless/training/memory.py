@@ -61,7 +61,7 @@ def check_fit(
     weights: int,
     empty: PreTrainedModel,
     device: torch.device,
-    states: int,
+    states: float,
     shards: int,
     ranks: int,
 ) -> None:
@@ -72,7 +72,7 @@ def check_fit(
     stack = layer_stack(empty)
     model_bytes = _weight_and_gradient_bytes(empty)
     bytes_per_state = 4 * trained_count(empty)
-    total_bytes = model_bytes + bytes_per_state * states
+    total_bytes = model_bytes + int(bytes_per_state * states)
     # While it computes, a rank holds one layer, and all that lies outside the layers, whole and with gradients.
     largest_layer = max(map(_weight_and_gradient_bytes, stack), default=0)
     gathered_bytes = model_bytes - _weight_and_gradient_bytes(stack) + largest_layer

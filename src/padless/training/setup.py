@@ -16,7 +16,7 @@ from padless.models.export import Export, plan_export
 from padless.models.flops import Work
 from padless.models.layers import trained_count, weight_count
 from padless.models.weights import empty_model
-from padless.optim.registry import OPTIMIZERS
+from padless.optim.registry import optimizer_kind
 from padless.optim.updater import Updater
 from padless.reports.card import card
 from padless.tasks.task import TrainedOn
@@ -64,9 +64,9 @@ def set_up(run: ResolvedRun, folder: RunFolder, ranks: Ranks, device: torch.devi
         adapt(empty, settings.lora, device)
         warn_of_limits(run, empty, settings.lora)
 
-    optimizer = OPTIMIZERS[config.optimizer.name]
+    optimizer = optimizer_kind(config.optimizer)
     states = optimizer.states + (1 if config.optimizer.smoothing else 0)
-    checkpoint_numbers = trained_count(empty) * (1 + states + len(config.eval.metrics or ()))
+    checkpoint_numbers = int(trained_count(empty) * (1 + states + len(config.eval.metrics or ())))
     ranks.run_on_all_ranks(
         lambda: memory.check_fit(source, weights, empty, device, states, settings.shards, ranks.size)
     )

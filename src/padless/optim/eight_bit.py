@@ -1,0 +1,106 @@
+"""AdamW with its moments in 8 bits (Dettmers et al. 2022), by the kernel of bitsandbytes.
+
+That library's own optimizer waits for the device after each weight, and keeps a state that is not all tensors.
+"""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from padless.config.options import OptimizerOptions
+from padless.models.packed import PackedModel
+from padless.optim.updater import Spread, Updater
+
+BLOCK = 256  # The elements that share a scale, as the kernel has it.
+LEAST_QUANTIZED = 4096  # Elements of a weight.
+
+
+class EightBitUpdater(Updater):
+    """Small weights and embeddings keep their moments in fp32, as they do in transformers' `Trainer`."""
+
+    def __init__(self, packed: PackedModel, options: OptimizerOptions, steps: int, spread: Spread) -> None:
+        embeddings = {module.weight for module in packed.model.modules() if isinstance(module, nn.Embedding)}
+        self._quantized = {weight for weight in packed.model.parameters() if weight.numel() >= LEAST_QUANTIZED}
+        self._quantized -= embeddings
+        super().__init__(packed, options, steps, spread)
+
+    def make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        return AdamW8bit(groups, {"lr": 0.0, "betas": self.options.betas, "eps": self.options.eps}, self._quantized)
+
+
+class AdamW8bit(torch.optim.Optimizer):
+    """Each moment of a `quantized` weight is a code for each element, and the largest magnitude of each block."""
+
+    def __init__(self, groups: list[dict[str, Any]], settings: dict[str, Any], quantized: Collection[Tensor]) -> None:
+        from bitsandbytes.functional import create_dynamic_map
+
+        super().__init__(groups, settings)
+        self._quantized = quantized
+        weights = [weight for group in self.param_groups for weight in group["params"]]
+        self._code_values = [create_dynamic_map(signed).to(weights[0].device) for signed in (True, False)]
+        for weight in weights:
+            is_quantized = weight in quantized
+            state = self.state[weight]
+            state["step"] = torch.zeros((), device="cpu" if is_quantized else weight.device)
+            for name in ("exp_avg", "exp_avg_sq"):
+                state[name] = torch.zeros_like(weight, dtype=torch.uint8 if is_quantized else None)
+                if is_quantized:
+                    state[f"{name}_absmax"] = weight.new_zeros(math.ceil(weight.numel() / BLOCK))
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            self._step_in_fp32([weight for weight in weights if weight not in self._quantized], group)
+            for weight in weights:
+                if weight in self._quantized:
+                    self._step_in_8_bits(weight, group)
+
+    def _step_in_fp32(self, weights: list[Tensor], group: dict[str, Any]) -> None:
+        states = [self.state[weight] for weight in weights]
+        adamw(
+            weights,
+            [weight.grad for weight in weights if weight.grad is not None],
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [],
+            [state["step"] for state in states],
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+        )
+
+    def _step_in_8_bits(self, weight: Tensor, group: dict[str, Any]) -> None:
+        from bitsandbytes.functional import optimizer_update_8bit_blockwise
+
+        assert weight.grad is not None
+        state = self.state[weight]
+        state["step"] += 1
+        optimizer_update_8bit_blockwise(
+            "adam",
+            g=weight.grad.contiguous(),
+            p=weight,
+            state1=state["exp_avg"],
+            state2=state["exp_avg_sq"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            beta3=0.0,
+            alpha=0.0,
+            eps=group["eps"],
+            step=int(state["step"]),
+            lr=group["lr"],
+            qmap1=self._code_values[0],
+            qmap2=self._code_values[1],
+            absmax1=state["exp_avg_absmax"],
+            absmax2=state["exp_avg_sq_absmax"],
+            weight_decay=group["weight_decay"],
+        )
