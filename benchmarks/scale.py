@@ -92,7 +92,7 @@ def streaming(folder: Path) -> None:
 
 def dealing(folder: Path) -> None:
     import padless
-    from padless.batching.assignment import BatchLayout, assign_to_ranks, imbalance
+    from padless.batching.assignment import BatchLayout, imbalance
     from padless.planning.account import select
     from padless.planning.plan import Plan
     from padless.tasks.causal.data import DATA_SPEC
@@ -105,8 +105,9 @@ def dealing(folder: Path) -> None:
     for ranks in (8, 32, 64, 128, 256):
         cells = []
         for layout in (BatchLayout(32768, attention_par=par) for par in ATTENTION_PAR.values()):
-            cells.append(max(imbalance(assign_to_ranks(step, layout, ranks), layout) for step in steps))
-            cells.append(max(imbalance([step[rank::ranks] for rank in range(ranks)], layout) for step in steps))
+            cells.append(max(imbalance(step, layout, ranks) for step in steps))
+            in_turn = (np.bincount(np.arange(len(step)) % ranks, layout.costs(step)) for step in steps)
+            cells.append(max(costs.max() / costs.mean() for costs in in_turn))
         print(f"| {ranks} | " + " | ".join(f"{cell - 1:+.2%}" for cell in cells) + " |", flush=True)
 
 

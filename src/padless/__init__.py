@@ -10,6 +10,7 @@ from padless.version import __version__
 if TYPE_CHECKING:
     from padless.integrations.hf_trainer import attach
     from padless.integrations.loader import Loader, Source
+    from padless.integrations.logprobs import logprobs
     from padless.integrations.stream import Stream
     from padless.integrations.wrapping import wrap
     from padless.planning.packing import pack
@@ -25,6 +26,7 @@ __all__ = [
     "UserError",
     "__version__",
     "attach",
+    "logprobs",
     "pack",
     "prepare",
     "train",
@@ -38,6 +40,7 @@ _MODULES = {
     "Stream": "integrations.stream",
     "Trainer": "training.trainer",
     "attach": "integrations.hf_trainer",
+    "logprobs": "integrations.logprobs",
     "pack": "planning.packing",
     "wrap": "integrations.wrapping",
 }

@@ -1,11 +1,8 @@
 """The CUDA call, on a CPU: a stand-in for the kernel holds it to the limits that the real one has."""
 
-from itertools import pairwise
-
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 
 from padless.batching.assignment import BatchLayout
 from padless.models.kinds import ENCODER, ENCODER_DECODER
@@ -16,6 +13,7 @@ from padless.nn.attention.metadata import AttentionMetadata
 from tests.encoders import tiny_encoder
 from tests.support import packed_errors, tiny_model
 from tests.translators import tiny_translator
+from tests.trees import varlen_by_formula
 
 
 @pytest.fixture
@@ -28,15 +26,7 @@ def kernel_calls(monkeypatch):
         assert longest == query_edges.diff().max()
         assert enable_gqa or key.shape == query.shape or torch.__version__ < "2.12"
         calls.append(window_size)
-        (left, right), outputs = window_size, []
-        for (start, end), (first, last) in zip(
-            pairwise(query_edges.tolist()), pairwise(key_edges.tolist()), strict=True
-        ):
-            back = torch.arange(end - start)[:, None] - torch.arange(last - first)
-            seen = ((back <= left) | (left < 0)) & ((-back <= right) | (right < 0))
-            q, k, v = (x.transpose(0, 1) for x in (query[start:end], key[first:last], value[first:last]))
-            outputs.append(F.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True).transpose(0, 1))
-        return torch.cat(outputs)
+        return varlen_by_formula(query, key, value, query_edges, key_edges, scale=scale, window_size=window_size)
 
     monkeypatch.setattr(varlen, "varlen_attn", kernel)
     monkeypatch.setattr(varlen, "_runs_on", lambda device: True)

@@ -120,7 +120,7 @@ def test_the_order_is_the_documented_hash_worked_in_plain_integers():
 )
 def test_micro_batches_keep_to_their_layout(layout, expected):
     step = Plan(Selection(Documents([3, 12, 2, 6, 3, 4]), causal(12)), 100, 0).step(0)
-    assert [batch.sizes.tolist() for batch in micro_batches(step, layout)] == expected
+    assert [step.sizes[lines].tolist() for lines in micro_batches(step, layout)] == expected
 
 
 def test_fillers_leave_few_sizes():
@@ -131,7 +131,7 @@ def test_fillers_leave_few_sizes():
 def test_a_step_is_dealt_whole_and_level_in_cost(ranks):
     lengths = np.random.default_rng(0).lognormal(6, 1.2, 3000).astype(int) + 2
     step = Plan(Selection(Documents(lengths), causal(8192)), 10**9, seed=0).step(0)
-    shares = assign_to_ranks(step, BatchLayout(1, attention_par=4096), ranks)
+    shares = [step[lines] for lines in assign_to_ranks(step, BatchLayout(1, attention_par=4096), ranks)]
     costs = np.array([(share.sizes + share.sizes**2 / 4096).sum() for share in shares])
     assert sorted(
         sequence for share in shares for sequence in zip(share.examples, share.starts, strict=True)

@@ -1,5 +1,3 @@
-import os
-
 import numpy as np
 import pytest
 
@@ -16,10 +14,12 @@ def test_sorted_sequences_add_each_token_of_their_tree_once(seed):
         sequences.append(parent[: draws.integers(len(parent) + 1)] + suffix)
     lengths = np.array([len(sequence) for sequence in sequences])
 
-    order, common = sort_by_prefix(np.array(sum(sequences, []), np.int64), lengths)
+    order, common = sort_by_prefix(np.concatenate(sequences).astype(np.int64), lengths)
 
     in_order = [sequences[number] for number in order]
     assert in_order == sorted(sequences, reverse=True)
-    assert common.tolist() == [0] + [len(os.path.commonprefix(in_order[n : n + 2])) for n in range(len(order) - 1)]
-    tree = {tuple(sequence[: end + 1]) for sequence in sequences for end in range(len(sequence))}
-    assert lengths.sum() - common.sum() == len(tree)
+    tree = set()
+    for sequence, found in zip(in_order, common, strict=True):
+        prefixes = {tuple(sequence[: end + 1]) for end in range(len(sequence))}
+        assert found == len(prefixes & tree)
+        tree |= prefixes

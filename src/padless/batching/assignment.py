@@ -8,6 +8,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from padless.batching.sharing import Sharing
+from padless.data.store.index import Integers
 from padless.planning.packing import pack
 from padless.planning.sequences import Sequences
 
@@ -22,29 +24,45 @@ class BatchLayout:
     in_order: bool = False  # Keep the sequences as they come, though like lengths together are faster.
     rows: tuple[int, int] | None = None  # Each micro-batch is so many rows of this length.
     one_by_one: bool = False  # One sequence a micro-batch, for a model whose result even padding would change.
+    sharing: Sharing | None = None  # Compute common prefixes once, where that pays.
+    longest: int = 0  # Of the data's lines. It has to fit, so a micro-batch with its trunks may take as much memory.
 
     def costs(self, sequences: Sequences) -> NDArray[np.float64]:
         return sequences.sizes * (1 + sequences.sizes / self.attention_par)
 
 
-def assign_to_ranks(sequences: Sequences, layout: BatchLayout, ranks: int) -> list[Sequences]:
-    """Return each rank's share: the costliest sequence that is left goes to the rank that has least."""
+def level(costs: NDArray[np.float64], ranks: int) -> Integers:
+    """Return each item's rank: the costliest that is left goes to the rank that has least."""
+    assigned = np.zeros(len(costs), np.int64)
     if ranks == 1:
-        return [sequences]
-    costliest = np.argsort(-sequences.sizes, kind="stable")
+        return assigned
+    costliest = np.argsort(-costs, kind="stable")
     loads = [(0.0, rank) for rank in range(ranks)]  # A heap.
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    for place, cost in zip(costliest.tolist(), layout.costs(sequences)[costliest].tolist(), strict=True):
+    chosen = []
+    for cost in costs[costliest].tolist():
         load, rank = loads[0]
         heapq.heapreplace(loads, (load + cost, rank))
-        shares[rank].append(place)
-    return [sequences[np.array(sorted(share), np.intp)] for share in shares]
+        chosen.append(rank)
+    assigned[costliest] = chosen
+    return assigned
+
+
+def by_rank(assigned: Integers, ranks: int) -> list[Integers]:
+    """Return the numbers of each rank's items, rising."""
+    order = np.argsort(assigned, kind="stable")
+    return np.split(order, np.searchsorted(assigned[order], np.arange(1, ranks)))
+
+
+def assign_to_ranks(sequences: Sequences, layout: BatchLayout, ranks: int) -> list[Integers]:
+    """Return each rank's lines, from their lengths alone."""
+    return by_rank(level(layout.costs(sequences), ranks), ranks)
 
 
 def assign_micro_batches(sequences: Sequences, layout: BatchLayout, ranks: int) -> list[list[Sequences]]:
     """Return each rank's micro-batches. Those of fixed rows all cost the same, so the ranks take them in turn."""
     if layout.rows is None:
-        return [micro_batches(share, layout) for share in assign_to_ranks(sequences, layout, ranks)]
+        shares = (sequences[lines] for lines in assign_to_ranks(sequences, layout, ranks))
+        return [[share[lines] for lines in micro_batches(share, layout)] for share in shares]
     height, length = layout.rows
     rows = pack(sequences.sizes, length) if sequences.rows is None else sequences.rows - sequences.rows[0]
     by_row = np.argsort(rows, kind="stable")
@@ -55,16 +73,16 @@ def assign_micro_batches(sequences: Sequences, layout: BatchLayout, ranks: int) 
     return [batches[rank::ranks] for rank in range(ranks)]
 
 
-def imbalance(shares: list[Sequences], layout: BatchLayout) -> float:
+def imbalance(sequences: Sequences, layout: BatchLayout, ranks: int) -> float:
     """Return the slowest rank's cost over the mean."""
-    costs = [layout.costs(share).sum() for share in shares]
-    return float(max(costs) / np.mean(costs))
+    costs = layout.costs(sequences)
+    return float(np.bincount(level(costs, ranks), costs).max() / (costs.sum() / ranks))
 
 
-def micro_batches(sequences: Sequences, layout: BatchLayout) -> list[Sequences]:
-    """Return micro-batches, longest first so that like lengths lie together. An overlong sequence goes alone."""
-    if not layout.in_order:
-        sequences = sequences[np.argsort(-sequences.sizes, kind="stable")]
+def micro_batches(sequences: Sequences, layout: BatchLayout) -> list[Integers]:
+    """Return each micro-batch's lines, longest first so that like lengths lie together. An overlong one goes alone."""
+    order = np.arange(len(sequences)) if layout.in_order else np.argsort(-sequences.sizes, kind="stable")
+    sequences = sequences[order]
     ends = sequences.sizes.cumsum()
     above_barrier = int((sequences.sizes > layout.barrier).sum()) if layout.barrier else 0
     rows_each = 1 if sequences.group_sizes is None else int(sequences.group_sizes.max(initial=1))
@@ -81,7 +99,7 @@ def micro_batches(sequences: Sequences, layout: BatchLayout) -> list[Sequences]:
         if start < above_barrier:
             stop = min(stop, above_barrier)
         stop = max(stop, start + 1)
-        batches.append(sequences[start:stop])
+        batches.append(order[start:stop])
         start = stop
     return batches
 

@@ -9,8 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from padless.batching.prefix_tree import PrefixTree, Trunk
 from padless.data.encoding.ready import NO_LABEL
 from padless.data.store.index import Integers
+from padless.errors import UserError
 from padless.planning.host_batch import HostBatch
 
 _EMPTY = torch.zeros(0, dtype=torch.long)
@@ -21,7 +23,7 @@ _CPU = torch.device("cpu")
 class Targets:
     """What is predicted, and at which tokens."""
 
-    indices: Tensor = _EMPTY  # [targets] Of the tokens, counted through the whole micro-batch. One may repeat.
+    indices: Tensor = _EMPTY  # [targets] Of the tokens, counted through any trunk and the micro-batch. One may repeat.
     ids: Tensor = _EMPTY  # [targets]
 
     def __len__(self) -> int:
@@ -32,10 +34,28 @@ class Targets:
 
 
 @dataclass(frozen=True)
+class SharedPrefixes:
+    """How a micro-batch's suffixes continue their prefixes. Any filler is one more suffix, which has no prefix."""
+
+    tree: PrefixTree
+    sequences: HostBatch  # Whole.
+    target_sequences: Tensor
+    offsets: Integers  # The tokens before each suffix. On the host.
+    key_places: Integers  # Of each suffix's whole path, end to end. On the host,
+    key_index: Tensor  # and on the device.
+    cu_seqlens_k: Tensor  # int32. The edges of those paths.
+
+    def to(self, device: torch.device) -> "SharedPrefixes":
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, **{name: on_device(value, device) for name, value in tensors.items()})  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
 class MicroBatch:
     """Token tensors are flat, [tokens]. In the padded layout they hold `len(lengths)` rows of one width, end to end.
 
-    In fixed rows they are [rows, length], and all indices count through the rows, end to end.
+    In fixed rows they are [rows, length], and all indices count through the rows, end to end. With `shared` prefixes
+    they hold suffixes in place of sequences, and `lengths`, `cu_seqlens` and `segment_ids` are the suffixes' too.
     """
 
     input_ids: Tensor
@@ -52,6 +72,9 @@ class MicroBatch:
     sequence_targets: Targets = Targets()  # Classes of whole sequences, each predicted at its sequence's first token.
     extras: Mapping[str, Tensor] = field(default_factory=dict)  # Each [num_sequences], such as a label.
     source: "MicroBatch | None" = None  # For an encoder-decoder. The other tensors are then the decoder's.
+    shared: SharedPrefixes | None = None
+    opens: Trunk | None = None  # Its tokens are this trunk's. It has no target, and its backward pass waits.
+    closes: Trunk | None = None  # It computes nothing, and its backward pass is this trunk's.
     # For each sequence that comes from stored data:
     example_ids: Tensor = _EMPTY  # Its example's index in the store,
     offsets: Tensor = _EMPTY  # where its first stored token lies in that example,
@@ -62,6 +85,11 @@ class MicroBatch:
     @property
     def labels(self) -> Tensor:
         """What is predicted at each token, or -100. For a causal model they are already shifted."""
+        if self.shared:
+            raise UserError(
+                "This micro-batch shares prefixes, so a token may predict several targets, and it has no `labels`. "
+                "Give it to `padless.wrap(model)`, or read `targets`, or pass share_prefixes=False."
+            )
         if self.input_ids.is_cpu:  # Where NumPy's calls cost a third of torch's.
             labels = np.full(self.input_ids.shape, NO_LABEL)
             labels.ravel()[self.targets.indices.numpy()] = self.targets.ids.numpy()
@@ -72,11 +100,21 @@ class MicroBatch:
     @property
     def target_sequences(self) -> Tensor:
         """[targets] The sequence that each target belongs to."""
+        if self.shared:
+            return self.shared.target_sequences
         return self.segment_ids.flatten()[self.targets.indices]
 
     @property
     def max_seqlen(self) -> int:
         return int(self.lengths.max())
+
+    @property
+    def computed_spans(self) -> tuple[Integers, Integers]:
+        """The first position and the length of each run of real tokens that the model computes."""
+        if self.shared:
+            return self.shared.tree.offsets, self.shared.tree.lengths
+        lengths = self.lengths[: self.num_sequences]  # A filler comes after the sequences.
+        return np.zeros_like(lengths), lengths
 
     @property
     def pair_places(self) -> Tensor:
@@ -100,6 +138,8 @@ class MicroBatch:
 
     def to_host_batch(self) -> HostBatch:
         """Return the model's inputs and targets, with any filler as a sequence. The batch must not be padded."""
+        if self.shared:
+            return self.shared.sequences
         host = self.to("cpu")
         sequence_labels = np.full(len(self.lengths), NO_LABEL)
         labelled = np.searchsorted(self.lengths.cumsum(), host.sequence_targets.indices.numpy(), "right")
@@ -120,7 +160,7 @@ class MicroBatch:
             value = getattr(self, name)
             if isinstance(value, Tensor):
                 moved[name] = on_device(value, device)
-            elif isinstance(value, Targets | MicroBatch):
+            elif isinstance(value, Targets | SharedPrefixes | MicroBatch):
                 moved[name] = value.to(device)
         return replace(self, **moved)
 

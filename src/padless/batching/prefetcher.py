@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -21,8 +20,13 @@ def prefetch_steps(steps: Iterable[Step]) -> Generator[StepBatches]:
     """Yield each step with its micro-batches."""
     items = prefetch(_steps_and_batches(steps), _DEPTH)
     for step in items:
-        counts = step.counts  # The ranks may have to agree on these, which the other thread cannot do.
-        yield step, _with_counts(islice(items, len(step)), counts)
+        yield step, islice(items, len(step))
+
+
+def prefetch_batches(step: Step) -> Iterator[MicroBatch]:
+    """Yield the micro-batches of a step that has been read."""
+    for _, micro_batches in prefetch_steps([step]):
+        yield from micro_batches
 
 
 def prefetch(items: Iterator[Item], depth: int) -> Iterator[Item]:
@@ -42,9 +46,4 @@ def _steps_and_batches(steps: Iterable[Step]) -> Iterator[Any]:
         if step.device.type == "cuda" and step.device.index is not None:
             torch.cuda.set_device(step.device)  # A new thread would pin its memory through the first GPU.
         yield step
-        yield from step.micro_batches({})
-
-
-def _with_counts(batches: Iterable[MicroBatch], counts: dict[str, int]) -> Iterator[MicroBatch]:
-    for batch in batches:
-        yield replace(batch, counts=counts)
+        yield from step

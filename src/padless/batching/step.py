@@ -3,16 +3,19 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 
-from padless.batching.assignment import BatchLayout, assign_micro_batches
-from padless.batching.collate import Origin, collate
+from padless.batching.assignment import BatchLayout, assign_micro_batches, assign_to_ranks
+from padless.batching.collate import Origin
+from padless.batching.depth_first import Role, common_roles
+from padless.batching.families import Sketch, assign_families
 from padless.batching.micro_batch import MicroBatch
-from padless.planning.host_batch import HostBatch
+from padless.batching.planned_batch import PlannedBatch, plan_batches, with_fillers
+from padless.batching.sharing import Stems
 from padless.planning.mixture import Mixture
 from padless.planning.sequences import Sequences
 
@@ -27,21 +30,45 @@ class AllGather(Protocol):
 
 
 @dataclass(frozen=True)
-class Step:
-    """Iterating gives this rank's micro-batches. `tokens`, `targets` and `counts` are the whole step's."""
+class RankReport:
+    """What a rank tells the others of its micro-batches."""
 
-    host_batches: Sequence[tuple[HostBatch, Origin]]
+    roles: tuple[Role, ...]
+    counts: Mapping[str, int]
+    tokens_saved: int = 0
+
+    @staticmethod
+    def of(batches: Sequence[PlannedBatch]) -> "RankReport":
+        counts = added(batch.host.counts() for batch in batches)
+        return RankReport(tuple(batch.role for batch in batches), counts, sum(batch.tokens_saved for batch in batches))
+
+
+@dataclass(frozen=True)
+class Step:
+    """Iterating gives this rank's micro-batches. The tokens, `targets` and `counts` are the whole step's."""
+
+    batches: Sequence[PlannedBatch]
     tokens: int
-    count: Callable[[], dict[str, int]]  # Gives `counts`. It may ask the other ranks.
+    computed_tokens: int  # With each shared prefix once.
+    counts: dict[str, int]  # What each loss is divided by.
     layout: BatchLayout
     device: torch.device
     label_totals: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # In a mixture: tokens and epochs.
     stream_state: dict[str, Any] | None = None  # The place in a stream after this step.
 
-    @cached_property
-    def counts(self) -> dict[str, int]:
-        """What each loss is divided by."""
-        return self.count()
+    @staticmethod
+    def of(
+        own: Sequence[PlannedBatch],
+        reports: Sequence[RankReport],
+        filler: PlannedBatch,
+        tokens: int,
+        layout: BatchLayout,
+        device: torch.device,
+    ) -> "Step":
+        """Return the step in which this rank has its `own` micro-batches. `reports` are every rank's."""
+        batches = with_fillers(own, common_roles([report.roles for report in reports]), filler)
+        computed_tokens = tokens - sum(report.tokens_saved for report in reports)
+        return Step(batches, tokens, computed_tokens, added(report.counts for report in reports), layout, device)
 
     @property
     def targets(self) -> int:
@@ -49,14 +76,11 @@ class Step:
 
     def __len__(self) -> int:
         """The number of micro-batches, which is the same on every rank."""
-        return len(self.host_batches)
+        return len(self.batches)
 
     def __iter__(self) -> Iterator[MicroBatch]:
-        return self.micro_batches(self.counts)
-
-    def micro_batches(self, counts: Mapping[str, int]) -> Iterator[MicroBatch]:
-        for host, origin in self.host_batches:
-            yield collate(host, counts, self.layout, self.device, origin)
+        for batch in self.batches:
+            yield batch.collated(self.counts, self.layout, self.device)
 
 
 def read_step(
@@ -68,32 +92,56 @@ def read_step(
     world_size: int = 1,
     all_gather: AllGather | None = None,
 ) -> Step:
-    """Read this rank's part of the step that holds these sequences."""
-    splitter = mixture.splitter
-    store = mixture.store
+    """Read this rank's part of the step that holds these sequences.
+
+    Where the plan cannot tell what the other ranks have, they are asked through `all_gather`, on the calling thread.
+    Without one, their parts are read too.
+    """
+    reader = _Reader(mixture, sequences, layout)
+    tokens = int(sequences.sizes.sum())
+
+    def of_ranks(function: Callable[[int], Value]) -> list[Value]:
+        return all_gather(function(rank)) if all_gather else [function(owner) for owner in range(world_size)]
+
+    def agreed(batches_of: Callable[[int], list[PlannedBatch]]) -> Step:
+        own = batches_of(rank)
+        reports = of_ranks(lambda owner: RankReport.of(own if owner == rank else batches_of(owner)))
+        return Step.of(own, reports, reader.filler, tokens, layout, device)
+
+    if layout.sharing:
+        shares = assign_to_ranks(sequences, layout, world_size)
+        if world_size > 1:
+            sketches = of_ranks(lambda owner: reader.sketch(sequences[shares[owner]]))
+            shares = assign_families(sequences, shares, sketches, layout)
+        return agreed(lambda owner: reader.shared_batches(sequences[shares[owner]]))
+
     assigned = assign_micro_batches(sequences, layout, world_size)
-    host_batches = []
-    for part in assigned[rank]:
-        origin = origin_of(part, store.place, mixture if mixture.labels else None)
-        host_batches.append((splitter.read(store, part), origin))
-    own_batches = [host for host, _ in host_batches]
+    counts = mixture.splitter.denominators(sequences)
+    if not counts:
+        return agreed(lambda owner: reader.batches(assigned[owner]))
+    report = RankReport((Role.RUNS,) * max(map(len, assigned)), counts)
+    return Step.of(reader.batches(assigned[rank]), [report], reader.filler, tokens, layout, device)
 
-    def count() -> dict[str, int]:
-        planned = splitter.denominators(sequences)
-        if planned:
-            return planned
-        own_counts = added(host.counts() for host in own_batches)
-        if all_gather:
-            return added(all_gather(own_counts))
-        # A rank that can ask neither the plan nor the other ranks reads their micro-batches too.
-        other_parts = (part for other in range(world_size) if other != rank for part in assigned[other])
-        return added([own_counts, *(splitter.read(store, part).counts() for part in other_parts)])
 
-    missing = max(map(len, assigned)) - len(host_batches)
-    if missing:
-        filler = splitter.read(store, sequences[:0]) if layout.rows else splitter.filler()
-        host_batches += [(filler, filler_origin(mixture.labels))] * missing
-    return Step(host_batches, int(sequences.sizes.sum()), count, layout, device)
+class _Reader:
+    """From lines of a step to their tokens."""
+
+    def __init__(self, mixture: Mixture, sequences: Sequences, layout: BatchLayout) -> None:
+        self._layout = layout
+        self._read = partial(mixture.splitter.read, mixture.store)
+        self._origin = partial(origin_of, place=mixture.store.place, mixture=mixture if mixture.labels else None)
+        blank = self._read(sequences[:0]) if layout.rows else mixture.splitter.filler()
+        self.filler = PlannedBatch(blank, filler_origin(mixture.labels))
+
+    def batches(self, parts: Iterable[Sequences]) -> list[PlannedBatch]:
+        return [PlannedBatch(self._read(part), self._origin(part)) for part in parts]
+
+    def shared_batches(self, share: Sequences) -> list[PlannedBatch]:
+        return plan_batches(self._read(share), share, self._layout, self._origin, self.filler) if len(share) else []
+
+    def sketch(self, share: Sequences) -> Sketch:
+        assert self._layout.sharing
+        return Sketch.of(Stems.of(self._read(share), share, self._layout.sharing)) if len(share) else Sketch()
 
 
 def origin_of(sequences: Sequences, place: Callable[[int], str], mixture: Mixture | None = None) -> Origin:

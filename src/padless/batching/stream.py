@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,8 +13,9 @@ from torch.utils.data import get_worker_info
 
 from padless.batching.assignment import BatchLayout
 from padless.batching.listings import as_begun, fingerprint
+from padless.batching.planned_batch import PlannedBatch
 from padless.batching.states import check_encoding, check_format, check_identity, check_keys, encoded_counts
-from padless.batching.step import AllGather, Step, added, filler_origin
+from padless.batching.step import AllGather, RankReport, Step, added, filler_origin
 from padless.batching.worker_batches import CUT_GROUPS, WorkerBatch, worker_batches
 from padless.config import defaults
 from padless.config.options import DataOptions
@@ -59,15 +60,13 @@ class _Report:
 
     rank: int
     batch: WorkerBatch  # Without its tokens.
-    micro_batches: int
     tokens: int
-    counts: dict[str, int]
+    micro_batches: RankReport
 
     @staticmethod
-    def of(rank: int, batch: WorkerBatch, micro_batches: int) -> "_Report":
+    def of(rank: int, batch: WorkerBatch, planned: Sequence[PlannedBatch]) -> "_Report":
         tokens = sum(int(sequences.sizes.sum()) for sequences in batch.sequences)
-        counts = added(host.counts() for host in batch.tokens)
-        return _Report(rank, replace(batch, sequences=[], tokens=[], places=[]), micro_batches, tokens, counts)
+        return _Report(rank, replace(batch, sequences=[], tokens=[], places=[]), tokens, RankReport.of(planned))
 
 
 class StreamReader:
@@ -179,10 +178,11 @@ class StreamReader:
 
     def steps_of(self, batches: Iterator[WorkerBatch], all_gather: AllGather) -> Iterator[Step]:
         """Yield the rest of the epoch. The ranks agree on each step, and one that has run out gets fillers."""
+        filler = PlannedBatch(self.splitter.filler(), filler_origin())
         while True:
             batch = next(batches, None)
-            host_batches = batch.host_batches(self.layout) if batch else []
-            own_report = _Report.of(self.rank, batch, len(host_batches)) if batch else None
+            planned = batch.planned_batches(self.layout, filler) if batch else []
+            own_report = _Report.of(self.rank, batch, planned) if batch else None
             reports = [report for report in all_gather(own_report) if report]
             for report in reports:
                 self._advance(report.rank, report.batch)
@@ -192,12 +192,11 @@ class StreamReader:
             if not reports:
                 self._state |= {"epoch": self._state["epoch"] + 1, "readers": {}}
                 return
-            micro_batches = max(report.micro_batches for report in reports)
-            if micro_batches:
-                host_batches += [(self.splitter.filler(), filler_origin())] * (micro_batches - len(host_batches))
-                tokens = sum(report.tokens for report in reports)
-                count = partial(added, [report.counts for report in reports])
-                yield Step(host_batches, tokens, count, self.layout, self.device, stream_state=self.state_dict())
+            tokens = sum(report.tokens for report in reports)
+            if tokens:
+                of_ranks = [report.micro_batches for report in reports]
+                step = Step.of(planned, of_ranks, filler, tokens, self.layout, self.device)
+                yield replace(step, stream_state=self.state_dict())
 
     def _advance(self, rank: int, batch: WorkerBatch) -> None:
         """Move the place of the reader that made this batch."""

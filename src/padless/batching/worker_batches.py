@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from padless.batching.assignment import BatchLayout, micro_batches
-from padless.batching.collate import Origin
+from padless.batching.assignment import BatchLayout
+from padless.batching.planned_batch import PlannedBatch, plan_batches
 from padless.batching.step import origin_of
 from padless.data.encoding.example import Kind
 from padless.data.preparing.chunks import Chunk
@@ -20,7 +20,7 @@ from padless.errors import UserError
 from padless.planning.draws import Purpose, draw, order
 from padless.planning.host_batch import HostBatch
 from padless.planning.prefix_groups import PrefixSorter
-from padless.planning.sequences import Sequences, SplitResult, places_in_runs
+from padless.planning.sequences import Sequences, SplitResult
 from padless.planning.splitter import Splitter
 from padless.planning.step_groups import StepGroups, step_groups
 from padless.planning.tally_format import tally_to_json
@@ -66,21 +66,14 @@ class WorkerBatch:
         self.tokens.append(splitter.read(chunk, sequences))
         self.places += map(chunk.place, sequences.examples.tolist())
 
-    def host_batches(self, layout: BatchLayout) -> list[tuple[HostBatch, Origin]]:
+    def planned_batches(self, layout: BatchLayout, filler: PlannedBatch) -> list[PlannedBatch]:
         """Return its micro-batches. Each sequence, or group of them, counts as an example of its own."""
         if not self.sequences:
             return []
-        tokens = HostBatch.join(self.tokens)
         sequences = Sequences.join(self.sequences)
         sequences = replace(sequences, examples=np.arange(len(sequences)))
-        group_sizes = np.bincount(sequences.for_each_sequence(sequences.examples))
-        firsts = group_sizes.cumsum() - group_sizes
-        batches = []
-        for part in micro_batches(sequences, layout):
-            sizes = group_sizes[part.examples]
-            which = firsts[part.examples].repeat(sizes) + places_in_runs(sizes)
-            batches.append((tokens[which], origin_of(part, self.places.__getitem__)))
-        return batches
+        origin = partial(origin_of, place=self.places.__getitem__)
+        return plan_batches(HostBatch.join(self.tokens), sequences, layout, origin, filler)
 
 
 def worker_batches(

@@ -599,6 +599,12 @@ class MachineOptions(Section):
         least=1,
         free=True,
     )
+    share_prefixes: bool = option(
+        "compute a prefix that several sequences of a step have, such as a system prompt, only once; changes only "
+        "rounding and dropout",
+        True,
+        free=True,
+    )
     require_packed: bool = option(
         "stop if the model fails the probe of packed attention, instead of padding", False, free=True
     )

@@ -69,6 +69,7 @@ class Ranks(Team):
     """The main thread's team, which also has the devices' collectives."""
 
     saving: Team = field(default_factory=Team)  # For the thread that writes checkpoints.
+    reading: Team = field(default_factory=Team)  # For the thread that reads the steps ahead.
     _votes: list[tuple[dist.Work, Tensor]] = field(default_factory=list)
 
     def all_reduce(self, values: Tensor) -> Tensor:
@@ -104,11 +105,13 @@ def joined(device: torch.device) -> Iterator[Ranks]:
             if not dist.is_initialized():
                 _init_process_group(device)
                 groups.enter_context(_destroyed_after(dist.group.WORLD))
-            main = groups.enter_context(_destroyed_after(dist.new_group(backend="gloo", timeout=PATIENCE)))
-            saving = groups.enter_context(_destroyed_after(dist.new_group(backend="gloo", timeout=PATIENCE)))
+            main, saving, reading = (
+                groups.enter_context(_destroyed_after(dist.new_group(backend="gloo", timeout=PATIENCE)))
+                for _ in range(3)
+            )
             rank = dist.get_rank()
             size = dist.get_world_size()
-            ranks = Ranks(rank, size, main, saving=Team(rank, size, saving))
+            ranks = Ranks(rank, size, main, saving=Team(rank, size, saving), reading=Team(rank, size, reading))
             yield ranks
             ranks.run_on_all_ranks(lambda: None)  # A barrier.
     except RuntimeError as error:

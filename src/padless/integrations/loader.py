@@ -8,7 +8,8 @@ from typing import Any, Literal
 import torch
 
 from padless.batching.assignment import BatchLayout
-from padless.batching.placement import place_among_ranks
+from padless.batching.placement import all_gather_object, is_process_group, place_among_ranks
+from padless.batching.sharing import Sharing
 from padless.batching.states import check_format, check_identity, check_keys
 from padless.batching.step import Step, read_step
 from padless.config import defaults
@@ -56,7 +57,8 @@ class Loader:
     The options are those of `padless train`, with `masking` for its flags such as `whole_word`. `rank` and
     `world_size` default to `torchrun`'s. `steps` is the length of an iteration, which a mixture of shares alone needs.
     With `layout="rows"`, tensors are [`micro_tokens // max_length`, `max_length`], and a short last step is filled or,
-    with `drop_last`, dropped.
+    with `drop_last`, dropped. With `share_prefixes`, a prefix that several sequences have is computed once. Its
+    micro-batches are then for `wrap` and `attach`, and all ranks must take the same steps.
     """
 
     def __init__(
@@ -77,6 +79,7 @@ class Loader:
         steps: int | None = None,
         device: torch.device | str = "cpu",
         group_by_prefix: bool = False,
+        share_prefixes: bool = False,
         **masking: Any,
     ) -> None:
         self.rank, self.world_size = place_among_ranks(rank, world_size)
@@ -95,6 +98,9 @@ class Loader:
             group_by_prefix=group_by_prefix,
         )
         check_data_flags(self._given, self._spec)
+        if share_prefixes and layout == "rows":
+            raise UserError('share_prefixes is not for layout="rows", which has whole sequences. Give layout="flat".')
+        self._sharing = sharing_for(self._spec, share_prefixes)
         self._micro_tokens = micro_tokens
         self._seed = seed
         self._shuffle_seed = seed if shuffle else None
@@ -120,7 +126,12 @@ class Loader:
         micro_tokens = self._micro_tokens or max_length
         rows = (micro_tokens // max_length, max_length) if self._layout_name == "rows" else None
         self._layout = BatchLayout(
-            micro_tokens, attention_par=defaults.ATTENTION_PAR, in_order=not given.shuffle, rows=rows
+            micro_tokens,
+            attention_par=defaults.ATTENTION_PAR,
+            in_order=not given.shuffle,
+            rows=rows,
+            sharing=self._sharing,
+            longest=mixture.longest,
         )
         self._identity: dict[str, Any] = {
             "data": [store.manifest.digest for store in self.stores],
@@ -182,7 +193,11 @@ class Loader:
 
     def step(self, number: int) -> Step:
         """Return any step, numbered from 0 through all epochs. The loader's place does not move."""
-        return read_step(self._mixture, self._plan.step(number), self._layout, self._device, self.rank, self.world_size)
+        # Without a process group to ask, a rank finds the common prefixes by reading the whole step.
+        asks_others = self._sharing and is_process_group(self.rank, self.world_size)
+        all_gather = all_gather_object if asks_others else None
+        sequences = self._plan.step(number)
+        return read_step(self._mixture, sequences, self._layout, self._device, self.rank, self.world_size, all_gather)
 
     @property
     def stores(self) -> list[Store]:
@@ -257,6 +272,12 @@ def spec_with_masking(task: str, keywords: Mapping[str, Any]) -> DataSpec:
     spec = find_data_spec(task)
     check_data_flags(config, spec)
     return spec.configured(config)
+
+
+def sharing_for(spec: DataSpec, share_prefixes: bool) -> Sharing | None:
+    if share_prefixes and not spec.is_causal:
+        raise UserError(f"share_prefixes is for causal data, and this is for the task {spec.name}. Leave it out.")
+    return Sharing() if share_prefixes else None
 
 
 def _check_task(source: Source | None, store: Store, spec: DataSpec) -> None:

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
-from padless.batching.placement import place_among_ranks
+from padless.batching.placement import all_gather_object, place_among_ranks
 from padless.batching.step import Step
 from padless.batching.stream import BUFFER_MB, StreamReader, StreamSettings
 from padless.batching.worker_batches import WorkerBatch
@@ -24,10 +24,8 @@ from padless.errors import UserError
 from padless.files.folders import fetched
 from padless.files.inputs import from_python
 from padless.files.paths import cache_folder
-from padless.integrations.loader import PathLike, spec_with_masking
+from padless.integrations.loader import PathLike, sharing_for, spec_with_masking
 from padless.tasks.registry import check_data_flags
-
-Value = TypeVar("Value")
 
 
 class Stream(StreamReader, IterableDataset[Step | WorkerBatch]):
@@ -55,6 +53,7 @@ class Stream(StreamReader, IterableDataset[Step | WorkerBatch]):
         device: torch.device | str = "cpu",
         positions: int | None = None,
         group_by_prefix: bool = False,
+        share_prefixes: bool = False,
         **options: Any,
     ) -> None:
         paths = ["-"] if callable(data) else _paths_of(data)
@@ -84,8 +83,11 @@ class Stream(StreamReader, IterableDataset[Step | WorkerBatch]):
         )
         super().__init__(spec, loaded, config.data, settings, records=data if callable(data) else None)
         self.device = torch.device(device)
-        if micro_tokens:
-            self.layout = replace(self.layout, micro_tokens=micro_tokens)
+        self.layout = replace(
+            self.layout,
+            micro_tokens=micro_tokens or self.layout.micro_tokens,
+            sharing=sharing_for(spec, share_prefixes),
+        )
 
     def __iter__(self) -> Iterator[Step | WorkerBatch]:
         worker = get_worker_info()
@@ -100,7 +102,7 @@ class Stream(StreamReader, IterableDataset[Step | WorkerBatch]):
         if self.world_size != (dist.get_world_size() if dist.is_initialized() else 1):
             raise UserError(f"The {self.world_size} ranks must agree each step. Call init_process_group on all first.")
         has_no_workers = getattr(loader, "num_workers", None) == 0
-        yield from self.steps_of(self.worker_batches() if has_no_workers else iter(loader), _all_gather)
+        yield from self.steps_of(self.worker_batches() if has_no_workers else iter(loader), all_gather_object)
 
 
 def _paths_of(data: PathLike | Sequence[PathLike]) -> Sequence[str]:
@@ -108,11 +110,3 @@ def _paths_of(data: PathLike | Sequence[PathLike]) -> Sequence[str]:
     if in_memory:
         raise UserError("A stream's records come from files, or from a function of (reader, readers). Give one.")
     return paths
-
-
-def _all_gather(value: Value, /) -> list[Value]:
-    if not dist.is_initialized():
-        return [value]
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values

@@ -2,7 +2,7 @@
 
 import copy
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,14 +12,16 @@ from transformers import PreTrainedModel
 
 from padless.batching.assignment import BatchLayout
 from padless.batching.collate import collate
-from padless.batching.micro_batch import MicroBatch
+from padless.batching.micro_batch import MicroBatch, SharedPrefixes
+from padless.batching.sharing import Sharing
 from padless.config import defaults
+from padless.data.store.index import Integers
 from padless.errors import UserError, warn
 from padless.integrations.attention_switch import AttentionSwitch
 from padless.models.devices import DTYPES, HOST
 from padless.models.kinds import DECODER, ENCODER, ENCODER_DECODER, ModelKind, kind_of
 from padless.models.layers import attention_implementation, first_layers, layer_stack, positions_of
-from padless.models.packed import PackedModel, step_share
+from padless.models.packed import LossFunction, PackedModel, Sums, step_share
 from padless.models.patches import PATCHES, apply_patches
 from padless.models.patches.attention_hook import use_packed_attention
 from padless.models.probing.probe import Probed, ProbeResult, blaming_the_model, probe
@@ -27,55 +29,96 @@ from padless.models.source import rope_barrier
 from padless.models.trial import try_out
 from padless.nn.attention.hook import PACKED_ATTENTION
 from padless.nn.autocast import computing_dtype
+from padless.nn.head import LogitRule
+from padless.planning.host_batch import HostBatch
 from padless.tasks.registry import pretraining_task
-from padless.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What the probe found on a copy of a model."""
+
+    result: ProbeResult
+    layout: BatchLayout
+    rule: LogitRule | None
+    balance: float
+    has_packed_attention: bool
 
 
 class Wrapped(nn.Module):
     """From a micro-batch to its share of the step's loss. `verdict` is what the probe found."""
 
-    def __init__(self, packed: PackedModel, task: Task, layout: BatchLayout, verdict: ProbeResult) -> None:
+    def __init__(self, model: PreTrainedModel, findings: Findings, z_loss: float = 0.0) -> None:
         super().__init__()
-        self.packed = packed
-        self.verdict = verdict
-        self._task = task
-        self._rule = packed.rule
-        self._layout = layout
-        self._switch: AttentionSwitch | None = None
-
-    def switch_attention(self) -> None:
-        """Use packed attention for the length of each call, and leave the model's own in place between calls."""
-        self._switch = AttentionSwitch.of(self.packed.model, layer_stack(self.packed.model))
+        kind = kind_of(model)
+        self.packed = PackedModel(model, kind, findings.rule, balance=findings.balance)
+        self.verdict = findings.result
+        self.layout = findings.layout
+        self._task = replace(pretraining_task(kind), z_loss=z_loss)  # type: ignore[call-arg]
+        self._rule = self.packed.rule
+        self._has_told_of_sharing = False
+        if not self.layout.padded:  # These patches act only on calls that bring attention metadata, so they can stay.
+            apply_patches(model, [patch for patch in PATCHES if patch is not use_packed_attention])
+        # Packed attention is used for the length of each call. Between calls the model has its own.
+        self._switch = AttentionSwitch.of(model, layer_stack(model)) if findings.has_packed_attention else None
 
     def forward(self, batch: MicroBatch) -> Tensor:
+        _check_fit(self.packed, batch)
+        results = [self.run(part, self._task.loss) for part in self._laid_out(batch)]
+        share = torch.stack([step_share(sums, batch.counts) for sums in results]).sum()
+        world_size = dist.get_world_size() if dist.is_initialized() else 1
+        return share * world_size
+
+    def run(self, batch: MicroBatch, loss_function: LossFunction) -> Sums:
+        """Return the function's sums on a micro-batch in the model's layout, under the caller's autocast."""
         packed = self.packed
         model = packed.model
-        _check_fit(packed, batch)
         dtype = computing_dtype(model.device, model.dtype)
         packed.precision = next(name for name, candidate in DTYPES.items() if candidate == dtype)
         # The chunked head reads the weight alone, so it would pass over an adapter that has been put there since.
         packed.rule = self._rule if type(model.get_output_embeddings()) is nn.Linear else None
         isolation = self._switch.isolated() if self._switch else nullcontext()
         with isolation, torch.autocast(model.device.type, enabled=False):
-            results = [packed(part.to(model.device), self._task.loss) for part in self._laid_out(batch)]
-        share = torch.stack([step_share(sums, batch.counts) for sums in results]).sum()
-        world_size = dist.get_world_size() if dist.is_initialized() else 1
-        return share * world_size
+            return packed(batch.to(model.device), loss_function)
+
+    def apart(self, lengths: Integers) -> list[Integers]:
+        """Return the numbers of the sequences that may run together, for each pass that they need."""
+        groups = np.arange(len(lengths)) if self.layout.one_by_one else lengths <= (self.layout.barrier or np.inf)
+        return [np.flatnonzero(groups == group) for group in np.unique(groups)]
 
     def _laid_out(self, batch: MicroBatch) -> list[MicroBatch]:
-        """Return the batch, collated anew if the model must be padded or keeps long and short sequences apart."""
-        layout = self._layout
-        barrier = layout.barrier or np.inf
-        straddles_barrier = batch.lengths.min() <= barrier < batch.lengths.max()
-        if not layout.padded and not straddles_barrier:
+        """Return the batch, collated anew if the model must be padded, keeps some sequences apart, or cannot share."""
+        layout = self.layout
+        if batch.closes:
             return [batch]
+        if batch.shared:
+            if self._can_share(batch.shared):
+                return [batch]
+        elif not layout.padded and len(self.apart(batch.lengths)) == 1:
+            return [batch]
+        if batch.opens:  # Its branches will not read it, but other ranks may wait for its passes.
+            return [replace(collate(HostBatch.filler(), batch.counts, layout, HOST), opens=batch.opens)]
         sequences = batch.to_host_batch()
-        starts = batch.cu_seqlens[:-1].long()
-        is_real = batch.segment_ids.flatten()[starts].cpu().numpy() >= 0  # The gaps in fixed rows count as sequences.
-        if is_real.any():
-            sequences = sequences[is_real]
-        groups = np.arange(len(sequences.lengths)) if layout.one_by_one else sequences.lengths <= barrier
-        return [collate(sequences[groups == group], batch.counts, layout, HOST) for group in np.unique(groups)]
+        if not batch.shared:  # The gaps in fixed rows count as sequences.
+            is_real = batch.segment_ids.flatten()[batch.cu_seqlens[:-1].long()].cpu().numpy() >= 0
+            sequences = sequences[is_real] if is_real.any() else sequences
+        return [collate(sequences[numbers], batch.counts, layout, HOST) for numbers in self.apart(sequences.lengths)]
+
+    def _can_share(self, shared: SharedPrefixes) -> bool:
+        if self.layout.sharing:
+            longest = max(shared.tree.trunk_tokens, shared.sequences.lengths.max())
+            return bool(longest <= (self.layout.barrier or np.inf))
+        if not self._has_told_of_sharing:
+            self._has_told_of_sharing = True
+            warn(
+                f"{why_unshared(self.packed.model, self.verdict)} Each micro-batch's sequences are computed whole "
+                "instead, which takes more memory than micro_tokens says. Leave out share_prefixes."
+            )
+        return False
+
+
+def why_unshared(model: PreTrainedModel, result: ProbeResult) -> str:
+    return f"{type(model).__name__} cannot share prefixes: {result.sharing_failure or 'it is padded'}."
 
 
 def wrap(
@@ -88,13 +131,17 @@ def wrap(
     caller's autocast. The model itself still works as before. `balance` is the coefficient of a mixture of experts'
     balance loss, in place of the config's.
     """
+    return Wrapped(model, examine(model, require_packed=require_packed, balance=balance), z_loss)
+
+
+def examine(model: PreTrainedModel, *, require_packed: bool = False, balance: float | None = None) -> Findings:
+    """Probe a model that its owner has loaded, and leave it as it is."""
     if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
         raise UserError(
             f"A {type(model).__name__} is no transformers model with a head. Give the one that AutoModelForCausalLM "
             "or AutoModelForMaskedLM loads, and put DDP around the result."
         )
-    kind = kind_of(model)
-    probed = _probe_copy(model, kind, require_packed=require_packed, balance=balance)
+    probed = _probe_copy(model, kind_of(model), require_packed=require_packed, balance=balance)
     attention = attention_implementation(probed.packed.model)
     if probed.layout.padded:
         why = f"{type(model).__name__} cannot be packed: {probed.result.reason}."
@@ -104,20 +151,14 @@ def wrap(
                 f'Load it with attn_implementation="{attention}".'
             )
         warn(f"{why} Each micro-batch is padded instead.")
-    task = replace(pretraining_task(kind), z_loss=z_loss)  # type: ignore[call-arg]
-    packed = PackedModel(model, kind, probed.packed.rule, balance=probed.packed.balance)
-    wrapped = Wrapped(packed, task, probed.layout, probed.result)
-    if not probed.layout.padded:  # The other patches act only on calls that bring attention metadata, so they can stay.
-        apply_patches(model, [patch for patch in PATCHES if patch is not use_packed_attention])
-    if attention == PACKED_ATTENTION:
-        wrapped.switch_attention()
-    return wrapped
+    packed = probed.packed
+    return Findings(probed.result, probed.layout, packed.rule, packed.balance, attention == PACKED_ATTENTION)
 
 
 def _probe_copy(model: PreTrainedModel, kind: ModelKind, *, require_packed: bool, balance: float | None) -> Probed:
     """Probe a copy of the first layers, so that the model and the caller's random generators stay as they are."""
     name = type(model).__name__
-    layout = BatchLayout(defaults.MAX_LENGTH, barrier=rope_barrier(model.config))
+    layout = BatchLayout(defaults.MAX_LENGTH, barrier=rope_barrier(model.config), sharing=Sharing())
     small = _small_copy(model)
     device = model.device
     forked_rng = torch.random.fork_rng([] if device == HOST else [device], device_type=device.type)
@@ -153,10 +194,9 @@ def _check_fit(packed: PackedModel, batch: MicroBatch) -> None:
             f'Prepare it with task="{pretraining_task(packed.kind).name}".'
         )
     positions = positions_of(model)
-    if positions and batch.max_seqlen > positions:
-        raise UserError(
-            f"A sequence has {batch.max_seqlen} tokens, and the model {positions} positions. Lower max_length."
-        )
+    longest = batch.shared.sequences.lengths.max() if batch.shared else batch.max_seqlen
+    if positions and longest > positions:
+        raise UserError(f"A sequence has {longest} tokens, and the model {positions} positions. Lower max_length.")
     rows = model.config.get_text_config().vocab_size
     if not batch.input_ids.is_cpu:  # Reading an id back would make the host wait for the device.
         return

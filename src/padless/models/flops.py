@@ -6,9 +6,11 @@ from itertools import cycle
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from padless.batching.micro_batch import MicroBatch
+from padless.batching.sharing import Sharing
 from padless.models.layers import layer_stack, weight_count
 
 _REPEATS = 4  # Of a product that is timed.
@@ -53,17 +55,32 @@ class Work:
         )
 
     def __call__(self, batch: MicroBatch) -> float:
-        """Return the FLOPs of a micro-batch's forward and backward pass."""
-        lengths = batch.lengths[: batch.num_sequences].astype(float)  # A filler comes after the sequences.
+        """Return the FLOPs of a micro-batch's forward and backward pass. Only what it computes counts."""
+        offsets, lengths = (values.astype(float) for values in batch.computed_spans)
         flops = self.per_token * lengths.sum() + self.per_target * len(batch.targets)
         if batch.source:
             source_lengths = batch.source.lengths[: batch.num_sequences].astype(float)
             # Half of the layers are taken for each side's.
             pairs = (source_lengths**2 + lengths**2 / 2 + source_lengths * lengths).sum() / 2
             return float(flops + self.per_source_token * source_lengths.sum() + sum(self.per_attended_pair) * pairs)
-        beyond_window = np.maximum(lengths - np.array(self.windows)[:, None], 0)  # [layers, sequences]
-        pairs_by_layer = (lengths**2 - beyond_window**2).sum(1) / (2 if self.causal else 1)
+        pairs_by_layer = self._attended_pairs(offsets + lengths) - self._attended_pairs(offsets)
         return float(flops + np.dot(self.per_attended_pair, pairs_by_layer))
+
+    def _attended_pairs(self, lengths: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Return, for each layer, the pairs of a query and a key that it sees in whole sequences of these lengths."""
+        beyond_window = np.maximum(lengths - np.array(self.windows)[:, None], 0)  # [layers, sequences]
+        return (lengths**2 - beyond_window**2).sum(1) / (2 if self.causal else 1)
+
+
+def sharing_costs(model: PreTrainedModel) -> Sharing:
+    """Return the cost model of prefix sharing for a model, which needs no weights for this."""
+    work = Work.of(model, causal=True, frozen=False)
+    config = model.config.get_text_config()
+    if getattr(config, "is_heterogeneous", False):
+        config = config.per_layer_config[0]
+    key_share = _size(config, "num_key_value_heads") / (_size(config, "num_attention_heads") or 1) or 1
+    # A layer keeps about twenty times its width for each token, and a key with its value at most twice that width.
+    return Sharing(head_share=work.per_target / (work.per_target + work.per_token), key_memory=key_share / 10)
 
 
 def _active_weights(model: PreTrainedModel, active_share: float) -> tuple[float, float]:

@@ -24,6 +24,7 @@ from padless.nn.head import (
     cross_entropy,
     map_logits,
 )
+from padless.nn.trunks import TrunkState, close_trunk, trunk_tensors
 
 Sums = dict[str, Tensor]
 LossFunction = Callable[["PackedModel", MicroBatch], Sums]
@@ -54,9 +55,10 @@ class PackedOutput:
     def cross_entropy(self, *, z_loss: float = 0.0, label_smoothing: float = 0.0) -> CrossEntropy:
         """Return the targets' cross-entropy. It is quicker than `token_logprobs`, but only its sum has a gradient."""
         with torch.autocast(self._at_targets.device.type, enabled=False):
-            if self._head is None:
+            # The chunked head keeps a gradient as large as its weight, for which a trunk has no use while it waits.
+            if self._head is None or not len(self._target_ids):
                 return cross_entropy(
-                    self._at_targets,
+                    self.map_logits(lambda logits, _: logits),
                     self._target_ids,
                     z_loss=z_loss,
                     label_smoothing=label_smoothing,
@@ -72,11 +74,14 @@ class PackedOutput:
                 observer=self._observer,
             )
 
-    def token_logprobs(self) -> Tensor:
+    def token_logprobs(self, temperature: float = 1.0) -> Tensor:
         """Return [targets]: each target's log-probability, in fp32. A loss may be any function of them."""
-        return self.map_logits(
-            lambda logits, chunk: -F.cross_entropy(logits, self._target_ids[chunk], reduction="none")
-        )
+
+        def of_chunk(logits: Tensor, chunk: slice) -> Tensor:
+            scaled = logits if temperature == 1 else logits / temperature
+            return -F.cross_entropy(scaled, self._target_ids[chunk], reduction="none")
+
+        return self.map_logits(of_chunk)
 
     def map_logits(self, function: LogitFunction) -> Tensor:
         """Return `function(logits, chunk)` for each chunk of the targets, concatenated. It runs again in backward."""
@@ -106,13 +111,20 @@ class PackedModel(nn.Module):
         self.observer: Observer | None = None
         self.computes_all_tokens = False  # Even the states that no loss depends on.
         self._loss_scale: Tensor | float = 1.0
+        self._runs = 0  # On the current micro-batch.
         self._balance_losses: list[Tensor] = []
 
     def forward(self, batch: MicroBatch, loss_function: LossFunction, loss_scale: Tensor | float = 1.0) -> Sums:
         """Return the function's sums, under autocast, with the balance loss of a mixture of experts added to "loss".
 
-        The sums are not scaled: `loss_scale` only tells what their means will be multiplied by.
+        The sums are not scaled: `loss_scale` only tells what their means will be multiplied by. Those of a trunk are
+        zeros, which get their graph only from the micro-batch that closes it.
         """
+        if batch.closes:
+            return close_trunk(batch.closes, self)
+        if batch.opens:
+            batch.opens.states[self] = TrunkState()
+        self._runs = 0
         self._loss_scale = loss_scale
         self._balance_losses = []
         with autocast(batch.input_ids.device, self.precision):
@@ -122,17 +134,23 @@ class PackedModel(nn.Module):
             sums[BALANCE_LOSS] = torch.stack(self._balance_losses).float().mean() * batch.own_count
             sums["loss"] = sums["loss"] + self.balance * sums[BALANCE_LOSS]
             self._balance_losses = []
+        if batch.opens:
+            batch.opens.states[self].sums = sums
+            return {name: value.detach().requires_grad_(value.requires_grad) for name, value in sums.items()}
         return sums
 
     def run(self, batch: MicroBatch, hidden_indices: Tensor | None = None) -> PackedOutput:
         """Run the model once. `hidden_indices` are tokens whose last hidden states the loss needs too."""
-        options = PassOptions(
-            skips_head=self.rule is not None,
-            hidden_indices=hidden_indices,
-            balance_loss=self.training and self.balance != 0,
-            all_tokens=self.computes_all_tokens,
-        )
-        output = self.kind.run(self.model, batch, options)
+        self._runs += 1
+        with trunk_tensors(batch, self, self._runs) as trunks:
+            options = PassOptions(
+                skips_head=self.rule is not None,
+                hidden_indices=hidden_indices,
+                balance_loss=self.training and self.balance != 0,
+                all_tokens=self.computes_all_tokens,
+                trunks=trunks,
+            )
+            output = self.kind.run(self.model, batch, options)
         if output.balance_loss is not None:
             self._balance_losses.append(output.balance_loss)
         gain = self._loss_scale / max(1, batch.counts.get("loss", 1))

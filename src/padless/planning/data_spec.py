@@ -25,6 +25,7 @@ class DataSpec(EncodingSpec):
     """
 
     max_length: ClassVar[int] = defaults.MAX_LENGTH  # The default of --max-length.
+    is_causal: ClassVar[bool] = False  # Whether no token sees a later one, so that a `Loader` may share prefixes.
     streams_whole_chats: ClassVar[bool] = False  # Whether a stream lets a chat pass that default, as a store does.
 
     @abstractmethod

@@ -48,6 +48,11 @@ class HostBatch:
         return HostBatch(lengths, ids, labels)
 
     @staticmethod
+    def filler() -> "HostBatch":
+        """Return one short sequence with no target."""
+        return HostBatch.shifted(np.zeros(2, np.int64), np.zeros(2, bool), np.array([2]))
+
+    @staticmethod
     def join(parts: Sequence["HostBatch"]) -> "HostBatch":
         joined: dict[str, Any] = {}
         for name, first in vars(parts[0]).items():

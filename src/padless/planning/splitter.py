@@ -47,7 +47,7 @@ class Splitter(ABC):
 
     def filler(self) -> HostBatch:
         """Return a batch with no target, for a rank that has fewer micro-batches than another."""
-        return HostBatch.shifted(np.zeros(2, np.int64), np.zeros(2, bool), np.array([2]))
+        return HostBatch.filler()
 
     def check(self, tally: Tally, place: str, what: str) -> None:
         """Refuse, or warn of, data that cannot train as asked. `what` is "data" or "held-out data"."""

@@ -17,6 +17,10 @@ def probe_rows(name: str, probe: Mapping[str, Any]) -> Rows:
         rows = [("Probe", f"packed: {errors}")]
     else:
         rows = [("Probe", f"padded: {name} cannot be packed: {probe['reason']}. Padded, it is slower and {errors}")]
+    if probe.get("shares_prefixes"):
+        rows.append(("", "so are shared prefixes: one that several examples have is computed once, where that pays"))
+    if probe.get("sharing_failure"):
+        rows.append(("", f"it trains without shared prefixes, because with them {probe['sharing_failure']}"))
     if not probe["chunked_head"]:
         rows.append(("", "its head is not a plain linear layer, so all of a micro-batch's logits exist at once"))
     if probe["compile_failure"]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from padless.batching.assignment import BatchLayout, assign_to_ranks, imbalance
+from padless.batching.assignment import BatchLayout, imbalance
 from padless.batching.listings import as_begun
 from padless.batching.placement import place_among_ranks
 from padless.batching.prefetcher import StepBatches, prefetch, prefetch_steps
@@ -189,11 +189,12 @@ class StoreSource(DataSource):
     def steps(self, numbers: range, layout: BatchLayout, device: torch.device, ranks: Ranks) -> Generator[StepBatches]:
         def read(number: int) -> Step:
             sequences = self.plan.step(number)
-            step = read_step(self.mixture, sequences, layout, device, ranks.rank, ranks.size, ranks.all_gather_object)
+            all_gather = ranks.reading.all_gather_object
+            step = read_step(self.mixture, sequences, layout, device, ranks.rank, ranks.size, all_gather)
             return replace(step, label_totals=self._label_totals(sequences, number))
 
         first = self.plan.step(numbers.start)
-        slowest = imbalance(assign_to_ranks(first, layout, ranks.size), layout)
+        slowest = imbalance(first, layout, ranks.size)
         if slowest > TOLERATED_IMBALANCE:
             warn(
                 f"a step of {first.sizes.sum():,} tokens in {len(first):,} sequences is too small for {ranks.size} "

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import torch
 
-from padless.batching.prefetcher import prefetch_steps
+from padless.batching.prefetcher import prefetch_batches
 from padless.batching.step import added, read_step
 from padless.config import defaults
 from padless.config.options import MachineOptions
@@ -76,9 +76,9 @@ class Evaluator:
         )
         totals: dict[str, float] = {}
         counts: Counter[str] = Counter()
-        for step, micro_batches in prefetch_steps(steps):
+        for step in steps:  # Read here, where the ranks can agree on them. Their tensors are made on another thread.
             results = []
-            for batch in micro_batches:
+            for batch in prefetch_batches(step):
                 self.before_micro_batch()
                 results.append(model.parallel.module(batch, self.task.loss))
             for name in results[0]:

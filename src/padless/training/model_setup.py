@@ -14,6 +14,7 @@ from padless.errors import UserError, inform
 from padless.models import devices
 from padless.models.adapters import LoraSpec, adapt, table_names
 from padless.models.experts import autocast_experts
+from padless.models.flops import sharing_costs
 from padless.models.layers import attention_par, checkpoint_activations, compile_layers, first_layers
 from padless.models.packed import PackedModel
 from padless.models.probing.probe import ProbeResult, probe, set_up_layout
@@ -57,6 +58,13 @@ class ReadyModel:
 
     def with_layout(self, **changes: int | bool) -> "ReadyModel":
         return replace(self, layout=replace(self.layout, **changes))  # type: ignore[arg-type]
+
+    def without_sharing(self, reason: str) -> "ReadyModel":
+        """Return the model with every prefix computed for each of its sequences. Its `probe` tells the reason."""
+        if not self.layout.sharing:
+            return self
+        result = replace(self.probe, shares_prefixes=False, sharing_failure=reason)
+        return replace(self, layout=replace(self.layout, sharing=None), probe=result)
 
     def check_groups(self, splitter: Splitter) -> None:
         """Refuse a model whose result would change if some sequences had to share a micro-batch."""
@@ -105,6 +113,7 @@ def set_up_model(
         barrier=rope_barrier(source.config),
         few_sizes=device.type != "cpu",
         attention_par=attention_par(models[0]),
+        sharing=sharing_costs(models[0]) if machine.share_prefixes and source.kind.is_causal else None,
     )
     lora = _add_lora(source, whole, empty, settings, device, ranks)
     for model in models:

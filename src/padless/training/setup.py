@@ -81,11 +81,12 @@ def set_up(run: ResolvedRun, folder: RunFolder, ranks: Ranks, device: torch.devi
                 "would count the padding. Give another."
             )
         model = model.with_layout(few_sizes=False)
+        model = model.without_sharing(f"--optimizer {config.optimizer.name} would count a shared token only once")
     updater = optimizer.updater(model.packed, config.optimizer, run.identity.steps, model.parallel)
     micro_tokens = machine.micro_tokens
     if micro_tokens is None:
         micro_tokens = memory.fit_micro_tokens(model.parallel, model.packed, model.layout, device, run.data.longest)
-    model = model.with_layout(micro_tokens=micro_tokens)
+    model = model.with_layout(micro_tokens=micro_tokens, longest=run.data.longest)
     machine = replace(machine, micro_tokens=micro_tokens, compile=model.compiled)
     return Setup(model, updater, export, machine, work, _lora_summary(model, weights))
 

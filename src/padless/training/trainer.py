@@ -184,7 +184,8 @@ class Trainer:
             with parallel.accumulating(last=index == len(step) - 1):
                 sums = parallel.module(batch, run.task.loss, loss_multiplier)
                 loss = step_share(sums, batch.counts)
-                parallel.backward(loss * loss_multiplier)
+                if not batch.opens:  # A trunk's backward pass comes after those of its branches.
+                    parallel.backward(loss * loss_multiplier)
             results.append({name: value.detach() for name, value in (sums | {"loss": loss}).items()})
             run.meter.count(batch)
         return results

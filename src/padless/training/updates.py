@@ -105,6 +105,7 @@ class Updates:
             "step": queued.number,
             "loss": totals.loss,
             "tokens": step.tokens,
+            "computed_tokens": step.computed_tokens,
             "targets": step.targets,
             "lr": queued.learning_rate,
             "grad_norm": totals.grad_norm,  # Before clipping.

@@ -10,7 +10,7 @@ import transformers
 from padless.batching.assignment import BatchLayout
 from padless.batching.collate import collate
 from padless.errors import UserError
-from padless.models.kinds import DECODER, base
+from padless.models.kinds import DECODER
 from padless.models.layers import checkpoint_activations
 from padless.models.probing import probe as probing
 from padless.models.probing.measure import probe_loss
@@ -72,7 +72,7 @@ def test_boundaries_reach_the_recomputation():
 
 def _one_sequence(monkeypatch):
     monkeypatch.setattr(
-        base, "AttentionMetadata", lambda lengths, edges: AttentionMetadata(lengths.sum(keepdims=True), edges)
+        AttentionMetadata, "of", lambda batch, _: AttentionMetadata(batch.lengths.sum(keepdims=True), batch.cu_seqlens)
     )
 
 

@@ -17,6 +17,7 @@ from padless.errors import UserError
 from padless.models.head_hooks import capture_hidden_states, logits_of
 from padless.nn.attention.metadata import AttentionMetadata
 from padless.nn.head import LogitRule
+from padless.nn.trunks import TrunkTensors
 from padless.planning.host_batch import HostBatch
 
 
@@ -28,6 +29,7 @@ class PassOptions:
     hidden_indices: Tensor | None = None  # Tokens whose last hidden states are wanted too.
     balance_loss: bool = False  # Of a mixture of experts.
     all_tokens: bool = False  # Compute even the states that nothing uses.
+    trunks: TrunkTensors | None = None
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ def loads(auto_class: Any, config: PreTrainedConfig) -> bool:
     return type(config) in auto_class._model_mapping or auto_class.__name__ in getattr(config, "auto_map", {})
 
 
-def token_inputs(batch: MicroBatch, first_position: int = 0) -> dict[str, Any]:
+def token_inputs(batch: MicroBatch, first_position: int = 0, trunks: TrunkTensors | None = None) -> dict[str, Any]:
     """Return a transformers model's arguments in the batch's layout."""
     if batch.padded:
         rows = (len(batch.lengths), -1)
@@ -89,7 +91,7 @@ def token_inputs(batch: MicroBatch, first_position: int = 0) -> dict[str, Any]:
     return {
         "input_ids": batch.input_ids.view(1, -1),
         "position_ids": batch.position_ids.view(1, -1) + first_position,
-        "attention_metadata": AttentionMetadata(batch.lengths, batch.cu_seqlens),
+        "attention_metadata": AttentionMetadata.of(batch, trunks),
     }
 
 
@@ -104,6 +106,8 @@ def call_model(model: PreTrainedModel, inputs: dict[str, Any], options: PassOpti
 
 def select_rows(rows: Tensor, batch: MicroBatch, options: PassOptions) -> PassOutput:
     """Return the wanted ones of the rows that `call_model` gave."""
+    if options.trunks:
+        rows = options.trunks.joined("rows", rows)
     at_targets = rows.index_select(0, batch.targets.indices)
     if options.hidden_indices is None:
         return PassOutput(at_targets)

@@ -46,7 +46,7 @@ class Decoder(ModelKind):
         return AutoModelForCausalLM if loads(AutoModelForCausalLM, config) else None
 
     def run(self, model: PreTrainedModel, batch: MicroBatch, options: PassOptions) -> PassOutput:
-        inputs = token_inputs(batch)
+        inputs = token_inputs(batch, trunks=options.trunks)
         inputs.update(router_inputs(model, wanted=options.balance_loss), use_cache=False)
         if not batch.padded:  # For recurrent layers that take boundaries. The probe finds out whether they do.
             inputs["seq_idx"] = batch.segment_ids.view(1, -1)

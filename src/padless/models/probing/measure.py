@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from padless.batching.assignment import BatchLayout
 from padless.batching.collate import collate
 from padless.batching.micro_batch import MicroBatch
+from padless.batching.planned_batch import PlannedBatch
 from padless.config.options import Precision
 from padless.data.encoding.ready import NO_LABEL
 from padless.models.head_hooks import logits_of
@@ -72,13 +73,18 @@ def alone(packed: PackedModel, sequences: HostBatch, precision: Precision) -> Me
 
 def together(packed: PackedModel, sequences: HostBatch, layout: BatchLayout) -> Measurement:
     """Measure the model as padless runs it in this layout."""
-    counts = sequences.counts()
+    parts = _one_by_one(sequences) if layout.one_by_one else [sequences]
+    return in_batches(packed, map(PlannedBatch, parts), sequences.counts(), layout)
 
-    def loss(part: HostBatch) -> Tensor:
-        sums = packed(collate(part, counts, layout, packed.model.device), probe_loss)
+
+def in_batches(
+    packed: PackedModel, batches: Iterable[PlannedBatch], counts: dict[str, int], layout: BatchLayout
+) -> Measurement:
+    def loss(batch: PlannedBatch) -> Tensor:
+        sums = packed(batch.collated(counts, layout, packed.model.device), probe_loss)
         return torch.stack([value for name, value in sums.items() if name != BALANCE_LOSS]).sum()
 
-    return _measure(packed, map(loss, _one_by_one(sequences) if layout.one_by_one else [sequences]))
+    return _measure(packed, map(loss, batches))
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """Find the fastest layout in which a model gives the loss and gradients of its sequences run alone."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -21,6 +21,7 @@ from padless.models.patches import PATCHES, Undo, apply_patches
 from padless.models.probing.measure import Errors, Measurement, alone, balance_loss, leaks, reads_ahead, together
 from padless.models.probing.own_loss import check_own_loss, hf_balance_loss
 from padless.models.probing.rounding import full_fp32, rounding_settings
+from padless.models.probing.sharing import as_tree, with_common_prefixes
 from padless.models.probing.windows import keeps_top_keys, narrowed_windows
 from padless.models.weights import is_out_of_memory
 from padless.nn.attention.hook import Unsupported
@@ -40,6 +41,8 @@ class ProbeResult:
     chunked_head: bool
     reason: str | None  # Why not packed.
     compile_failure: str | None = None
+    shares_prefixes: bool = False
+    sharing_failure: str | None = None  # Why a packed model does not, though that was asked.
 
     def to_json(self) -> dict[str, Any]:
         """Return it as run.json and `verify --json` have it."""
@@ -50,6 +53,8 @@ class ProbeResult:
             "chunked_head": self.chunked_head,
             "reason": self.reason,
             "compile_failure": self.compile_failure,
+            "shares_prefixes": self.shares_prefixes,
+            "sharing_failure": self.sharing_failure,
         }
 
 
@@ -60,6 +65,9 @@ class Probed:
     attention: str  # The implementation that passed, before any patch.
     result: ProbeResult
     compiled: bool = False
+
+
+_Measure = Callable[[PackedModel, HostBatch, BatchLayout], Measurement]
 
 
 class _Mismatch(Exception):
@@ -90,18 +98,22 @@ def probe(
 ) -> Probed:
     """Try the layouts from the fastest on. The model is left set up for the one that passed, and compiled if asked.
 
-    `balance` is the coefficient of a balance loss, in place of the config's.
+    `balance` is the coefficient of a balance loss, in place of the config's. The layout keeps its `sharing` only if the
+    model passes with that too.
     """
     usual_attention = attention_implementation(model.eval())
     with blaming_the_model(name):
         model.set_attn_implementation("eager")
         packed = PackedModel(model, kind, logit_rule(model), balance=balance).eval()
     lengths = np.minimum(LENGTHS, min(max_length, layout.barrier or max_length))
-    candidates = _candidates(model, usual_attention, layout, max_length)
+    sharing = layout.sharing if kind.is_causal else None
+    candidates = _candidates(model, usual_attention, replace(layout, sharing=None), max_length)
     failures: list[str] = []
     with narrowed_windows(model, max_length):
         with blaming_the_model(name):
             sequences = kind.random_batch(model, lengths, np.random.default_rng(0))
+            if kind.is_causal:
+                sequences = with_common_prefixes(sequences)
             reference = _reference(packed, name, sequences, precision)
         for attention, candidate in candidates:
             with _noting_failure(failures), ExitStack() as on_failure:
@@ -113,6 +125,10 @@ def probe(
                 raise UserError(f"{name}: cannot be packed: {failures[0]}. Leave out --require-packed to pad.")
         else:
             raise UserError(f"{name}: cannot be trained exactly, even unpacked: {failures[-1]}. Choose another model.")
+        sharing_failure = None
+        if sharing and not candidate.padded:
+            sharing_failure = _check_sharing(packed, candidate, reference, precision)
+            candidate = replace(candidate, sharing=None if sharing_failure else sharing)
     limit = reference.limit
     del reference  # It holds a gradient for every weight.
 
@@ -127,6 +143,8 @@ def probe(
         chunked_head=packed.rule is not None,
         reason=reason,
         compile_failure=compile_failure,
+        shares_prefixes=candidate.sharing is not None,
+        sharing_failure=sharing_failure,
     )
     return Probed(packed, candidate, attention, result, compiled=compile and not compile_failure)
 
@@ -172,23 +190,45 @@ def _reference(packed: PackedModel, name: str, sequences: HostBatch, precision: 
 
 
 def _check(packed: PackedModel, layout: BatchLayout, reference: _Reference, precision: Precision) -> Errors:
-    """Return the errors in fp32, where rounding hides no fault. The kernels of the run's precision are checked too."""
+    """Return the errors of a layout that passes."""
     sequences = reference.sequences
-    expected = reference.measurement
     packed.precision = "fp32"
-
     with full_fp32(packed.model.device):
         if not layout.padded and leaks(packed, sequences, layout):
             raise _Mismatch("one example would read another")
-        errors = together(packed, sequences, layout).against(expected)
-        _require_within(TOLERANCE, errors, "from each example alone")
-        if reference.balance_loss is not None:
+    errors = _compare(together, packed, layout, reference, precision)
+    if reference.balance_loss is not None:
+        packed.precision = "fp32"
+        with full_fp32(packed.model.device):
             packed_balance = balance_loss(packed, sequences[:1], layout)
-            if not math.isclose(packed_balance, reference.balance_loss, rel_tol=TOLERANCE):
-                raise _Mismatch("its balance loss differs from that of the example alone")
+        if not math.isclose(packed_balance, reference.balance_loss, rel_tol=TOLERANCE):
+            raise _Mismatch("its balance loss differs from that of the example alone")
+    packed.precision = precision
+    return errors
+
+
+def _check_sharing(packed: PackedModel, layout: BatchLayout, reference: _Reference, precision: Precision) -> str | None:
+    """Return why the packed model cannot share prefixes, or None if it can."""
+    if packed.balance:
+        return "its balance loss would count a shared token once, and not once for each example"
+    failures: list[str] = []
+    with _noting_failure(failures):
+        _compare(as_tree, packed, layout, reference, precision)
+    packed.precision = precision
+    return failures[0] if failures else None
+
+
+def _compare(
+    measure: _Measure, packed: PackedModel, layout: BatchLayout, reference: _Reference, precision: Precision
+) -> Errors:
+    """Return the errors in fp32, where rounding hides no fault. The kernels of the run's precision are checked too."""
+    packed.precision = "fp32"
+    with full_fp32(packed.model.device):
+        errors = measure(packed, reference.sequences, layout).against(reference.measurement)
+    _require_within(TOLERANCE, errors, "from each example alone")
     packed.precision = precision
     if precision != "fp32":
-        rounded_errors = together(packed, sequences, layout).against(expected)
+        rounded_errors = measure(packed, reference.sequences, layout).against(reference.measurement)
         _require_within(reference.limit, rounded_errors, f"too much in {precision}")
     return errors
 
@@ -202,7 +242,8 @@ def _compile(packed: PackedModel, sequences: HostBatch, layout: BatchLayout, lim
     undo = compile_layers(packed.model)
     failures: list[str] = []
     with _noting_failure(failures):
-        _require_within(limit, together(packed, sequences, layout).against(eager), "from the eager one")
+        for measure in (together, as_tree) if layout.sharing else (together,):
+            _require_within(limit, measure(packed, sequences, layout).against(eager), "from the eager one")
         return None
     undo()
     return failures[0]

@@ -26,40 +26,50 @@ def attend(
     """Return attention's output, with no sequence seeing another. All tensors are [tokens, heads, head size]."""
     query_groups = query_metadata.groups
     key_groups = key_metadata.groups
-    # Padding lies on the right, where causal attention never looks.
-    key_masks = [None] * len(key_groups.shapes) if settings.causal else key_groups.token_masks
-    groups = zip(query_groups.split(query), key_groups.split(key), key_groups.split(value), key_masks, strict=True)
+    needs_masks = not settings.causal or any(key_groups.query_offsets)
+    key_masks = key_groups.token_masks if needs_masks else [None] * len(key_groups.shapes)
+    tensors = (query_groups.split(query), key_groups.split(key), key_groups.split(value))
+    groups = zip(*tensors, key_masks, key_groups.query_offsets, strict=True)
     return query_groups.join([_attend_group(*group, settings) for group in groups])
 
 
-def _attend_group(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, settings: AttentionSettings) -> Tensor:
+def _attend_group(
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, query_offset: int, settings: AttentionSettings
+) -> Tensor:
     """`q`, `k` and `v` are [sequences, heads, width, head size]. `key_mask` marks the keys that are no padding."""
-    width = q.shape[2]
+    width = query_offset + q.shape[2]
     is_explicit = _needs_explicit_scores(q, settings)
-    shares_heads = k.shape[1] != q.shape[1]
-    if shares_heads and (not q.is_cpu or width > QUERY_BLOCK or is_explicit):
-        # Given shared heads, SDPA in fp32 on a GPU holds all the scores, and on a CPU it uses one thread for each.
-        k = k.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
-        v = v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
+    if settings.causal and not query_offset:  # All padding then lies on the right, where causal attention never looks.
+        key_mask = None
     if settings.window and settings.window >= width:
         settings = replace(settings, window=None)
-    if not settings.window and not is_explicit:
+    if not settings.window and not is_explicit and not query_offset:
         return _fused_attention(q, k, v, key_mask, settings)
     if width <= QUERY_BLOCK:
-        return _attend_block(q, k, v, key_mask, 0, settings)
+        return _attend_block(q, k, v, key_mask, query_offset, settings)
 
     reach = settings.window - 1 if settings.window else k.shape[2]
     outputs = []
-    for start in range(0, width, QUERY_BLOCK):
+    for number, queries in enumerate(q.split(QUERY_BLOCK, dim=2)):
+        start = query_offset + number * QUERY_BLOCK
         stop = start + QUERY_BLOCK
         keys = slice(max(0, start - reach), stop if settings.causal else stop + reach)
         block_mask = None if key_mask is None else key_mask[..., keys]
-        block = (q[:, :, start:stop], k[:, :, keys], v[:, :, keys], block_mask, start - keys.start, settings)
-        if is_explicit:  # Kept for the backward pass, the scores would grow with the square of the length.
+        block = (queries, k[:, :, keys], v[:, :, keys], block_mask, start - keys.start, settings)
+        # Kept for the backward pass, scores and masks without a window would grow with the square of the length.
+        if is_explicit or not settings.window:
             outputs.append(checkpoint(_attend_block, *block, use_reentrant=False))
         else:
             outputs.append(_attend_block(*block))
     return torch.cat(outputs, dim=2)
+
+
+def _with_all_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the keys and values with a head for each of the queries'."""
+    repeats = q.shape[1] // k.shape[1]
+    if repeats == 1:
+        return k, v
+    return k.repeat_interleave(repeats, dim=1), v.repeat_interleave(repeats, dim=1)
 
 
 def _needs_explicit_scores(q: Tensor, settings: AttentionSettings) -> bool:
@@ -93,6 +103,7 @@ def _band_mask(q: Tensor, k: Tensor, query_offset: int, settings: AttentionSetti
 def _explicit_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, query_offset: int, settings: AttentionSettings
 ) -> Tensor:
+    k, v = _with_all_heads(q, k, v)
     q = q * settings.scale
     scores = q @ k.mT  # [sequences, heads, queries, keys]
     if settings.relative is None:
@@ -127,6 +138,9 @@ def _attention_weights(scores: Tensor, mask: Tensor | None, settings: AttentionS
 
 
 def _fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, settings: AttentionSettings) -> Tensor:
+    if not q.is_cpu or k.shape[2] > QUERY_BLOCK:
+        # Given shared heads, SDPA in fp32 on a GPU holds all the scores, and on a CPU it uses one thread for each.
+        k, v = _with_all_heads(q, k, v)
     return F.scaled_dot_product_attention(
         q,
         k,

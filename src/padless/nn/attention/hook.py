@@ -3,8 +3,8 @@
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from padless.nn.attention import grouped, varlen
-from padless.nn.attention.metadata import AttentionMetadata
+from padless.nn.attention import grouped, tree, varlen
+from padless.nn.attention.metadata import AttentionMetadata, PathMetadata
 from padless.nn.attention.settings import AttentionSettings
 from padless.nn.autocast import computing_dtype
 
@@ -30,6 +30,8 @@ def attend(
     settings: AttentionSettings,
 ) -> Tensor:
     """Return attention's output, with no sequence seeing another. All tensors are [tokens, heads, head size]."""
+    if isinstance(key_metadata, PathMetadata) and tree.supports(query, value, key_metadata, settings):
+        return tree.attend(query, key, value, key_metadata, settings)
     backend = varlen if varlen.supports(query, value, settings) else grouped
     return backend.attend(query, key, value, query_metadata, key_metadata, settings)
 
@@ -72,7 +74,11 @@ def packed_attention(
         causal=getattr(module, "is_causal", True) if is_causal is None else is_causal,
         relative=relative,
     )
-    output = attend(query, key, value, attention_metadata, attention_metadata, settings)
+    trunks = attention_metadata.trunks
+    if trunks:
+        key = trunks.joined((module, "key"), key)
+        value = trunks.joined((module, "value"), value)
+    output = attend(query, key, value, attention_metadata, attention_metadata.paths or attention_metadata, settings)
     return output.unsqueeze(0), None
 
 

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from padless.batching.micro_batch import MicroBatch, on_device
+from padless.batching.micro_batch import MicroBatch, SharedPrefixes, on_device
 from padless.data.store.index import Integers
+from padless.nn.trunks import TrunkTensors
 from padless.planning.sequences import places_in_runs
 
 
@@ -28,27 +30,49 @@ _FOR_PAIRS = _Grouping(least_share=0.6, short_width=16)
 
 
 class Groups:
-    """Consecutive sequences as rectangles, each row padded on the right. A cell is a token or padding."""
+    """Sequences as rectangles, each row padded on the right. A cell is a token or padding."""
 
-    def __init__(self, lengths: Integers, group_sizes: Sequence[int], device: torch.device) -> None:
+    def __init__(
+        self,
+        lengths: Integers,
+        group_sizes: Sequence[int],
+        device: torch.device,
+        order: Integers | None = None,
+        offsets: Integers | None = None,
+        places: Integers | None = None,
+    ) -> None:
+        """The groups take the sequences in `order`, or else as they lie.
+
+        The last two are for paths, whose tokens lie at `places`, and whose queries begin after `offsets` tokens. Their
+        rows are padded on the left too, so that in a group all queries begin in one column.
+        """
+        starts = lengths.cumsum() - lengths
+        offsets = np.zeros_like(lengths) if offsets is None else offsets
+        if order is not None:
+            lengths, starts, offsets = lengths[order], starts[order], offsets[order]
         first_sequences = np.cumsum(group_sizes) - group_sizes
-        widths = np.maximum.reduceat(lengths, first_sequences)
+        query_offsets = np.maximum.reduceat(offsets, first_sequences)
+        indents = query_offsets.repeat(group_sizes) - offsets
+        widths = np.maximum.reduceat(indents + lengths, first_sequences)
+        self.query_offsets: list[int] = query_offsets.tolist()
         self.shapes: list[tuple[int, int]] = list(zip(group_sizes, widths.tolist(), strict=True))
         self._cell_counts = [rows * width for rows, width in self.shapes]
         self._device = device
         self._has_padding = np.minimum.reduceat(lengths, first_sequences) < widths
-        self._token_of_cell: Tensor | None = None  # Both stay None if no group has padding.
+        self._token_of_cell: Tensor | None = None  # Both stay None if the cells are the tokens as they lie.
         self._cell_of_token: Tensor | None = None
-        if self._has_padding.any():
+        if self._has_padding.any() or order is not None:
             row_widths = widths.repeat(group_sizes)
             # Each [cells]:
-            columns = places_in_runs(row_widths)
+            columns = places_in_runs(row_widths) - indents.repeat(row_widths)
             row_lengths = lengths.repeat(row_widths)
-            row_starts = (lengths.cumsum() - lengths).repeat(row_widths)
-            self._is_token = columns < row_lengths
-            # Padding repeats its row's last token.
-            self._token_of_cell = on_device(row_starts + np.minimum(columns, row_lengths - 1), device)
-            self._cell_of_token = on_device(np.flatnonzero(self._is_token), device)
+            self._is_token = (columns >= 0) & (columns < row_lengths)
+            tokens = starts.repeat(row_widths) + columns.clip(0, row_lengths - 1)  # Padding repeats the nearest token.
+            self._token_of_cell = on_device(tokens if places is None else places[tokens], device)
+            if places is None:
+                cells = np.empty(lengths.sum(), np.int64)
+                cells[tokens[self._is_token]] = np.flatnonzero(self._is_token)
+                self._cell_of_token = on_device(cells, device)
 
     @cached_property
     def token_masks(self) -> list[Tensor | None]:
@@ -74,6 +98,14 @@ class Groups:
         return cells if self._cell_of_token is None else cells.index_select(0, self._cell_of_token)
 
 
+class Block(NamedTuple):
+    """Queries that all see the same keys or, if it is causal, the keys up to their own."""
+
+    queries: slice
+    keys: slice
+    is_causal: bool
+
+
 class AttentionMetadata:
     """The boundaries of a micro-batch's sequences. It is made once for a forward pass, and handed to every layer."""
 
@@ -82,7 +114,17 @@ class AttentionMetadata:
         self.cu_seqlens = cu_seqlens
         self.max_seqlen = int(lengths.max())
         self.used_indices: Tensor | None = None  # The tokens whose last states are used, where those are few.
+        self.paths: PathMetadata | None = None  # The keys' side, if these sequences are suffixes.
+        self.trunks: TrunkTensors | None = None
         self._group_sizes: list[int] | None = None  # Where they have to match another side's.
+
+    @staticmethod
+    def of(batch: MicroBatch, trunks: TrunkTensors | None = None) -> "AttentionMetadata":
+        metadata = AttentionMetadata(batch.lengths, batch.cu_seqlens)
+        metadata.trunks = trunks
+        if batch.shared and (batch.shared.tree.trunk or batch.shared.offsets.any()):
+            metadata.paths = PathMetadata(batch.shared, batch.lengths)
+        return metadata
 
     @staticmethod
     def paired(source: MicroBatch, target: MicroBatch) -> tuple["AttentionMetadata", "AttentionMetadata"]:
@@ -96,9 +138,64 @@ class AttentionMetadata:
 
     @cached_property
     def groups(self) -> Groups:
-        grouping = _ON_CPU if self.cu_seqlens.is_cpu else _ON_GPU
-        group_sizes = self._group_sizes or _group_sizes(self.lengths, grouping)
+        if self.paths:
+            order, group_sizes = self.paths.grouping
+            return Groups(self.lengths, group_sizes, self.cu_seqlens.device, order)
+        group_sizes = self._group_sizes or _group_sizes(self.lengths, self._grouping_rule)
         return Groups(self.lengths, group_sizes, self.cu_seqlens.device)
+
+    @property
+    def _grouping_rule(self) -> _Grouping:
+        return _ON_CPU if self.cu_seqlens.is_cpu else _ON_GPU
+
+
+class PathMetadata(AttentionMetadata):
+    """The keys that suffixes see. Its sequences are their whole paths, whose keys lie at `index`."""
+
+    def __init__(self, shared: SharedPrefixes, suffix_lengths: Integers) -> None:
+        super().__init__(shared.offsets + suffix_lengths, shared.cu_seqlens_k)
+        self.index = shared.key_index
+        self._places = shared.key_places
+        self._offsets = shared.offsets
+        self._suffix_lengths = suffix_lengths
+        self._trunk_tokens = shared.tree.trunk_tokens
+
+    @cached_property
+    def grouping(self) -> tuple[Integers, list[int]]:
+        """Return an order of the suffixes, and the sizes of groups in which both suffixes and prefixes are alike."""
+        rule = self._grouping_rule
+        classes = np.log1p(self._offsets / rule.short_width) // -np.log(rule.least_share)
+        order = np.lexsort([-self._suffix_lengths, classes])
+        alike = np.split(self._suffix_lengths[order], np.flatnonzero(np.diff(classes[order])) + 1)
+        return order, [size for lengths in alike for size in _group_sizes(lengths, rule)]
+
+    @cached_property
+    def groups(self) -> Groups:
+        order, group_sizes = self.grouping
+        return Groups(self.lengths, group_sizes, self.cu_seqlens.device, order, self._offsets, self._places)
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        """Return a causal block for each suffix, and then one for each stretch of a prefix between two forks."""
+        held = self._trunk_tokens
+        stops = self._suffix_lengths.cumsum()
+        starts = stops - self._suffix_lengths
+        blocks = [
+            Block(slice(start, stop), slice(held + start, held + stop), is_causal=True)
+            for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)
+        ]
+        # The suffixes that go on from a key lie together, since their order is that of a walk through the tree.
+        in_prefix = places_in_runs(self.lengths) < self._offsets.repeat(self.lengths)
+        first_query = np.full(held + stops[-1], stops[-1])
+        last_query = np.zeros_like(first_query)
+        np.minimum.at(first_query, self._places[in_prefix], starts.repeat(self._offsets))
+        np.maximum.at(last_query, self._places[in_prefix], stops.repeat(self._offsets))
+        edges = np.flatnonzero(np.diff(first_query) | np.diff(last_query)) + 1
+        for start, stop in pairwise([0, *edges.tolist(), len(first_query)]):
+            if last_query[start]:
+                queries = slice(int(first_query[start]), int(last_query[start]))
+                blocks.append(Block(queries, slice(start, stop), is_causal=False))
+        return blocks
 
 
 def _group_sizes(lengths: Integers, grouping: _Grouping) -> list[int]:

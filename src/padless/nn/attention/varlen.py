@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from padless.nn.attention.metadata import AttentionMetadata
+from padless.nn.attention.metadata import AttentionMetadata, PathMetadata
 from padless.nn.attention.settings import AttentionSettings
 
 # The kernel shares key heads among query heads in every version; after torch 2.11 it has to be asked to.
@@ -44,6 +44,9 @@ def attend(
     settings: AttentionSettings,
 ) -> Tensor:
     """Return attention's output, with no sequence seeing another. All tensors are [tokens, heads, head size]."""
+    if isinstance(key_metadata, PathMetadata):  # The kernel aligns a suffix's last query with its path's last key.
+        key = key.index_select(0, key_metadata.index)
+        value = value.index_select(0, key_metadata.index)
     reach = settings.window - 1 if settings.window else -1  # The kernel takes -1 for no limit.
     return varlen_attn(  # type: ignore[return-value]
         query,

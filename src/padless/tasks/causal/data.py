@@ -44,6 +44,7 @@ class CausalData(DataSpec):
         "--document-end",
         "--group-by-prefix",
     )
+    is_causal = True
     streams_whole_chats = True
 
     def encoder(self, rules: Rules, options: DataOptions) -> Encoder:

@@ -1,0 +1,107 @@
+"""What a model keeps of an open trunk, and how its branches' gradients get back into it.
+
+The branches read detached copies of the trunk's keys, values and last states, so each branch's backward pass ends at
+those, and leaves the trunk's graph whole. The trunk's own backward pass then starts from the gradients they gathered.
+"""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from padless.batching.micro_batch import MicroBatch
+from padless.batching.prefix_tree import Trunk
+from padless.errors import UserError
+
+_OUT_OF_ORDER = (
+    "These micro-batches share a prefix, and have been run out of order. Run all of a step's, in their order, and "
+    "call backward on each before the next."
+)
+
+
+@dataclass
+class TrunkState:
+    outputs: dict[Hashable, Tensor] = field(default_factory=dict)  # Each [the trunk's tokens, ...], with its graph.
+    copies: dict[Hashable, Tensor] = field(default_factory=dict)
+    sums: dict[str, Tensor] = field(default_factory=dict)  # The task's: zeros that depend on every weight.
+    awaits_gradients: bool = False
+
+
+class TrunkTensors:
+    """One run of a model on a micro-batch that reads open trunks, or is one, or both."""
+
+    def __init__(self, read: list[TrunkState], written: TrunkState | None, size: int, run: int) -> None:
+        self.written = written
+        self._read = read
+        self._size = size
+        self._run = run
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # Each layer has another name.
+    def joined(self, name: Hashable, own: Tensor) -> Tensor:
+        """Return the trunks' tensor of this name, [tokens, ...], followed by the micro-batch's `own`."""
+        name = (self._run, name)
+        if self.written is not None:
+            output = own[: self._size]  # Without any filler.
+            self.written.outputs[name] = output
+            # Many branches' gradients are added up, which half precision would do badly.
+            dtype = torch.promote_types(own.dtype, torch.float32) if own.requires_grad else own.dtype
+            self.written.copies[name] = output.detach().to(dtype).requires_grad_(own.requires_grad)
+        if not self._read:
+            return own
+        return torch.cat([*(state.copies[name].to(own.dtype) for state in self._read), own])
+
+
+@contextmanager
+def trunk_tensors(batch: MicroBatch, model: nn.Module, run: int) -> Iterator[TrunkTensors | None]:
+    """Yield what the model's `run`-th run on this micro-batch reads and keeps, or None if it has nothing of a trunk."""
+    read: list[TrunkState] = []
+    trunk = batch.shared.tree.trunk if batch.shared else None
+    while trunk:
+        read.insert(0, _state(trunk, model))
+        read[0].awaits_gradients |= torch.is_grad_enabled()
+        trunk = trunk.parent
+    if not batch.opens:
+        yield TrunkTensors(read, None, 0, run) if read else None
+        return
+    tensors = TrunkTensors(read, _state(batch.opens, model), batch.opens.size, run)
+    try:
+        yield tensors
+    finally:
+        tensors.written = None  # Activation checkpointing runs the layers again, which must keep nothing.
+
+
+def close_trunk(trunk: Trunk, model: nn.Module) -> dict[str, Tensor]:
+    """Return the trunk's sums. A backward pass from their "loss" carries its branches' gradients through it."""
+    state = _state(trunk, model)
+    del trunk.states[model]
+    names = [name for name, output in state.outputs.items() if output.requires_grad]
+    copies = [state.copies[name] for name in names]
+    outputs = [state.outputs[name] for name in names]
+    return state.sums | {"loss": _WithGradients.apply(state.sums["loss"], copies, state.awaits_gradients, *outputs)}
+
+
+def _state(trunk: Trunk, model: nn.Module) -> TrunkState:
+    if model not in trunk.states:
+        raise UserError(_OUT_OF_ORDER)
+    return trunk.states[model]
+
+
+class _WithGradients(torch.autograd.Function):
+    """Returns the loss, and gives each output the gradient of its copy, which has any loss scale already."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, copies: list[Tensor], awaits_gradients: bool, *_outputs: Tensor) -> Tensor:
+        ctx.copies = copies
+        ctx.awaits_gradients = awaits_gradients
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = [copy.grad for copy in ctx.copies]
+        del ctx.copies
+        if gradients and ctx.awaits_gradients and all(gradient is None for gradient in gradients):
+            raise UserError(_OUT_OF_ORDER)
+        return loss_grad, None, None, *gradients
