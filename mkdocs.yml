@@ -64,6 +64,7 @@ nav:
       - how-to/runs.md
       - how-to/checkpoints.md
       - how-to/scaling.md
+      - how-to/long-context.md
       - how-to/serving.md
       - how-to/migrating.md
       - how-to/own-loop.md

@@ -51,6 +51,13 @@ def test_shards_save_and_resume_to_the_cpus_weights(causal, optimizer):
 
 
 @pytest.mark.slow
+def test_context_parallel_shards_with_muon_give_the_cpus_weights(causal):
+    options = causal | {"optimizer": "muon", "eps": 1e-4, "lr": 0.05, "eval_data": causal["data"]}
+    train_on_two(options, "--shard", "--context-parallel", 2)
+    assert relative(weights("run/model") - weights(causal["model"]), update("cpu", "cpu", **options)) < 1e-4
+
+
+@pytest.mark.slow
 def test_control_a_host_tensor_in_a_collective_fails(causal):
     assert "No backend type associated with device type cpu" in train_on_two(
         causal, before=summing_on_the_host, status=1

@@ -42,6 +42,12 @@ class RankReport:
         counts = added(batch.host.counts() for batch in batches)
         return RankReport(tuple(batch.role for batch in batches), counts, sum(batch.tokens_saved for batch in batches))
 
+    @staticmethod
+    def joined(reports: Sequence["RankReport"]) -> "RankReport":
+        """Return the report of these ranks' micro-batches, one rank's after another's."""
+        roles = tuple(role for report in reports for role in report.roles)
+        return RankReport(roles, added(each.counts for each in reports), sum(each.tokens_saved for each in reports))
+
 
 @dataclass(frozen=True)
 class Step:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, groupby
 from typing import Any
 
 import torch
@@ -67,6 +68,12 @@ class _Report:
     def of(rank: int, batch: WorkerBatch, planned: Sequence[PlannedBatch]) -> "_Report":
         tokens = sum(int(sequences.sizes.sum()) for sequences in batch.sequences)
         return _Report(rank, replace(batch, sequences=[], tokens=[], places=[]), tokens, RankReport.of(planned))
+
+
+def _by_group(reports: Sequence[_Report], size: int) -> list[RankReport]:
+    """Return a report for each group of `size` neighbouring ranks."""
+    groups = groupby(reports, lambda report: report.rank // size)
+    return [RankReport.joined([report.micro_batches for report in group]) for _, group in groups]
 
 
 class StreamReader:
@@ -176,8 +183,13 @@ class StreamReader:
         options = replace(self._options, workers=1) if get_worker_info() else self._options
         return chunks(files, stripe, start, self._encode, options, self._buffer_bytes)
 
-    def steps_of(self, batches: Iterator[WorkerBatch], all_gather: AllGather) -> Iterator[Step]:
-        """Yield the rest of the epoch. The ranks agree on each step, and one that has run out gets fillers."""
+    def steps_of(
+        self, batches: Iterator[WorkerBatch], all_gather: AllGather, gather_group: AllGather = lambda value: [value]
+    ) -> Iterator[Step]:
+        """Yield the rest of the epoch. The ranks agree on each step, and one that has run out gets fillers.
+
+        The neighbours that `gather_group` reaches each get the micro-batches of all, for context parallelism.
+        """
         filler = PlannedBatch(self.splitter.filler(), filler_origin())
         while True:
             batch = next(batches, None)
@@ -194,8 +206,9 @@ class StreamReader:
                 return
             tokens = sum(report.tokens for report in reports)
             if tokens:
-                of_ranks = [report.micro_batches for report in reports]
-                step = Step.of(planned, of_ranks, filler, tokens, self.layout, self.device)
+                of_neighbours = gather_group(planned)
+                of_groups = _by_group(reports, len(of_neighbours))
+                step = Step.of(list(chain(*of_neighbours)), of_groups, filler, tokens, self.layout, self.device)
                 yield replace(step, stream_state=self.state_dict())
 
     def _advance(self, rank: int, batch: WorkerBatch) -> None:

@@ -37,7 +37,7 @@ def run_eval(config: EvalConfig, *, as_json: bool = False) -> None:
     check_task_flags(config, task)
     unused.refuse(unused_model_flags(config.model, config.data, cache) | unused.of_reading(config.data, cache))
     device = choose_device(config.machine.device)
-    with borrowed(device), joined(device) as ranks:
+    with borrowed(device), joined(device, config.machine.context_parallel) as ranks:
         source, tokenizer = with_tokenizer(find_source(config.model, task.model_kinds, cache), task.data, config.data)
         if source.options.from_scratch:
             warn(f"{config.model.name} is scored with random weights.")

@@ -89,6 +89,8 @@ class TrainConfig(Section):
                 "--optimizer-dtype 8bit keeps its state in blocks, which shards would cut. Leave it out, or leave out "
                 "--shard and --shard-size."
             )
+        if self.optimizer.name == "thor" and self.machine.context_parallel > 1:
+            raise UserError("THOR needs whole micro-batches. Leave out --context-parallel, or give --optimizer lamb.")
         names = [source.name for source in self.sources or ()]
         for name in names:
             if names.count(name) > 1:

@@ -605,6 +605,12 @@ class MachineOptions(Section):
         True,
         free=True,
     )
+    context_parallel: int = option(
+        "context parallelism, for long sequences: split each micro-batch's tokens over this many ranks",
+        1,
+        least=1,
+        free=True,
+    )
     require_packed: bool = option(
         "stop if the model fails the probe of packed attention, instead of padding", False, free=True
     )

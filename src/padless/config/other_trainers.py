@@ -116,7 +116,8 @@ ADVICE: dict[str, str] = {
     "use_cache torch_empty_cache_steps skip_memory_metrics debug": "padless has no such setting. Leave it out.",
     "fsdp fsdp_config": "For FSDP, give `--shard`. For hybrid sharding, give `--shard-size`.",
     "deepspeed": "padless does not use DeepSpeed. `--shard` spreads weights and optimizer state as ZeRO-3 does.",
-    "accelerator_config parallelism_config local_rank ddp_backend ddp_timeout ddp_bucket_cap_mb "
+    "parallelism_config": "For context parallelism, give `--context-parallel`. For FSDP, give `--shard`.",
+    "accelerator_config local_rank ddp_backend ddp_timeout ddp_bucket_cap_mb "
     "ddp_broadcast_buffers ddp_find_unused_parameters ddp_static_graph": (
         "Leave it out: under torchrun, padless sets up data parallelism by itself."
     ),

@@ -6,25 +6,35 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from functools import cache
-from typing import Any, TypeVar
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import _abort_process_group
 
+from padless.batching.step import AllGather
 from padless.distributed.clock import Clock
 from padless.errors import UserError, cause, described
 from padless.files.ranks import world_size
+from padless.nn.context_parallel import ALONE, ContextGroup
 
 TIMEOUT = timedelta(minutes=30)  # For what all ranks do together.
 # For a rank that prepares, loads or uploads. Its death closes its sockets, and so is seen.
 PATIENCE = timedelta(days=7)
 
 Result = TypeVar("Result")
+
+
+class DataParallel(NamedTuple):
+    """A rank's place among those that get different micro-batches. A context-parallel group counts as one of them."""
+
+    rank: int
+    size: int
+    all_gather: AllGather
 
 
 @dataclass(frozen=True)
@@ -63,6 +73,14 @@ class Team:
         """Return rank 0's result on all ranks. The others do not call the function."""
         return self.run_on_all_ranks(function if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
 
+    def data_parallel(self, context_size: int) -> DataParallel:
+        """Return this rank's place, where groups of so many neighbours get the same micro-batches."""
+
+        def all_gather(value: Result, /) -> list[Result]:
+            return self.all_gather_object(value)[::context_size]
+
+        return DataParallel(self.rank // context_size, self.size // context_size, all_gather)
+
 
 @dataclass(frozen=True)
 class Ranks(Team):
@@ -70,6 +88,8 @@ class Ranks(Team):
 
     saving: Team = field(default_factory=Team)  # For the thread that writes checkpoints.
     reading: Team = field(default_factory=Team)  # For the thread that reads the steps ahead.
+    context: ContextGroup = ALONE  # The ranks that share each of this rank's micro-batches,
+    context_team: Team = field(default_factory=Team)  # and the same on the host.
     _votes: list[tuple[dist.Work, Tensor]] = field(default_factory=list)
 
     def all_reduce(self, values: Tensor) -> Tensor:
@@ -95,8 +115,9 @@ class Ranks(Team):
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[Ranks]:
+def joined(device: torch.device, context_size: int = 1) -> Iterator[Ranks]:
     """Yield this process among those that `torchrun` started, or alone. No process group of its own is left behind."""
+    _check_context_size(context_size, world_size())
     if world_size() == 1:
         yield Ranks()
         return
@@ -112,6 +133,8 @@ def joined(device: torch.device) -> Iterator[Ranks]:
             rank = dist.get_rank()
             size = dist.get_world_size()
             ranks = Ranks(rank, size, main, saving=Team(rank, size, saving), reading=Team(rank, size, reading))
+            if context_size > 1:
+                ranks = _in_context_groups(ranks, context_size, groups)
             yield ranks
             ranks.run_on_all_ranks(lambda: None)  # A barrier.
     except RuntimeError as error:
@@ -120,6 +143,29 @@ def joined(device: torch.device) -> Iterator[Ranks]:
         raise UserError(
             f"Another rank has stopped, or cannot be reached ({cause(error)}). See its log; the same command resumes."
         ) from None
+
+
+def _check_context_size(size: int, ranks: int) -> None:
+    if ranks == 1 and size > 1:
+        raise UserError(
+            f"--context-parallel {size} needs as many ranks, and this is one process. "
+            f"Start it with `torchrun --nproc-per-node {size} -m padless`, or leave the flag out."
+        )
+    if ranks % size:
+        divisors = " or ".join(str(number) for number in range(2, ranks + 1) if ranks % number == 0)
+        raise UserError(f"--context-parallel is {size}, which does not divide the {ranks} ranks. Give {divisors}.")
+
+
+def _in_context_groups(ranks: Ranks, size: int, groups: ExitStack) -> Ranks:
+    """Return the ranks in groups of neighbours, which are on one machine if they can be. `groups` destroys those."""
+    members = [list(range(first, first + size)) for first in range(0, ranks.size, size)]
+    on_device, _ = dist.new_subgroups_by_enumeration(members, TIMEOUT)
+    groups.enter_context(_destroyed_after(on_device))
+    on_host, _ = dist.new_subgroups_by_enumeration(members, PATIENCE, "gloo")
+    groups.enter_context(_destroyed_after(on_host))
+    rank = ranks.rank % size
+    context = ContextGroup(rank, size, on_device, waiting=partial(ranks.clock.during, "ranks"))
+    return replace(ranks, context=context, context_team=Team(rank, size, on_host, ranks.clock))
 
 
 @cache

@@ -1,19 +1,21 @@
 """A transformers model as a task sees it. The calls and their results are the same in every layout."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from padless.batching.micro_batch import MicroBatch
+from padless.batching.micro_batch import MicroBatch, Targets
 from padless.config.options import Precision
 from padless.models.adapters import hf_lm_head, trained_rows
 from padless.models.devices import DTYPES
 from padless.models.experts import balance_coefficient
 from padless.models.kinds.base import ModelKind, PassOptions
+from padless.nn.context_parallel import ALONE, ContextGroup
 from padless.nn.head import (
     CrossEntropy,
     LinearHead,
@@ -46,33 +48,26 @@ class PackedOutput:
     """One forward pass, up to the vocabulary head. Its methods run the head, on the targets alone and in chunks."""
 
     hidden_states: Tensor | None  # [len(hidden_indices), hidden], if `PackedModel.run` was given those.
-    _at_targets: Tensor  # What enters `_head` or, if there is none, the logits.
+    _at_targets: Tensor  # What enters `_head` or, if there is none, the logits. For this rank's share of the targets.
     _target_ids: Tensor
     _head: LinearHead | None
     _gain: Tensor | float
     _observer: Observer | None
+    _context: ContextGroup
 
     def cross_entropy(self, *, z_loss: float = 0.0, label_smoothing: float = 0.0) -> CrossEntropy:
         """Return the targets' cross-entropy. It is quicker than `token_logprobs`, but only its sum has a gradient."""
+        targets = len(self._target_ids)
+        ids = self._target_ids[self._context.own(targets)]
+        settings: dict[str, Any] = {"z_loss": z_loss, "label_smoothing": label_smoothing, "observer": self._observer}
         with torch.autocast(self._at_targets.device.type, enabled=False):
             # The chunked head keeps a gradient as large as its weight, for which a trunk has no use while it waits.
-            if self._head is None or not len(self._target_ids):
-                return cross_entropy(
-                    self.map_logits(lambda logits, _: logits),
-                    self._target_ids,
-                    z_loss=z_loss,
-                    label_smoothing=label_smoothing,
-                    observer=self._observer,
-                )
-            return chunked_cross_entropy(
-                self._at_targets,
-                self._target_ids,
-                self._head,
-                gain=self._gain,
-                z_loss=z_loss,
-                label_smoothing=label_smoothing,
-                observer=self._observer,
-            )
+            if self._head is None or not len(ids):
+                own = cross_entropy(self._map_own_logits(lambda logits, _: logits), ids, **settings)
+            else:
+                own = chunked_cross_entropy(self._at_targets, ids, self._head, gain=self._gain, **settings)
+        hits = own.hits if torch.is_grad_enabled() else self._context.join(own.hits, targets)
+        return CrossEntropy(self._context.sum(own.total), self._context.join(own.per_target, targets), hits)
 
     def token_logprobs(self, temperature: float = 1.0) -> Tensor:
         """Return [targets]: each target's log-probability, in fp32. A loss may be any function of them."""
@@ -85,8 +80,16 @@ class PackedOutput:
 
     def map_logits(self, function: LogitFunction) -> Tensor:
         """Return `function(logits, chunk)` for each chunk of the targets, concatenated. It runs again in backward."""
+        targets = len(self._target_ids)
+        first = self._context.own(targets).start
+        own = self._map_own_logits(
+            lambda logits, chunk: function(logits, slice(first + chunk.start, first + chunk.stop))
+        )
+        return self._context.join(own, targets)
+
+    def _map_own_logits(self, function: LogitFunction) -> Tensor:
         if self._head is None:
-            return function(self._at_targets.float(), slice(0, len(self._target_ids)))
+            return function(self._at_targets.float(), slice(0, len(self._at_targets)))
         return map_logits(self._at_targets, self._head, function)
 
 
@@ -108,6 +111,7 @@ class PackedModel(nn.Module):
         self.rule = kind.prepare(model, rule)
         self.precision = precision
         self.balance = balance_coefficient(model) if balance is None else balance
+        self.context = ALONE  # The ranks that share each micro-batch. A task sees all of it, and all results, on each.
         self.observer: Observer | None = None
         self.computes_all_tokens = False  # Even the states that no loss depends on.
         self._loss_scale: Tensor | float = 1.0
@@ -123,7 +127,7 @@ class PackedModel(nn.Module):
         if batch.closes:
             return close_trunk(batch.closes, self)
         if batch.opens:
-            batch.opens.states[self] = TrunkState()
+            batch.opens.states[self] = TrunkState(batch.opens.size)
         self._runs = 0
         self._loss_scale = loss_scale
         self._balance_losses = []
@@ -134,6 +138,7 @@ class PackedModel(nn.Module):
             sums[BALANCE_LOSS] = torch.stack(self._balance_losses).float().mean() * batch.own_count
             sums["loss"] = sums["loss"] + self.balance * sums[BALANCE_LOSS]
             self._balance_losses = []
+        sums = {name: self.context.once(value) for name, value in sums.items()}
         if batch.opens:
             batch.opens.states[self].sums = sums
             return {name: value.detach().requires_grad_(value.requires_grad) for name, value in sums.items()}
@@ -147,20 +152,27 @@ class PackedModel(nn.Module):
                 skips_head=self.rule is not None,
                 hidden_indices=hidden_indices,
                 balance_loss=self.training and self.balance != 0,
-                all_tokens=self.computes_all_tokens,
+                all_tokens=self.computes_all_tokens or self.context.spreads_tokens,
                 trunks=trunks,
+                context=self.context,
             )
-            output = self.kind.run(self.model, batch, options)
+            output = self.kind.run(self.model, self._with_own_targets(batch), options)
         if output.balance_loss is not None:
             self._balance_losses.append(output.balance_loss)
         gain = self._loss_scale / max(1, batch.counts.get("loss", 1))
         return PackedOutput(
-            output.hidden_states, output.at_targets, batch.targets.ids, self._head(), gain, self.observer
+            output.hidden_states, output.at_targets, batch.targets.ids, self._head(), gain, self.observer, self.context
         )
 
     def sum_by_sequence(self, batch: MicroBatch, values: Tensor) -> Tensor:
         """Return [num_sequences]: the sum of `values`, [targets], over each sequence's targets."""
         return values.new_zeros(batch.num_sequences).index_add(0, batch.target_sequences, values)
+
+    def _with_own_targets(self, batch: MicroBatch) -> MicroBatch:
+        if not self.context.spreads_tokens:
+            return batch
+        own = self.context.own(len(batch.targets))
+        return replace(batch, targets=Targets(batch.targets.indices[own], batch.targets.ids[own]))
 
     def _head(self) -> LinearHead | None:
         if self.rule is None:

@@ -24,6 +24,7 @@ _OUT_OF_ORDER = (
 
 @dataclass
 class TrunkState:
+    size: int  # The trunk's tokens.
     outputs: dict[Hashable, Tensor] = field(default_factory=dict)  # Each [the trunk's tokens, ...], with its graph.
     copies: dict[Hashable, Tensor] = field(default_factory=dict)
     sums: dict[str, Tensor] = field(default_factory=dict)  # The task's: zeros that depend on every weight.
@@ -33,10 +34,9 @@ class TrunkState:
 class TrunkTensors:
     """One run of a model on a micro-batch that reads open trunks, or is one, or both."""
 
-    def __init__(self, read: list[TrunkState], written: TrunkState | None, size: int, run: int) -> None:
+    def __init__(self, read: list[TrunkState], written: TrunkState | None, run: int) -> None:
         self.written = written
         self._read = read
-        self._size = size
         self._run = run
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # Each layer has another name.
@@ -44,7 +44,7 @@ class TrunkTensors:
         """Return the trunks' tensor of this name, [tokens, ...], followed by the micro-batch's `own`."""
         name = (self._run, name)
         if self.written is not None:
-            output = own[: self._size]  # Without any filler.
+            output = own[: self.written.size]  # Without any filler.
             self.written.outputs[name] = output
             # Many branches' gradients are added up, which half precision would do badly.
             dtype = torch.promote_types(own.dtype, torch.float32) if own.requires_grad else own.dtype
@@ -52,6 +52,10 @@ class TrunkTensors:
         if not self._read:
             return own
         return torch.cat([*(state.copies[name].to(own.dtype) for state in self._read), own])
+
+    def sizes(self, name: Hashable) -> list[tuple[int, int]]:
+        """Return each trunk's tokens and its rows in `joined`, which are fewer if ranks hold slices of them."""
+        return [(state.size, len(state.copies[self._run, name])) for state in self._read]
 
 
 @contextmanager
@@ -64,9 +68,9 @@ def trunk_tensors(batch: MicroBatch, model: nn.Module, run: int) -> Iterator[Tru
         read[0].awaits_gradients |= torch.is_grad_enabled()
         trunk = trunk.parent
     if not batch.opens:
-        yield TrunkTensors(read, None, 0, run) if read else None
+        yield TrunkTensors(read, None, run) if read else None
         return
-    tensors = TrunkTensors(read, _state(batch.opens, model), batch.opens.size, run)
+    tensors = TrunkTensors(read, _state(batch.opens, model), run)
     try:
         yield tensors
     finally:

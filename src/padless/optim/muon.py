@@ -170,6 +170,6 @@ class _WithoutCastToBf16(TorchFunctionMode):
     """Keeps torch's iteration in its argument's type. A processor without bf16 takes many times as long in that."""
 
     def __torch_function__(
-        self, function: Callable[..., Any], _types: object, args: tuple = (), kwargs: dict[str, Any] | None = None
+        self, function: Callable[..., Any], _types: object, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         return args[0] if function is Tensor.bfloat16 else function(*args, **kwargs or {})

@@ -94,6 +94,8 @@ def start_rows(config: TrainConfig, step: int, ranks: int, shards: int) -> Rows:
         rows.append(("", f"{ranks} ranks, with each copy of the model sharded over {shards}"))
     elif ranks > 1:
         rows.append(("", f"{ranks} ranks, each with a copy of the model"))
+    if config.machine.context_parallel > 1:
+        rows.append(("", f"context parallel: each micro-batch is split over {config.machine.context_parallel} ranks"))
     rows.append(("Saving", _describe_saving(config.checkpoints)))
     if step > 0:
         rows.append(("Resuming", f"from the checkpoint of step {step}"))

@@ -121,7 +121,7 @@ class CurrentModel:
         config = self._job.config
         device = devices.choose_device(config.machine.device)
         machine = MachineOptions(**{leaf.path[0]: leaf.value(config.machine) for leaf in leaves(MachineOptions)})
-        with devices.borrowed(device), joined(device) as ranks:
+        with devices.borrowed(device), joined(device, machine.context_parallel) as ranks:
             resolved = self._resolve(ranks)
             sets = _sets(resolved, data)
             max_length = max(held_out.data.selection.splitter.settings.max_length for held_out in sets.values())

@@ -187,14 +187,15 @@ class StoreSource(DataSource):
         return Part(data, source.name, source.label or source.name, source.share, source.repeats)
 
     def steps(self, numbers: range, layout: BatchLayout, device: torch.device, ranks: Ranks) -> Generator[StepBatches]:
+        place = ranks.reading.data_parallel(ranks.context.size)
+
         def read(number: int) -> Step:
             sequences = self.plan.step(number)
-            all_gather = ranks.reading.all_gather_object
-            step = read_step(self.mixture, sequences, layout, device, ranks.rank, ranks.size, all_gather)
+            step = read_step(self.mixture, sequences, layout, device, *place)
             return replace(step, label_totals=self._label_totals(sequences, number))
 
         first = self.plan.step(numbers.start)
-        slowest = imbalance(first, layout, ranks.size)
+        slowest = imbalance(first, layout, place.size)
         if slowest > TOLERATED_IMBALANCE:
             warn(
                 f"a step of {first.sizes.sum():,} tokens in {len(first):,} sequences is too small for {ranks.size} "
@@ -290,7 +291,8 @@ class StreamSource(DataSource):
         self.stream.device = device
         left = len(numbers)
         while left:
-            for step in self.stream.steps_of(prefetch(self.stream.worker_batches(), 2), ranks.all_gather_object):
+            batches = prefetch(self.stream.worker_batches(), 2)
+            for step in self.stream.steps_of(batches, ranks.all_gather_object, ranks.context_team.all_gather_object):
                 yield step, iter(step)
                 left -= 1
                 if not left:

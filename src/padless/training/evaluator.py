@@ -68,10 +68,9 @@ class Evaluator:
         ranks = model.parallel.ranks
         mixture = Mixture([Part(data)])
         plan = Plan(data.selection, defaults.DOCUMENT_STEP_TOKENS, seed=0)
+        place = ranks.data_parallel(ranks.context.size)
         steps = (
-            read_step(
-                mixture, plan.step(number), model.layout, model.device, ranks.rank, ranks.size, ranks.all_gather_object
-            )
+            read_step(mixture, plan.step(number), model.layout, model.device, *place)
             for number in range(plan.epoch_steps)
         )
         totals: dict[str, float] = {}

@@ -33,7 +33,7 @@ class Meter:
         self._step_began = self._ranks.clock.lap()
 
     def count(self, batch: MicroBatch) -> None:
-        self._flops += self._work(batch)
+        self._flops += self._work(batch) / self._ranks.context.size
 
     def end_step(self) -> tuple[Moment, Moment]:
         """Return when the step began and when it ends, which a GPU may not have reached yet."""

@@ -17,6 +17,7 @@ from padless.models.experts import autocast_experts
 from padless.models.flops import sharing_costs
 from padless.models.layers import attention_par, checkpoint_activations, compile_layers, first_layers
 from padless.models.packed import PackedModel
+from padless.models.probing.context_parallel import check_can_split, check_tokens_mix_only_in_attention
 from padless.models.probing.probe import ProbeResult, probe, set_up_layout
 from padless.models.rows import blank_rows, start_rows
 from padless.models.source import ModelSource, rope_barrier
@@ -103,13 +104,15 @@ def set_up_model(
     precision = devices.choose_precision(machine.precision, device, machine.gpu_precision)
     is_training = isinstance(machine, TrainingMachineOptions)
     is_sharded = settings.shards > 1
+    check_can_split(source, machine.context_parallel, max_length)
 
     # To be sharded, the model is whole only on rank 0's host, and every rank begins with an empty one.
     whole = _load(source, settings, device, ranks)
     empty = empty_model(source, dropout=settings.dropout) if is_sharded else None
     models = [model for model in (whole, empty) if model is not None]
+    usual_tokens = memory.usual_micro_tokens(device, precision, source.kind) * ranks.context.size
     layout = BatchLayout(
-        micro_tokens=machine.micro_tokens or memory.usual_micro_tokens(device, precision, source.kind),
+        micro_tokens=machine.micro_tokens or usual_tokens,
         barrier=rope_barrier(source.config),
         few_sizes=device.type != "cpu",
         attention_par=attention_par(models[0]),
@@ -132,6 +135,7 @@ def set_up_model(
     if choice.compiled:
         compile_layers(model)
     packed = PackedModel(model, source.kind, choice.rule, precision, settings.balance)
+    packed.context = ranks.context
     if is_training:
         weights = whole.state_dict() if is_sharded and whole is not None else {}
         parallel = parallelize(packed, ranks, device, settings.shards, weights)
@@ -230,5 +234,7 @@ def _probe(
             compile=isinstance(machine, TrainingMachineOptions) and bool(machine.compile),
             balance=settings.balance,
         )
+        if machine.context_parallel > 1:
+            check_tokens_mix_only_in_attention(probed, source.options.name, max_length)
         model.to(devices.HOST if is_sharded else device)
     return _Choice(probed.attention, probed.packed.rule, probed.layout, probed.result, probed.compiled)

@@ -19,6 +19,7 @@ from padless.models.experts import balance_coefficient
 from padless.models.finding import find_source, with_tokenizer
 from padless.models.layers import positions_of
 from padless.models.loaded import LoadedModel
+from padless.models.probing.context_parallel import check_can_split
 from padless.models.source import ModelSource, is_preset
 from padless.models.weights import empty_model
 from padless.optim.schedules import learning_rate
@@ -113,6 +114,7 @@ def find_model_to_train(
         given = model.tokenizer and fetched(model.tokenizer, cache)
         model = replace(model, tokenizer=task.data.find_tokenizer(given, config.sources or [config.data], cache, use))
     source = find_source(model, task.model_kinds, cache, loaded)
+    check_can_split(source, config.machine.context_parallel, config.plan.max_length)  # Before any data is prepared.
     return with_tokenizer(source, task.data, config.data, may_grow=True)
 
 

@@ -132,8 +132,11 @@ def _choose_machine(
 def machine_choices(machine: TrainingMachineOptions, ranks: Ranks, device: torch.device) -> dict[str, Any]:
     """Return what a checkpoint records of the machine."""
     kind = ranks.run_on_rank_zero(lambda: torch.cuda.get_device_name(device) if device.type == "cuda" else device.type)
+    layout = [kind, ranks.size, shard_count(machine, ranks.size), machine.activation_checkpointing]
+    if machine.context_parallel > 1:
+        layout.append(machine.context_parallel)
     return {
-        "layout": [kind, ranks.size, shard_count(machine, ranks.size), machine.activation_checkpointing],
+        "layout": layout,
         "precision": machine.precision,
         "micro_tokens": machine.micro_tokens,
         "compile": machine.compile,

@@ -272,7 +272,7 @@ class Trainer:
         try:
             with as_user_errors(), memory_advice(config), ExitStack() as cleanup:
                 cleanup.enter_context(devices.borrowed(device))
-                ranks = cleanup.enter_context(joined(device))
+                ranks = cleanup.enter_context(joined(device, config.machine.context_parallel))
                 folder = cleanup.enter_context(claimed(self._folder, ranks))
                 stop = StopControl(ranks, config.checkpoints.seconds)
                 resolved = resolve_run(self._job, self._folder, earlier_run(folder, ranks), ranks)

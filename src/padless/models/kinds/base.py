@@ -16,6 +16,7 @@ from padless.data.store.index import Integers
 from padless.errors import UserError
 from padless.models.head_hooks import capture_hidden_states, logits_of
 from padless.nn.attention.metadata import AttentionMetadata
+from padless.nn.context_parallel import ALONE, ContextGroup
 from padless.nn.head import LogitRule
 from padless.nn.trunks import TrunkTensors
 from padless.planning.host_batch import HostBatch
@@ -30,6 +31,7 @@ class PassOptions:
     balance_loss: bool = False  # Of a mixture of experts.
     all_tokens: bool = False  # Compute even the states that nothing uses.
     trunks: TrunkTensors | None = None
+    context: ContextGroup = ALONE  # The model runs on this rank's slice of the tokens.
 
 
 @dataclass(frozen=True)
@@ -83,15 +85,20 @@ def loads(auto_class: Any, config: PreTrainedConfig) -> bool:
     return type(config) in auto_class._model_mapping or auto_class.__name__ in getattr(config, "auto_map", {})
 
 
-def token_inputs(batch: MicroBatch, first_position: int = 0, trunks: TrunkTensors | None = None) -> dict[str, Any]:
+def as_row(values: Tensor, options: PassOptions) -> Tensor:
+    """Return [1, tokens]: the values of the tokens that this rank computes."""
+    return options.context.own_tokens(values.view(-1)).view(1, -1)
+
+
+def token_inputs(batch: MicroBatch, options: PassOptions, first_position: int = 0) -> dict[str, Any]:
     """Return a transformers model's arguments in the batch's layout."""
     if batch.padded:
         rows = (len(batch.lengths), -1)
         return {"input_ids": batch.input_ids.view(rows), "attention_mask": (batch.segment_ids >= 0).long().view(rows)}
     return {
-        "input_ids": batch.input_ids.view(1, -1),
-        "position_ids": batch.position_ids.view(1, -1) + first_position,
-        "attention_metadata": AttentionMetadata.of(batch, trunks),
+        "input_ids": as_row(batch.input_ids, options),
+        "position_ids": as_row(batch.position_ids, options) + first_position,
+        "attention_metadata": AttentionMetadata.of(batch, options.trunks, options.context),
     }
 
 
@@ -106,14 +113,16 @@ def call_model(model: PreTrainedModel, inputs: dict[str, Any], options: PassOpti
 
 def select_rows(rows: Tensor, batch: MicroBatch, options: PassOptions) -> PassOutput:
     """Return the wanted ones of the rows that `call_model` gave."""
+    of_trunks = []
     if options.trunks:
         rows = options.trunks.joined("rows", rows)
-    at_targets = rows.index_select(0, batch.targets.indices)
+        of_trunks = options.trunks.sizes("rows")
+    at_targets = options.context.select(rows, batch.targets.indices, of_trunks)
     if options.hidden_indices is None:
         return PassOutput(at_targets)
     if not options.skips_head:
         raise UserError("This task needs hidden states, and the model's head is no linear layer. Give another model.")
-    return PassOutput(at_targets, rows.index_select(0, options.hidden_indices))
+    return PassOutput(at_targets, options.context.select(rows, options.hidden_indices, of_trunks))
 
 
 def plain_cross_entropy(model: PreTrainedModel, sequence: HostBatch, **inputs: object) -> Tensor:

@@ -15,6 +15,7 @@ from padless.models.kinds.base import (
     ModelKind,
     PassOptions,
     PassOutput,
+    as_row,
     call_model,
     loads,
     plain_cross_entropy,
@@ -46,18 +47,22 @@ class Decoder(ModelKind):
         return AutoModelForCausalLM if loads(AutoModelForCausalLM, config) else None
 
     def run(self, model: PreTrainedModel, batch: MicroBatch, options: PassOptions) -> PassOutput:
-        inputs = token_inputs(batch, trunks=options.trunks)
+        inputs = token_inputs(batch, options)
         inputs.update(router_inputs(model, wanted=options.balance_loss), use_cache=False)
         if not batch.padded:  # For recurrent layers that take boundaries. The probe finds out whether they do.
-            inputs["seq_idx"] = batch.segment_ids.view(1, -1)
+            inputs["seq_idx"] = as_row(batch.segment_ids, options)
             inputs["cu_seq_lens_q"] = batch.cu_seqlens
+        share: Tensor | float = 0.0  # Of the real tokens, those that this rank computes.
         if options.balance_loss and batch.num_sequences:  # That loss leaves out what the mask does: padding and filler.
             is_real = (batch.segment_ids >= 0) & (batch.segment_ids < batch.num_sequences)
-            inputs["attention_mask"] = is_real.long().view_as(inputs["input_ids"])
+            own_real = as_row(is_real, options)
+            share = own_real.sum() / is_real.sum()
+            # A mean over no token would be NaN.
+            inputs["attention_mask"] = (own_real | (share == 0)).long().view_as(inputs["input_ids"])
         rows, output = call_model(model, inputs, options)
         selected = select_rows(rows, batch, options)
         if options.balance_loss and isinstance(getattr(output, "aux_loss", None), Tensor):
-            return replace(selected, balance_loss=output.aux_loss)
+            return replace(selected, balance_loss=options.context.sum(share * output.aux_loss))
         return selected
 
     def random_batch(self, model: PreTrainedModel, lengths: Integers, draws: np.random.Generator) -> HostBatch:

@@ -18,6 +18,7 @@ from padless.models.kinds.base import (
     ModelKind,
     PassOptions,
     PassOutput,
+    as_row,
     call_model,
     loads,
     plain_cross_entropy,
@@ -48,10 +49,10 @@ class Encoder(ModelKind):
         return with_pair_head(masked_lm_class)
 
     def run(self, model: PreTrainedModel, batch: MicroBatch, options: PassOptions) -> PassOutput:
-        inputs = token_inputs(batch, first_position(model))
+        inputs = token_inputs(batch, options, first_position(model))
         if batch.token_type_ids is not None:
-            inputs |= _token_types(model, batch.token_type_ids.view_as(inputs["input_ids"]))
-        tokens = batch.input_ids.numel()
+            inputs |= _token_types(model, as_row(batch.token_type_ids, options).view_as(inputs["input_ids"]))
+        tokens = inputs["input_ids"].numel()
         targets = len(batch.targets)
         used = batch.targets.indices
         if options.hidden_indices is not None and len(options.hidden_indices):
@@ -64,7 +65,7 @@ class Encoder(ModelKind):
             """Let all that follows the body see the targets alone."""
             hidden = output.last_hidden_state.flatten(0, 1)
             if len(hidden) == tokens:  # Else the last layer has left out the others already.
-                hidden = hidden.index_select(0, used)
+                hidden = options.context.select(hidden, used)
             states.append(hidden)
             output.last_hidden_state = hidden[None, :targets]
 

@@ -43,7 +43,10 @@ class EncoderDecoder(ModelKind):
     def run(self, model: PreTrainedModel, batch: MicroBatch, options: PassOptions) -> PassOutput:
         source = batch.source or batch  # A filler has one side.
         if batch.padded:
-            inputs = token_inputs(source) | {"decoder_input_ids": _decoder_input_ids(model, batch), "use_cache": False}
+            inputs = token_inputs(source, options) | {
+                "decoder_input_ids": _decoder_input_ids(model, batch),
+                "use_cache": False,
+            }
             rows, _ = call_model(model, inputs, options)
         elif options.skips_head and flat_seq2seq.is_flattened(model):
             rows = flat_seq2seq.decoder_states(model, source, batch)

@@ -65,6 +65,11 @@ def packed_attention(
     # Under autocast, rotary embeddings leave queries and keys in fp32.
     dtype = computing_dtype(query.device, value.dtype)
     query, key, value = (x.to(dtype).squeeze(0).transpose(0, 1) for x in (query, key, value))
+    context = attention_metadata.context
+    if context.spreads_tokens:
+        if s_aux is not None:
+            s_aux = s_aux[context.own(len(s_aux))]
+        query, key, value = context.to_heads(query, key, value, attention_metadata.tokens)
     settings = AttentionSettings(
         scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
         window=sliding_window or None,
@@ -79,6 +84,8 @@ def packed_attention(
         key = trunks.joined((module, "key"), key)
         value = trunks.joined((module, "value"), value)
     output = attend(query, key, value, attention_metadata, attention_metadata.paths or attention_metadata, settings)
+    if context.spreads_tokens:
+        output = context.to_tokens(output)
     return output.unsqueeze(0), None
 
 
