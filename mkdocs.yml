@@ -58,6 +58,7 @@ nav:
       - how-to/lora.md
       - how-to/mixtures.md
       - how-to/agent-logs.md
+      - how-to/grouping.md
       - how-to/streaming.md
       - how-to/tokenizers.md
       - how-to/validation.md

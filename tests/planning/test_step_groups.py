@@ -8,11 +8,13 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from padless.config.options import PlanOptions
 from padless.planning import plan as planning
 from padless.planning import prefix_groups
 from padless.planning.plan import Plan
 from padless.planning.selection import Selection
 from padless.planning.sequences import SplitResult
+from padless.planning.step_size import room_for_groups
 from tests.planning.grouped import Chats, epoch_of, questions, scattered, steps_by_owner, tree_size, words
 from tests.planning.test_plan import Documents, causal
 
@@ -88,25 +90,26 @@ def test_without_shuffling_interleaved_traces_keep_the_order_of_the_log():
     assert gathered == [list(range(0, 12, 2)), list(range(1, 12, 2))]
 
 
-def test_a_group_larger_than_a_step_is_cut_between_its_branches():
+@pytest.mark.parametrize("opening_length", [10, 50])
+def test_a_group_larger_than_a_step_is_cut_between_its_branches(opening_length):
     random = np.random.default_rng(0)
-    opening = words(random, 50)
+    opening = words(random, opening_length)
     calls = [(branch, opening + call) for branch in range(6) for call in calls_of(random, 5)]
     branches, sequences = zip(*(calls[place] for place in random.permutation(30)), strict=True)
     plan = Plan(Chats([[sequence] for sequence in sequences], [7] * 30).selection(), 1100, 0)
-    assert plan.epoch_steps == 3
+    assert plan.epoch_steps > 1
     assert not scattered(examples_of(plan), branches)
-    assert (plan.count_groups().groups, plan.count_groups().cut) == (1, 1)
 
 
 def test_a_long_trace_is_cut_into_runs_of_consecutive_calls():
     random = np.random.default_rng(0)
-    calls = calls_of(random, 30)
-    store = Chats([[calls[place]] for place in random.permutation(30)], [7] * 30)
-    steps = [store.ids_of(step) for step in epoch_of(Plan(store.selection(), 1400, 0))]
-    # Calls of 30 to 320 tokens, 5,250 in all. In four runs from the end, the longest have 320, 280, 230 and 160.
-    assert len(steps) == 4
-    assert sum(map(tree_size, steps)) <= 320 + 280 + 230 + 160
+    calls = [call for _ in range(3) for call in calls_of(random, 30)]
+    logged = random.permutation(90).tolist()
+    store = Chats([[calls[place]] for place in logged], [1 + place // 30 for place in logged])
+    plan = Plan(store.selection(), 1400, 0)
+    # Calls of 30 to 320 tokens. Taken from the end in runs of up to 1,400, the longest have 320, 280, 230 and 160.
+    assert sum(tree_size(store.ids_of(step)) for step in epoch_of(plan)) <= 3 * (320 + 280 + 230 + 160)
+    assert (plan.count_groups().groups, plan.count_groups().cut) == (3, 3)
 
 
 @pytest.mark.parametrize("prompts", [1, 2, 20])
@@ -189,3 +192,19 @@ def test_later_epochs_read_no_token_again():
     for epoch in range(3):
         epoch_of(plan, epoch)
     assert store.reads == 40
+
+
+def test_a_trace_whose_calls_share_only_their_example_turns_is_shuffled_like_any_data():
+    sequences, _ = questions(np.random.default_rng(0), 1, 200)
+    records = [[sequence] for sequence in sequences]
+    one_trace = Chats(records, [7] * 200).selection()
+    assert examples_of(Plan(one_trace, 3000, 0)) == examples_of(Plan(Chats(records).selection(), 3000, 0))
+    assert not room_for_groups(one_trace, 300, PlanOptions())
+
+
+@pytest.mark.parametrize("traces", [3, 40])
+def test_the_default_step_has_room_for_a_whole_trace(traces):
+    random = np.random.default_rng(0)
+    records = [[call] for _ in range(traces) for call in calls_of(random, 30)]
+    selection = Chats(records, np.arange(1, traces + 1).repeat(30).tolist()).selection()
+    assert room_for_groups(selection, 320, PlanOptions()) == sum(range(30, 321, 10))

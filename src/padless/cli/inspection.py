@@ -20,8 +20,9 @@ from padless.models.weights import empty_model
 from padless.planning.account import Data
 from padless.planning.costs import Costs, costs
 from padless.planning.data_spec import DataSpec
+from padless.planning.savings import Savings, grouped_ratio, savings
 from padless.reports.examples import as_record, print_examples
-from padless.reports.inspection import cost_rows, length_rows
+from padless.reports.inspection import cost_rows, length_rows, prefix_rows
 from padless.reports.settings import plan_rows
 from padless.reports.terminal import console, labelled
 from padless.tasks.registry import find_task
@@ -42,6 +43,7 @@ class _Inspection:
     data: StoreSource
     steps: int
     costs: Costs
+    savings: Savings | None
 
     @property
     def target_share(self) -> float:
@@ -82,9 +84,19 @@ def _inspect(config: InspectConfig) -> _Inspection:
     if steps < 1:
         raise UserError(f"--skip-steps {config.skip_steps} leaves no step. Lower it, or raise --epochs.")
     numbers = range(config.skip_steps, config.skip_steps + steps)
-    return _Inspection(
-        task.data, tokenizer, data, steps, costs(data.plan.step, numbers, config.padded_batch, data.splitter)
-    )
+    padded = costs(data.plan.step, numbers, config.padded_batch, data.splitter)
+    return _Inspection(task.data, tokenizer, data, steps, padded, _savings(config, task.data, data, numbers))
+
+
+def _savings(config: InspectConfig, spec: DataSpec, data: StoreSource, numbers: range) -> Savings | None:
+    """Return None for data that is not causal, in which equal prefixes have unequal states."""
+    if "--group-by-prefix" not in spec.flags:
+        return None
+    planned = savings(data.mixture, data.plan.step, numbers, data.step_tokens)
+    if config.plan.group_by_prefix:
+        return planned
+    grouped = grouped_ratio(data.mixture, data.options, config.seed, is_step_given=bool(config.plan.step_tokens))
+    return replace(planned, grouped_ratio=grouped)
 
 
 def _tokenizer(config: InspectConfig, spec: DataSpec, store: Path | None, cache: Path, use: Use) -> Tokenizer:
@@ -114,6 +126,7 @@ def _as_json(inspection: _Inspection, limit: int) -> dict[str, Any]:
         **data.account(),
         "held_out": data.held_out_accounts(data.overlaps()),
         "costs": inspection.costs.to_json(),
+        "prefixes": inspection.savings and inspection.savings.to_json(),
         "examples": examples,
     }
 
@@ -132,6 +145,8 @@ def _print(inspection: _Inspection, config: InspectConfig) -> None:
     if not config.model.name and not config.plan.max_length:
         rows.append(("", "a model with fewer positions lowers that limit; give --model or --max-length"))
     rows += cost_rows(inspection.costs, data.max_length)
+    if inspection.savings:
+        rows += prefix_rows(inspection.savings)
     print(labelled(rows), end="\n\n" if config.limit else "\n")
     for part in data.mixture.parts:
         numbers = _spread(part.data, config.limit)

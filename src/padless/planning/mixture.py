@@ -102,7 +102,8 @@ class Mixture:
                 steps = min(steps, Fraction(math.floor(fitting)) if is_rounded else fitting)
         return replace(options, step_tokens=math.ceil(tokens / steps))
 
-    def plan(self, options: PlanOptions, seed: int) -> "Plan | MixturePlan":
+    def plan(self, options: PlanOptions, seed: int, *, is_trial: bool = False) -> "Plan | MixturePlan":
+        """Return the plan. One that `is_trial` is not the run's, and warns of nothing."""
         shuffle_seed = seed if options.shuffle else None
         step_size = options.step_examples or options.step_tokens or 0
         if len(self.parts) == 1 and self.parts[0].epochs == 1:
@@ -113,9 +114,13 @@ class Mixture:
         step_tokens = Fraction(step_size)
         if options.step_examples:
             step_tokens *= tokens / self._total(part_epochs, "examples")
-        return MixturePlan(
+        plan = MixturePlan(
             self, part_epochs, tokens, step_tokens, shuffle_seed, options.shares_of, by_prefix=options.group_by_prefix
         )
+        asked = math.ceil(step_tokens)
+        if plan.step_tokens > asked and not is_trial:
+            warn(f"steps hold about {plan.step_tokens:,} tokens, since some of {asked:,} would be empty.")
+        return plan
 
     def _tokens(self, part_epochs: Sequence[Fraction]) -> Fraction:
         return self._total(part_epochs, self.splitter.step_unit)
@@ -180,10 +185,7 @@ class MixturePlan:
                 raise UserError(
                     "The sources' repeats are so small that an epoch holds less than a sequence. Raise them."
                 )
-        asked = math.ceil(step_tokens)
-        self.step_tokens = max(asked, math.ceil(tokens / steps))
-        if self.step_tokens > asked:
-            warn(f"steps hold about {self.step_tokens:,} tokens, since some of {asked:,} would be empty.")
+        self.step_tokens = math.ceil(max(step_tokens, tokens / steps))
         self._epochs_a_step = [epochs / steps for epochs in part_epochs]
         self._strides = [amount / steps for amount in amounts]
         self._sources = list(map(EndlessSequences, windows, _group_limits(self._strides, largest)))

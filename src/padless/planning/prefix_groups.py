@@ -8,7 +8,6 @@ import numpy as np
 
 from padless.data.store.index import Integers
 from padless.planning.host_batch import Readable
-from padless.planning.prefixes import common_lengths
 from padless.planning.sequences import Sequences
 
 # A change to one of these three reorders every run that groups by prefix.
@@ -16,7 +15,7 @@ LEAST_SHARED = 16  # Tokens. Unrelated sequences begin with the same few words.
 MOST_NEW_PER_SHARED = 8  # A prefix is not worth a tie where over so many times as many tokens follow it.
 MEETINGS = 8  # Nor where a random step holds so many of its sequences anyway.
 
-SORTED_AT_ONCE = 2**22  # Tokens.
+SORTED_AT_ONCE = 2**20  # Tokens.
 _PIVOTS = 128
 
 _Key = tuple[int, bytes, int]  # A sequence's group, its ids and its place.
@@ -43,45 +42,54 @@ class PrefixSorter:
             ids, _ = shard.span(number, start, size)
             return group, ids.astype(">u4").tobytes(), place  # Big-endian bytes compare as their numbers do.
 
-        order = []
-        common = []
+        order = np.zeros(len(spans), np.int64)
+        common = np.zeros(len(spans), np.int64)
         previous = b""
-        for keys in _sorted_runs(key, np.arange(len(spans)), spans[:, 3]):
-            texts = [previous, *(text for _, text, _ in keys)]
-            ids = np.frombuffer(b"".join(texts), np.uint32)
-            lengths = np.array([len(text) // 4 for text in texts])
-            numbers = np.arange(len(keys))
-            common.append(common_lengths(ids, lengths.cumsum() - lengths, lengths, numbers, numbers + 1))
-            order.append(np.array([place for _, _, place in keys]))
-            previous = texts[-1]
-        return np.concatenate(order), np.concatenate(common)
+        for number, (_, ids, place) in enumerate(_sorted_keys(key, np.arange(len(spans)), spans[:, 3])):
+            order[number] = place
+            common[number] = _common_length(previous, ids)
+            previous = ids
+        return order, common
 
 
-def _sorted_runs(key: Callable[[int], _Key], places: Integers, sizes: Integers) -> Iterator[list[_Key]]:
-    """Yield the keys of these places in order, some at a time: a sample sort, which reads them again at each level."""
+def _sorted_keys(key: Callable[[int], _Key], places: Integers, sizes: Integers) -> Iterator[_Key]:
+    """Yield the keys of these places in order: a sample sort, which holds few and reads them again at each level."""
     if sizes[places].sum() <= SORTED_AT_ONCE or len(places) <= _PIVOTS:
-        yield sorted(map(key, places.tolist()))
+        yield from sorted(map(key, places.tolist()))
         return
-    pivots = sorted(map(key, places[:: len(places) // _PIVOTS].tolist()))
+    pivots = sorted(map(key, places[:: -(-len(places) // _PIVOTS)].tolist()))
     buckets = np.fromiter((bisect(pivots, key(place)) for place in places), np.int16, len(places))
+    del pivots
     for bucket in np.unique(buckets):
-        yield from _sorted_runs(key, places[buckets == bucket], sizes)
+        yield from _sorted_keys(key, places[buckets == bucket], sizes)
 
 
-def prefix_bonds(common: Integers, lengths: Integers, step_share: float) -> Integers:
+def _common_length(left: bytes, right: bytes) -> int:
+    """Return the number of 32-bit ids with which both begin."""
+    size = min(len(left), len(right))
+    differing = int.from_bytes(left[:size]) ^ int.from_bytes(right[:size])
+    return (8 * size - differing.bit_length()) // 32
+
+
+def crowd_size(count: int, step_share: float) -> int:
+    """Return how many of so many sequences must have a prefix for random steps to share it, as a system prompt.
+
+    `step_share` is the share of them that a step holds. A crowd is more than that, or it could be a group.
+    """
+    return int(max(1, step_share * count, min(count / 2, MEETINGS / step_share))) + 1
+
+
+def prefix_bonds(common: Integers, lengths: Integers, crowd: int) -> Integers:
     """Return `common` where a sorted sequence is worth keeping with the one before it, and else 0.
 
-    `step_share` is the share of them that a step holds. A prefix that fills more than a step counts for nothing if
-    random steps would share it too, as they do a system prompt. The tokens that are shared after it decide.
+    What a crowd shares counts for nothing, so behind a system prompt it is the document that decides.
     """
-    count = len(common)
-    crowd = int(max(1, step_share * count, min(count / 2, MEETINGS / step_share))) + 1
-    gained = common - _shared_by(common, crowd)
+    gained = common - shared_by(common, crowd)
     new = np.minimum(lengths, np.roll(lengths, 1)) - common
     return np.where((gained >= LEAST_SHARED) & (gained * MOST_NEW_PER_SHARED >= new), common, 0)
 
 
-def _shared_by(common: Integers, crowd: int) -> Integers:
+def shared_by(common: Integers, crowd: int) -> Integers:
     """Return how much of each common prefix belongs to at least `crowd` of the sorted sequences."""
     if crowd > len(common):
         return np.zeros_like(common)

@@ -1,5 +1,6 @@
 """The sequences of a store, or of one side of its hold-out, a block at a time."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Protocol
@@ -24,9 +25,13 @@ class Selection:
     """Only totals are kept, so memory does not grow with the number of examples."""
 
     def __init__(
-        self, source: Indexed, splitter: Splitter, choose: Callable[[int], NDArray[np.bool_]] | None = None
+        self,
+        source: Indexed,
+        splitter: Splitter,
+        choose: Callable[[int], NDArray[np.bool_]] | None = None,
+        blocks: int | None = None,
     ) -> None:
-        """`choose` says which examples of a block are taken. By default all are."""
+        """`choose` says which examples of a block are taken, in so many of the first `blocks`. By default all are."""
         self.splitter = splitter
         self.sorter = PrefixSorter(source)
         self._source = source
@@ -36,7 +41,7 @@ class Selection:
         self.largest = 0  # The most that one sequence adds to a step.
         self.has_ties = False  # Whether some sequences belong in one step.
         self.lengths: Counter[str] = Counter()
-        for number in range(source.blocks):
+        for number in range(blocks or source.blocks):
             index = source.index(number)
             chosen = self.chosen(number)
             result = splitter.split(index, chosen, 0)
@@ -47,6 +52,21 @@ class Selection:
             self.longest = max(self.longest, result.bound, int(result.sequences.sizes.max(initial=0)))
             self.largest = max(self.largest, result.bound, int(amounts.max(initial=0)))
         self.tally = sum(self.tallies, Tally())
+
+    def beginning(self, share: float) -> "Selection":
+        """Return a selection of about this share of the examples: the first, up to a sequence at least."""
+        if share >= 1:
+            return self
+        ends = np.cumsum([tally.examples for tally in self.tallies])
+        wanted = math.ceil(share * ends[-1])
+        last = int(np.searchsorted(ends, wanted))
+
+        def choose(block: int) -> NDArray[np.bool_]:
+            chosen = self.chosen(block)
+            return chosen & (chosen.cumsum() + ends[block] - self.tallies[block].examples <= wanted)
+
+        beginning = Selection(self._source, self.splitter, choose, blocks=last + 1)
+        return beginning if beginning.tally.sequences else self.beginning(2 * share)
 
     def unit(self, asked: str) -> str:
         """Return what a step counts when the user asks for this unit. Some splitters count only targets as tokens."""

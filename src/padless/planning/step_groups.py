@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from padless.data.store.index import Integers
-from padless.planning.prefix_groups import LEAST_SHARED, PrefixSorter, prefix_bonds
+from padless.planning.prefix_groups import LEAST_SHARED, PrefixSorter, crowd_size, prefix_bonds, shared_by
 from padless.planning.sequences import Sequences, places_in_runs
 
 _TIED = 2**62  # The bond within a record or a trace. It is stronger than that of any prefix.
@@ -83,17 +83,23 @@ def _gathered(ties: Integers) -> Integers:
 def _with_large_groups_sorted(
     sequences: Sequences, bonds: Integers, sorter: PrefixSorter, unit: str, limit: int
 ) -> tuple[Sequences, Integers]:
-    """Return the sequences and their bonds, with each group that must be cut in prefix order: a trace may branch."""
+    """Return the sequences and their bonds, with each group that must be cut in prefix order: a trace may branch.
+
+    Calls that all open with the same example turns are one huge trace. It falls apart where they share no more.
+    """
+    amounts = sequences.amounts(unit)
     groups = np.cumsum(bonds == 0)
-    is_large = (np.bincount(groups, sequences.amounts(unit)) > limit) & (np.bincount(groups) > 1)
+    is_large = (np.bincount(groups, amounts) > limit) & (np.bincount(groups) > 1)
     members = np.flatnonzero(is_large[groups])
     if not len(members):
         return sequences, bonds
     order, common = sorter.sort(sequences[members], groups[members])
     places = np.arange(len(sequences))
     places[members] = members[order]
+    of_a_crowd = shared_by(common, crowd_size(len(sequences), limit / amounts.sum()))
+    is_loose = (of_a_crowd >= LEAST_SHARED) & (common - of_a_crowd < LEAST_SHARED)
     bonds = bonds.copy()
-    bonds[members] = np.minimum(bonds[members], np.maximum(common, 1))
+    bonds[members] = np.where(is_loose | (bonds[members] == 0), 0, np.maximum(common, 1))
     return sequences[places], bonds
 
 
@@ -106,7 +112,7 @@ def _bound_by_prefix(
     order, common = sorter.sort(leaders, np.zeros(len(leaders), np.int64))
     places, edges = _rearranged(edges, order)
     bonds = bonds[places]
-    bonds[edges[:-1]] = prefix_bonds(common, leaders.sizes[order], step_share)
+    bonds[edges[:-1]] = prefix_bonds(common, leaders.sizes[order], crowd_size(len(leaders), step_share))
     return sequences[places], bonds
 
 

@@ -3,6 +3,7 @@
 import math
 
 from padless.planning.costs import Costs
+from padless.planning.savings import Savings
 from padless.reports.terminal import Rows
 
 BAR = 30
@@ -49,4 +50,16 @@ def cost_rows(costs: Costs, max_length: int) -> Rows:
         ratio = tokens / costs.padless
         padding = 1 - costs.padless / tokens
         rows.append(("", f"{way:<{width}}  {tokens:>{digits},}  {ratio:>6.2f}x  {padding:>4.0%} padding"))
+    return rows
+
+
+def prefix_rows(savings: Savings) -> Rows:
+    """Return what computing each common prefix once in a step saves, and whether grouping would save much more."""
+    where = f"a sample of {savings.steps:,} of the steps" if savings.is_estimate else "this run"
+    counts = f"{savings.tree_tokens:,} of the {savings.tokens:,} tokens in {where}"
+    rows = [("Prefixes", f"computed once a step, they leave {counts}: {savings.ratio:.2f}x fewer")]
+    if savings.suggests_grouping:
+        rows.append(
+            ("", f"--group-by-prefix would make that about {savings.grouped_ratio:.1f}x, with less random steps")
+        )
     return rows

@@ -1,0 +1,80 @@
+"""What computing a common prefix once saves a run, and what --group-by-prefix would add. Both are from samples."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from padless.config.options import PlanOptions
+from padless.planning.mixture import Mixture
+from padless.planning.prefixes import sort_by_prefix
+from padless.planning.sequences import Sequences
+
+SAMPLED_TOKENS = 2**22  # Of the steps that are read.
+SAMPLED_FROM_STEPS = 2_000  # Later steps may lie in other windows, each of which would have to be planned.
+GROUPED_TOKENS = 2**25  # Of the data that is grouped on trial.
+WORTH_GROUPING = 1.5  # Times fewer tokens. Less does not make up for steps that are less random.
+
+
+@dataclass(frozen=True)
+class Savings:
+    tokens: int  # In the sampled steps,
+    tree_tokens: int  # and in the tree of each.
+    steps: int
+    is_estimate: bool  # The run has more than was sampled.
+    grouped_ratio: float | None = None  # The `ratio` with --group-by-prefix, if the run is without it.
+
+    @property
+    def ratio(self) -> float:
+        return self.tokens / self.tree_tokens
+
+    @property
+    def suggests_grouping(self) -> bool:
+        return (self.grouped_ratio or 0) >= WORTH_GROUPING * self.ratio
+
+    def to_json(self) -> dict[str, Any]:
+        """Return it as `padless inspect --json` prints it."""
+        return {
+            "tokens": self.tokens,
+            "tree_tokens": self.tree_tokens,
+            "ratio": self.ratio,
+            "steps": self.steps,
+            "is_estimate": self.is_estimate,
+            "grouped_ratio": self.grouped_ratio,
+            "suggests_grouping": self.suggests_grouping,
+        }
+
+
+def savings(mixture: Mixture, step: Callable[[int], Sequences], numbers: range, step_tokens: int) -> Savings:
+    """Return the savings in the steps with these numbers, of which some are read, evenly spaced."""
+    candidates = numbers[:SAMPLED_FROM_STEPS]
+    sampled = candidates[:: -(-len(candidates) * step_tokens // SAMPLED_TOKENS)]
+    tokens = 0
+    shared = 0
+    is_estimate = len(sampled) < len(numbers)
+    for number in sampled:
+        sequences = step(number)
+        most = int(np.searchsorted(sequences.sizes.cumsum(), 2 * SAMPLED_TOKENS)) + 1
+        is_estimate |= most < len(sequences)
+        host = mixture.splitter.read(mixture.store, sequences[:most])
+        _, common = sort_by_prefix(host.ids, host.lengths)
+        tokens += len(host.ids)
+        shared += int(common.sum())
+    return Savings(tokens, tokens - shared, len(sampled), is_estimate)
+
+
+def grouped_ratio(mixture: Mixture, options: PlanOptions, seed: int, *, is_step_given: bool) -> float:
+    """Return the ratio that a run with these options would have with --group-by-prefix. Large data is cut short."""
+    share = GROUPED_TOKENS / sum(part.data.selection.tally.tokens_planned for part in mixture.parts)
+    parts = []
+    for part in mixture.parts:
+        selection = part.data.selection.beginning(share)
+        parts.append(replace(part, data=replace(part.data, selection=selection)))
+    mixture = Mixture(parts)
+    options = replace(options, group_by_prefix=True)
+    if not is_step_given:
+        options = mixture.with_room_for_groups(options)
+    plan = mixture.plan(options, seed, is_trial=True)
+    numbers = range(plan.epoch_steps or SAMPLED_FROM_STEPS)
+    return savings(mixture, plan.step, numbers, plan.step_tokens).ratio
