@@ -68,6 +68,16 @@ def test_a_loaders_state_leads_to_the_steps_that_followed(kind):
     assert ids_of(loader) == recorded["steps"]
 
 
+@pytest.mark.parametrize("kind", RELEASED["loaders"])
+def test_its_data_can_be_grouped_by_prefix_but_not_from_such_a_state(kind):
+    arguments = RELEASED["loaders"][kind]["arguments"]
+    plain = getattr(padless, kind)(**arguments)
+    grouped = getattr(padless, kind)(**arguments, group_by_prefix=True)
+    assert sum(step.targets for step in grouped) == sum(step.targets for step in plain)
+    with pytest.raises(padless.UserError, match="has group_by_prefix False"):
+        grouped.load_state_dict(json.loads(Path(f"{kind}.json").read_bytes()))
+
+
 @pytest.mark.parametrize("name", ["chats", "mixture"])
 def test_a_run_whose_store_is_gone_goes_on_where_its_records_encode_as_they_did(cli, name):
     shutil.rmtree("cache")

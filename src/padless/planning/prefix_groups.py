@@ -2,7 +2,7 @@
 
 from bisect import bisect
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -25,31 +25,34 @@ class PrefixSorter:
     """Sorts a store's sequences, holding few of their tokens at a time."""
 
     def __init__(self, store: Readable) -> None:
-        self._store = store
-        self._cached = lru_cache(2)(self._sort)  # Most stores are one window, which every epoch sorts alike.
+        # Most stores are one window, which every epoch sorts alike. A method here would make a cycle of references,
+        # and keep a stream's spent buffers alive.
+        self._cached = lru_cache(2)(partial(_sort, store))
 
     def sort(self, sequences: Sequences, groups: Integers) -> tuple[Integers, Integers]:
         """Return their order by group and then by ids, and in that order each one's common prefix with the last."""
         columns = [groups, sequences.examples, sequences.starts, sequences.sizes - sequences.prefixed]
         return self._cached(np.column_stack(columns).astype(np.int64).tobytes())
 
-    def _sort(self, table: bytes) -> tuple[Integers, Integers]:
-        spans = np.frombuffer(table, np.int64).reshape(-1, 4)
 
-        def key(place: int) -> _Key:
-            group, example, start, size = spans[place].tolist()
-            shard, number = self._store.locate(example)
-            ids, _ = shard.span(number, start, size)
-            return group, ids.astype(">u4").tobytes(), place  # Big-endian bytes compare as their numbers do.
+def _sort(store: Readable, table: bytes) -> tuple[Integers, Integers]:
+    """Return what `PrefixSorter.sort` does, given its columns as bytes, which a cache can compare."""
+    spans = np.frombuffer(table, np.int64).reshape(-1, 4)
 
-        order = np.zeros(len(spans), np.int64)
-        common = np.zeros(len(spans), np.int64)
-        previous = b""
-        for number, (_, ids, place) in enumerate(_sorted_keys(key, np.arange(len(spans)), spans[:, 3])):
-            order[number] = place
-            common[number] = _common_length(previous, ids)
-            previous = ids
-        return order, common
+    def key(place: int) -> _Key:
+        group, example, start, size = spans[place].tolist()
+        shard, number = store.locate(example)
+        ids, _ = shard.span(number, start, size)
+        return group, ids.astype(">u4").tobytes(), place  # Big-endian bytes compare as their numbers do.
+
+    order = np.zeros(len(spans), np.int64)
+    common = np.zeros(len(spans), np.int64)
+    previous = b""
+    for number, (_, ids, place) in enumerate(_sorted_keys(key, np.arange(len(spans)), spans[:, 3])):
+        order[number] = place
+        common[number] = _common_length(previous, ids)
+        previous = ids
+    return order, common
 
 
 def _sorted_keys(key: Callable[[int], _Key], places: Integers, sizes: Integers) -> Iterator[_Key]:
