@@ -85,6 +85,7 @@ nav:
       - reference/limits.md
   - Explanation:
       - explanation/exactness.md
+      - explanation/shared-prefixes.md
       - explanation/delimiters.md
       - explanation/architecture.md
       - explanation/benchmarks.md

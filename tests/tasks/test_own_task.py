@@ -163,3 +163,26 @@ def test_flags_that_it_does_not_read_and_names_that_are_taken_are_refused(llama)
 
     with pytest.raises(padless.UserError, match="Borrowed has no name of its own"):
         padless.Trainer(llama, RECORDS, task=Pairwise(Borrowed()), out="run")
+
+
+@dataclass(frozen=True)
+class AgainstScaled(Pairwise):
+    """It runs the model twice, first with other weights, as a task with a reference model may."""
+
+    def loss(self, model, batch):
+        norm = model.model.model.layers[0].input_layernorm
+        with torch.no_grad(), norm.register_forward_hook(lambda _module, _input, output: 30 * output):
+            reference = model.sum_by_sequence(batch, model.run(batch).token_logprobs())
+        logprobs = model.sum_by_sequence(batch, model.run(batch).token_logprobs())
+        return {"loss": (logprobs - reference + 1).square().sum()}
+
+
+@pytest.mark.parametrize("task", [Pairwise(beta=BETA), AgainstScaled()], ids=["once", "twice"])
+def test_a_pair_shares_its_prompt_and_pairs_share_what_is_before_it(llama, task):
+    records = [record | {"prompt": f"{sentence(40)} {sentence(12, n)}"} for n, record in enumerate(RECORDS)]
+    for out, share_prefixes in (("run", True), ("plain", False)):
+        options = OPTIONS | {"out": out, "share_prefixes": share_prefixes, "micro_tokens": 48, "steps": 1}
+        padless.Trainer(llama, jsonl("pairs.jsonl", records), task=task, **options).fit()
+    assert column("computed_tokens")[0] < column("tokens")[0] / 4
+    assert column("loss") == pytest.approx(column("loss", "plain"), rel=1e-5)
+    assert column("grad_norm") == pytest.approx(column("grad_norm", "plain"), rel=1e-4)
