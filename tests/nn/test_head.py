@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -35,6 +37,37 @@ def test_loss_and_gradients_equal_the_formula_in_double_precision(scale, cap, dt
     assert found.item() == pytest.approx(expected.item(), rel=tolerance)
     for ours, theirs in zip(*(torch.autograd.grad(loss / 7, leaves) for loss in (found, expected)), strict=True):
         assert relative(ours, theirs) < tolerance
+
+
+@pytest.mark.parametrize(("z_loss", "smoothing", "cap"), [(0, 0, None), (0.1, 0.2, None), (0.1, 0.2, 3)])
+def test_the_form_that_is_compiled_equals_the_formula(z_loss, smoothing, cap):
+    (hidden, weight, bias), targets = inputs()
+    logits = (hidden @ weight.T).detach()
+    scores = (2 * (logits.double() + bias)).detach().requires_grad_()
+    capped = cap * torch.tanh(scores / cap) if cap else scores
+    expected = F.cross_entropy(capped, targets, reduction="none", label_smoothing=smoothing)
+    expected = expected + z_loss * capped.logsumexp(1).square()
+    settings = head._LossSettings(torch.tensor(8.0), z_loss, smoothing, observer=None, computes_gradients=True)
+    losses, penalties = head._fused_cross_entropy_(logits, bias.detach(), targets, LogitRule(2, cap), settings)
+    assert relative(losses, F.cross_entropy(capped.detach(), targets, reduction="none")) < 1e-6
+    assert relative(losses + penalties, expected.detach()) < 1e-6
+    assert relative(logits, torch.autograd.grad(8 * expected.sum(), scores)[0]) < 1e-6
+
+
+@pytest.mark.slow
+def test_compiled_it_gives_the_eager_result_and_allocates_nothing_as_large_as_the_logits():
+    from torch._inductor.utils import run_and_get_code
+
+    def results(count, compiled):
+        leaves, targets = inputs(count)
+        linear = LinearHead(*leaves[1:], dtype=torch.bfloat16, compiled=compiled)
+        total = chunked_cross_entropy(leaves[0], targets, linear, label_smoothing=0.1).total
+        return total.detach(), *torch.autograd.grad(total, leaves)
+
+    found, (code,) = run_and_get_code(lambda: [results(count, compiled=True) for count in (30, 17)])
+    assert set(re.findall(r"empty_strided_cpu\(\(\w+, (\w*)\)", code)) == {"1"}  # Each is [rows, 1].
+    for count, ours in zip((30, 17), found, strict=True):
+        assert max(map(relative, ours, results(count, compiled=False))) < 2e-2
 
 
 def test_a_confident_target_keeps_its_gradient_in_bf16():

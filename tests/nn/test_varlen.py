@@ -42,7 +42,8 @@ def test_a_window_of_four_reaches_three_back(kernel_calls):
 @pytest.mark.parametrize(
     ("dtype", "size", "asked"),
     [(torch.float32, 8, {}), (torch.bfloat16, 12, {}), (torch.bfloat16, 264, {})]
-    + [(torch.bfloat16, 8, asked) for asked in ({"dropout": 0.1}, {"softcap": 5.0}, {"s_aux": torch.zeros(2)})],
+    + [(torch.bfloat16, 200, {"dropout": 0.1})]
+    + [(torch.bfloat16, 8, asked) for asked in ({"softcap": 5.0}, {"s_aux": torch.zeros(2)})],
 )
 def test_what_the_kernel_cannot_do_goes_to_the_groups(kernel_calls, dtype, size, asked):
     x = torch.randn(1, 2, 5, size, dtype=dtype)

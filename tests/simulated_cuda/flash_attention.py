@@ -11,34 +11,49 @@ from torch import Tensor
 
 
 def forward(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, dropout, is_causal, debug, **options):
-    _check(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, dropout)
+    _check(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k)
     q, k, v = _on_host(query, key, value)
     output = torch.zeros_like(q)
+    rng_state = torch.zeros(2, dtype=torch.long, device=query.device)
+    if dropout:
+        rng_state.random_()
+    rng_state = rng_state.view(torch.uint64)
+    draw_mask = _masks(rng_state, dropout)
     for rows, columns, weights in _weights(q, k, cu_seq_q, cu_seq_k, is_causal, options):
-        output[:, rows] = weights @ v[:, columns]
-    unused = query.new_empty(0)
+        output[:, rows] = (weights * draw_mask(weights)) @ v[:, columns]
     log_sum_exp = query.new_full(q.shape[:2], torch.nan, dtype=torch.float32)  # `backward` does without it.
-    return _on_device(output, query), log_sum_exp, unused, unused, unused
+    return _on_device(output, query), log_sum_exp, rng_state, rng_state.new_empty(()), query.new_empty(0)
 
 
-def backward(gradient, query, key, value, _, __, cu_seq_q, cu_seq_k, max_q, max_k, dropout, is_causal, *___, **options):
+def backward(
+    gradient, query, key, value, _, __, cu_seq_q, cu_seq_k, max_q, max_k, dropout, is_causal, rng_state, ___, **options
+):
     d_output, q, k, v = _on_host(gradient, query, key, value)
     d_q, d_k, d_v = map(torch.zeros_like, (q, k, v))
+    draw_mask = _masks(rng_state, dropout)
     for rows, columns, weights in _weights(q, k, cu_seq_q, cu_seq_k, is_causal, options):
-        d_weights = d_output[:, rows] @ v[:, columns].mT
+        mask = draw_mask(weights)
+        d_weights = (d_output[:, rows] @ v[:, columns].mT) * mask
         d_scores = weights * (d_weights - (d_weights * weights).sum(-1, keepdim=True)) * _scale(q, options)
         d_q[:, rows] = d_scores @ k[:, columns]
         d_k[:, columns] = d_scores.mT @ q[:, rows]
-        d_v[:, columns] = weights.mT @ d_output[:, rows]
+        d_v[:, columns] = (weights * mask).mT @ d_output[:, rows]
     return _on_device(d_q, query), _on_device(d_k, key), _on_device(d_v, value)
 
 
-def _check(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, dropout) -> None:
+def _masks(rng_state: Tensor, dropout: float):
+    """A function that gives what dropout multiplies each sequence's weights by, the same in both passes."""
+    if not dropout:
+        return lambda weights: 1
+    generator = torch.Generator().manual_seed(int(_read(rng_state)[0]))
+    return lambda weights: (torch.rand(weights.shape, generator=generator) >= dropout) / (1 - dropout)
+
+
+def _check(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k) -> None:
     if not torch.backends.cuda.is_flash_attention_available():
         raise RuntimeError("USE_FLASH_ATTENTION was not enabled for build.")
     if torch.cuda.get_device_capability() < (8, 0):
         raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
-    assert not dropout
     assert all(tensor.is_cuda for tensor in (query, key, value, cu_seq_q, cu_seq_k))
     assert query.dtype == key.dtype == value.dtype in (torch.float16, torch.bfloat16)
     assert query.stride(-1) == key.stride(-1) == value.stride(-1) == 1

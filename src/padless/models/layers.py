@@ -6,6 +6,7 @@ from itertools import islice
 
 import torch
 import torch._functorch.config
+import torch.fx.experimental._config as shape_config
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -109,11 +110,16 @@ def checkpoint_activations(model: PreTrainedModel) -> None:
 
 
 def compile_layers(model: PreTrainedModel) -> Callable[[], None]:
-    """Compile the layers for any number of tokens, and return what undoes that. Layers of one kind share their code."""
+    """Compile the layers for any number of tokens, and return what undoes that. Layers of one kind share their code.
+
+    A `PackedModel` that is made of it then compiles the head's loss too.
+    """
     layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
     widens_weights = any(hasattr(module, "full_shape") for module in model.modules())
     for layer in layers:
         layer.compile(dynamic=True)
+        # Or sizes that are equal by chance in the first call, such as those of two sides, are taken to be so for good.
+        layer._compiled_call_impl = shape_config.patch(use_duck_shape=False)(layer._compiled_call_impl)
         if widens_weights:  # Eliminating common subexpressions would keep each widened weight for backward.
             layer._compiled_call_impl = torch._functorch.config.patch(cse=False)(layer._compiled_call_impl)
 
@@ -122,6 +128,10 @@ def compile_layers(model: PreTrainedModel) -> Callable[[], None]:
             layer._compiled_call_impl = None
 
     return undo
+
+
+def is_compiled(model: nn.Module) -> bool:
+    return any(module._compiled_call_impl for module in model.modules())
 
 
 @contextmanager

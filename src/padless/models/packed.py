@@ -15,6 +15,7 @@ from padless.models.adapters import hf_lm_head, trained_rows
 from padless.models.devices import DTYPES
 from padless.models.experts import balance_coefficient
 from padless.models.kinds.base import ModelKind, PassOptions
+from padless.models.layers import is_compiled
 from padless.nn.context_parallel import ALONE, ContextGroup
 from padless.nn.head import (
     CrossEntropy,
@@ -114,6 +115,7 @@ class PackedModel(nn.Module):
         self.context = ALONE  # The ranks that share each micro-batch. A task sees all of it, and all results, on each.
         self.observer: Observer | None = None
         self.computes_all_tokens = False  # Even the states that no loss depends on.
+        self.compiles_head = is_compiled(model)
         self._loss_scale: Tensor | float = 1.0
         self._runs = 0  # On the current micro-batch.
         self._balance_losses: list[Tensor] = []
@@ -179,4 +181,5 @@ class PackedModel(nn.Module):
             return None
         layer = hf_lm_head(self.model)
         bias = self.model.final_logits_bias[0] if self.rule.is_offset else layer.bias
-        return LinearHead(layer.weight, bias, self.rule, DTYPES[self.precision], trained_rows(self.model))
+        rows = trained_rows(self.model)
+        return LinearHead(layer.weight, bias, self.rule, DTYPES[self.precision], rows, self.compiles_head)

@@ -7,6 +7,7 @@ any other loss, and computes the logits again in the backward pass.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -54,6 +55,7 @@ class LinearHead:
     dtype: torch.dtype = torch.float32  # Of the products.
     # Some rows of a frozen `weight`: their numbers, and a tensor of their values that takes their gradient.
     trained_rows: tuple[list[int], Tensor] | None = None
+    compiled: bool = False  # Whether `torch.compile` fuses the cross-entropy and its gradient.
 
 
 @dataclass(frozen=True)
@@ -183,8 +185,10 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         chunk_size = _chunk_size(num_targets, vocab_size)
         inputs = hidden.to(head.dtype)
         weight = head.weight.detach().to(head.dtype)
-        # MKL fills a tall matrix a fifth faster than a wide one.
+        # MKL fills a tall matrix a fifth faster than a wide one, and compiled code would not make up for that.
         by_column = settings.computes_gradients and hidden.is_cpu and head.dtype == torch.float32
+        is_fused = head.compiled and settings.computes_gradients and not by_column and not settings.observer
+        is_fused = is_fused and num_targets > 1  # A single one would be compiled for anew.
         # Half-precision logits are widened for the softmax. On a CPU, that is done for as many as stay in its cache.
         softmax_rows = chunk_size
         if hidden.is_cpu and not by_column:
@@ -199,7 +203,12 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
         for start in range(0, num_targets, chunk_size):
             chunk = slice(start, start + chunk_size)
-            logits = _logits_into(buffer, inputs[chunk], weight, bias, by_column=by_column)
+            logits = _logits_into(buffer, inputs[chunk], weight, None if is_fused else bias, by_column=by_column)
+            if is_fused:
+                losses[chunk], penalty = _run_fused(logits, bias, targets[chunk], head.rule, settings)
+                penalties.append(penalty)
+                gradients.add_chunk(chunk, logits_grad=logits)
+                continue
             if not settings.computes_gradients:
                 torch.eq(logits.argmax(1), targets[chunk], out=hits[chunk])
             parts = [tensor.split(softmax_rows) for tensor in (logits, targets[chunk], losses[chunk])]
@@ -351,6 +360,51 @@ def _probabilities_to_gradient_(
         at_targets += settings.label_smoothing - uniform_share
         probabilities.sub_(gain * uniform_share)
     probabilities.scatter_(1, targets, at_targets.mul_(gain).to(probabilities.dtype))
+
+
+def _run_fused(
+    logits: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule, settings: _LossSettings
+) -> tuple[Tensor, Tensor]:
+    """Call the compiled `_fused_cross_entropy_` so that one compilation serves any number of rows."""
+    logits = logits.detach()  # These two are views, whose bases and offsets would be compiled in.
+    targets = targets.clone()
+    for tensor in (logits, targets):
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return _compiled_cross_entropy()(logits, None if bias is None else bias.detach(), targets, rule, settings)
+
+
+@cache
+def _compiled_cross_entropy() -> Callable[..., tuple[Tensor, Tensor]]:
+    return torch.compile(_fused_cross_entropy_)
+
+
+def _fused_cross_entropy_(
+    logits: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule, settings: _LossSettings
+) -> tuple[Tensor, Tensor]:
+    """Add the bias, apply the rule and do as `_cross_entropy_`. Return the losses, and what is added to each.
+
+    Compiled, it keeps nothing as large as the logits. Run eagerly it would keep several.
+    """
+    scores = rule.apply(logits.float() if bias is None else logits.float() + bias)
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    largest = scores.amax(1, keepdim=True)
+    shifted = scores - largest
+    log_totals = shifted.exp().sum(1, keepdim=True).log()
+    losses = log_totals - torch.where(is_target, shifted, 0).sum(1, keepdim=True)
+    probabilities = (shifted - log_totals).exp()
+    gradient = torch.where(is_target, torch.expm1(-losses), probabilities)
+    penalties = torch.zeros_like(losses)
+    if settings.label_smoothing:
+        penalties += settings.label_smoothing * (log_totals - shifted.mean(1, keepdim=True) - losses)
+        gradient += settings.label_smoothing * (is_target.float() - 1 / logits.shape[1])
+    if settings.z_loss:
+        log_z = largest + log_totals
+        penalties += settings.z_loss * log_z.square()
+        gradient += 2 * settings.z_loss * log_z * probabilities
+    if rule.cap is not None:
+        gradient *= 1 - (scores / rule.cap).square()
+    logits.copy_(gradient if settings.gain is None else gradient * settings.gain)
+    return losses.squeeze(1), penalties.squeeze(1)
 
 
 def _add_product_(total: Tensor, left: Tensor, right: Tensor, *, overwrite: bool) -> None:

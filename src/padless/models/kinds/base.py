@@ -95,11 +95,16 @@ def token_inputs(batch: MicroBatch, options: PassOptions, first_position: int = 
     if batch.padded:
         rows = (len(batch.lengths), -1)
         return {"input_ids": batch.input_ids.view(rows), "attention_mask": (batch.segment_ids >= 0).long().view(rows)}
-    return {
+    inputs: dict[str, Any] = {
         "input_ids": as_row(batch.input_ids, options),
         "position_ids": as_row(batch.position_ids, options) + first_position,
-        "attention_metadata": AttentionMetadata.of(batch, options.trunks, options.context),
+        "attention_metadata": AttentionMetadata.of(batch, options.context),
     }
+    # Trunks break a compiled layer's graph. As an argument that other passes lack, they get a compilation of their
+    # own. Inside the metadata they would go unnoticed, and all later passes would run the broken graph.
+    if options.trunks:
+        inputs["trunks"] = options.trunks
+    return inputs
 
 
 def call_model(model: PreTrainedModel, inputs: dict[str, Any], options: PassOptions) -> tuple[Tensor, ModelOutput]:

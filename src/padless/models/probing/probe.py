@@ -240,12 +240,18 @@ def _compile(packed: PackedModel, sequences: HostBatch, layout: BatchLayout, lim
     is_deterministic = together(packed.train(), sequences, layout).loss == eager.loss
     packed.train(is_deterministic)
     undo = compile_layers(packed.model)
+    packed.compiles_head = True
     failures: list[str] = []
     with _noting_failure(failures):
         for measure in (together, as_tree) if layout.sharing else (together,):
             _require_within(limit, measure(packed, sequences, layout).against(eager), "from the eager one")
+        if not is_deterministic:  # Nothing can be compared, but that code too must compile.
+            together(packed.train(), sequences, layout)
+            packed.eval()
         return None
     undo()
+    packed.compiles_head = False
+    packed.eval()
     return failures[0]
 
 

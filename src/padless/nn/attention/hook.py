@@ -1,5 +1,6 @@
 """Packed attention, registered as an implementation that transformers' models can be set to."""
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
@@ -7,6 +8,7 @@ from padless.nn.attention import grouped, tree, varlen
 from padless.nn.attention.metadata import AttentionMetadata, PathMetadata
 from padless.nn.attention.settings import AttentionSettings
 from padless.nn.autocast import computing_dtype
+from padless.nn.trunks import TrunkTensors
 
 PACKED_ATTENTION = "padless"
 
@@ -36,6 +38,21 @@ def attend(
     return backend.attend(query, key, value, query_metadata, key_metadata, settings)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # Each layer has other tensors in the trunks.
+def _attend_with_trunks(
+    module: nn.Module,
+    trunks: TrunkTensors,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    metadata: AttentionMetadata,
+    settings: AttentionSettings,
+) -> Tensor:
+    key = trunks.joined((module, "key"), key)
+    value = trunks.joined((module, "value"), value)
+    return attend(query, key, value, metadata, metadata.paths or metadata, settings)
+
+
 def packed_attention(
     module: nn.Module,
     query: Tensor,
@@ -44,6 +61,7 @@ def packed_attention(
     attention_mask: Tensor | None = None,
     *,
     attention_metadata: AttentionMetadata | None = None,
+    trunks: TrunkTensors | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     is_causal: bool | None = None,
@@ -79,11 +97,10 @@ def packed_attention(
         causal=getattr(module, "is_causal", True) if is_causal is None else is_causal,
         relative=relative,
     )
-    trunks = attention_metadata.trunks
     if trunks:
-        key = trunks.joined((module, "key"), key)
-        value = trunks.joined((module, "value"), value)
-    output = attend(query, key, value, attention_metadata, attention_metadata.paths or attention_metadata, settings)
+        output = _attend_with_trunks(module, trunks, query, key, value, attention_metadata, settings)
+    else:
+        output = attend(query, key, value, attention_metadata, attention_metadata.paths or attention_metadata, settings)
     if context.spreads_tokens:
         output = context.to_tokens(output)
     return output.unsqueeze(0), None

@@ -12,7 +12,6 @@ from torch import Tensor
 from padless.batching.micro_batch import MicroBatch, SharedPrefixes, on_device
 from padless.data.store.index import Integers
 from padless.nn.context_parallel import ALONE, ContextGroup
-from padless.nn.trunks import TrunkTensors
 from padless.planning.sequences import places_in_runs
 
 
@@ -116,15 +115,13 @@ class AttentionMetadata:
         self.max_seqlen = int(lengths.max())
         self.used_indices: Tensor | None = None  # The tokens whose last states are used, where those are few.
         self.paths: PathMetadata | None = None  # The keys' side, if these sequences are suffixes.
-        self.trunks: TrunkTensors | None = None
         self.context = ALONE  # The ranks that each hold a slice of the tokens,
         self.tokens = int(lengths.sum())  # which are so many in all.
         self._group_sizes: list[int] | None = None  # Where they have to match another side's.
 
     @staticmethod
-    def of(batch: MicroBatch, trunks: TrunkTensors | None = None, context: ContextGroup = ALONE) -> "AttentionMetadata":
+    def of(batch: MicroBatch, context: ContextGroup = ALONE) -> "AttentionMetadata":
         metadata = AttentionMetadata(batch.lengths, batch.cu_seqlens)
-        metadata.trunks = trunks
         metadata.context = context
         if batch.shared and (batch.shared.tree.trunk or batch.shared.offsets.any()):
             metadata.paths = PathMetadata(batch.shared, batch.lengths)

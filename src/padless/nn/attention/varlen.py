@@ -29,8 +29,7 @@ def supports(query: Tensor, value: Tensor, settings: AttentionSettings) -> bool:
         and query.dtype in (torch.bfloat16, torch.float16)
         and head_size == value.shape[-1]
         and head_size % 8 == 0
-        and head_size <= 256
-        and not settings.dropout
+        and head_size <= (192 if settings.dropout else 256)  # Some cards lack the backward pass for more.
         and not settings.needs_scores
     )
 
@@ -48,6 +47,22 @@ def attend(
         key = key.index_select(0, key_metadata.index)
         value = value.index_select(0, key_metadata.index)
     reach = settings.window - 1 if settings.window else -1  # The kernel takes -1 for no limit.
+    if settings.dropout:  # `varlen_attn` takes none, though the kernel under it does.
+        return torch.ops.aten._flash_attention_forward(
+            query,
+            key,
+            value,
+            query_metadata.cu_seqlens,
+            key_metadata.cu_seqlens,
+            query_metadata.max_seqlen,
+            key_metadata.max_seqlen,
+            settings.dropout,
+            settings.causal and not settings.window,
+            return_debug_mask=False,
+            scale=settings.scale,
+            window_size_left=reach,
+            window_size_right=0 if settings.causal else reach,
+        )[0]
     return varlen_attn(  # type: ignore[return-value]
         query,
         key,
