@@ -6,8 +6,9 @@ import torch.distributed as dist
 
 from padless.distributed.ranks import Ranks
 from tests import processes, simulated_cuda
+from tests.faults import AfterForward, add_callback
 from tests.gpu.support import THREE_STEPS, update, weights
-from tests.support import relative
+from tests.support import documents, jsonl, relative
 
 pytestmark = pytest.mark.skipif(
     torch.cuda.device_count() < 2 and bool(simulated_cuda.building.obstacle()),
@@ -55,6 +56,35 @@ def test_context_parallel_shards_with_muon_give_the_cpus_weights(causal):
     options = causal | {"optimizer": "muon", "eps": 1e-4, "lr": 0.05, "eval_data": causal["data"]}
     train_on_two(options, "--shard", "--context-parallel", 2)
     assert relative(weights("run/model") - weights(causal["model"]), update("cpu", "cpu", **options)) < 1e-4
+
+
+def short_of_memory_on_rank_1(rank):
+    """In step 3: first in the only forward pass, and then in the backward pass of the first of two micro-batches."""
+    with_a_device(rank)
+    tries = []
+
+    def run_out(_gradient=None):
+        torch.empty(torch.cuda.mem_get_info()[1] + 1, dtype=torch.uint8, device="cuda")
+
+    def fail(step, _batch, sums):
+        if step == 3 and rank == 1:
+            tries.append(step)
+            if len(tries) == 1:
+                run_out()
+            elif len(tries) == 2:
+                sums["loss"].register_hook(run_out)
+
+    add_callback(AfterForward(fail))
+
+
+@pytest.mark.slow
+def test_copies_run_a_step_again_when_one_of_them_runs_out_of_memory(llama):
+    options = {"model": llama, "data": jsonl("a.jsonl", documents([9, 5, 12] * 30)), "steps": 4, "step_tokens": 400}
+    options |= {"micro_tokens": 256, "lr": 0.05}
+    assert "after step 2. The run goes on with --micro-tokens 64" in train_on_two(
+        options, before=short_of_memory_on_rank_1
+    )
+    assert relative(weights("run/model") - weights(llama), update("cpu", "cpu", **options)) < 1e-5
 
 
 @pytest.mark.slow

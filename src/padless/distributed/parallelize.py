@@ -79,6 +79,12 @@ class Parallel:
             if isinstance(module, FSDPModule):
                 module.reshard()
 
+    def abandon_step(self) -> None:
+        """Clear the gradients, and let DDP forget a forward pass whose backward pass will never come."""
+        self.clear_gradients()
+        if isinstance(self.module, DistributedDataParallel):
+            self.module.reducer._reset_state()
+
     def clear_gradients(self) -> None:
         """Drop the gradients, or zero DDP's: they lie in its buckets, and once dropped would exist twice."""
         self.module.zero_grad(set_to_none=not isinstance(self.module, DistributedDataParallel))

@@ -1,8 +1,9 @@
 """The parts of a run that is under way, and how they are put together."""
 
+import gc
 import shlex
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -107,16 +108,10 @@ class Run:
     def rewind(self) -> None:
         """Forget all that was begun after the last finished step, which `remaining_steps` then yields again."""
         self._reading.close()
-        self.model.parallel.clear_gradients()
+        gc.collect()  # An error's traceback holds the activations of the pass that it ended.
+        self.model.parallel.abandon_step()
         self.scaler = LossScaler(self.state.loss_scale, self.model.device)
         self._steps = self._open_steps(self.state.stream or self._first_place)
-
-    def noticing_memory(self) -> AbstractContextManager[None]:
-        """Return a context for passes that change no weight, in which a lack of memory raises `OutOfMemory`.
-
-        One of several ranks could not tell the others, which would be waiting for it in a collective.
-        """
-        return memory_advice(self.config, OutOfMemory) if self.ranks.size == 1 else nullcontext()
 
     def shrink_micro_batches(self) -> bool:
         """Halve the micro-batches, and say so. Return False if the longest sequence alone needs as much."""
@@ -142,7 +137,8 @@ class Run:
         is_untrained = step == 0 and self.config.model.from_scratch  # Any text that it wrote would be noise.
         metrics = () if is_untrained else self.config.eval.metrics or ()
         with self.ranks.clock.during("evaluation"), self.validation.using(SMOOTHED):
-            with self.noticing_memory():
+            # One of several ranks could not tell the others that its memory has run out.
+            with memory_advice(self.config, OutOfMemory) if self.ranks.size == 1 else nullcontext():
                 scores = self._evaluator.evaluate(metrics, partial(self.folder.write_generated_texts, step))
             evaluation = {"step": step, **scores}
             self.validation.record(evaluation)

@@ -30,6 +30,7 @@ from padless.training.data_errors import DataFailed
 from padless.training.folder import claimed
 from padless.training.job import Job, job_from_python
 from padless.training.memory import OutOfMemory, memory_advice
+from padless.training.passes import Passes
 from padless.training.profiling import ProfilerCallback
 from padless.training.progress import ProgressCallback
 from padless.training.resolve import resolve_run
@@ -157,8 +158,9 @@ class Trainer:
         self._evaluate_if_due(run)
         try:
             for step, micro_batches in run.remaining_steps():
-                with run.noticing_memory():
-                    results = self._accumulate(run, updates.next_number, step, micro_batches)
+                passes = Passes(run, len(step))
+                with passes.noticing_memory():
+                    results = self._accumulate(run, updates.next_number, step, micro_batches, passes)
                 self._finish_step(run, updates)
                 updates.queue(step, results)
                 if self._watches_steps or not updates.may_finish_late:
@@ -167,7 +169,9 @@ class Trainer:
             self._finish_step(run, updates)
             raise
 
-    def _accumulate(self, run: Run, number: int, step: Step, micro_batches: Iterator[MicroBatch]) -> list[Sums]:
+    def _accumulate(
+        self, run: Run, number: int, step: Step, micro_batches: Iterator[MicroBatch], passes: Passes
+    ) -> list[Sums]:
         """Accumulate the gradient over the step's micro-batches, and return the sums of each."""
         parallel = run.model.parallel
         clock = run.ranks.clock
@@ -177,13 +181,14 @@ class Trainer:
 
         results = []
         for index, batch in enumerate(clock.fetching(micro_batches)):
-            run.stop.check()
+            passes.begin_next()
             clock.enter("forward")
             dropout_seed = draw(Purpose.DROPOUT, run.config.seed, number, run.ranks.rank, index)
             devices.seed_device(step.device, int(dropout_seed[0]))
             with parallel.accumulating(last=index == len(step) - 1):
                 sums = parallel.module(batch, run.task.loss, loss_multiplier)
                 loss = step_share(sums, batch.counts)
+                passes.before_backward()
                 if not batch.opens:  # A trunk's backward pass comes after those of its branches.
                     parallel.backward(loss * loss_multiplier)
             results.append({name: value.detach() for name, value in (sums | {"loss": loss}).items()})

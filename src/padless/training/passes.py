@@ -1,0 +1,51 @@
+"""A step's forward and backward passes, which the ranks leave together if one stops or runs out of memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from padless.models.weights import is_out_of_memory
+from padless.training.memory import OutOfMemory, memory_advice
+from padless.training.run import Run
+
+
+class Passes:
+    """Ranks that each hold a copy use no collective of their devices before a step's last backward pass.
+
+    On GPUs their hosts meet there, while the devices work on what is queued, and learn of each other's lack of memory.
+    From then on, and in any other layout, a rank that fails has left the others waiting, and the run ends.
+    """
+
+    def __init__(self, run: Run, count: int) -> None:
+        model = run.model
+        are_copies = model.parallel.shards == 1 and not model.packed.context.spreads_tokens
+        self._run = run
+        self._left = count
+        self._must_meet = run.ranks.size > 1 and are_copies and model.device.type == "cuda"
+
+    def begin_next(self) -> None:
+        """Raise `Stopped` if a rank wants to stop."""
+        self._left -= 1
+        self._run.stop.check()
+
+    def before_backward(self) -> None:
+        if self._must_meet and not self._left:
+            self._must_meet = False
+            self._run.ranks.all_gather_object(None)  # It raises another rank's `OutOfMemory`.
+
+    @contextmanager
+    def noticing_memory(self) -> Iterator[None]:
+        """Raise a lack of memory as `OutOfMemory` if every rank can do so."""
+        run = self._run
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error) or (run.ranks.size > 1 and not self._must_meet):
+                raise
+            while self._must_meet and self._left:  # The others go on voting.
+                self.begin_next()
+            run.ranks.run_on_all_ranks(partial(self._fail, error))  # In place of the meeting.
+
+    def _fail(self, error: Exception) -> None:
+        with memory_advice(self._run.config, OutOfMemory):
+            raise error
