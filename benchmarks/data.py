@@ -21,7 +21,7 @@ def read(name: str) -> list[dict]:
         raise FileNotFoundError(
             f"{file} is missing. Point {VARIABLE} at the folder described in docs/how-to/development.md."
         )
-    with gzip.open(file) as lines:
+    with gzip.open(file) if file.suffix == ".gz" else file.open("rb") as lines:
         return [json.loads(line) for line in lines]
 
 

@@ -13,26 +13,19 @@ import time
 from pathlib import Path
 
 LIMIT_SECONDS = 8 * 60
-RACES = {
-    "race": ["text", "text-compiled"],
-    "chat": ["chat", "chat-compiled"],
-    "lora": ["lora", "lora-compiled"],
-    "masked": ["masked", "masked-compiled"],
-    "translation": ["translation", "translation-compiled"],
-    "long": ["long", "long-compiled"],
-    "large": ["head", "large", "large-compiled"],
-}
-PARTS = ["tests", *RACES]
+SEARCH_SECONDS = 4 * 60  # The rest is for a run that has begun, which may have a whole model to compile.
+PARTS = ["tests", "llama-1b", "tools", "system", "smol", "llama-8b-lora", "masked", "translation", "head"]
 
 
 def command_of(part: str, *, rehearse: bool) -> list[str]:
-    """The arguments for Python."""
+    """Return the arguments for Python."""
     if part == "tests":
         plugin = ["-p", "tests.simulated_cuda"] if rehearse else []
         return ["-m", "pytest", *plugin, "-v", "--tb=short", "--show-capture=no", "--durations=10", "tests/gpu"]
-    rounds = 1 if rehearse or part == "large" else 3
-    command = ["-m", "benchmarks.race", "--device", "cuda", "--rounds", str(rounds), "--only", *RACES[part]]
-    return [*command, "--rehearse"] if rehearse else command
+    command = ["-m", "benchmarks.race", "--device", "cuda", "--only", part]
+    if rehearse:
+        return [*command, "--rehearse", "--rounds", "1"]
+    return [*command, "--search-seconds", str(SEARCH_SECONDS)]
 
 
 def run_logged(arguments: list[str], log: Path, seconds: float) -> str:

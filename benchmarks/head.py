@@ -1,17 +1,19 @@
 """The head alone at a large vocabulary: time and memory of one loss and its gradients."""
 
-import resource
-import sys
 import time
 
+from benchmarks.machine import Machine
+from benchmarks.runs import peak_bytes
 from padless.cli.tuning import tune_process
 
-VOCABULARY, HIDDEN, TARGETS = 256_000, 576, 2048
+VOCABULARY = 256_000
+HIDDEN = 576
+TARGETS = 2048
 HEADS = ("padless", "torch linear_cross_entropy, chunked", "stock logits")
 
 
 def run(head: str, precision: str, device: str, vocabulary: int) -> dict | None:
-    """None if this torch lacks the head."""
+    """Return its seconds, added memory and loss, or None if this torch lacks the head."""
     tune_process(device)
     import torch
     import torch.nn.functional as F
@@ -26,11 +28,6 @@ def run(head: str, precision: str, device: str, vocabulary: int) -> dict | None:
     hidden = torch.randn(TARGETS, HIDDEN, device=device, requires_grad=True)
     targets = torch.randint(vocabulary, (TARGETS,), device=device)
 
-    def peak():
-        if device == "cuda":
-            return torch.cuda.max_memory_allocated()
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
     def loss():
         if head == "padless":
             return chunked_cross_entropy(hidden, targets, LinearHead(weight, dtype=dtype)).total
@@ -39,10 +36,25 @@ def run(head: str, precision: str, device: str, vocabulary: int) -> dict | None:
         options = torch.nn.LinearCrossEntropyOptions()
         return F.linear_cross_entropy(hidden.to(dtype), weight.to(dtype), targets, reduction="sum", options=options)
 
-    before = peak()
+    before = peak_bytes(device)
     for _ in range(3 if device == "cuda" else 1):
-        weight.grad, started = None, time.perf_counter()
+        weight.grad = None
+        started = time.perf_counter()
         total = loss()
         total.backward()
         mean = total.item() / TARGETS
-    return {"seconds": time.perf_counter() - started, "memory": peak() - before, "loss": mean}
+    return {"seconds": time.perf_counter() - started, "memory": peak_bytes(device) - before, "loss": mean}
+
+
+def table(machine: Machine, vocabulary: int) -> str:
+    precision = "bf16" if machine.device == "cuda" else "fp32"
+    lines = [
+        f"{TARGETS:,} targets, width {HIDDEN}, vocabulary {vocabulary:,}, {precision}.\n",
+        "| Head | Added memory | Seconds | Loss |",
+        "|---|---|---|---|",
+    ]
+    for name in HEADS:
+        row = machine.apart(run, name, precision, machine.device, vocabulary)
+        if row:
+            lines.append(f"| {name} | {row['memory'] / 1e9:.2f} GB | {row['seconds']:.3g} | {row['loss']:.4f} |")
+    return "\n".join(lines)

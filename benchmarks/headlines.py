@@ -5,17 +5,24 @@ from pathlib import Path
 
 FOLDER = Path("build/bench")
 JOBS = {
+    "tools": "Tool-calling chats",
+    "system": "Chats behind one system prompt",
+    "logs": "Logs of 30-call traces",
+    "logprobs": "Eight answers to each prompt",
+    "reasoning": "Multi-turn reasoning chats",
     "text": "Documents",
     "chat": "Chats",
     "long": "Documents, limit 8,192",
     "lora": "Documents, LoRA",
     "bf16": "Documents, bf16",
+    "llama-1b": "Llama 3.2 1B",
+    "llama-8b-lora": "Llama 3 8B, LoRA",
+    "smol": "SmolLM2-135M",
     "masked": "Masked training",
     "translation": "Translation",
-    "large": "Documents, 30 layers",
     "prepare": "Tokenizing",
 }
-VARIANTS = {"": "", "-gpu": ", on a GPU", "-compiled-gpu": ", on a GPU, both compiled"}
+VARIANTS = {"": "", "-gpu": ", on a GPU"}
 
 
 def record(job: str, speeds: dict[str, float], memory: dict[str, float] | None = None) -> None:

@@ -6,11 +6,12 @@ import multiprocessing
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-from benchmarks import data, workloads
-from benchmarks.race import BERT, Machine
+from benchmarks import architectures, data, jobs, workloads
+from benchmarks.machine import Machine
 from padless.cli.tuning import tune_process
 
 RATES = {"adamw": (3e-4, 1e-3, 3e-3), "lamb": (3e-3, 1e-2, 3e-2), "thor": (2e-2, 1e-1, 5e-1)}
@@ -38,7 +39,7 @@ def step_costs() -> None:
     device = choose_device(None)
     task = find_task("masked")
     print("| Model | Fused AdamW | LAMB | Ratio |\n|---|---|---|---|")
-    for title, sizes in {"4 layers of 512": workloads.BERT_CONFIG | {"num_hidden_layers": 4}, "bert-base": {}}.items():
+    for title, sizes in {"4 layers of 512": architectures.SMALL_BERT.sizes, "bert-base": {}}.items():
         model = transformers.BertForMaskedLM(transformers.BertConfig(**sizes)).to(device)
         packed = PackedModel(model, task.model_kinds[0], rule=None)
         seconds = {}
@@ -107,9 +108,9 @@ def step_seconds(first: dict, second: dict) -> list[list[float]]:
 
 def thor_cost(folder: Path) -> None:
     """Two runs take their steps in turns. THOR refreshes in every other one, so that both kinds are timed."""
-    workloads.build(workloads.Workload("masked", steps=9, **BERT), folder)
-    shared = {"task": "masked", "model": folder / "model", "data": folder / "store", "step_tokens": 4096, "epochs": 1}
-    shared |= {"keep_last": 0, "precision": "fp32"}
+    workloads.build(replace(jobs.MASKED, timed_steps=8), folder)
+    shared = {"task": "masked", "model": folder / "model", "data": folder / "train", "step_tokens": 4096, "epochs": 1}
+    shared |= {"from_scratch": True, "keep_last": 0, "precision": "fp32"}
     with_adamw = shared | {"out": folder / "adamw"}
     with_thor = shared | {"out": folder / "thor", "optimizer": "thor", "refresh_every": 2}
     ratios = [thor / adamw for adamw, thor in zip(*step_seconds(with_adamw, with_thor), strict=True)]

@@ -1,236 +1,167 @@
-"""padless against its peers: a fresh process for each run, in alternating order, the median of three.
+"""padless against its peers: a fresh process for each run, in alternating order, and the median of the rounds.
 
-Every peer has padless's allocator settings, precision and compiling. A contender with several settings runs each once
-in the first round, and its fastest in the others.
+Every peer has padless's allocator settings, precision and compiling. In the first round it tries its other settings
+one change at a time, and keeps each that is faster.
 """
 
 import argparse
-import json
-import multiprocessing
+import math
 import os
-import platform
 import sys
 import tempfile
+import time
 import traceback
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
-from benchmarks import contenders, head, headlines, workloads
-from benchmarks.contenders import Setting
-from benchmarks.rounds import spread, turns
-from benchmarks.workloads import Workload
-
-PEERS = {
-    "flattening": "Trainer, flattening",
-    "grouped": "Trainer, length-grouped",
-    "padding": "Trainer, plain padding",
-    "trl": "TRL, packing",
-}
-BERT = {"task": "masked", "layers": 4, "max_length": 512}
-MARIAN = {"task": "translation", "layers": 6, "max_length": 256, "step_tokens": 25000}
-# Imported once, and CUDA left untouched, so that a fresh process costs seconds.
-PRELOADED = ["transformers.trainer", "transformers.models.llama.modeling_llama", "padless.training.trainer"]
-LONG = {"max_length": 8192, "step_tokens": 8192}
+from benchmarks import contenders, head, headlines, jobs, peers, workloads
+from benchmarks.contenders import Contender, Result
+from benchmarks.jobs import Race
+from benchmarks.machine import PEAK_RATES, Machine, hardware, matrix_rate
+from benchmarks.rounds import turns
+from benchmarks.runs import Setting
+from benchmarks.tables import Entry, race_table
+from benchmarks.work import work_of
 
 
 @dataclass(frozen=True)
-class Race:
-    """Precision and compiling belong to the race, so that no contender can differ in them."""
+class Track:
+    """A race whose data is in `folder`. After `deadline`, no further setting is tried and no further round begun."""
 
-    workload: Workload
-    batches: dict[str, list[int | None]]  # The sizes that each peer tries.
-    precision: str = "fp32"
-    is_compiled: bool = False
+    race: Race
+    machine: Machine
+    folder: Path
+    deadline: float
 
-    def settings(self) -> dict[str, list[Setting]]:
-        """What each contender tries. A peer is compiled both as padless is, and in Trainer's own way."""
-        ways = ["layers", "model"] if self.is_compiled else [None]
-        options = {"micro_tokens": self.workload.step_tokens} if self.workload.is_tiny else {}
-        settings = {"padless": [Setting("padless", self.precision, compile=ways[0], options=options)]}
-        for peer, batches in self.batches.items():
-            settings[PEERS[peer]] = [Setting(peer, self.precision, batch, way) for way in ways for batch in batches]
-        return settings
+    @property
+    def is_late(self) -> bool:
+        return time.monotonic() > self.deadline
 
+    def run(self, contender: Contender, setting: Setting) -> Result:
+        arguments = (contender, setting, self.race.workload, self.folder, self.machine.device)
+        result = self.machine.apart(contenders.measure, *arguments)
+        print(f"  {contender.name}, {setting}: {result.speed:,.0f} tokens/s, {result}", file=sys.stderr, flush=True)
+        return result
 
-def cpu_races(native_bf16: bool) -> dict[str, Race]:
-    races = {
-        "text": Race(Workload("text", steps=3), {"flattening": [1, 2, 4], "padding": [2], "trl": [1]}),
-        "long": Race(Workload("long", steps=2, **LONG), {"flattening": [2, 4], "trl": [1]}),
-        "chat": Race(Workload("chat", steps=3, chats=True), {"flattening": [2, 4]}),
-        "lora": Race(Workload("text", steps=3, lora_rank=16), {"flattening": [1, 2, 4]}),
-        "masked": Race(Workload("masked", steps=5, **BERT), {"grouped": [4, 8, 16], "padding": [1, 2, 8]}),
-    }
-    if native_bf16:
-        races["bf16"] = Race(Workload("text", steps=3), {"flattening": [2, 4, 8]}, "bf16")
-    return races
-
-
-def gpu_races() -> dict[str, Race]:
-    """padless compiles by itself only in runs longer than these, so each job is raced both ways."""
-
-    def random_ids(name, steps=50, **sizes):
-        return Workload(name, steps=steps, warm_steps=steps // 5, random_ids=True, **sizes)
-
-    jobs = {
-        "text": (random_ids("text"), {"flattening": [None]}),
-        "chat": (random_ids("chat", chats=True), {"flattening": [None]}),
-        "long": (random_ids("long", **LONG), {"flattening": [None, 22]}),
-        "lora": (random_ids("text", lora_rank=16), {"flattening": [None]}),
-        "masked": (random_ids("masked", step_tokens=32768, **BERT), {"grouped": [None, 96, 48]}),
-        "translation": (random_ids("translation", 20, **MARIAN), {"grouped": [None, 430, 215]}),
-        "large": (random_ids("large", 5, step_tokens=32768, layers=30), {"flattening": [22]}),
-    }
-    races = {}
-    for name, (workload, batches) in jobs.items():
-        races[name] = Race(workload, batches, "bf16")
-        races[f"{name}-compiled"] = Race(workload, batches, "bf16", is_compiled=True)
-    return races
+    def find_fastest(self, contender: Contender) -> Entry:
+        """Return its best setting with that one result. A setting that fails, for memory say, is passed over."""
+        best = Entry(contender, self.race.first_setting(contender))
+        for change in [{}, *self.race.changes(contender)]:
+            if best.results and self.is_late:
+                best.untried.append(change)
+                continue
+            setting = replace(best.setting, **change)
+            try:
+                result = self.run(contender, setting)
+            except Exception:
+                print(f"  {contender.name}, {setting}: failed\n{traceback.format_exc()}", file=sys.stderr, flush=True)
+                continue
+            if not best.results or result.speed > best.results[0].speed:
+                best = Entry(contender, setting, results=[result])
+        if not best.results:
+            raise RuntimeError(f"No setting of {contender.name} ran.")
+        return best
 
 
-@dataclass(frozen=True)
-class Machine:
-    device: str
-    is_simulated: bool = False
-
-    def apart(self, function, *arguments):
-        """Its result, from a fresh process."""
-        context = multiprocessing.get_context("forkserver")
-        with ProcessPoolExecutor(1, context, _simulate_gpu if self.is_simulated else None) as process:
-            return process.submit(function, *arguments).result()
-
-
-def _simulate_gpu() -> None:
-    from tests import simulated_cuda
-
-    simulated_cuda.runtime.MEMORY_BYTES = 2**32
-    simulated_cuda.install()
-
-
-def fastest(workload: Workload, settings: list[Setting], folder: Path, machine: Machine) -> tuple[dict, Setting]:
-    """The best result and its setting. One that fails, out of memory say, is reported and passed over."""
-    tried = []
-    for setting in settings:
-        try:
-            result = machine.apart(contenders.run, workload, setting, folder, machine.device)
-        except Exception:
-            print(f"  {setting.trainer}, {setting}: failed\n{traceback.format_exc()}", file=sys.stderr, flush=True)
-            continue
-        print(f"  {setting.trainer}, {setting}: {json.dumps(result)}", file=sys.stderr, flush=True)
-        tried.append((result, setting))
-    if not tried:
-        raise RuntimeError(f"No setting of {settings[0].trainer} ran.")
-    return max(tried, key=lambda pair: pair[0]["speed"])
-
-
-def run_race(job: str, race: Race, machine: Machine, rounds: int) -> str:
-    """Its table, in Markdown."""
-    workload = race.workload
-    chosen = race.settings()
-    results: dict[str, list[dict]] = {name: [] for name in chosen}
+def run_race(track: Track, rounds: int) -> tuple[list[Entry], float]:
+    """Return the contenders' runs, and the rate of `torch.mm` between them."""
+    race = track.race
+    entries: dict[Contender, Entry] = {}
     rates = []
+    for order in turns(race.batches, rounds):
+        if entries and track.is_late:
+            break
+        rates.append(track.machine.apart(matrix_rate, race.precision, track.machine.device, race.workload.is_tiny))
+        for contender in order:
+            if contender in entries:
+                entries[contender].results.append(track.run(contender, entries[contender].setting))
+            else:
+                entries[contender] = track.find_fastest(contender)
+    return list(entries.values()), median(rates)
+
+
+def report_race(job: str, race: Race, machine: Machine, peak_rate: float | None, flags: argparse.Namespace) -> str:
+    """Run the race, note it for the headlines if it ran as it is defined, and return its table."""
+    deadline = time.monotonic() + flags.search_seconds
+    race = _as_asked(race, flags)
+    workload = race.workload
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         machine.apart(workloads.build, workload, folder)
-        steps = json.loads((folder / "examples.json").read_text())["steps"][workload.warm_steps :]
-        for order in turns(chosen, rounds):
-            rates.append(machine.apart(contenders.matrix_rate, race.precision, machine.device, workload.is_tiny))
-            for name in order:
-                result, setting = fastest(workload, chosen[name], folder, machine)
-                chosen[name] = [setting]
-                results[name].append(result)
+        work = machine.apart(work_of, workload, workloads.read_steps(folder / "train")[workload.timed])
+        entries, rate = run_race(Track(race, machine, folder, deadline), flags.rounds)
+    if not (flags.rehearse or flags.step_tokens or flags.no_compile or flags.contenders):
+        rivals = [entry for entry in entries if entry.contender.name != "unshared"]
+        speeds = {entry.contender.title: entry.median("speed") for entry in rivals}
+        memory = {entry.contender.title: entry.median("peak_bytes") for entry in rivals}
+        headlines.record(job if machine.device == "cpu" else f"{job}-gpu", speeds, memory)
+    rates = {"`torch.mm`": rate}
+    if peak_rate:
+        rates["the card's peak"] = peak_rate
+    return race_table(workload, work, entries, rates)
 
-    timed = [example for step in steps for example in step]
-    flops_a_token = workloads.model_flops(workload, timed) / sum(
-        workloads.tokens_of(workload, example) for example in timed
+
+def _as_asked(race: Race, flags: argparse.Namespace) -> Race:
+    workload = race.workload
+    if flags.step_tokens:
+        workload = replace(workload, step_tokens=flags.step_tokens)
+    if flags.rehearse:
+        workload = workload.tiny()
+    batches = {}
+    for contender, sizes in race.batches.items():
+        if flags.contenders and contender.name not in flags.contenders:
+            continue
+        if contender.is_peer and flags.batch:
+            sizes = flags.batch
+        batches[contender] = sizes[:1] if flags.rehearse else sizes
+    if not batches:
+        raise ValueError(f"--contenders names none of {', '.join(contender.name for contender in race.batches)}.")
+    return replace(race, workload=workload, batches=batches, compiling=[None] if flags.no_compile else race.compiling)
+
+
+def _parser() -> argparse.ArgumentParser:
+    names = sorted({contender.name for race in jobs.cpu_races(True).values() for contender in race.batches})
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--only", nargs="+", metavar="JOB", help="such as text or head; `sharing` is six jobs")
+    parser.add_argument("--contenders", nargs="+", choices=names, help="by default, all of a job's")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--batch", nargs="+", type=int, help="the batch sizes that the peers try; one pins it")
+    parser.add_argument("--step-tokens", type=int, help="in place of the job's; a small step finds a batch size sooner")
+    parser.add_argument("--no-compile", action="store_true", help="on CUDA, compile no contender")
+    parser.add_argument(
+        "--search-seconds", type=float, default=math.inf, help="after these, a job begins no further setting or round"
     )
-    medians = {name: {key: median(run[key] for run in runs) for key in runs[0]} for name, runs in results.items()}
-    if not workload.is_tiny:
-        figures = ({name: row[key] for name, row in medians.items()} for key in ("speed", "memory"))
-        headlines.record(job if machine.device == "cpu" else f"{job}-gpu", *figures)
-    memory, title = ("activations", "Activations") if machine.device == "cuda" else ("memory", "Peak memory")
-    lines = [
-        f"{workload.layers} layers, limit {workload.max_length:,}, {workload.step_tokens:,} tokens a step, "
-        f"{len(steps)} steps timed; `torch.mm` {median(rates) / 1e9:,.0f} GFLOP/s.\n",
-        f"| Trainer | Setting | Tokens/s (range) | padless is | {title} | Of `torch.mm` | Held-out loss |",
-        "|---|---|---|---|---|---|---|",
-    ]
-    for name, row in medians.items():
-        speeds, setting = [run["speed"] for run in results[name]], chosen[name][0]
-        lines.append(
-            f"| {name} | {setting} "
-            f"| {spread(speeds, ',.0f')} "
-            f"| {medians['padless']['speed'] / row['speed']:.2f}x | {row[memory] / 1e9:.2f} GB "
-            f"| {row['speed'] * flops_a_token / median(rates):.0%} | {row['loss']:.4f} |"
-        )
-    return "\n".join(lines)
-
-
-def heads(machine: Machine, vocabulary: int) -> str:
-    precision = "bf16" if machine.device == "cuda" else "fp32"
-    lines = [
-        f"{head.TARGETS:,} targets, width {head.HIDDEN}, vocabulary {vocabulary:,}, {precision}.\n",
-        "| Head | Added memory | Seconds | Loss |",
-        "|---|---|---|---|",
-    ]
-    for name in head.HEADS:
-        if row := machine.apart(head.run, name, precision, machine.device, vocabulary):
-            lines.append(f"| {name} | {row['memory'] / 1e9:.2f} GB | {row['seconds']:.3g} | {row['loss']:.4f} |")
-    return "\n".join(lines)
-
-
-def hardware(device: str) -> tuple[str, bool]:
-    import torch
-
-    from padless.models.devices import choose_precision
-
-    cpuinfo = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
-    names = (line.partition(":")[2].strip() for line in cpuinfo.splitlines() if "model name" in line)
-    cpu = f"{next(names, platform.machine())}, {torch.get_num_threads()} threads"
-    name = torch.cuda.get_device_name() if device == "cuda" else cpu
-    libraries = ", ".join(f"{package} {version(package)}" for package in ("torch", "transformers"))
-    return f"{name}; {libraries}", choose_precision(None, torch.device(device)) == "bf16"
-
-
-def table_of(job: str, races: dict[str, Race], machine: Machine, arguments: argparse.Namespace) -> str:
-    if job == "head":
-        return heads(machine, 256 if arguments.rehearse else head.VOCABULARY)
-    race = races[job]
-    race = replace(race, batches={peer: sizes for peer, sizes in race.batches.items() if peer in arguments.peers})
-    if arguments.rehearse:
-        last_sizes = {peer: sizes[-1:] for peer, sizes in race.batches.items()}
-        race = replace(race, workload=race.workload.tiny(), batches=last_sizes)
-    return run_race(job, race, machine, arguments.rounds)
+    parser.add_argument("--rehearse", action="store_true", help="at a tiny size; for CUDA, on the simulated device")
+    return parser
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", metavar="JOB", help="such as text, head or, on CUDA, text-compiled")
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--rehearse", action="store_true", help="at a tiny size; for CUDA, on the simulated device")
-    arguments = parser.parse_args()
+    parser = _parser()
+    flags = parser.parse_args()
     os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    on_gpu = arguments.device == "cuda"
-    machine = Machine(arguments.device, is_simulated=on_gpu and arguments.rehearse)
-    if arguments.rehearse:
-        multiprocessing.set_forkserver_preload([*PRELOADED, "bitsandbytes", "tests.simulated_cuda"])
-    elif on_gpu:  # On a CPU, torch must be imported after the process is tuned.
-        multiprocessing.set_forkserver_preload(PRELOADED)
-    description, native_bf16 = machine.apart(hardware, machine.device)
-    races = gpu_races() if on_gpu else cpu_races(native_bf16)
+    on_gpu = flags.device == "cuda"
+    machine = Machine(flags.device, is_simulated=on_gpu and flags.rehearse)
+    machine.preload()
+    found = machine.apart(hardware, machine.device)
+    races = jobs.gpu_races(machine.apart(peers.packed_attention)) if on_gpu else jobs.cpu_races(found.has_bf16)
     known = [*races, "head"]
-    if not set(arguments.only or ()).issubset(known):
-        parser.error(f"--only takes these jobs on this device: {', '.join(known)}")
-    print(description, flush=True)
+    chosen = []
+    for job in flags.only or known:
+        chosen += [name for name in jobs.SHARING if name in races] if job == "sharing" else [job]
+    if not set(chosen).issubset(known):
+        parser.error(f"--only takes these jobs on this device: sharing, {', '.join(known)}")
+
+    print(f"{found.name}; {found.libraries}", flush=True)
     failed = []
-    for job in arguments.only or known:
+    for job in chosen:
         print(f"\n### {job}\n", flush=True)
         try:
-            print(table_of(job, races, machine, arguments), flush=True)
+            if job == "head":
+                print(head.table(machine, 256 if flags.rehearse else head.VOCABULARY), flush=True)
+            else:
+                print(report_race(job, races[job], machine, PEAK_RATES.get(found.name), flags), flush=True)
         except Exception:
             traceback.print_exc()
             failed.append(job)

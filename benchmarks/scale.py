@@ -15,7 +15,7 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks import data, workloads
+from benchmarks import corpora, data, workloads
 from benchmarks.rounds import spread
 
 STEP_TOKENS, LIMIT = 4 * 2**20, 8192
@@ -112,9 +112,9 @@ def dealing(folder: Path) -> None:
 
 
 def two_ranks(folder: Path) -> None:
-    workloads.build(workloads.Workload("text", steps=1, step_tokens=16384), folder)
-    command = ["train", "--model", folder / "model", "--data", folder / "store", "--out", folder / "run"]
-    command += ["--step-tokens", 16384, "--max-length", 2048, "--keep-last", 0]
+    workloads.build(workloads.Workload(corpora.DOCUMENTS, step_tokens=16384, warm_steps=0), folder)
+    command = ["train", "--model", folder / "model", "--data", folder / "train", "--out", folder / "run"]
+    command += ["--from-scratch", "--step-tokens", 16384, "--max-length", 2048, "--keep-last", 0]
     command += ["--device", "cpu", "--precision", "fp32"]
     steps: dict[int, list[dict]] = {1: [], 2: []}
     for ranks in (1, 2, 2, 1, 1, 2):

@@ -1,4 +1,4 @@
-"""What every contender trains: the same starting weights, and the same examples in each step."""
+"""What every contender trains: the same starting weights, and the same sequences in each step."""
 
 import json
 from dataclasses import dataclass, replace
@@ -7,183 +7,162 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import data
+from benchmarks.architectures import SMOL_8_LAYERS, Architecture
+from benchmarks.corpora import Corpus
 
-SMOL_CONFIG = {
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "max_position_embeddings": 8192,
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 100000,
-    "initializer_range": 1 / 24,
-    "tie_word_embeddings": True,
-}
-BERT_CONFIG = {"vocab_size": 30522, "hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8}
-# Quantiles of Dolly's lengths under SmolLM2's tokenizer, for runs that may download nothing.
-QUANTILES = (0, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.998, 1)
-TEXT_LENGTHS = (5, 21, 27, 41, 61, 81, 106, 142, 191, 260, 398, 572, 880, 1200, 2114, 8708)
-PROMPT_LENGTHS = (1, 6, 7, 9, 11, 13, 16, 25, 64, 161, 278, 421, 665, 945, 1885, 8421)
-ANSWER_LENGTHS = (1, 5, 10, 16, 24, 34, 46, 62, 83, 113, 177, 265, 424, 598, 1050, 5745)
-TEMPLATE_TOKENS = 30
-MARIAN_VOCABULARY, SENTENCE = 32000, 25  # Its length is log-normal around so many tokens, as in news.
-HELD_OUT_EXAMPLES = 6
-NARROW = {"causal": {"hidden_size": 72}, "masked": {"hidden_size": 64}, "translation": {"d_model": 64}}
 LR = 5e-4
+HELD_OUT_RECORDS = 6
+HELD_OUT_TOKENS = 2048  # Of their sequences, the shortest are scored, up to so many tokens.
+TINY_VOCABULARY = 1024
+# A sequence is {"input_ids": ..., "labels": ...}, as transformers takes it. In translation they are the two sides.
+Sequence = dict[str, list[int]]
+NO_LABEL = -100
 
 
 @dataclass(frozen=True)
 class Workload:
-    name: str
-    steps: int
-    warm_steps: int = 1  # Run but not timed.
-    max_length: int = 2048
+    corpus: Corpus
+    architecture: Architecture = SMOL_8_LAYERS
     step_tokens: int = 4096
-    layers: int = 8
-    chats: bool = False
-    random_ids: bool = False
-    task: str = "causal"
+    max_length: int = 2048
+    warm_steps: int = 1  # Run first, and not timed. With none, a short run on other data warms the process.
+    timed_steps: int = 1
+    profiled_steps: int = 0  # Run last, under the profiler.
     lora_rank: int | None = None
-    is_tiny: bool = False  # Narrow too. Its figures mean nothing.
+    is_tiny: bool = False
+
+    @property
+    def task(self) -> str:
+        return self.architecture.task
+
+    @property
+    def steps(self) -> int:
+        return self.warm_steps + self.timed_steps + self.profiled_steps
+
+    @property
+    def timed(self) -> slice:
+        return slice(self.warm_steps, self.warm_steps + self.timed_steps)
 
     def tiny(self) -> "Workload":
-        """The same job at a size that only shows that it runs."""
-        return replace(self, steps=2, warm_steps=1, max_length=256, step_tokens=512, layers=1, is_tiny=True)
+        """Return the same job at a size that only shows that it runs."""
+        step_tokens = self.corpus.tiny_step_tokens
+        return replace(
+            self,
+            architecture=self.architecture.tiny(None if self.corpus.tokenizer else TINY_VOCABULARY),
+            step_tokens=step_tokens,
+            max_length=min(self.max_length, step_tokens),
+            warm_steps=min(self.warm_steps, 1),
+            timed_steps=1,
+            profiled_steps=min(self.profiled_steps, 1),
+            is_tiny=True,
+        )
 
 
 def build(workload: Workload, folder: Path) -> None:
-    """Writes `model`, `store` and `examples.json`, which holds padless's own plan for the peers to follow."""
-    import torch
-    import transformers
+    """Write `model`, which holds a config and a tokenizer but no weights, and the stores `train` and `warm-up`.
 
-    from padless.batching.assignment import BatchLayout
-    from padless.batching.step import read_step
-    from padless.config.options import DataOptions
-    from padless.data.preparing.prepare import prepare, tokenizer_for
-    from padless.files import hub
-    from padless.models.source import PRESETS
+    Beside each store, `read_steps` finds padless's own plan of it, for the peers to follow.
+    """
+    config = workload.architecture.config()
+    config.save_pretrained(folder / "model")
+    _write_tokenizer(workload, config.vocab_size, folder / "model")
+    records = workload.corpus.records(workload.steps * workload.step_tokens, config.vocab_size)
+    candidates = records[:-HELD_OUT_RECORDS][: workload.corpus.most_records]
+    chosen = _records_that_fit(workload, _prepare(workload, candidates, folder / "candidates"))
+
+    steps = _write_steps(workload, [candidates[number] for number in chosen], folder / "train")
+    if len(steps) != workload.steps:
+        raise ValueError(f"The data makes {len(steps)} steps of {workload.step_tokens:,}, and not {workload.steps}.")
+    _write_steps(workload, records[-HELD_OUT_RECORDS:], folder / "held-out")
+    if not workload.warm_steps:
+        _write_steps(workload, _warm_up_records(config.vocab_size), folder / "warm-up")
+
+
+def read_steps(store: Path) -> list[list[Sequence]]:
+    return json.loads(store.with_suffix(".json").read_text())
+
+
+def read_held_out(folder: Path) -> list[Sequence]:
+    sequences = [sequence for step in read_steps(folder / "held-out") for sequence in step]
+    sequences.sort(key=lambda sequence: len(sequence["input_ids"]))
+    ends = np.cumsum([len(sequence["input_ids"]) for sequence in sequences])
+    return sequences[: max(1, np.searchsorted(ends, HELD_OUT_TOKENS))]
+
+
+def token_count(task: str, sequences: list[Sequence]) -> int:
+    sides = ("input_ids", "labels") if task == "translation" else ("input_ids",)
+    return sum(len(sequence[side]) for sequence in sequences for side in sides)
+
+
+def _warm_up_records(vocab_size: int) -> list[dict]:
+    """Return about a micro-batch of random ids, with a common prefix and few targets."""
+    random = np.random.default_rng(0)
+    prefix = random.integers(vocab_size, size=128).tolist()
+    sequences = [prefix + random.integers(vocab_size, size=128).tolist() for _ in range(4)]
+    return [{"input_ids": ids, "labels": [NO_LABEL] * 192 + ids[192:]} for ids in sequences]
+
+
+def _records_that_fit(workload: Workload, store) -> np.ndarray:
+    """Return the numbers of the first records that the steps hold, passing over any that would fill a step alone."""
+    indexes = map(store.index, range(store.blocks))
+    lengths = np.concatenate([index.lengths - index.cuts if store.ledger.pairs else index.lengths for index in indexes])
+    numbers = np.flatnonzero(lengths < 0.9 * workload.step_tokens)
+    capacity = workload.steps * workload.step_tokens
+    if workload.steps > 1:  # So that a peer that packs fixed rows needs the same number of steps.
+        capacity -= workload.step_tokens // 20
+    return numbers[lengths[numbers].cumsum() <= capacity]
+
+
+def _prepare(workload: Workload, records: list[dict], store: Path):
+    import padless
+
+    file = data.write(store.with_suffix(".jsonl"), records)
+    return padless.prepare(file, tokenizer=store.parent / "model", task=workload.task, out=store)
+
+
+def _write_steps(workload: Workload, records: list[dict], store: Path) -> list[list[Sequence]]:
+    """Prepare the store, and write and return the steps that padless plans for it."""
     from padless.planning.account import select
-    from padless.planning.mixture import Mixture, Part
     from padless.planning.plan import Plan
     from padless.tasks.registry import find_data_spec
 
-    torch.manual_seed(0)
-    is_masked = workload.task == "masked"
-    narrow = NARROW[workload.task] if workload.is_tiny else {}
-    if is_masked:
-        config = transformers.BertConfig(num_hidden_layers=workload.layers, **BERT_CONFIG | narrow)
-        model = transformers.BertForMaskedLM(config)
-    elif workload.task == "translation":
-        layers = {"encoder_layers": workload.layers, "decoder_layers": workload.layers}
-        config = transformers.AutoConfig.from_pretrained(PRESETS["transformer-base"], **layers | narrow)
-        model = transformers.MarianMTModel(config)
-    else:
-        config = transformers.LlamaConfig(num_hidden_layers=workload.layers, **SMOL_CONFIG | narrow)
-        model = transformers.LlamaForCausalLM(config)
-    model.save_pretrained(folder / "model")
-    enough = workload.steps * workload.step_tokens // 120 + 100
-    if workload.task == "translation":
-        records = _random_pairs(enough * 120 // SENTENCE, folder / "model")
-    elif workload.random_ids:
-        records = _random_records(workload, enough, folder / "model")
-    else:
-        records = data.dolly(chats=workload.chats)[:enough]
-        source = hub.locate(data.BERT if is_masked else data.SMOL_INSTRUCT if workload.chats else data.SMOL)
-        hub.write_files(folder / "model", hub.read_files(source, hub.TOKENIZER_FILES))
-    spec = find_data_spec(workload.task)
-    tokenizer = tokenizer_for(str(folder / "model"), DataOptions(), spec, trust_remote_code=False)
-
-    def store(name, chosen):
-        options = DataOptions(paths=(data.write(folder / f"{name}.jsonl", chosen),))
-        return prepare(spec, options, tokenizer, folder / name)
-
-    def steps(prepared):
-        selected = select(prepared, spec.store_splitter(prepared, workload.max_length))
-        mixture = Mixture([Part(selected)])
-        plan = Plan(selected.selection, workload.step_tokens, seed=0)
-        for number in range(plan.epoch_steps):
-            batches = read_step(mixture, plan.step(number), BatchLayout(micro_tokens=1), torch.device("cpu"))
-            yield [
-                {
-                    "input_ids": (b.source or b).input_ids.tolist(),
-                    "labels": b.labels.roll(int(workload.task == "causal")).tolist(),
-                }
-                for b in batches
-            ]
-
-    # A little under the steps' capacity, so that a peer that packs fixed rows needs the same number of steps.
-    every = store("all", records)
-    indexes = map(every.index, range(every.blocks))
-    lengths = np.concatenate([index.lengths - (index.cuts if every.ledger.pairs else 0) for index in indexes])
-    if workload.chats:
-        lengths[lengths > workload.max_length] = 0  # They are dropped.
-    taken = int(np.searchsorted(lengths.cumsum(), workload.steps * workload.step_tokens - 0.05 * workload.step_tokens))
-    held_out = [example for step in steps(store("held-out", records[-HELD_OUT_EXAMPLES:])) for example in step]
-    examples = {"steps": list(steps(store("store", records[:taken]))), "held_out": held_out}
-    (folder / "examples.json").write_text(json.dumps(examples))
+    prepared = _prepare(workload, records, store)
+    splitter = find_data_spec(workload.task).store_splitter(prepared, workload.max_length)
+    plan = Plan(select(prepared, splitter).selection, workload.step_tokens, seed=0)
+    shift = 1 if workload.task == "causal" else 0  # transformers shifts a causal model's labels itself.
+    steps = []
+    for number in range(plan.epoch_steps):
+        batch = splitter.read(prepared, plan.step(number))
+        inputs = batch.source or batch
+        all_ids = np.split(inputs.ids, inputs.lengths.cumsum()[:-1])
+        all_labels = np.split(batch.labels, batch.lengths.cumsum()[:-1])
+        pairs = zip(all_ids, all_labels, strict=True)
+        steps.append([{"input_ids": ids.tolist(), "labels": np.roll(labels, shift).tolist()} for ids, labels in pairs])
+    store.with_suffix(".json").write_text(json.dumps(steps))
+    return steps
 
 
-def _random_pairs(count: int, model: Path) -> list[dict]:
-    from padless.files import hub
-    from padless.tasks.translation import vocabularies
-
-    hub.write_files(model, vocabularies.of_words(["</s>", "<unk>", *map(str, range(1, MARIAN_VOCABULARY - 2))]))
-    random = np.random.default_rng(0)
-
-    def words(length):
-        skewed = (MARIAN_VOCABULARY - 3) ** random.random(1 + min(200, int(length * random.lognormal(0, 0.15))))
-        return " ".join(map(str, skewed.astype(int)))
-
-    return [
-        {"source": words(length), "target": words(length)} for length in SENTENCE * random.lognormal(0, 0.55, count)
-    ]
-
-
-def tokens_of(workload: Workload, example: dict) -> int:
-    return len(example["input_ids"]) + len(example["labels"]) * (workload.task == "translation")
-
-
-def _random_records(workload: Workload, count: int, model: Path) -> list[dict]:
+def _write_tokenizer(workload: Workload, vocab_size: int, model: Path) -> None:
+    """Write the corpus's tokenizer, or else one whose words are the numbers from 1."""
     import tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    size = (BERT_CONFIG if workload.task == "masked" else SMOL_CONFIG)["vocab_size"]
-    names = ["eos_token", *("pad_token", "cls_token", "sep_token", "mask_token") * (workload.task == "masked")]
-    special = {name: "<|endoftext|>" if name == "eos_token" else f"[{name}]" for name in names}
-    vocabulary = {
-        token: number for number, token in enumerate([*special.values(), *map(str, range(1, size - len(names) + 1))])
-    }
+    from padless.files import hub
+    from padless.tasks.translation import vocabularies
+
+    if workload.corpus.tokenizer:
+        hub.write_files(model, hub.read_files(hub.locate(workload.corpus.tokenizer), hub.TOKENIZER_FILES))
+        if workload.corpus.template:
+            (model / "chat_template.jinja").write_text(workload.corpus.template_text())
+        return
+    if workload.task == "translation":
+        hub.write_files(model, vocabularies.of_words(["</s>", "<unk>", *map(str, range(1, vocab_size - 2))]))
+        return
+    special = {"eos_token": "<|endoftext|>"}
+    if workload.task == "masked":
+        special |= {name: f"[{name}]" for name in ("pad_token", "cls_token", "sep_token", "mask_token")}
+    tokens = [*special.values(), *map(str, range(1, vocab_size - len(special) + 1))]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="1"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=backend, **special).save_pretrained(model)
-    random = np.random.default_rng(0)
-
-    def words(lengths, extra=0):
-        # Skewed as words are, so that there is something to learn and the losses can be compared.
-        length = round(np.interp(random.random(), QUANTILES, lengths)) + extra
-        return "".join(f"{number} " for number in (len(vocabulary) ** random.random(length)).astype(int))
-
-    if workload.chats:
-        return [
-            {"prompt": words(PROMPT_LENGTHS, TEMPLATE_TOKENS), "completion": words(ANSWER_LENGTHS)}
-            for _ in range(count)
-        ]
-    return [{"text": words(TEXT_LENGTHS)} for _ in range(count)]
-
-
-def model_flops(workload: Workload, examples: list[dict]) -> float:
-    """Forward and backward, of real tokens alone: 6 for each weight used, and what attention may see."""
-    if workload.task == "translation":  # transformer-base, by the tokens of each side.
-        s, t = (np.array([len(example[side]) for example in examples]) for side in ("input_ids", "labels"))
-        layer = 512**2 * 14 * (s + t) + 512 * (2 * s * s + t * t + 2 * s * t)
-        return 6.0 * (workload.layers * layer + MARIAN_VOCABULARY * 512 * t).sum()
-    config, matrices, sides = (BERT_CONFIG, 2, 2) if workload.task == "masked" else (SMOL_CONFIG, 3, 1)
-    hidden, inner, heads = (config[name] for name in ("hidden_size", "intermediate_size", "num_attention_heads"))
-    layer = 2 * hidden * hidden * (1 + config.get("num_key_value_heads", heads) / heads) + matrices * hidden * inner
-    lengths = np.array([len(example["input_ids"]) for example in examples])
-    targets = sum(label != -100 for example in examples for label in example["labels"])
-    body = workload.layers * (layer * lengths.sum() + sides * hidden * (lengths**2).sum())
-    flops = 6.0 * (body + config["vocab_size"] * hidden * targets)
-    attention = 6.0 * workload.layers * sides * hidden * (lengths**2).sum()
-    return attention + (flops - attention) * (4 / 6 if workload.lora_rank else 1)  # A frozen weight has no gradient.

@@ -1,0 +1,95 @@
+"""The models that are raced. Each is built from its config, with random weights."""
+
+from dataclasses import dataclass, field
+
+_SMOL = {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 100000,
+    "initializer_range": 1 / 24,
+    "tie_word_embeddings": True,
+}
+_SMALL_BERT = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 4, "num_attention_heads": 8}
+_LLAMA_3 = {
+    "vocab_size": 128256,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000,
+}
+_TINY_LAYERS = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 4}
+_TINY = {
+    "causal": _TINY_LAYERS | {"num_key_value_heads": 2},
+    "masked": _TINY_LAYERS,
+    "translation": {
+        "d_model": 64,
+        "encoder_ffn_dim": 128,
+        "decoder_ffn_dim": 128,
+        "encoder_layers": 1,
+        "decoder_layers": 1,
+    },
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    title: str
+    task: str
+    sizes: dict = field(default_factory=dict)  # Over the defaults of Llama, BERT or transformer-base, by the task.
+
+    def tiny(self, vocab_size: int | None = None) -> "Architecture":
+        """Return one narrow layer of the same kind."""
+        sizes = self.sizes | _TINY[self.task]
+        if vocab_size:
+            sizes["vocab_size"] = vocab_size
+        if vocab_size and self.task == "translation":
+            sizes |= {"decoder_vocab_size": vocab_size, "pad_token_id": vocab_size - 1}
+            sizes["decoder_start_token_id"] = sizes["pad_token_id"]
+        return Architecture(f"A tiny stand-in for {self.title}", self.task, sizes)
+
+    def config(self):
+        import transformers
+
+        from padless.models.source import PRESETS
+
+        if self.task == "translation":
+            return transformers.AutoConfig.from_pretrained(PRESETS["transformer-base"], **self.sizes)
+        if self.task == "masked":
+            return transformers.BertConfig(**self.sizes)
+        return transformers.LlamaConfig(**self.sizes)
+
+    def model(self, device: str, dtype: str = "float32"):
+        """Return the stock model, with the same weights in every process. They are drawn on the device."""
+        import torch
+        import transformers
+
+        auto_classes = {
+            "causal": transformers.AutoModelForCausalLM,
+            "masked": transformers.AutoModelForMaskedLM,
+            "translation": transformers.AutoModelForSeq2SeqLM,
+        }
+        torch.manual_seed(0)
+        with torch.device(device):
+            return auto_classes[self.task].from_config(self.config(), dtype=getattr(torch, dtype))
+
+
+SMOL = Architecture("SmolLM2-135M", "causal", _SMOL)
+SMOL_8_LAYERS = Architecture("SmolLM2-135M cut to 8 layers", "causal", _SMOL | {"num_hidden_layers": 8})
+LLAMA_1B = Architecture(
+    "Llama 3.2 1B",
+    "causal",
+    _LLAMA_3 | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
+)
+LLAMA_8B = Architecture(
+    "Llama 3 8B", "causal", _LLAMA_3 | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+)
+SMALL_BERT = Architecture("BERT with 4 layers of width 512", "masked", _SMALL_BERT)
+BERT_BASE = Architecture("BERT-base", "masked")
+TRANSFORMER_BASE = Architecture("transformer-base", "translation")
