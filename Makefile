@@ -28,7 +28,7 @@ docs: .venv/.installed-dev
 wheel-check:
 	.ci/wheel build/venv
 
-bench: bench-race bench-optimizers bench-grouping bench-translation bench-prepare bench-scale bench-engine bench-headlines
+bench: bench-race bench-planning bench-optimizers bench-grouping bench-translation bench-prepare bench-scale bench-engine bench-headlines
 
 bench-%: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.$* $(BENCH_FLAGS)

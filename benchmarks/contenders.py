@@ -1,6 +1,7 @@
 """Who races, and one measured run of a contender. Each run has a process of its own."""
 
 import gc
+import json
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -40,6 +41,23 @@ class _Finished(Exception):
     """Ends `fit` before it saves the model."""
 
 
+def _follow_steps(padless_run, clock: Clock) -> None:
+    """Tell the clock of each step's end. `on_step_end` would, but it makes the host wait for a GPU after every step."""
+    start_step = padless_run.updater.start_step
+
+    def start_next_step(number: int, *others) -> None:
+        if number > clock.steps + 1:  # Neither the first step, nor one that is run again.
+            clock.step_ended()
+        start_step(number, *others)
+
+    def finish() -> None:
+        clock.step_ended()
+        raise _Finished
+
+    padless_run.updater.start_step = start_next_step
+    padless_run.save_models = finish
+
+
 def _padless(run: Run, *, share_prefixes: bool) -> None:
     import padless
 
@@ -47,18 +65,10 @@ def _padless(run: Run, *, share_prefixes: bool) -> None:
         def on_train_begin(self, trainer):
             assert trainer.run.config.machine.compile == bool(run.setting.compile), trainer.run.model.probe
             assert trainer.total_steps == run.workload.steps
+            _follow_steps(trainer.run, run.clock)
             run.clock.train_began()
 
-        def on_step_end(self, trainer, metrics):
-            run.clock.count(metrics["tokens"], metrics["computed_tokens"])
-            run.clock.step_ended()
-            if run.clock.has_finished:
-                raise _Finished
-
     workload = run.workload
-    options = {} if share_prefixes else {"share_prefixes": False}
-    if workload.is_tiny:  # Which skips the search for a size.
-        options["micro_tokens"] = workload.step_tokens
     trainer = padless.Trainer(
         run.model,
         run.store,
@@ -76,10 +86,15 @@ def _padless(run: Run, *, share_prefixes: bool) -> None:
         device=run.device,
         precision=run.setting.precision,
         compile=bool(run.setting.compile),
-        **options,
+        share_prefixes=share_prefixes,
+        micro_tokens=workload.step_tokens if workload.is_tiny else None,
     )
     with suppress(_Finished):
         trainer.fit()
+    lines = (run.out / "metrics.jsonl").read_text().splitlines()
+    timed = [json.loads(line) for line in lines[workload.timed]]
+    run.clock.tokens = sum(metrics["tokens"] for metrics in timed)
+    run.clock.computed_tokens = sum(metrics["computed_tokens"] for metrics in timed)
 
 
 PADLESS = Contender("padless", "padless", partial(_padless, share_prefixes=True), is_peer=False)
@@ -111,7 +126,7 @@ def measure(contender: Contender, setting: Setting, workload: Workload, folder: 
         return clock
 
     if not workload.warm_steps:
-        train(replace(workload, timed_steps=1, profiled_steps=0), "warm-up")
+        train(workload.warm_up(), "warm-up")
     clock = train(workload, "train")
     loss = _mean_loss(model, read_held_out(folder), setting.precision)
     return Result(clock.tokens, clock.computed_tokens, clock.seconds, clock.peak_bytes, clock.busy_seconds, loss)

@@ -11,6 +11,7 @@ import numpy as np
 
 from benchmarks import data
 
+HELD_OUT_RECORDS = 6
 SYSTEM_TOKENS = 500
 TRACE_CALLS = 30
 SHORT_MESSAGE = 190  # Characters. A trace of such messages fits in one step of 32,768 tokens.
@@ -33,7 +34,6 @@ class Corpus:
     records: Callable[[int, int], list[dict]]
     tokenizer: str | None = None  # On the Hub. With none, the records' words are numbers.
     template: str | None = None  # One of the chat templates that TRL ships, in place of the tokenizer's.
-    most_records: int | None = None  # That are trained on. By default, as many as the steps hold.
     tiny_step_tokens: int = 512  # In a rehearsal, whose steps must still hold several sequences.
 
     def template_text(self) -> str:
@@ -72,8 +72,8 @@ def _logged_calls(tokens: int, vocab_size: int) -> list[dict]:
     short_chats = [chat for chat in chats if fmean(len(message["content"]) for message in chat) < SHORT_MESSAGE]
     messages = (message for chat in short_chats for message in chat)
     calls = []
-    for _ in range(2):  # The second is held out.
-        trace = list(islice(messages, 2 * TRACE_CALLS))
+    for count in (TRACE_CALLS, HELD_OUT_RECORDS):
+        trace = list(islice(messages, 2 * count))
         for answer in range(1, len(trace), 2):
             choice = {"index": 0, "message": trace[answer], "finish_reason": "stop"}
             calls.append({"request": {"messages": trace[:answer]}, "response": {"choices": [choice]}})
@@ -85,7 +85,8 @@ def _answered_prompts(tokens: int, vocab_size: int) -> list[dict]:
     chats = [record["messages"] for record in data.dolly(chats=True)]
     prompts = [prompt for prompt, _ in chats if len(prompt["content"]) in LONG_PROMPT]
     answers = (answer for _, answer in chats)
-    return [{"messages": [prompt, next(answers)]} for prompt in prompts[:3] for _ in range(ANSWERS_A_PROMPT)]
+    counts = zip(prompts, (ANSWERS_A_PROMPT, ANSWERS_A_PROMPT, HELD_OUT_RECORDS), strict=False)
+    return [{"messages": [prompt, next(answers)]} for prompt, count in counts for _ in range(count)]
 
 
 def _reasoning_chats(tokens: int, vocab_size: int) -> list[dict]:
@@ -151,12 +152,11 @@ TOOL_CHATS = Corpus("tool-calling chats", _tool_chats, data.SMOL_INSTRUCT, templ
 SYSTEM_CHATS = Corpus(
     "Dolly behind one system prompt", _chats_with_system_prompt, data.SMOL_INSTRUCT, tiny_step_tokens=2048
 )
-LOGS = Corpus(f"the log of a trace of {TRACE_CALLS} calls", _logged_calls, data.SMOL_INSTRUCT, most_records=TRACE_CALLS)
+LOGS = Corpus(f"the log of a trace of {TRACE_CALLS} calls", _logged_calls, data.SMOL_INSTRUCT)
 ANSWERS = Corpus(
     "eight answers to each of two long prompts",
     _answered_prompts,
     data.SMOL_INSTRUCT,
-    most_records=2 * ANSWERS_A_PROMPT,
     tiny_step_tokens=3000,
 )
 REASONING_CHATS = Corpus(

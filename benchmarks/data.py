@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import random
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +49,13 @@ def lengths(name: str, count: int | None = None) -> np.ndarray:
 
 
 def store_of_lengths(sizes: np.ndarray, folder: Path):
-    """Documents of random ids, with their tokenizer in `folder`/tokenizer."""
+    """Return a store of documents of random ids."""
+    draws = np.random.default_rng(0)
+    return store_of_ids((draws.integers(SMALL_VOCABULARY, size=max(2, size)) for size in sizes), folder)
+
+
+def store_of_ids(documents: Iterable[np.ndarray], folder: Path):
+    """Return a store of documents whose ids are below `SMALL_VOCABULARY`. Its tokenizer is in `folder`/tokenizer."""
     import tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -56,6 +63,5 @@ def store_of_lengths(sizes: np.ndarray, folder: Path):
 
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(SMALL_VOCABULARY)}, "1"))
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="0").save_pretrained(folder / "tokenizer")
-    draws = np.random.default_rng(0)
-    records = ({"input_ids": draws.integers(SMALL_VOCABULARY, size=max(2, size)).tolist()} for size in sizes)
+    records = ({"input_ids": ids.tolist()} for ids in documents)
     return padless.prepare(records, tokenizer=folder / "tokenizer", out=folder / "store")

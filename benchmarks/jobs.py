@@ -69,13 +69,14 @@ def _sharing_races() -> dict[str, Race]:
         return Workload(corpus, step_tokens=step_tokens, max_length=max_length, warm_steps=0)
 
     both = {PADLESS: [], UNSHARED: []}
-    group = [corpora.ANSWERS_A_PROMPT]
+    group = corpora.ANSWERS_A_PROMPT
     return {
         "tools": Race(one_step(corpora.TOOL_CHATS, CHAT_STEP_TOKENS), both | {FLATTENING: [1, 2, 4]}),
         "system": Race(one_step(corpora.SYSTEM_CHATS, CHAT_STEP_TOKENS), both | {FLATTENING: [1, 2]}),
         "logs": Race(one_step(corpora.LOGS, CHAT_STEP_TOKENS), both | {FLATTENING: [1, 2], MERGED: [1]}),
         "logprobs": Race(
-            one_step(corpora.ANSWERS, CHAT_STEP_TOKENS), {LOGPROBS: group, UNSHARED_LOGPROBS: group, PLAIN: [1, 2, 8]}
+            one_step(corpora.ANSWERS, CHAT_STEP_TOKENS),
+            {LOGPROBS: [group], UNSHARED_LOGPROBS: [2, group], PLAIN: [2, 1, group]},
         ),
         "reasoning": Race(one_step(corpora.REASONING_CHATS, 16384, 8192), both | {FLATTENING: [1]}),
         "no-prefix": Race(one_step(corpora.DOCUMENTS, 8192, 2048), both | {FLATTENING: [2, 1, 4]}),

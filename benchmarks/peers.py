@@ -216,8 +216,7 @@ def _time(run: Run, trainer, tokens_in: Callable[[dict], int]) -> None:
     training_step = trainer.training_step
 
     def counting_step(model, inputs, *others):
-        tokens = tokens_in(inputs)
-        run.clock.count(tokens, tokens)
+        run.clock.count(tokens_in(inputs))
         return training_step(model, inputs, *others)
 
     trainer.training_step = counting_step

@@ -112,7 +112,7 @@ def _as_asked(race: Race, flags: argparse.Namespace) -> Race:
     for contender, sizes in race.batches.items():
         if flags.contenders and contender.name not in flags.contenders:
             continue
-        if contender.is_peer and flags.batch:
+        if flags.batch and sizes and contender.name != "padless":
             sizes = flags.batch
         batches[contender] = sizes[:1] if flags.rehearse else sizes
     if not batches:
@@ -127,7 +127,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--only", nargs="+", metavar="JOB", help="such as text or head; `sharing` is six jobs")
     parser.add_argument("--contenders", nargs="+", choices=names, help="by default, all of a job's")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--batch", nargs="+", type=int, help="the batch sizes that the peers try; one pins it")
+    parser.add_argument("--batch", nargs="+", type=int, help="the batch sizes that padless's rivals try; one pins it")
     parser.add_argument("--step-tokens", type=int, help="in place of the job's; a small step finds a batch size sooner")
     parser.add_argument("--no-compile", action="store_true", help="on CUDA, compile no contender")
     parser.add_argument(

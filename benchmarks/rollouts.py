@@ -11,7 +11,11 @@ from benchmarks.workloads import LR, NO_LABEL, Sequence, token_count
 
 
 def through_logprobs(run: Run, *, share_prefixes: bool) -> None:
-    _train(run, partial(_by_padless, share_prefixes=share_prefixes))
+    embedded = []  # `logprobs` does not say how many tokens it has computed.
+    embeddings = run.model.get_input_embeddings()
+    with embeddings.register_forward_pre_hook(lambda _, inputs: embedded.append(inputs[0].numel())):
+        _train(run, partial(_by_padless, share_prefixes=share_prefixes))
+    run.clock.computed_tokens = sum(embedded)
 
 
 def through_transformers(run: Run) -> None:
@@ -57,8 +61,7 @@ def _train(run: Run, log_probability: Callable) -> None:
     for start in range(0, len(step), run.setting.batch):
         loss = -log_probability(run.model, step[start : start + run.setting.batch]) / targets
         loss.backward()
-    tokens = token_count("causal", step)
-    run.clock.count(tokens, tokens)
+    run.clock.count(token_count("causal", step))
     run.clock.step_ended()
     optimizer.step()
     optimizer.zero_grad()

@@ -13,3 +13,10 @@ def turns(contenders: Iterable, rounds: int) -> list[list]:
 def spread(figures: Sequence[float], form: str) -> str:
     """The median, and the range in brackets."""
     return f"{median(figures):{form}} ({min(figures):{form}} to {max(figures):{form}})"
+
+
+def markdown_table(rows: Sequence[dict[str, str]]) -> str:
+    """Return the table whose titles are the rows' keys."""
+    lines = [f"| {' | '.join(cells)} |" for cells in (rows[0].keys(), *(row.values() for row in rows))]
+    lines.insert(1, "|---" * len(rows[0]) + "|")
+    return "\n".join(lines)

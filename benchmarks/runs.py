@@ -35,37 +35,33 @@ class Clock:
     def __init__(self, workload: Workload, device: str) -> None:
         self._workload = workload
         self._device = device
-        self._steps = 0
+        self.steps = 0
         self.tokens = 0
         self.computed_tokens = 0
         self.seconds = 0.0
         self.peak_bytes = 0
         self.busy_seconds = 0.0  # For how long the GPU worked in the profiled steps.
 
-    @property
-    def has_finished(self) -> bool:
-        return self._steps == self._workload.steps
-
     def train_began(self) -> None:
         if not self._workload.warm_steps:
             self._start()
 
-    def count(self, tokens: int, computed_tokens: int) -> None:
-        """Add to the tokens of the step that is under way."""
-        if self._workload.timed.start <= self._steps < self._workload.timed.stop:
+    def count(self, tokens: int) -> None:
+        """Add tokens that are all computed to the step that is under way."""
+        if self._workload.timed.start <= self.steps < self._workload.timed.stop:
             self.tokens += tokens
-            self.computed_tokens += computed_tokens
+            self.computed_tokens += tokens
 
     def step_ended(self) -> None:
-        self._steps += 1
-        if self._steps == self._workload.timed.start:
+        self.steps += 1
+        if self.steps == self._workload.timed.start:
             self._start()
-        elif self._steps == self._workload.timed.stop:
+        elif self.steps == self._workload.timed.stop:
             self.seconds = self._now() - self._started
             self.peak_bytes = peak_bytes(self._device)
             if self._workload.profiled_steps:
                 self._start_profiler()
-        elif self.has_finished:
+        elif self.steps == self._workload.steps:
             self._stop_profiler()
 
     def _now(self) -> float:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from benchmarks.contenders import Contender, Result
-from benchmarks.rounds import spread
+from benchmarks.rounds import markdown_table, spread
 from benchmarks.runs import Setting
 from benchmarks.work import Work
 from benchmarks.workloads import Workload
@@ -27,22 +27,17 @@ def race_table(workload: Workload, work: Work, entries: list[Entry], rates: dict
     """`rates` are the FLOP/s that the contenders' own are divided by, each under its title."""
     by_name = {entry.contender.name: entry for entry in entries}
     rows = [_row(workload, work, entry, by_name.get("padless"), rates) for entry in entries]
-    titles = list(rows[0])
-    lines = [_setup(workload, rates), "", _line(titles), "|---" * len(titles) + "|"]
-    lines += [_line(row.values()) for row in rows]
+    lines = [_setup(workload, rates), "", markdown_table(rows)]
     if "unshared" in by_name:
         lines += ["", _work_saved(work)]
         if "padless" in by_name:
             gain = by_name["padless"].median("speed") / by_name["unshared"].median("speed")
             lines.append(_time_saved(work, gain))
     for entry in entries:
-        if entry.untried:
-            lines += ["", f"{entry.contender.title} had no time to try {', '.join(map(str, entry.untried))}."]
+        untried = [f"{name} {value}" for change in entry.untried for name, value in change.items()]
+        if untried:
+            lines += ["", f"{entry.contender.title} had no time to try {', '.join(untried)}."]
     return "\n".join(lines)
-
-
-def _line(cells) -> str:
-    return f"| {' | '.join(cells)} |"
 
 
 def _setup(workload: Workload, rates: dict[str, float]) -> str:

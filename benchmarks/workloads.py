@@ -8,11 +8,10 @@ import numpy as np
 
 from benchmarks import data
 from benchmarks.architectures import SMOL_8_LAYERS, Architecture
-from benchmarks.corpora import Corpus
+from benchmarks.corpora import HELD_OUT_RECORDS, Corpus
 
 LR = 5e-4
-HELD_OUT_RECORDS = 6
-HELD_OUT_TOKENS = 2048  # Of their sequences, the shortest are scored, up to so many tokens.
+HELD_OUT_TOKENS = 2048  # The shortest held-out sequences are scored, up to so many tokens.
 TINY_VOCABULARY = 1024
 # A sequence is {"input_ids": ..., "labels": ...}, as transformers takes it. In translation they are the two sides.
 Sequence = dict[str, list[int]]
@@ -43,6 +42,10 @@ class Workload:
     def timed(self) -> slice:
         return slice(self.warm_steps, self.warm_steps + self.timed_steps)
 
+    def warm_up(self) -> "Workload":
+        """Return the run of one short step that comes first where there are no `warm_steps`."""
+        return replace(self, step_tokens=max(self.step_tokens, 1024), timed_steps=1, profiled_steps=0)
+
     def tiny(self) -> "Workload":
         """Return the same job at a size that only shows that it runs."""
         step_tokens = self.corpus.tiny_step_tokens
@@ -67,7 +70,7 @@ def build(workload: Workload, folder: Path) -> None:
     config.save_pretrained(folder / "model")
     _write_tokenizer(workload, config.vocab_size, folder / "model")
     records = workload.corpus.records(workload.steps * workload.step_tokens, config.vocab_size)
-    candidates = records[:-HELD_OUT_RECORDS][: workload.corpus.most_records]
+    candidates = records[:-HELD_OUT_RECORDS]
     chosen = _records_that_fit(workload, _prepare(workload, candidates, folder / "candidates"))
 
     steps = _write_steps(workload, [candidates[number] for number in chosen], folder / "train")
@@ -75,7 +78,7 @@ def build(workload: Workload, folder: Path) -> None:
         raise ValueError(f"The data makes {len(steps)} steps of {workload.step_tokens:,}, and not {workload.steps}.")
     _write_steps(workload, records[-HELD_OUT_RECORDS:], folder / "held-out")
     if not workload.warm_steps:
-        _write_steps(workload, _warm_up_records(config.vocab_size), folder / "warm-up")
+        _write_steps(workload.warm_up(), _warm_up_records(config.vocab_size), folder / "warm-up")
 
 
 def read_steps(store: Path) -> list[list[Sequence]]:
@@ -95,7 +98,7 @@ def token_count(task: str, sequences: list[Sequence]) -> int:
 
 
 def _warm_up_records(vocab_size: int) -> list[dict]:
-    """Return about a micro-batch of random ids, with a common prefix and few targets."""
+    """Return 1,024 random ids, with a common prefix and few targets."""
     random = np.random.default_rng(0)
     prefix = random.integers(vocab_size, size=128).tolist()
     sequences = [prefix + random.integers(vocab_size, size=128).tolist() for _ in range(4)]
