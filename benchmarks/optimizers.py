@@ -17,7 +17,7 @@ from padless.cli.tuning import tune_process
 RATES = {"adamw": (3e-4, 1e-3, 3e-3), "lamb": (3e-3, 1e-2, 3e-2), "thor": (2e-2, 1e-1, 5e-1)}
 SMALL = {"num_hidden_layers": 2, "hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 512}
 STEPS, STEP_TOKENS, MAX_LENGTH, VOCABULARY, SCORES = 500, 4096, 32, 4096, 4
-MUON_RATES = {"adamw": (1e-3, 3e-3, 1e-2), "muon": (3e-3, 1e-2, 3e-2)}
+MUON_RATES = {"adamw": (3e-4, 1e-3, 3e-3), "muon": (3e-3, 1e-2, 3e-2)}
 LLAMA = {"num_hidden_layers": 3, "hidden_size": 128, "num_attention_heads": 4, "intermediate_size": 384}
 LLAMA_STEPS, LLAMA_STEP_TOKENS, LLAMA_VOCABULARY, SCORE_EVERY = 200, 2048, 2048, 10
 
