@@ -16,8 +16,9 @@ from padless.batching.assignment import BatchLayout
 from padless.batching.prefix_tree import Trunk
 from padless.batching.sharing import Sharing, Stems
 from padless.data.store.index import Integers
+from padless.planning.packing import pack
 from padless.planning.prefixes import sort_by_prefix
-from padless.planning.sequences import Sequences
+from padless.planning.sequences import Sequences, places_in_runs
 
 # Both are shares of --micro-tokens, which is larger where a pass costs more.
 _PASS_COST = 1 / 16  # What one more forward and backward pass costs beside its tokens.
@@ -63,8 +64,6 @@ class _Walk:
         self._micro_tokens = layout.micro_tokens
         self._most_tokens = max(layout.micro_tokens, layout.longest, int(self._tokens.max()))
         self.tree_tokens = int((self._tokens - self._common).sum())
-        is_loner = (self._common == 0) & (np.append(self._common[1:], 0) == 0)
-        self._loner_lengths = np.where(is_loner, self._tokens, np.inf)
         # A line gathers the keys of its whole path or, if it adds no token, only the states at its targets.
         gathered = np.where(self._tokens > self._common, sequences.sizes[order], sequences.targets[order])
         self._unshared_memory = self._tokens + sharing.key_memory * gathered
@@ -113,9 +112,9 @@ class _Walk:
         start, stop = tree
         return float(self._unshared_memory[start] - known + self._memory_ends[stop - 1] - self._memory_ends[start])
 
-    def _room(self, held: int) -> float:
+    def _room(self, held: int) -> int:
         """Return what a micro-batch may take beside trunks of `held` tokens."""
-        return max(1, _SLACK * self._micro_tokens, min(self._micro_tokens, self._most_tokens - held))
+        return max(math.ceil(_SLACK * self._micro_tokens), min(self._micro_tokens, self._most_tokens - held))
 
     def _fits(self, tree: Subtree, known: int, held: int) -> bool:
         start, stop = tree
@@ -151,21 +150,23 @@ class _Walk:
         return np.minimum(np.concatenate([before, [length], after]), length)
 
     def _packed(self, trees: list[Subtree], in_trunk: Integers, held: int) -> list[Integers]:
-        """Return the lines of each micro-batch. No tree is split, and lines that share nothing come last, by length."""
+        """Return the lines of as few micro-batches as hold these trees, each one's longest first."""
         room = self._room(held)
-        batches: list[list[int]] = []
-        used = math.inf
-        for start, stop in sorted(trees, key=lambda tree: self._loner_lengths[tree[0]], reverse=True):
-            alone = self._memory((start, stop), int(in_trunk[start]))
-            added = alone
-            if batches and batches[-1][-1] == start - 1:
-                added -= max(0, self._common[start] - in_trunk[start])
-            used += added
-            if used > room:
-                batches.append([])
-                used = alone
-            batches[-1] += range(start, stop)
-        return [self._order[lines] for lines in batches]
+        runs: list[Subtree] = []  # Neighbours that have more in common than the trunk holds are joined, while they fit.
+        for start, stop in trees:
+            known = int(in_trunk[start])
+            continues = runs and runs[-1][1] == start and self._common[start] > known
+            if continues and self._memory((runs[-1][0], stop), known) <= room:
+                start = runs.pop()[0]
+            runs.append((start, stop))
+        if not runs:
+            return []
+        starts, stops = np.array(runs).T
+        memory = np.ceil([self._memory(run, int(in_trunk[run[0]])) for run in runs]).astype(np.int64)
+        batch_of_line = pack(memory.clip(max=room), room).repeat(stops - starts)
+        lines = starts.repeat(stops - starts) + places_in_runs(stops - starts)
+        order = np.lexsort([-self._tokens[lines], batch_of_line])
+        return np.split(self._order[lines[order]], np.flatnonzero(np.diff(batch_of_line[order])) + 1)
 
 
 def common_roles(roles_of_ranks: Collection[tuple[Role, ...]]) -> list[Role]:
