@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from padless.cli.device_memory import MemoryReport, memory_report, memory_without_data
 from padless.config.commands import InspectConfig
 from padless.data.encoding.tokenizer import Tokenizer
 from padless.data.preparing.held_out import training_use
@@ -44,6 +45,7 @@ class _Inspection:
     steps: int
     costs: Costs
     savings: Savings | None
+    memory: MemoryReport | None
 
     @property
     def target_share(self) -> float:
@@ -52,6 +54,10 @@ class _Inspection:
 
 
 def run_inspect(config: InspectConfig, *, as_json: bool = False) -> None:
+    if not config.sources and not config.data.paths:
+        memory = memory_without_data(config)
+        print(to_json({"memory": memory.to_json()}) if as_json else labelled(memory.rows()))
+        return
     inspection = _inspect(config)
     if as_json:
         print(to_json(_as_json(inspection, config.limit)))
@@ -84,8 +90,9 @@ def _inspect(config: InspectConfig) -> _Inspection:
     if steps < 1:
         raise UserError(f"--skip-steps {config.skip_steps} leaves no step. Lower it, or raise --epochs.")
     numbers = range(config.skip_steps, config.skip_steps + steps)
+    memory = memory_report(config, task, source, data.longest, data.step_tokens) if config.device_memory else None
     padded = costs(data.plan.step, numbers, config.padded_batch, data.splitter)
-    return _Inspection(task.data, tokenizer, data, steps, padded, _savings(config, task.data, data, numbers))
+    return _Inspection(task.data, tokenizer, data, steps, padded, _savings(config, task.data, data, numbers), memory)
 
 
 def _savings(config: InspectConfig, spec: DataSpec, data: StoreSource, numbers: range) -> Savings | None:
@@ -127,6 +134,7 @@ def _as_json(inspection: _Inspection, limit: int) -> dict[str, Any]:
         "held_out": data.held_out_accounts(data.overlaps()),
         "costs": inspection.costs.to_json(),
         "prefixes": inspection.savings and inspection.savings.to_json(),
+        "memory": inspection.memory and inspection.memory.to_json(),
         "examples": examples,
     }
 
@@ -147,6 +155,8 @@ def _print(inspection: _Inspection, config: InspectConfig) -> None:
     rows += cost_rows(inspection.costs, data.max_length)
     if inspection.savings:
         rows += prefix_rows(inspection.savings)
+    if inspection.memory:
+        rows += inspection.memory.rows()
     print(labelled(rows), end="\n\n" if config.limit else "\n")
     for part in data.mixture.parts:
         numbers = _spread(part.data, config.limit)

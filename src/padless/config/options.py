@@ -30,6 +30,7 @@ Shape = Literal[
 ]
 
 Frozen = Literal["fp32", "bf16", "4bit"]
+CheckpointingMode = Literal["selective", "full"]
 Tracker = Literal["tensorboard", "wandb", "mlflow"]
 METRICS = ("loss", "perplexity", "accuracy", "bleu", "chrf", "command")
 
@@ -619,11 +620,23 @@ class MachineOptions(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingMachineOptions(MachineOptions):
-    activation_checkpointing: bool = option(
-        "gradient checkpointing: recompute each layer's activations to save memory", False, free=True
+    activation_checkpointing: bool | None = option(
+        "gradient checkpointing: recompute each layer's activations to save memory (default: where memory needs it)",
+        None,
+        free=True,
+    )
+    activation_checkpointing_mode: CheckpointingMode | None = option(
+        "checkpoint activations in this way: full recomputes all of a layer; selective keeps its matrix products, and "
+        "is faster (default: full if the flag above is given, else the fastest that fits)",
+        None,
+        free=True,
     )
     compile: bool | None = option("torch.compile the layers (default: in long runs on CUDA)", None, free=True)
-    shard: bool = option("shard weights and optimizer state over the ranks, with FSDP", False, free=True)
+    shard: bool = option(
+        "shard weights and optimizer state with FSDP, over the ranks of as few machines as can hold them",
+        False,
+        free=True,
+    )
     shard_size: int | None = option(
         "hybrid sharding: shard inside groups of this many ranks, each group with a copy of the model",
         None,
@@ -631,3 +644,16 @@ class TrainingMachineOptions(MachineOptions):
         free=True,
     )
     profile: bool = option("write a torch.profiler trace of a few steps into the run's folder", False, free=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.activation_checkpointing is False and self.activation_checkpointing_mode:
+            raise UserError(
+                "--activation-checkpointing-mode is given, and activation checkpointing is turned off. Add "
+                "--activation-checkpointing, or leave the mode out."
+            )
+
+    @property
+    def checkpointing(self) -> CheckpointingMode | None:
+        """How activations are checkpointed, or None if nothing asks for that."""
+        return self.activation_checkpointing_mode or ("full" if self.activation_checkpointing else None)

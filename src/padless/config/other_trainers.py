@@ -106,7 +106,7 @@ ADVICE: dict[str, str] = {
     "dtype torch_dtype": "Give `--precision` for the arithmetic, and `--save-dtype` for the saved weights.",
     "use_cpu no_cuda": "Give `--device cpu`.",
     "gradient_checkpointing gradient_checkpointing_kwargs activation_checkpointing_kwargs": (
-        "Give `--activation-checkpointing`, which has no settings."
+        "Give `--activation-checkpointing`, and perhaps `--activation-checkpointing-mode selective`."
     ),
     "activation_offloading": "padless offloads nothing. To save memory, give `--activation-checkpointing`.",
     "torch_compile torch_compile_backend torch_compile_mode": "Give `--compile`, which has no settings.",

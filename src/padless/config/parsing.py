@@ -36,6 +36,8 @@ _REPLACES: dict[OptionPath, list[OptionPath]] = {
     ("data", "source"): [_SOURCES, _DATA],
     _SOURCES: [_DATA, ("data", "source"), ("data", "target")],
     ("model", "name"): [("model",)],
+    ("machine", "activation_checkpointing"): [("machine", "activation_checkpointing_mode")],
+    ("machine", "activation_checkpointing_mode"): [("machine", "activation_checkpointing")],
     ("plan", "step_tokens"): [("plan", "step_examples")],
     ("plan", "step_examples"): [("plan", "step_tokens")],
     ("eval", "paths"): [("eval", "fraction"), ("eval", "source"), ("eval", "target")],

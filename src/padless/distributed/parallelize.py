@@ -1,18 +1,19 @@
 """A model on several ranks: a copy on each, or spread over them by FSDP2."""
 
+import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd import Variable
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
@@ -21,9 +22,11 @@ from padless.config.options import TrainingMachineOptions
 from padless.distributed.clock import Clock
 from padless.distributed.ranks import Ranks
 from padless.errors import UserError
-from padless.models.layers import layer_stack
+from padless.models.devices import DTYPES
+from padless.models.layers import checkpoint_activations, compile_layers, layer_stack, narrow_matrices
+from padless.models.lazy import from_rows, on_meta, read, replace_weights
 from padless.models.packed import PackedModel
-from padless.models.weights import allocate
+from padless.models.weights import allocate, local
 
 
 @dataclass(frozen=True)
@@ -90,23 +93,32 @@ class Parallel:
         self.module.zero_grad(set_to_none=not isinstance(self.module, DistributedDataParallel))
 
 
-def shard_count(options: TrainingMachineOptions, ranks: int) -> int:
-    """Return the number of ranks that hold one copy of the model between them."""
-    if options.shard_size and ranks % options.shard_size:
+def shard_choices(options: TrainingMachineOptions, ranks: int, machine_ranks: int) -> list[int]:
+    """Return how many ranks may hold one copy of the model between them, the number with the least traffic first."""
+    divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
+    if options.shard_size and options.shard_size not in divisors:
         raise UserError(
-            f"--shard-size is {options.shard_size}, which does not divide the {ranks} ranks. Give one that does."
+            f"--shard-size is {options.shard_size}, which does not divide the {ranks} ranks. Give one of "
+            f"{', '.join(map(str, divisors))}."
         )
     if options.shard_size:
-        return options.shard_size
-    return ranks if options.shard else 1
+        return [options.shard_size]
+    if not options.shard:
+        return [1]
+    whole_machines = [size for size in divisors if size > 1 and size % machine_ranks == 0]
+    return whole_machines or [ranks]
 
 
 def parallelize(
-    packed: PackedModel, ranks: Ranks, device: torch.device, shards: int, weights: dict[str, Tensor]
+    packed: PackedModel, ranks: Ranks, device: torch.device, machine: TrainingMachineOptions, shards: int
 ) -> Parallel:
-    """Put the model on its ranks, to be trained. One that is sharded must be empty, and rank 0 must give `weights`."""
+    """Make the model ready to train, by transforms of which each wraps those before it."""
+    if machine.checkpointing:
+        checkpoint_activations(packed.model, machine.checkpointing)
+    if machine.compile:
+        compile_layers(packed.model)
     if shards > 1:
-        return _sharded(packed, weights, ranks, shards, device)
+        return _sharded(packed, ranks, shards, device)
     return _replicated(packed.to(device), ranks)
 
 
@@ -123,38 +135,58 @@ def _replicated(packed: PackedModel, ranks: Ranks) -> Parallel:
     return Parallel(wrapped, ranks)
 
 
-def _sharded(
-    packed: PackedModel, weights: dict[str, Tensor], ranks: Ranks, shards: int, device: torch.device
-) -> Parallel:
-    """Spread an empty model, and fill it a tensor at a time from rank 0's `weights`, which lie on its host."""
+def _sharded(packed: PackedModel, ranks: Ranks, shards: int, device: torch.device) -> Parallel:
+    """Spread a model whose weights are lazy, and read this rank's rows of each."""
     if getattr(packed.model.config.get_text_config(), "layerdrop", 0):
         raise UserError(
             "This model skips layers at random, for which shards would wait. Set layerdrop to 0 in its config."
         )
+    unread = dict(packed.named_parameters())
+    replace_weights(packed, on_meta)
     mesh = init_device_mesh(device.type, (ranks.size // shards, shards), mesh_dim_names=("copies", "shards"))
-    for module in (*layer_stack(packed.model), packed):
-        fully_shard(module, mesh=mesh if shards < ranks.size else mesh["shards"])
-        _time_collectives(module, ranks.clock)
+    _apply_fsdp(packed, mesh if shards < ranks.size else mesh["shards"], ranks.clock)
     reduce_unused = getattr(packed, "set_reduce_scatter_unused_params", None)
     if reduce_unused:
         reduce_unused(True)
     elif _has_expert_modules(packed):
         raise UserError("Sharding a model whose experts are separate modules needs torch 2.13. Upgrade torch.")
     allocate(packed, device)
-    _broadcast_weights(packed.model, weights, ranks)
+    ranks.run_on_all_ranks(lambda: _read_shards(packed, unread, mesh.get_local_rank("shards"), shards))
     return Parallel(packed, ranks, shards)
+
+
+def _apply_fsdp(packed: PackedModel, mesh: DeviceMesh, clock: Clock) -> None:
+    """Make each layer a unit that is gathered for the length of its pass, and all the rest one for the whole pass.
+
+    In half precision a layer's unit is just its matrices, which are gathered in that type. Autocast would round them
+    to it anyway, so sharding changes no arithmetic. Norms and biases must stay in fp32, and so join the rest.
+    """
+    layers = layer_stack(packed.model)
+    matrices = narrow_matrices(packed.model) if packed.precision != "fp32" else set()
+    if matrices:
+        fully_shard(packed, mesh=mesh, ignored_params=matrices)  # First: it would not look inside a unit.
+        others = set(packed.parameters()) - matrices
+        policy = MixedPrecisionPolicy(DTYPES[packed.precision], reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for layer in layers:
+            fully_shard(layer, mesh=mesh, mp_policy=policy, ignored_params=others)
+    else:
+        for module in (*layers, packed):
+            fully_shard(module, mesh=mesh)
+    for module in (*layers, packed):
+        _time_collectives(module, clock)
 
 
 def _has_expert_modules(packed: PackedModel) -> bool:
     return any(isinstance(module, nn.ModuleList) for layer in layer_stack(packed.model) for module in layer.modules())
 
 
-def _broadcast_weights(model: nn.Module, weights: dict[str, Tensor], ranks: Ranks) -> None:
-    assert ranks.rank != 0 or all(name in weights for name, _ in model.named_parameters())
-    # A tensor that has two names is filled under the first: torch leaves the second whole where a module is shared.
-    first_names = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
-    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True, strict=False)
-    set_model_state_dict(model, {name: weights[name] for name in weights if name in first_names}, options=options)
+def _read_shards(model: nn.Module, unread: Mapping[str, Tensor], shard: int, shards: int) -> None:
+    """Fill this rank's part of each weight. FSDP splits the rows as `torch.chunk` does."""
+    for name, weight in model.named_parameters():
+        own = local(weight.detach())
+        start = shard * math.ceil(len(weight) / shards)
+        if len(own):
+            own.copy_(read(unread[name], slice(start, start + len(own))))
 
 
 def _time_collectives(module: nn.Module, clock: Clock) -> None:
@@ -195,3 +227,29 @@ def gathered(tensors: dict[str, Tensor], ranks: Ranks) -> dict[str, Tensor]:
         if ranks.rank == 0:
             whole_tensors[name] = whole.cpu() if is_sharded else whole
     return whole_tensors
+
+
+def run_with_whole(
+    function: Callable[[dict[str, Tensor]], None], tensors: dict[str, Tensor], dtype: torch.dtype, ranks: Ranks
+) -> None:
+    """Call `function` on rank 0 with the tensors. A sharded one is lazy, and is gathered in `dtype` when it is read.
+
+    All ranks call this, and the others send what rank 0 asks for until it is done.
+    """
+
+    def gather(name: str) -> Tensor:
+        return tensors[name].detach().to(dtype).full_tensor()  # type: ignore[attr-defined]
+
+    def ask_for(name: str, rows: slice) -> Tensor:
+        ranks.run_on_rank_zero(lambda: name)
+        return gather(name)[rows].cpu()
+
+    if ranks.rank != 0:
+        while name := ranks.run_on_rank_zero(str):
+            gather(name)
+        return
+    whole = dict(tensors)
+    for name, tensor in tensors.items():
+        if isinstance(tensor, DTensor):
+            whole[name] = from_rows(partial(ask_for, name), torch.empty(tensor.shape, dtype=dtype, device="meta"))
+    ranks.run_on_rank_zero(lambda: function(whole))  # Its end, or its error, is the last that the others hear.

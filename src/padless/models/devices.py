@@ -42,6 +42,10 @@ def choose_device(given: str | None) -> torch.device:
 
 def choose_precision(given: Precision | None, device: torch.device, on_a_gpu: Precision | None = None) -> Precision:
     """Return the `given` precision, or else the one asked for `on_a_gpu`, or else the fastest that the device has."""
+    lacks_bf16 = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+    if lacks_bf16 and (given or on_a_gpu) == "bf16":
+        flag = "--precision" if given else "--gpu-precision"
+        raise UserError(f"{flag} is bf16, which {torch.cuda.get_device_name(device)} lacks. Give {flag} fp16, or fp32.")
     if given:
         return given
     if on_a_gpu and device.type != "cpu":
@@ -51,7 +55,7 @@ def choose_precision(given: Precision | None, device: torch.device, on_a_gpu: Pr
             warn(f"{on_a_gpu} is asked for on a GPU, so on this CPU the arithmetic is fp32. --precision sets another.")
         return "fp32"
     if device.type == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+        return "fp32" if lacks_bf16 else "bf16"
     # torch offers no test of whether an Apple GPU has bf16 in hardware, or emulates it.
     return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
 

@@ -11,13 +11,13 @@ from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedModel
 from padless.config.options import Precision
 from padless.data.encoding.pipeline import note_forced_class
 from padless.data.encoding.tokenizer import Tokenizer
-from padless.errors import UserError
 from padless.files import hub
 from padless.files.atomic import staged_folder
 from padless.models.decoding import GENERATION_CONFIG, stops_in
 from padless.models.devices import DTYPES
 from padless.models.encoders import drop_blank_pair_head
 from padless.models.source import ModelSource
+from padless.models.weight_files import write_weights
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -38,13 +38,9 @@ class Export:
         return Export(dtype, self.files | {"config.json": _json_bytes(config)})
 
     def save(self, model: PreTrainedModel, folder: Path) -> None:
-        """Write the model's folder. This leaves `model` in the saved precision."""
+        """Write the model's folder. Its weights may be lazy: only those of one file are held at a time."""
         # transformers refuses to save some generation configs that it loads, so it is given a blank one.
         model.generation_config = GenerationConfig()
-        if not all(weight.isfinite().all() for weight in model.to(DTYPES[self.dtype]).parameters()):
-            raise UserError(
-                f"Some weights are not finite in {self.dtype}, so no model was saved. Try --save-dtype fp32."
-            )
         drop_blank_pair_head(model)
         files = {name: content for name, content in self.files.items() if name != hub.ADAPTER_BASE}
         config = json.loads(files["config.json"])
@@ -54,7 +50,7 @@ class Export:
         if getattr(model.config, "tie_word_embeddings", None) is False and not is_shared:
             files["config.json"] = _json_bytes(config | {"tie_word_embeddings": False})
         with staged_folder(folder) as staging:
-            model.save_pretrained(staging)
+            write_weights(model, self.dtype, staging)
             hub.write_files(staging, files)
 
     def save_adapter(self, peft_model: "PeftModel", folder: Path) -> None:

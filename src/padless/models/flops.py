@@ -31,19 +31,16 @@ class Work:
     def of(model: PreTrainedModel, *, causal: bool, frozen: bool) -> "Work":
         """Return the work of a model, which needs no weights for this. `frozen` ones get no gradient."""
         text_config = model.config.get_text_config()
-        is_heterogeneous = getattr(text_config, "is_heterogeneous", False)
-        configs = list(text_config.per_layer_config) if is_heterogeneous else [text_config]
         layer_types = getattr(text_config, "layer_types", None) or ["sliding_attention"] * len(layer_stack(model))
         per_attended_pair = []
         windows = []
-        for layer_type, config in zip(layer_types, cycle(configs)):
+        for layer_type, config in zip(layer_types, cycle(_layer_configs(model))):
             width = _size(config, "head_dim") * _size(config, "num_attention_heads")
             per_attended_pair.append(12 * (width or model.get_input_embeddings().weight.shape[1]))
             window = _size(config, "sliding_window") or np.inf
             windows.append({"sliding_attention": window, "full_attention": np.inf}.get(layer_type, 0))
 
-        active_share = float(np.mean([_active_share(config) for config in configs]))
-        source_weights, other_weights = _active_weights(model, active_share)
+        source_weights, other_weights = _active_weights(model)
         per_weight = 4 if frozen else 6
         return Work(
             per_source_token=per_weight * source_weights,
@@ -83,16 +80,23 @@ def sharing_costs(model: PreTrainedModel) -> Sharing:
     return Sharing(head_share=work.per_target / (work.per_target + work.per_token), key_memory=key_share / 10)
 
 
-def _active_weights(model: PreTrainedModel, active_share: float) -> tuple[float, float]:
+def _layer_configs(model: PreTrainedModel) -> list[PreTrainedConfig]:
+    """Return each layer's config, or the one that all share."""
+    text_config = model.config.get_text_config()
+    return list(text_config.per_layer_config) if getattr(text_config, "is_heterogeneous", False) else [text_config]
+
+
+def _active_weights(model: PreTrainedModel) -> tuple[float, float]:
     """Return how many weights of the layers' matrices a source's token goes through, and how many any other does."""
     encoder_modules = set(model.get_encoder().modules() if model.config.is_encoder_decoder else ())
+    share = active_share(model)
     source_weights = 0.0
     other_weights = 0.0
     for layer in layer_stack(model):
         for name, weight in layer.named_parameters():
             if weight.ndim < 2:
                 continue
-            count = weight.numel() * (active_share if ".experts." in f".{name}" else 1)
+            count = weight.numel() * (share if ".experts." in f".{name}" else 1)
             if layer in encoder_modules or "encoder_attn.k" in name or "encoder_attn.v" in name:
                 source_weights += count
             else:
@@ -105,10 +109,13 @@ def _size(config: PreTrainedConfig, name: str) -> float:
     return float(np.mean(getattr(config, name, None) or 0))
 
 
-def _active_share(config: PreTrainedConfig) -> float:
+def active_share(model: PreTrainedModel) -> float:
     """Return the share of the experts that a token goes through."""
-    experts = _size(config, "num_experts") or _size(config, "num_local_experts") or 1
-    return min(1, (_size(config, "num_experts_per_tok") or experts) / experts)
+    shares = []
+    for config in _layer_configs(model):
+        experts = _size(config, "num_experts") or _size(config, "num_local_experts") or 1
+        shares.append(min(1, (_size(config, "num_experts_per_tok") or experts) / experts))
+    return float(np.mean(shares))
 
 
 def matrix_rate(device: torch.device, dtype: torch.dtype, seconds: float) -> float:

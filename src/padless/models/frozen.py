@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from padless.config.options import Frozen
+from padless.models.lazy import LazyTensor, deferred
 from padless.nn.autocast import computing_dtype
 
 LinearLayer: TypeAlias = nn.Linear | Conv1D  # GPT-2's Conv1D is a linear layer with a transposed weight.
@@ -30,7 +31,8 @@ def compact(layer: LinearLayer, frozen: Frozen, device: torch.device) -> None:
         return
     layer.full_shape = weight.shape
     if frozen == "4bit":
-        values, scales = _quantize(weight, device)
+        is_lazy = isinstance(weight, LazyTensor)
+        values, scales = deferred(_quantize, weight, device) if is_lazy else _quantize(weight, device)
         layer.weight = nn.Parameter(values, requires_grad=False)
         layer.register_parameter("scales", nn.Parameter(scales, requires_grad=False))
     else:

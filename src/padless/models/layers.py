@@ -1,18 +1,27 @@
 """What is done to each layer of a transformers model."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 
 import torch
 import torch._functorch.config
 import torch.fx.experimental._config as shape_config
 from torch import Tensor, nn
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
 
+from padless.config.options import CheckpointingMode
 from padless.errors import UserError
 from padless.models.encoders import first_position
+
+# Attention is not among them: were it skipped with its dropout, later draws would differ the second time.
+_MATRIX_PRODUCTS = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten._grouped_mm.default]
+_ROUTER = re.compile(r"\b(router|gate)\b")  # Of experts. It may compute in fp32, whatever autocast says.
 
 
 def weight_count(module: nn.Module) -> int:
@@ -101,12 +110,37 @@ def _layers_with_every_kind(stack: nn.ModuleList, layer_types: Sequence[str]) ->
     return max(first_of_kind.values(), default=0) + 1
 
 
-def checkpoint_activations(model: PreTrainedModel) -> None:
+def narrow_matrices(model: PreTrainedModel) -> set[nn.Parameter]:
+    """Return the layers' weights that only ever enter products, so that autocast rounds them before any use.
+
+    None is returned if the layers' other weights add up to more than a layer, or if any is frozen: under LoRA the
+    matrices are narrow already, and may be packed bits that no cast may touch.
+    """
+    layers = layer_stack(model)
+    fp32_names = {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
+    matrices = set()
+    for name, module in layers.named_modules():
+        if not fp32_names.isdisjoint(name.split(".")):
+            continue
+        if isinstance(module, nn.Linear | Conv1D) and not _ROUTER.search(name) and not hasattr(module, "top_k"):
+            matrices.add(module.weight)
+        elif hasattr(module, "num_experts"):
+            matrices.update(weight for weight in module.parameters(recurse=False) if weight.ndim == 3)
+    others = weight_count(layers) - sum(weight.numel() for weight in matrices)
+    is_trained = trained_count(layers) == weight_count(layers)
+    return matrices if is_trained and others < max(map(weight_count, layers), default=0) else set()
+
+
+def checkpoint_activations(model: PreTrainedModel, mode: CheckpointingMode = "full") -> None:
+    """Make the backward pass compute each layer again: all of it, or all but its matrix products."""
     if not model.supports_gradient_checkpointing:
         raise UserError(f"{type(model).__name__} cannot recompute activations. Leave out --activation-checkpointing.")
+    settings: dict[str, object] = {"use_reentrant": False}
+    if mode == "selective":
+        settings["context_fn"] = partial(create_selective_checkpoint_contexts, _MATRIX_PRODUCTS)
     # The second name is that of transformers before 5.27.
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": False})
+    enable(settings)
 
 
 def compile_layers(model: PreTrainedModel) -> Callable[[], None]:

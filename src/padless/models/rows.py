@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from padless.models.lazy import read
+
 # Llama 3's reserved rows are all but zero. SmolLM2's have been moved by the head alone, all alike: the cosine of
 # <|im_end|> to its nearest row is 0.9999 in the base model, and 0.991 once it has been tuned.
 FAINT = 0.05  # A share of the median norm.
@@ -29,7 +31,7 @@ def blank_rows(model: PreTrainedModel, ids: Sequence[int]) -> list[int]:
     rows = list(ids)
     is_blank = torch.zeros(len(rows), dtype=torch.bool)
     for weight in _tables(model):
-        table = weight.float()
+        table = read(weight).float()
         norms = table.norm(dim=1)
         cosines = F.normalize(table[rows]) @ table.T / norms.clamp(min=1e-12)  # [ids, vocabulary]
         is_faint = norms[rows] < FAINT * norms.median()
@@ -46,6 +48,6 @@ def start_rows(model: PreTrainedModel, ids: Sequence[int]) -> None:
     for table in _tables(model):
         is_other = torch.ones(len(table), dtype=torch.bool, device=table.device)
         is_other[rows] = False
-        spread, mean = torch.std_mean(table[is_other].float(), 0)
+        spread, mean = torch.std_mean(read(table)[is_other].float(), 0)
         noise = torch.randn(len(rows), len(mean), generator=generator).to(table.device)
         table[rows] = (mean + SPREAD * spread * noise).to(table.dtype)

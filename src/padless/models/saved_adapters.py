@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from padless.errors import UserError, cause
 from padless.files.hub import ADAPTER_BASE, ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from padless.models.lazy import LazyTensor, as_lazy, replace_weights
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -126,6 +127,8 @@ def read_adapter(name: str, folder: Path) -> SavedAdapter:
 def merged(peft_model: "PeftModel") -> PreTrainedModel:
     """Return the transformers model under PEFT's wrapper, with the adapter added to its weights."""
     model = peft_model.get_base_model()
+    if any(isinstance(weight, LazyTensor) for weight in model.parameters()):
+        replace_weights(model, as_lazy)  # Or each product of the adapter's own weights would be held, at full size.
     for table in (model.get_input_embeddings(), model.get_output_embeddings()):
         if hasattr(table, "lora_A"):  # PEFT would add its change to a tied table too.
             table.base_layer.weight = nn.Parameter(table.base_layer.weight.detach().clone())

@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TypedDict
 
@@ -22,12 +23,14 @@ from padless.models.devices import DTYPES
 from padless.models.encoders import is_of_pair_head, start_pair_head
 from padless.models.kernels import no_hub_kernels
 from padless.models.layers import checkpoint_activations
+from padless.models.lazy import lazy_weights, read_buffers
 from padless.models.loaded import LoadedModel
 from padless.models.mindspore import read_weights
 from padless.models.patches.flat_seq2seq import draw_weights, is_marian_like
 from padless.models.rows import start_rows
 from padless.models.source import ModelSource, with_rows
 from padless.models.trial import try_out
+from padless.models.weight_files import unread_tensors
 
 ModelClass = type[PreTrainedModel]  # Or an auto class.
 
@@ -53,6 +56,7 @@ def load_model(
     pairs: bool = False,
     frozen: Frozen | None = None,
     may_share: bool = False,
+    lazy: bool = False,
 ) -> PreTrainedModel:
     """Return the source's transformers model, in fp32, with any adapter merged in, after a trial forward pass.
 
@@ -61,6 +65,7 @@ def load_model(
         frozen: How LoRA will keep the weights. With it the base comes without its adapter and, unless it is "fp32", in
             the precision of its files.
         may_share: Whether the weights of a model in memory may be that model's own tensors, where their type allows.
+        lazy: Whether to leave the weights unread, on the host. Such a model cannot run, and so gets no trial.
     """
     config = _working_config(source, dropout)
     options = source.options
@@ -72,10 +77,10 @@ def load_model(
             shares = may_share and not is_merged
             model = _copy_of_loaded(source.loaded, device, keeps_dtype=frozen in _NARROW, shares=shares)
         elif options.from_scratch:
-            model = _from_scratch(_model_class(source, config), source, config)
+            model = _from_scratch(source, config, lazy=lazy)
             missing = list(model.state_dict())
         else:
-            model, missing = _from_pretrained(_model_class(source, config), source, config, frozen)
+            model, missing = _from_pretrained(source, config, frozen, lazy=lazy)
         fresh_parts = start_pair_head(model, missing, wanted=pairs)
         if fresh_parts and pairs and not options.from_scratch:
             warn(f"{options.name} has no {' and no '.join(fresh_parts)}, so it gets fresh weights for that.")
@@ -83,9 +88,17 @@ def load_model(
             model = source.adapter.merge_into(model)
         if source.adapter and model.can_generate():
             model.generation_config = GenerationConfig(**generation_settings(source))
-        with _blaming_the_config(source):
-            try_out(model.to(device).eval(), options.name)
-    return model
+    if lazy:
+        read_buffers(model)
+    else:
+        check_runs(source, model.to(device))
+    return model.eval()
+
+
+def check_runs(source: ModelSource, model: PreTrainedModel) -> None:
+    """Refuse the source's model if a trial forward pass fails."""
+    with _building(source), _blaming_the_config(source):
+        try_out(model.eval(), source.options.name)
 
 
 def empty_model(source: ModelSource, *, dropout: float | None = None) -> PreTrainedModel:
@@ -212,9 +225,10 @@ def _from_config(model_class: ModelClass, source: ModelSource, config: PreTraine
     return model_class._from_config(config, dtype=torch.float32)
 
 
-def _from_scratch(model_class: ModelClass, source: ModelSource, config: PreTrainedConfig) -> PreTrainedModel:
+def _from_scratch(source: ModelSource, config: PreTrainedConfig, *, lazy: bool) -> PreTrainedModel:
     """Return a model with random weights."""
-    with _blaming_the_config(source):
+    model_class = _model_class(source, config)
+    with _blaming_the_config(source), lazy_weights() if lazy else nullcontext():
         model = _from_config(model_class, source, config)
     if is_marian_like(model):
         draw_weights(model)
@@ -222,11 +236,9 @@ def _from_scratch(model_class: ModelClass, source: ModelSource, config: PreTrain
 
 
 @contextmanager
-def _pretrained_path(source: ModelSource) -> Iterator[str | None]:
+def _pretrained_path(source: ModelSource) -> Iterator[str]:
     """Yield the path for `from_pretrained`. It would apply any adapter that lay there, so one is hidden from it."""
-    if source.options.weights:
-        yield None
-    elif not source.is_local:
+    if not source.is_local:
         yield source.options.name
     elif not (source.folder / ADAPTER_CONFIG).exists():
         yield str(source.folder)
@@ -239,27 +251,31 @@ def _pretrained_path(source: ModelSource) -> Iterator[str | None]:
 
 
 def _from_pretrained(
-    model_class: ModelClass, source: ModelSource, config: PreTrainedConfig, frozen: Frozen | None
+    source: ModelSource, config: PreTrainedConfig, frozen: Frozen | None, *, lazy: bool
 ) -> tuple[PreTrainedModel, list[str]]:
     """Return the model with its stored weights, and the names of those that the files may lack, and do."""
     origin = source.origin
     options = origin.options
     name = options.weights or options.name
-    location: dict[str, object] = {"revision": origin.revision}
-    if options.weights:
-        location = {"state_dict": read_weights(Path(name).expanduser())}
+    # Given tensors and no path, an auto class could not find the code that comes with a model.
+    model_class = type(empty_model(source)) if lazy else _model_class(source, config)
+    load = partial(
+        model_class.from_pretrained,
+        config=with_rows(config, source.stored_rows) if source.stored_rows else config,
+        output_loading_info=True,
+        use_kernels=False,  # Else each `train()` and `eval()` on a GPU swaps in layers fetched from the Hub.
+        ignore_mismatched_sizes=True,  # `_check_loading` names them.
+        dtype=DTYPES[source.precision if frozen in _NARROW else "fp32"],
+        trust_remote_code=options.trust_remote_code,
+    )
     try:
-        with _pretrained_path(origin) as path:
-            model, loading_info = model_class.from_pretrained(
-                path,
-                config=with_rows(config, source.stored_rows) if source.stored_rows else config,
-                output_loading_info=True,
-                use_kernels=False,  # Else each `train()` and `eval()` on a GPU swaps in layers fetched from the Hub.
-                ignore_mismatched_sizes=True,  # `_check_loading` names them.
-                dtype=DTYPES[source.precision if frozen in _NARROW else "fp32"],
-                trust_remote_code=options.trust_remote_code,
-                **location,
-            )
+        if options.weights:
+            model, loading_info = load(None, state_dict=read_weights(Path(name).expanduser()))
+        elif lazy:
+            model, loading_info = load(None, state_dict=unread_tensors(origin))
+        else:
+            with _pretrained_path(origin) as path:
+                model, loading_info = load(path, revision=origin.revision)
     except Exception as error:  # safetensors has exceptions of its own.
         if is_out_of_memory(error):
             raise

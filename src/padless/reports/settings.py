@@ -80,8 +80,8 @@ def setting_rows(config: TrainConfig, *, highest_rate: float | None) -> Rows:
         updates += " for each tensor"
 
     compute = f"{machine.device}, {machine.precision}, micro-batches of {machine.micro_tokens:,} tokens"
-    if machine.activation_checkpointing:
-        compute += ", activation checkpointing"
+    if machine.checkpointing:
+        compute += f", {machine.checkpointing} activation checkpointing"
     if machine.compile:
         compute += ", compiled"
     return [("Optimizer", updates), ("Machine", f"{compute}; saving in {config.save_dtype}")]

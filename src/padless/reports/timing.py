@@ -88,8 +88,8 @@ def _waiting_remedy(account: dict[str, Any], config: TrainConfig, raise_batch: s
 
 def _compute_remedies(machine: TrainingMachineOptions, *, padded: bool) -> list[str]:
     lines = []
-    if machine.activation_checkpointing:
-        lines.append("If memory allows, leave out --activation-checkpointing.")
+    if machine.checkpointing:
+        lines.append("If memory allows, pass --no-activation-checkpointing.")
     if padded:
         lines.append("This model is padded. One that `padless verify` finds packed trains faster.")
     if machine.device == "cuda" and machine.precision == "fp32":

@@ -95,7 +95,7 @@ class Evaluator:
         model = ready.hf_model
         share = slice(ranks.rank, None, ranks.size)
         if ready.parallel.shards > 1:
-            weights = current_weights(ready, but_frozen=False)
+            weights = current_weights(ready)
             model = None if ranks.rank else unsharded_model(ready, weights).to(ready.device).eval()
             share = slice(0 if ranks.rank else None)
         with autocast(ready.device, ready.packed.precision):

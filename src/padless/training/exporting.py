@@ -67,7 +67,7 @@ def _export_adapter(config: ExportConfig, out: Folder, cache: Path) -> None:
     source = find_source(options, ALL_KINDS, cache)  # Not every adapter names its task, so its base's config decides.
     task = pretraining_task(source.kind)
     source, tokenizer = with_tokenizer(source, task.data, DataOptions())
-    model = load_model(source, HOST)
+    model = load_model(source, HOST, lazy=True)
     generation = task.generation_config(source, model, tokenizer, [])
     plan = plan_export(source, model, tokenizer, [], config.save_dtype or source.precision, generation)
     with out.writing("", last=MODEL_MARK) as target:

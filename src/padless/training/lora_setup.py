@@ -20,12 +20,10 @@ def with_lora(
     settings: ModelSettings, run: ResolvedRun, empty: PreTrainedModel, precision: Precision | None
 ) -> ModelSettings:
     """Add the run's adapter to the settings. From a checkpoint on, it has the layers and rows that were trained."""
-    options = run.config.lora
     source = run.source
-    if options.frozen == "4bit":
+    if run.config.lora.frozen == "4bit":
         need_extra("4bit", "bitsandbytes", "--frozen-dtype 4bit")
-    if options.frozen is None:  # Autocast would round the frozen weights to bf16 in every pass.
-        options = replace(options, frozen="bf16" if precision == "bf16" else "fp32")
+    new = new_lora(source, empty, run.config.lora, precision)
 
     framing = set(run.data.stop_ids)
     if any(ledger.chats for ledger in run.data.ledgers):
@@ -41,13 +39,22 @@ def with_lora(
         peft_settings = run.start.checkpoint.lora.get("settings", {})
         maybe_blank = set() if run.start.is_own else framing.difference(rows)
     else:
-        peft_settings = _new_settings(source, empty, options)
+        peft_settings = new.settings
     if saved and saved.adapts(table_names(empty)):
         maybe_blank = set()
 
-    lora = LoraSpec(options, source.kind.peft_task_type, rows, settings.pair_head, peft_settings, start=saved)
+    lora = replace(new, rows=rows, pairs=settings.pair_head, settings=peft_settings, start=saved)
     is_fork = run.start is not None and not run.start.is_own
     return replace(settings, lora=lora, maybe_blank=tuple(sorted(maybe_blank)), is_fork=is_fork)
+
+
+def new_lora(
+    source: ModelSource, empty: PreTrainedModel, options: LoraOptions, precision: Precision | None
+) -> LoraSpec:
+    """Return the adapter that these options ask for, as far as no data and no checkpoint has a say."""
+    if options.frozen is None:  # Autocast would round the frozen weights to bf16 in every pass.
+        options = replace(options, frozen="bf16" if precision == "bf16" else "fp32")
+    return LoraSpec(options, source.kind.peft_task_type, rows=[], settings=_new_settings(source, empty, options))
 
 
 def _new_settings(source: ModelSource, model: PreTrainedModel, options: LoraOptions) -> dict[str, Any]:

@@ -1,6 +1,5 @@
-"""Whether a model fits its devices, and how many tokens a micro-batch can hold."""
+"""The memory that a device has free, and how many tokens a micro-batch is measured to hold in it."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -8,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
-from transformers import PreTrainedModel
 
 from padless.batching.assignment import BatchLayout
 from padless.batching.collate import collate
@@ -19,14 +17,12 @@ from padless.distributed.parallelize import Parallel
 from padless.errors import UserError
 from padless.files.ranks import local_world_size
 from padless.models.kinds import ModelKind
-from padless.models.layers import layer_stack, trained_count
 from padless.models.packed import PackedModel
 from padless.models.probing.measure import probe_loss
-from padless.models.source import ModelSource
 from padless.models.weights import is_out_of_memory
+from padless.training.estimate import HEADROOM
 
 GPU_MICRO_TOKENS = 32768
-HEADROOM = 0.85  # Of a GPU's memory. The rest is lost between blocks of changing sizes.
 _FIRST_TRIAL_ON_GPU = 256  # Tokens.
 _FIRST_TRIAL_ELSEWHERE = 16
 
@@ -54,59 +50,6 @@ def free_bytes(device: torch.device) -> int:
     with suppress(OSError, ValueError):  # A container's limit, which may be the word max.
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return free // local_world_size()
-
-
-def check_fit(
-    source: ModelSource,
-    weights: int,
-    empty: PreTrainedModel,
-    device: torch.device,
-    states: float,
-    shards: int,
-    ranks: int,
-) -> None:
-    """Refuse a model that cannot fit, before any weight is loaded. Only what is certain is counted.
-
-    `empty` is the model on the meta device, and the optimizer keeps `states` fp32 numbers for each trained weight.
-    """
-    stack = layer_stack(empty)
-    model_bytes = _weight_and_gradient_bytes(empty)
-    bytes_per_state = 4 * trained_count(empty)
-    total_bytes = model_bytes + int(bytes_per_state * states)
-    # While it computes, a rank holds one layer, and all that lies outside the layers, whole and with gradients.
-    largest_layer = max(map(_weight_and_gradient_bytes, stack), default=0)
-    gathered_bytes = model_bytes - _weight_and_gradient_bytes(stack) + largest_layer
-    needed = total_bytes // shards
-    if shards > 1:
-        needed += gathered_bytes
-    free = free_bytes(device)
-    if needed <= free:
-        return
-
-    remedies = []
-    room_for_shard = free // 2 - gathered_bytes
-    if room_for_shard > 0:
-        gpus = math.ceil(total_bytes / room_for_shard)
-        flag = "--shard-size" if 1 < shards < ranks else "--shard"
-        remedies.append(f"shard it over about {gpus} GPUs (torchrun and {flag})")
-    if (model_bytes + bytes_per_state) // shards < free < total_bytes // shards:
-        remedies.append("pass --optimizer momentum")
-    # Stacked experts are not quantized, and layers with scales are already.
-    can_quantize = all(weight.ndim < 3 and "scales" not in name for name, weight in stack.named_parameters())
-    if can_quantize and not source.options.from_scratch and weights < free:
-        remedies.append("pass --lora-rank 16 --frozen-dtype 4bit")
-    remedies.append("choose a smaller --model")
-    raise UserError(
-        f"{source.options.name}: its {weights / 1e9:.2f} billion weights need {needed / 1e9:.1f} GB on each rank "
-        f"with their gradients and optimizer state, and {device} has {free / 1e9:.1f} GB free. "
-        f"To make it fit, {', or '.join(remedies)}."
-    )
-
-
-def _weight_and_gradient_bytes(module: torch.nn.Module) -> int:
-    weight_bytes = sum(weight.nbytes for weight in module.parameters())
-    gradient_bytes = sum(weight.nbytes for weight in module.parameters() if weight.requires_grad)
-    return weight_bytes + gradient_bytes
 
 
 def fit_micro_tokens(
@@ -193,8 +136,9 @@ def memory_advice(config: TrainConfig | None = None, kind: type[UserError] = Use
         if not is_out_of_memory(error):
             raise
         remedies = ["Lower --micro-tokens or --max-length"]
-        if config and not config.machine.activation_checkpointing:
-            remedies.append("pass --activation-checkpointing")
+        if config and config.machine.checkpointing != "full":
+            mode = "-mode full" if config.machine.checkpointing else ""
+            remedies.append(f"pass --activation-checkpointing{mode}")
         if config and not config.lora.rank and not config.model.from_scratch:
             remedies.append("pass --lora-rank")
         if config and not config.machine.shard:

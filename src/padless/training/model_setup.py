@@ -1,9 +1,10 @@
 """From a model's source to a `PackedModel` that has passed the probe, on every rank."""
 
-from contextlib import nullcontext
+import copy
 from dataclasses import dataclass, replace
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
 from padless.batching.assignment import BatchLayout
@@ -15,13 +16,14 @@ from padless.models import devices
 from padless.models.adapters import LoraSpec, adapt, table_names
 from padless.models.experts import autocast_experts
 from padless.models.flops import sharing_costs
-from padless.models.layers import attention_par, checkpoint_activations, compile_layers, first_layers
+from padless.models.layers import attention_par, checkpoint_activations, first_layers
+from padless.models.lazy import read
 from padless.models.packed import PackedModel
 from padless.models.probing.context_parallel import check_can_split, check_tokens_mix_only_in_attention
 from padless.models.probing.probe import ProbeResult, probe, set_up_layout
 from padless.models.rows import blank_rows, start_rows
 from padless.models.source import ModelSource, rope_barrier
-from padless.models.weights import empty_model, load_model
+from padless.models.weights import check_runs, load_model
 from padless.nn.dropout import quicken_dropout
 from padless.nn.head import LogitRule
 from padless.planning.splitter import Splitter
@@ -102,50 +104,37 @@ def set_up_model(
 ) -> ReadyModel:
     """Load, probe and distribute the model. With `TrainingMachineOptions` it is set up to train, else to evaluate."""
     precision = devices.choose_precision(machine.precision, device, machine.gpu_precision)
-    is_training = isinstance(machine, TrainingMachineOptions)
-    is_sharded = settings.shards > 1
     check_can_split(source, machine.context_parallel, max_length)
-
-    # To be sharded, the model is whole only on rank 0's host, and every rank begins with an empty one.
-    whole = _load(source, settings, device, ranks)
-    empty = empty_model(source, dropout=settings.dropout) if is_sharded else None
-    models = [model for model in (whole, empty) if model is not None]
+    model = _load(source, settings, device, ranks)
     usual_tokens = memory.usual_micro_tokens(device, precision, source.kind) * ranks.context.size
     layout = BatchLayout(
         micro_tokens=machine.micro_tokens or usual_tokens,
         barrier=rope_barrier(source.config),
         few_sizes=device.type != "cpu",
-        attention_par=attention_par(models[0]),
-        sharing=sharing_costs(models[0]) if machine.share_prefixes and source.kind.is_causal else None,
+        attention_par=attention_par(model),
+        sharing=sharing_costs(model) if machine.share_prefixes and source.kind.is_causal else None,
     )
-    lora = _add_lora(source, whole, empty, settings, device, ranks)
-    for model in models:
-        if isinstance(machine, TrainingMachineOptions) and machine.activation_checkpointing:
-            checkpoint_activations(model)
-        if precision != "fp32":
-            autocast_experts(model)
+    lora = _add_lora(source, model, settings, device, ranks)
+    if precision != "fp32":
+        autocast_experts(model)
 
     choice = ranks.run_on_rank_zero(
-        lambda: _probe(models[0], source, machine, precision, layout, max_length, device, settings)
+        lambda: _probe(model, source, machine, precision, layout, max_length, device, settings)
     )
-    model = models[-1]
     set_up_layout(model, choice.attention, choice.layout)
     if device.type == "cpu":
         quicken_dropout(model)
-    if choice.compiled:
-        compile_layers(model)
     packed = PackedModel(model, source.kind, choice.rule, precision, settings.balance)
     packed.context = ranks.context
-    if is_training:
-        weights = whole.state_dict() if is_sharded and whole is not None else {}
-        parallel = parallelize(packed, ranks, device, settings.shards, weights)
+    if isinstance(machine, TrainingMachineOptions):
+        parallel = parallelize(packed, ranks, device, replace(machine, compile=choice.compiled), settings.shards)
     else:
         parallel = Parallel(packed.to(device), ranks)
     return ReadyModel(source, packed, parallel, choice.layout, device, choice.result, choice.compiled, lora)
 
 
-def _load(source: ModelSource, settings: ModelSettings, device: torch.device, ranks: Ranks) -> PreTrainedModel | None:
-    """Return the model with its weights. If it is to be sharded, only rank 0 gets it."""
+def _load(source: ModelSource, settings: ModelSettings, device: torch.device, ranks: Ranks) -> PreTrainedModel:
+    """Return the model with its weights. If it is to be sharded, none of those has been read yet."""
     home = devices.HOST if settings.lora or settings.shards > 1 else device
     if source.loaded:  # Moved first, so that the copy that trains can share its tensors.
         source.loaded.model.to(device)
@@ -154,59 +143,51 @@ def _load(source: ModelSource, settings: ModelSettings, device: torch.device, ra
     loaded = []
 
     def load() -> None:
-        if settings.shards == 1 or ranks.rank == 0:
-            model = load_model(
-                source,
-                home,
-                seed=settings.seed,
-                dropout=settings.dropout,
-                pairs=settings.pair_head,
-                frozen=frozen,
-                may_share=True,
-            )
-            loaded.append(model)
+        model = load_model(
+            source,
+            home,
+            seed=settings.seed,
+            dropout=settings.dropout,
+            pairs=settings.pair_head,
+            frozen=frozen,
+            may_share=True,
+            lazy=settings.shards > 1,
+        )
+        loaded.append(model)
 
     ranks.run_on_all_ranks(load)  # So that all ranks learn of one's error.
-    return loaded[0] if loaded else None
+    return loaded[0]
 
 
 def _add_lora(
-    source: ModelSource,
-    whole: PreTrainedModel | None,
-    empty: PreTrainedModel | None,
-    settings: ModelSettings,
-    device: torch.device,
-    ranks: Ranks,
+    source: ModelSource, model: PreTrainedModel, settings: ModelSettings, device: torch.device, ranks: Ranks
 ) -> LoraSpec | None:
-    """Give both models the adapter, and return it with any rows that the weights show it must train too."""
+    """Give the model the adapter, and return that with any rows that the weights show it must train too."""
     lora = settings.lora
     if lora is None:
         return None
     name = source.options.name
-    blank = ranks.run_on_rank_zero(lambda: blank_rows(whole, settings.maybe_blank))
+    blank = ranks.run_on_rank_zero(lambda: blank_rows(model, settings.maybe_blank))
     if blank and settings.is_fork:
         raise UserError(
             f"{name} has never learnt the ids {blank}, and the forked adapter does not train them. Leave out "
             "--from-checkpoint, and give --model that run's merged model."
         )
     if blank and source.loaded and source.loaded.is_peft:
-        indices = dict.fromkeys(table_names(whole), sorted({*lora.rows, *blank}))
+        indices = dict.fromkeys(table_names(model), sorted({*lora.rows, *blank}))
         raise UserError(
             f"{name} has never learnt the ids {blank}, which the data needs, and its adapter does not train them. "
             f"Give its LoraConfig trainable_token_indices={indices}, or give the plain model with lora_rank."
         )
-    if whole is not None and source.loaded and (blank or lora.rows):
+    if source.loaded and (blank or lora.rows):
         # Trained rows are written into these frozen tables, which are the owner's own tensors so far.
-        for table in {whole.get_input_embeddings().weight, whole.get_output_embeddings().weight}:
+        for table in {model.get_input_embeddings().weight, model.get_output_embeddings().weight}:
             table.data = table.data.clone()
     if blank:
         inform(f"{name} has never learnt the ids {blank}, so their rows start anew and are trained.")
         lora = replace(lora, rows=sorted({*lora.rows, *blank}))
-        if whole is not None:
-            start_rows(whole, blank)
-    for model in (whole, empty):
-        if model is not None:
-            adapt(model, lora, device, settings.seed)
+        start_rows(model, blank)
+    adapt(model, lora, device, settings.seed)
     return lora
 
 
@@ -221,20 +202,33 @@ def _probe(
     settings: ModelSettings,
 ) -> _Choice:
     """A model that is to be sharded may not fit on one device, so only its first layers are probed."""
-    is_sharded = settings.shards > 1
-    with first_layers(model) if is_sharded else nullcontext():
-        probed = probe(
-            model.to(device),
-            source.kind,
-            source.options.name,
-            precision,
-            layout,
-            max_length,
-            require_packed=machine.require_packed,
-            compile=isinstance(machine, TrainingMachineOptions) and bool(machine.compile),
-            balance=settings.balance,
-        )
-        if machine.context_parallel > 1:
-            check_tokens_mix_only_in_attention(probed, source.options.name, max_length)
-        model.to(devices.HOST if is_sharded else device)
+    if settings.shards > 1:
+        model = _first_layers_read(model, device)
+        check_runs(source, model)
+    is_compiled = isinstance(machine, TrainingMachineOptions) and bool(machine.compile)
+    if is_compiled and isinstance(machine, TrainingMachineOptions) and machine.checkpointing:
+        checkpoint_activations(model, machine.checkpointing)  # What is compiled must be what trains.
+    probed = probe(
+        model.to(device),
+        source.kind,
+        source.options.name,
+        precision,
+        layout,
+        max_length,
+        require_packed=machine.require_packed,
+        compile=is_compiled,
+        balance=settings.balance,
+    )
+    if machine.context_parallel > 1:
+        check_tokens_mix_only_in_attention(probed, source.options.name, max_length)
     return _Choice(probed.attention, probed.packed.rule, probed.layout, probed.result, probed.compiled)
+
+
+def _first_layers_read(lazy: PreTrainedModel, device: torch.device) -> PreTrainedModel:
+    """Return a copy of the model, cut to its first layers, with its weights read onto the device."""
+    with first_layers(lazy):
+        weights = {
+            id(weight): nn.Parameter(read(weight).to(device, copy=True), weight.requires_grad)
+            for weight in lazy.parameters()
+        }
+        return copy.deepcopy(lazy, weights).to(device)

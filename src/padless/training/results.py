@@ -5,7 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from padless.config.options import HeldOutOptions
+from padless.distributed.parallelize import gathered, run_with_whole
+from padless.models.devices import DTYPES
 from padless.models.export import Export
+from padless.models.weights import stored_tensors
 from padless.optim.averaging import SMOOTHED
 from padless.reports.best import best_of
 from padless.reports.card import card_scores
@@ -13,7 +16,7 @@ from padless.reports.run_files import ADAPTER, MODEL
 from padless.training.folder import RunFolder
 from padless.training.model_setup import ReadyModel
 from padless.training.state import TrainerState
-from padless.training.unsharded import Weights, adapter_alone, current_weights, merge, unsharded_model
+from padless.training.unsharded import Weights, adapter_alone, merge, unsharded_model
 from padless.training.validation import Validation
 
 
@@ -29,10 +32,22 @@ def save_models(
         step = best_of(validation.evaluations, metric)["step"] if metric else last_step
         with_scores = export.with_card(card_scores(validation.evaluations, step))
         with validation.using(f"best-{metric}" if metric else SMOOTHED):
-            weights = current_weights(model, but_frozen=True)
-            save = partial(_save, name, model, with_scores, weights, source_digest)
-            model.parallel.ranks.run_on_rank_zero(partial(folder.write_model, name, save))
-        del weights, save  # Before the next are gathered.
+            _write(name, model, with_scores, folder, source_digest)
+
+
+def _write(name: str, model: ReadyModel, export: Export, folder: RunFolder, source_digest: str) -> None:
+    """Have rank 0 write one of the run's models from the weights as they are now. All ranks call this."""
+
+    def write(weights: Weights) -> None:
+        folder.write_model(name, partial(_save, name, model, export, weights, source_digest))
+
+    model.parallel.reshard()
+    ranks = model.parallel.ranks
+    if model.lora:
+        trained = gathered(stored_tensors(model.hf_model), ranks)
+        ranks.run_on_rank_zero(lambda: write(trained))
+    else:
+        run_with_whole(write, model.hf_model.state_dict(), DTYPES[export.dtype], ranks)
 
 
 def _save(name: str, model: ReadyModel, export: Export, weights: Weights, source_digest: str, path: Path) -> None:

@@ -208,7 +208,7 @@ class Run:
             name = self.config.model.name
             base = name if is_url(name) else resolved.source.address
             lora = {"base": base, "rows": self.model.lora.rows, "settings": self.model.lora.settings}
-        machine = machine_choices(setup.machine, self.ranks, self.model.device)
+        machine = machine_choices(setup.machine, self.model)
         checkpoint = Checkpoint(resolved.identity, machine, self.state, 0, {}, resolved.stores.pins(), lora)
         own_start = resolved.start if resolved.start and resolved.start.is_own else None
         return Checkpointer(

@@ -7,9 +7,9 @@ import torch
 from transformers import PreTrainedModel
 
 from padless.config.options import TrainingMachineOptions
-from padless.distributed.parallelize import shard_count
 from padless.distributed.ranks import Ranks
-from padless.errors import UserError
+from padless.errors import UserError, inform
+from padless.files.ranks import local_world_size
 from padless.models import devices
 from padless.models.adapters import adapt
 from padless.models.export import Export, plan_export
@@ -21,6 +21,8 @@ from padless.optim.updater import Updater
 from padless.reports.card import card
 from padless.tasks.task import TrainedOn
 from padless.training import memory
+from padless.training.estimate import Layout
+from padless.training.fitting import Demand, Devices, check_fit, gigabytes, open_layouts
 from padless.training.folder import RunFolder
 from padless.training.lora_setup import warn_of_limits, with_lora
 from padless.training.model_setup import ModelSettings, ReadyModel, set_up_model
@@ -47,9 +49,10 @@ def set_up(run: ResolvedRun, folder: RunFolder, ranks: Ranks, device: torch.devi
     if not config.plan.stream and not run.start:  # A stream's ledger is of a sample.
         held_out = [each.data.store.ledger for each in run.data.held_out.values()]
         run.task.check_data([*run.data.ledgers, *held_out])
-    machine = _choose_machine(run, empty, ranks, device)
+    free = min(ranks.run_on_all_ranks(lambda: memory.free_bytes(device)))
+    hardware = Devices(ranks.size, ranks.run_on_rank_zero(local_world_size), free)
+    machine, kept_layout = _choose_machine(run, empty, hardware, ranks, device)
     settings = ModelSettings(
-        shards=shard_count(machine, ranks.size),
         seed=config.seed,
         dropout=config.dropout,
         pair_head=run.task.trains_pair_head,
@@ -67,9 +70,10 @@ def set_up(run: ResolvedRun, folder: RunFolder, ranks: Ranks, device: torch.devi
     optimizer = optimizer_kind(config.optimizer)
     states = optimizer.states + (1 if config.optimizer.smoothing else 0)
     checkpoint_numbers = int(trained_count(empty) * (1 + states + len(config.eval.metrics or ())))
-    ranks.run_on_all_ranks(
-        lambda: memory.check_fit(source, weights, empty, device, states, settings.shards, ranks.size)
-    )
+    demand = Demand(replace(config, machine=machine), source, empty, run.data.longest, run.data.step_tokens)
+    layout = ranks.run_on_rank_zero(lambda: _choose_layout(demand, hardware, device, kept_layout))
+    machine = _checkpointing_as(machine, layout)
+    settings = replace(settings, shards=layout.shards)
     ranks.run_on_rank_zero(lambda: check_space(folder, config.checkpoints, weights, checkpoint_numbers, export))
 
     model = set_up_model(source, machine, device, ranks, run.data.max_length, settings)
@@ -112,31 +116,72 @@ def _plan_export(run: ResolvedRun, empty: PreTrainedModel) -> Export:
 
 
 def _choose_machine(
-    run: ResolvedRun, empty: PreTrainedModel, ranks: Ranks, device: torch.device
-) -> TrainingMachineOptions:
-    """On the layout of its checkpoint, a run keeps what was chosen there, and so goes on bit for bit."""
+    run: ResolvedRun, empty: PreTrainedModel, hardware: Devices, ranks: Ranks, device: torch.device
+) -> tuple[TrainingMachineOptions, Layout | None]:
+    """Return the options with the precision and compiling decided, and any layout that is to be kept.
+
+    Where the layout of its checkpoint is open to it, a run keeps all that was chosen there, and goes on bit for bit.
+    """
     machine = replace(run.config.machine, device=device.type)  # type: ignore[arg-type]
-    now = machine_choices(machine, ranks, device)
     before = run.start.checkpoint.machine if run.start and run.start.is_own else {}
-    if before.get("layout") == now["layout"] and machine.precision in (None, before["precision"]):
-        machine = replace(machine, **{name: before[name] for name in _CHOSEN if now[name] is None})
+    kind = _device_kind(ranks, device)
+    kept = None
+    for layout in open_layouts(machine, empty, hardware):
+        is_as_before = before.get("layout") == _recorded(kind, ranks, layout)
+        if is_as_before and machine.precision in (None, before["precision"]):
+            kept = layout
+            machine = replace(machine, **{name: before[name] for name in _CHOSEN if getattr(machine, name) is None})
     if machine.compile is None:
         tokens = run.data.step_tokens * (run.identity.steps - run.identity.first_step) // ranks.size
         machine = replace(machine, compile=devices.compiling_pays(empty, device, tokens))
-    precision = ranks.run_on_rank_zero(
+    precision, *_ = ranks.run_on_all_ranks(
         lambda: devices.choose_precision(machine.precision, device, machine.gpu_precision)
     )
-    return replace(machine, precision=precision)
+    return replace(machine, precision=precision), kept
 
 
-def machine_choices(machine: TrainingMachineOptions, ranks: Ranks, device: torch.device) -> dict[str, Any]:
+def _choose_layout(demand: Demand, hardware: Devices, device: torch.device, kept: Layout | None) -> Layout:
+    """Return the layout to train in, and say where memory has forced a slower one than the options ask for."""
+    if kept:
+        check_fit(demand, hardware, kept, device)
+        return kept
+    layouts = demand.layouts(hardware)
+    fastest = layouts[0]
+    layout = demand.roomy_layout(hardware) or layouts[-1]
+    check_fit(demand, hardware, layout, device)
+    changes = []
+    if layout.shards != fastest.shards:
+        changes.append(f"each copy of the model is sharded over {layout.shards // hardware.per_machine} machines")
+    if layout.checkpointing != fastest.checkpointing:
+        changes.append(f"{layout.checkpointing} activation checkpointing is on")
+    if changes:
+        inform(
+            f"To save memory, {' and '.join(changes)}. Otherwise a rank would need about "
+            f"{gigabytes(demand.estimate(fastest, hardware).total)} of the {gigabytes(hardware.memory)} that are free."
+        )
+    return layout
+
+
+def _checkpointing_as(machine: TrainingMachineOptions, layout: Layout) -> TrainingMachineOptions:
+    mode = layout.checkpointing if layout.checkpointing == "selective" else None
+    return replace(machine, activation_checkpointing=bool(layout.checkpointing), activation_checkpointing_mode=mode)
+
+
+def _device_kind(ranks: Ranks, device: torch.device) -> str:
+    return ranks.run_on_rank_zero(lambda: torch.cuda.get_device_name(device) if device.type == "cuda" else device.type)
+
+
+def _recorded(device_kind: str, ranks: Ranks, layout: Layout) -> list[object]:
+    checkpointing = {None: False, "full": True, "selective": "selective"}[layout.checkpointing]
+    return [device_kind, ranks.size, layout.shards, checkpointing]
+
+
+def machine_choices(machine: TrainingMachineOptions, model: ReadyModel) -> dict[str, Any]:
     """Return what a checkpoint records of the machine."""
-    kind = ranks.run_on_rank_zero(lambda: torch.cuda.get_device_name(device) if device.type == "cuda" else device.type)
-    layout = [kind, ranks.size, shard_count(machine, ranks.size), machine.activation_checkpointing]
-    if machine.context_parallel > 1:
-        layout.append(machine.context_parallel)
+    ranks = model.parallel.ranks
+    layout = Layout(model.parallel.shards, machine.checkpointing)
     return {
-        "layout": layout,
+        "layout": _recorded(_device_kind(ranks, model.device), ranks, layout),
         "precision": machine.precision,
         "micro_tokens": machine.micro_tokens,
         "compile": machine.compile,

@@ -18,11 +18,10 @@ from padless.training.model_setup import ReadyModel
 Weights = dict[str, Tensor]
 
 
-def current_weights(model: ReadyModel, *, but_frozen: bool) -> Weights:
+def current_weights(model: ReadyModel) -> Weights:
     """Return the weights on rank 0, and nothing on the others, all of which must call this too."""
     model.parallel.reshard()
-    tensors = stored_tensors(model.hf_model) if but_frozen and model.lora else model.hf_model.state_dict()
-    return gathered(tensors, model.parallel.ranks)
+    return gathered(model.hf_model.state_dict(), model.parallel.ranks)
 
 
 def unsharded_model(model: ReadyModel, weights: Weights) -> PreTrainedModel:
@@ -48,11 +47,11 @@ def adapter_alone(source: ModelSource, lora: LoraSpec, base: str, revision: str 
 
 
 def merge(source: ModelSource, digest: str, lora: LoraSpec, trained: Weights, precision: Precision) -> PreTrainedModel:
-    """Return a copy of the source, whose weights had this `digest`, with the adapter added, to save in `precision`."""
+    """Return the source, whose weights had this `digest`, with the adapter added: lazily, to save in `precision`."""
     if source.digest() != digest:
         raise UserError(f"{source.options.name}: has changed since the adapter was trained on it. Restore it.")
     lora = replace(lora, start=None).on("bf16" if source.precision == precision == "bf16" else "fp32")
-    model = load_model(source, HOST, frozen=lora.options.frozen)
+    model = load_model(source, HOST, frozen=lora.options.frozen, lazy=True)
     adapted = adapt(model, lora, HOST)
     for name, weight in stored_tensors(model).items():
         weight.detach().copy_(trained[name])
