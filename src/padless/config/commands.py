@@ -1,5 +1,6 @@
 """Each command's config."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -75,8 +76,10 @@ class TrainConfig(Section):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if bool(self.sources) == bool(self.data.paths):
+        if self.sources and self.data.paths:
             raise UserError("--data and --sources both name what to train on. Give one of them.")
+        if self.needs_data and not self.sources and not self.data.paths:
+            raise UserError("--data is missing. Give what to train on, or a mixture as --sources.")
         lora_flags = self.lora.changed()
         if lora_flags and not self.lora.rank:
             raise UserError(f"{lora_flags[0]} belongs to LoRA. Add --lora-rank, such as 16, or leave it out.")
@@ -96,6 +99,10 @@ class TrainConfig(Section):
             if names.count(name) > 1:
                 raise UserError(f"Source {name}: is the name of two sources. Give each its own.")
 
+    @property
+    def needs_data(self) -> bool:
+        return True
+
 
 @dataclass(frozen=True, kw_only=True)
 class OptionalModel(ModelOptions):
@@ -114,6 +121,36 @@ class InspectConfig(TrainConfig):
     padded_batch: int = option(
         "batch size, in sequences, of the padded trainers whose cost is shown", 8, least=1, free=True
     )
+    device_memory: str | None = option(
+        "estimate the memory that the run needs on GPUs of this size, such as 80GB; --data may then be left out",
+        None,
+        free=True,
+    )
+    devices: int | None = option(
+        "number of GPUs for that estimate, in machines of up to 8 (default: 1)", None, least=1, below=2**16, free=True
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.devices and not self.device_memory:
+            raise UserError("--devices needs the memory of each. Add --device-memory, such as 80GB.")
+        if self.device_bytes and not self.model.name:
+            raise UserError("--device-memory needs a model to fit into it. Add --model.")
+
+    @property
+    def needs_data(self) -> bool:
+        return not self.device_memory
+
+    @property
+    def device_bytes(self) -> int | None:
+        """The memory of one device, or None if none is given."""
+        if self.device_memory is None:
+            return None
+        size = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([MG])(I?)B?", self.device_memory.upper())
+        if not size or not float(size[1]):
+            raise UserError(f"--device-memory is {self.device_memory!r}. Give a size such as 80GB or 24GiB.")
+        base = 1024 if size[3] else 1000
+        return round(float(size[1]) * base ** (3 if size[2] == "G" else 2))
 
 
 @dataclass(frozen=True, kw_only=True)

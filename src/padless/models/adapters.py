@@ -3,6 +3,7 @@
 import copy
 import warnings
 from dataclasses import dataclass, field, replace
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -63,7 +64,8 @@ def adapt(model: PreTrainedModel, adapter: LoraSpec, device: torch.device, seed:
             if isinstance(module, LoraLayer):
                 module.reset_lora_parameters(_ADAPTER_NAME, init_lora_weights=True)
             if isinstance(module, ParamWrapper):  # It makes a new class in each call, which would be compiled anew.
-                module.forward = torch.compiler.disable(module.forward)
+                # A method, so that a copy of the model calls its own.
+                module.forward = MethodType(torch.compiler.disable(ParamWrapper.forward), module)
     model.load_state_dict(start_weights, strict=False)
     for layer, frozen in frozen_types.items():
         compact(layer, frozen, device)
