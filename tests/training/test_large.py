@@ -23,6 +23,8 @@ pytestmark = pytest.mark.slow
 # With a rate of 1, the only step moves the weights by their gradient.
 GRADIENT = ("--optimizer", "momentum", "--lr", 1, "--schedule", "constant", "--warmup-steps", 0, "--clip-norm", 0)
 ONE_STEP = (*GRADIENT, "--steps", 1, "--step-tokens", 9999, "--keep-last", 0, "--save-dtype", "fp32", "--device", "cpu")
+M_MMAP_THRESHOLD = -3
+PR_SET_THP_DISABLE = 41
 DEEP = {"hidden_size": 384, "intermediate_size": 1344, "head_dim": 96, "num_hidden_layers": 40}  # 320 MB in fp32.
 
 
@@ -42,7 +44,10 @@ def noting_peak(function, name):
     """Return the function, made to write down by how much the process's resident memory rose in it at most."""
 
     def measured(*arguments):
-        ctypes.CDLL(None).malloc_trim(0)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 2**16)  # What is freed then leaves at once, and is not kept for reuse.
+        libc.prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0)  # Huge pages would round each of these small tensors up.
+        libc.malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         before = resident_bytes("VmRSS")
         result = function(*arguments)
@@ -187,14 +192,13 @@ class NotePeak(Callback):
 
 def on_a_device(rank):
     if not torch.cuda.is_available():
-        simulated_cuda.runtime.MEMORY_BYTES = 2**31
         simulated_cuda.install_on_rank()
     faults.add_callback(NotePeak())
 
 
-# Llama 3 8B at a sixteenth of its width and a quarter of its depth.
-SMALL_8B = {"hidden_size": 256, "intermediate_size": 896, "head_dim": 64, "num_key_value_heads": 1}
-SMALL_8B |= {"num_hidden_layers": 8, "vocab_size": 8016, "tie_word_embeddings": False}
+# Llama 3 8B at half its depth and a 64th of its other sizes. So 128 tokens stand for 8,192.
+SMALL_8B = {"hidden_size": 64, "intermediate_size": 224, "head_dim": 16, "num_key_value_heads": 1}
+SMALL_8B |= {"num_hidden_layers": 16, "vocab_size": 2004, "tie_word_embeddings": False}
 
 
 @pytest.mark.skipif(bool(simulated_cuda.building.obstacle()), reason="no device can be simulated")
@@ -202,16 +206,16 @@ SMALL_8B |= {"num_hidden_layers": 8, "vocab_size": 8016, "tie_word_embeddings": 
     ("ranks", "flags"),
     [
         (1, ["--no-activation-checkpointing"]),
-        (1, ["--lora-rank", 4, "--activation-checkpointing-mode", "selective"]),
+        (1, ["--lora-rank", 1, "--activation-checkpointing-mode", "selective"]),
         (2, ["--shard", "--no-activation-checkpointing"]),
         (2, ["--shard", "--activation-checkpointing"]),
     ],
 )
 def test_the_estimate_is_within_15_percent_of_the_allocators_peak(cli, ranks, flags):
     model = save_model("start", **SMALL_8B)
-    records = [{"input_ids": [number + 1] * 64} for number in range(32 * ranks)]
+    records = [{"input_ids": [number + 1] * 32} for number in range(16 * ranks)]
     options = ["--model", model, "--data", jsonl("a.jsonl", records), "--precision", "bf16", *flags]
-    options += ["--micro-tokens", 512, "--step-tokens", 1024 * ranks, "--steps", 2, "--keep-last", 0]
+    options += ["--micro-tokens", 128, "--step-tokens", 256 * ranks, "--steps", 2, "--keep-last", 0]
     processes.run("train", *options, "--device", "cuda", "--out", "run", ranks=ranks, before=on_a_device)
     layout, *_ = cli.json("inspect", *options, "--devices", ranks, "--device-memory", "2GB")["memory"]["layouts"]
     print("RATIO", flags, layout, int(Path("peak-0").read_text()), file=sys.__stderr__)

@@ -2,13 +2,28 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from padless.errors import UserError
+from padless.models.devices import choose_precision
+from padless.models.layers import checkpoint_activations
 from padless.models.packed import PackedModel
 from padless.training import memory, model_setup
 from tests.faults import AfterForward
-from tests.runs import FP32, column, saved, trainer_of
-from tests.support import documents, flat, jsonl, load, relative, save_model, stock_tokenizer, tiny_config, train
+from tests.runs import FP32, broken_off, column, saved, trainer_of
+from tests.support import (
+    documents,
+    flat,
+    gradient,
+    jsonl,
+    load,
+    relative,
+    save_model,
+    stock_tokenizer,
+    tiny_config,
+    tiny_model,
+    train,
+)
 
 
 @pytest.fixture
@@ -16,17 +31,53 @@ def command(llama):
     return ["train", "--model", llama, "--data", jsonl("a.jsonl", documents([200] * 9)), "--out", "run", "--steps", 1]
 
 
+LLAMA_3 = {"vocab_size": 128256, "num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": False}
+LLAMA_3 |= {"max_position_embeddings": 8192}
+SIZES = {
+    "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_hidden_layers": 32},
+    "70B": {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_hidden_layers": 80},
+}
+
+
+def llama_3(size):
+    """Return a folder with that model's config alone."""
+    tiny_config(**LLAMA_3, **SIZES[size]).save_pretrained(size)
+    return size
+
+
 def test_a_model_that_cannot_fit_is_refused_before_it_is_loaded(cli, command, monkeypatch):
-    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
-    tiny_config(
-        vocab_size=128256, num_hidden_layers=80, head_dim=128, tie_word_embeddings=False, **sizes
-    ).save_pretrained("m")
-    stock_tokenizer().save_pretrained("m")
+    stock_tokenizer().save_pretrained(llama_3("70B"))
     monkeypatch.setattr(model_setup, "load_model", None)
     monkeypatch.setattr(memory, "free_bytes", lambda device: 80 * 10**9)
-    message = cli.fails(*command, "--model", "m")
-    assert "70.55 billion weights need 1128.9 GB" in message  # Llama 3 70B.
-    assert "--shard" in message
+    message = cli.fails(*command, "--model", "70B", "--precision", "bf16")
+    assert "70.55 billion weights need 1128.9 GB" in message
+    assert "pass --lora-rank 16 --frozen-dtype 4bit, or shard it over 32 such devices" in message
+
+
+def test_inspect_estimates_from_a_config_alone_and_names_what_fits(cli):
+    inspect = ("inspect", "--model", llama_3("8B"), "--device-memory", "80GB")
+    report = cli.json(*inspect, "--devices", 8)["memory"]
+    whole = report["layouts"][0]
+    sharded = next(layout for layout in report["layouts"] if layout["flags"] == report["fits"])
+    weights = 8_030_261_248  # As published.
+    assert [whole[part] for part in ("weights", "gradients", "optimizer")] == [4 * weights, 4 * weights, 8 * weights]
+    assert (report["fits"][0], sharded["optimizer"]) == ("--shard", weights)
+    assert "none, within 68.0 GB. To make it fit, pass --lora-rank 16, or shard it over 4 such" in cli(*inspect)
+
+
+def test_inspect_takes_the_lengths_from_any_data(cli, llama):
+    inspect = ("inspect", "--model", llama, "--data", jsonl("a.jsonl", [{"input_ids": [1] * 77}]))
+    assert "micro-batches of 77 tokens" in cli(*inspect, "--device-memory", "24GiB")
+    assert "Give a size such as 80GB" in cli.fails(*inspect, "--device-memory", "80")
+    assert "Add --device-memory" in cli.fails(*inspect, "--devices", 8)
+
+
+def test_bf16_is_refused_on_a_card_that_lacks_it(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
+    with pytest.raises(UserError, match="--precision is bf16, which Tesla T4 lacks. Give --precision fp16"):
+        choose_precision("bf16", torch.device("cuda"))
+    assert choose_precision("fp16", torch.device("cuda")) == "fp16"
 
 
 def kept_bytes(folder, tokens):
@@ -47,11 +98,63 @@ def test_the_micro_batch_follows_the_free_memory(monkeypatch):
     assert 450 < run.config.machine.micro_tokens < 750
 
 
-def test_a_sequence_that_cannot_fit_names_the_flags_and_one_of_them_helps(cli, command, monkeypatch):
-    monkeypatch.setattr(memory, "free_bytes", lambda device: 500_000)
-    assert "Lower --max-length, or pass --activation-checkpointing" in cli.fails(*command)
+@pytest.fixture
+def deep(cli):
+    """The command for a model whose activations outweigh it, and the bytes that each way to checkpoint them takes."""
+    options = ["--model", save_model("deep", num_hidden_layers=8), "--data", jsonl("a.jsonl", documents([200] * 2))]
+    options += ["--precision", "fp32", "--step-tokens", 256]
+    layouts = cli.json("inspect", *options, "--micro-tokens", 1, "--device-memory", "1GB")["memory"]["layouts"]
+    needs = dict(zip((None, "selective", "full"), (layout["total"] for layout in layouts), strict=True))
+    return ["train", *options, "--device", "cpu", "--out", "run", "--steps", 2], needs
+
+
+@pytest.mark.parametrize("mode", ["selective", "full"])
+def test_activations_are_checkpointed_as_far_as_memory_needs_and_a_resumed_run_keeps_that(
+    cli, deep, mode, monkeypatch, caplog
+):
+    command, needs = deep
+    with monkeypatch.context() as patch, caplog.at_level("INFO", "padless"):
+        patch.setattr(memory, "free_bytes", lambda device: int(1.2 * needs[mode]))
+        broken_off(*command, after=1)
+    assert f"To save memory, {mode} activation checkpointing is on" in caplog.text
+    assert f"{mode} activation checkpointing" in cli(*command)
+
+
+def test_checkpointing_that_is_turned_off_stays_off_and_the_refusal_names_it(cli, deep, monkeypatch):
+    command, needs = deep
+    monkeypatch.setattr(memory, "free_bytes", lambda device: int(1.2 * needs["full"]))
+    Path("old.yaml").write_text("activation_checkpointing: false")
+    assert "pass --activation-checkpointing" in cli.fails(*command, "--no-activation-checkpointing")
+    assert "pass --activation-checkpointing" in cli.fails(*command, "old.yaml")
     assert not Path("run").exists()
-    cli(*command, "--activation-checkpointing")
+    assert "full activation checkpointing" in cli(*command, "--activation-checkpointing", "old.yaml")
+
+
+class CountProducts(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        self.count += operator.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm)
+        return operator(*arguments, **keywords or {})
+
+
+def gradient_and_products(kind, mode, **changes):
+    model = tiny_model(kind, **changes).train()
+    if mode:
+        checkpoint_activations(model, mode)
+    ids = torch.arange(9)[None]
+    with CountProducts() as products:
+        model(ids, labels=ids, use_cache=False).loss.backward()
+    return gradient(model), products.count
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "mixtral", "gpt_oss", "phi3", "falcon", "bloom", "mamba"])
+def test_selective_checkpointing_repeats_no_product_and_gives_the_same_gradient(kind):
+    (expected, once), (found, selective), (_, full) = (
+        gradient_and_products(kind, mode) for mode in (None, "selective", "full")
+    )
+    assert relative(found, expected) < 1e-6
+    assert selective == once < full
 
 
 def test_memory_that_runs_out_later_names_the_flags(cli, command, monkeypatch):

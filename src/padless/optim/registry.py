@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from padless.config.options import OptimizerOptions
-from padless.errors import need_extra
 from padless.optim.eight_bit import EightBitUpdater
 from padless.optim.muon import MuonUpdater
 from padless.optim.thor import Thor
@@ -29,6 +28,5 @@ _ADAMW_IN_8_BITS = OptimizerKind(EightBitUpdater, states=0.5)
 
 def optimizer_kind(options: OptimizerOptions) -> OptimizerKind:
     if options.dtype == "8bit":
-        need_extra("8bit", "bitsandbytes", "--optimizer-dtype 8bit")
         return _ADAMW_IN_8_BITS
     return OPTIMIZERS[options.name]

@@ -54,7 +54,8 @@ class Demand:
 
     @property
     def can_shard(self) -> bool:
-        return not self.source.loaded and self.config.optimizer.name != "thor"
+        optimizer = self.config.optimizer
+        return not self.source.loaded and optimizer.name != "thor" and optimizer.dtype != "8bit"
 
     def least_tokens(self, devices: Devices) -> int:
         """Return the size of the largest micro-batch that the run cannot avoid."""
@@ -130,8 +131,11 @@ def _changed_options(demand: Demand, devices: Devices) -> Iterator[tuple[str, De
     if devices.count > 1 and demand.can_shard:
         flag = f"--shard-size {devices.count}" if machine.shard_size else "--shard"
         yield f"pass {flag}", demand.with_options("machine", shard=True, shard_size=None)
-    if not demand.config.lora.rank:
-        yield "pass --optimizer momentum", demand.with_options("optimizer", name="momentum")
+    if demand.config.lora.rank or demand.config.optimizer.dtype == "8bit":
+        return
+    if demand.config.optimizer.name == "adamw" and not machine.shard and not machine.shard_size:
+        yield "pass --optimizer-dtype 8bit", demand.with_options("optimizer", dtype="8bit")
+    yield "pass --optimizer momentum", demand.with_options("optimizer", name="momentum")
 
 
 def _with_lora(demand: Demand, devices: Devices) -> str | None:

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from padless.config.options import TrainingMachineOptions
 from padless.distributed.ranks import Ranks
-from padless.errors import UserError, inform
+from padless.errors import UserError, inform, need_extra
 from padless.files.ranks import local_world_size
 from padless.models import devices
 from padless.models.adapters import adapt
@@ -67,6 +67,8 @@ def set_up(run: ResolvedRun, folder: RunFolder, ranks: Ranks, device: torch.devi
         adapt(empty, settings.lora, device)
         warn_of_limits(run, empty, settings.lora)
 
+    if config.optimizer.dtype == "8bit":
+        need_extra("8bit", "bitsandbytes", "--optimizer-dtype 8bit")
     optimizer = optimizer_kind(config.optimizer)
     states = optimizer.states + (1 if config.optimizer.smoothing else 0)
     checkpoint_numbers = int(trained_count(empty) * (1 + states + len(config.eval.metrics or ())))
