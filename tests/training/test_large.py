@@ -24,6 +24,7 @@ pytestmark = pytest.mark.slow
 GRADIENT = ("--optimizer", "momentum", "--lr", 1, "--schedule", "constant", "--warmup-steps", 0, "--clip-norm", 0)
 ONE_STEP = (*GRADIENT, "--steps", 1, "--step-tokens", 9999, "--keep-last", 0, "--save-dtype", "fp32", "--device", "cpu")
 M_MMAP_THRESHOLD = -3
+M_MMAP_MAX = -4
 PR_SET_THP_DISABLE = 41
 DEEP = {"hidden_size": 384, "intermediate_size": 1344, "head_dim": 96, "num_hidden_layers": 40}  # 320 MB in fp32.
 
@@ -45,7 +46,8 @@ def noting_peak(function, name):
 
     def measured(*arguments):
         libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_THRESHOLD, 2**16)  # What is freed then leaves at once, and is not kept for reuse.
+        for setting in (M_MMAP_THRESHOLD, M_MMAP_MAX):
+            libc.mallopt(setting, 2**16)  # What is freed then leaves at once. On a CPU the command keeps it for reuse.
         libc.prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0)  # Huge pages would round each of these small tensors up.
         libc.malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
@@ -92,6 +94,7 @@ def test_no_rank_of_four_holds_over_40_percent_of_the_model_and_the_gradient_is_
     flags = (*ONE_STEP, "--precision", "fp32", "--shard", "--micro-tokens", 64)
     processes.run(*command(deep, *flags), ranks=4, before=measuring)
     stock = load(deep)
+    print("RATIO", peak_share("loading", stock), peak_share("saving", stock), file=sys.__stderr__)
     assert 0.25 < peak_share("loading", stock) < 0.4
     assert peak_share("saving", stock) < 0.25
     stock_loss(stock, list(stored("a.jsonl"))).backward()

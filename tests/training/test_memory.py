@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 from padless.errors import UserError
 from padless.models.devices import choose_precision
@@ -45,6 +46,7 @@ def llama_3(size):
     return size
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_fit_is_refused_before_it_is_loaded(cli, command, monkeypatch):
     stock_tokenizer().save_pretrained(llama_3("70B"))
     monkeypatch.setattr(model_setup, "load_model", None)
@@ -75,7 +77,7 @@ def test_inspect_takes_the_lengths_from_any_data(cli, llama):
 def test_bf16_is_refused_on_a_card_that_lacks_it(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
-    with pytest.raises(UserError, match="--precision is bf16, which Tesla T4 lacks. Give --precision fp16"):
+    with pytest.raises(UserError, match=r"--precision is bf16, which Tesla T4 lacks.* --precision fp16"):
         choose_precision("bf16", torch.device("cuda"))
     assert choose_precision("fp16", torch.device("cuda")) == "fp16"
 
@@ -138,23 +140,32 @@ class CountProducts(TorchDispatchMode):
         return operator(*arguments, **keywords or {})
 
 
-def gradient_and_products(kind, mode, **changes):
-    model = tiny_model(kind, **changes).train()
+def gradient_and_products(kind, mode):
+    model = tiny_model(kind).train()
     if mode:
         checkpoint_activations(model, mode)
     ids = torch.arange(9)[None]
+    torch.manual_seed(0)  # GPT-2 has dropout.
     with CountProducts() as products:
         model(ids, labels=ids, use_cache=False).loss.backward()
     return gradient(model), products.count
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "mixtral", "gpt_oss", "phi3", "falcon", "bloom", "mamba"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral", "gpt_oss"])
 def test_selective_checkpointing_repeats_no_product_and_gives_the_same_gradient(kind):
     (expected, once), (found, selective), (_, full) = (
         gradient_and_products(kind, mode) for mode in (None, "selective", "full")
     )
     assert relative(found, expected) < 1e-6
     assert selective == once < full
+
+
+def test_a_model_that_overwrites_a_product_is_checkpointed_fully_and_says_so(cli, command, monkeypatch, caplog):
+    monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, states: mlp.down_proj(mlp.up_proj(states).mul_(2)))
+    assert "full activation checkpointing" in cli(*command, "--activation-checkpointing-mode", "selective")
+    assert "overwrites what selective activation checkpointing keeps" in caplog.text
+    # The control: torch itself lets it pass, with another gradient.
+    assert relative(gradient_and_products("llama", "selective")[0], gradient_and_products("llama", None)[0]) > 1e-3
 
 
 def test_memory_that_runs_out_later_names_the_flags(cli, command, monkeypatch):

@@ -75,8 +75,9 @@ def test_control_a_mean_of_micro_batch_means_does_not(llama, monkeypatch):
     assert error_of_momentum(llama, micro_tokens=1) > 0.1
 
 
-def test_activation_checkpointing_changes_nothing(llama):
-    assert error_of_momentum(llama, activation_checkpointing=True) < 1e-5
+@pytest.mark.parametrize("mode", ["full", "selective"])
+def test_activation_checkpointing_changes_nothing(llama, mode):
+    assert error_of_momentum(llama, activation_checkpointing_mode=mode) < 1e-5
 
 
 @pytest.mark.slow

@@ -4,9 +4,9 @@ import math
 import os
 import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from padless.config.tree import Section, option
 from padless.errors import UserError
@@ -657,3 +657,8 @@ class TrainingMachineOptions(MachineOptions):
     def checkpointing(self) -> CheckpointingMode | None:
         """How activations are checkpointed, or None if nothing asks for that."""
         return self.activation_checkpointing_mode or ("full" if self.activation_checkpointing else None)
+
+    def with_checkpointing(self, mode: CheckpointingMode | None) -> Self:
+        """Return these options with that decided."""
+        named = mode if mode == "selective" else None  # The flag alone means full.
+        return replace(self, activation_checkpointing=mode is not None, activation_checkpointing_mode=named)

@@ -117,6 +117,7 @@ def parallelize(
         checkpoint_activations(packed.model, machine.checkpointing)
     if machine.compile:
         compile_layers(packed.model)
+        packed.compiles_head = True
     if shards > 1:
         return _sharded(packed, ranks, shards, device)
     return _replicated(packed.to(device), ranks)

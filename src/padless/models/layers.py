@@ -10,7 +10,7 @@ import torch
 import torch._functorch.config
 import torch.fx.experimental._config as shape_config
 from torch import Tensor, nn
-from torch.utils.checkpoint import create_selective_checkpoint_contexts
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
@@ -19,8 +19,7 @@ from padless.config.options import CheckpointingMode
 from padless.errors import UserError
 from padless.models.encoders import first_position
 
-# Attention is not among them: were it skipped with its dropout, later draws would differ the second time.
-_MATRIX_PRODUCTS = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten._grouped_mm.default]
+MATRIX_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 _ROUTER = re.compile(r"\b(router|gate)\b")  # Of experts. It may compute in fp32, whatever autocast says.
 
 
@@ -137,10 +136,20 @@ def checkpoint_activations(model: PreTrainedModel, mode: CheckpointingMode = "fu
         raise UserError(f"{type(model).__name__} cannot recompute activations. Leave out --activation-checkpointing.")
     settings: dict[str, object] = {"use_reentrant": False}
     if mode == "selective":
-        settings["context_fn"] = partial(create_selective_checkpoint_contexts, _MATRIX_PRODUCTS)
+        hidden_size = model.get_input_embeddings().weight.shape[1]
+        settings["context_fn"] = partial(create_selective_checkpoint_contexts, partial(_keeps, hidden_size // 4))
     # The second name is that of transformers before 5.27.
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable(settings)
+
+
+def _keeps(least_terms: int, _context: object, operator: object, *arguments: Tensor, **_: object) -> CheckpointPolicy:
+    """Keep a matrix product, unless each of its values is a short sum, as in the second half of an adapter.
+
+    Attention is computed again: were it skipped with its dropout, later draws would differ the second time.
+    """
+    is_costly = operator in MATRIX_PRODUCTS and len(arguments[-1]) > least_terms
+    return CheckpointPolicy.MUST_SAVE if is_costly else CheckpointPolicy.PREFER_RECOMPUTE
 
 
 def compile_layers(model: PreTrainedModel) -> Callable[[], None]:

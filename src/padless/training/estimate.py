@@ -60,6 +60,7 @@ class _Layer:
     inputs: float  # Values for each token: into all of its matrices, out of them, and into the widest.
     outputs: float
     widest: float
+    kept: float  # Those of the outputs that selective checkpointing keeps: all but stacked experts'.
 
 
 class Footprint:
@@ -76,11 +77,12 @@ class Footprint:
         narrow = narrow_matrices(empty) if self._is_half else set()
         self._is_narrowed = bool(narrow)
         in_units: set[Tensor] = set()
+        experts_share = active_share(empty)
         self._layers = []
         for layer in layer_stack(empty):
             unit = {weight for weight in layer.parameters() if weight in narrow or not narrow}
             in_units |= unit
-            self._layers.append(_measure_layer(layer, _Size.of(unit), active_share(empty)))
+            self._layers.append(_measure_layer(layer, _Size.of(unit), experts_share))
         self._all = _Size.of(empty.parameters())
         self._rest = _Size.of(set(empty.parameters()) - in_units)
         head = empty.get_output_embeddings().weight
@@ -90,7 +92,7 @@ class Footprint:
         self._stacks = 2 if empty.config.is_encoder_decoder else 1  # A token goes through one of them.
 
     def estimate(self, layout: Layout, tokens: int) -> Estimate:
-        """Return the peak of a step of several micro-batches, each of this many tokens."""
+        """Return the peak of a step of several micro-batches, of each of which a device has this many tokens."""
         # The peak is at one of three moments: in the head, in the last layer's backward pass, or after the first's.
         kept = tokens * self._kept_bytes(layout.checkpointing)
         casts = self._cast_bytes(layout)
@@ -127,7 +129,7 @@ class Footprint:
         if checkpointing is None:
             in_layers = sum(map(self._saved_bytes, self._layers))
         elif checkpointing == "selective":
-            in_layers = sum(state + self._value_bytes * layer.outputs for layer in self._layers)
+            in_layers = sum(state + self._value_bytes * layer.kept for layer in self._layers)
         else:
             in_layers = state * len(self._layers)
         return in_layers / self._stacks + 4 * state  # The last norm, and what enters the head.
@@ -138,7 +140,7 @@ class Footprint:
         for layer in self._layers:
             recomputed = self._saved_bytes(layer) if layout.checkpointing else 0
             if layout.checkpointing == "selective":
-                recomputed -= self._value_bytes * layer.outputs
+                recomputed -= self._value_bytes * layer.kept
             largest = max(largest, recomputed + 2 * self._value_bytes * layer.widest)
         return largest
 
@@ -177,6 +179,7 @@ def _measure_layer(layer: nn.Module, size: _Size, experts_share: float) -> _Laye
     inputs = 0.0
     outputs = 0.0
     widest = 0.0
+    kept = 0.0
     cast_values = 0.0
     for name, module in layer.named_modules():
         for weight in module.parameters(recurse=False):
@@ -193,5 +196,6 @@ def _measure_layer(layer: nn.Module, size: _Size, experts_share: float) -> _Laye
             in_features, out_features = (rows, columns) if is_transposed else (columns, rows)
             inputs += uses * in_features
             outputs += uses * out_features
+            kept += uses * out_features if len(shape) == 2 else 0
             widest = max(widest, uses * in_features)
-    return _Layer(size, cast_values, inputs, outputs, widest)
+    return _Layer(size, cast_values, inputs, outputs, widest, kept)

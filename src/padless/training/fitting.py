@@ -59,20 +59,26 @@ class Demand:
 
     def least_tokens(self, devices: Devices) -> int:
         """Return the size of the largest micro-batch that the run cannot avoid."""
-        given = self.config.machine.micro_tokens or 0
-        return max(self.longest, min(given, self.step_tokens // devices.count))
+        return self._tokens(self.config.machine.micro_tokens or 0, devices)
 
     def wanted_tokens(self, devices: Devices) -> int:
         """Return the size of micro-batch for which room is made, by recomputing if need be."""
         if self.config.machine.micro_tokens or self.config.machine.device == "cpu":
             return self.least_tokens(devices)
-        return max(self.longest, min(BUSY_TOKENS, self.step_tokens // devices.count))
+        return self._tokens(BUSY_TOKENS * self.config.machine.context_parallel, devices)
+
+    def _tokens(self, micro_tokens: int, devices: Devices) -> int:
+        """Return the largest micro-batch under this limit, which a step may not fill, and one sequence may pass."""
+        in_step = self.step_tokens * self.config.machine.context_parallel // devices.count
+        return max(self.longest, min(micro_tokens, in_step))
 
     def layouts(self, devices: Devices) -> list[Layout]:
         return open_layouts(self.config.machine, self.empty, devices)
 
-    def estimate(self, layout: Layout, devices: Devices) -> Estimate:
-        return self.footprint.estimate(layout, self.wanted_tokens(devices))
+    def estimate(self, layout: Layout, devices: Devices, tokens: int | None = None) -> Estimate:
+        """Return the memory of a device with a micro-batch of so many tokens, or else of as many as are wanted."""
+        tokens = tokens or self.wanted_tokens(devices)
+        return self.footprint.estimate(layout, tokens // self.config.machine.context_parallel)
 
     def roomy_layout(self, devices: Devices) -> Layout | None:
         """Return the fastest layout that fits with room to spare, or None."""
@@ -98,7 +104,7 @@ def open_layouts(machine: TrainingMachineOptions, empty: PreTrainedModel, device
 def check_fit(demand: Demand, devices: Devices, layout: Layout, device: torch.device) -> None:
     """Refuse a run that cannot fit in this layout."""
     tokens = demand.least_tokens(devices)
-    needed = demand.footprint.estimate(layout, tokens)
+    needed = demand.estimate(layout, devices, tokens)
     if needed.total - _DOUBTFUL * needed.activations <= devices.memory:
         return
     state = needed.weights + needed.gradients + needed.optimizer
@@ -113,7 +119,7 @@ def check_fit(demand: Demand, devices: Devices, layout: Layout, device: torch.de
 def remedies(demand: Demand, devices: Devices) -> list[str]:
     """Return the changes of which each, by the same estimate, would make the run fit."""
     working = [advice for advice, changed in _changed_options(demand, devices) if changed.roomy_layout(devices)]
-    for find in (_with_lora, _shorter, _on_more_devices):
+    for find in (_with_lora, _shorter, _with_context_parallel, _on_more_devices):
         advice = find(demand, devices)
         if advice:
             working.append(advice)
@@ -162,6 +168,16 @@ def _shorter(demand: Demand, devices: Devices) -> str | None:
         if replace(demand, longest=length).roomy_layout(devices):
             return f"pass --max-length {length}"
         length //= 2
+    return None
+
+
+def _with_context_parallel(demand: Demand, devices: Devices) -> str | None:
+    if not demand.source.kind.is_causal or demand.config.optimizer.name == "thor":
+        return None
+    heads = getattr(demand.source.config.get_text_config(), "num_attention_heads", 1)
+    for size in range(demand.config.machine.context_parallel + 1, min(heads, devices.count) + 1):
+        if devices.count % size == 0 and demand.with_options("machine", context_parallel=size).roomy_layout(devices):
+            return f"pass --context-parallel {size}"
     return None
 
 

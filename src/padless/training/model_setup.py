@@ -8,10 +8,10 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from padless.batching.assignment import BatchLayout
-from padless.config.options import MachineOptions, Precision, TrainingMachineOptions
+from padless.config.options import CheckpointingMode, MachineOptions, Precision, TrainingMachineOptions
 from padless.distributed.parallelize import Parallel, parallelize
 from padless.distributed.ranks import Ranks
-from padless.errors import UserError, inform
+from padless.errors import UserError, inform, warn
 from padless.models import devices
 from padless.models.adapters import LoraSpec, adapt, table_names
 from padless.models.experts import autocast_experts
@@ -23,6 +23,7 @@ from padless.models.probing.context_parallel import check_can_split, check_token
 from padless.models.probing.probe import ProbeResult, probe, set_up_layout
 from padless.models.rows import blank_rows, start_rows
 from padless.models.source import ModelSource, rope_barrier
+from padless.models.trial import changes_products_in_place
 from padless.models.weights import check_runs, load_model
 from padless.nn.dropout import quicken_dropout
 from padless.nn.head import LogitRule
@@ -53,6 +54,7 @@ class ReadyModel:
     device: torch.device
     probe: ProbeResult
     compiled: bool
+    checkpointing: CheckpointingMode | None
     lora: LoraSpec | None
 
     @property
@@ -92,6 +94,7 @@ class _Choice:
     layout: BatchLayout
     result: ProbeResult
     compiled: bool
+    checkpointing: CheckpointingMode | None
 
 
 def set_up_model(
@@ -127,10 +130,13 @@ def set_up_model(
     packed = PackedModel(model, source.kind, choice.rule, precision, settings.balance)
     packed.context = ranks.context
     if isinstance(machine, TrainingMachineOptions):
-        parallel = parallelize(packed, ranks, device, replace(machine, compile=choice.compiled), settings.shards)
+        machine = replace(machine, compile=choice.compiled).with_checkpointing(choice.checkpointing)
+        parallel = parallelize(packed, ranks, device, machine, settings.shards)
     else:
         parallel = Parallel(packed.to(device), ranks)
-    return ReadyModel(source, packed, parallel, choice.layout, device, choice.result, choice.compiled, lora)
+    return ReadyModel(
+        source, packed, parallel, choice.layout, device, choice.result, choice.compiled, choice.checkpointing, lora
+    )
 
 
 def _load(source: ModelSource, settings: ModelSettings, device: torch.device, ranks: Ranks) -> PreTrainedModel:
@@ -205,23 +211,28 @@ def _probe(
     if settings.shards > 1:
         model = _first_layers_read(model, device)
         check_runs(source, model)
-    is_compiled = isinstance(machine, TrainingMachineOptions) and bool(machine.compile)
-    if is_compiled and isinstance(machine, TrainingMachineOptions) and machine.checkpointing:
-        checkpoint_activations(model, machine.checkpointing)  # What is compiled must be what trains.
+    model.to(device)
+    training = machine if isinstance(machine, TrainingMachineOptions) else TrainingMachineOptions()
+    checkpointing = training.checkpointing
+    if checkpointing == "selective" and changes_products_in_place(model, precision):
+        warn(f"{source.options.name} overwrites what selective activation checkpointing keeps, so it gets full.")
+        checkpointing = "full"
+    if checkpointing:  # Before it is compiled, so that what is probed is what trains.
+        checkpoint_activations(model, checkpointing)
     probed = probe(
-        model.to(device),
+        model,
         source.kind,
         source.options.name,
         precision,
         layout,
         max_length,
         require_packed=machine.require_packed,
-        compile=is_compiled,
+        compile=bool(training.compile),
         balance=settings.balance,
     )
     if machine.context_parallel > 1:
         check_tokens_mix_only_in_attention(probed, source.options.name, max_length)
-    return _Choice(probed.attention, probed.packed.rule, probed.layout, probed.result, probed.compiled)
+    return _Choice(probed.attention, probed.packed.rule, probed.layout, probed.result, probed.compiled, checkpointing)
 
 
 def _first_layers_read(lazy: PreTrainedModel, device: torch.device) -> PreTrainedModel:

@@ -74,7 +74,7 @@ def set_up(run: ResolvedRun, folder: RunFolder, ranks: Ranks, device: torch.devi
     checkpoint_numbers = int(trained_count(empty) * (1 + states + len(config.eval.metrics or ())))
     demand = Demand(replace(config, machine=machine), source, empty, run.data.longest, run.data.step_tokens)
     layout = ranks.run_on_rank_zero(lambda: _choose_layout(demand, hardware, device, kept_layout))
-    machine = _checkpointing_as(machine, layout)
+    machine = machine.with_checkpointing(layout.checkpointing)
     settings = replace(settings, shards=layout.shards)
     ranks.run_on_rank_zero(lambda: check_space(folder, config.checkpoints, weights, checkpoint_numbers, export))
 
@@ -94,6 +94,7 @@ def set_up(run: ResolvedRun, folder: RunFolder, ranks: Ranks, device: torch.devi
         micro_tokens = memory.fit_micro_tokens(model.parallel, model.packed, model.layout, device, run.data.longest)
     model = model.with_layout(micro_tokens=micro_tokens, longest=run.data.longest)
     machine = replace(machine, micro_tokens=micro_tokens, compile=model.compiled)
+    machine = machine.with_checkpointing(model.checkpointing)
     return Setup(model, updater, export, machine, work, _lora_summary(model, weights))
 
 
@@ -164,18 +165,16 @@ def _choose_layout(demand: Demand, hardware: Devices, device: torch.device, kept
     return layout
 
 
-def _checkpointing_as(machine: TrainingMachineOptions, layout: Layout) -> TrainingMachineOptions:
-    mode = layout.checkpointing if layout.checkpointing == "selective" else None
-    return replace(machine, activation_checkpointing=bool(layout.checkpointing), activation_checkpointing_mode=mode)
-
-
 def _device_kind(ranks: Ranks, device: torch.device) -> str:
     return ranks.run_on_rank_zero(lambda: torch.cuda.get_device_name(device) if device.type == "cuda" else device.type)
 
 
 def _recorded(device_kind: str, ranks: Ranks, layout: Layout) -> list[object]:
     checkpointing = {None: False, "full": True, "selective": "selective"}[layout.checkpointing]
-    return [device_kind, ranks.size, layout.shards, checkpointing]
+    recorded: list[object] = [device_kind, ranks.size, layout.shards, checkpointing]
+    if ranks.context.size > 1:
+        recorded.append(ranks.context.size)
+    return recorded
 
 
 def machine_choices(machine: TrainingMachineOptions, model: ReadyModel) -> dict[str, Any]:
