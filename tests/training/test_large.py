@@ -94,7 +94,6 @@ def test_no_rank_of_four_holds_over_40_percent_of_the_model_and_the_gradient_is_
     flags = (*ONE_STEP, "--precision", "fp32", "--shard", "--micro-tokens", 64)
     processes.run(*command(deep, *flags), ranks=4, before=measuring)
     stock = load(deep)
-    print("RATIO", peak_share("loading", stock), peak_share("saving", stock), file=sys.__stderr__)
     assert 0.25 < peak_share("loading", stock) < 0.4
     assert peak_share("saving", stock) < 0.25
     stock_loss(stock, list(stored("a.jsonl"))).backward()
@@ -221,5 +220,4 @@ def test_the_estimate_is_within_15_percent_of_the_allocators_peak(cli, ranks, fl
     options += ["--micro-tokens", 128, "--step-tokens", 256 * ranks, "--steps", 2, "--keep-last", 0]
     processes.run("train", *options, "--device", "cuda", "--out", "run", ranks=ranks, before=on_a_device)
     layout, *_ = cli.json("inspect", *options, "--devices", ranks, "--device-memory", "2GB")["memory"]["layouts"]
-    print("RATIO", flags, layout, int(Path("peak-0").read_text()), file=sys.__stderr__)
     assert layout["total"] == pytest.approx(int(Path("peak-0").read_text()), rel=0.15)
