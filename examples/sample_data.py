@@ -36,6 +36,14 @@ def chats():
     return {"chats.jsonl": [json.dumps({"messages": messages}) for messages in turns]}
 
 
+def support():
+    """The same chats behind one system prompt, which lists every status."""
+    statuses = ", ".join(f"{status.value} {status.phrase}" for status in HTTPStatus)
+    system = {"role": "system", "content": f"You answer questions on HTTP, in one sentence. Its statuses: {statuses}."}
+    records = map(json.loads, chats()["chats.jsonl"])
+    return {"support.jsonl": [json.dumps({"messages": [system, *record["messages"]]}) for record in records]}
+
+
 def paragraphs():
     """A line for each paragraph of prose, and a blank line after each page."""
     pages = [[" ".join(part.split()) for part in page.split("\n\n") if part.endswith(".")] for page in reference()]
@@ -65,7 +73,7 @@ def pairs():
     }
 
 
-KINDS = {kind.__name__: kind for kind in (documents, chats, paragraphs, pairs)}
+KINDS = {kind.__name__: kind for kind in (documents, chats, support, paragraphs, pairs)}
 
 if __name__ == "__main__":
     if len(sys.argv) != 2 or sys.argv[1] not in KINDS:

@@ -34,7 +34,8 @@ def check_held_out_score():
 
 @pytest.mark.parametrize("flags", [(), ("--micro-tokens", 9999), ("--activation-checkpointing",)])
 def test_a_prefix_is_computed_once_and_the_result_is_the_plain_one(llama, cli, flags):
-    assert "shared prefixes" in cli(*shared(llama, *WHOLE_STEPS, "--eval-data", "a.jsonl", *flags))
+    printed = cli(*shared(llama, *WHOLE_STEPS, "--eval-data", "a.jsonl", *flags))
+    assert f"{sum(column('computed_tokens')):,} tokens were computed for {sum(column('tokens')):,}" in printed
     assert error_against_plain_training(llama, RECORDS) < 1e-5
     check_held_out_score()
     all_ids = [ids for ids, _ in examples()]

@@ -18,7 +18,7 @@ def probe_rows(name: str, probe: Mapping[str, Any]) -> Rows:
     else:
         rows = [("Probe", f"padded: {name} cannot be packed: {probe['reason']}. Padded, it is slower and {errors}")]
     if probe.get("shares_prefixes"):
-        rows.append(("", "so are shared prefixes: one that several examples have is computed once, where that pays"))
+        rows.append(("", "also with shared prefixes: one that several examples have is computed once, where that pays"))
     if probe.get("sharing_failure"):
         rows.append(("", f"it trains without shared prefixes, because with them {probe['sharing_failure']}"))
     if not probe["chunked_head"]:

@@ -23,6 +23,10 @@ def time_rows(account: dict[str, Any]) -> Rows:
         utilization = account["flop_rate"] / matrix_rate
         speed += f"; {utilization:.0%} of the device's measured matrix rate, {matrix_rate / 1e9:,.0f} GFLOP/s"
     rows = [("Time", f"{total:,.1f} s: {parts}"), ("Speed", speed)]
+    tokens = account["tokens"]
+    computed = account.get("computed_tokens", tokens)
+    if computed < tokens:
+        rows.append(("Shared", f"{computed:,} tokens were computed for {tokens:,}: {tokens / computed:.1f}x fewer"))
     return rows + [("Advice", line) for line in account.get("advice", ())]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from padless.batching.micro_batch import MicroBatch
+from padless.batching.step import Step
 from padless.distributed.clock import PARTS, Moment, seconds_between, wait_for
 from padless.distributed.ranks import Ranks
 from padless.models.devices import DTYPES
@@ -25,6 +26,7 @@ class Meter:
         self._flops = 0.0
         self._steps = 0
         self._tokens = 0
+        self._computed_tokens = 0
         self._seconds = 0.0
         ranks.clock.start(model.device)
         self._step_began = ranks.clock.lap()
@@ -39,13 +41,14 @@ class Meter:
         """Return when the step began and when it ends, which a GPU may not have reached yet."""
         return self._step_began, self._ranks.clock.lap()
 
-    def finish_step(self, span: tuple[Moment, Moment], tokens: int) -> dict[str, float]:
+    def finish_step(self, span: tuple[Moment, Moment], step: Step) -> dict[str, float]:
         """Return the step's seconds, and where all time has gone since the step before, evaluation and saving too."""
         began, ended = span
         parts = self._ranks.clock.take(ended)
         seconds = seconds_between(began, ended)
         self._steps += 1
-        self._tokens += tokens
+        self._tokens += step.tokens
+        self._computed_tokens += step.computed_tokens
         self._seconds += seconds
         return {"seconds": seconds} | {f"{part}_seconds": round(spent, 6) for part, spent in parts.items()}
 
@@ -65,6 +68,7 @@ class Meter:
         return {
             "steps": self._steps,
             "tokens": self._tokens,
+            "computed_tokens": self._computed_tokens,
             "step_seconds": self._seconds,
             "seconds": {part: fmean(theirs[part] for theirs in totals) for part in PARTS},
             "of_ranks": {part: [theirs[part] for theirs in totals] for part in ("data", "ranks")},
