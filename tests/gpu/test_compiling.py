@@ -120,6 +120,22 @@ def test_control_layers_that_are_compiled_for_one_shape_are_counted(llama, bert,
     assert len(set(compiled)) > 1
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 5e-3)])
+def test_the_compiled_head_gives_the_loss_and_gradients_of_the_formula(dtype, tolerance, monkeypatch):
+    monkeypatch.setattr(head, "LEAST_CHUNK", 7)
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
+    torch.manual_seed(0)
+    leaves = [torch.randn(shape, requires_grad=True) for shape in ((30, 4), (50, 4), (50,))]
+    targets = torch.randint(50, (30,))
+    logits = 3 * torch.tanh(2 * torch.nn.functional.linear(*leaves) / 3)
+    expected = torch.nn.functional.cross_entropy(logits, targets, reduction="sum", label_smoothing=0.1)
+    hidden, weight, bias = (leaf.cuda() for leaf in leaves)
+    linear = head.LinearHead(weight, bias, head.LogitRule(2, 3), dtype, compiled=True)
+    found = head.chunked_cross_entropy(hidden, targets.cuda(), linear, gain=64, label_smoothing=0.1).total
+    assert found.item() == pytest.approx(expected.item(), rel=tolerance)
+    assert relative(*(flat(torch.autograd.grad(loss, leaves)) for loss in (found, expected))) < tolerance
+
+
 class Launches(TorchDispatchMode):
     def __init__(self):
         self.counts = Counter()

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from padless.nn import head
 from padless.nn.head import LinearHead, LogitRule, chunked_cross_entropy
-from tests.support import relative
+from tests.support import flat, relative
 
 
 @pytest.fixture(autouse=True)
@@ -58,16 +58,17 @@ def test_the_form_that_is_compiled_equals_the_formula(z_loss, smoothing, cap):
 def test_compiled_it_gives_the_eager_result_and_allocates_nothing_as_large_as_the_logits():
     from torch._inductor.utils import run_and_get_code
 
-    def results(count, compiled):
-        leaves, targets = inputs(count)
-        linear = LinearHead(*leaves[1:], dtype=torch.bfloat16, compiled=compiled)
-        total = chunked_cross_entropy(leaves[0], targets, linear, label_smoothing=0.1).total
-        return total.detach(), *torch.autograd.grad(total, leaves)
+    settings = head._LossSettings(None, z_loss=0.0, label_smoothing=0.1, observer=None, computes_gradients=True)
 
-    found, (code,) = run_and_get_code(lambda: [results(count, compiled=True) for count in (30, 17)])
+    def results(count, function):
+        (hidden, weight, bias), targets = inputs(count)
+        logits = (hidden @ weight.T).detach()
+        return flat([*function(logits, bias.detach(), targets, LogitRule(), settings), logits])
+
+    found, (code,) = run_and_get_code(lambda: [results(count, head._run_fused) for count in (30, 17)])
     assert set(re.findall(r"empty_strided_cpu\(\(\w+, (\w*)\)", code)) == {"1"}  # Each is [rows, 1].
     for count, ours in zip((30, 17), found, strict=True):
-        assert max(map(relative, ours, results(count, compiled=False))) < 2e-2
+        assert relative(ours, results(count, head._fused_cross_entropy_)) < 1e-6
 
 
 def test_a_confident_target_keeps_its_gradient_in_bf16():

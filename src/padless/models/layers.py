@@ -162,7 +162,8 @@ def compile_layers(model: PreTrainedModel) -> Callable[[], None]:
     for layer in layers:
         layer.compile(dynamic=True)
         # Or sizes that are equal by chance in the first call, such as those of two sides, are taken to be so for good.
-        layer._compiled_call_impl = shape_config.patch(use_duck_shape=False)(layer._compiled_call_impl)
+        unequal_sizes = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+        layer._compiled_call_impl = unequal_sizes(layer._compiled_call_impl)
         if widens_weights:  # Eliminating common subexpressions would keep each widened weight for backward.
             layer._compiled_call_impl = torch._functorch.config.patch(cse=False)(layer._compiled_call_impl)
 

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 CHUNK_LOGITS = 2**26  # The most logits that exist at once.
 LEAST_CHUNK = 256  # A chunk may have this many targets even so: fewer would make the matrix products slow.
 _CACHED_ROWS_PER_THREAD = 8
+_COLUMNS_PER_THREAD = 256  # Logits by column take about a tenth less time in chunks of such a round, small size.
 
 Observer = Callable[[Tensor, Tensor], None]  # Is shown each chunk's logits and targets, and must not keep them.
 # From a chunk's logits, [chunk, vocabulary] in fp32, and its place among all targets, to a tensor [chunk, ...].
@@ -55,7 +56,7 @@ class LinearHead:
     dtype: torch.dtype = torch.float32  # Of the products.
     # Some rows of a frozen `weight`: their numbers, and a tensor of their values that takes their gradient.
     trained_rows: tuple[list[int], Tensor] | None = None
-    compiled: bool = False  # Whether `torch.compile` fuses the cross-entropy and its gradient.
+    compiled: bool = False  # Whether `torch.compile` fuses the cross-entropy and its gradient, on a GPU.
 
 
 @dataclass(frozen=True)
@@ -185,9 +186,12 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         chunk_size = _chunk_size(num_targets, vocab_size)
         inputs = hidden.to(head.dtype)
         weight = head.weight.detach().to(head.dtype)
-        # MKL fills a tall matrix a fifth faster than a wide one, and compiled code would not make up for that.
+        # MKL fills a tall matrix a fifth faster than a wide one.
         by_column = settings.computes_gradients and hidden.is_cpu and head.dtype == torch.float32
-        is_fused = head.compiled and settings.computes_gradients and not by_column and not settings.observer
+        if by_column:
+            chunk_size = min(chunk_size, _COLUMNS_PER_THREAD * torch.get_num_threads())
+        # On a CPU the compiled loss is the slower, by a tenth in fp32 and more in bf16.
+        is_fused = head.compiled and settings.computes_gradients and not hidden.is_cpu and not settings.observer
         is_fused = is_fused and num_targets > 1  # A single one would be compiled for anew.
         # Half-precision logits are widened for the softmax. On a CPU, that is done for as many as stay in its cache.
         softmax_rows = chunk_size
