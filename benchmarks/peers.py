@@ -194,10 +194,22 @@ def _train(run: Run, steps: list[list[Batch]], collator: Callable) -> None:
     _time(run, trainer, lambda inputs: next(counts))
 
 
+def _compile_layers_and_loss(run: Run) -> None:
+    """Compile what padless compiles. Only a causal model's loss is a function that can be replaced."""
+    import torch
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    model = run.model.get_base_model() if run.workload.lora_rank else run.model
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.compile(dynamic=True)
+    if run.workload.task == "causal":
+        model.loss_function = torch.compile(model.loss_function, dynamic=True)
+
+
 def _time(run: Run, trainer, tokens_in: Callable[[dict], int]) -> None:
     """Train with the setting's attention and compiling, and tell the clock of each batch and step."""
     import transformers
-    from transformers.modeling_layers import GradientCheckpointingLayer
 
     class Ticking(transformers.TrainerCallback):
         def on_train_begin(self, *_, **__):
@@ -210,9 +222,7 @@ def _time(run: Run, trainer, tokens_in: Callable[[dict], int]) -> None:
         _register_varlen()
     run.model.set_attn_implementation(run.setting.attention)
     if run.setting.compile == "layers":
-        for module in run.model.modules():
-            if isinstance(module, GradientCheckpointingLayer):
-                module.compile(dynamic=True)
+        _compile_layers_and_loss(run)
     training_step = trainer.training_step
 
     def counting_step(model, inputs, *others):

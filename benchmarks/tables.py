@@ -27,7 +27,7 @@ def race_table(workload: Workload, work: Work, entries: list[Entry], rates: dict
     """`rates` are the FLOP/s that the contenders' own are divided by, each under its title."""
     by_name = {entry.contender.name: entry for entry in entries}
     rows = [_row(workload, work, entry, by_name.get("padless"), rates) for entry in entries]
-    lines = [_setup(workload, rates), "", markdown_table(rows)]
+    lines = [_setup(workload, work, rates), "", markdown_table(rows)]
     if "unshared" in by_name:
         lines += ["", _work_saved(work)]
         if "padless" in by_name:
@@ -40,12 +40,12 @@ def race_table(workload: Workload, work: Work, entries: list[Entry], rates: dict
     return "\n".join(lines)
 
 
-def _setup(workload: Workload, rates: dict[str, float]) -> str:
+def _setup(workload: Workload, work: Work, rates: dict[str, float]) -> str:
     lora = f" with LoRA of rank {workload.lora_rank}" if workload.lora_rank else ""
     matrix_rates = ", ".join(f"{title} {rate / 1e9:,.0f} GFLOP/s" for title, rate in rates.items())
     return (
         f"{workload.architecture.title}{lora}; {workload.corpus.title}; limit {workload.max_length:,}; "
-        f"{workload.timed_steps} x {workload.step_tokens:,} tokens timed; {matrix_rates}."
+        f"steps timed: {workload.timed_steps}, of {work.tokens // workload.timed_steps:,} tokens; {matrix_rates}."
     )
 
 
