@@ -196,7 +196,7 @@ def muon_steps(options: dict) -> None:
 
 
 def muon_cost(options: dict, folder: Path) -> None:
-    runs = [options | {"optimizer": name, "out": folder / f"llama-{name}", "steps": 30} for name in MUON_RATES]
+    runs = [options | {"optimizer": name, "out": folder / f"llama-{name}", "steps": 20} for name in MUON_RATES]
     adamw, muon = map(median, step_seconds(*runs))
     print(f"\nA step takes {adamw:.3f} s with AdamW and {muon:.3f} s with Muon: {muon / adamw:.3f} times as long.")
 

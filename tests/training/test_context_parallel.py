@@ -55,7 +55,8 @@ def test_a_run_changes_its_layout_at_every_step_and_gives_the_plain_weights(llam
 @pytest.mark.slow
 def test_a_stream_resumes_with_other_groups_of_as_many_ranks(llama):
     options = ON_ALL_RECORDS | {"model": llama, "stream": True}
-    run_on(4, (options | {"context_parallel": 2, "shard_size": 2}, 2), (options | {"context_parallel": 4}, None))
+    later = {"context_parallel": 4, "activation_checkpointing_mode": "selective"}
+    run_on(4, (options | {"context_parallel": 2, "shard_size": 2}, 2), (options | later, None))
     assert error_against_plain_training(llama, MIXED) < 1e-5
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -16,6 +17,7 @@ from padless.errors import UserError
 from padless.models.adapters import adapt
 from padless.models.devices import HOST
 from padless.models.layers import weight_count
+from padless.models.probing.context_parallel import check_can_split
 from padless.models.source import ModelSource
 from padless.models.weights import empty_model
 from padless.optim.registry import optimizer_kind
@@ -172,12 +174,15 @@ def _shorter(demand: Demand, devices: Devices) -> str | None:
 
 
 def _with_context_parallel(demand: Demand, devices: Devices) -> str | None:
-    if not demand.source.kind.is_causal or demand.config.optimizer.name == "thor":
+    if demand.config.optimizer.name == "thor":
         return None
-    heads = getattr(demand.source.config.get_text_config(), "num_attention_heads", 1)
-    for size in range(demand.config.machine.context_parallel + 1, min(heads, devices.count) + 1):
-        if devices.count % size == 0 and demand.with_options("machine", context_parallel=size).roomy_layout(devices):
-            return f"pass --context-parallel {size}"
+    for size in range(demand.config.machine.context_parallel + 1, devices.count + 1):
+        if devices.count % size:
+            continue
+        with suppress(UserError):
+            check_can_split(demand.source, size, demand.longest)
+            if demand.with_options("machine", context_parallel=size).roomy_layout(devices):
+                return f"pass --context-parallel {size}"
     return None
 
 
