@@ -87,6 +87,26 @@ def test_copies_run_a_step_again_when_one_of_them_runs_out_of_memory(llama):
     assert relative(weights("run/model") - weights(llama), update("cpu", "cpu", **options)) < 1e-5
 
 
+def short_of_memory_early_in_a_long_step(rank):
+    with_a_device(rank)
+    tries = []
+
+    def fail(step, _batch, _sums):
+        if step == 2 and rank == 1 and not tries:
+            tries.append(step)
+            torch.empty(torch.cuda.mem_get_info()[1] + 1, dtype=torch.uint8, device="cuda")
+
+    add_callback(AfterForward(fail))
+
+
+@pytest.mark.slow
+def test_ranks_that_plan_shared_prefixes_ahead_stay_in_step_when_one_runs_out_of_memory(llama):
+    data = jsonl("a.jsonl", documents([9, 5, 12] * 60))
+    options = {"model": llama, "data": data, "steps": 3, "step_tokens": 800, "micro_tokens": 32, "lr": 0.05}
+    assert "goes on with --micro-tokens 16" in train_on_two(options, before=short_of_memory_early_in_a_long_step)
+    assert relative(weights("run/model") - weights(llama), update("cpu", "cpu", **options)) < 1e-5
+
+
 @pytest.mark.slow
 def test_control_a_host_tensor_in_a_collective_fails(causal):
     assert "No backend type associated with device type cpu" in train_on_two(

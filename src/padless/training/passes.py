@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from padless.batching.micro_batch import MicroBatch
 from padless.models.weights import is_out_of_memory
 from padless.training.memory import OutOfMemory, memory_advice
 from padless.training.run import Run
@@ -34,7 +35,7 @@ class Passes:
             self._run.ranks.all_gather_object(None)  # It raises another rank's `OutOfMemory`.
 
     @contextmanager
-    def noticing_memory(self) -> Iterator[None]:
+    def noticing_memory(self, micro_batches: Iterator[MicroBatch]) -> Iterator[None]:
         """Raise a lack of memory as `OutOfMemory` if every rank can do so."""
         run = self._run
         try:
@@ -42,8 +43,12 @@ class Passes:
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error) or (run.ranks.size > 1 and not self._must_meet):
                 raise
-            while self._must_meet and self._left:  # The others go on voting.
-                self.begin_next()
+            if self._must_meet:
+                # The others go on voting. And the ranks' reading threads meet, so each must read as far ahead.
+                for _ in micro_batches:
+                    self.begin_next()
+                if self._left:  # It was that thread which failed.
+                    raise
             run.ranks.run_on_all_ranks(partial(self._fail, error))  # In place of the meeting.
 
     def _fail(self, error: Exception) -> None:

@@ -159,7 +159,7 @@ class Trainer:
         try:
             for step, micro_batches in run.remaining_steps():
                 passes = Passes(run, len(step))
-                with passes.noticing_memory():
+                with passes.noticing_memory(micro_batches):
                     results = self._accumulate(run, updates.next_number, step, micro_batches, passes)
                 self._finish_step(run, updates)
                 updates.queue(step, results)
