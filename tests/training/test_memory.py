@@ -67,6 +67,15 @@ def test_inspect_estimates_from_a_config_alone_and_names_what_fits(cli):
     assert "none, within 68.0 GB. To make it fit, pass --lora-rank 16, or shard it over 4 such" in cli(*inspect)
 
 
+def test_inspect_advises_a_size_of_context_parallelism_that_divides_the_heads(cli):
+    tiny_config(**LLAMA_3 | {"max_position_embeddings": 2**17}, **SIZES["8B"]).save_pretrained("8B")
+    inspect = ("inspect", "--model", "8B", "--max-length", 2**17, "--device-memory", "80GB", "--devices", 24)
+    assert "pass --context-parallel 4" in cli(*inspect)  # 3 ranks would have the memory.
+    assert cli.json(*inspect, "--context-parallel", 4)["memory"]["fits"]
+    assert "does not divide the 32 attention heads" in cli.fails(*inspect, "--context-parallel", 3)
+    assert "does not divide the 24 ranks" in cli.fails(*inspect, "--context-parallel", 16)
+
+
 def test_inspect_takes_the_lengths_from_any_data(cli, llama):
     inspect = ("inspect", "--model", llama, "--data", jsonl("a.jsonl", [{"input_ids": [1] * 77}]))
     assert "micro-batches of 77 tokens" in cli(*inspect, "--device-memory", "24GiB")

@@ -6,9 +6,11 @@ from typing import Any
 from padless.config import defaults
 from padless.config.commands import InspectConfig
 from padless.config.options import MOST_STEP_TOKENS
+from padless.distributed.ranks import check_context_size
 from padless.files.paths import cache_folder
 from padless.models.finding import find_source
 from padless.models.layers import positions_of
+from padless.models.probing.context_parallel import check_can_split
 from padless.models.source import ModelSource
 from padless.reports.terminal import Rows, count
 from padless.tasks.registry import find_task
@@ -82,7 +84,7 @@ def memory_report(
 ) -> MemoryReport:
     """Return the estimate of each layout that the options leave open. Sharding is open unless they say how."""
     assert config.device_bytes
-    number = config.devices or 1
+    number = config.devices or config.machine.context_parallel
     per_machine = max(size for size in range(1, MACHINE_DEVICES + 1) if number % size == 0)
     devices = Devices(number, per_machine, config.device_bytes)
     precision = config.machine.precision or config.machine.gpu_precision or "bf16"
@@ -90,6 +92,8 @@ def memory_report(
     run = replace(run, machine=replace(run.machine, device="cuda", precision=precision))
     empty = empty_to_train(source, run.lora, precision)
     longest = longest or defaults.max_length(config.plan.max_length, positions_of(empty))
+    check_context_size(config.machine.context_parallel, number)
+    check_can_split(source, config.machine.context_parallel, longest)
     demand = Demand(run, source, empty, longest, step_tokens)
 
     demands = [demand]

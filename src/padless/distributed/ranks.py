@@ -117,7 +117,7 @@ class Ranks(Team):
 @contextmanager
 def joined(device: torch.device, context_size: int = 1) -> Iterator[Ranks]:
     """Yield this process among those that `torchrun` started, or alone. No process group of its own is left behind."""
-    _check_context_size(context_size, world_size())
+    check_context_size(context_size, world_size())
     if world_size() == 1:
         yield Ranks()
         return
@@ -145,7 +145,8 @@ def joined(device: torch.device, context_size: int = 1) -> Iterator[Ranks]:
         ) from None
 
 
-def _check_context_size(size: int, ranks: int) -> None:
+def check_context_size(size: int, ranks: int) -> None:
+    """Refuse a size of context-parallel groups that does not divide the ranks."""
     if ranks == 1 and size > 1:
         raise UserError(
             f"--context-parallel {size} needs as many ranks, and this is one process. "
