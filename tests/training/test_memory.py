@@ -64,7 +64,14 @@ def test_inspect_estimates_from_a_config_alone_and_names_what_fits(cli):
     weights = 8_030_261_248  # As published.
     assert [whole[part] for part in ("weights", "gradients", "optimizer")] == [4 * weights, 4 * weights, 8 * weights]
     assert (report["fits"][0], sharded["optimizer"]) == ("--shard", weights)
-    assert "none, within 68.0 GB. To make it fit, pass --lora-rank 16, or shard it over 4 such" in cli(*inspect)
+    assert "To make it fit, pass --lora-rank 16, or shard it over 4 such devices" in cli(*inspect)
+
+
+def test_the_estimate_for_llama_3_8b_is_within_15_percent_of_what_torchtitan_took(cli):
+    layout = ("--devices", 4, "--shard", "--context-parallel", 2, "--activation-checkpointing", "--max-length", 8192)
+    report = cli.json("inspect", "--model", llama_3("8B"), "--device-memory", "96GiB", *layout)["memory"]
+    logged = 44.84 * 2**30  # In the description of pytorch/torchtitan's pull request 1884.
+    assert report["layouts"][0]["total"] == pytest.approx(logged, rel=0.15)
 
 
 def test_inspect_advises_a_size_of_context_parallelism_that_divides_the_heads(cli):

@@ -50,15 +50,19 @@ class MemoryReport:
         hardware = f"{count(self.devices.count, 'device')} of {gigabytes(self.devices.memory)}"
         tokens = self.demand.wanted_tokens(self.devices)
         settings = f"{config.machine.precision}, {config.optimizer.name}, micro-batches of {tokens:,} tokens"
-        rows = [("Memory", f"in GB on each of {hardware}, with {settings}"), ("", "  ".join(_PARTS))]
+        header = "  ".join(part.rjust(7) for part in _PARTS)
+        rows = [("Memory", f"in GB on each of {hardware}, with {settings}"), ("", header)]
         for layout, estimate in self.estimates.items():
-            cells = [f"{getattr(estimate, part) / 1e9:{len(part)}.1f}" for part in _PARTS]
+            cells = [f"{getattr(estimate, part) / 1e9:{max(len(part), 7)}.1f}" for part in _PARTS]
             rows.append(("", "  ".join([*cells, " ".join(self._flags(layout))]).rstrip()))
+        room = int(HEADROOM * self.devices.memory)
         if self.chosen is None:
-            limit = gigabytes(int(HEADROOM * self.devices.memory))
-            return [*rows, ("Fits", f"none, within {limit}. To make it fit, {', or '.join(self.remedies)}.")]
+            advice = ", or ".join(self.remedies)
+            return [*rows, ("Fits", f"none within {gigabytes(room)}, which leaves room. To make it fit, {advice}.")]
         flags = " ".join(self._flags(self.chosen)) or "no further flag"
-        return [*rows, ("Fits", f"with {flags}, in about {gigabytes(self.estimates[self.chosen].total)}")]
+        total = self.estimates[self.chosen].total
+        how = f"about {gigabytes(total)}" if total <= room else "smaller micro-batches"
+        return [*rows, ("Fits", f"with {flags}, in {how}")]
 
     def _flags(self, layout: Layout) -> list[str]:
         flags = []
@@ -100,5 +104,6 @@ def memory_report(
     if demand.can_shard:
         demands.append(demand.with_options("machine", shard=True))
     estimates = {layout: each.estimate(layout, devices) for each in demands for layout in each.layouts(devices)}
-    chosen = next(filter(None, (each.roomy_layout(devices) for each in demands)), None)
+    roomy = (layout for layout, estimate in estimates.items() if estimate.total <= HEADROOM * devices.memory)
+    chosen = next(roomy, None) or demands[-1].roomy_layout(devices)
     return MemoryReport(demand, devices, estimates, chosen, [] if chosen else remedies(demands[-1], devices))

@@ -32,7 +32,7 @@ class Estimate:
     gradients: int
     optimizer: int
     activations: int
-    working: int  # Weights that are gathered or cast, gradients on their way, and the head's logits.
+    working: int  # What the peak adds: weights that are gathered or cast, gradients on their way, the head's logits.
 
     @property
     def total(self) -> int:
@@ -97,12 +97,13 @@ class Footprint:
         kept = tokens * self._kept_bytes(layout.checkpointing)
         casts = self._cast_bytes(layout)
         head_gradient = _FP32 * self._vocab_size * self._hidden_size if self._trains_head else 0
-        moments = [
-            (kept, casts + head_gradient + self._head_bytes(tokens)),
-            (kept + tokens * self._backward_bytes(layout), casts + self._exchange_bytes(layout, head_gradient)),
-            (0, self._closing_bytes(layout, head_gradient)),
-        ]
-        activations, working = max(moments, key=sum)
+        activations = kept + tokens * self._backward_bytes(layout)
+        peak = max(
+            kept + casts + head_gradient + self._head_bytes(tokens),
+            activations + casts + self._exchange_bytes(layout, head_gradient),
+            self._closing_bytes(layout, head_gradient),
+        )
+        working = peak - activations
         if layout.shards > 1:
             working += self._rest.bytes
         gradients = _FP32 * self._all.trained / layout.shards

@@ -83,9 +83,13 @@ class Demand:
         return self.footprint.estimate(layout, tokens // self.config.machine.context_parallel)
 
     def roomy_layout(self, devices: Devices) -> Layout | None:
-        """Return the fastest layout that fits with room to spare, or None."""
+        """Return the fastest layout that fits with room to spare, or None. The leanest may take small micro-batches."""
         room = devices.memory * HEADROOM
-        return next((each for each in self.layouts(devices) if self.estimate(each, devices).total <= room), None)
+        layouts = self.layouts(devices)
+        for layout in layouts:
+            if self.estimate(layout, devices).total <= room:
+                return layout
+        return layouts[-1] if self.estimate(layouts[-1], devices, self.least_tokens(devices)).total <= room else None
 
     def with_options(self, section: str, **changes: object) -> "Demand":
         """Return this demand with other values in a section of its config."""

@@ -1,6 +1,7 @@
 """From a model's source to a `PackedModel` that has passed the probe, on every rank."""
 
 import copy
+import gc
 from dataclasses import dataclass, replace
 
 import torch
@@ -124,6 +125,8 @@ def set_up_model(
     choice = ranks.run_on_rank_zero(
         lambda: _probe(model, source, machine, precision, layout, max_length, device, settings)
     )
+    if settings.shards > 1:
+        gc.collect()  # The patches tie the probed copy into cycles, and its memory is needed now.
     set_up_layout(model, choice.attention, choice.layout)
     if device.type == "cpu":
         quicken_dropout(model)
