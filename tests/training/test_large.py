@@ -17,6 +17,7 @@ from padless.models import weight_files
 from padless.training import memory, model_setup, run, setup
 from tests import faults, processes, simulated_cuda
 from tests.support import documents, flat, jsonl, load, relative, save_model, stock_loss, stored
+from tests.trees import prompted_chats
 
 pytestmark = pytest.mark.slow
 
@@ -26,11 +27,12 @@ ONE_STEP = (*GRADIENT, "--steps", 1, "--step-tokens", 9999, "--keep-last", 0, "-
 M_MMAP_THRESHOLD = -3
 M_MMAP_MAX = -4
 PR_SET_THP_DISABLE = 41
+FEW = documents([9, 2, 5, 7])
 DEEP = {"hidden_size": 384, "intermediate_size": 1344, "head_dim": 96, "num_hidden_layers": 40}  # 320 MB in fp32.
 
 
-def command(model, *flags, out="run"):
-    return ["train", "--model", model, "--data", jsonl("a.jsonl", documents([9, 2, 5, 7])), "--out", out, *flags]
+def command(model, *flags, out="run", records=FEW):
+    return ["train", "--model", model, "--data", jsonl("a.jsonl", records), "--out", out, *flags]
 
 
 def weights(folder):
@@ -97,14 +99,16 @@ def test_no_rank_of_four_holds_over_40_percent_of_the_model_and_the_gradient_is_
     assert 0.25 < peak_share("loading", stock) < 0.4
     assert peak_share("saving", stock) < 0.25
     stock_loss(stock, list(stored("a.jsonl"))).backward()
+    squared_error = 0.0
     for trained, weight in zip(load("run/model").parameters(), stock.parameters(), strict=True):
-        assert relative(trained.detach() - weight.detach(), (weight - weight.grad - weight).detach()) < 1e-3
+        squared_error += float((weight - trained - weight.grad).detach().norm()) ** 2
+    assert squared_error**0.5 < 1e-5 * torch.nn.utils.get_total_norm(weight.grad for weight in stock.parameters())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak from /proc")
 def test_control_a_model_that_is_loaded_whole_is_seen_to_be(deep):
     save_model("tiny")
-    job = processes.start(*command(deep, *ONE_STEP, "--shard"), ranks=2, before=loading_whole)
+    job = processes.start(*command(deep, *ONE_STEP, "--precision", "fp32", "--shard"), ranks=2, before=loading_whole)
     job.until(lambda: Path("loading-1").exists() and Path("loading-1").read_text(), seconds=120)
     job.kill()
     assert int(Path("loading-1").read_text()) > 2 * (deep / "model.safetensors").stat().st_size
@@ -152,9 +156,10 @@ def with_uneven_norms(kind):
 
 
 def error_of_shards_in_bf16(model, before):
-    flags = (*ONE_STEP, "--precision", "bf16", "--dropout", 0, "--micro-tokens", 64)
-    processes.run(*command(model, *flags, out="copies"), ranks=2)
-    processes.run(*command(model, *flags, "--shard"), ranks=2, before=before)
+    flags = (*ONE_STEP, "--precision", "bf16", "--dropout", 0, "--micro-tokens", 32)
+    records = [*FEW, *prompted_chats()]  # Whose common prefix is kept over several micro-batches.
+    processes.run(*command(model, *flags, out="copies", records=records), ranks=2)
+    processes.run(*command(model, *flags, "--shard", records=records), ranks=2, before=before)
     return relative(weights("run/model") - weights(model), weights("copies/model") - weights(model))
 
 
@@ -167,6 +172,11 @@ def test_layers_are_gathered_in_bf16_and_reduced_in_fp32_which_changes_no_arithm
 
 def test_control_norms_in_bf16_would_change_it():
     assert error_of_shards_in_bf16(with_uneven_norms("llama"), rounding_the_norms_too) > 1e-3
+
+
+def test_a_result_that_cannot_be_saved_stops_all_ranks_with_the_reason(llama):
+    flags = (*ONE_STEP, "--lr", 1e7, "--save-dtype", "fp16", "--precision", "fp32", "--shard")
+    assert "not finite in fp16, so no model was saved" in processes.run(*command(llama, *flags), ranks=2, status=2)
 
 
 def with_free_bytes(free, rank):
