@@ -14,7 +14,7 @@ import torch.distributed as dist
 from padless import Callback
 from padless.distributed import parallelize
 from padless.models import weight_files
-from padless.training import memory, model_setup, run, setup
+from padless.training import memory, run, setup
 from tests import faults, processes, simulated_cuda
 from tests.support import documents, flat, jsonl, load, relative, save_model, stock_loss, stored
 from tests.trees import prompted_chats
@@ -61,57 +61,39 @@ def noting_peak(function, name):
     return measured
 
 
-def measuring(rank):
+def measuring(model, rank):
     weight_files.FILE_BYTES = 20 * 10**6
     # A process's first passes bring in the libraries' code and buffers, which are no part of the model.
     warm = load("tiny")
     warm(torch.ones(1, 9).long()).logits.sum().backward()
+    if rank == 0:
+        noting_peak(load, "control-0")(model)
     setup.set_up_model = noting_peak(setup.set_up_model, f"loading-{rank}")
     run.save_models = noting_peak(run.save_models, f"saving-{rank}")
-
-
-def loading_whole(rank):
-    measuring(rank)
-    load_model = model_setup.load_model
-    model_setup.load_model = lambda *arguments, **keywords: load_model(*arguments, **keywords | {"lazy": False})
 
 
 def peak_share(stage, model):
     """Return the largest of the ranks' peaks, as a share of the model's bytes in fp32."""
     model_bytes = 4 * sum(weight.numel() for weight in model.parameters())
-    return max(int(Path(f"{stage}-{rank}").read_text()) for rank in range(4)) / model_bytes
-
-
-@pytest.fixture(scope="module")
-def deep(tmp_path_factory):
-    """A Llama with tied tables, stored in bf16."""
-    folder = save_model(tmp_path_factory.mktemp("deep"), **DEEP)
-    load(folder).bfloat16().save_pretrained(folder)
-    return folder
+    return max(int(file.read_text()) for file in Path().glob(f"{stage}-?")) / model_bytes
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak from /proc")
-def test_no_rank_of_four_holds_over_40_percent_of_the_model_and_the_gradient_is_the_stock_models(deep):
+def test_no_rank_of_four_holds_over_40_percent_of_the_model_and_the_gradient_is_the_stock_models():
     save_model("tiny")
+    deep = save_model("deep", **DEEP)
+    load(deep).bfloat16().save_pretrained(deep)  # Its tables are tied.
     flags = (*ONE_STEP, "--precision", "fp32", "--shard", "--micro-tokens", 64)
-    processes.run(*command(deep, *flags), ranks=4, before=measuring)
+    processes.run(*command(deep, *flags), ranks=4, before=partial(measuring, deep))
     stock = load(deep)
     assert 0.25 < peak_share("loading", stock) < 0.4
     assert peak_share("saving", stock) < 0.25
+    assert peak_share("control", stock) > 0.9  # Loading it whole.
     stock_loss(stock, list(stored("a.jsonl"))).backward()
     squared_error = 0.0
     for trained, weight in zip(load("run/model").parameters(), stock.parameters(), strict=True):
         squared_error += float((weight - trained - weight.grad).detach().norm()) ** 2
     assert squared_error**0.5 < 1e-5 * torch.nn.utils.get_total_norm(weight.grad for weight in stock.parameters())
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak from /proc")
-def test_control_a_model_that_is_loaded_whole_is_seen_to_be(deep):
-    save_model("tiny")
-    job = processes.start(*command(deep, *ONE_STEP, "--precision", "fp32", "--shard"), ranks=2, before=loading_whole)
-    job.until(lambda: Path("loading-1").exists() and Path("loading-1").read_text(), seconds=120)
-    job.kill()
-    assert int(Path("loading-1").read_text()) > 2 * (deep / "model.safetensors").stat().st_size
 
 
 def test_shards_start_from_the_random_weights_of_one_process(cli, llama):
