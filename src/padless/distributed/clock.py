@@ -26,6 +26,7 @@ class Clock:
         self._is_locked = False  # Inside `during`.
         self._on_gpu = False
         self.totals: Counter[str] = Counter()
+        self.host_seconds = dict.fromkeys(PARTS, 0.0)  # Inside `during`, even before `start`. Any thread may ask.
 
     def start(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
@@ -52,9 +53,11 @@ class Clock:
         was_locked = self._is_locked
         self.enter(part)
         self._is_locked = True
+        began = time.perf_counter()
         try:
             yield
         finally:
+            self.host_seconds[part] += time.perf_counter() - began
             self._is_locked = was_locked
             self.enter(before)
 
@@ -70,13 +73,19 @@ class Clock:
         self.resume()
         return self._marks[-1][1]
 
-    def take(self, until: Moment) -> dict[str, float]:
-        """Return the seconds of each part from the last call's `lap` to this one, which the device must have passed."""
+    def take(self, until: Moment, reader_waited: float = 0.0) -> dict[str, float]:
+        """Return the seconds of each part from the last call's `lap` to this one, which the device must have passed.
+
+        As long as the thread that reads the data has waited for other ranks, waiting for it was waiting for them.
+        """
         seconds = dict.fromkeys(map(str, PARTS), 0.0)
         while self._marks[0][1] is not until:
             part, start = self._marks.popleft()
             _, end = self._marks[0]
             seconds[part] += seconds_between(start, end)
+        for_ranks = min(seconds["data"], reader_waited)
+        seconds["data"] -= for_ranks
+        seconds["ranks"] += for_ranks
         self.totals.update(seconds)
         return seconds
 

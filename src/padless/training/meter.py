@@ -28,6 +28,7 @@ class Meter:
         self._tokens = 0
         self._computed_tokens = 0
         self._seconds = 0.0
+        self._reader_waited = 0.0
         ranks.clock.start(model.device)
         self._step_began = ranks.clock.lap()
 
@@ -44,7 +45,9 @@ class Meter:
     def finish_step(self, span: tuple[Moment, Moment], step: Step) -> dict[str, float]:
         """Return the step's seconds, and where all time has gone since the step before, evaluation and saving too."""
         began, ended = span
-        parts = self._ranks.clock.take(ended)
+        reader_waited = self._ranks.reading.clock.host_seconds["ranks"]
+        parts = self._ranks.clock.take(ended, reader_waited - self._reader_waited)
+        self._reader_waited = reader_waited
         seconds = seconds_between(began, ended)
         self._steps += 1
         self._tokens += step.tokens
