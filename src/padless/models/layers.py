@@ -122,7 +122,7 @@ def narrow_matrices(model: PreTrainedModel) -> set[nn.Parameter]:
         if not fp32_names.isdisjoint(name.split(".")):
             continue
         if isinstance(module, nn.Linear | Conv1D) and not _ROUTER.search(name) and not hasattr(module, "top_k"):
-            matrices.add(module.weight)
+            matrices.add(module.get_parameter("weight"))
         elif hasattr(module, "num_experts"):
             matrices.update(weight for weight in module.parameters(recurse=False) if weight.ndim == 3)
     others = weight_count(layers) - sum(weight.numel() for weight in matrices)

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._pytree import tree_map_only
 
+from padless.models.devices import HOST
+
 aten = torch.ops.aten
 ALL_ROWS = slice(None)
 
@@ -62,7 +64,7 @@ class LazyTensor(Tensor):
 
     @staticmethod
     def __new__(cls: type["LazyTensor"], like: Tensor, storage: _Storage, views: tuple[View, ...] = ()) -> "LazyTensor":
-        tensor = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device="cpu")
+        tensor = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=HOST)
         tensor._storage = storage
         tensor._views = views
         return tensor
@@ -99,7 +101,7 @@ class LazyTensor(Tensor):
         is_in_place = operator._schema.arguments[0].is_write
         if is_in_place and isinstance(first, LazyTensor):
             return _change(first, operator, arguments[1:], keywords)
-        stays_on_host = keywords.get("device") in (None, torch.device("cpu"))
+        stays_on_host = keywords.get("device") in (None, HOST)
         if operator.overloadpacket in _DEFERRED and stays_on_host and not operator._schema.is_mutable:
             return deferred(operator, *arguments, **{key: keywords[key] for key in keywords if key != "device"})
         arguments, keywords = tree_map_only(LazyTensor, read, (arguments, keywords))

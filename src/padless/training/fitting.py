@@ -94,7 +94,7 @@ class Demand:
     def with_options(self, section: str, **changes: object) -> "Demand":
         """Return this demand with other values in a section of its config."""
         changed = replace(getattr(self.config, section), **changes)
-        return replace(self, config=replace(self.config, **{section: changed}))  # type: ignore[arg-type]
+        return replace(self, config=replace(self.config, **{section: changed}))
 
 
 def open_layouts(machine: TrainingMachineOptions, empty: PreTrainedModel, devices: Devices) -> list[Layout]:
