@@ -155,7 +155,9 @@ def main() -> None:
     steps = TINY_STEPS if parser.parse_args().rehearse else STEPS
     torch.set_num_threads(1)
     model = architectures.LLAMA_1B.model("meta")
-    layout = BatchLayout(MICRO_TOKENS, attention_par=attention_par(model), sharing=sharing_costs(model))
+    layout = BatchLayout(
+        MICRO_TOKENS, attention_par=attention_par(model), sharing=sharing_costs(model, keeps_gathered_keys=True)
+    )
     rows = [row(shape, step_tokens, world_size, layout) for shape in SHAPES for step_tokens, world_size in steps]
     print(markdown_table(rows))
 

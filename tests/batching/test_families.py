@@ -49,7 +49,7 @@ def assigned(all_ids, world_size):
     lines = lines_of(host)
     by_length = assign_to_ranks(lines, LAYOUT, world_size)
     sketches = [Sketch.of(Stems.of(host[share], lines[share], SHARING)) for share in by_length]
-    return by_length, assign_families(lines, by_length, sketches, LAYOUT)
+    return by_length, assign_families(lines, by_length, sketches, LAYOUT).shares
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import pytest
 import torch
 import transformers
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import padless
 from padless.models.layers import checkpoint_activations
@@ -94,6 +95,16 @@ def test_micro_batches_out_of_order_are_refused(llama, store):
         share(batches[1])
     with pytest.raises(padless.UserError, match="call backward on each before the next"):
         sum(map(share, batches)).backward()
+
+
+def test_reentrant_checkpointing_would_lose_gradients_and_is_refused(llama, store):
+    model = load(llama).train()
+    share = padless.wrap(model)
+    for layer in model.model.layers:
+        layer.gradient_checkpointing = True
+        layer._gradient_checkpointing_func = partial(checkpoint, use_reentrant=True)
+    with pytest.raises(padless.UserError, match="use_reentrant=False"):
+        share(next(iter(padless.Loader(store, **OPTIONS).step(0))))
 
 
 def test_a_step_that_is_broken_off_frees_its_trunk(llama, store):
@@ -208,6 +219,7 @@ def test_logprobs_computes_a_prompt_once_and_takes_tensors():
     ("sequences", "trained", "message"),
     [
         ([[1, 2]], [], "1 sequences, and flags for 0"),
+        (None, [], "must be lists"),
         ([1, 2], [0, 1], "Sequence 0: is not a list of token ids"),
         ([[1, 2], []], [[0, 1], []], "Sequence 1: is not a list of token ids"),
         ([[1, 999]], [[0, 1]], "an id outside 0 to 383"),
@@ -221,9 +233,24 @@ def test_logprobs_names_bad_input(sequences, trained, message):
         padless.logprobs(tiny_model(), sequences, trained)
 
 
-def test_logprobs_refuses_an_encoder():
-    with pytest.raises(padless.UserError, match="not a causal language model"):
-        padless.logprobs(tiny_encoder(), [[1, 2]], [[0, 1]])
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (tiny_encoder, "not a causal language model"),
+        (lambda: tiny_model().double(), "is in torch.float64"),
+        (lambda: torch.compile(tiny_model()), "the result of `torch.compile`"),
+    ],
+)
+def test_logprobs_refuses_a_model_that_it_cannot_call(make, message):
+    with pytest.raises(padless.UserError, match=message):
+        padless.logprobs(make(), [[1, 2]], [[0, 1]])
+
+
+def test_logprobs_may_first_be_called_in_inference_mode():
+    model = tiny_model()
+    with torch.inference_mode():
+        (found,) = padless.logprobs(model, [[1, 2, 3]], [[0, 1, 1]])
+        torch.testing.assert_close(found, stock_logprobs(model, [1, 2, 3], [False, True, True], 1))
 
 
 def test_the_grpo_example_trains(llama, monkeypatch, capsys):

@@ -1,15 +1,20 @@
 """Shared equals alone, in loss and gradients, over random trees and on every attention back end."""
 
+import weakref
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 
 from padless.batching.assignment import BatchLayout
 from padless.batching.sharing import Sharing
+from padless.models.flops import sharing_costs
 from padless.models.kinds import DECODER
 from padless.models.layers import checkpoint_activations
+from padless.models.packed import PackedModel
+from padless.models.probing.measure import probe_loss
 from padless.models.probing.probe import probe
 from padless.nn import trunks
 from padless.nn.attention import grouped, metadata, tree, varlen
@@ -104,3 +109,36 @@ def test_control_a_fault_fails_the_comparison_and_the_probe(fault, monkeypatch):
     probed = probe(tiny_model(), DECODER, "tiny", "fp32", BatchLayout(99, sharing=EAGERLY), 256)
     assert (probed.result.path, probed.result.shares_prefixes, probed.layout.sharing) == ("packed", False, None)
     assert "differs from each example alone" in probed.result.sharing_failure
+
+
+def peak_bytes(packed, batches, layout):
+    """The most that is kept for backward passes at once, without the weights."""
+    weights = {weight.untyped_storage().data_ptr() for weight in packed.parameters()}
+    alive = weakref.WeakSet()
+    peak = 0
+
+    class Saved:
+        def __init__(self, tensor):
+            self.tensor = tensor.detach()
+            alive.add(self)
+
+    for batch in batches:
+        with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
+            loss = packed(batch.collated({"loss": 1}, layout, packed.model.device), probe_loss)["loss"]
+        storages = {storage.data_ptr(): storage.nbytes() for storage in (s.tensor.untyped_storage() for s in alive)}
+        peak = max(peak, sum(size for address, size in storages.items() if address not in weights))
+        loss.backward()
+    packed.zero_grad()
+    return peak
+
+
+@pytest.mark.parametrize(("kind", "has_chunked_head"), [("llama", True), ("mistral", True), ("llama", False)])
+def test_a_large_tree_keeps_no_more_bytes_than_a_micro_batch_without_sharing(kind, has_chunked_head):
+    probed = models(kind)[1]
+    packed = PackedModel(probed.packed.model, DECODER, probed.packed.rule if has_chunked_head else None)
+    prompt = np.arange(120)
+    sequences = [(np.append(prompt, np.full(8, number)), np.ones(128, bool)) for number in range(24)]
+    layout = BatchLayout(256, sharing=sharing_costs(packed.model, keeps_gathered_keys=False))
+    unshared = replace(layout, sharing=None)
+    limit = peak_bytes(packed, planned(sequences[:2], unshared), unshared)
+    assert peak_bytes(packed, planned(sequences, layout), layout) < 1.1 * limit

@@ -10,9 +10,10 @@ import torch
 
 import padless
 from tests import faults
+from tests.logs import calls_of
 from tests.processes import run
 from tests.runs import broken_off, column
-from tests.support import documents, jsonl, load, relative, save_model, stock_loss
+from tests.support import chat, documents, jsonl, load, relative, save_model, sentence, stock_loss
 from tests.support import stored as prepared
 from tests.training.test_ranks import SGD, command, error_against_plain_training, weights
 from tests.trees import prompted_chats, tree_tokens
@@ -138,3 +139,26 @@ def test_killed_and_resumed_is_bit_identical_under_dropout(llama):
     run(*arguments(), ranks=2)
     assert torch.equal(weights("run/model"), weights("whole/model"))
     assert column("computed_tokens") == column("computed_tokens", "whole") != column("tokens")
+
+
+def log_of(traces):
+    """A trace of so many calls for each number."""
+    chats = [
+        chat(*(f"{number} {sentence(2, turn)}" for turn in range(2 * calls))) for number, calls in enumerate(traces)
+    ]
+    return [call for record in chats for call in calls_of(record["messages"])]
+
+
+def test_by_default_a_long_trace_among_many_short_ones_costs_its_longest_call():
+    records = log_of([50, 50, *[2] * 60])
+    model = save_model("start", max_position_embeddings=4096)
+    padless.Trainer(model, records, out="run", epochs=1, precision="fp32").fit()
+    all_ids = [ids.tolist() for ids, _ in prepared(jsonl("b.jsonl", records))]
+    assert sum(column("computed_tokens")) < 1.2 * tree_tokens(all_ids) < sum(column("tokens")) / 8
+
+
+@pytest.mark.slow
+def test_ranks_that_all_compute_one_trace_say_so():
+    model = save_model("start", max_position_embeddings=4096)
+    printed = run(*command(model, "--steps", 1, records=log_of([20])), ranks=2)
+    assert "has few prefixes for 2 ranks" in " ".join(printed.split())

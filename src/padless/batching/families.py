@@ -7,6 +7,7 @@ each line: a hash for every 32 tokens. A *family* is the lines that have more in
 from bisect import bisect_right
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,30 +40,32 @@ class Sketch:
         return Sketch((ids @ _MULTIPLIERS >> np.uint64(32)).astype(np.uint32), blocks.astype(np.int32))
 
 
+class Assignment(NamedTuple):
+    shares: list[Integers]  # Each rank's lines.
+    speed_up: float | None = None  # Over one rank, which would compute no prefix twice. None if there is none to share.
+
+
 def assign_families(
     sequences: Sequences, shares: list[Integers], sketches: list[Sketch], layout: BatchLayout
-) -> list[Integers]:
-    """Return each rank's lines. `sketches` are of the `shares`, which stay as they are if nothing is to be gained."""
+) -> Assignment:
+    """Return new shares. `sketches` are of these `shares`, which stay as they are if nothing is to be gained."""
     sharing = layout.sharing
     assert sharing
     hashes = np.concatenate([sketch.hashes for sketch in sketches]).astype(np.int64)
     blocks = np.concatenate([sketch.blocks for sketch in sketches]).astype(np.int64)
     if len(np.unique(hashes[(blocks.cumsum() - blocks)[blocks > 0]])) == np.count_nonzero(blocks):
-        return shares
+        return Assignment(shares)
     order, common = sort_by_prefix(hashes, blocks)
     lines = np.concatenate(shares)[order]
-    sizes = sequences.sizes[lines]
-    common = sharing.paying(common * BLOCK, sizes)
+    common = sharing.paying(common * BLOCK, sequences.sizes[lines])
     common[0] = common[1:].min()  # Every rank has to compute that much, wherever the lines go.
 
-    def prefix_costs(lengths: Integers) -> Costs:
-        return lengths * (1 - sharing.head_share + lengths / layout.attention_par)
-
-    alone = prefix_costs(sizes) + sharing.head_share * sequences.targets[lines]
-    if prefix_costs(common).sum() <= sharing.least_saving * alone.sum():
-        return shares
-    costs = alone - prefix_costs(common)
-    restarts = prefix_costs(common) - prefix_costs(common[:1])  # What a line adds if it is the first of a rank's.
+    alone = sharing.costs(sequences, layout.attention_par)[lines]
+    saved = sharing.prefix_costs(common, layout.attention_par)
+    if saved.sum() <= sharing.least_saving * alone.sum():
+        return Assignment(shares)
+    costs = alone - saved
+    restarts = saved - saved[0]  # What a line adds if it is the first of a rank's.
     family_starts = np.flatnonzero(common == common[0])
     mean = costs.sum() / len(shares)
     # Whole families save most. If they cannot be levelled, smaller ones are cut too.
@@ -70,8 +73,9 @@ def assign_families(
     if most > _LEVEL_ENOUGH * mean:
         finer_ranks, finer_most = _assigned(costs, restarts, family_starts, mean / 8, len(shares))
         if finer_most < most:
-            ranks = finer_ranks
-    return by_rank(ranks[np.argsort(lines)], len(shares))
+            ranks, most = finer_ranks, finer_most
+    speed_up = float((saved[0] + costs.sum()) / (saved[0] + most))
+    return Assignment(by_rank(ranks[np.argsort(lines)], len(shares)), speed_up)
 
 
 def _assigned(

@@ -1,6 +1,6 @@
 """A rank's part of a step, read and cut into micro-batches, but still on the host."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -92,6 +92,29 @@ def plan_batches(
         return PlannedBatch(tokens, origin_of(sequences[lines]), tree if tree.shares else None)
 
     return unshared(every_line[~is_short]) + [planned(step) for step in passes]
+
+
+def common_roles(roles_of_ranks: Collection[tuple[Role, ...]]) -> list[Role]:
+    """Return roles that hold each rank's in their order, trunks nested as they are, so that all can run in step.
+
+    DDP needs as many passes on each rank, and FSDP the same order of forward and backward ones.
+    """
+    stacks = [list(reversed(roles)) for roles in set(roles_of_ranks)]
+    openers: list[list[list[Role]]] = []  # For each open trunk, the ranks for which it is no filler.
+    common = []
+    while any(stacks):
+        if openers and all(stack[-1] is Role.CLOSES for stack in openers[-1]):
+            role = Role.CLOSES
+            takers = openers.pop()
+        else:
+            role = Role.OPENS if any(stack[-1:] == [Role.OPENS] for stack in stacks) else Role.RUNS
+            takers = [stack for stack in stacks if stack[-1:] == [role]]
+        if role is Role.OPENS:
+            openers.append(takers)
+        for stack in takers:
+            stack.pop()
+        common.append(role)
+    return common
 
 
 def with_fillers(own: Sequence[PlannedBatch], roles: Iterable[Role], filler: PlannedBatch) -> list[PlannedBatch]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from padless.data.store.index import Integers
 from padless.planning.host_batch import HostBatch
@@ -18,13 +19,23 @@ class Sharing:
     """Where a prefix is worth sharing, and what that takes. The defaults are for a model that is not known."""
 
     head_share: float = 0.2  # Of the arithmetic on a target. The vocabulary head runs for each example's own.
-    key_memory: float = 0.1  # Of a gathered key and its value, over that of a computed token.
+    # Each over the memory of a token of an ordinary micro-batch:
+    key_memory: float = 0.1  # Of a gathered key and its value.
+    trunk_memory: float = 1.1  # Of an open trunk's token, with the gradients of its keys and values.
     least_prefix: int = 8  # A shorter one saves less than its calls cost.
     least_saving: float = 0.01  # Of a rank's arithmetic. With less, like lengths are better kept together.
 
     def paying(self, common: Integers, lengths: Integers) -> Integers:
         """Return the `common` prefixes of sequences of these `lengths`, with 0 for those that do not pay."""
         return np.where(common >= self.least_prefix + lengths // _KEYS_PER_TOKEN, common, 0)
+
+    def prefix_costs(self, lengths: Integers, attention_par: float) -> NDArray[np.float64]:
+        """Return the arithmetic of the first tokens of sequences, without the head. A lone target's is 1."""
+        return lengths * (1 - self.head_share + lengths / attention_par)
+
+    def costs(self, sequences: Sequences, attention_par: float) -> NDArray[np.float64]:
+        """Return the arithmetic of each line, if it shares nothing."""
+        return self.prefix_costs(sequences.sizes, attention_par) + self.head_share * sequences.targets
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -11,10 +11,10 @@ import torch
 
 from padless.batching.assignment import BatchLayout, assign_micro_batches, assign_to_ranks
 from padless.batching.collate import Origin
-from padless.batching.depth_first import Role, common_roles
+from padless.batching.depth_first import Role
 from padless.batching.families import Sketch, assign_families
 from padless.batching.micro_batch import MicroBatch
-from padless.batching.planned_batch import PlannedBatch, plan_batches, with_fillers
+from padless.batching.planned_batch import PlannedBatch, common_roles, plan_batches, with_fillers
 from padless.batching.sharing import Stems
 from padless.planning.mixture import Mixture
 from padless.planning.sequences import Sequences
@@ -61,6 +61,7 @@ class Step:
     device: torch.device
     label_totals: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # In a mixture: tokens and epochs.
     stream_state: dict[str, Any] | None = None  # The place in a stream after this step.
+    speed_up: float | None = None  # That its ranks have over one, where they share prefixes.
 
     @staticmethod
     def of(
@@ -116,10 +117,11 @@ def read_step(
 
     if layout.sharing:
         shares = assign_to_ranks(sequences, layout, world_size)
+        speed_up = None
         if world_size > 1:
             sketches = of_ranks(lambda owner: reader.sketch(sequences[shares[owner]]))
-            shares = assign_families(sequences, shares, sketches, layout)
-        return agreed(lambda owner: reader.shared_batches(sequences[shares[owner]]))
+            shares, speed_up = assign_families(sequences, shares, sketches, layout)
+        return replace(agreed(lambda owner: reader.shared_batches(sequences[shares[owner]])), speed_up=speed_up)
 
     assigned = assign_micro_batches(sequences, layout, world_size)
     counts = mixture.splitter.denominators(sequences)

@@ -96,8 +96,8 @@ def _inspect(config: InspectConfig) -> _Inspection:
 
 
 def _savings(config: InspectConfig, spec: DataSpec, data: StoreSource, numbers: range) -> Savings | None:
-    """Return None for data that is not causal, in which equal prefixes have unequal states."""
-    if "--group-by-prefix" not in spec.flags:
+    """Return None if sharing is off, or the data is not causal, so that equal prefixes have unequal states."""
+    if not spec.is_causal or not config.machine.share_prefixes:
         return None
     planned = savings(data.mixture, data.plan.step, numbers, data.step_tokens)
     if config.plan.group_by_prefix:

@@ -1,6 +1,6 @@
 """The log-probabilities of given sequences, for a loop that makes its own data, such as one of GRPO."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -49,6 +49,8 @@ def logprobs(
     """
     if not temperature > 0:
         raise UserError(f"temperature is {temperature}. Give a positive number.")
+    if not isinstance(sequences, Sized) or not isinstance(trained, Sized):
+        raise UserError("`sequences` and `trained` must be lists: of each sequence's ids, and of its flags.")
     if len(sequences) != len(trained):
         raise UserError(f"There are {len(sequences)} sequences, and flags for {len(trained)}. Give each its flags.")
     bare = model.module if isinstance(model, DistributedDataParallel) else model

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from padless.batching.assignment import BatchLayout
@@ -141,7 +142,14 @@ def examine(model: PreTrainedModel, *, require_packed: bool = False, balance: fl
             f"A {type(model).__name__} is no transformers model with a head. Give the one that AutoModelForCausalLM "
             "or AutoModelForMaskedLM loads, and put DDP around the result."
         )
-    probed = _probe_copy(model, kind_of(model), require_packed=require_packed, balance=balance)
+    if hasattr(model, "_orig_mod"):
+        raise UserError("This is the result of `torch.compile`. Give the model itself, whose layers may be compiled.")
+    if any(isinstance(weight, DTensor) for weight in model.parameters()):
+        raise UserError(f"This {type(model).__name__} is sharded. Give it whole; the result of `wrap` may be sharded.")
+    if model.dtype not in DTYPES.values():
+        raise UserError(f"This {type(model).__name__} is in {model.dtype}. Give it in float32, bfloat16 or float16.")
+    with torch.inference_mode(False):
+        probed = _probe_copy(model, kind_of(model), require_packed=require_packed, balance=balance)
     attention = attention_implementation(probed.packed.model)
     if probed.layout.padded:
         why = f"{type(model).__name__} cannot be packed: {probed.result.reason}."

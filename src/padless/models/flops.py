@@ -14,6 +14,7 @@ from padless.batching.sharing import Sharing
 from padless.models.layers import layer_stack, weight_count
 
 _REPEATS = 4  # Of a product that is timed.
+_LAYER_WIDTHS = 20  # What a layer keeps of a token for the backward pass, over the width of the model.
 
 
 @dataclass(frozen=True)
@@ -69,15 +70,20 @@ class Work:
         return (lengths**2 - beyond_window**2).sum(1) / (2 if self.causal else 1)
 
 
-def sharing_costs(model: PreTrainedModel) -> Sharing:
+def sharing_costs(model: PreTrainedModel, *, keeps_gathered_keys: bool, is_checkpointed: bool = False) -> Sharing:
     """Return the cost model of prefix sharing for a model, which needs no weights for this."""
     work = Work.of(model, causal=True, frozen=False)
-    config = model.config.get_text_config()
-    if getattr(config, "is_heterogeneous", False):
-        config = config.per_layer_config[0]
+    config = _layer_configs(model)[0]
     key_share = _size(config, "num_key_value_heads") / (_size(config, "num_attention_heads") or 1) or 1
-    # A layer keeps about twenty times its width for each token, and a key with its value at most twice that width.
-    return Sharing(head_share=work.per_target / (work.per_target + work.per_token), key_memory=key_share / 10)
+    # Memory for a token, in widths of the model. A checkpointed layer keeps its input, and the rest while it runs.
+    layers = max(1, len(work.windows))
+    token = layers + _LAYER_WIDTHS if is_checkpointed else layers * _LAYER_WIDTHS
+    key_and_value = 2 * key_share
+    return Sharing(
+        head_share=work.per_target / (work.per_target + work.per_token),
+        key_memory=key_and_value * (1 if is_checkpointed else layers) / token if keeps_gathered_keys else 0.0,
+        trunk_memory=1 + 2 * key_and_value * layers / token,
+    )
 
 
 def _layer_configs(model: PreTrainedModel) -> list[PreTrainedConfig]:

@@ -38,12 +38,18 @@ class TrunkTensors:
         self.written = written
         self._read = read
         self._run = run
+        self._needs_gradients = torch.is_grad_enabled()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # Each layer has another name.
     def joined(self, name: Hashable, own: Tensor) -> Tensor:
         """Return the trunks' tensor of this name, [tokens, ...], followed by the micro-batch's `own`."""
         name = (self._run, name)
         if self.written is not None:
+            if self._needs_gradients and not torch.is_grad_enabled():
+                raise UserError(
+                    "The model runs its layers without gradients at first, so a shared prefix would lose some. Give "
+                    "gradient checkpointing use_reentrant=False, or leave out share_prefixes."
+                )
             output = own[: self.written.size]  # Without any filler.
             self.written.outputs[name] = output
             # Many branches' gradients are added up, which half precision would do badly.

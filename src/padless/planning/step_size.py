@@ -1,5 +1,7 @@
 """How far the default size of a step grows, to hold whole groups."""
 
+import numpy as np
+
 from padless.config import defaults
 from padless.config.options import PlanOptions
 from padless.planning.plan import Windows
@@ -7,6 +9,7 @@ from padless.planning.selection import Selection
 
 # A step may grow to hold so many groups of the mean size. So a few huge groups are cut, and do not set the batch size.
 MEAN_GROUPS = 4
+MEDIAN_GROUPS = 2  # Or so many of the median token's: in logs, a few long traces may have most of the tokens.
 LEAST_EPOCH_STEPS = 25  # Or it may grow to the usual size for chats, while an epoch keeps so many steps.
 # Which sequences make a group depends on the size of a step. They are sought for an epoch of so few steps.
 TRIAL_STEPS = 8
@@ -32,4 +35,7 @@ def _room(windows: Windows, tokens: int, limit: int) -> int:
     largest = int(groups.uncut_amounts.max(initial=0))
     of_the_mean = MEAN_GROUPS * int(groups.amounts(windows.unit).mean())
     usual = min(defaults.CHAT_STEP_TOKENS, tokens // LEAST_EPOCH_STEPS)
-    return min(largest, max(of_the_mean, usual), defaults.DOCUMENT_STEP_TOKENS)
+    largest_first = np.sort(groups.uncut_amounts)[::-1]
+    beyond_half = largest_first[2 * largest_first.cumsum() > groups.amounts(windows.unit).sum()]
+    of_the_median = MEDIAN_GROUPS * int(beyond_half.max(initial=0))
+    return min(largest, max(of_the_mean, of_the_median, usual), defaults.DOCUMENT_STEP_TOKENS)

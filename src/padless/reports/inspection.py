@@ -3,7 +3,7 @@
 import math
 
 from padless.planning.costs import Costs
-from padless.planning.savings import Savings
+from padless.planning.savings import WORTH_GROUPING, Savings
 from padless.reports.terminal import Rows
 
 BAR = 30
@@ -62,4 +62,6 @@ def prefix_rows(savings: Savings) -> Rows:
         rows.append(
             ("", f"--group-by-prefix would make that about {savings.grouped_ratio:.1f}x, with less random steps")
         )
+    if savings.suggests_grouping or savings.ratio >= WORTH_GROUPING:
+        rows.append(("", "not every model can share them; `padless verify` says whether yours does"))
     return rows

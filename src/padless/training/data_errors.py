@@ -21,10 +21,10 @@ def failing_together(steps: Iterable[StepBatches], ranks: Ranks, *, is_stream: b
     """
     if ranks.size > 1 and not is_stream:
         return steps
-    return _sharing_errors(steps, ranks)
+    return _raised_on_all_ranks(steps, ranks)
 
 
-def _sharing_errors(items: Iterable[Item], ranks: Ranks) -> Iterator[Item]:
+def _raised_on_all_ranks(items: Iterable[Item], ranks: Ranks) -> Iterator[Item]:
     try:
         yield from items
     except DataFailed:

@@ -38,6 +38,7 @@ from padless.training.held_out import HELD_OUT, naming_set, open_sets, split_set
 from padless.training.stores import Stores
 
 TOLERATED_IMBALANCE = 1.1
+LEAST_SHARED_EFFICIENCY = 0.6  # Of ranks that share prefixes: their speed-up over their number.
 
 
 @dataclass(frozen=True)
@@ -192,6 +193,11 @@ class StoreSource(DataSource):
         def read(number: int) -> Step:
             sequences = self.plan.step(number)
             step = read_step(self.mixture, sequences, layout, device, *place)
+            if number == numbers.start and step.speed_up and step.speed_up < LEAST_SHARED_EFFICIENCY * place.size:
+                warn(
+                    f"a step of {step.tokens:,} tokens has few prefixes for {ranks.size} ranks. Several compute the "
+                    f"same ones, so they are only about {step.speed_up:.1f} times as fast as one. Raise --step-tokens."
+                )
             return replace(step, label_totals=self._label_totals(sequences, number))
 
         first = self.plan.step(numbers.start)

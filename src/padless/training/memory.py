@@ -139,6 +139,8 @@ def memory_advice(config: TrainConfig | None = None, kind: type[UserError] = Use
         if config and config.machine.checkpointing != "full":
             mode = "-mode full" if config.machine.checkpointing else ""
             remedies.append(f"pass --activation-checkpointing{mode}")
+        if config and config.machine.checkpointing and config.machine.share_prefixes:
+            remedies.append("pass --no-share-prefixes, as a long trunk's keys are not recomputed")
         if config and not config.lora.rank and not config.model.from_scratch:
             remedies.append("pass --lora-rank")
         if config and not config.machine.shard:

@@ -116,8 +116,11 @@ def set_up_model(
         barrier=rope_barrier(source.config),
         few_sizes=device.type != "cpu",
         attention_par=attention_par(model),
-        sharing=sharing_costs(model) if machine.share_prefixes and source.kind.is_causal else None,
     )
+    if machine.share_prefixes and source.kind.is_causal:
+        is_checkpointed = isinstance(machine, TrainingMachineOptions) and machine.checkpointing is not None
+        sharing = sharing_costs(model, keeps_gathered_keys=device.type == "cuda", is_checkpointed=is_checkpointed)
+        layout = replace(layout, sharing=sharing)
     lora = _add_lora(source, model, settings, device, ranks)
     if precision != "fp32":
         autocast_experts(model)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from padless.nn.attention.metadata import AttentionMetadata
+from padless.nn.attention.metadata import AttentionMetadata, Groups, PathMetadata
 from padless.nn.attention.settings import AttentionSettings
 from padless.nn.dropout import dropout
 
@@ -26,11 +26,25 @@ def attend(
     """Return attention's output, with no sequence seeing another. All tensors are [tokens, heads, head size]."""
     query_groups = query_metadata.groups
     key_groups = key_metadata.groups
-    needs_masks = not settings.causal or any(key_groups.query_offsets)
-    key_masks = key_groups.token_masks if needs_masks else [None] * len(key_groups.shapes)
-    tensors = (query_groups.split(query), key_groups.split(key), key_groups.split(value))
-    groups = zip(*tensors, key_masks, key_groups.query_offsets, strict=True)
-    return query_groups.join([_attend_group(*group, settings) for group in groups])
+    if isinstance(key_metadata, PathMetadata):
+        # Each group's keys are gathered again in the backward pass, so that those of one group exist at a time.
+        outputs = [
+            checkpoint(_attend_paths, q, key, value, key_groups, number, settings, use_reentrant=False)
+            for number, q in enumerate(query_groups.split(query))
+        ]
+        return query_groups.join(outputs)
+    # Padding lies on the right, where causal attention never looks.
+    key_masks = [None] * len(key_groups.shapes) if settings.causal else key_groups.token_masks
+    groups = zip(query_groups.split(query), key_groups.split(key), key_groups.split(value), key_masks, strict=True)
+    return query_groups.join([_attend_group(*group, 0, settings) for group in groups])
+
+
+def _attend_paths(
+    q: Tensor, key: Tensor, value: Tensor, paths: Groups, number: int, settings: AttentionSettings
+) -> Tensor:
+    query_offset = paths.query_offsets[number]
+    key_mask = paths.token_masks[number] if query_offset else None  # Only then is there padding on the left.
+    return _attend_group(q, paths.take(key, number), paths.take(value, number), key_mask, query_offset, settings)
 
 
 def _attend_group(
@@ -39,8 +53,6 @@ def _attend_group(
     """`q`, `k` and `v` are [sequences, heads, width, head size]. `key_mask` marks the keys that are no padding."""
     width = query_offset + q.shape[2]
     is_explicit = _needs_explicit_scores(q, settings)
-    if settings.causal and not query_offset:  # All padding then lies on the right, where causal attention never looks.
-        key_mask = None
     if settings.window and settings.window >= width:
         settings = replace(settings, window=None)
     if not settings.window and not is_explicit and not query_offset:

@@ -27,6 +27,7 @@ _ON_CPU = _Grouping(least_share=0.9, short_width=16)
 _ON_GPU = _Grouping(least_share=0.5, short_width=64)
 # Sentences are so short that a call costs more than their padding, on any device.
 _FOR_PAIRS = _Grouping(least_share=0.6, short_width=16)
+_MOST_GATHERED = 2  # The keys of a group of paths, over those that exist.
 
 
 class Groups:
@@ -90,6 +91,13 @@ class Groups:
         cells = flat if self._token_of_cell is None else flat.index_select(0, self._token_of_cell)
         groups = cells.split(self._cell_counts)
         return [group.unflatten(0, shape).transpose(1, 2) for group, shape in zip(groups, self.shapes, strict=True)]
+
+    def take(self, flat: Tensor, number: int) -> Tensor:
+        """Return one of the groups that `split` gives, of paths."""
+        assert self._token_of_cell is not None
+        start = sum(self._cell_counts[:number])
+        cells = flat.index_select(0, self._token_of_cell[start : start + self._cell_counts[number]])
+        return cells.unflatten(0, self.shapes[number]).transpose(1, 2)
 
     def join(self, groups: Sequence[Tensor]) -> Tensor:
         """Return [tokens, heads, head size], from tensors of the shapes that `split` gives."""
@@ -168,7 +176,14 @@ class PathMetadata(AttentionMetadata):
         classes = np.log1p(self._offsets / rule.short_width) // -np.log(rule.least_share)
         order = np.lexsort([-self._suffix_lengths, classes])
         alike = np.split(self._suffix_lengths[order], np.flatnonzero(np.diff(classes[order])) + 1)
-        return order, [size for lengths in alike for size in _group_sizes(lengths, rule)]
+        most_keys = _MOST_GATHERED * (self._trunk_tokens + int(self._suffix_lengths.sum()))
+        sizes = []
+        start = 0
+        for size in (size for lengths in alike for size in _group_sizes(lengths, rule)):
+            rows = most_keys // int(self.lengths[order[start : start + size]].max())
+            sizes += [min(rows, size - first) for first in range(0, size, rows)]
+            start += size
+        return order, sizes
 
     @cached_property
     def groups(self) -> Groups:
