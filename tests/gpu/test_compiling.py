@@ -96,6 +96,12 @@ def test_each_layer_and_the_head_is_one_graph_that_is_compiled_once(job, layers,
     assert not counters["graph_break"]  # So attention is the one kernel, since its groups would break the graph.
 
 
+@pytest.mark.parametrize("mode", ["selective", "full"])
+def test_checkpointed_layers_are_compiled_too(mode, llama, bert, compiler):
+    _, compiled, calls = compiler.fit(causal(llama, bert) | {"activation_checkpointing_mode": mode})
+    assert (len(set(compiled)), set(calls)) == (1, {3})
+
+
 def test_with_shared_prefixes_only_trunks_break_a_layer_and_each_form_is_compiled_once(llama, bert, compiler):
     passes = list(zip(*compiler.fit(shared(llama, bert)), strict=True))
     by_form = {}

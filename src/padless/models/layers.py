@@ -141,6 +141,7 @@ def checkpoint_activations(model: PreTrainedModel, mode: CheckpointingMode = "fu
     # The second name is that of transformers before 5.27.
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable(settings)
+    model.checkpointing_mode = mode  # For `compile_layers`.
 
 
 def _keeps(least_terms: int, _context: object, operator: object, *arguments: Tensor, **_: object) -> CheckpointPolicy:
@@ -159,6 +160,7 @@ def compile_layers(model: PreTrainedModel) -> Callable[[], None]:
     """
     layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
     widens_weights = any(hasattr(module, "full_shape") for module in model.modules())
+    checkpointed = [layer for layer in layers if layer.gradient_checkpointing]
     for layer in layers:
         layer.compile(dynamic=True)
         # Or sizes that are equal by chance in the first call, such as those of two sides, are taken to be so for good.
@@ -166,10 +168,18 @@ def compile_layers(model: PreTrainedModel) -> Callable[[], None]:
         layer._compiled_call_impl = unequal_sizes(layer._compiled_call_impl)
         if widens_weights:  # Eliminating common subexpressions would keep each widened weight for backward.
             layer._compiled_call_impl = torch._functorch.config.patch(cse=False)(layer._compiled_call_impl)
+    for layer in checkpointed:
+        if getattr(model, "checkpointing_mode", None) == "selective":
+            layer.gradient_checkpointing = False  # No policy sees into compiled code, so the compiler must select.
+            settings = torch._functorch.config.patch(aggressive_recomputation=True)
+        else:  # transformers sets and resets a variable inside its checkpoint, for which the layer would run eagerly.
+            settings = torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+        layer._compiled_call_impl = settings(layer._compiled_call_impl)
 
     def undo() -> None:
         for layer in layers:
             layer._compiled_call_impl = None
+            layer.gradient_checkpointing = layer in checkpointed
 
     return undo
 
