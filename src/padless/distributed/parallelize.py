@@ -24,7 +24,7 @@ from padless.distributed.ranks import Ranks
 from padless.errors import UserError
 from padless.models.devices import DTYPES
 from padless.models.layers import checkpoint_activations, compile_layers, layer_stack, narrow_matrices
-from padless.models.lazy import from_rows, on_meta, read, replace_weights
+from padless.models.lazy import from_rows, on_meta, read_into, replace_weights
 from padless.models.packed import PackedModel
 from padless.models.weights import allocate, local
 
@@ -187,7 +187,7 @@ def _read_shards(model: nn.Module, unread: Mapping[str, Tensor], shard: int, sha
         own = local(weight.detach())
         start = shard * math.ceil(len(weight) / shards)
         if len(own):
-            own.copy_(read(unread[name], slice(start, start + len(own))))
+            read_into(own, unread[name], slice(start, start + len(own)))
 
 
 def _time_collectives(module: nn.Module, clock: Clock) -> None:

@@ -134,6 +134,15 @@ def read(tensor: Tensor, rows: slice = ALL_ROWS) -> Tensor:
     return tensor._call().compute(rows) if isinstance(tensor, LazyTensor) else _rows_of(tensor.detach(), rows)
 
 
+@torch.no_grad()
+def read_into(target: Tensor, tensor: Tensor, rows: slice) -> None:
+    """Fill `target` with these rows. Copying does any last cast, so that no second tensor of that type is made."""
+    call = as_lazy(tensor)._call()
+    if call.function is aten._to_copy.default and tensor.dtype == target.dtype:
+        call = call.arguments[0]
+    target.copy_(call.compute(rows))
+
+
 def on_meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
