@@ -268,9 +268,10 @@ def _from_pretrained(
         dtype=DTYPES[source.precision if frozen in _NARROW else "fp32"],
         trust_remote_code=options.trust_remote_code,
     )
+    foreign_weights = read_weights(Path(name).expanduser()) if options.weights else None  # It names its own faults.
     try:
-        if options.weights:
-            model, loading_info = load(None, state_dict=read_weights(Path(name).expanduser()))
+        if foreign_weights is not None:
+            model, loading_info = load(None, state_dict=foreign_weights)
         elif lazy:
             model, loading_info = load(None, state_dict=unread_tensors(origin))
         else:
