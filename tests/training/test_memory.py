@@ -1,3 +1,4 @@
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -5,12 +6,17 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama.modeling_llama import LlamaMLP
 
+from padless import Callback
 from padless.errors import UserError
+from padless.files.folders import Folder
 from padless.models.devices import choose_precision
 from padless.models.layers import checkpoint_activations
 from padless.models.packed import PackedModel
+from padless.optim.registry import OPTIMIZERS
 from padless.training import memory, model_setup
-from tests.faults import AfterForward
+from padless.training.memory_note import MemoryNote
+from tests import processes
+from tests.faults import AfterForward, add_callback
 from tests.runs import FP32, broken_off, column, saved, trainer_of
 from tests.support import (
     documents,
@@ -247,6 +253,76 @@ def test_an_evaluation_that_runs_out_of_memory_is_run_again(four_steps, monkeypa
     monkeypatch.setattr(PackedModel, "forward", limited)
     found = trainer_of(*flags, "--out", "run").fit().evaluations
     assert [each["loss"] for each in found] == pytest.approx([each["loss"] for each in expected], rel=1e-5)
+
+
+def short_of_memory_on_rank_1(rank):
+    if rank == 1:
+        add_callback(short_of_memory(3, 40))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [("--shard-size", 2, "--save-every", 1), ("--shard", "--micro-tokens", 512)])
+def test_shards_that_ran_out_of_memory_start_again_with_smaller_micro_batches(llama, four_steps, flags):
+    trainer_of(*four_steps, "--out", "whole").fit()
+    start = partial(processes.run, *four_steps, *flags, "--out", "run", ranks=2, before=short_of_memory_on_rank_1)
+    printed = start(status=2)
+    assert "the same command starts again with --micro-tokens 60." in printed
+    assert "pass --shard" not in printed
+    assert "this one takes --micro-tokens 60." in start(status=2)
+    assert "this one takes --micro-tokens 30." in start()
+    assert relative(change(llama, "run"), change(llama, "whole")) < 1e-5
+
+
+def test_a_note_of_memory_holds_only_for_its_layout_and_for_sizes_that_may_fail():
+    folder = Folder(Path(), ".")
+    note = MemoryNote(folder, {"layout": ["cpu", 2]})
+    note.leave(100)
+    assert [note.heed(size, is_measured=False) for size in (200, 100, 90, 10)] == [50, 50, 90, 10]
+    assert note.heed(90, is_measured=True) == 50
+    assert MemoryNote(folder, {"layout": ["cpu", 4]}).heed(100, is_measured=True) == 100
+    for damaged in (b"", b"{", b"[]", b'{"micro_tokens": "x"}'):
+        folder.write("out-of-memory.json", damaged)
+        assert note.heed(100, is_measured=True) == 100
+
+
+def test_shard_size_in_one_process_is_said_to_do_nothing(cli, command, caplog):
+    cli(*command, "--shard-size", 1)
+    assert "--shard does nothing in one process" in caplog.text
+
+
+def test_a_remedy_that_needs_sharding_names_it(cli):
+    inspect = ("inspect", "--devices", 8, "--device-memory", "80GB", "--model")
+    remedies = cli.json(*inspect, llama_3("70B"))["memory"]["remedies"]
+    assert "pass --shard and also pass --lora-rank 16" in remedies
+    assert "pass --lora-rank 16" not in remedies
+    remedies = cli.json(*inspect, llama_3("8B"), "--optimizer-dtype", "8bit")["memory"]["remedies"]
+    assert "leave out --optimizer-dtype 8bit and pass --shard" in remedies
+    assert "Add --device-memory" in cli.fails("inspect", "--model", "8B", "--devices", 8)
+
+
+class NoteState(Callback):
+    def on_train_end(self, trainer):
+        states = trainer.run.updater.optimizer.state.values()
+        self.bytes = sum(tensor.nbytes for state in states for tensor in state.values() if tensor.ndim)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *(("--optimizer", name) for name in OPTIMIZERS),
+        ("--optimizer", "muon", "--lora-rank", 2),
+        ("--optimizer-dtype", "8bit"),
+    ],
+)
+def test_the_estimate_of_the_optimizers_state_is_its_real_size(cli, flags):
+    if "8bit" in flags:
+        pytest.importorskip("bitsandbytes")
+    model = save_model("start", hidden_size=64, intermediate_size=100, tie_word_embeddings=False)
+    options = ("--model", model, "--data", jsonl("a.jsonl", documents([9, 5])), "--steps", 1, *flags)
+    real = NoteState()
+    trainer_of("train", *options, *FP32, "--out", "run", callbacks=[real]).fit()
+    layout, *_ = cli.json("inspect", *options, "--device-memory", "1GB")["memory"]["layouts"]
+    assert layout["optimizer"] == real.bytes
 
 
 def test_idle_gpus_are_pointed_out(cli, command, monkeypatch, caplog):

@@ -106,4 +106,4 @@ def memory_report(
     estimates = {layout: each.estimate(layout, devices) for each in demands for layout in each.layouts(devices)}
     roomy = (layout for layout, estimate in estimates.items() if estimate.total <= HEADROOM * devices.memory)
     chosen = next(roomy, None) or demands[-1].roomy_layout(devices)
-    return MemoryReport(demand, devices, estimates, chosen, [] if chosen else remedies(demands[-1], devices))
+    return MemoryReport(demand, devices, estimates, chosen, [] if chosen else remedies(demand, devices))

@@ -83,11 +83,11 @@ class TrainConfig(Section):
         lora_flags = self.lora.changed()
         if lora_flags and not self.lora.rank:
             raise UserError(f"{lora_flags[0]} belongs to LoRA. Add --lora-rank, such as 16, or leave it out.")
-        if self.optimizer.name == "thor" and (self.machine.shard or self.machine.shard_size):
+        if self.optimizer.name == "thor" and self.machine.is_sharded:
             raise UserError("THOR needs each layer's whole gradient. Leave out --shard, or give --optimizer lamb.")
         if self.optimizer.dtype == "8bit" and self.optimizer.name != "adamw":
             raise UserError("--optimizer-dtype 8bit belongs to adamw. Leave it out, or give --optimizer adamw.")
-        if self.optimizer.dtype == "8bit" and (self.machine.shard or self.machine.shard_size):
+        if self.optimizer.dtype == "8bit" and self.machine.is_sharded:
             raise UserError(
                 "--optimizer-dtype 8bit keeps its state in blocks, which shards would cut. Leave it out, or leave out "
                 "--shard and --shard-size."
@@ -139,7 +139,7 @@ class InspectConfig(TrainConfig):
 
     @property
     def needs_data(self) -> bool:
-        return not self.device_memory
+        return not self.device_memory and not self.devices
 
     @property
     def device_bytes(self) -> int | None:

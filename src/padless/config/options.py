@@ -654,6 +654,11 @@ class TrainingMachineOptions(MachineOptions):
             )
 
     @property
+    def is_sharded(self) -> bool:
+        """Whether either flag asks for sharding."""
+        return self.shard or self.shard_size is not None
+
+    @property
     def checkpointing(self) -> CheckpointingMode | None:
         """How activations are checkpointed, or None if nothing asks for that."""
         return self.activation_checkpointing_mode or ("full" if self.activation_checkpointing else None)

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
+from transformers import PreTrainedModel
 
 from padless.config.options import OptimizerOptions
+from padless.models.layers import trained_count
 from padless.models.packed import PackedModel
 from padless.optim.updater import Spread, Updater
 
@@ -23,13 +25,24 @@ class EightBitUpdater(Updater):
     """Small weights and embeddings keep their moments in fp32, as they do in transformers' `Trainer`."""
 
     def __init__(self, packed: PackedModel, options: OptimizerOptions, steps: int, spread: Spread) -> None:
-        embeddings = {module.weight for module in packed.model.modules() if isinstance(module, nn.Embedding)}
-        self._quantized = {weight for weight in packed.model.parameters() if weight.numel() >= LEAST_QUANTIZED}
-        self._quantized -= embeddings
+        self._quantized = _quantized_weights(packed.model)
         super().__init__(packed, options, steps, spread)
+
+    @classmethod
+    def state_bytes(cls, model: PreTrainedModel) -> int:
+        sizes = [weight.numel() for weight in _quantized_weights(model)]
+        scales = sum(math.ceil(size / BLOCK) for size in sizes)
+        in_fp32 = trained_count(model) - sum(sizes) + scales
+        return 2 * (sum(sizes) + torch.float32.itemsize * in_fp32)
 
     def make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         return AdamW8bit(groups, {"lr": 0.0, "betas": self.options.betas, "eps": self.options.eps}, self._quantized)
+
+
+def _quantized_weights(model: PreTrainedModel) -> set[Tensor]:
+    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    large = {weight for weight in model.parameters() if weight.requires_grad and weight.numel() >= LEAST_QUANTIZED}
+    return set(large - embeddings)
 
 
 class AdamW8bit(torch.optim.Optimizer):

@@ -4,15 +4,13 @@ The rule is that of `torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`, an
 takes neither shards nor stacked experts, and cannot skip a step on the device.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
-from torch.optim import _muon
-from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -23,6 +21,10 @@ from padless.models.weights import local
 from padless.optim.updater import Spread, Updater
 
 _BATCH_ELEMENTS = 2**24  # Matrices of one shape are orthogonalized together, up to this many elements on a rank.
+_COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # Each iteration takes a singular value s to a s + b s^3 + c s^5.
+_ITERATIONS = 5
+_LEAST_NORM = 1e-7
+_UPDATE_RMS = 0.2  # About that of AdamW's updates, so that its learning rates carry over.
 
 
 class MuonUpdater(Updater):
@@ -30,6 +32,11 @@ class MuonUpdater(Updater):
         self._matrices = hidden_matrices(packed.model)
         self._dtype = torch.bfloat16 if packed.precision == "bf16" else torch.float32
         super().__init__(packed, options, steps, spread)
+
+    @classmethod
+    def state_bytes(cls, model: PreTrainedModel) -> int:
+        with_one_moment = sum(weight.numel() for weight in hidden_matrices(model) if weight.requires_grad)
+        return super().state_bytes(model) - torch.float32.itemsize * with_one_moment
 
     def make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         matrix_groups = []
@@ -89,7 +96,7 @@ class Muon(torch.optim.Optimizer):
 
         stacked = torch.stack(directions).to(self._dtype)
         torch._foreach_copy_(directions, _orthogonalize_shards(stacked, weights[0]).unbind())
-        torch._foreach_mul_(directions, _muon._adjust_lr(1.0, "match_rms_adamw", weights[0].shape[-2:]))
+        torch._foreach_mul_(directions, _UPDATE_RMS * math.sqrt(max(weights[0].shape[-2:])))
         self._sgd(shards, directions, [], lr=group["lr"], weight_decay=group["weight_decay"])
 
     def _sgd(
@@ -154,22 +161,14 @@ def _orthogonalize_shards(shards: Tensor, weight: Tensor) -> Tensor:
 
 
 def _orthogonalize(matrices: Tensor) -> Tensor:
-    """Return [..., rows, columns] with each matrix's singular values near 1. The argument is overwritten."""
-    if not matrices.numel():
-        return matrices
-    coefficients = (_muon.DEFAULT_A, _muon.DEFAULT_B, _muon.DEFAULT_C)
-
-    def iterate(matrix: Tensor) -> Tensor:
-        with _WithoutCastToBf16():
-            return _muon._zeropower_via_newtonschulz(matrix, coefficients, _muon.DEFAULT_NS_STEPS, _muon.EPS)
-
-    return torch.vmap(iterate)(matrices.flatten(0, -3)).reshape(matrices.shape)
-
-
-class _WithoutCastToBf16(TorchFunctionMode):
-    """Keeps torch's iteration in its argument's type. A processor without bf16 takes many times as long in that."""
-
-    def __torch_function__(
-        self, function: Callable[..., Any], _types: object, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        return args[0] if function is Tensor.bfloat16 else function(*args, **kwargs or {})
+    """Return [..., rows, columns] with each matrix's singular values near 1, by a Newton-Schulz iteration."""
+    if matrices.shape[-2] > matrices.shape[-1]:  # The Gram matrix is taken of the shorter side.
+        return _orthogonalize(matrices.mT).mT
+    linear, cubic, quintic = _COEFFICIENTS
+    batch = matrices.flatten(0, -3)
+    batch = batch / torch.linalg.matrix_norm(batch, keepdim=True).clamp(min=_LEAST_NORM)
+    for _ in range(_ITERATIONS):
+        gram = batch @ batch.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        batch = torch.baddbmm(batch, polynomial, batch, beta=linear)
+    return batch.reshape(matrices.shape)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from padless.config.options import OptimizerOptions
@@ -44,7 +45,7 @@ class Thor(MomentumUpdater):
         model = packed.model
         self._packed = packed
         self._norm_weights = [weight for name, weight in model.named_parameters() if is_norm_weight(model, name)]
-        self._layers = _preconditioned_layers(packed)
+        self._layers = _preconditioned_layers(model)
         for layer in self._layers:
             self._allocate_inverses(layer)
         self._refreshed_step = torch.zeros((), dtype=torch.long)
@@ -56,16 +57,16 @@ class Thor(MomentumUpdater):
         self._gain: Tensor | float | None = None
         packed.register_forward_pre_hook(self._note_micro_batch)
 
+    @classmethod
+    def state_bytes(cls, model: PreTrainedModel) -> int:
+        shapes = [shape for layer in _preconditioned_layers(model) for shape in _inverse_shapes(layer)]
+        return super().state_bytes(model) + torch.float32.itemsize * sum(map(math.prod, shapes))
+
     def _allocate_inverses(self, layer: _Layer) -> None:
-        weight = layer.weight
-        if isinstance(layer, nn.Linear):
-            out_features, in_features = weight.shape
-        else:
-            in_features, out_features = weight.shape
-        input_shape = (in_features,) if isinstance(layer, nn.Embedding) else _factor_shape(in_features)
-        state = self.optimizer.state[weight]
-        state["input_inverse"] = weight.new_zeros(input_shape)
-        state["output_inverse"] = weight.new_zeros(_factor_shape(out_features))
+        input_shape, output_shape = _inverse_shapes(layer)
+        state = self.optimizer.state[layer.weight]
+        state["input_inverse"] = layer.weight.new_zeros(input_shape)
+        state["output_inverse"] = layer.weight.new_zeros(output_shape)
 
     def make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         """Return SGD without weight decay, which THOR adds itself before it clips."""
@@ -173,15 +174,23 @@ class Thor(MomentumUpdater):
                 weight.grad.div_(weight.grad.square() / num_sequences + shift)
 
 
-def _preconditioned_layers(packed: PackedModel) -> list[_Layer]:
-    embedding = packed.model.get_input_embeddings()
-    head = packed.model.get_output_embeddings()
+def _preconditioned_layers(model: PreTrainedModel) -> list[_Layer]:
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     layers: list[Any] = [
-        module
-        for module in packed.model.modules()
-        if type(module) in (nn.Linear, Conv1D, nn.Embedding) or module is embedding
+        module for module in model.modules() if type(module) in (nn.Linear, Conv1D, nn.Embedding) or module is embedding
     ]
     return [layer for layer in layers if layer is not head and layer.weight.requires_grad]
+
+
+def _inverse_shapes(layer: _Layer) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the shapes of the inverses of a layer's factors: of its inputs, and of its outputs."""
+    if isinstance(layer, nn.Linear):
+        out_features, in_features = layer.weight.shape
+    else:
+        in_features, out_features = layer.weight.shape
+    input_shape = (in_features,) if isinstance(layer, nn.Embedding) else _factor_shape(in_features)
+    return input_shape, _factor_shape(out_features)
 
 
 def _factor_shape(width: int) -> tuple[int, int, int]:

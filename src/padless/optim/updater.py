@@ -7,9 +7,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
 
 from padless.config.options import OptimizerOptions
 from padless.errors import warn
+from padless.models.layers import trained_count
 from padless.models.packed import PackedModel
 from padless.models.weights import local
 from padless.optim.lamb import Lamb
@@ -52,6 +54,11 @@ class Updater(ABC):
         for state in self.optimizer.state.values():
             for name, tensor in state.items():
                 tensor.fill_(_LATE_STEP if name == "step" and not options.bias_correction else 0)
+
+    @classmethod
+    def state_bytes(cls, model: PreTrainedModel) -> int:
+        """Return the size of the state for this model, step counts aside: by default, that of Adam's two moments."""
+        return 2 * trained_bytes(model)
 
     @abstractmethod
     def make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
@@ -115,9 +122,18 @@ class LambUpdater(Updater):
 
 
 class MomentumUpdater(Updater):
+    @classmethod
+    def state_bytes(cls, model: PreTrainedModel) -> int:
+        return trained_bytes(model)
+
     def make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         is_sharded = isinstance(self.weights[0], DTensor)  # The fused kernel takes no shards.
         return torch.optim.SGD(groups, lr=0.0, momentum=self.options.momentum or 0.0, fused=not is_sharded or None)
+
+
+def trained_bytes(model: PreTrainedModel) -> int:
+    """Return the size of one fp32 number for each trained weight."""
+    return torch.float32.itemsize * trained_count(model)
 
 
 def is_norm_weight(model: nn.Module, name: str) -> bool:

@@ -83,7 +83,7 @@ def _waiting_remedy(account: dict[str, Any], config: TrainConfig, raise_batch: s
 
     machine = config.machine
     accumulates = account["tokens"] / account["steps"] / len(waits) > (machine.micro_tokens or 0)
-    if accumulates and (machine.shard or machine.shard_size):
+    if accumulates and machine.is_sharded:
         return (
             "Shards are exchanged in each micro-batch. Raise --micro-tokens, or give --shard-size one machine's ranks."
         )

@@ -66,12 +66,11 @@ class _Layer:
 class Footprint:
     """What the memory of a run depends on, but for its layout and the size of a micro-batch.
 
-    `empty` is the model on the meta device, with any adapter. The optimizer keeps `states` fp32 numbers, or their
-    worth in bytes, for each trained weight.
+    `empty` is the model on the meta device, with any adapter. The optimizer keeps `state_bytes` for all of it.
     """
 
-    def __init__(self, empty: PreTrainedModel, precision: Precision, states: float) -> None:
-        self._states = states
+    def __init__(self, empty: PreTrainedModel, precision: Precision, state_bytes: int) -> None:
+        self._state_bytes = state_bytes
         self._value_bytes = DTYPES[precision].itemsize
         self._is_half = precision != "fp32"
         narrow = narrow_matrices(empty) if self._is_half else set()
@@ -110,7 +109,7 @@ class Footprint:
         return Estimate(
             weights=self._all.bytes // layout.shards,
             gradients=int(gradients),
-            optimizer=int(gradients * self._states),
+            optimizer=self._state_bytes // layout.shards,
             activations=int(activations),
             working=int(working),
         )

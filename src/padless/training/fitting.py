@@ -20,7 +20,7 @@ from padless.models.layers import weight_count
 from padless.models.probing.context_parallel import check_can_split
 from padless.models.source import ModelSource
 from padless.models.weights import empty_model
-from padless.optim.registry import optimizer_kind
+from padless.optim.registry import state_bytes
 from padless.training.estimate import HEADROOM, Estimate, Footprint, Layout
 from padless.training.lora_setup import new_lora
 
@@ -50,9 +50,7 @@ class Demand:
     @cached_property
     def footprint(self) -> Footprint:
         assert self.config.machine.precision
-        optimizer = self.config.optimizer
-        states = optimizer_kind(optimizer).states + (1 if optimizer.smoothing else 0)
-        return Footprint(self.empty, self.config.machine.precision, states)
+        return Footprint(self.empty, self.config.machine.precision, state_bytes(self.empty, self.config.optimizer))
 
     @property
     def can_shard(self) -> bool:
@@ -124,12 +122,24 @@ def check_fit(demand: Demand, devices: Devices, layout: Layout, device: torch.de
 
 def remedies(demand: Demand, devices: Devices) -> list[str]:
     """Return the changes of which each, by the same estimate, would make the run fit."""
+    working = _single_changes(demand, devices)
+    can_add_sharding = devices.count > 1 and demand.can_shard and not demand.config.machine.is_sharded
+    if can_add_sharding and "pass --shard" not in working:
+        with_sharding = _single_changes(demand.with_options("machine", shard=True), devices)
+        working += [f"pass --shard and also {advice}" for advice in with_sharding if advice not in working]
+    on_more_devices = _on_more_devices(demand, devices)
+    if on_more_devices:
+        working.append(on_more_devices)
+    return working or ["choose a smaller --model"]
+
+
+def _single_changes(demand: Demand, devices: Devices) -> list[str]:
     working = [advice for advice, changed in _changed_options(demand, devices) if changed.roomy_layout(devices)]
-    for find in (_with_lora, _shorter, _with_context_parallel, _on_more_devices):
+    for find in (_with_lora, _shorter, _with_context_parallel):
         advice = find(demand, devices)
         if advice:
             working.append(advice)
-    return working or ["choose a smaller --model"]
+    return working
 
 
 def _changed_options(demand: Demand, devices: Devices) -> Iterator[tuple[str, Demand]]:
@@ -143,9 +153,12 @@ def _changed_options(demand: Demand, devices: Devices) -> Iterator[tuple[str, De
     if devices.count > 1 and demand.can_shard:
         flag = f"--shard-size {devices.count}" if machine.shard_size else "--shard"
         yield f"pass {flag}", demand.with_options("machine", shard=True, shard_size=None)
+    if devices.count > 1 and demand.config.optimizer.dtype == "8bit" and not demand.source.loaded:
+        in_fp32 = demand.with_options("optimizer", dtype="fp32")
+        yield "leave out --optimizer-dtype 8bit and pass --shard", in_fp32.with_options("machine", shard=True)
     if demand.config.lora.rank or demand.config.optimizer.dtype == "8bit":
         return
-    if demand.config.optimizer.name == "adamw" and not machine.shard and not machine.shard_size:
+    if demand.config.optimizer.name == "adamw" and not machine.is_sharded:
         yield "pass --optimizer-dtype 8bit", demand.with_options("optimizer", dtype="8bit")
     yield "pass --optimizer momentum", demand.with_options("optimizer", name="momentum")
 

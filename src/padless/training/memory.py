@@ -129,20 +129,25 @@ def _peak_bytes(parallel: Parallel, batch: MicroBatch) -> int:
 
 @contextmanager
 def memory_advice(config: TrainConfig | None = None, kind: type[UserError] = UserError) -> Iterator[None]:
-    """Turn a lack of memory into a refusal. Of a run's `config`, it advises only flags that have not been given."""
+    """Turn a lack of memory into a refusal."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        remedies = ["Lower --micro-tokens or --max-length"]
-        if config and config.machine.checkpointing != "full":
-            mode = "-mode full" if config.machine.checkpointing else ""
-            remedies.append(f"pass --activation-checkpointing{mode}")
-        if config and config.machine.checkpointing and config.machine.share_prefixes:
-            remedies.append("pass --no-share-prefixes, as a long trunk's keys are not recomputed")
-        if config and not config.lora.rank and not config.model.from_scratch:
-            remedies.append("pass --lora-rank")
-        if config and not config.machine.shard:
-            remedies.append("pass --shard on several GPUs")
-        raise kind(f"The device is out of memory. {', or '.join(remedies)}.") from None
+        raise kind(out_of_memory_advice(config)) from None
+
+
+def out_of_memory_advice(config: TrainConfig | None) -> str:
+    """Return the refusal's text. Of a run's `config`, it advises only flags that have not been given."""
+    remedies = ["Lower --micro-tokens or --max-length"]
+    if config and config.machine.checkpointing != "full":
+        mode = "-mode full" if config.machine.checkpointing else ""
+        remedies.append(f"pass --activation-checkpointing{mode}")
+    if config and config.machine.checkpointing and config.machine.share_prefixes:
+        remedies.append("pass --no-share-prefixes, as a long trunk's keys are not recomputed")
+    if config and not config.lora.rank and not config.model.from_scratch:
+        remedies.append("pass --lora-rank")
+    if config and not config.machine.is_sharded:
+        remedies.append("pass --shard on several GPUs")
+    return f"The device is out of memory. {', or '.join(remedies)}."

@@ -3,7 +3,7 @@
 import gc
 import shlex
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,7 +29,7 @@ from padless.training.checkpointer import Checkpointer
 from padless.training.data_errors import failing_together
 from padless.training.evaluator import Evaluator
 from padless.training.folder import RunFolder
-from padless.training.memory import OutOfMemory, memory_advice
+from padless.training.memory import OutOfMemory, memory_advice, out_of_memory_advice
 from padless.training.meter import Meter
 from padless.training.resolve import ResolvedRun
 from padless.training.results import result_of, save_models
@@ -68,6 +68,7 @@ class Run:
         self.stopped: Stopped | None = None
         self.time: dict[str, Any] = {}  # Where it went, once the run has ended.
         self._export = setup.export
+        self._memory_note = setup.memory_note
         self._first_micro_tokens = setup.model.layout.micro_tokens
 
         tensors, snapshots = _restore_tensors(resolved, setup, folder.folder)
@@ -115,9 +116,8 @@ class Run:
 
     def shrink_micro_batches(self) -> bool:
         """Halve the micro-batches, and say so. Return False if the longest sequence alone needs as much."""
-        data = self.resolved.data
-        before = min(self.model.layout.micro_tokens, data.step_tokens)
-        if before <= data.longest:
+        before = self._reducible_tokens()
+        if before is None:
             self.checkpointer.note_micro_tokens(self._first_micro_tokens)  # A resumed run has another remedy.
             return False
         micro_tokens = before // 2
@@ -127,6 +127,22 @@ class Run:
         self.checkpointer.note_micro_tokens(micro_tokens)
         warn(f"memory ran out after step {self.state.step}. The run goes on with --micro-tokens {micro_tokens}.")
         return True
+
+    def fail_alone(self) -> UserError:
+        """Return the error to raise for a lack of memory that no other rank learns of, and let the next start know."""
+        advice = out_of_memory_advice(self.config)
+        before = self._reducible_tokens()
+        if before:
+            with suppress(UserError, OSError):
+                self._memory_note.leave(before)
+                advice += f" Otherwise the same command starts again with --micro-tokens {before // 2}."
+        return UserError(advice)
+
+    def _reducible_tokens(self) -> int | None:
+        """Return the most tokens in a micro-batch, or None if the longest sequence alone has as many."""
+        data = self.resolved.data
+        tokens = min(self.model.layout.micro_tokens, data.step_tokens)
+        return tokens if tokens > data.longest else None
 
     def is_evaluation_due(self, step: int) -> bool:
         return bool(self.resolved.data.held_out) and self.validation.is_due(step, self.total_steps)

@@ -1,6 +1,7 @@
 """From a resolved run to its model and optimizer on this machine. What cannot fit is refused before it is loaded."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from padless.models.export import Export, plan_export
 from padless.models.flops import Work
 from padless.models.layers import trained_count, weight_count
 from padless.models.weights import empty_model
-from padless.optim.registry import optimizer_kind
+from padless.optim.registry import optimizer_kind, state_bytes
 from padless.optim.updater import Updater
 from padless.reports.card import card
 from padless.tasks.task import TrainedOn
@@ -25,6 +26,7 @@ from padless.training.estimate import Layout
 from padless.training.fitting import Demand, Devices, check_fit, gigabytes, open_layouts
 from padless.training.folder import RunFolder
 from padless.training.lora_setup import warn_of_limits, with_lora
+from padless.training.memory_note import MemoryNote
 from padless.training.model_setup import ModelSettings, ReadyModel, set_up_model
 from padless.training.resolve import ResolvedRun
 from padless.training.retention import check_space
@@ -40,6 +42,7 @@ class Setup:
     machine: TrainingMachineOptions  # With the choices that were made for it.
     work: Work
     lora: dict[str, Any] | None  # For the summary: what is trained, and how the rest is kept.
+    memory_note: MemoryNote
 
 
 def set_up(run: ResolvedRun, folder: RunFolder, ranks: Ranks, device: torch.device) -> Setup:
@@ -70,8 +73,8 @@ def set_up(run: ResolvedRun, folder: RunFolder, ranks: Ranks, device: torch.devi
     if config.optimizer.dtype == "8bit":
         need_extra("8bit", "bitsandbytes", "--optimizer-dtype 8bit")
     optimizer = optimizer_kind(config.optimizer)
-    states = optimizer.states + (1 if config.optimizer.smoothing else 0)
-    checkpoint_numbers = int(trained_count(empty) * (1 + states + len(config.eval.metrics or ())))
+    state_numbers = state_bytes(empty, config.optimizer) // torch.float32.itemsize
+    checkpoint_numbers = trained_count(empty) * (1 + len(config.eval.metrics or ())) + state_numbers
     demand = Demand(replace(config, machine=machine), source, empty, run.data.longest, run.data.step_tokens)
     layout = ranks.run_on_rank_zero(lambda: _choose_layout(demand, hardware, device, kept_layout))
     machine = machine.with_checkpointing(layout.checkpointing)
@@ -92,10 +95,19 @@ def set_up(run: ResolvedRun, folder: RunFolder, ranks: Ranks, device: torch.devi
     micro_tokens = machine.micro_tokens
     if micro_tokens is None:
         micro_tokens = memory.fit_micro_tokens(model.parallel, model.packed, model.layout, device, run.data.longest)
+    machine = machine.with_checkpointing(model.checkpointing)
+    note = _memory_note(folder, machine, model, run.data.longest)
+    micro_tokens = ranks.run_on_rank_zero(partial(note.heed, micro_tokens, is_measured=not machine.micro_tokens))
     model = model.with_layout(micro_tokens=micro_tokens, longest=run.data.longest)
     machine = replace(machine, micro_tokens=micro_tokens, compile=model.compiled)
-    machine = machine.with_checkpointing(model.checkpointing)
-    return Setup(model, updater, export, machine, work, _lora_summary(model, weights))
+    return Setup(model, updater, export, machine, work, _lora_summary(model, weights), note)
+
+
+def _memory_note(folder: RunFolder, machine: TrainingMachineOptions, model: ReadyModel, longest: int) -> MemoryNote:
+    layout = machine_choices(machine, model)["layout"]
+    trained = trained_count(model.hf_model)
+    circumstances = {"layout": layout, "precision": machine.precision, "trained": trained, "longest": longest}
+    return MemoryNote(folder.folder, circumstances)
 
 
 def _lora_summary(model: ReadyModel, weights: int) -> dict[str, Any] | None:

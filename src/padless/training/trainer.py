@@ -19,6 +19,7 @@ from padless.files.paths import cache_folder
 from padless.files.ranks import rank, world_size
 from padless.models import devices
 from padless.models.packed import Sums, step_share
+from padless.models.weights import is_out_of_memory
 from padless.planning.draws import Purpose, draw
 from padless.reports.run_files import MODEL, read_summary
 from padless.reports.scores import describe_score
@@ -151,6 +152,10 @@ class Trainer:
             except OutOfMemory:
                 if not run.shrink_micro_batches():
                     raise
+            except (RuntimeError, MemoryError) as error:
+                if run.ranks.size == 1 or error is self._callback_error or not is_out_of_memory(error):
+                    raise
+                raise run.fail_alone() from None
             run.rewind()
 
     def _train_steps(self, run: Run, updates: Updates) -> None:
@@ -269,7 +274,7 @@ class Trainer:
             raise UserError("`fit` is running already. A callback cannot call it.")
         config = self._job.config
         check_trackers(config.trackers or ())
-        if world_size() == 1 and config.machine.shard:
+        if world_size() == 1 and config.machine.is_sharded:
             warn("--shard does nothing in one process. Start with torchrun to spread the model.")
         device = devices.choose_device(config.machine.device)
         stop = None
