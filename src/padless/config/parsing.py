@@ -24,7 +24,7 @@ Values = dict[OptionPath, Any]  # As they were given, before their options' type
 Options = Mapping[OptionPath, Leaf]
 
 _DATA = ("data", "paths")
-_DEVICE_MEMORY = ("device_memory",)  # With it, `inspect` has something to say without data.
+_DEVICES = {("device_memory",), ("devices",)}  # With these, `inspect` has something to say without data.
 _SOURCES = ("sources",)
 _MODEL_CONFIG = ("model", "config")
 _OUT = ("out",)
@@ -61,7 +61,7 @@ def parse(kind: type[Config], flags: Mapping[OptionPath, Any], file: Path | None
     if values.get(_SOURCES):
         shared = {options[path].keyword: value for path, value in values.items() if path[0] == "data"}
         values[_SOURCES] = _read_sources(values[_SOURCES], shared)
-    elif _DATA in options and values.get(_DATA) in (None, [], ()) and _DEVICE_MEMORY not in values:
+    elif _DATA in options and values.get(_DATA) in (None, [], ()) and _DEVICES.isdisjoint(values):
         raise UserError(f"--data is missing. Give {options[_DATA].about.help}.")
 
     tree = _nest(values, options)
