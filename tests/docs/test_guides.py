@@ -98,8 +98,8 @@ def test_a_guide_ends_in_a_model(guide, follow, prepare):
 
 
 def test_the_readme_ends_in_a_model(follow):
-    """On the sample documents. `padless demo` has a test of its own."""
-    follow(f'python "{EXAMPLES}/sample_data.py" documents')
+    """On its sample chats. `padless demo` has a test of its own."""
+    follow(f'python "{EXAMPLES}/sample_data.py" support')
     for language, block in blocks(ROOT / "README.md"):
         if language == "python":
             exec(block, {"__name__": "__main__"})

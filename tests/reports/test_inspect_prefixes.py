@@ -35,7 +35,7 @@ def test_it_counts_the_trees_of_the_steps_and_foretells_grouping(cli, step_token
     assert "--group-by-prefix would make that about" in cli(*command)
 
     assert cli.json(*command, "--group-by-prefix")["prefixes"]["tree_tokens"] == sum(grouped_epochs)
-    assert "would make" not in cli(*command, "--group-by-prefix")
+    assert "--group-by-prefix would make" not in cli(*command, "--group-by-prefix")
 
 
 def test_a_system_prompt_needs_no_grouping(cli):
@@ -44,6 +44,15 @@ def test_a_system_prompt_needs_no_grouping(cli):
     assert found["ratio"] == pytest.approx(2700 / (260 + 100), rel=0.03)
     assert not found["suggests_grouping"]
     assert "--group-by-prefix finds no prefix worth a group" in cli("inspect", store, "--group-by-prefix")
+
+
+def test_small_data_is_told_of_a_larger_step_and_a_run_without_sharing_of_nothing(cli):
+    store = store_of(questions(np.random.default_rng(0), 1, 100)[0])
+    found = cli.json("inspect", store)["prefixes"]
+    larger = padless.Loader(store, step_tokens=found["larger_step"]["step_tokens"])
+    assert found["larger_step"]["ratio"] == found["tokens"] / 2 / trees_of(larger) > 3 * found["ratio"]
+    assert f"--step-tokens {found['larger_step']['step_tokens']} would make that about" in cli("inspect", store)
+    assert cli.json("inspect", store, "--no-share-prefixes")["prefixes"] is None
 
 
 def test_large_data_is_sampled(cli, monkeypatch):

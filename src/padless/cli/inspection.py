@@ -21,7 +21,7 @@ from padless.models.weights import empty_model
 from padless.planning.account import Data
 from padless.planning.costs import Costs, costs
 from padless.planning.data_spec import DataSpec
-from padless.planning.savings import Savings, grouped_ratio, savings
+from padless.planning.savings import Savings, grouped_ratio, larger_step, savings
 from padless.reports.examples import as_record, print_examples
 from padless.reports.inspection import cost_rows, length_rows, prefix_rows
 from padless.reports.settings import plan_rows
@@ -103,7 +103,8 @@ def _savings(config: InspectConfig, spec: DataSpec, data: StoreSource, numbers: 
     if config.plan.group_by_prefix:
         return planned
     grouped = grouped_ratio(data.mixture, data.options, config.seed, is_step_given=bool(config.plan.step_tokens))
-    return replace(planned, grouped_ratio=grouped)
+    larger = larger_step(data.mixture, data.options, config.seed, planned.ratio)
+    return replace(planned, grouped_ratio=grouped, larger_step=larger)
 
 
 def _tokenizer(config: InspectConfig, spec: DataSpec, store: Path | None, cache: Path, use: Use) -> Tokenizer:
@@ -152,7 +153,7 @@ def _print(inspection: _Inspection, config: InspectConfig) -> None:
     rows += plan_rows(data.options, unit, config.seed, inspection.steps, data.step_tokens, data.epoch_steps, groups)
     if not config.model.name and not config.plan.max_length:
         rows.append(("", "a model with fewer positions lowers that limit; give --model or --max-length"))
-    rows += cost_rows(inspection.costs, data.max_length)
+    rows += cost_rows(inspection.costs, data.max_length, may_share=inspection.savings is not None)
     if inspection.savings:
         rows += prefix_rows(inspection.savings)
     if inspection.memory:

@@ -1,4 +1,4 @@
-"""What computing a common prefix once saves a run, and what --group-by-prefix would add. Both are from samples."""
+"""What computing a common prefix once saves a run, and what grouping or larger steps would add, from samples."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from padless.config import defaults
 from padless.config.options import PlanOptions
 from padless.planning.mixture import Mixture
 from padless.planning.prefixes import sort_by_prefix
@@ -15,6 +16,7 @@ SAMPLED_TOKENS = 2**22  # Of the steps that are read.
 SAMPLED_FROM_STEPS = 2_000  # Later steps may lie in other windows, each of which would have to be planned.
 GROUPED_TOKENS = 2**25  # Of the data that is grouped on trial.
 WORTH_GROUPING = 1.5  # Times fewer tokens. Less does not make up for steps that are less random.
+LARGER_STEP = 8  # Times the next power of two.
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Savings:
     steps: int
     is_estimate: bool  # The run has more than was sampled.
     grouped_ratio: float | None = None  # The `ratio` with --group-by-prefix, if the run is without it.
+    larger_step: tuple[int, float] | None = None  # A --step-tokens that would save much more, and its `ratio`.
 
     @property
     def ratio(self) -> float:
@@ -43,6 +46,7 @@ class Savings:
             "is_estimate": self.is_estimate,
             "grouped_ratio": self.grouped_ratio,
             "suggests_grouping": self.suggests_grouping,
+            "larger_step": self.larger_step and dict(zip(("step_tokens", "ratio"), self.larger_step, strict=True)),
         }
 
 
@@ -75,6 +79,19 @@ def grouped_ratio(mixture: Mixture, options: PlanOptions, seed: int, *, is_step_
     options = replace(options, group_by_prefix=True)
     if not is_step_given:
         options = mixture.with_room_for_groups(options)
+    return _ratio(mixture, options, seed)
+
+
+def larger_step(mixture: Mixture, options: PlanOptions, seed: int, ratio: float) -> tuple[int, float] | None:
+    """Return a --step-tokens that would save much more, and its ratio. On small data, a default step has few chats."""
+    step_tokens = LARGER_STEP * 2 ** (options.step_tokens or 0).bit_length()
+    if not options.step_tokens or step_tokens > defaults.CHAT_STEP_TOKENS:
+        return None
+    larger_ratio = _ratio(mixture, replace(options, step_tokens=step_tokens), seed)
+    return (step_tokens, larger_ratio) if larger_ratio >= WORTH_GROUPING * ratio else None
+
+
+def _ratio(mixture: Mixture, options: PlanOptions, seed: int) -> float:
     plan = mixture.plan(options, seed, is_trial=True)
     numbers = range(plan.epoch_steps or SAMPLED_FROM_STEPS)
     return savings(mixture, plan.step, numbers, plan.step_tokens).ratio

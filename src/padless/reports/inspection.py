@@ -32,7 +32,7 @@ def length_rows(lengths: dict[str, int], *, of_pairs: bool) -> Rows:
     return rows
 
 
-def cost_rows(costs: Costs, max_length: int) -> Rows:
+def cost_rows(costs: Costs, max_length: int, *, may_share: bool) -> Rows:
     """Return the tokens that a run takes with each way of batching."""
     ways = {
         f"padded to the limit of {max_length:,}": costs.padded_to_limit,
@@ -43,6 +43,8 @@ def cost_rows(costs: Costs, max_length: int) -> Rows:
     width = max(map(len, ways))
     digits = len(f"{max(ways.values()):,}")
     heading = "tokens that go through the model in this run"
+    if may_share:
+        heading += " with no prefix shared"
     if costs.is_estimate:
         heading += ", estimated from its first steps"
     rows = [("Cost", heading)]
@@ -62,6 +64,9 @@ def prefix_rows(savings: Savings) -> Rows:
         rows.append(
             ("", f"--group-by-prefix would make that about {savings.grouped_ratio:.1f}x, with less random steps")
         )
-    if savings.suggests_grouping or savings.ratio >= WORTH_GROUPING:
+    if savings.larger_step:
+        step_tokens, ratio = savings.larger_step
+        rows.append(("", f"--step-tokens {step_tokens} would make that about {ratio:.1f}x, with fewer steps"))
+    if len(rows) > 1 or savings.ratio >= WORTH_GROUPING:
         rows.append(("", "not every model can share them; `padless verify` says whether yours does"))
     return rows
