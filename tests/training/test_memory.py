@@ -273,6 +273,22 @@ def test_shards_that_ran_out_of_memory_start_again_with_smaller_micro_batches(ll
     assert relative(change(llama, "run"), change(llama, "whole")) < 1e-5
 
 
+def short_of_memory_going_forward(rank):
+    def run_out(step, batch, _sums):
+        if rank == 1 and step >= 3 and len(batch.input_ids) > 40:
+            torch.empty(2**60)
+
+    add_callback(AfterForward(run_out))
+
+
+@pytest.mark.slow
+def test_copies_run_the_step_again_when_one_runs_out_of_memory(llama, four_steps):
+    trainer_of(*four_steps, "--out", "whole").fit()
+    printed = processes.run(*four_steps, "--out", "run", ranks=2, before=short_of_memory_going_forward)
+    assert "after step 2. The run goes on with --micro-tokens 30" in printed
+    assert relative(change(llama, "run"), change(llama, "whole")) < 1e-5
+
+
 def test_a_note_of_memory_holds_only_for_its_layout_and_for_sizes_that_may_fail():
     folder = Folder(Path(), ".")
     note = MemoryNote(folder, {"layout": ["cpu", 2]})

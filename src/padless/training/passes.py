@@ -13,7 +13,7 @@ from padless.training.run import Run
 class Passes:
     """Ranks that each hold a copy use no collective of their devices before a step's last backward pass.
 
-    On GPUs their hosts meet there, while the devices work on what is queued, and learn of each other's lack of memory.
+    Their hosts meet there, while any GPUs work on what is queued, and learn of each other's lack of memory.
     From then on, and in any other layout, a rank that fails has left the others waiting, and the run ends.
     """
 
@@ -22,7 +22,7 @@ class Passes:
         are_copies = model.parallel.shards == 1 and not model.packed.context.spreads_tokens
         self._run = run
         self._left = count
-        self._must_meet = run.ranks.size > 1 and are_copies and model.device.type == "cuda"
+        self._must_meet = run.ranks.size > 1 and are_copies
 
     def begin_next(self) -> None:
         """Raise `Stopped` if a rank wants to stop."""
