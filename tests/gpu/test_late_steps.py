@@ -123,7 +123,9 @@ def test_a_weight_that_is_idle_for_one_step_is_left_alone_as_on_the_cpu(options)
     assert relative(weights("cuda/model") - start, expected) < 1e-4
 
 
-def test_a_signal_saves_the_step_that_was_queued_and_the_run_resumes_exactly(options):
+def test_a_signal_saves_the_step_that_was_queued_and_the_run_resumes_exactly(options, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     options |= {"dropout": 0.1, "loss_scale": 8, "loss_scale_window": 2, "eval_data": options["data"], "eval_every": 4}
     options |= {"data": jsonl("b.jsonl", documents([9, 5, 12] * 9))}  # So that each step has two micro-batches.
     expected = fit("whole", **options)

@@ -160,5 +160,5 @@ def test_by_default_a_long_trace_among_many_short_ones_costs_its_longest_call():
 @pytest.mark.slow
 def test_ranks_that_all_compute_one_trace_say_so():
     model = save_model("start", max_position_embeddings=4096)
-    printed = run(*command(model, "--steps", 1, records=log_of([20])), ranks=2)
-    assert "has few prefixes for 2 ranks" in " ".join(printed.split())
+    printed = run(*command(model, "--steps", 1, records=log_of([20])), ranks=3)
+    assert "has few prefixes for 3 ranks" in " ".join(printed.split())
