@@ -4,7 +4,7 @@ import math
 import os
 import re
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Literal, Self
 
@@ -616,6 +616,10 @@ class MachineOptions(Section):
         "stop if the model fails the probe of packed attention, instead of padding", False, free=True
     )
     cache_dir: str | None = option(CACHE_HELP, None, free=True)
+
+    def without_training(self) -> "MachineOptions":
+        """Return just the options of this class, for a model that is not trained."""
+        return MachineOptions(**{field.name: getattr(self, field.name) for field in fields(MachineOptions)})
 
 
 @dataclass(frozen=True, kw_only=True)

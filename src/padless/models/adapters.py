@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from types import MethodType
 from typing import TYPE_CHECKING, Any
@@ -52,8 +53,7 @@ def adapt(model: PreTrainedModel, adapter: LoraSpec, device: torch.device, seed:
 
     layers = _linear_layers(model)
     frozen_types = _frozen_types(model, layers, adapter.options.frozen or "fp32")
-    for weight in set(model.parameters()) - {layer.weight for layer in frozen_types}:
-        weight.data = weight.data.float()
+    _widen_all_but(model, frozen_types)
     is_empty = model.get_input_embeddings().weight.is_meta
     with torch.random.fork_rng(devices=[]):
         start_weights = adapter.start.take_weights(model) if adapter.start and not is_empty else {}
@@ -75,6 +75,20 @@ def adapt(model: PreTrainedModel, adapter: LoraSpec, device: torch.device, seed:
             owner, _, key = name.rpartition(".")
             model.get_submodule(owner)[key] = torch.zeros(buffer.shape)
     return peft_model
+
+
+def freeze(model: PreTrainedModel, frozen: Frozen, device: torch.device) -> None:
+    """Freeze all of a model in place, with its weights in the types that they would have under an adapter."""
+    frozen_types = _frozen_types(model, _linear_layers(model), frozen)
+    _widen_all_but(model, frozen_types)
+    for layer, layer_type in frozen_types.items():
+        compact(layer, layer_type, device)
+    model.requires_grad_(False)
+
+
+def _widen_all_but(model: PreTrainedModel, layers: Iterable[LinearLayer]) -> None:
+    for weight in set(model.parameters()) - {layer.weight for layer in layers}:
+        weight.data = weight.data.float()
 
 
 def _frozen_types(model: PreTrainedModel, layers: dict[str, LinearLayer], frozen: Frozen) -> dict[LinearLayer, Frozen]:

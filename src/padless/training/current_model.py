@@ -9,9 +9,8 @@ from pathlib import Path
 from transformers import PreTrainedModel
 
 from padless.config.commands import ExportConfig
-from padless.config.options import HeldOutOptions, MachineOptions, ModelOptions
+from padless.config.options import HeldOutOptions, ModelOptions
 from padless.config.parsing import from_keywords
-from padless.config.tree import leaves
 from padless.distributed.ranks import Ranks, joined
 from padless.errors import UserError, warn
 from padless.files.folders import Folder
@@ -120,7 +119,7 @@ class CurrentModel:
                 return _scores(run.resolved, run.model, _sets(run.resolved, data))
         config = self._job.config
         device = devices.choose_device(config.machine.device)
-        machine = MachineOptions(**{leaf.path[0]: leaf.value(config.machine) for leaf in leaves(MachineOptions)})
+        machine = config.machine.without_training()
         with devices.borrowed(device), joined(device, machine.context_parallel) as ranks:
             resolved = self._resolve(ranks)
             sets = _sets(resolved, data)

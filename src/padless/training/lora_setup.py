@@ -9,6 +9,7 @@ from padless.config.options import LoraOptions, Precision
 from padless.errors import need_extra, warn
 from padless.models.adapters import LoraSpec, stacked_experts, table_names
 from padless.models.decoding import generation_settings, stops_in
+from padless.models.second import frozen_type
 from padless.models.source import ModelSource
 from padless.training.model_setup import ModelSettings
 from padless.training.resolve import ResolvedRun
@@ -52,8 +53,7 @@ def new_lora(
     source: ModelSource, empty: PreTrainedModel, options: LoraOptions, precision: Precision | None
 ) -> LoraSpec:
     """Return the adapter that these options ask for, as far as no data and no checkpoint has a say."""
-    if options.frozen is None:  # Autocast would round the frozen weights to bf16 in every pass.
-        options = replace(options, frozen="bf16" if precision == "bf16" else "fp32")
+    options = replace(options, frozen=options.frozen or frozen_type(precision))
     return LoraSpec(options, source.kind.peft_task_type, rows=[], settings=_new_settings(source, empty, options))
 
 

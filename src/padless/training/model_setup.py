@@ -9,12 +9,12 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from padless.batching.assignment import BatchLayout
-from padless.config.options import CheckpointingMode, MachineOptions, Precision, TrainingMachineOptions
+from padless.config.options import CheckpointingMode, Frozen, MachineOptions, Precision, TrainingMachineOptions
 from padless.distributed.parallelize import Parallel, parallelize
 from padless.distributed.ranks import Ranks
 from padless.errors import UserError, inform, warn
 from padless.models import devices
-from padless.models.adapters import LoraSpec, adapt, table_names
+from padless.models.adapters import LoraSpec, adapt, freeze, table_names
 from padless.models.experts import autocast_experts
 from padless.models.flops import sharing_costs
 from padless.models.layers import attention_par, checkpoint_activations, first_layers
@@ -23,6 +23,7 @@ from padless.models.packed import PackedModel
 from padless.models.probing.context_parallel import check_can_split, check_tokens_mix_only_in_attention
 from padless.models.probing.probe import ProbeResult, probe, set_up_layout
 from padless.models.rows import blank_rows, start_rows
+from padless.models.second import frozen_type, probed_weights
 from padless.models.source import ModelSource, rope_barrier
 from padless.models.trial import changes_products_in_place
 from padless.models.weights import check_runs, load_model
@@ -44,6 +45,7 @@ class ModelSettings:
     lora: LoraSpec | None = None
     maybe_blank: tuple[int, ...] = ()  # Rows that the adapter also trains, from a new start, if they are blank.
     is_fork: bool = False
+    frozen: Frozen | None = None  # How the linear layers are kept, of a model that only ever runs without gradients.
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,10 @@ def set_up_model(
         sharing = sharing_costs(model, keeps_gathered_keys=device.type == "cuda", is_checkpointed=is_checkpointed)
         layout = replace(layout, sharing=sharing)
     lora = _add_lora(source, model, settings, device, ranks)
+    if settings.frozen:
+        freeze(model, settings.frozen, device)
+        for weight in probed_weights(model):
+            weight.requires_grad_()
     if precision != "fp32":
         autocast_experts(model)
 
@@ -135,7 +141,11 @@ def set_up_model(
         quicken_dropout(model)
     packed = PackedModel(model, source.kind, choice.rule, precision, settings.balance)
     packed.context = ranks.context
-    if isinstance(machine, TrainingMachineOptions):
+    if settings.frozen:
+        packed.requires_grad_(False).eval()
+    if settings.frozen and settings.shards > 1:
+        parallel = parallelize(packed, ranks, device, TrainingMachineOptions(), settings.shards)
+    elif isinstance(machine, TrainingMachineOptions):
         machine = replace(machine, compile=choice.compiled).with_checkpointing(choice.checkpointing)
         parallel = parallelize(packed, ranks, device, machine, settings.shards)
     else:
@@ -145,13 +155,24 @@ def set_up_model(
     )
 
 
+def set_up_frozen(
+    source: ModelSource, machine: MachineOptions, device: torch.device, ranks: Ranks, max_length: int, shards: int = 1
+) -> ReadyModel:
+    """Load and probe a second model, to be called under `torch.no_grad`. It stays in eval mode, and is not compiled."""
+    precision = devices.choose_precision(machine.precision, device, machine.gpu_precision)
+    settings = ModelSettings(shards=shards, balance=0.0, frozen=frozen_type(precision))
+    return set_up_model(source, machine.without_training(), device, ranks, max_length, settings)
+
+
 def _load(source: ModelSource, settings: ModelSettings, device: torch.device, ranks: Ranks) -> PreTrainedModel:
     """Return the model with its weights. If it is to be sharded, none of those has been read yet."""
-    home = devices.HOST if settings.lora or settings.shards > 1 else device
+    home = devices.HOST if settings.lora or settings.frozen or settings.shards > 1 else device
     if source.loaded:  # Moved first, so that the copy that trains can share its tensors.
         source.loaded.model.to(device)
         home = device
     frozen = settings.lora.options.frozen if settings.lora else None
+    if settings.frozen and not source.adapter:  # An adapter is merged in fp32.
+        frozen = settings.frozen
     loaded = []
 
     def load() -> None:
