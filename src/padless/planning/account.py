@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
 from padless.config import defaults
+from padless.data.encoding.encoder import COMPARED
 from padless.data.store.index import Integers
 from padless.data.store.manifest import Ledger, StoredLedger
 from padless.data.store.shards import Digests
@@ -158,7 +159,7 @@ def _check_targets(account: Account, max_length: int, *, held: bool) -> None:
     if account.tally.targets:
         return
     place = account.first_dropped[0]
-    if not account.ledger.chats:
+    if not account.ledger.chats or COMPARED in account.ledger.notes:
         raise UserError(
             f"{place}: every record has over {max_length} tokens, and none can be split. Raise --max-length."
         )

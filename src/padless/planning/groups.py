@@ -33,7 +33,7 @@ class GroupSplitter(Splitter):
             starts=np.zeros_like(kept),
             sizes=index.lengths[kept],
             prefixed=np.zeros(len(kept), bool),
-            targets=index.cut_targets[kept],  # Each example has one cut, at its end.
+            targets=index.cut_targets[index.cut_offsets[kept + 1] - 1],  # An example's last cut is at its end.
             group_sizes=np.bincount(stored.owners)[kept],
         )
         tally = Tally.of_whole_examples(index, groups, dropped)

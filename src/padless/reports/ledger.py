@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from padless.data.encoding.encoder import PLAIN_CHATS, TYPED_CONTROLS
+from padless.data.encoding.encoder import COMPARED, PLAIN_CHATS, TYPED_CONTROLS
 from padless.data.encoding.ready import FOREIGN_START, OWN_MASKS
 from padless.data.encoding.template import PLAIN_FORMAT
 from padless.data.encoding.turns import ADDED_REASONING, LOST_REASONING
@@ -97,7 +97,7 @@ def sequence_rows(account: Account, label: str) -> Rows:
 
 
 def _noun_of(ledger: Ledger) -> str:
-    if ledger.pairs:
+    if ledger.pairs or COMPARED in ledger.notes:
         return "pair"
     return "chat" if ledger.chats else "record"
 

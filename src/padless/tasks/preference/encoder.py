@@ -1,0 +1,134 @@
+"""Records of preference data to examples. Each side is a sequence, whose targets are its answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from padless.config.options import DataOptions
+from padless.data.encoding.encoder import COMPARED, Draft, Encoder
+from padless.data.encoding.example import Example, Kind
+from padless.data.encoding.joined import BLANK_LINE
+from padless.data.encoding.shapes import Chat, Dropped, Ids, Written, texts_of
+from padless.data.encoding.tokenizer import Rules, Tokenizer
+from padless.errors import RecordError
+from padless.tasks.preference.shapes import EQUAL_SIDES, Judged, PairShapes
+
+MARGINS = "pairs with a margin, which only --task reward reads"
+
+
+@dataclass(frozen=True)
+class FramedRules(Rules):
+    """Those of an encoder's tokenizer, which writes a prompt and its answer as `tokenizer(prompt, answer)` does."""
+
+    frame: list[list[int]]  # The ids before, between and after the two texts.
+    has_types: bool  # Whether the second text has the token type 1.
+
+    def split_settings(self) -> dict[str, Any]:
+        return {"has_types": self.has_types}
+
+    def _vocabulary_identity(self, vocabulary: dict[str, int]) -> object:
+        return [vocabulary, self.frame]
+
+
+def framed_if_encoder(rules: Rules, tokenizer: Tokenizer) -> Rules:
+    """Return `FramedRules` for a tokenizer that begins with [CLS] and has no chat template, and else `rules`."""
+    pair = tokenizer.hf_tokenizer("a", "a", return_special_tokens_mask=True)
+    runs = groupby(zip(pair.special_tokens_mask, pair.input_ids, strict=True), key=lambda token: token[0])
+    frame = [[token_id for _, token_id in run] for is_special, run in runs if is_special]
+    if rules.has_template or len(frame) != 3 or frame[0] != [tokenizer.hf_tokenizer.cls_token_id]:
+        return rules
+    return FramedRules(**vars(rules), frame=frame, has_types=1 in pair.get("token_type_ids", ()))
+
+
+class _FramingEncoder(Encoder):
+    """Writes [CLS] prompt [SEP] answer [SEP]. The turns within each are joined by blank lines."""
+
+    _rules: FramedRules
+
+    def _draft(self, content: Written | Ids) -> Example | Dropped:
+        opening, between, closing = self._rules.frame
+        texts = texts_of(content)
+        prompt = content.prompt if isinstance(content, Chat) else 0
+        if isinstance(content, Chat) and any("tool_calls" in message for message in content.messages):
+            raise RecordError("its tool calls have no place in an encoder's two texts. Pass --chat-template plain")
+        drafts = [self._document_draft(Kind.GROUP, BLANK_LINE.join(part)) for part in (texts[:prompt], texts[prompt:])]
+        tokenized = self._controls.tokenize.ids([draft.text for draft in drafts])
+        asked, answered = (self._controls.real_ids(ids)[0].tolist() for ids in tokenized)
+        if not answered:
+            return Dropped("empty answer")
+        context = [*opening, *asked, *between] if prompt else opening
+        example = Example.group([(context, answered + closing)])
+        return replace(example, unknown=self._count_unknown(example.ids))
+
+
+@dataclass(frozen=True)
+class _PairDraft:
+    judged: Judged
+    sides: list[Draft | Example | Dropped]
+
+
+class PairEncoder:
+    """The `RecordEncoder` of preference data.
+
+    An example has the extras "label" and "margin", and two cuts for each side: where its answer begins, and its end.
+    """
+
+    def __init__(self, rules: Rules, options: DataOptions) -> None:
+        is_framed = isinstance(rules, FramedRules)
+        self._encoder = _FramingEncoder(rules, options) if is_framed else Encoder(rules, options)
+        joins_prompts = options.plain_prompts or not rules.has_template
+        self.shapes = PairShapes(options, template="".join(rules.templates.values()), joins_prompts=joins_prompts)
+        self.notes = self._encoder.notes
+        self.stops = self._encoder.stops
+
+    def draft_of(self, content: Judged | Dropped) -> _PairDraft | Dropped:
+        if isinstance(content, Dropped):
+            return content
+        before = self.notes.copy()
+        sides = []
+        noted = before
+        for side in content.sides:  # The ledger counts records, so what both sides note is noted once.
+            sides.append(self._encoder.draft_of(side))
+            noted = noted | self.notes
+            self.notes.clear()
+            self.notes.update(before)
+        self.notes.update(noted - before)
+        return _PairDraft(content, sides)
+
+    def encode(self, drafts: Sequence[_PairDraft | Example | Dropped]) -> list[Example | Dropped]:
+        every_side = [side for draft in drafts if isinstance(draft, _PairDraft) for side in draft.sides]
+        encoded = iter(self._encoder.encode(every_side))
+        return [
+            self._example(draft.judged, [next(encoded) for _ in draft.sides])
+            if isinstance(draft, _PairDraft)
+            else draft
+            for draft in drafts
+        ]
+
+    def _example(self, judged: Judged, encoded: list[Example | Dropped]) -> Example | Dropped:
+        sides = []
+        for side in encoded:
+            if isinstance(side, Dropped):
+                return side
+            if side.breaks:
+                return Dropped("answer of several turns, which the chat template rewrites")
+            sides.append(side)
+        if len(sides) == 2 and np.array_equal(sides[0].ids, sides[1].ids):
+            return Dropped(EQUAL_SIDES)
+
+        self.notes[COMPARED] += len(sides) - 1
+        self.notes[MARGINS] += 1 if judged.margin else 0
+        starts = np.cumsum([0, *(len(side.ids) for side in sides[:-1])])
+        cuts = np.array([(side.trained.argmax(), len(side.ids)) for side in sides]) + starts[:, None]
+        return Example(
+            Kind.CHAT if sides[0].kind == Kind.CHAT else Kind.GROUP,
+            np.concatenate([side.ids for side in sides]),
+            np.concatenate([side.trained for side in sides]),
+            cuts.ravel(),
+            sum(side.unknown for side in sides),
+            breaks=tuple(starts[1:].tolist()),
+            extras={"label": float(judged.is_good), "margin": judged.margin},
+        )
