@@ -27,6 +27,7 @@ class OptimizerDefaults:
     """What a task is trained with, unless flags say otherwise."""
 
     lr: float = 2e-5  # AdamW's, for a model that has been trained.
+    lora_lr: float = 2e-4
     beta2: float = 0.95
     warmup_ratio: float = 0.02
     max_warmup_steps: float = math.inf
@@ -37,7 +38,6 @@ SCORES_IN_A_RUN = 10
 LEAST_BETWEEN_SCORES = 100
 
 _SCRATCH_LR = 5e-4
-_LORA_LR = 2e-4
 _TIMES_ADAMW = {"lamb": 10, "thor": 100}  # So stood their best learning rates in `make bench-optimizers`.
 # MindSpore's.
 _THOR = {"damping": 0.007035, "end_damping": 1e-6, "damping_power": 4.0, "damping_steps": 30000, "refresh_every": 100}
@@ -143,7 +143,7 @@ def optimizer(
     if from_scratch:
         adamw_lr = _SCRATCH_LR
     elif lora:
-        adamw_lr = _LORA_LR
+        adamw_lr = usual.lora_lr
     else:
         adamw_lr = usual.lr
     values: dict[str, Any] = {

@@ -68,6 +68,7 @@ class Task(TaskSettings, ABC):
 
     model_kinds: ClassVar[tuple[ModelKind, ...]] = (DECODER,)  # The first that suits the model's config is taken.
     optimizer_defaults: ClassVar[OptimizerDefaults] = OptimizerDefaults()
+    default_dropout: ClassVar[float | None] = None  # Of --dropout. None leaves the model its own.
     pipeline_tag: ClassVar[str] = "text-generation"  # For the model card.
     metric_names: ClassVar[tuple[str, ...]] = ("loss",)  # The scores that --metrics and --select may name.
     default_metrics: ClassVar[tuple[str, ...]] = ()  # Of --metrics.

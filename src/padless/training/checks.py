@@ -60,6 +60,8 @@ def with_model_defaults(config: TrainConfig, task: Task, source: ModelSource) ->
     """Return the config with the settings that the model brings: an adapter's, and any that the task takes from it."""
     if config.dropout and not has_dropout(source.config):
         unused.refuse({"--dropout": f"the config of {config.model.name} has no dropout"})
+    if config.dropout is None:
+        config = replace(config, dropout=task.default_dropout)
     if source.adapter:
         config = replace(config, lora=_lora_of_adapter(config, source))
     if not config.from_checkpoint:

@@ -101,12 +101,13 @@ class PairEncoder:
     def encode(self, drafts: Sequence[_PairDraft | Example | Dropped]) -> list[Example | Dropped]:
         every_side = [side for draft in drafts if isinstance(draft, _PairDraft) for side in draft.sides]
         encoded = iter(self._encoder.encode(every_side))
-        return [
-            self._example(draft.judged, [next(encoded) for _ in draft.sides])
-            if isinstance(draft, _PairDraft)
-            else draft
-            for draft in drafts
-        ]
+        results = []
+        for draft in drafts:
+            if isinstance(draft, _PairDraft):
+                results.append(self._example(draft.judged, [next(encoded) for _ in draft.sides]))
+            else:
+                results.append(draft)
+        return results
 
     def _example(self, judged: Judged, encoded: list[Example | Dropped]) -> Example | Dropped:
         sides = []
