@@ -11,6 +11,7 @@ import transformers
 from benchmarks import data
 from padless.data.store.store import Store
 from padless.files import hub
+from tests.real.served import served
 from tests.support import load, packed_errors
 from tests.translators import files
 
@@ -30,13 +31,14 @@ def held_out_losses():
 
 @pytest.mark.parametrize("name", [data.SMOL, "distilbert/distilgpt2"])
 def test_packed_equals_alone(cli, name):
-    result, loss_error, gradient_error = packed_errors(load(name).eval(), [33, 12, 2])
+    result, loss_error, gradient_error = packed_errors(load(served(name)).eval(), [33, 12, 2])
     assert result.path == "packed"
     assert max(loss_error, gradient_error) < 1e-4
 
 
 def test_real_chats_get_the_templates_ids_with_exactly_the_answers_trained(cli):
     records = real(data.read, "chat/mtbench101.jsonl.gz")[::4]
+    served(data.SMOL_INSTRUCT)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(data.SMOL_INSTRUCT)  # tokenizer.json as it is.
     cli("prepare", "--data", data.write(Path("a.jsonl"), records), "--tokenizer", data.SMOL_INSTRUCT, "--out", "store")
     for record, (ids, trained) in zip(records, Store(Path("store")), strict=True):
@@ -49,7 +51,18 @@ def test_tuning_on_dolly_lowers_the_held_out_loss_and_the_model_stops(cli):
     records = [record for record in real(data.dolly, chats=True) if len(str(record)) < 400]
     files = [data.write(Path(name), part) for name, part in (("a.jsonl", records[:16]), ("b.jsonl", records[16:24]))]
     flags = ["--epochs", 1, "--max-length", 128, "--step-examples", 4, "--lr", 5e-5, "--keep-last", 0]
-    cli("train", "--model", data.SMOL_INSTRUCT, "--data", files[0], "--eval-data", files[1], "--out", "run", *flags)
+    cli(
+        "train",
+        "--model",
+        served(data.SMOL_INSTRUCT),
+        "--data",
+        files[0],
+        "--eval-data",
+        files[1],
+        "--out",
+        "run",
+        *flags,
+    )
     before, after = held_out_losses()
     print(f"Held-out loss: {before:.4f} before, {after:.4f} after")
     assert after < before
@@ -64,7 +77,7 @@ def test_tuning_on_dolly_lowers_the_held_out_loss_and_the_model_stops(cli):
 
 def test_continuing_on_wikipedia_lowers_the_held_out_loss_and_pins_the_models_revision(cli, monkeypatch):
     articles = [record for record in real(data.read, "text/enwiki.jsonl.gz") if 500 < len(record["text"]) < 1000][:12]
-    command = ["train", "--model", "distilbert/distilgpt2", "--data", data.write(Path("a.jsonl"), articles)]
+    command = ["train", "--model", served("distilbert/distilgpt2"), "--data", data.write(Path("a.jsonl"), articles)]
     command += ["--eval-fraction", 0.25, "--max-length", 128, "--step-tokens", 384, "--precision", "fp32"]
     command += ["--out", "run", "--schedule", "constant", "--optimizer", "momentum", "--lr", 0.005]
     cli(*command, "--steps", 3)

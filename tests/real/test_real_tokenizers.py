@@ -8,6 +8,7 @@ import transformers
 
 from padless.data.encoding.tokenizer import load_tokenizer
 from padless.files import hub
+from tests.real.served import served
 
 pytestmark = pytest.mark.slow
 TEXT = "Steps:\n\n1. Take  2½ cups (1,234 g) of naïve Mehl.\n\t東京 "
@@ -22,7 +23,7 @@ TEXT = "Steps:\n\n1. Take  2½ cups (1,234 g) of naïve Mehl.\n\t東京 "
     ],
 )
 def test_trained_and_saved_ids_are_those_of_tokenizer_json(name, saved_class):
-    expected = tokenizers.Tokenizer.from_file(str(hub.locate(name) / "tokenizer.json")).encode(TEXT).ids
+    expected = tokenizers.Tokenizer.from_file(str(hub.locate(served(name)) / "tokenizer.json")).encode(TEXT).ids
     tokenizer = load_tokenizer(name)
     hub.write_files(Path("saved"), tokenizer.standalone_files())
     saved = transformers.AutoTokenizer.from_pretrained("saved")
