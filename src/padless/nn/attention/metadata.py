@@ -86,11 +86,29 @@ class Groups:
             for mask, (rows, width), has_padding in zip(flat_masks, self.shapes, self._has_padding, strict=True)
         ]
 
-    def split(self, flat: Tensor) -> list[Tensor]:
-        """Return each group's [sequences, heads, width, head size], from [tokens, heads, head size]."""
+    @cached_property
+    def padding_masks(self) -> list[Tensor]:
+        """For each group, [sequences, width]: 1 on a token and 0 on padding, as transformers takes it."""
+        return [
+            torch.ones(shape, dtype=torch.long, device=self._device) if mask is None else mask.view(shape).long()
+            for mask, shape in zip(self.token_masks, self.shapes, strict=True)
+        ]
+
+    def to_rows(self, flat: Tensor) -> list[Tensor]:
+        """Return each group's [sequences, width, ...], from [tokens, ...]. Padding repeats the nearest token."""
         cells = flat if self._token_of_cell is None else flat.index_select(0, self._token_of_cell)
         groups = cells.split(self._cell_counts)
-        return [group.unflatten(0, shape).transpose(1, 2) for group, shape in zip(groups, self.shapes, strict=True)]
+        return [group.unflatten(0, shape) for group, shape in zip(groups, self.shapes, strict=True)]
+
+    def to_flat(self, groups: Sequence[Tensor]) -> Tensor:
+        """Return [tokens, ...], from tensors of the shapes that `to_rows` gives."""
+        flat_groups = [group.flatten(0, 1) for group in groups]
+        cells = torch.cat(flat_groups) if len(flat_groups) > 1 else flat_groups[0]
+        return cells if self._cell_of_token is None else cells.index_select(0, self._cell_of_token)
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        """Return each group's [sequences, heads, width, head size], from [tokens, heads, head size]."""
+        return [group.transpose(1, 2) for group in self.to_rows(flat)]
 
     def take(self, flat: Tensor, number: int) -> Tensor:
         """Return one of the groups that `split` gives, of paths."""
@@ -101,9 +119,7 @@ class Groups:
 
     def join(self, groups: Sequence[Tensor]) -> Tensor:
         """Return [tokens, heads, head size], from tensors of the shapes that `split` gives."""
-        flat_groups = [group.transpose(1, 2).flatten(0, 1) for group in groups]
-        cells = torch.cat(flat_groups) if len(flat_groups) > 1 else flat_groups[0]
-        return cells if self._cell_of_token is None else cells.index_select(0, self._cell_of_token)
+        return self.to_flat([group.transpose(1, 2) for group in groups])
 
 
 class Block(NamedTuple):
