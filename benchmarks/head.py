@@ -18,7 +18,8 @@ def run(head: str, precision: str, device: str, vocabulary: int) -> dict | None:
     import torch
     import torch.nn.functional as F
 
-    from padless.nn.head import LinearHead, chunked_cross_entropy
+    from padless.nn.cross_entropy import chunked_cross_entropy
+    from padless.nn.head import LinearHead
 
     if head == HEADS[1] and not hasattr(torch.nn, "LinearCrossEntropyOptions"):
         return None

@@ -13,6 +13,7 @@ import padless
 from padless.nn import head
 from padless.nn.attention.hook import packed_attention
 from padless.nn.attention.metadata import AttentionMetadata
+from padless.nn.cross_entropy import chunked_cross_entropy
 from tests import encoders, translators
 from tests.gpu.support import THREE_STEPS
 from tests.support import documents, flat, jsonl, relative
@@ -79,12 +80,12 @@ class Compiler(padless.Callback):
 def compiler(monkeypatch):
     compiler = Compiler()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=compiler.compile))
-    head._compiled_cross_entropy.cache_clear()
+    head.compiled.cache_clear()
     torch.compiler.reset()
     counters.clear()
     with torch.compiler.set_stance("default"):
         yield compiler
-    head._compiled_cross_entropy.cache_clear()
+    head.compiled.cache_clear()
     torch.compiler.reset()
 
 
@@ -137,7 +138,7 @@ def test_the_compiled_head_gives_the_loss_and_gradients_of_the_formula(dtype, to
     expected = torch.nn.functional.cross_entropy(logits, targets, reduction="sum", label_smoothing=0.1)
     hidden, weight, bias = (leaf.cuda() for leaf in leaves)
     linear = head.LinearHead(weight, bias, head.LogitRule(2, 3), dtype, compiled=True)
-    found = head.chunked_cross_entropy(hidden, targets.cuda(), linear, gain=64, label_smoothing=0.1).total
+    found = chunked_cross_entropy(hidden, targets.cuda(), linear, gain=64, label_smoothing=0.1).total
     assert found.item() == pytest.approx(expected.item(), rel=tolerance)
     assert relative(*(flat(torch.autograd.grad(loss, leaves)) for loss in (found, expected))) < tolerance
 

@@ -7,7 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from padless.nn import head
-from padless.nn.head import LinearHead, LogitRule, chunked_cross_entropy
+from padless.nn.cross_entropy import _fused_cross_entropy_, _LossSettings, chunked_cross_entropy
+from padless.nn.head import LinearHead, LogitRule
 from tests.support import flat, relative
 
 
@@ -47,8 +48,8 @@ def test_the_form_that_is_compiled_equals_the_formula(z_loss, smoothing, cap):
     capped = cap * torch.tanh(scores / cap) if cap else scores
     expected = F.cross_entropy(capped, targets, reduction="none", label_smoothing=smoothing)
     expected = expected + z_loss * capped.logsumexp(1).square()
-    settings = head._LossSettings(torch.tensor(8.0), z_loss, smoothing, observer=None, computes_gradients=True)
-    losses, penalties = head._fused_cross_entropy_(logits, bias.detach(), targets, LogitRule(2, cap), settings)
+    settings = _LossSettings(torch.tensor(8.0), z_loss, smoothing, computes_gradients=True)
+    losses, penalties = _fused_cross_entropy_(logits, targets, bias.detach(), LogitRule(2, cap), settings)
     assert relative(losses, F.cross_entropy(capped.detach(), targets, reduction="none")) < 1e-6
     assert relative(losses + penalties, expected.detach()) < 1e-6
     assert relative(logits, torch.autograd.grad(8 * expected.sum(), scores)[0]) < 1e-6
@@ -58,17 +59,20 @@ def test_the_form_that_is_compiled_equals_the_formula(z_loss, smoothing, cap):
 def test_compiled_it_gives_the_eager_result_and_allocates_nothing_as_large_as_the_logits():
     from torch._inductor.utils import run_and_get_code
 
-    settings = head._LossSettings(None, z_loss=0.0, label_smoothing=0.1, observer=None, computes_gradients=True)
+    settings = _LossSettings(None, z_loss=0.0, label_smoothing=0.1, computes_gradients=True)
 
     def results(count, function):
         (hidden, weight, bias), targets = inputs(count)
         logits = (hidden @ weight.T).detach()
-        return flat([*function(logits, bias.detach(), targets, LogitRule(), settings), logits])
+        return flat([*function(logits, targets, bias.detach(), LogitRule(), settings), logits])
 
-    found, (code,) = run_and_get_code(lambda: [results(count, head._run_fused) for count in (30, 17)])
+    def compiled(logits, targets, *others):
+        return head.run_compiled(_fused_cross_entropy_, (logits, targets), *others)
+
+    found, (code,) = run_and_get_code(lambda: [results(count, compiled) for count in (30, 17)])
     assert set(re.findall(r"empty_strided_cpu\(\(\w+, (\w*)\)", code)) == {"1"}  # Each is [rows, 1].
     for count, ours in zip((30, 17), found, strict=True):
-        assert relative(ours, results(count, head._fused_cross_entropy_)) < 1e-6
+        assert relative(ours, results(count, _fused_cross_entropy_)) < 1e-6
 
 
 def test_a_confident_target_keeps_its_gradient_in_bf16():

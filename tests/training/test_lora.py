@@ -186,7 +186,8 @@ def test_nor_is_one_kept_by_compiled_layers(monkeypatch):
 def test_the_head_computes_no_gradient_for_frozen_rows():
     from torch.utils.flop_counter import FlopCounterMode
 
-    from padless.nn.head import LinearHead, chunked_cross_entropy
+    from padless.nn.cross_entropy import chunked_cross_entropy
+    from padless.nn.head import LinearHead
 
     hidden, weight, targets = torch.randn(7, 8).requires_grad_(), torch.randn(50, 8), torch.arange(7)
     whole, rows = weight.clone().requires_grad_(), weight[[3, 40]].requires_grad_()

@@ -7,7 +7,8 @@ import torch
 from padless import Callback
 from padless.config.options import CheckpointOptions, LossScaleOptions
 from padless.errors import UserError
-from padless.nn.head import LinearHead, chunked_cross_entropy
+from padless.nn.cross_entropy import chunked_cross_entropy
+from padless.nn.head import LinearHead
 from padless.optim.scale import LossScale, LossScaler
 from tests.faults import add_callback
 from tests.support import documents, flat, load, read_jsonl, relative, save_model, train

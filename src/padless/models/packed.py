@@ -17,16 +17,8 @@ from padless.models.experts import balance_coefficient
 from padless.models.kinds.base import ModelKind, PassOptions
 from padless.models.layers import is_compiled
 from padless.nn.context_parallel import ALONE, ContextGroup
-from padless.nn.head import (
-    CrossEntropy,
-    LinearHead,
-    LogitFunction,
-    LogitRule,
-    Observer,
-    chunked_cross_entropy,
-    cross_entropy,
-    map_logits,
-)
+from padless.nn.cross_entropy import CrossEntropy, Observer, chunked_cross_entropy, cross_entropy
+from padless.nn.head import LinearHead, LogitFunction, LogitRule, map_logits
 from padless.nn.trunks import TrunkState, close_trunk, trunk_tensors
 
 Sums = dict[str, Tensor]

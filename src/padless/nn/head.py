@@ -1,28 +1,28 @@
 """The vocabulary head, a chunk of targets at a time, so that the logits of a whole micro-batch never exist.
 
-`chunked_cross_entropy` computes each chunk's gradient in the forward pass, while its logits exist. `map_logits` serves
-any other loss, and computes the logits again in the backward pass.
+A `ChunkLoss` computes each chunk's gradient in the forward pass, while its logits exist. `map_logits` serves any other
+loss, and computes the logits again in the backward pass.
 """
 
 import math
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 CHUNK_LOGITS = 2**26  # The most logits that exist at once.
 LEAST_CHUNK = 256  # A chunk may have this many targets even so: fewer would make the matrix products slow.
 _CACHED_ROWS_PER_THREAD = 8
-_COLUMNS_PER_THREAD = 256  # Logits by column take about a tenth less time in chunks of such a round, small size.
+_FP32_ROWS_PER_THREAD = 256  # On a CPU, fp32 products take about a tenth less time in chunks of such a round size.
 
-Observer = Callable[[Tensor, Tensor], None]  # Is shown each chunk's logits and targets, and must not keep them.
 # From a chunk's logits, [chunk, vocabulary] in fp32, and its place among all targets, to a tensor [chunk, ...].
 LogitFunction = Callable[[Tensor, slice], Tensor]
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -59,76 +59,11 @@ class LinearHead:
     compiled: bool = False  # Whether `torch.compile` fuses the cross-entropy and its gradient, on a GPU.
 
 
-@dataclass(frozen=True)
-class CrossEntropy:
-    total: Tensor  # The sum over the targets, with any z-loss and label smoothing. It alone has a gradient.
-    per_target: Tensor  # [targets] The plain cross-entropy.
-    hits: Tensor  # [targets] Whether the target has the largest logit. Empty while gradients are enabled.
-
-
-@dataclass(frozen=True)
-class _LossSettings:
-    gain: Tensor | None  # In fp16, what the gradients are multiplied by until the backward pass, or they would vanish.
-    z_loss: float
-    label_smoothing: float
-    observer: Observer | None
-    computes_gradients: bool  # Inside an autograd function's `forward`, torch's own flag is always off.
-
-
-def chunked_cross_entropy(
-    hidden: Tensor,
-    targets: Tensor,
-    head: LinearHead,
-    *,
-    gain: Tensor | float = 1.0,
-    z_loss: float = 0.0,
-    label_smoothing: float = 0.0,
-    observer: Observer | None = None,
-) -> CrossEntropy:
-    """Return the cross-entropy of `targets` [targets], given what enters the head, `hidden` [targets, hidden].
-
-    `gain` is about what the total will be multiplied by. fp16 needs it now, or the loss scale would come too late.
-    """
-    settings = _LossSettings(
-        gain=hidden.new_ones((), dtype=torch.float32) * gain if head.dtype == torch.float16 else None,
-        z_loss=z_loss,
-        label_smoothing=label_smoothing,
-        observer=observer,
-        computes_gradients=torch.is_grad_enabled(),
-    )
-    trained_weight = head.weight if head.trained_rows is None else head.trained_rows[1]
-    total, per_target, hits = _ChunkedCrossEntropy.apply(hidden, trained_weight, head.bias, targets, head, settings)
-    return CrossEntropy(total, per_target, hits)
-
-
-def cross_entropy(
-    logits: Tensor,
-    targets: Tensor,
-    *,
-    z_loss: float = 0.0,
-    label_smoothing: float = 0.0,
-    observer: Observer | None = None,
-) -> CrossEntropy:
-    """Return the cross-entropy of `targets` from all their `logits` at once, for a head that cannot be chunked."""
-    if observer:
-        observer(logits.detach(), targets)
-    logits = logits.float()
-    per_target = F.cross_entropy(logits, targets, reduction="none")
-    if label_smoothing:
-        total = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=label_smoothing)
-    else:
-        total = per_target.sum()
-    if z_loss:
-        total = total + z_loss * logits.logsumexp(1).square().sum()
-    hits = targets.new_empty(0, dtype=torch.bool) if torch.is_grad_enabled() else logits.argmax(1) == targets
-    return CrossEntropy(total, per_target.detach(), hits)
-
-
 def map_logits(hidden: Tensor, head: LinearHead, function: LogitFunction) -> Tensor:
     """Return `function` of each chunk's logits, concatenated, with a gradient for any use of the result.
 
-    No logits are kept: the backward pass computes each chunk's again, which costs one more product than
-    `chunked_cross_entropy` does.
+    No logits are kept: the backward pass computes each chunk's again, which costs one more product than a
+    `ChunkLoss` does.
     """
 
     def of_chunk(states: Tensor, chunk: slice) -> Tensor:
@@ -168,75 +103,115 @@ def _chunk_size(num_targets: int, vocab_size: int) -> int:
     return math.ceil(num_targets / num_chunks)
 
 
-class _ChunkedCrossEntropy(torch.autograd.Function):
-    """`trained_weight` and `bias` are those of `head`, given apart because autograd sees only tensor arguments."""
+class ChunkLoss(ABC):
+    """A sum over the targets, whose gradient at a chunk's logits depends on that chunk alone. It is computed once."""
+
+    def __init__(
+        self, hidden: Tensor, head: LinearHead, gain: Tensor | float, *, heads: int = 1, may_fuse: bool = True
+    ) -> None:
+        """`hidden`, [targets, hidden], enters the head. So many `heads` have their logits at the same time.
+
+        `gain` is about what the sum will be multiplied by. fp16 needs it now, or the loss scale would come too late.
+        """
+        self.hidden = hidden
+        self.head = head
+        # In fp16, what the gradients are multiplied by until the backward pass, or they would vanish.
+        self.gain = hidden.new_ones((), dtype=torch.float32) * gain if head.dtype == torch.float16 else None
+        self.computes_gradients = torch.is_grad_enabled()  # Inside an autograd function, torch's own flag is off.
+        # On a CPU the compiled loss is the slower, by a tenth in fp32 and more in bf16. A single target would be
+        # compiled for anew.
+        is_worth_fusing = self.computes_gradients and not hidden.is_cpu and len(hidden) > 1
+        self.is_fused = may_fuse and head.compiled and is_worth_fusing
+        self.by_column = False  # How the logits lie in memory.
+        self.chunk_size = _chunk_size(len(hidden), heads * len(head.weight))
+        self.trains_on_cpu_in_fp32 = self.computes_gradients and hidden.is_cpu and head.dtype == torch.float32
+        if self.trains_on_cpu_in_fp32:
+            self.chunk_size = min(self.chunk_size, _FP32_ROWS_PER_THREAD * torch.get_num_threads())
+        self._heads = heads
+
+    @property
+    def softmax_rows(self) -> int:
+        """The rows that are widened to fp32 together. On a CPU, they are as many as stay in its cache."""
+        if self.hidden.is_cpu and not self.by_column:
+            return _CACHED_ROWS_PER_THREAD // self._heads * torch.get_num_threads()
+        return self.chunk_size
+
+    def compute(self) -> Tensor:
+        """Return the sum, with its gradient."""
+        head = self.head
+        trained_weight = head.weight if head.trained_rows is None else head.trained_rows[1]
+        return _ChunkedLoss.apply(self.hidden, trained_weight, head.bias, self)
+
+    @abstractmethod
+    def add_chunk_(self, products: Tensor, chunk: slice) -> None:
+        """Take in these targets' `products` with the head's weight, [chunk, vocabulary], before its bias and rule.
+
+        If gradients are computed, overwrite them with `gain` times their gradient, less the part of the rule's scale.
+        """
+
+    @abstractmethod
+    def total(self) -> Tensor:
+        """Return the sum over all chunks."""
+
+
+class ChunkProducts:
+    """The products of a head's inputs with its weight. Each chunk's overwrite those of the one before."""
+
+    def __init__(self, hidden: Tensor, head: LinearHead, chunk_size: int, *, by_column: bool = False) -> None:
+        self.inputs = hidden.detach().to(head.dtype)
+        self.weight = head.weight.detach().to(head.dtype)
+        self._buffer = self.inputs.new_empty(chunk_size * len(self.weight))
+        self._by_column = by_column
+
+    def __call__(self, chunk: slice) -> Tensor:
+        """Return [chunk, vocabulary]."""
+        inputs = self.inputs[chunk]
+        vocab_size = len(self.weight)
+        used = self._buffer[: len(inputs) * vocab_size]
+        products = used.view(vocab_size, -1).T if self._by_column else used.view(-1, vocab_size)
+        return torch.mm(inputs, self.weight.T, out=products)
+
+
+def run_compiled(function: Callable[..., Result], by_row: Sequence[Tensor], *others: object) -> Result:
+    """Return `function(*by_row, *others)`, compiled once for any number of rows in the tensors `by_row`."""
+    detached = [tensor.detach() for tensor in by_row]  # The bases of views would be compiled in.
+    for tensor in detached:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return compiled(function)(*detached, *others)
+
+
+@cache
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function)
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """The tensors are those of `loss` and its head, given apart because autograd sees only tensor arguments."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        trained_weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        head: LinearHead,
-        settings: _LossSettings,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        num_targets = len(targets)
-        vocab_size = len(head.weight)
-        chunk_size = _chunk_size(num_targets, vocab_size)
-        inputs = hidden.to(head.dtype)
-        weight = head.weight.detach().to(head.dtype)
-        # MKL fills a tall matrix a fifth faster than a wide one.
-        by_column = settings.computes_gradients and hidden.is_cpu and head.dtype == torch.float32
-        if by_column:
-            chunk_size = min(chunk_size, _COLUMNS_PER_THREAD * torch.get_num_threads())
-        # On a CPU the compiled loss is the slower, by a tenth in fp32 and more in bf16.
-        is_fused = head.compiled and settings.computes_gradients and not hidden.is_cpu and not settings.observer
-        is_fused = is_fused and num_targets > 1  # A single one would be compiled for anew.
-        # Half-precision logits are widened for the softmax. On a CPU, that is done for as many as stay in its cache.
-        softmax_rows = chunk_size
-        if hidden.is_cpu and not by_column:
-            softmax_rows = _CACHED_ROWS_PER_THREAD * torch.get_num_threads()
-
-        buffer = inputs.new_empty(chunk_size * vocab_size)
-        losses = hidden.new_empty(num_targets, dtype=torch.float32)
-        hits = targets.new_empty(0 if settings.computes_gradients else num_targets, dtype=torch.bool)
-        penalties: list[Tensor] = []
-        needs_grad = ctx.needs_input_grad[:3] if settings.computes_gradients else (False, False, False)
-        gradients = _Gradients(head, inputs, weight, trained_weight, *needs_grad)
-
-        for start in range(0, num_targets, chunk_size):
-            chunk = slice(start, start + chunk_size)
-            logits = _logits_into(buffer, inputs[chunk], weight, None if is_fused else bias, by_column=by_column)
-            if is_fused:
-                losses[chunk], penalty = _run_fused(logits, bias, targets[chunk], head.rule, settings)
-                penalties.append(penalty)
-                gradients.add_chunk(chunk, logits_grad=logits)
-                continue
-            if not settings.computes_gradients:
-                torch.eq(logits.argmax(1), targets[chunk], out=hits[chunk])
-            parts = [tensor.split(softmax_rows) for tensor in (logits, targets[chunk], losses[chunk])]
-            for part_logits, part_targets, part_losses in zip(*parts, strict=True):
-                head.rule.apply_(part_logits)
-                if settings.observer:
-                    settings.observer(part_logits, part_targets)
-                penalties += _cross_entropy_(part_logits, part_targets, part_losses, head.rule.cap, settings)
+    def forward(ctx: Any, hidden: Tensor, trained_weight: Tensor, _bias: Tensor | None, loss: ChunkLoss) -> Tensor:
+        head = loss.head
+        products = ChunkProducts(hidden, head, loss.chunk_size, by_column=loss.by_column)
+        needs_grad = ctx.needs_input_grad[:3] if loss.computes_gradients else (False, False, False)
+        gradients = _Gradients(head, products.inputs, products.weight, trained_weight, *needs_grad)
+        for start in range(0, len(hidden), loss.chunk_size):
+            chunk = slice(start, start + loss.chunk_size)
+            logits = products(chunk)
+            loss.add_chunk_(logits, chunk)
             gradients.add_chunk(chunk, logits_grad=logits)
-
         ctx.gradients = gradients.finish()
-        ctx.scale = head.rule.scale if settings.gain is None else head.rule.scale / settings.gain
-        ctx.mark_non_differentiable(losses, hits)
-        return torch.cat([losses, *penalties]).sum(), losses, hits
+        ctx.scale = head.rule.scale if loss.gain is None else head.rule.scale / loss.gain
+        return loss.total()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, total_grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, total_grad: Tensor) -> tuple[Tensor | None, ...]:
         # Scaled in place and let go of, so that autograd can keep the weight's buffer as `.grad` without a copy.
         gradients = ctx.gradients
         del ctx.gradients
         factor = total_grad * ctx.scale
         scaled = [None if gradient is None else gradient.float().mul_(factor) for gradient in gradients]
-        return *scaled, None, None, None
+        return *scaled, None
 
 
 class _Gradients:
@@ -279,136 +254,6 @@ class _Gradients:
         if self._weight_grad is not None and held_row is not None and self._head.trained_rows is None:
             self._weight_grad[held_row] = 0
         return self._hidden_grad, self._weight_grad, self._bias_grad
-
-
-def _logits_into(buffer: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | None, *, by_column: bool) -> Tensor:
-    """Return the linear layer's output, [len(inputs), vocabulary], as a view of the flat `buffer`."""
-    vocab_size = len(weight)
-    used = buffer[: len(inputs) * vocab_size]
-    logits = used.view(vocab_size, -1).T if by_column else used.view(-1, vocab_size)
-    torch.mm(inputs, weight.T, out=logits)
-    if bias is not None:
-        logits += bias
-    return logits
-
-
-def _cross_entropy_(
-    logits: Tensor, targets: Tensor, losses: Tensor, cap: float | None, settings: _LossSettings
-) -> list[Tensor]:
-    """Write each row's loss to `losses`, and return what label smoothing and z-loss add to it, each [rows].
-
-    `logits` have been scaled and capped. They are overwritten with `gain` times their gradient, less the scale's part.
-    """
-    targets = targets.unsqueeze(1)  # [rows, 1], as is all that is gathered by it.
-    cap_slope = None
-    if cap is not None and settings.computes_gradients:
-        cap_slope = (logits.float() / cap).square_().neg_().add_(1)  # tanh' = 1 - tanh^2
-    target_logits = logits.gather(1, targets).float() if settings.z_loss else None
-
-    softmax_ = _softmax_by_row_ if logits.is_contiguous() else _softmax_by_column_
-    target_logprobs, mean_logprobs = softmax_(logits, targets, settings)
-    torch.neg(target_logprobs.squeeze(1), out=losses)
-    log_z = None if target_logits is None else target_logits - target_logprobs
-
-    if settings.computes_gradients:
-        _probabilities_to_gradient_(logits, targets, target_logprobs, log_z, settings)
-        if cap_slope is not None:
-            logits.mul_(cap_slope)
-
-    penalties = []
-    if mean_logprobs is not None:
-        penalties.append(settings.label_smoothing * (-mean_logprobs - losses))
-    if log_z is not None:
-        penalties.append(settings.z_loss * log_z.squeeze(1).square())
-    return penalties
-
-
-def _softmax_by_row_(logits: Tensor, targets: Tensor, settings: _LossSettings) -> tuple[Tensor, Tensor | None]:
-    """Overwrite the logits with `gain` times their softmax.
-
-    Return the targets' log-probabilities, [rows, 1], and for label smoothing each row's mean log-probability, [rows].
-    """
-    logprobs = torch.log_softmax(logits, 1, dtype=torch.float32)
-    target_logprobs = logprobs.gather(1, targets)
-    mean_logprobs = logprobs.mean(1) if settings.label_smoothing else None
-    if settings.gain is not None:
-        logprobs.add_(settings.gain.log())
-    torch.exp(logprobs, out=logits)
-    return target_logprobs, mean_logprobs
-
-
-def _softmax_by_column_(logits: Tensor, targets: Tensor, settings: _LossSettings) -> tuple[Tensor, Tensor | None]:
-    """Do as `_softmax_by_row_`, for fp32 logits stored by column, which softmax's own kernels read slowly."""
-    logits.sub_(logits.amax(1, keepdim=True))
-    target_logits = logits.gather(1, targets)
-    mean_logits = logits.mean(1) if settings.label_smoothing else None
-    totals = logits.exp_().sum(1, keepdim=True)
-    logits.mul_(totals.reciprocal())
-    log_totals = totals.log()
-    mean_logprobs = None if mean_logits is None else mean_logits - log_totals.squeeze(1)
-    return target_logits - log_totals, mean_logprobs
-
-
-def _probabilities_to_gradient_(
-    probabilities: Tensor, targets: Tensor, target_logprobs: Tensor, log_z: Tensor | None, settings: _LossSettings
-) -> None:
-    """Turn `gain` times p into `gain` times the logits' gradient: p (1 + 2 z_loss log Z) - the smoothed labels."""
-    gain = 1.0 if settings.gain is None else settings.gain
-    at_targets = target_logprobs.expm1()  # p - 1, taken before p is rounded.
-    if log_z is not None:
-        z_slope = 2 * settings.z_loss * log_z
-        at_targets += z_slope * target_logprobs.exp()
-        probabilities.mul_(1 + z_slope)
-    if settings.label_smoothing:
-        uniform_share = settings.label_smoothing / probabilities.shape[1]
-        at_targets += settings.label_smoothing - uniform_share
-        probabilities.sub_(gain * uniform_share)
-    probabilities.scatter_(1, targets, at_targets.mul_(gain).to(probabilities.dtype))
-
-
-def _run_fused(
-    logits: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule, settings: _LossSettings
-) -> tuple[Tensor, Tensor]:
-    """Call the compiled `_fused_cross_entropy_` so that one compilation serves any number of rows."""
-    logits = logits.detach()  # These two are views, whose bases and offsets would be compiled in.
-    targets = targets.clone()
-    for tensor in (logits, targets):
-        torch._dynamo.maybe_mark_dynamic(tensor, 0)
-    return _compiled_cross_entropy()(logits, None if bias is None else bias.detach(), targets, rule, settings)
-
-
-@cache
-def _compiled_cross_entropy() -> Callable[..., tuple[Tensor, Tensor]]:
-    return torch.compile(_fused_cross_entropy_)
-
-
-def _fused_cross_entropy_(
-    logits: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule, settings: _LossSettings
-) -> tuple[Tensor, Tensor]:
-    """Add the bias, apply the rule and do as `_cross_entropy_`. Return the losses, and what is added to each.
-
-    Compiled, it keeps nothing as large as the logits. Run eagerly it would keep several.
-    """
-    scores = rule.apply(logits.float() if bias is None else logits.float() + bias)
-    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-    largest = scores.amax(1, keepdim=True)
-    shifted = scores - largest
-    log_totals = shifted.exp().sum(1, keepdim=True).log()
-    losses = log_totals - torch.where(is_target, shifted, 0).sum(1, keepdim=True)
-    probabilities = (shifted - log_totals).exp()
-    gradient = torch.where(is_target, torch.expm1(-losses), probabilities)
-    penalties = torch.zeros_like(losses)
-    if settings.label_smoothing:
-        penalties += settings.label_smoothing * (log_totals - shifted.mean(1, keepdim=True) - losses)
-        gradient += settings.label_smoothing * (is_target.float() - 1 / logits.shape[1])
-    if settings.z_loss:
-        log_z = largest + log_totals
-        penalties += settings.z_loss * log_z.square()
-        gradient += 2 * settings.z_loss * log_z * probabilities
-    if rule.cap is not None:
-        gradient *= 1 - (scores / rule.cap).square()
-    logits.copy_(gradient if settings.gain is None else gradient * settings.gain)
-    return losses.squeeze(1), penalties.squeeze(1)
 
 
 def _add_product_(total: Tensor, left: Tensor, right: Tensor, *, overwrite: bool) -> None:

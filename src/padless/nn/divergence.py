@@ -1,0 +1,180 @@
+"""The KL divergence between a vocabulary head and a teacher's, mixed with the cross-entropy of the targets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from padless.nn.head import ChunkLoss, ChunkProducts, LinearHead, LogitRule, run_compiled
+
+
+@dataclass(frozen=True)
+class DivergenceSettings:
+    """The loss of a target is (1 - share) * temperature^2 * KL + share * cross-entropy."""
+
+    direction: Literal["forward", "reverse"] = "forward"  # Forward is KL(teacher || student).
+    temperature: float = 1.0  # Of both distributions in the KL. Its square keeps the gradient's size.
+    cross_entropy_share: float = 0.0
+
+
+@dataclass(frozen=True)
+class Divergence:
+    total: Tensor  # The sum of the targets' losses. It alone has a gradient.
+    figures: Tensor  # [targets, figures], in the order of `FIGURES`. While gradients are enabled, only the first three.
+
+
+FIGURES = ("loss", "kl", "cross_entropy", "teacher_cross_entropy", "accuracy", "teacher_agreement")
+_IN_TRAINING = 3
+
+
+@dataclass(frozen=True)
+class _Finish:
+    """What makes logits of a head's products."""
+
+    bias: Tensor | None
+    rule: LogitRule
+
+    @staticmethod
+    def of(head: LinearHead | None) -> "_Finish":
+        if head is None:
+            return _Finish(None, LogitRule())
+        return _Finish(None if head.bias is None else head.bias.detach(), head.rule)
+
+    def __call__(self, products: Tensor) -> Tensor:
+        return self.rule.apply(products if self.bias is None else products + self.bias)
+
+
+@dataclass(frozen=True)
+class _Arguments:
+    settings: DivergenceSettings
+    student: _Finish
+    teacher: _Finish
+    gain: Tensor | None
+    computes_gradients: bool
+
+
+def divergence(
+    states: Tensor,
+    head: LinearHead | None,
+    teacher_states: Tensor,
+    teacher_head: LinearHead | None,
+    targets: Tensor,
+    settings: DivergenceSettings,
+    *,
+    gain: Tensor | float = 1.0,
+) -> Divergence:
+    """Return the loss of `targets` [targets], given what enters each head or, where there is none, the logits.
+
+    The teacher's logits beyond the student's vocabulary are left out, and those that it lacks equal its smallest.
+    """
+    if head is not None:
+        loss = _ChunkedDivergence(states, head, gain, teacher_states, teacher_head, targets, settings)
+        return Divergence(loss.compute(), loss.figures)
+
+    arguments = _Arguments(settings, _Finish.of(None), _Finish.of(teacher_head), None, torch.is_grad_enabled())
+    gradient = states.detach().to(torch.float32, copy=True)
+    with torch.no_grad():
+        teacher_products = _products_of(teacher_states, teacher_head, len(targets))(slice(None))
+        figures = _divergence_(gradient, teacher_products, targets, arguments)
+    carrier = (states * gradient).sum()  # It has that gradient.
+    return Divergence(figures[:, 0].sum() + (carrier - carrier.detach()), figures)
+
+
+def _products_of(states: Tensor, head: LinearHead | None, chunk_size: int) -> Callable[[slice], Tensor]:
+    return states.__getitem__ if head is None else ChunkProducts(states, head, chunk_size)
+
+
+class _ChunkedDivergence(ChunkLoss):
+    def __init__(
+        self,
+        hidden: Tensor,
+        head: LinearHead,
+        gain: Tensor | float,
+        teacher_states: Tensor,
+        teacher_head: LinearHead | None,
+        targets: Tensor,
+        settings: DivergenceSettings,
+    ) -> None:
+        super().__init__(hidden, head, gain, heads=2, may_fuse=teacher_head is not None)
+        count = _IN_TRAINING if self.computes_gradients else len(FIGURES)
+        self.figures = hidden.new_empty(len(targets), count, dtype=torch.float32)
+        self._teacher_products = _products_of(teacher_states, teacher_head, self.chunk_size)
+        self._targets = targets
+        finishes = (_Finish.of(head), _Finish.of(teacher_head))
+        self._arguments = _Arguments(settings, *finishes, self.gain, self.computes_gradients)
+
+    def add_chunk_(self, products: Tensor, chunk: slice) -> None:
+        by_row = (products, self._teacher_products(chunk), self._targets[chunk].clone())  # No offset is compiled in.
+        if self.is_fused:
+            self.figures[chunk] = run_compiled(_divergence_, by_row, self._arguments)
+            return
+        parts = zip(*(tensor.split(self.softmax_rows) for tensor in by_row), strict=True)
+        self.figures[chunk] = torch.cat([_divergence_(*part, self._arguments) for part in parts])
+
+    def total(self) -> Tensor:
+        return self.figures[:, 0].sum()
+
+
+def _divergence_(products: Tensor, teacher_products: Tensor, targets: Tensor, arguments: _Arguments) -> Tensor:
+    """Return [rows, figures]. If gradients are computed, overwrite `products` as a `ChunkLoss` does."""
+    settings = arguments.settings
+    temperature = settings.temperature
+    share = settings.cross_entropy_share
+    gain = 1.0 if arguments.gain is None else arguments.gain
+    targets = targets.unsqueeze(1)  # [rows, 1], as are all figures.
+    logits = arguments.student(products)
+    teacher_logits = _with_width(arguments.teacher(teacher_products), logits.shape[1])
+
+    logprobs = _logprobs(logits, temperature)
+    plain_logprobs = logprobs if temperature == 1 else _logprobs(logits, 1.0)
+    cross_entropy = -plain_logprobs.gather(1, targets)
+    kl_and_gradient_ = _forward_kl_ if settings.direction == "forward" else _reverse_kl_
+    kl, gradient = kl_and_gradient_(logprobs, _logprobs(teacher_logits, temperature))
+    figures = [(1 - share) * temperature**2 * kl + share * cross_entropy, kl, cross_entropy]
+
+    if not arguments.computes_gradients:
+        first = logits.argmax(1, keepdim=True)
+        teacher_first = teacher_logits.argmax(1, keepdim=True)
+        teacher_cross_entropy = -_logprobs(teacher_logits, 1.0).gather(1, targets)
+        return torch.cat([*figures, teacher_cross_entropy, first == targets, first == teacher_first], dim=1)
+
+    if share or temperature != 1 or arguments.gain is not None:
+        gradient.mul_((1 - share) * temperature * gain)
+    if share:
+        of_cross_entropy = plain_logprobs.exp_().scatter_(1, targets, torch.expm1(-cross_entropy))  # p - 1 there.
+        gradient.add_(of_cross_entropy.mul_(share * gain))
+    cap = arguments.student.rule.cap
+    if cap is not None:
+        gradient.mul_(1 - (logits.float() / cap).square())  # tanh' = 1 - tanh^2
+    products.copy_(gradient)
+    return torch.cat(figures, dim=1)
+
+
+def _logprobs(logits: Tensor, temperature: float) -> Tensor:
+    scaled = logits if temperature == 1 else logits.float() / temperature
+    return torch.log_softmax(scaled, 1, dtype=torch.float32)
+
+
+def _with_width(logits: Tensor, width: int) -> Tensor:
+    """Return so many columns. New ones have the row's smallest value: with no probability, reverse KL is infinite."""
+    missing = width - logits.shape[1]
+    if missing <= 0:
+        return logits[:, :width]
+    return torch.cat([logits, logits.amin(1, keepdim=True).expand(-1, missing)], dim=1)
+
+
+def _forward_kl_(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
+    """Return KL(q || p), [rows, 1], and its gradient at the logits of p, which is p - q. `log_q` is overwritten."""
+    q = log_q.exp()
+    kl = log_q.sub_(log_p).mul_(q).sum(1, keepdim=True)
+    return kl, log_p.exp().sub_(q)
+
+
+def _reverse_kl_(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
+    """Return KL(p || q), and its gradient, which is p (log p - log q - KL). `log_q` is overwritten."""
+    p = log_p.exp()
+    terms = log_q.neg_().add_(log_p).mul_(p)
+    kl = terms.sum(1, keepdim=True)
+    return kl, terms.addcmul_(p, kl, value=-1)
