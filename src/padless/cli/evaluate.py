@@ -14,7 +14,7 @@ from padless.files.inputs import SCORING
 from padless.files.paths import cache_folder
 from padless.files.strict_json import to_json
 from padless.models.devices import borrowed, choose_device
-from padless.models.finding import find_source, with_tokenizer
+from padless.models.finding import find_source, require_head, with_tokenizer
 from padless.models.layers import positions_of
 from padless.models.weights import empty_model
 from padless.planning.account import select
@@ -39,6 +39,7 @@ def run_eval(config: EvalConfig, *, as_json: bool = False) -> None:
     device = choose_device(config.machine.device)
     with borrowed(device), joined(device, config.machine.context_parallel) as ranks:
         source, tokenizer = with_tokenizer(find_source(config.model, task.model_kinds, cache), task.data, config.data)
+        require_head(source)
         if source.options.from_scratch:
             warn(f"{config.model.name} is scored with random weights.")
         task = task.configured(config)

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from padless.config.options import Frozen, LoraOptions
 from padless.models.encoders import is_of_pair_head
 from padless.models.frozen import LinearLayer, compact
+from padless.models.heads import head_modules, is_within, vocabulary_tables
 from padless.models.kernels import no_hub_kernels
 from padless.models.saved_adapters import SavedAdapter
 
@@ -146,7 +147,9 @@ def _lora_config(model: PreTrainedModel, adapter: LoraSpec, layers: dict[str, Li
         "task_type": adapter.task_type,
         **copy.deepcopy(adapter.settings),  # PEFT changes them in place.
     }
-    modules_to_save = list(settings.get("modules_to_save") or ())
+    if head_modules(model):  # It may go on from a language model's adapter.
+        settings["task_type"] = adapter.task_type
+    modules_to_save = list(settings.get("modules_to_save") or ()) + head_modules(model)
     if adapter.pairs:
         modules_to_save += PAIR_HEAD
     settings |= {
@@ -164,10 +167,12 @@ def _linear_layers(model: PreTrainedModel) -> dict[str, LinearLayer]:
     is_multimodal = model.config.get_text_config() is not model.config and not model.config.is_encoder_decoder
     text_model = model.get_decoder() if is_multimodal else model
     text_modules = set(text_model.modules()) - {model.get_output_embeddings()}
+    head = head_modules(model)
     layers = {}
     for name, module in model.named_modules():
         is_linear = module in text_modules and isinstance(module, nn.Linear | Conv1D)
-        if is_linear and not hasattr(module, "top_k") and not is_of_pair_head(f".{name}."):
+        is_of_head = is_of_pair_head(f".{name}.") or is_within(name, head)
+        if is_linear and not hasattr(module, "top_k") and not is_of_head:
             layers[name] = module
     return layers
 
@@ -181,7 +186,6 @@ def _targets(model: PreTrainedModel, layers: dict[str, LinearLayer]) -> list[str
 
 def table_names(model: PreTrainedModel) -> list[str]:
     """Return the module names of the embedding and, unless it is tied to that, of the head."""
-    embedding = model.get_input_embeddings()
-    head = model.get_output_embeddings()
-    tables = [embedding] if head.weight is embedding.weight else [embedding, head]
+    embedding, *heads = vocabulary_tables(model)
+    tables = [embedding, *(head for head in heads if head.weight is not embedding.weight)]
     return [name for name, module in model.named_modules() if module in tables]

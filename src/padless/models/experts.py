@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_forward
 
+from padless.models.heads import is_classifier
+
 _AUTOCAST_EXPERTS = "padless"
 _ALIGNMENT = 8  # `grouped_mm` takes rows of a multiple of 16 bytes.
 
@@ -14,7 +16,7 @@ _ALIGNMENT = 8  # `grouped_mm` takes rows of a multiple of 16 bytes.
 def balance_coefficient(model: PreTrainedModel) -> float:
     """Return what the model itself multiplies its balance loss by. It is 0 unless the config asks for that loss."""
     config = model.config.get_text_config()
-    if config.is_encoder_decoder or not getattr(config, "output_router_logits", False):
+    if config.is_encoder_decoder or is_classifier(model) or not getattr(config, "output_router_logits", False):
         return 0.0
     for holder, name in ((model, "router_aux_loss_coef"), (model, "aux_loss_coef"), (config, "router_aux_loss_coef")):
         if hasattr(holder, name):

@@ -16,6 +16,7 @@ from padless.files.atomic import staged_folder
 from padless.models.decoding import GENERATION_CONFIG, stops_in
 from padless.models.devices import DTYPES
 from padless.models.encoders import drop_blank_pair_head
+from padless.models.heads import output_layer
 from padless.models.source import ModelSource
 from padless.models.weight_files import write_weights
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from peft import PeftModel
 
 CARD = "README.md"
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Export:
         files = {name: content for name, content in self.files.items() if name != hub.ADAPTER_BASE}
         config = json.loads(files["config.json"])
         # Merging an adapter may have untied them. PEFT also says so of a head that is tied to a decoder's own table.
-        head = model.get_output_embeddings().weight
+        head = output_layer(model).weight
         is_shared = sum(weight is head for _, weight in model.named_parameters(remove_duplicate=False)) > 1
         if getattr(model.config, "tie_word_embeddings", None) is False and not is_shared:
             files["config.json"] = _json_bytes(config | {"tie_word_embeddings": False})
@@ -77,12 +79,18 @@ def plan_export(
     if model.can_generate():
         documents[GENERATION_CONFIG] = generation
     base = source.origin.options
-    if base.config or base.weights:
+    if base.config or base.weights or source.head_settings:
         weights = base.weights and str(Path(base.weights).expanduser().absolute())
         documents[hub.ADAPTER_BASE] = {"config": base.config or (), "weights": weights}
+    if source.head_settings:
+        documents[hub.ADAPTER_BASE]["head"] = source.head_settings
     files = hub.read_files(source.origin.folder, hub.COMPANION_FILES)
     files |= tokenizer.standalone_files()  # An adapter has no config.json to tell the tokenizer's class.
     files |= {name: _json_bytes(document) for name, document in documents.items()}
+    pad_id = source.head_settings.get("pad_token_id")
+    if pad_id is not None and tokenizer.hf_tokenizer.pad_token is None:  # Or a pipeline could not make batches.
+        pad_token = tokenizer.hf_tokenizer.convert_ids_to_tokens(pad_id)
+        files[_TOKENIZER_CONFIG] = _json_bytes(json.loads(files[_TOKENIZER_CONFIG]) | {"pad_token": pad_token})
     note_forced_class(files)
     return Export(dtype, files).in_precision(dtype)
 
@@ -92,9 +100,16 @@ def _exported_config(
 ) -> dict[str, Any]:
     config = copy.deepcopy(source.config_json)
     config.pop("quantization_config", None)
-    if source.config.architectures != ["BertForPreTraining"]:  # That is the masked model and its pair head.
+    for name, value in source.head_settings.items():
+        section = config.get("text_config", config) if name == "pad_token_id" else config
+        section[name] = value
+    if source.head_settings:  # Either would outvote `id2label`.
+        config.pop("num_labels", None)
+        config.pop("_num_labels", None)
+    is_masked_with_pairs = source.config.architectures == ["BertForPreTraining"] and source.kind.has_vocabulary_head
+    if not is_masked_with_pairs:
         config["architectures"] = [type(model).__name__]
-    if source.kind.is_causal and tokenizer.hf_tokenizer.eos_token_id in stop_ids:
+    if source.kind.writes_text and tokenizer.hf_tokenizer.eos_token_id in stop_ids:
         _set_eos(config, tokenizer.hf_tokenizer.eos_token_id)
     return config
 

@@ -12,6 +12,7 @@ from padless.errors import UserError
 from padless.files import hub
 from padless.files.folders import fetched
 from padless.models.adapters import table_names
+from padless.models.heads import Head, apply_settings
 from padless.models.kinds import ModelKind
 from padless.models.loaded import LoadedModel
 from padless.models.source import PRESETS, ModelSource, open_loaded, open_source
@@ -55,3 +56,47 @@ def with_tokenizer(
         revision = owner.revision
     tokenizer = tokenizer_for(name, data, spec, trust_remote_code=options.trust_remote_code, revision=revision)
     return source.fitted(tokenizer, may_grow=may_grow), tokenizer
+
+
+def with_head(source: ModelSource, head: Head | None, tokenizer: Tokenizer, task: str) -> ModelSource:
+    """Return the classifier with the head that `task` trains. One that means the same keeps its weights."""
+    if head is None:
+        return source
+    name = source.options.name
+    settings = head.settings() | {"finetuning_task": task}
+    is_new = not head.continues(source.head)
+    is_fresh_in_memory = source.loaded and source.head and source.head.continues(Head.unnamed(len(head.labels)))
+    if is_new and source.loaded and not is_fresh_in_memory:
+        raise UserError(
+            f"{name}: its head is for other labels than the data's {len(head.labels):,}. Load it with "
+            f"num_labels={len(head.labels)} and no id2label, or give its name or folder."
+        )
+    if is_new and not source.loaded and source.adapter and source.adapter.head_settings:
+        raise UserError(
+            f"{name}: is an adapter whose head is for other labels than the data's. Merge it with `padless export`, "
+            "and give --model that."
+        )
+    if source.kind.is_causal and not source.kind.classifies_tokens:
+        settings["pad_token_id"] = _pad_id(source, tokenizer, is_new=is_new)
+    if source.loaded:  # It is trained in place, so it learns its labels too.
+        apply_settings(source.loaded.base.config, settings)
+        source = replace(source, head=head)
+    return source.with_head_settings(settings)
+
+
+def _pad_id(source: ModelSource, tokenizer: Tokenizer, *, is_new: bool) -> int | None:
+    """Return the id that a decoder's sequence head skips at the end. A new head gets the one that batches will hold."""
+    own = getattr(source.config.get_text_config(), "pad_token_id", None)
+    if not is_new and not (source.loaded and own is None):
+        return own
+    candidates = (tokenizer.hf_tokenizer.pad_token_id, own, tokenizer.hf_tokenizer.eos_token_id)
+    return next((each for each in candidates if each is not None), None)
+
+
+def require_head(source: ModelSource) -> None:
+    """Refuse a classifier that has not been trained as one, whose results would be random."""
+    if source.has_new_head and not source.options.from_scratch:
+        raise UserError(
+            f"{source.options.name}: has no trained head for this task, so its results would be random. Give --model "
+            "one that `padless train` has saved, or the --task that it was trained for."
+        )

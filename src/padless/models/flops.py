@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from padless.batching.micro_batch import MicroBatch
 from padless.batching.sharing import Sharing
+from padless.models.heads import output_layer
 from padless.models.layers import layer_stack, weight_count
 
 _REPEATS = 4  # Of a product that is timed.
@@ -46,7 +47,7 @@ class Work:
         return Work(
             per_source_token=per_weight * source_weights,
             per_token=per_weight * other_weights,
-            per_target=per_weight * weight_count(model.get_output_embeddings()),
+            per_target=per_weight * weight_count(output_layer(model)),
             per_attended_pair=per_attended_pair,
             windows=windows,
             causal=causal,

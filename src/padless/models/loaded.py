@@ -20,6 +20,8 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from padless.errors import UserError
 from padless.files import hub
+from padless.models.heads import is_classifier
+from padless.models.kinds import kind_of
 
 DIGEST_PREFIX = "in memory: "
 _OF_THE_SAVED_FILE = ("inference_mode", "peft_version", "auto_mapping", "base_model_name_or_path", "revision")
@@ -185,10 +187,10 @@ def _check_trainable(given: nn.Module, model: nn.Module) -> None:
                 f"This adapter is of the type {config.peft_type.value}, and padless trains LoRA. Give that."
             )
     name = type(model).__name__
-    if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
+    if not isinstance(model, PreTrainedModel) or (is_classifier(model) and kind_of(model).has_vocabulary_head):
         raise UserError(
-            f"A {name} is no transformers model with a vocabulary head. Give a name, a folder, or what "
-            "AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM or PEFT loads, not compiled or in DDP."
+            f"A {name} is no transformers model with a vocabulary head or a classifier's. Give a name, a folder, or "
+            "what an AutoModelFor... class, such as AutoModelForCausalLM, or PEFT loads, not compiled or in DDP."
         )
     if getattr(model, "is_quantized", False):
         raise UserError(f'This {name} is quantized. Give its name or folder, with lora_rank and frozen_dtype="4bit".')

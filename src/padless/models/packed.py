@@ -158,6 +158,11 @@ class PackedModel(nn.Module):
             output.hidden_states, output.at_targets, batch.targets.ids, self._head(), gain, self.observer, self.context
         )
 
+    def classify(self, batch: MicroBatch) -> Tensor:
+        """Run a classifier once, and return its logits in fp32: [num_sequences, labels], or [targets, labels]."""
+        rows = len(batch.targets) if self.kind.classifies_tokens else batch.num_sequences
+        return self.context.join(self.run(batch)._at_targets.float(), rows)
+
     def sum_by_sequence(self, batch: MicroBatch, values: Tensor) -> Tensor:
         """Return [num_sequences]: the sum of `values`, [targets], over each sequence's targets."""
         return values.new_zeros(batch.num_sequences).index_add(0, batch.target_sequences, values)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from padless.models.heads import vocabulary_tables
 from padless.models.lazy import read
 
 # Llama 3's reserved rows are all but zero. SmolLM2's have been moved by the head alone, all alike: the cosine of
@@ -19,7 +20,7 @@ SPREAD = 0.25  # Of a new row about the mean, as a share of the other rows'. Eno
 
 def _tables(model: PreTrainedModel) -> list[Tensor]:
     """Return the weights of the embedding and, unless it is tied to that, of the head."""
-    weights = (model.get_input_embeddings().weight, model.get_output_embeddings().weight)
+    weights = [table.weight for table in vocabulary_tables(model)]
     return list({id(weight): weight for weight in weights}.values())
 
 

@@ -1,6 +1,7 @@
 """An adapter in a folder, as padless or PEFT saved it."""
 
 import json
+import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from transformers import PreTrainedModel
 
 from padless.errors import UserError, cause
 from padless.files.hub import ADAPTER_BASE, ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from padless.models.heads import Head, is_classifier, vocabulary_tables
 from padless.models.lazy import LazyTensor, as_lazy, replace_weights
 
 if TYPE_CHECKING:
@@ -24,7 +26,7 @@ class SavedAdapter:
     name: str
     weights_file: Path
     settings: dict[str, Any]  # PEFT's config.
-    base_options: dict[str, Any]  # The --model-config and --weights that its base was loaded with.
+    base_options: dict[str, Any]  # The --model-config and --weights that its base was loaded with, and any head's.
     shapes: dict[str, list[int]]  # Of its tensors.
 
     @property
@@ -34,6 +36,14 @@ class SavedAdapter:
         if isinstance(indices, dict):
             return sorted({row for rows in indices.values() for row in rows})
         return sorted(indices)
+
+    @property
+    def head_settings(self) -> dict[str, Any]:
+        """The entries of config.json for the classifier's head that it holds, if any. PEFT itself saves no labels."""
+        if "head" in self.base_options or self.settings.get("task_type") not in ("SEQ_CLS", "TOKEN_CLS"):
+            return self.base_options.get("head", {})
+        sizes = [shape[0] for name, shape in self.shapes.items() if re.search(r"\.(classifier|score)\.", name)]
+        return Head.unnamed(min(sizes)).settings() if sizes else {}
 
     def adapts(self, tables: list[str]) -> bool:
         """Return whether the adapter changes all the rows of any of these modules."""
@@ -99,12 +109,17 @@ class SavedAdapter:
         return weights
 
     def _load_onto(self, model: PreTrainedModel) -> "PeftModel":
-        from peft import PeftModel
+        from peft import PeftConfig, PeftModel
 
         try:
             with warnings.catch_warnings(action="ignore"):  # Its advice is for those who call it.
                 folder = str(self.weights_file.parent)
-                return PeftModel.from_pretrained(model, folder, torch_device="cpu", strict_adapter_check="error")
+                config = PeftConfig.from_pretrained(folder)
+                if is_classifier(model) and not self.head_settings:  # A language model's adapter fits its body.
+                    config.task_type = None
+                return PeftModel.from_pretrained(
+                    model, folder, config=config, torch_device="cpu", strict_adapter_check="error"
+                )
         except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise UserError(
                 f"{self.name}: the adapter does not fit its base ({cause(error)}). Check base_model_name_or_path in "
@@ -129,7 +144,7 @@ def merged(peft_model: "PeftModel") -> PreTrainedModel:
     model = peft_model.get_base_model()
     if any(isinstance(weight, LazyTensor) for weight in model.parameters()):
         replace_weights(model, as_lazy)  # Or each product of the adapter's own weights would be held, at full size.
-    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+    for table in vocabulary_tables(model):
         if hasattr(table, "lora_A"):  # PEFT would add its change to a tied table too.
             table.base_layer.weight = nn.Parameter(table.base_layer.weight.detach().clone())
     with warnings.catch_warnings(action="ignore"):

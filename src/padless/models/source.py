@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,8 @@ from padless.data.encoding.tokenizer import Tokenizer, load_tokenizer
 from padless.errors import UserError, cause, naming, suggestion, warn
 from padless.files import hub
 from padless.models.devices import DTYPES
-from padless.models.kinds import ModelKind, kind_of
+from padless.models.heads import Head, apply_settings
+from padless.models.kinds import ModelKind, kind_of, kinds_with_head
 from padless.models.loaded import LoadedModel
 from padless.models.saved_adapters import SavedAdapter, read_adapter
 
@@ -51,6 +52,8 @@ class ModelSource:
     adapter: SavedAdapter | None = None
     base: "ModelSource | None" = None  # The model under that adapter.
     loaded: LoadedModel | None = None  # The weights, where they are in memory. `folder` then holds only small files.
+    head: Head | None = None  # The classifier's head of this kind that its weights hold.
+    head_settings: dict[str, Any] = field(default_factory=dict)  # What `config` has of a head, and `config_json` not.
 
     @property
     def origin(self) -> "ModelSource":
@@ -107,6 +110,17 @@ class ModelSource:
                     stream.seek(file.stat().st_size * sample // _SAMPLES_PER_FILE)
                     digest.update(stream.read(_SAMPLE_BYTES))
         return digest.hexdigest()
+
+    @property
+    def has_new_head(self) -> bool:
+        """Whether it is a classifier whose last layer starts from random weights."""
+        return not self.kind.has_vocabulary_head and not Head.of(self.config).continues(self.head)
+
+    def with_head_settings(self, settings: dict[str, Any]) -> "ModelSource":
+        """Return this source with these entries in its config. Its digest stays the same."""
+        config = copy.deepcopy(self.config)
+        apply_settings(config, settings)
+        return replace(self, config=config, head_settings=self.head_settings | settings)
 
     def fitted(self, tokenizer: Tokenizer, *, may_grow: bool) -> "ModelSource":
         """Return this source with an embedding row for each of the tokenizer's ids.
@@ -202,7 +216,8 @@ def open_loaded(loaded: LoadedModel, options: ModelOptions, kinds: Sequence[Mode
     config = copy.deepcopy(loaded.base.config)
     config.dtype = loaded.base.dtype
     config_json = json.loads((folder / "config.json").read_bytes())
-    base = ModelSource(options, kind, folder, config, config_json, loaded=loaded)
+    head = None if kind.has_vocabulary_head else Head.of(config)
+    base = ModelSource(options, kind, folder, config, config_json, loaded=loaded, head=head)
     if adapter_folder is None:
         return base
     return replace(base, adapter=read_adapter(options.name, adapter_folder), base=base)
@@ -224,7 +239,13 @@ def _open_adapter(options: ModelOptions, kinds: Sequence[ModelKind], folder: Pat
     )
     with naming(f"{options.name}: its base, which base_model_name_or_path names in {hub.ADAPTER_CONFIG}"):
         base = _open_model(base_options, kinds)
-    return ModelSource(options, base.kind, folder, base.config, base.config_json, adapter=adapter, base=base)
+    source = replace(base, options=options, folder=folder, adapter=adapter, base=base)
+    if not adapter.head_settings:
+        return source
+    if adapter.settings.get("task_type") != base.kind.peft_task_type:
+        raise base.kind.mismatch(options.name, f"it is an adapter for {adapter.settings.get('task_type')}")
+    source = source.with_head_settings(adapter.head_settings)
+    return replace(source, head=Head.of(source.config))
 
 
 def _find_base(adapter: SavedAdapter, folder: Path) -> tuple[str, str | None]:
@@ -281,7 +302,10 @@ def _open_model(options: ModelOptions, kinds: Sequence[ModelKind]) -> ModelSourc
             f"{options.name}: the config does not load ({cause(error)}). Mend it, upgrade transformers or, "
             "if the model comes with code that you trust, pass --trust-remote-code."
         ) from None
-    return ModelSource(options, _kind_for(config, kinds, options.name, folder), folder, config, config_json)
+    kind = _kind_for(config, kinds, options.name, folder)
+    has_head = not kind.has_vocabulary_head and kind in kinds_with_head(config.architectures or ())
+    head = Head.of(config) if has_head and not options.from_scratch else None
+    return ModelSource(options, kind, folder, config, config_json, head=head)
 
 
 def _remedy_without_config(path: Path, folder: Path) -> str:

@@ -21,6 +21,7 @@ from padless.files.hub import ADAPTER_CONFIG
 from padless.models.decoding import generation_settings
 from padless.models.devices import DTYPES
 from padless.models.encoders import is_of_pair_head, start_pair_head
+from padless.models.heads import head_modules, is_within, restart_output_layer
 from padless.models.kernels import no_hub_kernels
 from padless.models.layers import checkpoint_activations
 from padless.models.lazy import lazy_weights, read_buffers
@@ -81,7 +82,9 @@ def load_model(
             missing = list(model.state_dict())
         else:
             model, missing = _from_pretrained(source, config, frozen, lazy=lazy)
-        fresh_parts = start_pair_head(model, missing, wanted=pairs)
+            if source.has_new_head:
+                restart_output_layer(model, seed)
+        fresh_parts = start_pair_head(model, missing, wanted=pairs) if source.kind.has_vocabulary_head else []
         if fresh_parts and pairs and not options.from_scratch:
             warn(f"{options.name} has no {' and no '.join(fresh_parts)}, so it gets fresh weights for that.")
         if source.adapter and not frozen:
@@ -290,6 +293,18 @@ def _from_pretrained(
     return model, list(loading_info["missing_keys"])
 
 
+def _of_the_body(model: PreTrainedModel, loading_info: _LoadingInfo) -> _LoadingInfo:
+    """Leave out what a change of heads explains: the new one's weights, and those of the old one."""
+    head = head_modules(model)
+    parts = [name for name, _ in model.base_model.named_children() if name != "pooler"]
+    body = [*parts, *(f"{model.base_model_prefix}.{name}" for name in parts)]
+    return {
+        "missing_keys": [key for key in loading_info["missing_keys"] if not is_within(key, head)],
+        "unexpected_keys": [key for key in loading_info["unexpected_keys"] if is_within(key, body)],
+        "mismatched_keys": [entry for entry in loading_info["mismatched_keys"] if not is_within(entry[0], head)],
+    }
+
+
 def _check_loading(model: PreTrainedModel, loading_info: _LoadingInfo, source: ModelSource, *, is_frozen: bool) -> None:
     """Refuse stored weights that do not fit the model, and warn of those that are new or left out."""
     options = source.origin.options
@@ -299,6 +314,8 @@ def _check_loading(model: PreTrainedModel, loading_info: _LoadingInfo, source: M
         raise UserError(
             f"{name}: its weights are quantized. Give the unquantized model, and for LoRA --frozen-dtype 4bit."
         )
+    if not source.kind.has_vocabulary_head and (source.has_new_head or source.origin.head != source.head):
+        loading_info = _of_the_body(model, loading_info)
     if loading_info["mismatched_keys"]:
         key, stored, wanted = min(loading_info["mismatched_keys"])
         raise UserError(f"{name}: {key} has shape {list(stored)}, and its config asks for {list(wanted)}. {remedy}.")
@@ -306,6 +323,8 @@ def _check_loading(model: PreTrainedModel, loading_info: _LoadingInfo, source: M
     class_name = type(model).__name__
     architectures = source.config.architectures or [class_name]
     missing = sorted(key for key in loading_info["missing_keys"] if not is_of_pair_head(key))
+    if not source.kind.has_vocabulary_head:  # Its pooler is no spare part.
+        missing = sorted(loading_info["missing_keys"])
     if missing and class_name in architectures:
         raise UserError(f"{name}: its weights lack {missing[0]}, which its config asks for. {remedy}.")
     if missing:

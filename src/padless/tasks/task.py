@@ -18,6 +18,7 @@ from padless.data.preparing.served import Encoding
 from padless.data.store.manifest import Ledger
 from padless.errors import UserError
 from padless.models.decoding import with_stops
+from padless.models.heads import Head
 from padless.models.kinds import DECODER, ModelKind
 from padless.models.packed import PackedModel, Sums
 from padless.models.source import ModelSource
@@ -109,6 +110,10 @@ class Task(TaskSettings, ABC):
     def trains_pair_head(self) -> bool:
         """Whether the loss needs BERT's pooler and next-sentence head."""
         return False
+
+    def head(self, source: ModelSource, ledgers: Sequence[Ledger]) -> Head | None:
+        """Return the head to train on data with these ledgers, for a task whose `model_kinds` are classifiers."""
+        return None
 
     def check_data(self, ledgers: Sequence[Ledger]) -> None:
         """Refuse flags that would do nothing to data with these ledgers."""

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from padless.config.options import CheckpointingMode, Precision
 from padless.models.devices import DTYPES
 from padless.models.flops import active_share
+from padless.models.heads import output_layer
 from padless.models.layers import layer_stack, narrow_matrices
 from padless.nn.head import CHUNK_LOGITS, LEAST_CHUNK
 
@@ -84,7 +85,7 @@ class Footprint:
             self._layers.append(_measure_layer(layer, _Size.of(unit), experts_share))
         self._all = _Size.of(empty.parameters())
         self._rest = _Size.of(set(empty.parameters()) - in_units)
-        head = empty.get_output_embeddings().weight
+        head = output_layer(empty).weight
         self._vocab_size, self._hidden_size = head.shape
         self._trains_head = head.requires_grad
         self._is_tied = head is empty.get_input_embeddings().weight

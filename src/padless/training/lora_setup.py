@@ -76,7 +76,7 @@ def warn_of_limits(run: ResolvedRun, adapted: PreTrainedModel, lora: LoraSpec) -
     if experts and run.config.lora.frozen in ("bf16", "4bit"):
         warn(f"the experts of {name} are no linear layers, so they stay in fp32, and not in {lora.options.frozen}.")
     unknown = sorted(set(run.data.stop_ids) - set(stops_in(generation_settings(run.source.origin))))
-    if unknown and run.source.kind.is_causal:
+    if unknown and run.source.kind.writes_text:
         warn(
             f"the base model does not stop on the ids {unknown}. The merged model will. PEFT's loader reads the base's "
             "stops, so give its `generate` the adapter's: eos_token_id=tokenizer.eos_token_id."

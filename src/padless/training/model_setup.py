@@ -17,6 +17,8 @@ from padless.models import devices
 from padless.models.adapters import LoraSpec, adapt, freeze, table_names
 from padless.models.experts import autocast_experts
 from padless.models.flops import sharing_costs
+from padless.models.heads import vocabulary_tables
+from padless.models.kinds import ModelKind
 from padless.models.layers import attention_par, checkpoint_activations, first_layers
 from padless.models.lazy import read
 from padless.models.packed import PackedModel
@@ -93,6 +95,7 @@ class _Choice:
     """What rank 0's probe tells the other ranks."""
 
     attention: str
+    kind: ModelKind
     rule: LogitRule | None
     layout: BatchLayout
     result: ProbeResult
@@ -139,7 +142,7 @@ def set_up_model(
     set_up_layout(model, choice.attention, choice.layout)
     if device.type == "cpu":
         quicken_dropout(model)
-    packed = PackedModel(model, source.kind, choice.rule, precision, settings.balance)
+    packed = PackedModel(model, choice.kind, choice.rule, precision, settings.balance)
     packed.context = ranks.context
     if settings.frozen:
         packed.requires_grad_(False).eval()
@@ -214,7 +217,7 @@ def _add_lora(
         )
     if source.loaded and (blank or lora.rows):
         # Trained rows are written into these frozen tables, which are the owner's own tensors so far.
-        for table in {model.get_input_embeddings().weight, model.get_output_embeddings().weight}:
+        for table in {module.weight for module in vocabulary_tables(model)}:
             table.data = table.data.clone()
     if blank:
         inform(f"{name} has never learnt the ids {blank}, so their rows start anew and are trained.")
@@ -259,7 +262,10 @@ def _probe(
     )
     if machine.context_parallel > 1:
         check_tokens_mix_only_in_attention(probed, source.options.name, max_length)
-    return _Choice(probed.attention, probed.packed.rule, probed.layout, probed.result, probed.compiled, checkpointing)
+    packed = probed.packed
+    return _Choice(
+        probed.attention, packed.kind, packed.rule, probed.layout, probed.result, probed.compiled, checkpointing
+    )
 
 
 def _first_layers_read(lazy: PreTrainedModel, device: torch.device) -> PreTrainedModel:

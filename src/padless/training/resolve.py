@@ -11,12 +11,12 @@ from padless.config.options import ModelOptions
 from padless.data.encoding.tokenizer import Tokenizer
 from padless.data.preparing.held_out import training_use
 from padless.distributed.ranks import Ranks
-from padless.errors import UserError, warn
+from padless.errors import UserError, inform, warn
 from padless.files.folders import Folder, fetched
 from padless.files.inputs import Use
 from padless.files.paths import cache_folder
 from padless.models.experts import balance_coefficient
-from padless.models.finding import find_source, with_tokenizer
+from padless.models.finding import find_source, with_head, with_tokenizer
 from padless.models.layers import positions_of
 from padless.models.loaded import LoadedModel
 from padless.models.probing.context_parallel import check_can_split
@@ -80,6 +80,7 @@ def resolve_run(job: Job, folder: Folder, earlier: Earlier | None, ranks: Ranks)
 
     request = DataRequest.of(config, positions_of(empty))
     stores, data = _open_data(request, Stores(task.data, tokenizer, cache, use, folder), history)
+    source = with_head(source, task.head(source, data.ledgers), tokenizer, task.name)
     inputs = _input_digests(task, source, tokenizer, data)
     if earlier:
         _check_found_again(folder, earlier, stores, inputs)
@@ -250,6 +251,9 @@ def _warn_of_settings(run: ResolvedRun, configs_balance: float) -> None:
     warmup = optimizer.warmup_steps or 0
     if run.identity.balance != configs_balance:
         warn("the run goes on as it began, without the balance loss that its config asks for. A new run has that loss.")
+    if run.source.has_new_head and not run.start and not run.config.model.from_scratch:
+        had = "a head for other labels" if run.source.head else "no head for this task"
+        inform(f"{run.config.model.name} has {had}, so it gets a new one, drawn from the seed.")
     if warmup > steps:
         warn(
             f"warm-up outlasts the run: {warmup:,} steps of {steps:,}, so the learning rate only reaches "

@@ -125,7 +125,7 @@ def _plan_export(run: ResolvedRun, empty: PreTrainedModel) -> Export:
     tokenizer = run.task.tokenizer_to_save(data.used_tokenizer(run.tokenizer), trained_on)
     generation = run.task.generation_config(run.source, empty, tokenizer, data.stop_ids)
     export = plan_export(run.source, empty, tokenizer, data.stop_ids, config.save_dtype, generation)
-    stops = tokenizer.hf_tokenizer.convert_ids_to_tokens(data.stop_ids) if run.source.kind.is_causal else []
+    stops = tokenizer.hf_tokenizer.convert_ids_to_tokens(data.stop_ids) if run.source.kind.writes_text else []
     text = card(config, run.task.pipeline_tag, run.identity.steps, run.identity.first_step, data.ledgers, stops)
     return export.with_card(text)
 

@@ -46,14 +46,21 @@ class ModelKind(ABC):
     advice: ClassVar[str]  # For someone who gave another kind of model.
     is_causal: ClassVar[bool]  # Whether the model is one stack in which no token sees a later one.
     peft_task_type: ClassVar[str | None]
+    has_vocabulary_head: ClassVar[bool] = True  # If not, it has one for labels.
+    classifies_tokens: ClassVar[bool] = True  # Whether its head gives logits for each token, or for each sequence.
     has_presets: ClassVar[bool] = True
     may_lack_head: ClassVar[bool] = False  # Whether a checkpoint of the body alone gets a fresh vocabulary head.
     # More only costs memory. What a pass spends on the weights counts for more with less work a token.
     cpu_micro_tokens: ClassVar[int]
 
+    @property
+    def writes_text(self) -> bool:
+        """Whether it is a causal language model, which must be told where to stop."""
+        return self.is_causal and self.has_vocabulary_head
+
     @abstractmethod
     def auto_class(self, config: PreTrainedConfig) -> Any | None:
-        """Return the transformers class that loads this config with a vocabulary head, or None for another kind."""
+        """Return the transformers class that loads this config with this kind's head, or None for another kind."""
 
     @abstractmethod
     def run(self, model: PreTrainedModel, batch: MicroBatch, options: PassOptions) -> PassOutput:
@@ -70,6 +77,10 @@ class ModelKind(ABC):
     def model_class(self, config: PreTrainedConfig, trust_remote_code: bool) -> Any:
         """Return the class that padless builds and loads the model with."""
         return self.auto_class(config)
+
+    def measured_on(self, model: PreTrainedModel) -> "ModelKind":
+        """Return this kind, with any shortcut that a trial of the unpatched model shows to be open."""
+        return self
 
     def prepare(self, model: PreTrainedModel, rule: LogitRule | None) -> LogitRule | None:
         """Freeze what must never be trained, in any layout. Return the head's rule, with any row that is frozen."""
@@ -118,16 +129,28 @@ def call_model(model: PreTrainedModel, inputs: dict[str, Any], options: PassOpti
 
 def select_rows(rows: Tensor, batch: MicroBatch, options: PassOptions) -> PassOutput:
     """Return the wanted ones of the rows that `call_model` gave."""
+    if options.hidden_indices is None:
+        return PassOutput(*rows_at(rows, [batch.targets.indices], options))
+    if not options.skips_head:
+        raise UserError("This task needs hidden states, and the model's head is no linear layer. Give another model.")
+    return PassOutput(*rows_at(rows, [batch.targets.indices, options.hidden_indices], options))
+
+
+def rows_at(rows: Tensor, wanted: list[Tensor], options: PassOptions) -> list[Tensor]:
+    """Return the rows at each of these tensors of tokens, which may lie in a trunk or on another rank."""
     of_trunks = []
     if options.trunks:
         rows = options.trunks.joined("rows", rows)
         of_trunks = options.trunks.sizes("rows")
-    at_targets = options.context.select(rows, batch.targets.indices, of_trunks)
-    if options.hidden_indices is None:
-        return PassOutput(at_targets)
-    if not options.skips_head:
-        raise UserError("This task needs hidden states, and the model's head is no linear layer. Give another model.")
-    return PassOutput(at_targets, options.context.select(rows, options.hidden_indices, of_trunks))
+    return [options.context.select(rows, indices, of_trunks) for indices in wanted]
+
+
+def ask_for_only(used: Tensor, inputs: dict[str, Any], options: PassOptions, *, are_first: bool = False) -> None:
+    """Tell the last layer that only these tokens' states are used. It may then return those alone."""
+    metadata = inputs.get("attention_metadata")
+    if metadata and not options.all_tokens and not options.trunks and 0 < len(used) < inputs["input_ids"].numel():
+        metadata.used_indices = used
+        metadata.first_tokens = metadata.of_first_tokens() if are_first else None
 
 
 def plain_cross_entropy(model: PreTrainedModel, sequence: HostBatch, **inputs: object) -> Tensor:

@@ -46,12 +46,17 @@ class Decoder(ModelKind):
             return AutoModelForImageTextToText
         return AutoModelForCausalLM if loads(AutoModelForCausalLM, config) else None
 
-    def run(self, model: PreTrainedModel, batch: MicroBatch, options: PassOptions) -> PassOutput:
+    def inputs(self, model: PreTrainedModel, batch: MicroBatch, options: PassOptions) -> dict[str, Any]:
+        """Return the model's arguments in the batch's layout."""
         inputs = token_inputs(batch, options)
         inputs.update(router_inputs(model, wanted=options.balance_loss), use_cache=False)
         if not batch.padded:  # For recurrent layers that take boundaries. The probe finds out whether they do.
             inputs["seq_idx"] = as_row(batch.segment_ids, options)
             inputs["cu_seq_lens_q"] = batch.cu_seqlens
+        return inputs
+
+    def run(self, model: PreTrainedModel, batch: MicroBatch, options: PassOptions) -> PassOutput:
+        inputs = self.inputs(model, batch, options)
         share: Tensor | float = 0.0  # Of the real tokens, those that this rank computes.
         if options.balance_loss and batch.num_sequences:  # That loss leaves out what the mask does: padding and filler.
             is_real = (batch.segment_ids >= 0) & (batch.segment_ids < batch.num_sequences)

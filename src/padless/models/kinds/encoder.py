@@ -19,6 +19,7 @@ from padless.models.kinds.base import (
     PassOptions,
     PassOutput,
     as_row,
+    ask_for_only,
     call_model,
     loads,
     plain_cross_entropy,
@@ -48,17 +49,21 @@ class Encoder(ModelKind):
         masked_lm_class: type = type(model)
         return with_pair_head(masked_lm_class)
 
-    def run(self, model: PreTrainedModel, batch: MicroBatch, options: PassOptions) -> PassOutput:
+    def inputs(self, model: PreTrainedModel, batch: MicroBatch, options: PassOptions) -> dict[str, Any]:
+        """Return the model's arguments in the batch's layout."""
         inputs = token_inputs(batch, options, first_position(model))
         if batch.token_type_ids is not None:
-            inputs |= _token_types(model, as_row(batch.token_type_ids, options).view_as(inputs["input_ids"]))
+            inputs |= token_types(model, as_row(batch.token_type_ids, options).view_as(inputs["input_ids"]))
+        return inputs
+
+    def run(self, model: PreTrainedModel, batch: MicroBatch, options: PassOptions) -> PassOutput:
+        inputs = self.inputs(model, batch, options)
         tokens = inputs["input_ids"].numel()
         targets = len(batch.targets)
         used = batch.targets.indices
         if options.hidden_indices is not None and len(options.hidden_indices):
             used = torch.cat([used, options.hidden_indices])
-        if not batch.padded and not options.all_tokens and 0 < len(used) < tokens:
-            inputs["attention_metadata"].used_indices = used
+        ask_for_only(used, inputs, options)
         states = []
 
         def keep_targets(_body: nn.Module, _arguments: object, output: ModelOutput) -> None:
@@ -87,7 +92,7 @@ class Encoder(ModelKind):
         return HostBatch(lengths, ids, labels, token_type_ids, sequence_labels)
 
     def reference_loss(self, model: PreTrainedModel, sequence: HostBatch, rule: LogitRule | None) -> Tensor:
-        inputs = _token_types(model, torch.from_numpy(sequence.token_type_ids)[None].to(model.device))
+        inputs = token_types(model, torch.from_numpy(sequence.token_type_ids)[None].to(model.device))
         loss = plain_cross_entropy(model, sequence, **inputs)
         if sequence.sequence_labels is None:
             return loss
@@ -96,6 +101,6 @@ class Encoder(ModelKind):
         return loss + F.cross_entropy(first_state.float(), ids.new_tensor(sequence.sequence_labels))
 
 
-def _token_types(model: PreTrainedModel, token_type_ids: Tensor) -> dict[str, Tensor]:
+def token_types(model: PreTrainedModel, token_type_ids: Tensor) -> dict[str, Tensor]:
     """Return the argument for them. RoBERTa, DistilBERT and ModernBERT take none, and go by the separator alone."""
     return {"token_type_ids": token_type_ids} if getattr(model.config, "type_vocab_size", 0) > 1 else {}

@@ -17,6 +17,7 @@ from padless.batching.planned_batch import PlannedBatch
 from padless.config.options import Precision
 from padless.data.encoding.ready import NO_LABEL
 from padless.models.head_hooks import logits_of
+from padless.models.kinds.classifiers import stand_in_loss
 from padless.models.packed import BALANCE_LOSS, PackedModel, Sums, autocast
 from padless.planning.host_batch import HostBatch
 
@@ -53,6 +54,10 @@ def _square(gradient: Tensor | None) -> float:
 
 def probe_loss(packed: PackedModel, batch: MicroBatch) -> Sums:
     """Return a loss that depends on all that a task can get from the model. No task plays a part in the probe."""
+    if not packed.kind.has_vocabulary_head:
+        logits = packed.classify(batch)
+        at_targets = logits if packed.kind.classifies_tokens else logits[batch.target_sequences]
+        return {"loss": stand_in_loss(at_targets, batch.targets.ids)}
     first_tokens = batch.sequence_targets
     output = packed.run(batch, first_tokens.indices if len(first_tokens) else None)
     sums = {"loss": output.cross_entropy().total}
@@ -136,7 +141,7 @@ def leaks(packed: PackedModel, sequences: HostBatch, layout: BatchLayout) -> boo
 
 @torch.no_grad()
 def reads_ahead(model: PreTrainedModel, ids: Tensor) -> bool:
-    """Return whether the first token's logits depend on later tokens."""
+    """Return whether the first token's logits, or a body's states of it, depend on later tokens."""
     rows = torch.stack([ids, ids[:1].expand(len(ids))]).to(model.device)
     first, second = logits_of(model(input_ids=rows, use_cache=False))[:, 0]
     return bool((first - second).norm() > 1e-4 * first.norm())

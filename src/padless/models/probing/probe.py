@@ -104,7 +104,8 @@ def probe(
     usual_attention = attention_implementation(model.eval())
     with blaming_the_model(name):
         model.set_attn_implementation("eager")
-        packed = PackedModel(model, kind, logit_rule(model), balance=balance).eval()
+        rule = logit_rule(model) if kind.has_vocabulary_head else None
+        packed = PackedModel(model, kind.measured_on(model), rule, balance=balance).eval()
     lengths = np.minimum(LENGTHS, min(max_length, layout.barrier or max_length))
     sharing = layout.sharing if kind.is_causal else None
     candidates = _candidates(model, usual_attention, replace(layout, sharing=None), max_length)
@@ -173,12 +174,14 @@ def _reference(packed: PackedModel, name: str, sequences: HostBatch, precision: 
     model = packed.model
     ids = torch.from_numpy(sequences[:1].ids).to(model.device)
     with full_fp32(model.device):
-        if packed.kind.is_causal and reads_ahead(model, ids):
+        has_vocabulary_head = packed.kind.has_vocabulary_head
+        if packed.kind.is_causal and reads_ahead(model if has_vocabulary_head else model.base_model, ids):
             raise packed.kind.mismatch(name, "its tokens see the tokens after them")
         measurement = alone(packed, sequences, "fp32")
         if not math.isfinite(measurement.loss):
             raise UserError(f"{name}: its loss is not finite before any training. Check its weights for NaN.")
-        check_own_loss(model, name, ids[None])
+        if has_vocabulary_head:
+            check_own_loss(model, name, ids[None])
         balance = hf_balance_loss(model, name, ids[None]) if packed.balance else None
     limit = TOLERANCE
     if precision != "fp32" or rounding_settings(model.device):

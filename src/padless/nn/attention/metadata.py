@@ -138,6 +138,7 @@ class AttentionMetadata:
         self.cu_seqlens = cu_seqlens
         self.max_seqlen = int(lengths.max())
         self.used_indices: Tensor | None = None  # The tokens whose last states are used, where those are few.
+        self.first_tokens: AttentionMetadata | None = None  # As queries, if those are the sequences' first tokens.
         self.paths: PathMetadata | None = None  # The keys' side, if these sequences are suffixes.
         self.context = ALONE  # The ranks that each hold a slice of the tokens,
         self.tokens = int(lengths.sum())  # which are so many in all.
@@ -160,6 +161,13 @@ class AttentionMetadata:
         source_metadata._group_sizes = group_sizes
         target_metadata._group_sizes = group_sizes
         return source_metadata, target_metadata
+
+    def of_first_tokens(self) -> "AttentionMetadata":
+        """Return the metadata of one query for each of these sequences, in groups that match theirs."""
+        edges = torch.arange(len(self.cu_seqlens), dtype=torch.int32, device=self.cu_seqlens.device)
+        queries = AttentionMetadata(np.ones_like(self.lengths), edges)
+        queries._group_sizes = _group_sizes(self.lengths, self._grouping_rule)
+        return queries
 
     @cached_property
     def groups(self) -> Groups:
