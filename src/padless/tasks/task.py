@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
 from padless.batching.micro_batch import MicroBatch
@@ -15,6 +17,7 @@ from padless.config.task_settings import TaskSettings
 from padless.config.tree import Section
 from padless.data.encoding.tokenizer import Tokenizer
 from padless.data.preparing.served import Encoding
+from padless.data.readers.record import Record
 from padless.data.store.manifest import Ledger
 from padless.errors import UserError
 from padless.models.decoding import with_stops
@@ -24,6 +27,7 @@ from padless.models.packed import PackedModel, Sums
 from padless.models.source import ModelSource
 from padless.planning.account import Data
 from padless.planning.data_spec import DataSpec
+from padless.planning.host_batch import HostBatch
 
 Scores = dict[str, Any]
 
@@ -58,6 +62,16 @@ class GenerationScorer(Protocol):
         self, texts: dict[str, list[str]], metrics: Collection[str], save: Callable[[bytes], None]
     ) -> tuple[Scores, dict[str, Scores]]:
         """Return the scores of all the texts together, and of each set. Rank 0 alone calls this."""
+
+
+class Predictor(Protocol):
+    """Turns a record that needs no label into a classifier's input, and the logits into what `predict` prints."""
+
+    def encode(self, record: Record) -> HostBatch:
+        """Return the record's sequences, or raise `RecordError`. A token head classifies the tokens with `labels`."""
+
+    def describe(self, record: Record, logits: NDArray[np.float32]) -> dict[str, Any]:
+        """Return the record's line of JSON. `logits` has a row for each of its sequences, or of those tokens."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +127,12 @@ class Task(TaskSettings, ABC):
 
     def head(self, source: ModelSource, ledgers: Sequence[Ledger]) -> Head | None:
         """Return the head to train on data with these ledgers, for a task whose `model_kinds` are classifiers."""
+        return None
+
+    def predictor(
+        self, source: ModelSource, tokenizer: Tokenizer, options: DataOptions, max_length: int
+    ) -> Predictor | None:
+        """Return what `predict` needs of this task, or None if its models are no classifiers."""
         return None
 
     def check_data(self, ledgers: Sequence[Ledger]) -> None:
