@@ -12,6 +12,8 @@ from padless.nn.attention.settings import AttentionSettings
 from padless.nn.dropout import dropout
 
 QUERY_BLOCK = 512  # Masks and explicit scores exist for this many queries at a time.
+# Up to so many keys, a CPU's backward pass is quicker in fp32 than in half precision: ten times, for 40 keys.
+_WIDENED_KEYS = 384
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # The number of groups differs in every micro-batch.
@@ -150,6 +152,9 @@ def _attention_weights(scores: Tensor, mask: Tensor | None, settings: AttentionS
 
 
 def _fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, settings: AttentionSettings) -> Tensor:
+    if q.is_cpu and q.element_size() < 4 and k.shape[2] <= _WIDENED_KEYS:
+        with torch.autocast("cpu", enabled=False):
+            return _fused_attention(q.float(), k.float(), v.float(), mask, settings).to(q.dtype)
     if not q.is_cpu or k.shape[2] > QUERY_BLOCK:
         # Given shared heads, SDPA in fp32 on a GPU holds all the scores, and on a CPU it uses one thread for each.
         k, v = _with_all_heads(q, k, v)

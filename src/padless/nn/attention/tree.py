@@ -67,7 +67,9 @@ class _BlockAttention(torch.autograd.Function):
         """Given the whole softmax's output and log-sum-exp, the kernel gives a block's exact part of each gradient."""
         query, key, value, output, logsumexp = ctx.saved_tensors
         heads = query.shape[1]
-        grad, q, k, v, out = _for_kernel(heads, output_grad, query, key, value, output)
+        # In half precision this kernel takes up to ten times as long on short blocks, and gains little on long ones.
+        widened = [tensor.to(logsumexp.dtype) for tensor in (output_grad, query, key, value, output)]
+        grad, q, k, v, out = _for_kernel(heads, *widened)
         total = logsumexp.T.unsqueeze(0)
         gradients = [logsumexp.new_zeros(len(tensor), *query.shape[1:]) for tensor in (query, key, value)]
         for queries, keys, is_causal in ctx.blocks:
