@@ -81,15 +81,16 @@ def test_a_confident_target_keeps_its_gradient_in_bf16():
     assert hidden.grad.item() == pytest.approx(-8 * torch.sigmoid(torch.tensor(-8.0)).item(), rel=1e-2)
 
 
+class Largest(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        self.size = max(self.size, *(tensor.numel() for tensor in tree_leaves(result)))
+        return result
+
+
 def test_no_tensor_is_larger_than_a_chunk_of_logits():
-    class Largest(TorchDispatchMode):
-        size = 0
-
-        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-            result = operation(*args, **kwargs or {})
-            self.size = max(self.size, *(tensor.numel() for tensor in tree_leaves(result)))
-            return result
-
     leaves, targets = inputs(count=70)
     with Largest() as largest:
         chunked_cross_entropy(leaves[0], targets, LinearHead(*leaves[1:], LogitRule(cap=3))).total.backward()

@@ -9,8 +9,8 @@ from padless.config.options import MOST_STEP_TOKENS
 from padless.distributed.ranks import check_context_size
 from padless.files.paths import cache_folder
 from padless.models.finding import find_source
-from padless.models.layers import positions_of
 from padless.models.probing.context_parallel import check_can_split
+from padless.models.second import common_positions, empty_teacher, with_teacher
 from padless.models.source import ModelSource
 from padless.reports.terminal import Rows, count
 from padless.tasks.registry import find_task
@@ -79,7 +79,9 @@ class MemoryReport:
 def memory_without_data(config: InspectConfig) -> MemoryReport:
     """Return the report for sequences as long as the options allow."""
     task = find_task(config.task).configured(config)
-    source = find_source(config.model, task.model_kinds, cache_folder(config.machine.cache_dir))
+    cache = cache_folder(config.machine.cache_dir)
+    source = find_source(config.model, task.model_kinds, cache)
+    source = with_teacher(source, task.teacher, None, cache, config.plan.max_length)
     return memory_report(config, task, source, None, config.plan.step_tokens or MOST_STEP_TOKENS)
 
 
@@ -95,10 +97,10 @@ def memory_report(
     run = with_model_defaults(config, task, source)
     run = replace(run, machine=replace(run.machine, device="cuda", precision=precision))
     empty = empty_to_train(source, run.lora, precision)
-    longest = longest or defaults.max_length(config.plan.max_length, positions_of(empty))
+    longest = longest or defaults.max_length(config.plan.max_length, common_positions(source))
     check_context_size(config.machine.context_parallel, number)
     check_can_split(source, config.machine.context_parallel, longest)
-    demand = Demand(run, source, empty, longest, step_tokens)
+    demand = Demand(run, source, empty, longest, step_tokens, empty_teacher(source, precision))
 
     demands = [demand]
     if demand.can_shard:

@@ -15,8 +15,7 @@ from padless.files.paths import cache_folder
 from padless.files.strict_json import to_json
 from padless.models.devices import borrowed, choose_device
 from padless.models.finding import find_source, require_head, with_tokenizer
-from padless.models.layers import positions_of
-from padless.models.weights import empty_model
+from padless.models.second import common_positions, with_teacher
 from padless.planning.account import select
 from padless.reports import ledger
 from padless.reports.scores import describe_score
@@ -46,7 +45,8 @@ def run_eval(config: EvalConfig, *, as_json: bool = False) -> None:
         task = task.configured(replace(config, **task.options_from_model(source, config.given)))  # type: ignore[arg-type]
         spec = task.data
         given_length = config.max_length or spec.trained_max_length(tokenizer)
-        positions = positions_of(empty_model(source))
+        source = with_teacher(source, task.teacher, tokenizer, cache, given_length)
+        positions = common_positions(source)
         options = demonstrated_within(config.data, given_length or positions, cache)
         store = open_data(spec, options, tokenizer, cache, SCORING)
         max_length = spec.max_length_for([store], given_length, positions)
@@ -71,9 +71,11 @@ def run_eval(config: EvalConfig, *, as_json: bool = False) -> None:
 def run_verify(config: VerifyConfig, *, as_json: bool = False) -> None:
     task = find_task(config.task).configured(config)
     check_task_flags(config, task)
-    source = find_source(config.model, task.model_kinds, cache_folder(config.machine.cache_dir))
+    cache = cache_folder(config.machine.cache_dir)
+    source = find_source(config.model, task.model_kinds, cache)
+    source = with_teacher(source, task.teacher, None, cache, config.max_length)
     device = choose_device(config.machine.device)
-    max_length = defaults.max_length(config.max_length, positions_of(empty_model(source)), task.data.max_length)
+    max_length = defaults.max_length(config.max_length, common_positions(source), task.data.max_length)
     with borrowed(device):
         result = model_to_evaluate(source, task, config.machine, device, Ranks(), max_length).probe.to_json()
     print(to_json(result) if as_json else labelled(probe_rows(config.model.name, result)))

@@ -16,8 +16,7 @@ from padless.files.folders import fetched, open_folder
 from padless.files.inputs import Use
 from padless.files.paths import cache_folder
 from padless.files.strict_json import to_json
-from padless.models.layers import positions_of
-from padless.models.weights import empty_model
+from padless.models.second import common_positions
 from padless.planning.account import Data
 from padless.planning.costs import Costs, costs
 from padless.planning.data_spec import DataSpec
@@ -80,7 +79,7 @@ def _inspect(config: InspectConfig) -> _Inspection:
     positions = None
     if config.model.name:
         source, tokenizer = find_model_to_train(config, task, cache, use)
-        positions = positions_of(empty_model(source))
+        positions = common_positions(source)
     else:
         tokenizer = _tokenizer(config, task.data, store, cache, use)
     out = open_folder(config.out, cache) if config.out else None

@@ -12,6 +12,7 @@ from padless.config.options import (
     TOKENIZER_HELP,
     CheckpointOptions,
     DataOptions,
+    DistillationOptions,
     HeldOutOptions,
     LoraOptions,
     LossScaleOptions,
@@ -65,6 +66,7 @@ class TrainConfig(Section):
     lora: LoraOptions = LoraOptions()
     eval: HeldOutOptions = HeldOutOptions()
     masking: MaskingOptions = MaskingOptions()
+    distillation: DistillationOptions = DistillationOptions()
     search: SearchOptions = SearchOptions()
     plan: PlanOptions = PlanOptions()
     optimizer: OptimizerOptions = OptimizerOptions()
@@ -241,6 +243,7 @@ class VerifyConfig(Section):
     task: str = option(_TASK, "causal", choices=TASKS)
     max_length: int | None = option(MAX_LENGTH_HELP, None, least=3)
     masking: MaskingOptions = MaskingOptions()
+    distillation: DistillationOptions = DistillationOptions()
     machine: MachineOptions = MachineOptions()
 
 

@@ -11,7 +11,7 @@ from typing import Literal, Self
 from padless.config.tree import Section, option
 from padless.errors import UserError
 
-TASKS = ("causal", "masked", "translation")  # The folders of `padless.tasks`.
+TASKS = ("causal", "masked", "translation", "distillation")  # The folders of `padless.tasks`.
 Precision = Literal["fp32", "bf16", "fp16"]
 Schedule = Literal["cosine", "linear", "constant", "wsd", "polynomial", "inverse-sqrt", "plateau"]
 Format = Literal["jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "tfrecord", "mindrecord"]
@@ -391,6 +391,28 @@ class MaskingOptions(Section):
     whole_word: bool = option("whole-word masking: mask all of a word's tokens together", False)
     next_sentence: bool = option(
         "next-sentence prediction: train on pairs, and on whether the second part follows the first", False
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillationOptions(Section):
+    teacher: str | None = option(
+        "knowledge distillation: the model to learn from, with the same vocabulary: a name, folder, URL or adapter",
+        None,
+        names_input=True,
+    )
+    kl: Literal["forward", "reverse"] = option(
+        "direction of distillation's KL divergence: forward covers all that the teacher might say, and reverse "
+        "seeks what it finds likeliest",
+        "forward",
+    )
+    temperature: float = option(
+        "temperature of both distributions in distillation's KL divergence, which is multiplied by its square",
+        1.0,
+        least=0.01,
+    )
+    cross_entropy_share: float = option(
+        "share of distillation's loss that is the plain cross-entropy of the data's own tokens", 0.0, least=0, below=1
     )
 
 

@@ -28,6 +28,7 @@ class Work:
     per_attended_pair: list[float]  # In each layer, for a query and a key that it sees.
     windows: list[float]  # Of each layer: infinite for full attention, and 0 for a layer that has none.
     causal: bool
+    teacher: "Work | None" = None  # What it would take to train. It only runs forward, which is a third of that.
 
     @staticmethod
     def of(model: PreTrainedModel, *, causal: bool, frozen: bool) -> "Work":
@@ -55,6 +56,9 @@ class Work:
 
     def __call__(self, batch: MicroBatch) -> float:
         """Return the FLOPs of a micro-batch's forward and backward pass. Only what it computes counts."""
+        return self._own_flops(batch) + (self.teacher(batch) / 3 if self.teacher else 0)
+
+    def _own_flops(self, batch: MicroBatch) -> float:
         offsets, lengths = (values.astype(float) for values in batch.computed_spans)
         flops = self.per_token * lengths.sum() + self.per_target * len(batch.targets)
         if batch.source:

@@ -18,6 +18,7 @@ from padless.models.kinds.base import ModelKind, PassOptions
 from padless.models.layers import is_compiled
 from padless.nn.context_parallel import ALONE, ContextGroup
 from padless.nn.cross_entropy import CrossEntropy, Observer, chunked_cross_entropy, cross_entropy
+from padless.nn.divergence import Divergence, DivergenceSettings, divergence
 from padless.nn.head import LinearHead, LogitFunction, LogitRule, map_logits
 from padless.nn.trunks import TrunkState, close_trunk, trunk_tensors
 
@@ -62,6 +63,16 @@ class PackedOutput:
         hits = own.hits if torch.is_grad_enabled() else self._context.join(own.hits, targets)
         return CrossEntropy(self._context.sum(own.total), self._context.join(own.per_target, targets), hits)
 
+    def divergence(self, teacher: "PackedOutput", settings: DivergenceSettings) -> Divergence:
+        """Return the KL divergence from the `teacher`'s pass over the same micro-batch. Only its sum has a gradient."""
+        targets = len(self._target_ids)
+        ids = self._target_ids[self._context.own(targets)]
+        with torch.autocast(self._at_targets.device.type, enabled=False):
+            head = self._head if len(ids) else None  # As for the cross-entropy.
+            states = self._at_targets if head else self._map_own_logits(lambda logits, _: logits)
+            own = divergence(states, head, teacher._at_targets, teacher._head, ids, settings, gain=self._gain)
+        return Divergence(self._context.sum(own.total), self._context.join(own.figures, targets))
+
     def token_logprobs(self, temperature: float = 1.0) -> Tensor:
         """Return [targets]: each target's log-probability, in fp32. A loss may be any function of them."""
 
@@ -86,6 +97,25 @@ class PackedOutput:
         return map_logits(self._at_targets, self._head, function)
 
 
+@dataclass(frozen=True)
+class Teacher:
+    """A frozen model that reads another's micro-batches. As no submodule of it, it is in no checkpoint or optimizer."""
+
+    packed: "PackedModel"
+
+    @torch.no_grad()
+    def run(self, batch: MicroBatch) -> PackedOutput:
+        """Run it once, without gradients. Before the other model's run, its activations add nothing to the peak."""
+        outputs = []
+
+        def keep_output(model: PackedModel, batch: MicroBatch) -> Sums:
+            outputs.append(model.run(batch))
+            return {}
+
+        self.packed(batch, keep_output)
+        return outputs[0]
+
+
 class PackedModel(nn.Module):
     """The one module that DDP or FSDP wraps, so every loss is computed inside its `forward`."""
 
@@ -105,6 +135,7 @@ class PackedModel(nn.Module):
         self.precision = precision
         self.balance = balance_coefficient(model) if balance is None else balance
         self.context = ALONE  # The ranks that share each micro-batch. A task sees all of it, and all results, on each.
+        self.teacher: Teacher | None = None  # For a task that names one.
         self.observer: Observer | None = None
         self.computes_all_tokens = False  # Even the states that no loss depends on.
         self.compiles_head = is_compiled(model)
@@ -119,6 +150,8 @@ class PackedModel(nn.Module):
         zeros, which get their graph only from the micro-batch that closes it.
         """
         if batch.closes:
+            if self.teacher:
+                batch.closes.states.pop(self.teacher.packed, None)
             return close_trunk(batch.closes, self)
         if batch.opens:
             batch.opens.states[self] = TrunkState(batch.opens.size)

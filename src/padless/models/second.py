@@ -1,5 +1,6 @@
 """A second model, which reads the same ids as the one that trains and is never changed: a teacher, or a reference."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
@@ -9,8 +10,12 @@ from padless.config.options import Frozen, ModelOptions, Precision
 from padless.data.encoding.tokenizer import Tokenizer, load_tokenizer
 from padless.errors import UserError, naming
 from padless.files import hub
+from padless.models.adapters import freeze
+from padless.models.devices import HOST
 from padless.models.finding import find_source
+from padless.models.layers import positions_of
 from padless.models.source import ModelSource
+from padless.models.weights import empty_model
 
 
 def find_second(flag: str, name: str, first: ModelSource, tokenizer: Tokenizer | None, cache: Path) -> ModelSource:
@@ -26,6 +31,36 @@ def find_second(flag: str, name: str, first: ModelSource, tokenizer: Tokenizer |
         if tokenizer:
             _check_vocabulary(second, first, tokenizer)
     return second
+
+
+def with_teacher(
+    source: ModelSource, name: str | None, tokenizer: Tokenizer | None, cache: Path, max_length: int | None
+) -> ModelSource:
+    """Return the source with the teacher of this name, if there is one. `max_length` is the value of that flag."""
+    if name is None:
+        return source
+    teacher = find_second("--teacher", name, source, tokenizer, cache)
+    positions = positions_of(empty_model(teacher))
+    if max_length and positions and max_length > positions:
+        raise UserError(
+            f"--max-length is {max_length}, but the teacher has {positions} positions. Give {positions} or less."
+        )
+    return replace(source, teacher=teacher)
+
+
+def common_positions(source: ModelSource) -> int | None:
+    """Return the length of the longest sequence that the model and any teacher have positions for, if either tells."""
+    limits = [positions_of(empty_model(each)) for each in (source, source.teacher) if each]
+    return min(filter(None, limits), default=None)
+
+
+def empty_teacher(source: ModelSource, precision: Precision | None) -> PreTrainedModel | None:
+    """Return the source's teacher on the meta device, with its weights in the types in which it runs."""
+    if source.teacher is None:
+        return None
+    empty = empty_model(source.teacher)
+    freeze(empty, frozen_type(precision), HOST)
+    return empty
 
 
 def _check_vocabulary(second: ModelSource, first: ModelSource, tokenizer: Tokenizer) -> None:

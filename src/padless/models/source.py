@@ -54,6 +54,7 @@ class ModelSource:
     loaded: LoadedModel | None = None  # The weights, where they are in memory. `folder` then holds only small files.
     head: Head | None = None  # The classifier's head of this kind that its weights hold.
     head_settings: dict[str, Any] = field(default_factory=dict)  # What `config` has of a head, and `config_json` not.
+    teacher: "ModelSource | None" = None  # A frozen model that runs beside it.
 
     @property
     def origin(self) -> "ModelSource":

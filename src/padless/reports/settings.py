@@ -25,6 +25,9 @@ def probe_rows(name: str, probe: Mapping[str, Any]) -> Rows:
         rows.append(("", "its head is not a plain linear layer, so all of a micro-batch's logits exist at once"))
     if probe["compile_failure"]:
         rows.append(("", f"it trains without torch.compile, because compiled {probe['compile_failure']}"))
+    if probe.get("teacher"):
+        (_, text), *others = probe_rows("the teacher", probe["teacher"])
+        rows += [("Teacher", text), *others]
     return rows
 
 

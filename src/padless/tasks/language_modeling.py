@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
+from torch import Tensor
 
 from padless.batching.micro_batch import MicroBatch
 from padless.config.task_settings import from_config
@@ -40,13 +41,18 @@ class LanguageModeling(Task):
             sums["z_loss"] = result.total.detach() - result.per_target.sum()
         if not torch.is_grad_enabled():
             sums["accuracy"] = result.hits.sum(dtype=torch.float32)
-        if batch.label_names:
-            values = torch.stack([result.per_target, torch.ones_like(result.per_target)])
-            totals = values.new_zeros(2, len(batch.label_names))
-            sums[BY_LABEL] = totals.index_add_(1, batch.label_ids[batch.target_sequences], values).flatten()
-        return sums
+        return sums | by_label(batch, result.per_target)
 
     def scores(self, sums: Mapping[str, float], counts: Mapping[str, int]) -> Scores:
         scores = super().scores(sums, counts)
-        loss = scores["loss"]
+        loss = scores.get("cross_entropy", scores["loss"])
         return scores | {"perplexity": math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)}
+
+
+def by_label(batch: MicroBatch, losses: Tensor) -> Sums:
+    """Return the sum from which a mixture logs the mean of `losses`, [targets], for each label. Other data has none."""
+    if not batch.label_names:
+        return {}
+    values = torch.stack([losses, torch.ones_like(losses)])
+    totals = values.new_zeros(2, len(batch.label_names))
+    return {BY_LABEL: totals.index_add_(1, batch.label_ids[batch.target_sequences], values).flatten()}

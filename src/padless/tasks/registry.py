@@ -54,7 +54,7 @@ def _refuse_others(
 ) -> None:
     others = list(others)
     for flag in section.changed():
-        owners = [other.name for other in others if flag in other.flags]
+        owners = list(dict.fromkeys(other.name for other in others if flag in other.flags))
         if owners and flag not in ours.flags and (among is None or flag in among):
             raise UserError(
                 f"{flag} would do nothing: it belongs to --task {' and '.join(owners)}, and this is {ours.name}. "

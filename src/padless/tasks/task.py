@@ -135,6 +135,11 @@ class Task(TaskSettings, ABC):
         """Return what `predict` needs of this task, or None if its models are no classifiers."""
         return None
 
+    @property
+    def teacher(self) -> str | None:
+        """The name or folder of a frozen model of the same vocabulary, which `loss` runs as `model.teacher`."""
+        return None
+
     def check_data(self, ledgers: Sequence[Ledger]) -> None:
         """Refuse flags that would do nothing to data with these ledgers."""
         return None

@@ -17,9 +17,9 @@ from padless.files.folders import Folder
 from padless.models import devices
 from padless.models.decoding import GENERATION_CONFIG
 from padless.models.finding import find_source
-from padless.models.layers import positions_of
+from padless.models.second import common_positions
 from padless.models.source import ModelSource
-from padless.models.weights import empty_model, load_model
+from padless.models.weights import load_model
 from padless.optim.averaging import SMOOTHED
 from padless.planning.notes import lost_data
 from padless.reports.run_files import ADAPTER, MODEL
@@ -125,6 +125,7 @@ class CurrentModel:
             sets = _sets(resolved, data)
             max_length = max(held_out.data.selection.splitter.settings.max_length for held_out in sets.values())
             with self._source(resolved) as source:
+                source = replace(source, teacher=resolved.source.teacher)
                 model = model_to_evaluate(source, resolved.task, machine, device, ranks, max_length, config.seed)
             return _scores(resolved, model, sets)
 
@@ -172,7 +173,7 @@ def _sets(resolved: ResolvedRun, data: object) -> Mapping[str, HeldOutSet]:
     config = resolved.config
     stores = replace(resolved.stores, pinned={}, opened={}, lost={})
     options = from_keywords(HeldOutOptions, {"eval_data": held_out_paths(data, stores.cache)})
-    positions = positions_of(empty_model(resolved.source))
+    positions = common_positions(resolved.source)
     limit = config.plan.max_length or positions
     opened = open_sets(options, config.sources or (), resolved.data.eval_options, stores, limit)
     max_length = stores.spec.max_length_for([each.store for each in opened.values()], config.plan.max_length, positions)

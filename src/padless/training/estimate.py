@@ -70,7 +70,10 @@ class Footprint:
     `empty` is the model on the meta device, with any adapter. The optimizer keeps `state_bytes` for all of it.
     """
 
-    def __init__(self, empty: PreTrainedModel, precision: Precision, state_bytes: int) -> None:
+    def __init__(
+        self, empty: PreTrainedModel, precision: Precision, state_bytes: int, teacher: "Footprint | None" = None
+    ) -> None:
+        self._teacher = teacher
         self._state_bytes = state_bytes
         self._value_bytes = DTYPES[precision].itemsize
         self._is_half = precision != "fp32"
@@ -94,26 +97,41 @@ class Footprint:
     def estimate(self, layout: Layout, tokens: int) -> Estimate:
         """Return the peak of a step of several micro-batches, of each of which a device has this many tokens."""
         # The peak is at one of three moments: in the head, in the last layer's backward pass, or after the first's.
+        # A teacher's pass, which comes before them, is a fourth.
         kept = tokens * self._kept_bytes(layout.checkpointing)
         casts = self._cast_bytes(layout)
         head_gradient = _FP32 * self._vocab_size * self._hidden_size if self._trains_head else 0
         activations = kept + tokens * self._backward_bytes(layout)
+        teacher = self._teacher
+        in_head = self._head_bytes(tokens) + (teacher._teaching_bytes(tokens) if teacher else 0)
         peak = max(
-            kept + casts + head_gradient + self._head_bytes(tokens),
+            teacher._forward_bytes(layout, tokens) if teacher else 0,
+            kept + casts + head_gradient + in_head,
             activations + casts + self._exchange_bytes(layout, head_gradient),
             self._closing_bytes(layout, head_gradient),
         )
         working = peak - activations
+        models = [self, teacher] if teacher else [self]
         if layout.shards > 1:
-            working += self._rest.bytes
+            working += sum(model._rest.bytes for model in models)
         gradients = _FP32 * self._all.trained / layout.shards
         return Estimate(
-            weights=self._all.bytes // layout.shards,
+            weights=sum(model._all.bytes for model in models) // layout.shards,
             gradients=int(gradients),
             optimizer=self._state_bytes // layout.shards,
             activations=int(activations),
             working=int(working),
         )
+
+    def _forward_bytes(self, layout: Layout, tokens: int) -> float:
+        """Return the peak of a pass without gradients: one layer's values, and any gathered weights of two."""
+        gathered_layers = 2 if layout.shards > 1 else 0
+        sizes = (tokens * self._saved_bytes(layer) + gathered_layers * layer.size.bytes for layer in self._layers)
+        return max(sizes, default=0)
+
+    def _teaching_bytes(self, tokens: int) -> float:
+        """Return what a teacher adds in its student's head: its last states, and what the divergence works in."""
+        return _FP32 * self._hidden_size * tokens + self._head_bytes(tokens)
 
     def _saved_bytes(self, layer: _Layer) -> float:
         """Return what autograd keeps of a layer for each token, if nothing is recomputed.

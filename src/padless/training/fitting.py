@@ -46,11 +46,14 @@ class Demand:
     empty: PreTrainedModel  # On the meta device, with any adapter.
     longest: int  # The most tokens that must share a micro-batch.
     step_tokens: int
+    teacher: PreTrainedModel | None = None  # On the meta device, and frozen.
 
     @cached_property
     def footprint(self) -> Footprint:
-        assert self.config.machine.precision
-        return Footprint(self.empty, self.config.machine.precision, state_bytes(self.empty, self.config.optimizer))
+        precision = self.config.machine.precision
+        assert precision
+        teacher = Footprint(self.teacher, precision, 0) if self.teacher else None
+        return Footprint(self.empty, precision, state_bytes(self.empty, self.config.optimizer), teacher)
 
     @property
     def can_shard(self) -> bool:
@@ -112,9 +115,10 @@ def check_fit(demand: Demand, devices: Devices, layout: Layout, device: torch.de
     if needed.total - _DOUBTFUL * needed.activations <= devices.memory:
         return
     state = needed.weights + needed.gradients + needed.optimizer
+    teacher = " and the teacher's weights" if demand.teacher else ""
     raise UserError(
         f"{demand.source.options.name}: its {weight_count(empty_model(demand.source)) / 1e9:.2f} billion weights need "
-        f"{gigabytes(state)} on each rank with their gradients and optimizer state, and about "
+        f"{gigabytes(state)} on each rank with their gradients and optimizer state{teacher}, and about "
         f"{gigabytes(needed.total)} with a micro-batch of {tokens:,} tokens, and {device} has "
         f"{gigabytes(devices.memory)} free. To make it fit, {', or '.join(remedies(demand, devices))}."
     )

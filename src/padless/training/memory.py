@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +18,10 @@ from padless.distributed.parallelize import Parallel
 from padless.errors import UserError
 from padless.files.ranks import local_world_size
 from padless.models.kinds import ModelKind
-from padless.models.packed import PackedModel
+from padless.models.packed import PackedModel, Sums
 from padless.models.probing.measure import probe_loss
 from padless.models.weights import is_out_of_memory
+from padless.nn.divergence import DivergenceSettings
 from padless.training.estimate import HEADROOM
 
 GPU_MICRO_TOKENS = 32768
@@ -122,9 +124,18 @@ def _peak_bytes(parallel: Parallel, batch: MicroBatch) -> int:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        sums = parallel.module(batch, probe_loss)
+        sums = parallel.module(batch, _trial_loss)
     sums["loss"].backward()
     return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else sum(saved_bytes.values())
+
+
+def _trial_loss(packed: PackedModel, batch: MicroBatch) -> Sums:
+    """Return a loss that takes as much memory as a task's: with a teacher, the divergence from that."""
+    if packed.teacher is None:
+        return probe_loss(packed, batch)
+    rows = packed.teacher.packed.model.config.get_text_config().vocab_size  # Random ids may be of unused rows.
+    teacher_output = packed.teacher.run(replace(batch, input_ids=batch.input_ids % rows))
+    return {"loss": packed.run(batch).divergence(teacher_output, DivergenceSettings()).total}
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import copy
 import gc
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import nn
@@ -21,7 +22,7 @@ from padless.models.heads import vocabulary_tables
 from padless.models.kinds import ModelKind
 from padless.models.layers import attention_par, checkpoint_activations, first_layers
 from padless.models.lazy import read
-from padless.models.packed import PackedModel
+from padless.models.packed import PackedModel, Teacher
 from padless.models.probing.context_parallel import check_can_split, check_tokens_mix_only_in_attention
 from padless.models.probing.probe import ProbeResult, probe, set_up_layout
 from padless.models.rows import blank_rows, start_rows
@@ -48,6 +49,7 @@ class ModelSettings:
     maybe_blank: tuple[int, ...] = ()  # Rows that the adapter also trains, from a new start, if they are blank.
     is_fork: bool = False
     frozen: Frozen | None = None  # How the linear layers are kept, of a model that only ever runs without gradients.
+    padded: bool = False  # Whether it must take the micro-batches of a model that is padded.
 
 
 @dataclass(frozen=True)
@@ -112,12 +114,54 @@ def set_up_model(
     settings: ModelSettings,
 ) -> ReadyModel:
     """Load, probe and distribute the model. With `TrainingMachineOptions` it is set up to train, else to evaluate."""
+    if source.teacher is None:
+        return _set_up(source, machine, device, ranks, max_length, settings)
+    set_up_teacher = partial(set_up_frozen, source.teacher, machine, device, ranks, max_length, settings.shards)
+    teacher = set_up_teacher()
+    model = _set_up(source, machine, device, ranks, max_length, replace(settings, padded=teacher.layout.padded))
+    if model.layout.padded and not teacher.layout.padded:
+        del teacher
+        gc.collect()
+        teacher = set_up_teacher(padded=True)
+    return _taught_by(model, teacher, max_length)
+
+
+def _taught_by(model: ReadyModel, teacher: ReadyModel, max_length: int) -> ReadyModel:
+    """Give the model its teacher, and return it with a layout that both have passed the probe in."""
+    barriers = {each.layout.barrier for each in (model, teacher)}
+    crossed = sorted(barrier for barrier in barriers if barrier and barrier < max_length)
+    if len(crossed) > 1:
+        raise UserError(
+            f"The model and its teacher change all positions of a batch at different lengths, {crossed[0]} and "
+            f"{crossed[1]} tokens. Give --max-length {crossed[1]}."
+        )
+    model.packed.teacher = Teacher(teacher.packed)
+    if not teacher.layout.sharing:
+        model = model.without_sharing("the teacher fails the probe")
+    layout = replace(
+        model.layout,
+        barrier=min(filter(None, barriers), default=None),
+        one_by_one=model.layout.one_by_one or teacher.layout.one_by_one,
+    )
+    of_teacher = replace(teacher.probe, shares_prefixes=model.probe.shares_prefixes)
+    return replace(model, layout=layout, probe=replace(model.probe, teacher=of_teacher))
+
+
+def _set_up(
+    source: ModelSource,
+    machine: MachineOptions,
+    device: torch.device,
+    ranks: Ranks,
+    max_length: int,
+    settings: ModelSettings,
+) -> ReadyModel:
     precision = devices.choose_precision(machine.precision, device, machine.gpu_precision)
     check_can_split(source, machine.context_parallel, max_length)
     model = _load(source, settings, device, ranks)
     usual_tokens = memory.usual_micro_tokens(device, precision, source.kind) * ranks.context.size
     layout = BatchLayout(
         micro_tokens=machine.micro_tokens or usual_tokens,
+        padded=settings.padded,
         barrier=rope_barrier(source.config),
         few_sizes=device.type != "cpu",
         attention_par=attention_par(model),
@@ -159,12 +203,19 @@ def set_up_model(
 
 
 def set_up_frozen(
-    source: ModelSource, machine: MachineOptions, device: torch.device, ranks: Ranks, max_length: int, shards: int = 1
+    source: ModelSource,
+    machine: MachineOptions,
+    device: torch.device,
+    ranks: Ranks,
+    max_length: int,
+    shards: int = 1,
+    *,
+    padded: bool = False,
 ) -> ReadyModel:
     """Load and probe a second model, to be called under `torch.no_grad`. It stays in eval mode, and is not compiled."""
     precision = devices.choose_precision(machine.precision, device, machine.gpu_precision)
-    settings = ModelSettings(shards=shards, balance=0.0, frozen=frozen_type(precision))
-    return set_up_model(source, machine.without_training(), device, ranks, max_length, settings)
+    settings = ModelSettings(shards=shards, balance=0.0, frozen=frozen_type(precision), padded=padded)
+    return _set_up(source, machine.without_training(), device, ranks, max_length, settings)
 
 
 def _load(source: ModelSource, settings: ModelSettings, device: torch.device, ranks: Ranks) -> PreTrainedModel:

@@ -17,9 +17,9 @@ from padless.files.inputs import Use
 from padless.files.paths import cache_folder
 from padless.models.experts import balance_coefficient
 from padless.models.finding import find_source, with_head, with_tokenizer
-from padless.models.layers import positions_of
 from padless.models.loaded import LoadedModel
 from padless.models.probing.context_parallel import check_can_split
+from padless.models.second import common_positions, with_teacher
 from padless.models.source import ModelSource, is_preset
 from padless.models.weights import empty_model
 from padless.optim.schedules import learning_rate
@@ -78,7 +78,7 @@ def resolve_run(job: Job, folder: Folder, earlier: Earlier | None, ranks: Ranks)
         task = task.configured(config)
     empty = empty_model(source)
 
-    request = DataRequest.of(config, positions_of(empty))
+    request = DataRequest.of(config, common_positions(source))
     stores, data = _open_data(request, Stores(task.data, tokenizer, cache, use, folder), history)
     source = with_head(source, task.head(source, data.ledgers), tokenizer, task.name)
     inputs = _input_digests(task, source, tokenizer, data)
@@ -115,8 +115,11 @@ def find_model_to_train(
         given = model.tokenizer and fetched(model.tokenizer, cache)
         model = replace(model, tokenizer=task.data.find_tokenizer(given, config.sources or [config.data], cache, use))
     source = find_source(model, task.model_kinds, cache, loaded)
-    check_can_split(source, config.machine.context_parallel, config.plan.max_length)  # Before any data is prepared.
-    return with_tokenizer(source, task.data, config.data, may_grow=True)
+    source, tokenizer = with_tokenizer(source, task.data, config.data, may_grow=True)
+    source = with_teacher(source, task.teacher, tokenizer, cache, config.plan.max_length)
+    for each in filter(None, (source, source.teacher)):  # Before any data is prepared.
+        check_can_split(each, config.machine.context_parallel, config.plan.max_length)
+    return source, tokenizer
 
 
 def _inherit(config: TrainConfig, earlier: Earlier | None, cache: Path, ranks: Ranks) -> tuple[TrainConfig, _History]:
@@ -168,6 +171,8 @@ def _input_digests(task: Task, source: ModelSource, tokenizer: Tokenizer, data: 
         "data": data.digest,
         "held-out data": {name: held_out.data.store.manifest.digest for name, held_out in data.held_out.items()},
     }
+    if source.teacher:
+        inputs["teacher"] = source.teacher.digest()
     if task.identity() or task.data.identity():
         inputs["task"] = [task.identity(), task.data.identity()]
     return inputs

@@ -16,6 +16,7 @@ from padless.models.adapters import adapt
 from padless.models.export import Export, plan_export
 from padless.models.flops import Work
 from padless.models.layers import trained_count, weight_count
+from padless.models.second import empty_teacher
 from padless.models.weights import empty_model
 from padless.optim.registry import optimizer_kind, state_bytes
 from padless.optim.updater import Updater
@@ -66,6 +67,9 @@ def set_up(run: ResolvedRun, folder: RunFolder, ranks: Ranks, device: torch.devi
     export = _plan_export(run, empty)
     weights = weight_count(empty)
     work = Work.of(empty, causal=source.kind.is_causal, frozen=settings.lora is not None)
+    teacher = empty_teacher(source, machine.precision)
+    if teacher:
+        work = replace(work, teacher=Work.of(teacher, causal=source.kind.is_causal, frozen=False))
     if settings.lora:
         adapt(empty, settings.lora, device)
         warn_of_limits(run, empty, settings.lora)
@@ -75,7 +79,7 @@ def set_up(run: ResolvedRun, folder: RunFolder, ranks: Ranks, device: torch.devi
     optimizer = optimizer_kind(config.optimizer)
     state_numbers = state_bytes(empty, config.optimizer) // torch.float32.itemsize
     checkpoint_numbers = trained_count(empty) * (1 + len(config.eval.metrics or ())) + state_numbers
-    demand = Demand(replace(config, machine=machine), source, empty, run.data.longest, run.data.step_tokens)
+    demand = Demand(replace(config, machine=machine), source, empty, run.data.longest, run.data.step_tokens, teacher)
     layout = ranks.run_on_rank_zero(lambda: _choose_layout(demand, hardware, device, kept_layout))
     machine = machine.with_checkpointing(layout.checkpointing)
     settings = replace(settings, shards=layout.shards)

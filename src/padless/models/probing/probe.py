@@ -43,6 +43,7 @@ class ProbeResult:
     compile_failure: str | None = None
     shares_prefixes: bool = False
     sharing_failure: str | None = None  # Why a packed model does not, though that was asked.
+    teacher: "ProbeResult | None" = None
 
     def to_json(self) -> dict[str, Any]:
         """Return it as run.json and `verify --json` have it."""
@@ -55,6 +56,7 @@ class ProbeResult:
             "compile_failure": self.compile_failure,
             "shares_prefixes": self.shares_prefixes,
             "sharing_failure": self.sharing_failure,
+            **({"teacher": self.teacher.to_json()} if self.teacher else {}),
         }
 
 
@@ -109,7 +111,7 @@ def probe(
     lengths = np.minimum(LENGTHS, min(max_length, layout.barrier or max_length))
     sharing = layout.sharing if kind.is_causal else None
     candidates = _candidates(model, usual_attention, replace(layout, sharing=None), max_length)
-    failures: list[str] = []
+    failures = ["it shares its micro-batches with a model that is padded"] if layout.padded else []
     with narrowed_windows(model, max_length):
         with blaming_the_model(name):
             sequences = kind.random_batch(model, lengths, np.random.default_rng(0))
@@ -162,7 +164,7 @@ def _candidates(
     """Return each attention implementation and layout to try, the fastest first."""
     padded = replace(packed, padded=True)
     one_by_one = replace(padded, one_by_one=True)
-    candidates = [(usual_attention, packed)]
+    candidates = [] if packed.padded else [(usual_attention, packed)]
     if not keeps_top_keys(model, max_length):
         candidates += [(usual_attention, padded), ("eager", padded)]
     candidates += [(usual_attention, one_by_one), ("eager", one_by_one)]

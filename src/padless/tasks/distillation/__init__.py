@@ -1,0 +1,1 @@
+"""Distillation: a causal model learns the next-token distribution of a teacher."""
