@@ -69,19 +69,25 @@ PADDED = {
     "bloom": {},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 32, "num_layers": 2},
     "falcon": {"head_dim": None},
-    "mamba": {"state_size": 4, "intermediate_size": None},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
+}
+# One for each kernel: a convolution alone, the delta rule, and Mamba's two scans. Large weights make states matter.
+_LARGE = {"initializer_range": 0.2}
+MIXERS = {
+    "lfm2": {"layer_types": ["conv", "full_attention"], **_LARGE},
     "qwen3_5_text": {
         "layer_types": ["linear_attention", "full_attention"],
         "head_dim": 32,
         **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 8),
         **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+        **_LARGE,
     },
+    "mamba": {"state_size": 4, "intermediate_size": None, **_LARGE},
+    "mamba2": {"state_size": 4, "num_heads": 8, "n_groups": 2, "chunk_size": 8, **_LARGE},
 }
 
 
 def tiny_config(kind="llama", **changes):
-    settings = _SIZES | (PACKED | PADDED).get(kind, {}) | changes
+    settings = _SIZES | (PACKED | PADDED | MIXERS).get(kind, {}) | changes
     given = {name: value for name, value in settings.items() if value is not None or name.endswith("token_id")}
     return transformers.AutoConfig.for_model(kind, **given)
 

@@ -222,7 +222,7 @@ def test_chats_that_do_not_fit_are_counted_and_shown(cli, command):
 
 
 def test_a_model_that_fails_the_probe_says_so_and_trains(cli, command):
-    assert "cannot be packed" in cli(*command, "--model", save_model("m", "mamba"))
+    assert "cannot be packed" in cli(*command, "--model", save_model("m", "bloom"))
     assert cli.json("verify", "--model", "run/model")["path"] == "padded"
 
 

@@ -16,3 +16,11 @@ def test_a_tree_gives_the_update_of_whole_sequences_on_a_cpu(precision, limit, m
     found = update("run", "cuda", precision=precision, micro_tokens=micro_tokens, **options)
     assert column("computed_tokens")[0] < column("tokens")[0] / 2
     assert relative(found, expected) < limit
+
+
+def test_a_hybrids_scans_go_on_from_the_states_of_a_trunk():
+    options = {"model": save_model("start", "qwen3_5_text"), "data": jsonl("a.jsonl", prompted_chats(6)), "steps": 1}
+    expected = update("plain", "cpu", share_prefixes=False, **options)
+    found = update("run", "cuda", precision="fp32", micro_tokens=48, **options)
+    assert column("computed_tokens")[0] < 0.7 * column("tokens")[0]
+    assert relative(found, expected) < 1e-4

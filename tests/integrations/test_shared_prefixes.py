@@ -78,7 +78,7 @@ def test_what_cannot_share_is_refused(store):
 
 
 def test_a_model_that_cannot_share_gets_whole_sequences_and_says_so_once(store, caplog):
-    assert max(errors(tiny_model("mamba"), padless.Loader(store, **OPTIONS), store)) < 1e-5
+    assert max(errors(tiny_model("bloom"), padless.Loader(store, **OPTIONS), store)) < 1e-5
     assert caplog.text.count("cannot share prefixes") == 1
 
 
@@ -183,6 +183,7 @@ def with_lora():
         (tiny_model, {"temperature": 0.7, "share_prefixes": False}),
         (with_lora, {}),
         (partial(tiny_model, "gemma2", _attn_implementation="eager"), {}),
+        (partial(tiny_model, "bloom"), {}),
         (partial(tiny_model, "mamba"), {}),
         (lambda: tiny_model("phi3", original_max_position_embeddings=42, **copy.deepcopy(LONG_ROPE)), {}),
     ],

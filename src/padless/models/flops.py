@@ -20,7 +20,7 @@ _LAYER_WIDTHS = 20  # What a layer keeps of a token for the backward pass, over 
 
 @dataclass(frozen=True)
 class Work:
-    """A weight takes 2 FLOPs forward and 2 for each gradient. Adapters, norms and recomputing are not counted."""
+    """A weight takes 2 FLOPs forward and 2 for each gradient. Adapters, norms, scans and recomputing do not count."""
 
     per_source_token: float  # Of an encoder-decoder.
     per_token: float  # Any other.
@@ -41,7 +41,7 @@ class Work:
             width = _size(config, "head_dim") * _size(config, "num_attention_heads")
             per_attended_pair.append(12 * (width or model.get_input_embeddings().weight.shape[1]))
             window = _size(config, "sliding_window") or np.inf
-            windows.append({"sliding_attention": window, "full_attention": np.inf}.get(layer_type, 0))
+            windows.append({"sliding_attention": window, "full_attention": np.inf, "hybrid": np.inf}.get(layer_type, 0))
 
         source_weights, other_weights = _active_weights(model)
         per_weight = 4 if frozen else 6
@@ -84,10 +84,16 @@ def sharing_costs(model: PreTrainedModel, *, keeps_gathered_keys: bool, is_check
     layers = max(1, len(work.windows))
     token = layers + _LAYER_WIDTHS if is_checkpointed else layers * _LAYER_WIDTHS
     key_and_value = 2 * key_share
+    attending = layers - work.windows.count(0)
+    # A trunk keeps the inputs of each mixer's convolution and scan, which checkpointing would otherwise drop.
+    convolutions = [module for module in layer_stack(model).modules() if isinstance(module, torch.nn.Conv1d)]
+    channels = sum(convolution.in_channels for convolution in convolutions) if is_checkpointed else 0
+    mixer_inputs = 2 * channels / model.get_input_embeddings().weight.shape[1]
+    gathering = min(1, attending) if is_checkpointed else attending
     return Sharing(
         head_share=work.per_target / (work.per_target + work.per_token),
-        key_memory=key_and_value * (1 if is_checkpointed else layers) / token if keeps_gathered_keys else 0.0,
-        trunk_memory=1 + 2 * key_and_value * layers / token,
+        key_memory=key_and_value * gathering / token if keeps_gathered_keys else 0.0,
+        trunk_memory=1 + (2 * key_and_value * attending + mixer_inputs) / token,
     )
 
 

@@ -1,5 +1,6 @@
 """What is done to each layer of a transformers model."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from padless.errors import UserError
 from padless.models.encoders import first_position
 
 MATRIX_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+_WITHOUT_ATTENTION = ("linear_attention", "mamba", "conv", "mlp", "moe")  # Types of layers.
 _ROUTER = re.compile(r"\b(router|gate)\b")  # Of experts. It may compute in fp32, whatever autocast says.
 
 
@@ -81,7 +83,9 @@ def attention_par(model: PreTrainedModel) -> float:
     """Return the sequence length at which causal attention takes as many FLOPs as the weights do."""
     stack = layer_stack(model)
     embedding = model.get_input_embeddings().weight  # [vocabulary, hidden]
-    return (weight_count(stack) + embedding.numel()) / (max(1, len(stack)) * embedding.shape[1])
+    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    attending = len(stack) - sum(layer_type in _WITHOUT_ATTENTION for layer_type in layer_types)
+    return (weight_count(stack) + embedding.numel()) / (attending * embedding.shape[1]) if attending > 0 else math.inf
 
 
 @contextmanager

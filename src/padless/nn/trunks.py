@@ -25,7 +25,7 @@ _OUT_OF_ORDER = (
 @dataclass
 class TrunkState:
     size: int  # The trunk's tokens.
-    outputs: dict[Hashable, Tensor] = field(default_factory=dict)  # Each [the trunk's tokens, ...], with its graph.
+    outputs: dict[Hashable, Tensor] = field(default_factory=dict)  # With their graph.
     copies: dict[Hashable, Tensor] = field(default_factory=dict)
     sums: dict[str, Tensor] = field(default_factory=dict)  # The task's: zeros that depend on every weight.
     awaits_gradients: bool = False
@@ -43,21 +43,34 @@ class TrunkTensors:
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # Each layer has another name.
     def joined(self, name: Hashable, own: Tensor) -> Tensor:
         """Return the trunks' tensor of this name, [tokens, ...], followed by the micro-batch's `own`."""
-        name = (self._run, name)
         if self.written is not None:
-            if self._needs_gradients and not torch.is_grad_enabled():
-                raise UserError(
-                    "The model runs its layers without gradients at first, so a shared prefix would lose some. Give "
-                    "gradient checkpointing use_reentrant=False, or leave out share_prefixes."
-                )
-            output = own[: self.written.size]  # Without any filler.
-            self.written.outputs[name] = output
-            # Many branches' gradients are added up, which half precision would do badly.
-            dtype = torch.promote_types(own.dtype, torch.float32) if own.requires_grad else own.dtype
-            self.written.copies[name] = output.detach().to(dtype).requires_grad_(own.requires_grad)
+            self.keep(name, own[: self.written.size])  # Without any filler.
         if not self._read:
             return own
-        return torch.cat([*(state.copies[name].to(own.dtype) for state in self._read), own])
+        return torch.cat([*(state.copies[self._run, name].to(own.dtype) for state in self._read), own])
+
+    def keep(self, name: Hashable, output: Tensor) -> None:
+        """Keep a tensor for the branches, if this micro-batch is a trunk."""
+        if self.written is None:
+            return
+        if self._needs_gradients and not torch.is_grad_enabled():
+            raise UserError(
+                "The model runs its layers without gradients at first, so a shared prefix would lose some. Give "
+                "gradient checkpointing use_reentrant=False, or leave out share_prefixes."
+            )
+        self.written.outputs[self._run, name] = output
+        # Many branches' gradients are added up, which half precision would do badly.
+        dtype = torch.promote_types(output.dtype, torch.float32) if output.requires_grad else output.dtype
+        self.written.copies[self._run, name] = output.detach().to(dtype).requires_grad_(output.requires_grad)
+
+    def kept(self, name: Hashable) -> Tensor:
+        """Return the tensor that one of the open trunks keeps under this name."""
+        return next(state.copies[self._run, name] for state in self._read if (self._run, name) in state.copies)
+
+    @property
+    def read_sizes(self) -> list[int]:
+        """The tokens of each open trunk, the outermost first."""
+        return [state.size for state in self._read]
 
     def sizes(self, name: Hashable) -> list[tuple[int, int]]:
         """Return each trunk's tokens and its rows in `joined`, which are fewer if ranks hold slices of them."""

@@ -1,5 +1,7 @@
 """Patches can be applied twice, and undone."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -8,7 +10,12 @@ from tests.encoders import tiny_encoder
 from tests.support import tiny_model
 from tests.translators import tiny_translator
 
-MODELS = {"decoder": tiny_model, "encoder": tiny_encoder, "encoder-decoder": tiny_translator}
+MODELS = {
+    "recurrent": partial(tiny_model, "mamba"),
+    "decoder": tiny_model,
+    "encoder": tiny_encoder,
+    "encoder-decoder": tiny_translator,
+}
 
 
 def structure(model):

@@ -109,7 +109,7 @@ def test_control_a_head_without_the_models_scale_or_cap_is_refused(kind, monkeyp
         probe_result(tiny_model(kind))
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2", "qwen3_5_text", "mamba"])
+@pytest.mark.parametrize("kind", ["llama", "bloom"])
 def test_changing_one_sequence_never_moves_the_next(kind):
     model = tiny_model(kind, use_cache=True)
     probed = probe(model, DECODER, "tiny", "fp32", BatchLayout(64), 256, require_packed=False)

@@ -12,11 +12,12 @@ from transformers import PreTrainedModel
 from padless.models.patches.attention_hook import use_packed_attention
 from padless.models.patches.flat_seq2seq import flatten_layers
 from padless.models.patches.last_layer import skip_unused_states
+from padless.models.patches.mixers import bound_mixers
 
 Undo = Callable[[], None]
 Patch = Callable[[PreTrainedModel], Undo | None]  # None if there was nothing to change.
 
-PATCHES: list[Patch] = [use_packed_attention, flatten_layers, skip_unused_states]
+PATCHES: list[Patch] = [use_packed_attention, flatten_layers, skip_unused_states, bound_mixers]
 
 
 def apply_patches(model: PreTrainedModel, patches: Sequence[Patch] = PATCHES) -> Undo:

@@ -14,7 +14,7 @@ from padless.models.probing.rounding import full_fp32
 from padless.models.source import ModelSource, rope_barrier
 from padless.nn.context_parallel import ALONE, ContextGroup
 
-_RECURRENT_WORDS = ("linear_attention", "mamba", "conv", "recurrent")  # In the names of layer types.
+_RECURRENT_WORDS = ("linear_attention", "mamba", "conv", "recurrent", "hybrid")  # In the names of layer types.
 
 
 def check_can_split(source: ModelSource, size: int, max_length: int | None = None) -> None:

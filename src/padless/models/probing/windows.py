@@ -9,6 +9,8 @@ from contextlib import contextmanager
 
 from transformers import PreTrainedModel
 
+from padless.nn.mixers import boundaries
+
 NARROW = 8
 _SPANS = ("window", "window_size", "attention_chunk_size")
 _TOP_KEYS = ("index_topk", "indexer_budget", "keep_window_size")
@@ -40,6 +42,7 @@ def narrowed_windows(model: PreTrainedModel, max_length: int) -> Iterator[None]:
         for name, value in vars(holder).items()
         if _is_window(name, value, max_length)
     ]
+    originals.append((boundaries, "LONGEST_BLOCK", boundaries.LONGEST_BLOCK))  # So that scans hand on their states.
     try:
         for holder, name, _ in originals:
             setattr(holder, name, NARROW)

@@ -188,7 +188,7 @@ class PathMetadata(AttentionMetadata):
     def __init__(self, shared: SharedPrefixes, suffix_lengths: Integers) -> None:
         super().__init__(shared.offsets + suffix_lengths, shared.cu_seqlens_k)
         self.index = shared.key_index
-        self._places = shared.key_places
+        self.places = shared.key_places
         self._offsets = shared.offsets
         self._suffix_lengths = suffix_lengths
         self._trunk_tokens = shared.tree.trunk_tokens
@@ -212,7 +212,7 @@ class PathMetadata(AttentionMetadata):
     @cached_property
     def groups(self) -> Groups:
         order, group_sizes = self.grouping
-        return Groups(self.lengths, group_sizes, self.cu_seqlens.device, order, self._offsets, self._places)
+        return Groups(self.lengths, group_sizes, self.cu_seqlens.device, order, self._offsets, self.places)
 
     @cached_property
     def blocks(self) -> list[Block]:
@@ -228,14 +228,19 @@ class PathMetadata(AttentionMetadata):
         in_prefix = places_in_runs(self.lengths) < self._offsets.repeat(self.lengths)
         first_query = np.full(held + stops[-1], stops[-1])
         last_query = np.zeros_like(first_query)
-        np.minimum.at(first_query, self._places[in_prefix], starts.repeat(self._offsets))
-        np.maximum.at(last_query, self._places[in_prefix], stops.repeat(self._offsets))
+        np.minimum.at(first_query, self.places[in_prefix], starts.repeat(self._offsets))
+        np.maximum.at(last_query, self.places[in_prefix], stops.repeat(self._offsets))
         edges = np.flatnonzero(np.diff(first_query) | np.diff(last_query)) + 1
         for start, stop in pairwise([0, *edges.tolist(), len(first_query)]):
             if last_query[start]:
                 queries = slice(int(first_query[start]), int(last_query[start]))
                 blocks.append(Block(queries, slice(start, stop), is_causal=False))
         return blocks
+
+
+def like_lengths(lengths: Integers, device: torch.device) -> list[int]:
+    """Return the number of rows in each group, for rows with the longest first."""
+    return _group_sizes(lengths, _ON_CPU if device.type == "cpu" else _ON_GPU)
 
 
 def _group_sizes(lengths: Integers, grouping: _Grouping) -> list[int]:

@@ -1,0 +1,1 @@
+"""Causal convolutions and scans on flat tokens, computed by the model's own kernels."""
