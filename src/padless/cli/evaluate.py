@@ -1,6 +1,8 @@
 """`eval` and `verify`."""
 
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from padless.config import defaults
 from padless.config.commands import EvalConfig, VerifyConfig
@@ -9,7 +11,7 @@ from padless.data.preparing.opening import open_data
 from padless.data.preparing.prepare import demonstrated_within
 from padless.data.store.copies import store_folder
 from padless.distributed.ranks import Ranks, joined
-from padless.errors import warn
+from padless.errors import UserError, warn
 from padless.files.inputs import SCORING
 from padless.files.paths import cache_folder
 from padless.files.strict_json import to_json
@@ -21,8 +23,8 @@ from padless.reports import ledger
 from padless.reports.scores import describe_score
 from padless.reports.settings import probe_rows
 from padless.reports.terminal import labelled
-from padless.tasks.registry import check_task_flags, find_task
-from padless.tasks.task import HeldOutSet
+from padless.tasks.registry import check_task_flags, find_task, task_of
+from padless.tasks.task import HeldOutSet, Task
 from padless.training.checks import unused_model_flags
 from padless.training.evaluator import Evaluator, model_to_evaluate
 from padless.training.held_out import HELD_OUT
@@ -32,7 +34,7 @@ from padless.training.memory import memory_advice
 @memory_advice()
 def run_eval(config: EvalConfig, *, as_json: bool = False) -> None:
     cache = cache_folder(config.machine.cache_dir)
-    task = find_task(config.task)
+    task = _task_to_score(config, cache)
     check_task_flags(config, task)
     unused.refuse(unused_model_flags(config.model, config.data, cache) | unused.of_reading(config.data, cache))
     device = choose_device(config.machine.device)
@@ -66,6 +68,16 @@ def run_eval(config: EvalConfig, *, as_json: bool = False) -> None:
         *scores["signatures"].items(),
     ]
     print(labelled(rows))
+
+
+def _task_to_score(config: EvalConfig, cache: Path) -> Task:
+    """Return the task that was given or, where none was, that of a classifier."""
+    if "--task" not in (*config.given, *config.changed()):
+        with suppress(UserError):  # Whatever is wrong with the model is said when it is opened for its task.
+            source = find_source(config.model, (), cache)
+            if source.head:
+                return task_of(source)
+    return find_task(config.task)
 
 
 def run_verify(config: VerifyConfig, *, as_json: bool = False) -> None:

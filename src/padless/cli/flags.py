@@ -25,6 +25,7 @@ COMMANDS: dict[str, type[Section]] = {
     "tokenizer": commands.TokenizerConfig,
     "eval": commands.EvalConfig,
     "export": commands.ExportConfig,
+    "predict": commands.PredictConfig,
     "generate": commands.GenerateConfig,
     "translate": commands.TranslateConfig,
     "verify": commands.VerifyConfig,

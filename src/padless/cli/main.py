@@ -26,6 +26,7 @@ _MODULES = {
     "eval": "evaluate",
     "verify": "evaluate",
     "export": "export",
+    "predict": "predict",
     "generate": "generate",
     "translate": "translate",
     "import": "imports",

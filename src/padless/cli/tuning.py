@@ -4,7 +4,7 @@ import ctypes
 import os
 import platform
 
-TUNED_COMMANDS = ("train", "demo", "eval", "verify", "translate", "generate")  # Those that run a model.
+TUNED_COMMANDS = ("train", "demo", "eval", "verify", "translate", "generate", "predict")  # Those that run a model.
 _M_TRIM_THRESHOLD = -1  # From malloc.h.
 _M_MMAP_MAX = -4
 

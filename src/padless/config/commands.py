@@ -257,6 +257,24 @@ class EvalConfig(VerifyConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PredictConfig(Section):
+    """Run a classifier or a reward model: one line of JSON comes out for each record."""
+
+    model: ModelOptions
+    data: DataOptions
+    task: str | None = option("how records are read (default: as the model was trained)", None, choices=TASKS)
+    max_length: int | None = option(
+        "maximum sequence length in tokens (default: as in training, or the model's positions)", None, least=3
+    )
+    machine: MachineOptions = MachineOptions()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.data.paths:
+            raise UserError("--data is missing. Give the records to predict, or - for standard input.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class TranslateConfig(Section):
     """Translate lines: one comes out for each that goes in."""
 

@@ -11,7 +11,7 @@ from typing import Literal, Self
 from padless.config.tree import Section, option
 from padless.errors import UserError
 
-TASKS = ("causal", "masked", "translation", "distillation")  # The folders of `padless.tasks`.
+TASKS = ("causal", "masked", "translation", "distillation", "reward")  # The folders of `padless.tasks`.
 Precision = Literal["fp32", "bf16", "fp16"]
 Schedule = Literal["cosine", "linear", "constant", "wsd", "polynomial", "inverse-sqrt", "plateau"]
 Format = Literal["jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "tfrecord", "mindrecord"]

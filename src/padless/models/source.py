@@ -22,7 +22,7 @@ from padless.errors import UserError, cause, naming, suggestion, warn
 from padless.files import hub
 from padless.models.devices import DTYPES
 from padless.models.heads import Head, apply_settings
-from padless.models.kinds import ModelKind, kind_of, kinds_with_head
+from padless.models.kinds import SEQUENCE_CLASSIFIERS, TOKEN_CLASSIFIERS, ModelKind, kind_of, kinds_with_head
 from padless.models.loaded import LoadedModel
 from padless.models.saved_adapters import SavedAdapter, read_adapter
 
@@ -196,7 +196,10 @@ def is_preset(name: str) -> bool:
 
 
 def open_source(options: ModelOptions, kinds: Sequence[ModelKind]) -> ModelSource:
-    """Open the model that `options` name, or the adapter on its base, as the first of these kinds that suits it."""
+    """Open the model that `options` name, or the adapter on its base, as the first of these kinds that suits it.
+
+    Given no kinds, it has the head with which it was saved.
+    """
     path = Path(options.name).expanduser()
     if options.revision and (is_preset(options.name) or path.exists()):
         raise UserError(f"--revision would do nothing: {options.name} is not on the Hugging Face Hub. Leave it out.")
@@ -228,6 +231,9 @@ def _open_adapter(options: ModelOptions, kinds: Sequence[ModelKind], folder: Pat
     if options.from_scratch:
         raise UserError(f"{options.name}: is an adapter, which needs its base's weights. Leave out --from-scratch.")
     adapter = read_adapter(options.name, folder)
+    if not kinds and adapter.head_settings:
+        is_of_tokens = adapter.settings.get("task_type") == TOKEN_CLASSIFIERS[0].peft_task_type
+        kinds = TOKEN_CLASSIFIERS if is_of_tokens else SEQUENCE_CLASSIFIERS
     has_tokenizer = bool(hub.read_files(folder, hub.TOKENIZER_FILES))
     name, revision = _find_base(adapter, folder)
     base_options = replace(
@@ -303,8 +309,9 @@ def _open_model(options: ModelOptions, kinds: Sequence[ModelKind]) -> ModelSourc
             f"{options.name}: the config does not load ({cause(error)}). Mend it, upgrade transformers or, "
             "if the model comes with code that you trust, pass --trust-remote-code."
         ) from None
-    kind = _kind_for(config, kinds, options.name, folder)
-    has_head = not kind.has_vocabulary_head and kind in kinds_with_head(config.architectures or ())
+    saved_kinds = kinds_with_head(config.architectures or ())
+    kind = _kind_for(config, kinds or saved_kinds, options.name, folder)
+    has_head = not kind.has_vocabulary_head and kind in saved_kinds
     head = Head.of(config) if has_head and not options.from_scratch else None
     return ModelSource(options, kind, folder, config, config_json, head=head)
 

@@ -49,10 +49,14 @@ class LanguageModeling(Task):
         return scores | {"perplexity": math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)}
 
 
-def by_label(batch: MicroBatch, losses: Tensor) -> Sums:
-    """Return the sum from which a mixture logs the mean of `losses`, [targets], for each label. Other data has none."""
+def by_label(batch: MicroBatch, losses: Tensor, sequences: slice | None = None) -> Sums:
+    """Return the sum from which a mixture logs the mean of `losses` for each label. Other data has none.
+
+    There is a loss for each target, or else for each of these `sequences`.
+    """
     if not batch.label_names:
         return {}
-    values = torch.stack([losses, torch.ones_like(losses)])
+    values = torch.stack([losses.detach(), torch.ones_like(losses)])
     totals = values.new_zeros(2, len(batch.label_names))
-    return {BY_LABEL: totals.index_add_(1, batch.label_ids[batch.target_sequences], values).flatten()}
+    label_ids = batch.label_ids[sequences or batch.target_sequences]
+    return {BY_LABEL: totals.index_add_(1, label_ids, values).flatten()}

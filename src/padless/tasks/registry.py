@@ -12,6 +12,7 @@ from padless.planning.data_spec import DataSpec
 
 if TYPE_CHECKING:
     from padless.models.kinds import ModelKind
+    from padless.models.source import ModelSource
     from padless.tasks.task import Task
 
 
@@ -27,6 +28,14 @@ def find_task(name: str) -> "Task":
 def pretraining_task(kind: "ModelKind") -> "Task":
     """Return the task that a model of this kind is taken to be for, where nothing else tells."""
     return next(task for task in map(find_task, TASKS) if kind in task.model_kinds)
+
+
+def task_of(source: "ModelSource") -> "Task":
+    """Return the task that a saved model's config names, or else the first that takes a model of its kind."""
+    name = getattr(source.config, "finetuning_task", None)
+    if name in TASKS and source.kind in find_task(name).model_kinds:
+        return find_task(name)
+    return pretraining_task(source.kind)
 
 
 def _package(name: str) -> str:

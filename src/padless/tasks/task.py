@@ -17,6 +17,7 @@ from padless.config.task_settings import TaskSettings
 from padless.config.tree import Section
 from padless.data.encoding.tokenizer import Tokenizer
 from padless.data.preparing.served import Encoding
+from padless.data.readers.read import Reader
 from padless.data.readers.record import Record
 from padless.data.store.manifest import Ledger
 from padless.errors import UserError
@@ -66,6 +67,9 @@ class GenerationScorer(Protocol):
 
 class Predictor(Protocol):
     """Turns a record that needs no label into a classifier's input, and the logits into what `predict` prints."""
+
+    def reader(self) -> Reader:
+        """Return the reader of its files."""
 
     def encode(self, record: Record) -> HostBatch:
         """Return the record's sequences, or raise `RecordError`. A token head classifies the tokens with `labels`."""

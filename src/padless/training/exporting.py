@@ -1,5 +1,6 @@
 """`export`: checkpoints or an adapter to a model, or a store to Parquet."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +21,6 @@ from padless.models.adapters import LoraSpec, adapt
 from padless.models.devices import HOST
 from padless.models.export import CARD, Export, plan_export
 from padless.models.finding import find_source, with_tokenizer
-from padless.models.kinds import ALL_KINDS
 from padless.models.loaded import DIGEST_PREFIX
 from padless.models.source import ModelSource, open_source
 from padless.models.weights import allocate, empty_model, load_model, stored_tensors
@@ -28,7 +28,7 @@ from padless.planning.account import Account, select
 from padless.redaction import redacted
 from padless.reports.card import card_scores, without_secrets
 from padless.reports.run_files import ADAPTER_MARK, MODEL_MARK
-from padless.tasks.registry import find_data_spec, find_task, pretraining_task
+from padless.tasks.registry import find_data_spec, find_task, task_of
 from padless.training import checkpoints
 from padless.training.checkpoint_format import Checkpoint
 from padless.training.unsharded import adapter_alone, merge
@@ -64,8 +64,8 @@ def _refuse_other_flags(config: ExportConfig, kind: str, *own_flags: str) -> Non
 
 def _export_adapter(config: ExportConfig, out: Folder, cache: Path) -> None:
     options = ModelOptions(name=config.folders[0], trust_remote_code=config.trust_remote_code)
-    source = find_source(options, ALL_KINDS, cache)  # Not every adapter names its task, so its base's config decides.
-    task = pretraining_task(source.kind)
+    source = find_source(options, (), cache)  # Not every adapter names its task, so its base's config decides.
+    task = task_of(source)
     source, tokenizer = with_tokenizer(source, task.data, DataOptions())
     model = load_model(source, HOST, lazy=True)
     generation = task.generation_config(source, model, tokenizer, [])
@@ -95,7 +95,7 @@ def _export_checkpoints(config: ExportConfig, out: Folder, cache: Path) -> int:
     last, paths = _read_checkpoints(config.folders, cache)
     model_files = paths[-1] / checkpoints.ABOUT_MODEL
     task_name = last.identity.options["--task"]
-    kinds = find_task(task_name).model_kinds if task_name in TASKS else ALL_KINDS
+    kinds = find_task(task_name).model_kinds if task_name in TASKS else ()
     source = open_source(ModelOptions(name=str(model_files), trust_remote_code=config.trust_remote_code), kinds)
     plan = _stored_plan(config, last, model_files)
     if last.lora:
@@ -173,6 +173,8 @@ def _lora_model(
     )
     base = find_source(base_options, [source.kind], cache_folder(config.cache_dir))
     base = base.grown(source.config.get_text_config().vocab_size)
+    if source.head:
+        base = base.with_head_settings(json.loads(plan.files[hub.ADAPTER_BASE])["head"])
     return merge(base, base_digest, adapter, trained, plan.dtype)
 
 

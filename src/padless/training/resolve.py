@@ -173,6 +173,8 @@ def _input_digests(task: Task, source: ModelSource, tokenizer: Tokenizer, data: 
     }
     if source.teacher:
         inputs["teacher"] = source.teacher.digest()
+    if not source.kind.has_vocabulary_head:
+        inputs["set of labels"] = source.head_settings.get("id2label")
     if task.identity() or task.data.identity():
         inputs["task"] = [task.identity(), task.data.identity()]
     return inputs

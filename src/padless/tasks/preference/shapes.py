@@ -151,9 +151,22 @@ class PairShapes:
             return side
         if not isinstance(side, Chat) or side.trace:
             raise RecordError(f'has a "{verdict}", but no prompt and answer. For a text, give --task classification')
-        questions = [index for index, message in enumerate(side.messages) if message["role"] == "user"]
-        prompt = questions[-1] + 1 if questions else 0
-        return Judged((_judged_from(side, prompt),), is_good=as_number(value) == 1)
+        return Judged((_last_answer(side),), is_good=as_number(value) == 1)
+
+    def unjudged(self, record: Fields) -> Judged | Dropped:
+        """Return a record's one text or answer, read as a side of a pair is. Any verdict on it is left out."""
+        fields = {name: value for name, value in tidied(record).items() if name not in (*VERDICTS, *PREFERENCES)}
+        shape = None
+        answer_name = next((name for name in ("completion", "response", "text") if name in fields), None)
+        if answer_name and (_is_transcript(fields[answer_name]) or _is_transcript(fields.get("prompt"))):
+            shape, written = self._as_record("prompt", fields.pop("prompt", None), fields.pop(answer_name))
+            fields |= written
+        side = self._readers[shape].recognise(fields)
+        if isinstance(side, Dropped):
+            return side
+        if not isinstance(side, Chat | Document):
+            raise RecordError("holds ids, which do not tell where its answer lies. Give its text or its messages")
+        return Judged((_last_answer(side) if isinstance(side, Chat) else side,))
 
 
 def _compared(chosen: Written, rejected: Written, margin: float) -> Judged | Dropped:
@@ -170,6 +183,12 @@ def _compared(chosen: Written, rejected: Written, margin: float) -> Judged | Dro
         is_one_prompt = chosen.messages[prompt] == rejected.messages[prompt]
         return Dropped("empty answer" if is_one_prompt else "different prompts")
     return Judged((_judged_from(chosen, prompt), _judged_from(rejected, prompt)), margin=margin)
+
+
+def _last_answer(chat: Chat) -> Chat:
+    """Return the chat with no target up to its user's last turn."""
+    questions = [index for index, message in enumerate(chat.messages) if message["role"] == "user"]
+    return _judged_from(chat, questions[-1] + 1 if questions else 0)
 
 
 def _judged_from(chat: Chat, prompt: int) -> Chat:

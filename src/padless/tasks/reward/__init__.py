@@ -1,0 +1,1 @@
+"""Reward models: one score for a sequence, learnt from pairs."""

@@ -1,0 +1,117 @@
+"""Records to a classifier's predictions: one for each, in order. Nothing is stored, so the data may be of any size."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from padless.batching.collate import Origin
+from padless.batching.micro_batch import MicroBatch
+from padless.batching.planned_batch import PlannedBatch, plan_batches
+from padless.config.options import ReadOptions
+from padless.data.readers.record import Record, malformed
+from padless.errors import RecordError, UserError, warn
+from padless.files.inputs import Input
+from padless.models.packed import PackedModel, Sums
+from padless.planning.host_batch import HostBatch
+from padless.planning.sequences import Sequences
+from padless.tasks.task import Predictor
+from padless.training.model_setup import ReadyModel
+
+# So much is read at once, so that like lengths and common prefixes meet in a micro-batch.
+TOKENS_AT_ONCE = 2**16
+RECORDS_AT_ONCE = 2**12
+
+Prediction = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Encoded:
+    record: Record
+    sequences: HostBatch | None = None
+    error: str | None = None  # Why it has none.
+
+
+def predictions(
+    model: ReadyModel, predictor: Predictor, inputs: Sequence[Input], options: ReadOptions
+) -> Iterator[Prediction]:
+    """Yield one for each record. Under --on-error skip, that of a malformed record is {"error": ...}."""
+    for chunk in _chunks(_encoded(predictor, inputs, options)):
+        logits = iter(_logits(model, [each.sequences for each in chunk if each.sequences]))
+        for each in chunk:
+            if each.sequences is None:
+                yield {"error": each.error}
+                continue
+            no_rows = np.zeros((0, model.hf_model.config.num_labels), np.float32)
+            rows = [next(logits) for _ in each.sequences.lengths]
+            yield predictor.describe(each.record, np.concatenate([no_rows, *rows]))
+
+
+def _encoded(predictor: Predictor, inputs: Sequence[Input], options: ReadOptions) -> Iterator[_Encoded]:
+    reader = predictor.reader()
+    failures = 0
+    for file in inputs:
+        for record in reader.records(file):
+            try:
+                yield _Encoded(record, predictor.encode(record))
+            except RecordError as error:
+                if options.on_error == "stop":
+                    raise malformed(file.name, {**record.where(), "detail": error}) from None
+                failures += 1
+                yield _Encoded(record, error=f"{file.name}:{record.line}: {error}")
+    if failures:
+        warn(f'no prediction was made for {failures:,} of the records. The line of each has an "error" in its place.')
+
+
+def _chunks(records: Iterator[_Encoded]) -> Iterator[list[_Encoded]]:
+    """Yield the records to run together. Those before an error come out before it is raised."""
+    chunk: list[_Encoded] = []
+    tokens = 0
+    try:
+        for each in records:
+            chunk.append(each)
+            tokens += len(each.sequences.ids) if each.sequences else 0
+            if tokens >= TOKENS_AT_ONCE or len(chunk) == RECORDS_AT_ONCE:
+                yield chunk
+                chunk = []
+                tokens = 0
+    except UserError:
+        yield chunk
+        raise
+    yield chunk
+
+
+@torch.no_grad()
+def _logits(model: ReadyModel, parts: list[HostBatch]) -> list[NDArray[np.float32]]:
+    """Return each sequence's logits, [rows, labels]: one row, or one for each of its tokens that has a label."""
+    parts = [part for part in parts if len(part.lengths)]
+    if not parts:
+        return []
+    host = HostBatch.join(parts)
+    numbers = np.arange(len(host.lengths))
+    zeros = np.zeros_like(numbers)
+    lines = Sequences(examples=numbers, starts=zeros, sizes=host.lengths, prefixed=zeros > 0, targets=zeros)
+    filler = PlannedBatch(HostBatch.filler(), _origin(Sequences.none()))
+    results: list[tuple[torch.Tensor, torch.Tensor]] = []
+    model.parallel.module.eval()
+    for planned in plan_batches(host, lines, model.layout, _origin, filler):
+        model.parallel.module(planned.collated({}, model.layout, model.device), partial(_classify, results))
+    owners, logits = (torch.cat(column).cpu().numpy() for column in zip(*results, strict=True))
+    order = np.argsort(owners, kind="stable")
+    return np.split(logits[order], np.searchsorted(owners[order], numbers[1:]))
+
+
+def _origin(lines: Sequences) -> Origin:
+    return Origin(lines.examples, offsets=lines.starts, label_ids=np.zeros_like(lines.examples))
+
+
+def _classify(results: list[tuple[torch.Tensor, torch.Tensor]], model: PackedModel, batch: MicroBatch) -> Sums:
+    """Append the micro-batch's logits, after the number of the sequence that each row belongs to."""
+    logits = model.classify(batch)
+    owners = batch.example_ids[batch.target_sequences] if model.kind.classifies_tokens else batch.example_ids
+    results.append((owners, logits))
+    return {"loss": logits.new_zeros(())}
