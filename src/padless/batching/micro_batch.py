@@ -71,6 +71,7 @@ class MicroBatch:
     token_type_ids: Tensor | None = None
     sequence_targets: Targets = Targets()  # Classes of whole sequences, each predicted at its sequence's first token.
     extras: Mapping[str, Tensor] = field(default_factory=dict)  # Each [num_sequences], such as a label.
+    statistics: Mapping[str, Tensor] = field(default_factory=dict)  # `Task.step_statistics`, of the whole step.
     source: "MicroBatch | None" = None  # For an encoder-decoder. The other tensors are then the decoder's.
     shared: SharedPrefixes | None = None
     opens: Trunk | None = None  # Its tokens are this trunk's. It has no target, and its backward pass waits.

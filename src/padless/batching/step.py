@@ -62,6 +62,7 @@ class Step:
     label_totals: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # In a mixture: tokens and epochs.
     stream_state: dict[str, Any] | None = None  # The place in a stream after this step.
     speed_up: float | None = None  # That its ranks have over one, where they share prefixes.
+    counterparts: "Step | None" = None  # What `Splitter.counterparts` makes of it.
 
     @staticmethod
     def of(
@@ -104,6 +105,23 @@ def read_step(
     Where the plan cannot tell what the other ranks have, they are asked through `all_gather`, on the calling thread.
     Without one, their parts are read too.
     """
+    place = (rank, world_size, all_gather)
+    step = _read_lines(mixture, sequences, layout, device, *place)
+    counterparts = mixture.splitter.counterparts(sequences)
+    if counterparts is None:
+        return step
+    return replace(step, counterparts=_read_lines(mixture, counterparts, layout, device, *place))
+
+
+def _read_lines(
+    mixture: Mixture,
+    sequences: Sequences,
+    layout: BatchLayout,
+    device: torch.device,
+    rank: int,
+    world_size: int,
+    all_gather: AllGather | None,
+) -> Step:
     reader = _Reader(mixture, sequences, layout)
     tokens = int(sequences.sizes.sum())
 

@@ -29,6 +29,9 @@ from padless.training.checks import unused_model_flags
 from padless.training.evaluator import Evaluator, model_to_evaluate
 from padless.training.held_out import HELD_OUT
 from padless.training.memory import memory_advice
+from padless.training.precomputed import Precomputed
+from padless.training.precomputing import Precomputer, chunks_of
+from padless.training.resolve import check_reference_fits, find_reference
 
 
 @memory_advice()
@@ -45,6 +48,12 @@ def run_eval(config: EvalConfig, *, as_json: bool = False) -> None:
             warn(f"{config.model.name} is scored with random weights.")
         task = task.configured(config)
         task = task.configured(replace(config, **task.options_from_model(source, config.given)))  # type: ignore[arg-type]
+        reference = find_reference(task, source, tokenizer, cache)
+        if task.precomputes and not reference:
+            raise UserError(
+                "This loss compares the model with a reference. Give --reference-model, the model that it was tuned "
+                "from, or a --loss that has none."
+            )
         spec = task.data
         given_length = config.max_length or spec.trained_max_length(tokenizer)
         source = with_teacher(source, task.teacher, tokenizer, cache, given_length)
@@ -54,8 +63,15 @@ def run_eval(config: EvalConfig, *, as_json: bool = False) -> None:
         max_length = spec.max_length_for([store], given_length, positions)
         data = select(store, spec.store_splitter(store, max_length))
         files = None if store_folder(config.data.paths[0], cache) else config.data
+        precomputed = Precomputed()
+        if reference:
+            check_reference_fits(reference, max_length)
+            precomputer = Precomputer(task, reference, config.machine, device, ranks, max_length, cache)
+            precomputed = precomputer(chunks_of([data]))
         model = model_to_evaluate(source, task, config.machine, device, ranks, max_length)
-        evaluator = Evaluator(task, model, tokenizer, {HELD_OUT: HeldOutSet(data, files)}, max_length)
+        model.check_groups(data.selection.splitter)
+        sets = {HELD_OUT: HeldOutSet(data, files)}
+        evaluator = Evaluator(task, model, tokenizer, sets, max_length, precomputed=precomputed)
         scores = evaluator.evaluate(task.generation_metrics)
     if as_json:
         print(to_json({**scores, "path": model.probe.path, "data": data.account.to_json()}))

@@ -22,6 +22,7 @@ from padless.config.options import (
     OptimizerOptions,
     PlanOptions,
     Precision,
+    PreferenceOptions,
     ReadOptions,
     SearchOptions,
     SourceOptions,
@@ -33,7 +34,7 @@ from padless.errors import UserError
 
 CONFIG_FORMAT = 2
 
-_TASK = "what the model learns: the next token, masked ones, or a source's translation"
+_TASK = "the objective: what the model learns from the data"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +67,7 @@ class TrainConfig(Section):
     lora: LoraOptions = LoraOptions()
     eval: HeldOutOptions = HeldOutOptions()
     masking: MaskingOptions = MaskingOptions()
+    preference: PreferenceOptions = PreferenceOptions()
     distillation: DistillationOptions = DistillationOptions()
     search: SearchOptions = SearchOptions()
     plan: PlanOptions = PlanOptions()
@@ -252,6 +254,7 @@ class EvalConfig(VerifyConfig):
     """Score a model on data: loss, perplexity and accuracy and, for translation, BLEU and chrF."""
 
     data: DataOptions
+    preference: PreferenceOptions = PreferenceOptions()
     search: SearchOptions = SearchOptions()
     given: frozenset[str] = field(default=frozenset(), compare=False)  # As in training.
 

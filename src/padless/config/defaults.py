@@ -4,7 +4,14 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
-from padless.config.options import HeldOutOptions, LoraOptions, OptimizerOptions, PlanOptions, Schedule
+from padless.config.options import (
+    HeldOutOptions,
+    LoraOptions,
+    OptimizerOptions,
+    PlanOptions,
+    PreferenceOptions,
+    Schedule,
+)
 from padless.errors import UserError
 
 MAX_LENGTH = 8192
@@ -132,6 +139,17 @@ def lora(given: LoraOptions) -> LoraOptions:
     if not given.rank:
         return given
     return replace(given, alpha=given.alpha or 2.0 * given.rank)
+
+
+def preference(given: PreferenceOptions) -> PreferenceOptions:
+    """Return the options with all that the loss reads filled in. SimPO's are of its authors' run on Llama 3."""
+    beta = given.beta or (2.5 if given.loss == "simpo" else 0.1)
+    values: dict[str, Any] = {"beta": beta}
+    if given.loss == "simpo":
+        values["simpo_gamma"] = round(0.55 * beta, 12)
+    if given.loss == "kto":
+        values |= {"desirable_weight": 1.0, "undesirable_weight": 1.0}
+    return replace(given, **{option: value for option, value in values.items() if getattr(given, option) is None})
 
 
 def optimizer(

@@ -11,7 +11,7 @@ from typing import Literal, Self
 from padless.config.tree import Section, option
 from padless.errors import UserError
 
-TASKS = ("causal", "masked", "translation", "distillation", "reward")  # The folders of `padless.tasks`.
+TASKS = ("causal", "masked", "translation", "preference", "distillation", "reward")  # The folders of `padless.tasks`.
 Precision = Literal["fp32", "bf16", "fp16"]
 Schedule = Literal["cosine", "linear", "constant", "wsd", "polynomial", "inverse-sqrt", "plateau"]
 Format = Literal["jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "tfrecord", "mindrecord"]
@@ -32,7 +32,7 @@ Shape = Literal[
 Frozen = Literal["fp32", "bf16", "4bit"]
 CheckpointingMode = Literal["selective", "full"]
 Tracker = Literal["tensorboard", "wandb", "mlflow"]
-METRICS = ("loss", "perplexity", "accuracy", "bleu", "chrf", "command")
+METRICS = ("loss", "perplexity", "accuracy", "bleu", "chrf", "command", "reward_accuracy", "reward_margin")
 
 
 # Far above any real run. Beyond them a slip of the finger would only hang.
@@ -392,6 +392,44 @@ class MaskingOptions(Section):
     next_sentence: bool = option(
         "next-sentence prediction: train on pairs, and on whether the second part follows the first", False
     )
+
+
+# The options that only one loss of --task preference reads.
+OF_ONE_LOSS = {"--simpo-gamma": "simpo", "--desirable-weight": "kto", "--undesirable-weight": "kto"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreferenceOptions(Section):
+    loss: Literal["dpo", "ipo", "simpo", "orpo", "kto"] = option(
+        "the loss of preference tuning; kto also takes single answers with a label", "dpo"
+    )
+    beta: float | None = option(
+        "beta of the preference loss: the scale of its rewards or, in orpo, the weight of the odds ratio (default: "
+        "0.1; simpo 2.5)",
+        None,
+        least=1e-9,
+    )
+    simpo_gamma: float | None = option(
+        "SimPO's target reward margin, not divided by beta (default: 0.55 times beta)", None, least=0
+    )
+    desirable_weight: float | None = option("KTO's weight of the loss on good answers (default: 1)", None, least=0)
+    undesirable_weight: float | None = option("KTO's weight of the loss on bad answers (default: 1)", None, least=0)
+    reference_model: str | None = option(
+        "the reference model of dpo, ipo and kto (default: the starting model; eval needs one)", None, names_input=True
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for flag in self.changed():
+            owner = OF_ONE_LOSS.get(flag, self.loss)
+            if owner != self.loss:
+                raise UserError(f"{flag} belongs to {owner}. Add --loss {owner}, or leave it out.")
+        if self.reference_model and not self.has_reference:
+            raise UserError(f"--reference-model would do nothing: --loss {self.loss} has no reference. Leave it out.")
+
+    @property
+    def has_reference(self) -> bool:
+        return self.loss in ("dpo", "ipo", "kto")
 
 
 @dataclass(frozen=True, kw_only=True)

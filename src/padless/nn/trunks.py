@@ -100,6 +100,8 @@ def close_trunk(trunk: Trunk, model: nn.Module) -> dict[str, Tensor]:
     """Return the trunk's sums. A backward pass from their "loss" carries its branches' gradients through it."""
     state = _state(trunk, model)
     del trunk.states[model]
+    if not torch.is_grad_enabled():
+        return state.sums
     names = [name for name, output in state.outputs.items() if output.requires_grad]
     copies = [state.copies[name] for name in names]
     outputs = [state.outputs[name] for name in names]

@@ -20,6 +20,7 @@ class Purpose(IntEnum):
     PAIR_PARTING = 9
     PAIR_ORDER = 10
     PAIR_EXCHANGE = 11
+    PARTNER = 12
 
 
 def splitmix64(state: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -45,6 +45,10 @@ class Splitter(ABC):
         """Return what each loss of a step of these sequences is divided by, or None if only their tokens can tell."""
         return {"loss": int(sequences.targets.sum())}
 
+    def counterparts(self, sequences: Sequences) -> Sequences | None:
+        """Return the lines on which a step of these has its `Task.step_statistics` taken, if not on its own."""
+        return None
+
     def filler(self) -> HostBatch:
         """Return a batch with no target, for a rank that has fewer micro-batches than another."""
         return HostBatch.filler()

@@ -103,6 +103,34 @@ class Task(TaskSettings, ABC):
         logged. Every micro-batch must give the same names, even a filler, which has no sequence and no target.
         """
 
+    def precompute(self, model: PackedModel, batch: MicroBatch) -> Sums:
+        """Return named values, each [num_sequences], which `loss` then finds in `batch.extras`.
+
+        The reference computes them without gradients, once for each sequence, and they are cached. So they may depend
+        on its ids and targets, and on the fields of `identity`, but on nothing else.
+        """
+        return {}
+
+    def step_statistics(self, model: PackedModel, batch: MicroBatch) -> Sums:
+        """Return named sums, of which `loss` finds the whole step's in `batch.statistics`.
+
+        They cost a first pass over each step, in eval mode and without gradients.
+        """
+        return {}
+
+    @property
+    def precomputes(self) -> bool:
+        return type(self).precompute is not Task.precompute
+
+    @property
+    def reference_model(self) -> str | None:
+        """The name of the model that runs `precompute`, or None for the run's own as it starts."""
+        return None
+
+    @property
+    def has_step_statistics(self) -> bool:
+        return type(self).step_statistics is not Task.step_statistics
+
     def metrics(self, sums: Mapping[str, float], counts: Mapping[str, int]) -> Scores:
         """Return what is logged of the sums of a step, or of a held-out set. By default, their means.
 

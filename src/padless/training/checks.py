@@ -24,6 +24,9 @@ def check_training(config: TrainConfig, task: Task, cache: Path, parent: RunIden
     check_task_flags(config, task, blamed)
     check_metrics(config.eval, task)
 
+    if config.plan.stream and task.precomputes:
+        raise UserError("The reference runs once over a store, and --stream makes none. Leave out --stream.")
+
     idle = unused_model_flags(config.model, config.data, cache)
     if not config.eval.paths:  # Those files are read by the same options.
         idle |= unused.of_reading(config.data, cache)

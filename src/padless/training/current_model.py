@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from transformers import PreTrainedModel
 
 from padless.config.commands import ExportConfig
@@ -30,6 +31,8 @@ from padless.training.exporting import export
 from padless.training.held_out import open_sets, split_sets
 from padless.training.job import Job, held_out_paths
 from padless.training.model_setup import ReadyModel
+from padless.training.precomputed import Precomputed
+from padless.training.precomputing import chunks_of, precomputer_of
 from padless.training.resolve import ResolvedRun, resolve_run
 from padless.training.run import Run
 from padless.training.unsharded import unsharded_model
@@ -116,18 +119,31 @@ class CurrentModel:
         run = self._training(run)
         if run:
             with run.ranks.clock.during("evaluation"), run.validation.using(SMOOTHED):
-                return _scores(run.resolved, run.model, _sets(run.resolved, data))
+                sets = _sets(run.resolved, data)
+                precomputed = self._precomputed(run.resolved, sets, run.model.device, run.ranks)
+                return _scores(run.resolved, run.model, sets, precomputed)
         config = self._job.config
         device = devices.choose_device(config.machine.device)
         machine = config.machine.without_training()
         with devices.borrowed(device), joined(device, machine.context_parallel) as ranks:
             resolved = self._resolve(ranks)
             sets = _sets(resolved, data)
-            max_length = max(held_out.data.selection.splitter.settings.max_length for held_out in sets.values())
+            precomputed = self._precomputed(resolved, sets, device, ranks)
+            max_length = _max_length(sets)
             with self._source(resolved) as source:
                 source = replace(source, teacher=resolved.source.teacher)
                 model = model_to_evaluate(source, resolved.task, machine, device, ranks, max_length, config.seed)
-            return _scores(resolved, model, sets)
+            return _scores(resolved, model, sets, precomputed)
+
+    def _precomputed(
+        self, resolved: ResolvedRun, sets: Mapping[str, HeldOutSet], device: torch.device, ranks: Ranks
+    ) -> Precomputed:
+        if not resolved.task.precomputes:
+            return Precomputed()
+        precomputer = precomputer_of(resolved, device, ranks, self._folder if self._has_begun else None)
+        is_lost = precomputer.source.loaded is not None and self._has_begun  # That model is the one that trains.
+        precomputer = replace(precomputer, max_length=_max_length(sets), is_lost=is_lost)
+        return precomputer(chunks_of(held_out.data for held_out in sets.values()))
 
     def _resolve(self, ranks: Ranks) -> ResolvedRun:
         """Before any `fit`, the run is taken as new, whatever its folder holds."""
@@ -184,7 +200,15 @@ def _sets(resolved: ResolvedRun, data: object) -> Mapping[str, HeldOutSet]:
     return sets
 
 
-def _scores(resolved: ResolvedRun, model: ReadyModel, sets: Mapping[str, HeldOutSet]) -> Scores:
+def _max_length(sets: Mapping[str, HeldOutSet]) -> int:
+    return max(held_out.data.selection.splitter.settings.max_length for held_out in sets.values())
+
+
+def _scores(
+    resolved: ResolvedRun, model: ReadyModel, sets: Mapping[str, HeldOutSet], precomputed: Precomputed
+) -> Scores:
     model.check_groups(resolved.data.splitter)
-    evaluator = Evaluator(resolved.task, model, resolved.tokenizer, sets, resolved.data.max_length)
+    evaluator = Evaluator(
+        resolved.task, model, resolved.tokenizer, sets, resolved.data.max_length, precomputed=precomputed
+    )
     return evaluator.evaluate(resolved.task.generation_metrics)

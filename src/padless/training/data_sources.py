@@ -35,6 +35,7 @@ from padless.planning.sequences import Sequences
 from padless.planning.splitter import Splitter
 from padless.tasks.task import HeldOutSet
 from padless.training.held_out import HELD_OUT, naming_set, open_sets, split_sets
+from padless.training.precomputed import Precomputed
 from padless.training.stores import Stores
 
 TOLERATED_IMBALANCE = 1.1
@@ -76,6 +77,7 @@ class DataSource(ABC):
     epoch_steps: int | None
     held_out: dict[str, HeldOutSet]
     eval_options: DataOptions  # By which further held-out files are encoded.
+    precomputed = Precomputed()  # What a run has its steps given. Only a store's can be.
 
     @abstractmethod
     def steps(self, numbers: range, layout: BatchLayout, device: torch.device, ranks: Ranks) -> Generator[StepBatches]:
@@ -192,7 +194,7 @@ class StoreSource(DataSource):
 
         def read(number: int) -> Step:
             sequences = self.plan.step(number)
-            step = read_step(self.mixture, sequences, layout, device, *place)
+            step = self.precomputed.added_to(read_step(self.mixture, sequences, layout, device, *place))
             if number == numbers.start and step.speed_up and step.speed_up < LEAST_SHARED_EFFICIENCY * place.size:
                 warn(
                     f"a step of {step.tokens:,} tokens has few prefixes for {ranks.size} ranks. Several compute the "

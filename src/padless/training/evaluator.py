@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -23,7 +23,9 @@ from padless.planning.plan import Plan
 from padless.reports.scores import with_usual_keys
 from padless.tasks.task import GenerationScorer, HeldOutSet, Scores, Task
 from padless.training.held_out import HELD_OUT
+from padless.training.inference import inferring, step_statistics
 from padless.training.model_setup import ModelSettings, ReadyModel, set_up_model
+from padless.training.precomputed import Precomputed
 from padless.training.unsharded import current_weights, unsharded_model
 
 MOST_MICRO_TOKENS = 8192  # Of a model that is only evaluated, unless --micro-tokens is given.
@@ -39,25 +41,21 @@ class Evaluator:
     sets: Mapping[str, HeldOutSet]
     max_length: int
     before_micro_batch: Callable[[], None] = lambda: None
+    precomputed: Precomputed = field(default_factory=Precomputed)
 
     def evaluate(self, metrics: Collection[str] = (), save_texts: Callable[[bytes], None] = lambda _: None) -> Scores:
         """Return the scores of all the sets together, with those of each named one under "sets".
 
         The model writes text only if one of `metrics` needs that.
         """
-        was_training = self.model.packed.training
-        self.model.parallel.module.eval()
-        try:
-            with torch.no_grad(), torch.compiler.set_stance("force_eager"):  # Layers would be compiled again.
-                sums, counts = zip(*(self._sums(held_out.data) for held_out in self.sets.values()), strict=True)
-                pooled = self.task.scores(_added_exactly(sums), added(counts))
-                by_set = dict(zip(self.sets, map(self.task.scores, sums, counts), strict=True))
-                if not set(metrics).isdisjoint(self.task.generation_metrics):
-                    of_all, of_each = self._generation_scores(metrics, save_texts)
-                    pooled |= of_all
-                    by_set = {name: scores | of_each[name] for name, scores in by_set.items()}
-        finally:
-            self.model.parallel.module.train(was_training)
+        with inferring(self.model):
+            sums, counts = zip(*(self._sums(held_out.data) for held_out in self.sets.values()), strict=True)
+            pooled = self.task.scores(_added_exactly(sums), added(counts))
+            by_set = dict(zip(self.sets, map(self.task.scores, sums, counts), strict=True))
+            if not set(metrics).isdisjoint(self.task.generation_metrics):
+                of_all, of_each = self._generation_scores(metrics, save_texts)
+                pooled |= of_all
+                by_set = {name: scores | of_each[name] for name, scores in by_set.items()}
         if by_set.keys() != {HELD_OUT}:
             pooled["sets"] = {name: with_usual_keys(scores) for name, scores in by_set.items()}
         return with_usual_keys(pooled)
@@ -70,16 +68,17 @@ class Evaluator:
         plan = Plan(data.selection, defaults.DOCUMENT_STEP_TOKENS, seed=0)
         place = ranks.data_parallel(ranks.context.size)
         steps = (
-            read_step(mixture, plan.step(number), model.layout, model.device, *place)
+            self.precomputed.added_to(read_step(mixture, plan.step(number), model.layout, model.device, *place))
             for number in range(plan.epoch_steps)
         )
         totals: dict[str, float] = {}
         counts: Counter[str] = Counter()
         for step in steps:  # Read here, where the ranks can agree on them. Their tensors are made on another thread.
+            statistics = step_statistics(self.task, model, step)
             results = []
             for batch in prefetch_batches(step):
                 self.before_micro_batch()
-                results.append(model.parallel.module(batch, self.task.loss))
+                results.append(model.parallel.module(replace(batch, statistics=statistics), self.task.loss))
             for name in results[0]:
                 values = ranks.all_reduce(torch.stack([sums[name] for sums in results]))
                 totals[name] = totals.get(name, 0) + math.fsum(values.tolist())

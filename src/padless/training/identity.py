@@ -8,7 +8,7 @@ from typing import Any
 
 from padless.config.commands import TrainConfig
 from padless.config.defaults import OWNERS
-from padless.config.options import ReadOptions, SearchOptions
+from padless.config.options import OF_ONE_LOSS, ReadOptions, SearchOptions
 from padless.config.tree import Leaf, as_keywords, leaves, with_values
 from padless.errors import UserError
 from padless.redaction import redacted
@@ -182,6 +182,10 @@ def _decided_flags(config: TrainConfig, earlier: RunIdentity, also: Collection[s
         before = earlier.options[flag]
         if before != options[flag]:  # The settings that belonged to the earlier choice go with it.
             decided.update("--" + name.replace("_", "-") for name, owners in OWNERS.items() if before in owners)
+    if "--loss" in decided and earlier.options.get("--loss") != options["--loss"]:
+        decided |= {"--beta", *OF_ONE_LOSS}
+        if not config.preference.has_reference:
+            decided.add("--reference-model")
     if not (earlier.options["--keep-last"] and options["--keep-last"]):
         decided |= _SAVING
     return decided

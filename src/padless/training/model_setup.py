@@ -211,10 +211,11 @@ def set_up_frozen(
     shards: int = 1,
     *,
     padded: bool = False,
+    seed: int = 0,
 ) -> ReadyModel:
     """Load and probe a second model, to be called under `torch.no_grad`. It stays in eval mode, and is not compiled."""
     precision = devices.choose_precision(machine.precision, device, machine.gpu_precision)
-    settings = ModelSettings(shards=shards, balance=0.0, frozen=frozen_type(precision), padded=padded)
+    settings = ModelSettings(shards=shards, seed=seed, balance=0.0, frozen=frozen_type(precision), padded=padded)
     return _set_up(source, machine.without_training(), device, ranks, max_length, settings)
 
 

@@ -17,9 +17,10 @@ from padless.files.inputs import Use
 from padless.files.paths import cache_folder
 from padless.models.experts import balance_coefficient
 from padless.models.finding import find_source, with_head, with_tokenizer
+from padless.models.layers import positions_of
 from padless.models.loaded import LoadedModel
 from padless.models.probing.context_parallel import check_can_split
-from padless.models.second import common_positions, with_teacher
+from padless.models.second import common_positions, find_second, with_teacher
 from padless.models.source import ModelSource, is_preset
 from padless.models.weights import empty_model
 from padless.optim.schedules import learning_rate
@@ -48,6 +49,7 @@ class ResolvedRun:
     identity: RunIdentity
     start: Start | None = None  # The checkpoint that it goes on from.
     is_finished: bool = False  # The folder holds this very run, with its model.
+    reference: ModelSource | None = None  # What runs `Task.precompute`, if not the starting model.
 
 
 @dataclass(frozen=True)
@@ -77,11 +79,15 @@ def resolve_run(job: Job, folder: Folder, earlier: Earlier | None, ranks: Ranks)
         config = with_model_defaults(config, task, source)
         task = task.configured(config)
     empty = empty_model(source)
+    reference = find_reference(task, source, tokenizer, cache)
 
     request = DataRequest.of(config, common_positions(source))
     stores, data = _open_data(request, Stores(task.data, tokenizer, cache, use, folder), history)
     source = with_head(source, task.head(source, data.ledgers), tokenizer, task.name)
     inputs = _input_digests(task, source, tokenizer, data)
+    if reference:
+        check_reference_fits(reference, data.max_length)
+        inputs["reference model"] = reference.digest()
     if earlier:
         _check_found_again(folder, earlier, stores, inputs)
     if any(theirs != inputs for theirs in ranks.all_gather_object(inputs)):
@@ -99,6 +105,7 @@ def resolve_run(job: Job, folder: Folder, earlier: Earlier | None, ranks: Ranks)
     config = _with_schedule(config, task, identity, parent, has_held_out=bool(data.held_out))
     identity = replace(identity, options=options_of(config))
     run = ResolvedRun(config, task, source, tokenizer, data, stores, identity, parent.start if parent else None)
+    run = replace(run, reference=reference)
     if earlier:
         run = _resumed(run, folder, earlier, ranks)
     if not run.is_finished:
@@ -120,6 +127,21 @@ def find_model_to_train(
     for each in filter(None, (source, source.teacher)):  # Before any data is prepared.
         check_can_split(each, config.machine.context_parallel, config.plan.max_length)
     return source, tokenizer
+
+
+def find_reference(task: Task, source: ModelSource, tokenizer: Tokenizer, cache: Path) -> ModelSource | None:
+    """Return the model that the task names to run its `precompute`, if it names one."""
+    name = task.reference_model
+    return find_second("--reference-model", name, source, tokenizer, cache) if name else None
+
+
+def check_reference_fits(reference: ModelSource, max_length: int) -> None:
+    positions = positions_of(empty_model(reference))
+    if positions and positions < max_length:
+        raise UserError(
+            f"--reference-model {reference.options.name} has {positions} positions, and sequences may have "
+            f"{max_length} tokens. Give --max-length {positions}."
+        )
 
 
 def _inherit(config: TrainConfig, earlier: Earlier | None, cache: Path, ranks: Ranks) -> tuple[TrainConfig, _History]:

@@ -31,6 +31,8 @@ from padless.training.evaluator import Evaluator
 from padless.training.folder import RunFolder
 from padless.training.memory import OutOfMemory, memory_advice, out_of_memory_advice
 from padless.training.meter import Meter
+from padless.training.precomputed import encoded
+from padless.training.precomputing import RUN_FILE, chunks_of_run, precomputer_of
 from padless.training.resolve import ResolvedRun
 from padless.training.results import result_of, save_models
 from padless.training.setup import Setup, machine_choices, set_up
@@ -51,7 +53,7 @@ class Run:
         stop: StopControl,
         cleanup: ExitStack,
     ) -> None:
-        setup = set_up(resolved, folder, ranks, device)
+        setup = _set_up_and_precompute(resolved, folder, ranks, device)
         config = replace(resolved.config, machine=setup.machine)
         self.resolved = resolved
         self.config: TrainConfig = config  # With every default filled in.
@@ -82,7 +84,7 @@ class Run:
         )
         data = resolved.data
         self._evaluator = Evaluator(
-            self.task, self.model, resolved.tokenizer, data.held_out, data.max_length, stop.check
+            self.task, self.model, resolved.tokenizer, data.held_out, data.max_length, stop.check, data.precomputed
         )
         self.checkpointer = self._make_checkpointer(setup, tensors)
 
@@ -93,6 +95,8 @@ class Run:
         metrics_bytes = own_start.checkpoint.metrics_bytes if own_start else 0
         ranks.run_on_rank_zero(lambda: folder.begin(config, self._summary, self.state, metrics_bytes))
         ranks.run_on_rank_zero(resolved.stores.upload)
+        if data.precomputed.chunks:
+            ranks.run_on_rank_zero(lambda: folder.folder.write(RUN_FILE, encoded(data.precomputed.chunks)))
         self.meter = Meter(self.model, setup.work, ranks)
         self.model.parallel.module.train()
 
@@ -253,6 +257,19 @@ class Run:
             "definition": resolved.identity.to_json(),
             "stores": resolved.stores.pins(),
         }
+
+
+def _set_up_and_precompute(resolved: ResolvedRun, folder: RunFolder, ranks: Ranks, device: torch.device) -> Setup:
+    """Another reference has come and gone before the model is loaded. The model itself has yet to be restored."""
+    if not resolved.task.precomputes:
+        return set_up(resolved, folder, ranks, device)
+    precomputer = precomputer_of(resolved, device, ranks, folder.folder)
+    if resolved.reference:
+        resolved.data.precomputed = precomputer(chunks_of_run(resolved))
+        return set_up(resolved, folder, ranks, device)
+    setup = set_up(resolved, folder, ranks, device)
+    resolved.data.precomputed = replace(precomputer, model=setup.model)(chunks_of_run(resolved))
+    return setup
 
 
 def _starting_state(resolved: ResolvedRun, setup: Setup) -> TrainerState:

@@ -5,7 +5,7 @@ import os
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -29,6 +29,7 @@ from padless.training.callbacks import Callback
 from padless.training.current_model import CurrentModel
 from padless.training.data_errors import DataFailed
 from padless.training.folder import claimed
+from padless.training.inference import step_statistics
 from padless.training.job import Job, job_from_python
 from padless.training.memory import OutOfMemory, memory_advice
 from padless.training.passes import Passes
@@ -183,6 +184,8 @@ class Trainer:
         # Each rank has a share of the step's loss, and their gradients are averaged, not summed.
         loss_multiplier = run.scaler.value * run.ranks.size
         run.updater.start_step(number, run.validation.lr_multiplier)
+        with clock.during("forward"):
+            statistics = step_statistics(run.task, run.model, step)
 
         results = []
         for index, batch in enumerate(clock.fetching(micro_batches)):
@@ -191,7 +194,7 @@ class Trainer:
             dropout_seed = draw(Purpose.DROPOUT, run.config.seed, number, run.ranks.rank, index)
             devices.seed_device(step.device, int(dropout_seed[0]))
             with parallel.accumulating(last=index == len(step) - 1):
-                sums = parallel.module(batch, run.task.loss, loss_multiplier)
+                sums = parallel.module(replace(batch, statistics=statistics), run.task.loss, loss_multiplier)
                 loss = step_share(sums, batch.counts)
                 passes.before_backward()
                 if not batch.opens:  # A trunk's backward pass comes after those of its branches.

@@ -59,13 +59,15 @@ def check_is_an_example(fields: Fields) -> None:
         if name in PREFERENCES and as_number(value) is None:
             raise refusal(
                 name,
-                "makes this preference data, and padless has no preference loss",
-                "To fine-tune on the better answers, name them with --prompt-field and --answer-field",
+                "makes this preference data",
+                "Give --task preference or --task reward or, to fine-tune on the better answers, name them with "
+                "--prompt-field and --answer-field",
             )
         if name in MEDIA:
             raise refusal(name, "is not text, so the answer would be trained blind", "Leave such records out")
         if name in VERDICTS and tidy(value) in ("false", "no"):
-            raise refusal(name, f"is {shown(value)}, which marks a bad answer", "Leave such records out")
+            remedy = "Leave such records out, or give --task preference --loss kto"
+            raise refusal(name, f"is {shown(value)}, which marks a bad answer", remedy)
         if name in VERDICTS and as_number(value) in (0, -1):
             # No `RecordError`, which --on-error skip would pass over, and so drop a whole class.
             raise UserError(

@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from padless.config.options import DataOptions, Shape
+from padless.config.options import DataOptions, ReadOptions, Shape
 from padless.data.encoding.fields import (
     PREFERENCES,
     VERDICTS,
@@ -42,6 +42,7 @@ _INSTRUCTIONS = ("instruction", "question")
 _PROMPTS = ("prompt", *_INSTRUCTIONS, *_CHATS, "input")  # The first that is filled is the prompt.
 _SIDE_SHAPES: tuple[Shape | None, ...] = ("prompt/completion", "alpaca", "messages", "sharegpt", "text", None)
 _TRANSCRIPT = re.compile(r"(?s)\s*Human: .*\n\r?\nAssistant:")
+_WRITTEN_OUT_ANSWER = re.compile(r'(?s)\s*\{.*"(role|from)"\s*:\s*"(assistant|gpt|function_call)".*\}\s*')
 _NEXT_TURN = {"user": re.compile(r"\r?\n\r?\nAssistant: ?"), "assistant": re.compile(r"\r?\n\r?\nHuman: ?")}
 
 
@@ -70,7 +71,8 @@ class PairShapes:
         self._keeps_transcripts = options.plain_prompts
         self._readers = {}
         for shape in _SIDE_SHAPES:
-            self._readers[shape] = Shapes(replace(options, shape=shape), template=template, joins_prompts=joins_prompts)
+            reading = ReadOptions(shape=shape, ignore_fields=options.ignore_fields)
+            self._readers[shape] = Shapes(reading, template=template, joins_prompts=joins_prompts)
             self._readers[shape].unused = self.unused
         self._own = {*PREFERENCES, *VERDICTS, *_PROMPTS, "margin"} - ignored_names(options.ignore_fields)
         self.known = self._own | self._readers[None].known
@@ -129,7 +131,8 @@ class PairShapes:
                 raise refusal(prompt_name, "is no part of the chats that are compared", "Put it into both")
             return "messages", {"messages": answer}
         if holds_messages(prompt):
-            answered = _listed(answer) if holds_messages(answer) else [{"role": "assistant", "content": answer}]
+            is_message = holds_messages(answer) or _WRITTEN_OUT_ANSWER.fullmatch(str(answer))  # As a table holds one.
+            answered = _listed(answer) if is_message else [{"role": "assistant", "content": answer}]
             if prompt_name == "conversations":
                 return "sharegpt", {"conversations": _listed(prompt) + answered}
             return "messages", {"messages": _listed(prompt) + answered}
@@ -177,10 +180,10 @@ def _compared(chosen: Written, rejected: Written, margin: float) -> Judged | Dro
         return Judged((chosen, rejected), margin=margin)
     prompt = 0
     last = min(len(chosen.messages), len(rejected.messages)) - 1
-    while prompt < last and chosen.messages[prompt] == rejected.messages[prompt]:
+    while prompt < last and _said(chosen.messages[prompt]) == _said(rejected.messages[prompt]):
         prompt += 1
     if any(side.messages[prompt]["role"] != "assistant" for side in (chosen, rejected)):
-        is_one_prompt = chosen.messages[prompt] == rejected.messages[prompt]
+        is_one_prompt = _said(chosen.messages[prompt]) == _said(rejected.messages[prompt])
         return Dropped("empty answer" if is_one_prompt else "different prompts")
     return Judged((_judged_from(chosen, prompt), _judged_from(rejected, prompt)), margin=margin)
 
@@ -189,6 +192,12 @@ def _last_answer(chat: Chat) -> Chat:
     """Return the chat with no target up to its user's last turn."""
     questions = [index for index, message in enumerate(chat.messages) if message["role"] == "user"]
     return _judged_from(chat, questions[-1] + 1 if questions else 0)
+
+
+def _said(message: Message) -> list[object]:
+    """Return what tells two turns apart. A score or an id does not."""
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    return [message["role"], message["content"], message.get("reasoning_content"), calls]
 
 
 def _judged_from(chat: Chat, prompt: int) -> Chat:
