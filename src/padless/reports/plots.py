@@ -19,6 +19,12 @@ from padless.reports.timing import NAMES
 
 MOST_POINTS = 500
 LONGEST_LABEL = 48
+_SCORES = {  # Drawn for the runs that log them.
+    "reward_accuracy": "Reward accuracy",
+    "reward_margin": "Reward margin",
+    "chosen_logprob": "Log-probability of chosen answers",
+    "rejected_logprob": "Log-probability of rejected answers",
+}
 _STYLE: Any = {  # matplotlib types the keys as literals.
     "svg.fonttype": "none",  # The browser draws the text, so any script shows.
     "text.parse_math": False,  # A dollar sign in a name stays one.
@@ -53,24 +59,35 @@ def curves(runs: Sequence[SavedRun]) -> dict[str, str]:
     charts = {
         "Loss": line_of_each_run(lambda run: run.column("loss")) + held_out,
         "Loss by source": by_source,
+        **{title: _score_lines(started, name) for name, title in _SCORES.items()},
         "Learning rate": line_of_each_run(lambda run: run.column("lr")),
         "Gradient norm, before clipping": line_of_each_run(lambda run: run.column("grad_norm")),
         "Tokens a second": line_of_each_run(lambda run: run.column("tokens") / run.column("seconds")),
     }
     return {
-        title: _svg(partial(_draw_lines, lines=lines, from_zero=not title.startswith("Loss")))
+        title: _svg(partial(_draw_lines, lines=lines, from_zero=not title.startswith(("Loss", *_SCORES.values()))))
         for title, lines in charts.items()
         if lines
     }
 
 
-def _held_out_line(run: SavedRun, color: str) -> _Line:
+def _score_lines(runs: Sequence[tuple[str, SavedRun]], name: str) -> list[_Line]:
+    lines = []
+    for color, run in runs:
+        if name in run.steps[-1]:
+            lines.append(_Line(run.name, run.tokens, run.column(name), {"color": color}))
+            if run.summary["evaluations"]:
+                lines.append(_held_out_line(run, color, name))
+    return lines
+
+
+def _held_out_line(run: SavedRun, color: str, name: str = "loss") -> _Line:
     evaluations = run.summary["evaluations"]
     steps = np.array([scores["step"] for scores in evaluations], float)
-    losses = np.array([scores["loss"] for scores in evaluations], float)
+    values = np.array([scores.get(name) for scores in evaluations], float)
     tokens = np.interp(steps, run.column("step"), run.tokens, left=0)
     style = {"color": color, "marker": "o", "markersize": 4, "linestyle": ":"}
-    return _Line(f"{run.name}, held out", tokens, losses, style)
+    return _Line(f"{run.name}, held out", tokens, values, style)
 
 
 def _source_lines(run: SavedRun, prefix: str) -> list[_Line]:

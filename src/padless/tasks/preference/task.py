@@ -1,4 +1,4 @@
-"""Preference tuning. In the formulas, S is the sum of an answer's log-probabilities, and R is S less the reference's."""
+"""Preference tuning. S is the sum of an answer's log-probabilities, and R is S less the reference's."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
