@@ -28,6 +28,7 @@ SHAPES = {
     "messages and strings": {"prompt": ASKED, **TEXTS},
     "whole chats": WHOLE,
     "whole chats and their first turn": {"prompt": "ping", "messages": WHOLE["chosen"], **WHOLE},
+    "turns with ids": {name: [turn | {"id": name} for turn in turns] for name, turns in WHOLE.items()},
     "other names": {"text_chosen": WHOLE["chosen"], "Text_Rejected": WHOLE["rejected"]},
     "transcripts": {name: f"{TRANSCRIPT} {text}" for name, text in TEXTS.items()},
     "a transcript as the prompt": {"prompt": TRANSCRIPT, "chosen": " the red", "rejected": " the dog runs"},
@@ -96,7 +97,11 @@ def test_bad_pairs_are_dropped_whole_and_counted(llama, cli):
     records = [
         pair,
         pair | {"rejected": "the red"},
-        pair | {"rejected": "the red<|im_end|>"},  # The template writes both alike.
+        {
+            "prompt": ASKED,
+            "chosen": [GOOD | {"score": 2}],
+            "rejected": [GOOD | {"score": 1}],
+        },  # The template writes both alike.
         pair | {"chosen": " "},
         {"chosen": f"{TRANSCRIPT} ", "rejected": f"{TRANSCRIPT} red"},
         WHOLE | {"rejected": chat("cat", "dog")["messages"]},
