@@ -49,17 +49,27 @@ def test_every_file_prepares_with_no_flag_and_its_ledger_adds_up(prepare, name):
 
 
 @pytest.mark.parametrize(
-    "name",
-    ["hh_harmless.jsonl", "ifbench.json", "openai_pairs.jsonl", "sharegpt_pairs.json", "ultrafeedback.eval.jsonl"],
+    ("name", "dropped"),
+    [
+        ("hh_harmless.jsonl", {"empty answer": 4}),
+        ("ifbench.json", {}),
+        ("openai_pairs.jsonl", {}),
+        ("sharegpt_pairs.json", {}),
+        ("ultrafeedback.eval.jsonl", {"equal sides": 1}),
+    ],
 )
-def test_preference_data_is_refused_as_such(prepare, name):
-    assert "makes this preference data" in prepare.fails(real(f"preference/{name}.gz"))
+def test_preference_data_is_read_by_its_own_task_alone(prepare, name, dropped):
+    file = real(f"preference/{name}.gz")
+    assert "makes this preference data" in prepare.fails(file)
+    ledger = prepare(file, "--task", "preference")
+    assert (ledger["records_dropped"], ledger["sequences"]) == (dropped, 2 * ledger["records_kept"])
 
 
 def test_no_answer_that_is_labelled_bad_is_trained(prepare):
     file = real("preference/kto.json.gz")
     assert "marks a bad answer" in prepare.fails(file)
     assert prepare(file, "--on-error", "skip")["records_dropped"]["malformed"] == 150
+    assert prepare(file, "--task", "preference", out="labelled")["records_kept"] == 300
 
 
 @pytest.mark.parametrize("tokenizer", [data.SMOL, data.BERT, "google-t5/t5-small"])

@@ -112,7 +112,7 @@ def test_bad_pairs_are_dropped_whole_and_counted(llama, cli):
     cli("train", *command, "--loss", "simpo", "--out", "run", *FP32)
     account = json.loads(Path("run/run.json").read_text())["data"]
     assert account["ledger"]["records_dropped"] == {"equal sides": 2, "empty answer": 2, "different prompts": 1}
-    assert account["first_dropped"] == ["a.jsonl:7"]
+    assert [Path(place).name for place in account["first_dropped"]] == ["a.jsonl:7"]
     assert column("targets") == [1]
 
 

@@ -22,7 +22,7 @@ from padless.errors import RecordError, UserError, cause
 FEWER = "records with fewer demonstrations than drawn, for lack of other records near them"
 NO_ROOM = "records with fewer demonstrations than drawn, so that the query fits"
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
-_PARTS = {"prompt": "prompt", "answer": "completion", "system": "system", "text": "text"}
+_PARTS = ({"prompt", "answer"}, {"text"}, {"prompt", "chosen", "rejected"}, {"prompt", "chosen", "rejected", "margin"})
 
 
 class Draws:
@@ -67,7 +67,8 @@ class Rewriter:
                 return value or ""
             return json.dumps(value, ensure_ascii=False, default=str)
 
-        return {_PARTS[part]: _FIELD.sub(fill, text) for part, text in self._templates[index].items()}
+        parts = self._templates[index].items()
+        return {"completion" if part == "answer" else part: _FIELD.sub(fill, text) for part, text in parts}
 
     def _apply_transform(self, file: str, fields: Fields, draws: Draws) -> Fields:
         rng = random.Random(int(draws.uniform("transform") * 2**48))
@@ -107,7 +108,7 @@ def _load_transform(file: str, _code: bytes) -> Callable[[Fields, int, random.Ra
 def _parse_template(text: str) -> dict[str, str]:
     try:
         template = json.loads(text)
-        has_parts = set(template) - {"system"} in ({"prompt", "answer"}, {"text"})
+        has_parts = set(template) - {"system"} in _PARTS
         if has_parts and all(isinstance(part, str) for part in template.values()):
             return template
     except (ValueError, TypeError, AttributeError):
