@@ -33,8 +33,9 @@ PACKED = {
     "roberta": _INNER | {"type_vocab_size": 1},
     "xlm-roberta": _INNER,
     "camembert": _INNER,
+    "deberta-v2": _INNER | {"relative_attention": True, "pos_att_type": ["c2p", "p2c"], "conv_kernel_size": 3},
 }
-PADDED = {"deberta-v2": _INNER | {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]}}
+PADDED = {"longformer": _INNER | {"attention_window": 8}}
 
 
 def tiny_encoder(kind="bert", **changes):

@@ -65,9 +65,12 @@ PACKED = {
     "gemma2": {"attn_logit_softcapping": 0.005, "final_logit_softcapping": 0.5, **_LOCAL_AND_GLOBAL},
     "gpt_oss": {"num_local_experts": 4, **_EXPERTS, **_LOCAL_AND_GLOBAL},
 }
-PADDED = {
+# Packed, but with attention of their own, so that they share no prefixes.
+OWN_ATTENTION = {
     "bloom": {},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 32, "num_layers": 2},
+}
+PADDED = {
     "falcon": {"head_dim": None},
 }
 # One for each kernel: a convolution alone, the delta rule, and Mamba's two scans. Large weights make states matter.
@@ -87,7 +90,7 @@ MIXERS = {
 
 
 def tiny_config(kind="llama", **changes):
-    settings = _SIZES | (PACKED | PADDED | MIXERS).get(kind, {}) | changes
+    settings = _SIZES | (PACKED | OWN_ATTENTION | PADDED | MIXERS).get(kind, {}) | changes
     given = {name: value for name, value in settings.items() if value is not None or name.endswith("token_id")}
     return transformers.AutoConfig.for_model(kind, **given)
 

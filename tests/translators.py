@@ -19,7 +19,9 @@ _SIZES = {"d_model": 16, "vocab_size": PAD + 1, "max_position_embeddings": 64, "
 _SIZES |= {"pad_token_id": PAD, "decoder_start_token_id": PAD, "eos_token_id": 0, "forced_eos_token_id": None}
 for _side in ("encoder", "decoder"):
     _SIZES |= {f"{_side}_layers": 2, f"{_side}_attention_heads": 2, f"{_side}_ffn_dim": 24, f"{_side}_layerdrop": 0.0}
-PACKED, PADDED = ("marian", "pegasus"), ("bart", "mbart", "m2m_100", "t5")
+FLAT = ("marian", "pegasus")  # These run through padless's own layers.
+PACKED = (*FLAT, "bart", "mbart", "m2m_100", "t5")
+PADDED = ("mvp",)
 TINY = ("--model-config", "d_model=32", "num_hidden_layers=1", "num_attention_heads=2", "intermediate_size=64")
 
 
@@ -30,7 +32,7 @@ def tiny_translator(kind="marian", **changes):
         sizes = {name: value for name, value in _SIZES.items() if "token" in name or name in ("d_model", "vocab_size")}
         sizes |= {"d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2}
     model = transformers.AutoModelForSeq2SeqLM.from_config(transformers.AutoConfig.for_model(kind, **sizes | changes))
-    if kind in ("marian", "bart"):
+    if kind in ("marian", "bart", "mvp"):
         model.final_logits_bias.normal_()
     return model.eval()
 
@@ -76,7 +78,7 @@ def plain_loss(model, sides, tokenizer, smoothing=0.0):
 
 def hold_still(model):
     """What translation leaves alone in a model that runs flat."""
-    if model.config.model_type in PACKED:
+    if model.config.model_type in FLAT:
         model.lm_head.weight.grad[model.config.pad_token_id] = 0
         for stack in (model.get_encoder(), model.get_decoder()):
             stack.embed_positions.weight.grad = None

@@ -30,12 +30,12 @@ def test_masked_training_gives_the_cpus_weights_and_is_packed_in_bf16(kind):
     assert update("half", "cuda", precision="bf16", dropout=0.1, **options).isfinite().all()
 
 
-@pytest.mark.parametrize("kind", some_only_on_a_real_gpu([*translators.PACKED, "t5"], ("marian", "t5")))
+@pytest.mark.parametrize("kind", some_only_on_a_real_gpu(translators.PACKED, ("marian", "t5")))
 def test_translation_gives_the_cpus_weights_and_trains_in_bf16(kind):
     start = translators.save_translator("start", kind)
     store = translators.pair_store(translators.sentences([12, 3, 9, 9, 1, 14]), start)
     options = {"task": "translation", "model": start, "data": store, "lr": 0.1, "label_smoothing": 0.1}
-    options |= {"smoothing": 0.1, "eval_data": store, "metrics": "loss", "require_packed": kind != "t5"}
+    options |= {"smoothing": 0.1, "eval_data": store, "metrics": "loss", "require_packed": True}
     assert relative(update("gpu", "cuda", **options), update("cpu", "cpu", **options)) < 1e-4
     assert update("half", "cuda", precision="bf16", dropout=0.1, **options).isfinite().all()
 

@@ -60,10 +60,12 @@ def probed_on(model):
         (SEQUENCE, "llama", {}, "packed"),
         (SEQUENCE, "llama", {"pad_token_id": None}, "packed"),
         (SEQUENCE, "mixtral", {"output_router_logits": True}, "packed"),
-        (SEQUENCE, "deberta-v2", {}, "padded"),
-        (SEQUENCE, "bloom", {}, "padded"),
+        (SEQUENCE, "deberta-v2", {}, "packed"),
+        (SEQUENCE, "longformer", {}, "padded"),
+        (SEQUENCE, "falcon", {}, "padded"),
         *[(TOKEN, name, {}, "packed") for name in ("bert", "modernbert", "llama")],
-        (TOKEN, "deberta-v2", {}, "padded"),
+        (TOKEN, "deberta-v2", {}, "packed"),
+        (TOKEN, "longformer", {}, "padded"),
     ],
 )
 def test_logits_and_gradients_are_the_stock_models(auto_class, name, changes, path):

@@ -105,5 +105,5 @@ def test_t5_is_tuned_with_its_instruction_and_its_adapter_translates(cli):
     sides = [["The house is small.", "A man is reading a book."], ["Das Haus ist klein.", "Ein Mann liest ein Buch."]]
     flags = ("--source-prefix", "translate English to German: ", "--steps", 1, "--keep-last", 0, "--out", "run")
     flags += ("--max-length", 32, "--lora-rank", 1)
-    assert "padded" in cli("train", "--task", "translation", "--model", "google-t5/t5-small", *files(sides), *flags)
+    cli("train", "--task", "translation", "--model", "google-t5/t5-small", *files(sides), *flags, "--require-packed")
     assert cli("translate", "--model", "run/adapter", "a.en").splitlines() == sides[1]

@@ -96,7 +96,7 @@ def on_a_rank(model, options, rank):
     sys.exit(0)
 
 
-@pytest.mark.parametrize("kind", ["llama", "bloom"])
+@pytest.mark.parametrize("kind", ["llama", "falcon"])
 def test_it_trains_resumes_and_evaluates_as_a_plain_loop_does(kind):
     model = save_model("start", kind)
     check_run(

@@ -16,6 +16,7 @@ from padless.nn.attention.metadata import Groups
 from padless.planning import plan
 from tests.support import gradient, relative
 from tests.translators import (
+    FLAT,
     PACKED,
     PADDED,
     hold_still,
@@ -54,7 +55,7 @@ def test_control_cross_attention_that_sees_padding_fails_the_probe_and_the_compa
     assert (path, gradient_error > 1e-3) == ("packed", True)
 
 
-@pytest.mark.parametrize("kind", PACKED)
+@pytest.mark.parametrize("kind", FLAT)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_changing_one_source_changes_no_other_pairs_loss(kind, precision):
     found = probing.probe(tiny_translator(kind), ENCODER_DECODER, kind, precision, BatchLayout(99, few_sizes=True), 60)

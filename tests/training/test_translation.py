@@ -56,7 +56,7 @@ def error_against_plain_training(model, smoothing):
         ("marian", 1, ("--micro-tokens", 1)),
         ("marian", 3, ()),
         ("pegasus", 2, ("--shard", "--activation-checkpointing")),
-        ("bart", 2, ()),
+        ("mvp", 2, ()),
         ("t5", 2, ("--shard",)),
     ],
 )

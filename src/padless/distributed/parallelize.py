@@ -138,9 +138,11 @@ def _replicated(packed: PackedModel, ranks: Ranks) -> Parallel:
 
 def _sharded(packed: PackedModel, ranks: Ranks, shards: int, device: torch.device) -> Parallel:
     """Spread a model whose weights are lazy, and read this rank's rows of each."""
-    if getattr(packed.model.config.get_text_config(), "layerdrop", 0):
+    settings = vars(packed.model.config) | vars(packed.model.config.get_text_config())
+    layerdrops = " and ".join(name for name, value in settings.items() if name.endswith("layerdrop") and value)
+    if layerdrops:
         raise UserError(
-            "This model skips layers at random, for which shards would wait. Set layerdrop to 0 in its config."
+            f"This model skips layers at random, for which shards would wait. Set {layerdrops} to 0 in its config."
         )
     unread = dict(packed.named_parameters())
     replace_weights(packed, on_meta)

@@ -16,6 +16,7 @@ from padless.data.encoding.tokenizer import Tokenizer
 from padless.distributed.ranks import Ranks
 from padless.models.layers import positions_of
 from padless.models.packed import autocast
+from padless.models.patches.attention_hook import usual_attention
 from padless.models.source import ModelSource
 from padless.planning.account import Data
 from padless.planning.mixture import Mixture, Part
@@ -97,7 +98,7 @@ class Evaluator:
             weights = current_weights(ready)
             model = None if ranks.rank else unsharded_model(ready, weights).to(ready.device).eval()
             share = slice(0 if ranks.rank else None)
-        with autocast(ready.device, ready.packed.precision):
+        with autocast(ready.device, ready.packed.precision), usual_attention(model):
             texts = self._scorer.generate(model, share, ranks.all_gather_object)
         return ranks.run_on_rank_zero(lambda: self._scorer.score(texts, metrics, save_texts))
 

@@ -16,6 +16,7 @@ from padless.models.adapters import adapt
 from padless.models.export import Export, plan_export
 from padless.models.flops import Work
 from padless.models.layers import trained_count, weight_count
+from padless.models.patches.overriding import has_overrides
 from padless.models.second import empty_teacher
 from padless.models.weights import empty_model
 from padless.optim.registry import optimizer_kind, state_bytes
@@ -92,6 +93,11 @@ def set_up(run: ResolvedRun, folder: RunFolder, ranks: Ranks, device: torch.devi
             raise UserError(
                 f"{config.model.name}: is padded, as {model.probe.reason}, and --optimizer {config.optimizer.name} "
                 "would count the padding. Give another."
+            )
+        if has_overrides(model.hf_model):
+            raise UserError(
+                f"{config.model.name}: runs some of its modules on padded groups of sequences, and --optimizer "
+                f"{config.optimizer.name} would count the padding. Give another."
             )
         model = model.with_layout(few_sizes=False)
         model = model.without_sharing(f"--optimizer {config.optimizer.name} would count a shared token only once")

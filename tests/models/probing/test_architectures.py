@@ -37,7 +37,7 @@ MODELS = {
     "deepseek_v32": ("causal", TOP_KEYS, "padded"),
     "doge": ("causal", SIZES | {"keep_window_size": 30}, "padded"),
     "albert": ("masked", SIZES | {"embedding_size": 16}, "packed"),
-    "big_bird": ("masked", SIZES | {"attention_type": "original_full", "sep_token_id": 3}, "padded"),
+    "big_bird": ("masked", SIZES | {"attention_type": "original_full", "sep_token_id": 3}, "packed"),
     "esm": (
         "masked",
         SIZES | {"position_embedding_type": "rotary", "token_dropout": True, "mask_token_id": 4},
@@ -46,8 +46,8 @@ MODELS = {
     "fnet": ("masked", SIZES, "padded"),
     "convbert": ("masked", SIZES | {"embedding_size": 32}, "padded"),
     "modernvbert": ("masked", {"text_config": MODERN, "vision_config": VISION}, "padded"),
-    "t5gemma": ("translation", {"encoder": DECODER, "decoder": DECODER, "vocab_size": 384}, "padded"),
-    "plbart": ("translation", BART, "padded"),
+    "t5gemma": ("translation", {"encoder": DECODER, "decoder": DECODER, "vocab_size": 384}, "packed"),
+    "plbart": ("translation", BART, "packed"),
     "encoder-decoder": (
         "translation",
         {"encoder": BERT, "decoder": BERT | {"is_decoder": True, "add_cross_attention": True}}

@@ -15,12 +15,18 @@ MODELS = {
     "decoder": tiny_model,
     "encoder": tiny_encoder,
     "encoder-decoder": tiny_translator,
+    "own attention": partial(tiny_encoder, "deberta-v2"),
+    "own positions": partial(tiny_translator, "bart"),
+    "position bias": partial(tiny_translator, "t5"),
 }
 
 
 def structure(model):
     """Return all that a patch changes."""
-    modules = [(type(module), list(module._forward_hooks.values())) for module in model.modules()]
+    modules = [
+        (type(module), module.forward, *module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        for module in model.modules()
+    ]
     return model.config._attn_implementation, modules
 
 

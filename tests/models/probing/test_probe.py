@@ -20,7 +20,7 @@ from padless.nn.attention.metadata import AttentionMetadata
 from padless.nn.attention.settings import AttentionSettings
 from padless.nn.head import LogitRule
 from padless.planning.host_batch import HostBatch
-from tests.support import PACKED, PADDED, packed_errors, tiny_model
+from tests.support import OWN_ATTENTION, PACKED, PADDED, packed_errors, tiny_model
 
 LENGTHS = [40, 37, 13, 9, 9, 3, 2]
 
@@ -29,7 +29,7 @@ def probe_result(model, max_length=256, precision="fp32", require_packed=False):
     return probe(model, DECODER, "tiny", precision, BatchLayout(4096), max_length, require_packed=require_packed).result
 
 
-@pytest.mark.parametrize("kind", PACKED | PADDED)
+@pytest.mark.parametrize("kind", PACKED | OWN_ATTENTION | PADDED)
 def test_together_equals_alone_on_a_path_that_also_holds_in_bf16(kind):
     def probed():
         found = probe(model, DECODER, "tiny", "bf16", BatchLayout(4096), 256)
@@ -38,7 +38,7 @@ def test_together_equals_alone_on_a_path_that_also_holds_in_bf16(kind):
 
     model = tiny_model(kind)
     found, loss_error, gradient_error = packed_errors(model, LENGTHS, probed=probed)
-    assert found.path == ("packed" if kind in PACKED else "padded"), found.reason
+    assert found.path == ("padded" if kind in PADDED else "packed"), found.reason
     assert found.chunked_head
     assert loss_error < 1e-6
     assert gradient_error < 1e-5
@@ -109,7 +109,7 @@ def test_control_a_head_without_the_models_scale_or_cap_is_refused(kind, monkeyp
         probe_result(tiny_model(kind))
 
 
-@pytest.mark.parametrize("kind", ["llama", "bloom"])
+@pytest.mark.parametrize("kind", ["llama", "falcon"])
 def test_changing_one_sequence_never_moves_the_next(kind):
     model = tiny_model(kind, use_cache=True)
     probed = probe(model, DECODER, "tiny", "fp32", BatchLayout(64), 256, require_packed=False)

@@ -18,6 +18,7 @@ from padless.models.adapters import hf_lm_head
 from padless.models.kinds.base import ModelKind, PassOptions, PassOutput, call_model, loads, select_rows, token_inputs
 from padless.models.patches import flat_seq2seq
 from padless.nn.attention.hook import Unsupported
+from padless.nn.attention.metadata import AttentionMetadata
 from padless.nn.head import LogitRule
 from padless.planning.host_batch import HostBatch
 
@@ -43,15 +44,14 @@ class EncoderDecoder(ModelKind):
     def run(self, model: PreTrainedModel, batch: MicroBatch, options: PassOptions) -> PassOutput:
         source = batch.source or batch  # A filler has one side.
         if batch.padded:
-            inputs = token_inputs(source, options) | {
-                "decoder_input_ids": _decoder_input_ids(model, batch),
-                "use_cache": False,
-            }
-            rows, _ = call_model(model, inputs, options)
-        elif options.skips_head and flat_seq2seq.is_flattened(model):
-            rows = flat_seq2seq.decoder_states(model, source, batch)
+            inputs = token_inputs(source, options) | {"decoder_input_ids": _padded_decoder_ids(model, batch)}
+        elif not flat_seq2seq.has_flat_layers(model):
+            inputs = _packed_inputs(model, source, batch)
+        elif options.skips_head:
+            return select_rows(flat_seq2seq.decoder_states(model, source, batch), batch, options)
         else:
-            raise Unsupported("it makes its own positions")
+            raise Unsupported("its head is no linear layer")
+        rows, _ = call_model(model, inputs | {"use_cache": False}, options)
         return select_rows(rows, batch, options)
 
     def random_batch(self, model: PreTrainedModel, lengths: Integers, draws: np.random.Generator) -> HostBatch:
@@ -77,7 +77,36 @@ class EncoderDecoder(ModelKind):
         return F.cross_entropy(logits.float(), labels[0], reduction="sum")
 
 
-def _decoder_input_ids(model: PreTrainedModel, batch: MicroBatch) -> Tensor:
+def _packed_inputs(model: PreTrainedModel, source: MicroBatch, target: MicroBatch) -> dict[str, Any]:
+    """Run the encoder, and return the model's arguments for the rest. Each stack gets the boundaries of its side."""
+    source_metadata, target_metadata = AttentionMetadata.paired(source, target)
+    encoded = model.get_encoder()(
+        input_ids=source.input_ids.view(1, -1),
+        position_ids=source.position_ids.view(1, -1),
+        attention_metadata=source_metadata,
+    )
+    return {
+        "encoder_outputs": encoded,
+        "decoder_input_ids": _packed_decoder_ids(model, target).view(1, -1),
+        "decoder_position_ids": target.position_ids.view(1, -1),
+        "attention_metadata": target_metadata,
+    }
+
+
+def _packed_decoder_ids(model: PreTrainedModel, batch: MicroBatch) -> Tensor:
+    """Return the flat targets, each shifted behind the token from which this model's decoder starts."""
+    if not len(batch.targets):
+        return batch.input_ids
+    if not hasattr(model, "prepare_decoder_input_ids_from_labels"):
+        return batch.input_ids.masked_fill(batch.position_ids == 0, model.config.decoder_start_token_id)
+    edges = batch.cu_seqlens[: batch.num_sequences + 1].long()
+    last_labels = batch.labels[edges[1:] - 1]  # mBART starts from these,
+    last_labels = last_labels.where(last_labels != NO_LABEL, batch.targets.ids[0])  # and fails where there is none.
+    starts = model.prepare_decoder_input_ids_from_labels(labels=last_labels[:, None])
+    return batch.input_ids.index_copy(0, edges[:-1], starts[:, 0])
+
+
+def _padded_decoder_ids(model: PreTrainedModel, batch: MicroBatch) -> Tensor:
     """Return the padded targets, shifted behind the token from which this model's decoder starts."""
     rows = (len(batch.lengths), -1)
     ids = batch.input_ids.view(rows)

@@ -13,11 +13,22 @@ from padless.models.patches.attention_hook import use_packed_attention
 from padless.models.patches.flat_seq2seq import flatten_layers
 from padless.models.patches.last_layer import skip_unused_states
 from padless.models.patches.mixers import bound_mixers
+from padless.models.patches.own_attention import group_own_attention
+from padless.models.patches.own_positions import restart_positions
+from padless.models.patches.position_bias import bias_by_distance
 
 Undo = Callable[[], None]
 Patch = Callable[[PreTrainedModel], Undo | None]  # None if there was nothing to change.
 
-PATCHES: list[Patch] = [use_packed_attention, flatten_layers, skip_unused_states, bound_mixers]
+PATCHES: list[Patch] = [
+    use_packed_attention,
+    group_own_attention,
+    restart_positions,
+    bias_by_distance,
+    flatten_layers,
+    skip_unused_states,
+    bound_mixers,
+]
 
 
 def apply_patches(model: PreTrainedModel, patches: Sequence[Patch] = PATCHES) -> Undo:

@@ -28,6 +28,11 @@ def is_marian_like(model: PreTrainedModel) -> bool:
     return model.config.model_type in ("marian", "pegasus")
 
 
+def has_flat_layers(model: PreTrainedModel) -> bool:
+    """Return whether this module runs the model's packed passes. Other encoder-decoders run their own code."""
+    return model.config.is_encoder_decoder and is_marian_like(model)
+
+
 def decoder_states(model: PreTrainedModel, source: MicroBatch, target: MicroBatch) -> Tensor:
     """Return the decoder's last hidden states, [target tokens, width]."""
     source_metadata, target_metadata = AttentionMetadata.paired(source, target)
@@ -130,7 +135,7 @@ def _flat_class(hf_class: type[nn.Module]) -> type[nn.Module]:
 
 def flatten_layers(model: PreTrainedModel) -> Callable[[], None] | None:
     """The patch: let each layer take flat tokens too."""
-    if not is_marian_like(model):
+    if not has_flat_layers(model):
         return None
     classes: dict[nn.Module, type] = {
         layer: type(layer) for layer in layer_stack(model) if not hasattr(layer, "takes_flat_tokens")
@@ -143,10 +148,6 @@ def flatten_layers(model: PreTrainedModel) -> Callable[[], None] | None:
             layer.__class__ = original
 
     return undo
-
-
-def is_flattened(model: PreTrainedModel) -> bool:
-    return hasattr(model.get_decoder(), "layers") and hasattr(model.get_decoder().layers[0], "takes_flat_tokens")
 
 
 @torch.no_grad()

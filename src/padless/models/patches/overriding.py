@@ -1,6 +1,6 @@
 """How a patch gets between a module and its own `forward`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -34,6 +34,18 @@ def _is_overridden(module: nn.Module, override: Override) -> bool:
     while forward is not None and getattr(forward, "func", None) is not override:
         forward = getattr(forward, "__wrapped__", None)
     return forward is not None
+
+
+def call_by_group(
+    forward: Callable[..., Any],
+    for_each_group: Callable[[Any], list[Any]],
+    arguments: Sequence[object],
+    keywords: Mapping[str, object],
+) -> list[Any]:
+    """Return the result of a call on each group. `for_each_group` gives the values that take an argument's place."""
+    values = [for_each_group(value) for value in (*arguments, *keywords.values())]
+    count = len(arguments)
+    return [forward(*own[:count], **dict(zip(keywords, own[count:], strict=True))) for own in zip(*values, strict=True)]
 
 
 def has_overrides(model: nn.Module) -> bool:

@@ -12,6 +12,7 @@ from padless.models.probing.measure import together
 from padless.models.probing.probe import LENGTHS, TOLERANCE, Probed
 from padless.models.probing.rounding import full_fp32
 from padless.models.source import ModelSource, rope_barrier
+from padless.nn.attention.hook import Unsupported
 from padless.nn.context_parallel import ALONE, ContextGroup
 
 _RECURRENT_WORDS = ("linear_attention", "mamba", "conv", "recurrent", "hybrid")  # In the names of layer types.
@@ -57,7 +58,10 @@ def check_tokens_mix_only_in_attention(probed: Probed, name: str, max_length: in
     with uncompiled(packed.eval()), full_fp32(packed.model.device):
         expected = together(packed, sequences, layout)
         packed.context = _Reversed()
-        errors = together(packed, sequences, layout).against(expected)
+        try:
+            errors = together(packed, sequences, layout).against(expected)
+        except Unsupported as error:
+            raise _refusal(name, str(error)) from None
     packed.context = ALONE
     packed.precision = precision
     if not (errors.loss <= TOLERANCE and errors.gradient <= TOLERANCE):

@@ -57,7 +57,7 @@ def _attend_group(
     is_explicit = _needs_explicit_scores(q, settings)
     if settings.window and settings.window >= width:
         settings = replace(settings, window=None)
-    if not settings.window and not is_explicit and not query_offset:
+    if not settings.window and not is_explicit and not query_offset and settings.bias is None:
         return _fused_attention(q, k, v, key_mask, settings)
     if width <= QUERY_BLOCK:
         return _attend_block(q, k, v, key_mask, query_offset, settings)
@@ -101,6 +101,9 @@ def _attend_block(
             # A query in the padding must see something too, or its softmax would be NaN.
             is_padding_query = ~key_mask[..., query_offset : query_offset + q.shape[2]].mT
             mask = mask & (key_mask | is_padding_query)
+    if settings.bias is not None:
+        bias = settings.bias[None, :, query_offset : query_offset + q.shape[2], : k.shape[2]]
+        mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
     if _needs_explicit_scores(q, settings):
         return _explicit_attention(q, k, v, mask, query_offset, settings)
     return _fused_attention(q, k, v, mask, settings)
@@ -137,12 +140,15 @@ def _explicit_attention(
 
 
 def _attention_weights(scores: Tensor, mask: Tensor | None, settings: AttentionSettings) -> Tensor:
-    """Return the softmax of the scores in fp32, after dropout. The scores may be overwritten."""
+    """Return the softmax of the scores in fp32, after dropout. The scores may be overwritten.
+
+    As in SDPA, the mask either marks the keys that are seen, or is added.
+    """
     scores = scores.float()
     if settings.softcap is not None:
         scores = torch.tanh(scores / settings.softcap) * settings.softcap
     if mask is not None:
-        scores = scores.add_(torch.where(mask, 0.0, -torch.inf))
+        scores = scores.add_(mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf))
     if settings.sinks is None:
         weights = scores.softmax(-1)
     else:
@@ -158,6 +164,8 @@ def _fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, setti
     if not q.is_cpu or k.shape[2] > QUERY_BLOCK:
         # Given shared heads, SDPA in fp32 on a GPU holds all the scores, and on a CPU it uses one thread for each.
         k, v = _with_all_heads(q, k, v)
+    if mask is not None and mask.is_floating_point():
+        mask = mask.to(q.dtype)
     return F.scaled_dot_product_attention(
         q,
         k,

@@ -15,7 +15,7 @@ PACKED_ATTENTION = "padless"
 # Arguments that models hand on to attention, and that have no bearing on its result.
 _IGNORED_ARGUMENTS = frozenset(
     {"position_ids", "use_cache", "return_dict", "seq_idx", "cu_seq_lens_q", "logits_to_keep", "cache_position"}
-    | {"deterministic", "output_router_logits"}
+    | {"deterministic", "output_router_logits", "decoder_position_ids"}
 )
 
 
@@ -53,6 +53,15 @@ def _attend_with_trunks(
     return attend(query, key, value, metadata, metadata.paths or metadata, settings)
 
 
+def _bias_by_distance(position_bias: Tensor | None, metadata: AttentionMetadata) -> Tensor | None:
+    """Return [heads, longest, longest]. An empty tensor stands for no bias."""
+    if position_bias is None or not position_bias.numel():
+        return None
+    if position_bias.shape[-1] != metadata.max_seqlen:
+        raise Unsupported("it builds a position bias for all pairs of a micro-batch's tokens")
+    return position_bias.squeeze(0)
+
+
 def packed_attention(
     module: nn.Module,
     query: Tensor,
@@ -69,6 +78,7 @@ def packed_attention(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     relative: Tensor | None = None,
+    position_bias: Tensor | None = None,
     **other_arguments: object,
 ) -> tuple[Tensor, None]:
     """Return [1, tokens, heads, head size] for inputs of [1, heads, tokens, head size], as transformers expects."""
@@ -96,9 +106,12 @@ def packed_attention(
         sinks=s_aux,
         causal=getattr(module, "is_causal", True) if is_causal is None else is_causal,
         relative=relative,
+        bias=_bias_by_distance(position_bias, attention_metadata),
     )
     if trunks:
         output = _attend_with_trunks(module, trunks, query, key, value, attention_metadata, settings)
+    elif attention_metadata.memory and not settings.causal:  # Cross-attention.
+        output = attend(query, key, value, attention_metadata, attention_metadata.memory, settings)
     else:
         output = attend(query, key, value, attention_metadata, attention_metadata.paths or attention_metadata, settings)
     if context.spreads_tokens:

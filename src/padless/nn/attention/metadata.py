@@ -27,6 +27,7 @@ _ON_CPU = _Grouping(least_share=0.9, short_width=16)
 _ON_GPU = _Grouping(least_share=0.5, short_width=64)
 # Sentences are so short that a call costs more than their padding, on any device.
 _FOR_PAIRS = _Grouping(least_share=0.6, short_width=16)
+_FOR_MODULES = _Grouping(least_share=0.75, short_width=16)  # On a CPU. Each call also reads and casts the weights.
 _MOST_GATHERED = 2  # The keys of a group of paths, over those that exist.
 
 
@@ -140,14 +141,18 @@ class AttentionMetadata:
         self.used_indices: Tensor | None = None  # The tokens whose last states are used, where those are few.
         self.first_tokens: AttentionMetadata | None = None  # As queries, if those are the sequences' first tokens.
         self.paths: PathMetadata | None = None  # The keys' side, if these sequences are suffixes.
+        self.memory: AttentionMetadata | None = None  # The sources', if these are an encoder-decoder's targets.
         self.context = ALONE  # The ranks that each hold a slice of the tokens,
         self.tokens = int(lengths.sum())  # which are so many in all.
         self._group_sizes: list[int] | None = None  # Where they have to match another side's.
+        self._has_filler = False  # As its last sequence, after others.
 
     @staticmethod
     def of(batch: MicroBatch, context: ContextGroup = ALONE) -> "AttentionMetadata":
         metadata = AttentionMetadata(batch.lengths, batch.cu_seqlens)
         metadata.context = context
+        is_flat = batch.input_ids.ndim == 1 and not batch.shared  # Otherwise `lengths` are not those of sequences.
+        metadata._has_filler = is_flat and len(batch.lengths) > max(1, batch.num_sequences)
         if batch.shared and (batch.shared.tree.trunk or batch.shared.offsets.any()):
             metadata.paths = PathMetadata(batch.shared, batch.lengths)
         return metadata
@@ -155,11 +160,12 @@ class AttentionMetadata:
     @staticmethod
     def paired(source: MicroBatch, target: MicroBatch) -> tuple["AttentionMetadata", "AttentionMetadata"]:
         """Return the metadata of an encoder-decoder's two sides, whose groups hold the same sequences."""
-        source_metadata = AttentionMetadata(source.lengths, source.cu_seqlens)
-        target_metadata = AttentionMetadata(target.lengths, target.cu_seqlens)
-        group_sizes = _group_sizes(source.lengths + target.lengths, _FOR_PAIRS)
+        source_metadata = AttentionMetadata.of(source)
+        target_metadata = AttentionMetadata.of(target)
+        group_sizes = _group_sizes(source_metadata.lengths + target_metadata.lengths, _FOR_PAIRS)
         source_metadata._group_sizes = group_sizes
         target_metadata._group_sizes = group_sizes
+        target_metadata.memory = source_metadata
         return source_metadata, target_metadata
 
     def of_first_tokens(self) -> "AttentionMetadata":
@@ -176,6 +182,16 @@ class AttentionMetadata:
             return Groups(self.lengths, group_sizes, self.cu_seqlens.device, order)
         group_sizes = self._group_sizes or _group_sizes(self.lengths, self._grouping_rule)
         return Groups(self.lengths, group_sizes, self.cu_seqlens.device)
+
+    @cached_property
+    def module_groups(self) -> Groups:
+        """Fewer groups, for the calls of a whole module. A filler is cut up, as a model may lack positions for it."""
+        lengths = self.lengths
+        if self._has_filler:
+            edges = np.append(np.arange(0, lengths[-1], lengths[:-1].max()), lengths[-1])
+            lengths = np.concatenate([lengths[:-1], np.diff(edges)])
+        rule = _FOR_MODULES if self.cu_seqlens.is_cpu else _ON_GPU
+        return Groups(lengths, _group_sizes(lengths, rule), self.cu_seqlens.device)
 
     @property
     def _grouping_rule(self) -> _Grouping:

@@ -14,6 +14,7 @@ class AttentionSettings:
     sinks: Tensor | None = None  # [heads] A logit that joins each softmax and has no value.
     causal: bool = True
     relative: Tensor | None = None  # [2c + 1, head size] Added to keys and values by their distance, from -c to c.
+    bias: Tensor | None = None  # [heads, longest, longest] Added to the scores. It depends on the distance alone.
 
     @property
     def needs_scores(self) -> bool:

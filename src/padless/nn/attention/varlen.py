@@ -31,6 +31,7 @@ def supports(query: Tensor, value: Tensor, settings: AttentionSettings) -> bool:
         and head_size % 8 == 0
         and head_size <= (192 if settings.dropout else 256)  # Some cards lack the backward pass for more.
         and not settings.needs_scores
+        and settings.bias is None
     )
 
 
