@@ -48,6 +48,7 @@ def run_eval(config: EvalConfig, *, as_json: bool = False) -> None:
             warn(f"{config.model.name} is scored with random weights.")
         task = task.configured(config)
         task = task.configured(replace(config, **task.options_from_model(source, config.given)))  # type: ignore[arg-type]
+        task = task.for_model(source)
         reference = find_reference(task, source, tokenizer, cache)
         if task.precomputes and not reference:
             raise UserError(

@@ -79,6 +79,7 @@ def _inspect(config: InspectConfig) -> _Inspection:
     positions = None
     if config.model.name:
         source, tokenizer = find_model_to_train(config, task, cache, use)
+        task = task.for_model(source)
         positions = common_positions(source)
     else:
         tokenizer = _tokenizer(config, task.data, store, cache, use)

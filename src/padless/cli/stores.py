@@ -8,11 +8,13 @@ from padless.data.preparing.prepare import prepare_as_told
 from padless.data.preparing.vocabulary import train_tokenizer
 from padless.data.store.manifest import TOKENIZER
 from padless.data.store.store import Store
+from padless.errors import UserError
 from padless.files.folders import open_folder
 from padless.files.paths import cache_folder
+from padless.planning.data_spec import DataSpec
 from padless.reports import ledger
 from padless.reports.examples import as_record, print_examples
-from padless.reports.terminal import console, labelled
+from padless.reports.terminal import Rows, console, labelled
 from padless.tasks.registry import check_data_flags, find_data_spec
 
 EXAMPLES_SHOWN = 10
@@ -26,7 +28,15 @@ def run_prepare(config: PrepareConfig, *, as_json: bool = False) -> None:
         print(json.dumps(store.ledger.to_json()))
     else:
         rows = ledger.store_rows(store.manifest.ledger, config.out) + spec.describe_framing(store.manifest, tokenizer)
-        print(labelled([*rows, ("Store", config.out)]))
+        print(labelled([*rows, *_learned(spec, store), ("Store", config.out)]))
+
+
+def _learned(spec: DataSpec, store: Store) -> Rows:
+    """A store that cannot be trained alone, such as one with a single class, may still serve in a mixture."""
+    try:
+        return spec.for_stores([store]).describe()
+    except UserError as error:
+        return [("Note", str(error))]
 
 
 def run_tokenizer(config: TokenizerConfig) -> None:

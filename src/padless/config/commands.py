@@ -52,6 +52,9 @@ class TrainConfig(Section):
     label_smoothing: float = option(
         "label smoothing: spread this share of each target over the vocabulary", 0.0, least=0, below=1
     )
+    problem_type: Literal["single-label", "multi-label", "regression"] | None = option(
+        "whether a classifier predicts one class, any of several, or a number (default: by the labels)", None
+    )
     seed: int = option("random seed of the order of the data, new weights and dropout", 0, least=0, below=2**63)
     dropout: float | None = option(
         "dropout probability everywhere in the model (default: its own)", None, least=0, below=1

@@ -27,6 +27,7 @@ class PlanDefaults:
 
     step_tokens: int = CHAT_STEP_TOKENS  # At most. Small data gets smaller steps.
     epochs: int = 1
+    step_examples: int | None = None  # In place of `step_tokens`, where the data is in a store.
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,8 @@ def plan(given: PlanOptions, usual: PlanDefaults, *, tokens: int | None, longest
         epochs = usual.epochs
 
     step_tokens = given.step_tokens
+    if not (step_tokens or given.step_examples or given.stream):
+        given = replace(given, step_examples=usual.step_examples)
     if not (step_tokens or given.step_examples):
         run_tokens = given.tokens or (tokens or 0) * (given.epochs or usual.epochs)
         fitted = math.ceil(run_tokens / STEPS_ON_SMALL_DATA) if run_tokens else CHAT_STEP_TOKENS

@@ -11,10 +11,11 @@ from typing import Literal, Self
 from padless.config.tree import Section, option
 from padless.errors import UserError
 
-TASKS = ("causal", "masked", "translation", "preference", "distillation", "reward")  # The folders of `padless.tasks`.
+# The folders of `padless.tasks`.
+TASKS = ("causal", "masked", "translation", "preference", "distillation", "reward", "classification", "token-classification")
 Precision = Literal["fp32", "bf16", "fp16"]
 Schedule = Literal["cosine", "linear", "constant", "wsd", "polynomial", "inverse-sqrt", "plateau"]
-Format = Literal["jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "tfrecord", "mindrecord"]
+Format = Literal["jsonl", "json", "csv", "tsv", "text", "conll", "parquet", "arrow", "tfrecord", "mindrecord"]
 Shape = Literal[
     "text",
     "messages",
@@ -32,7 +33,23 @@ Shape = Literal[
 Frozen = Literal["fp32", "bf16", "4bit"]
 CheckpointingMode = Literal["selective", "full"]
 Tracker = Literal["tensorboard", "wandb", "mlflow"]
-METRICS = ("loss", "perplexity", "accuracy", "bleu", "chrf", "command", "reward_accuracy", "reward_margin")
+METRICS = (
+    "loss",
+    "perplexity",
+    "accuracy",
+    "bleu",
+    "chrf",
+    "command",
+    "reward_accuracy",
+    "reward_margin",
+    "macro_f1",
+    "micro_f1",
+    "pearson",
+    "spearman",
+    "entity_f1",
+    "entity_precision",
+    "entity_recall",
+)
 
 
 # Far above any real run. Beyond them a slip of the finger would only hang.
@@ -134,6 +151,11 @@ class ReadOptions(Section):
     text_field: str | None = option("the field, or dotted path, that holds the text or the messages", None)
     prompt_field: str | None = option("the field, or dotted path, that holds the prompt", None)
     answer_field: str | None = option("the field, or dotted path, that holds the answer", None)
+    label_field: str | None = option(
+        "the field, or dotted path, that holds the label or the tags; in CoNLL, a column's number (default: label; "
+        "ner_tags or tags; the last column)",
+        None,
+    )
     ignore_fields: tuple[str, ...] | None = option(
         "fields that mean nothing in this data, at any depth of a record, such as label", None
     )

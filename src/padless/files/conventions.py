@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from padless.files.inputs import Input, Use
 
 RECORDS_SUFFIX = re.compile(
-    r"\.(jsonl?|jsonlines|ndjson|csv|tsv|parquet|arrow|feather|idx|tfrecords?|mindrecord\d*)(\.\w+)?$", re.I
+    r"\.(jsonl?|jsonlines|ndjson|csv|tsv|conllu?|parquet|arrow|feather|idx|tfrecords?|mindrecord\d*)(\.\w+)?$", re.I
 )
 _PLAIN = re.compile(r"(\.txt(\.\w+)?|(^|/)[^./]+)$", re.I)  # Text, or a shard with no suffix.
 _SHARD = re.compile(r"(.*\.mindrecord)\d+")

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from padless.config import defaults
 from padless.config.defaults import PlanDefaults
@@ -31,6 +31,14 @@ class DataSpec(EncodingSpec):
     @abstractmethod
     def splitter(self, settings: SplitSettings) -> Splitter:
         """Return the splitter of a store or a stream."""
+
+    def for_stores(self, stores: Sequence[Store]) -> Self:
+        """Return the spec with what it learns from all the training data, such as the set of labels."""
+        return self
+
+    def describe(self) -> list[tuple[str, str]]:
+        """Return labelled lines that show the user what `for_stores` has learned."""
+        return []
 
     def plan_defaults(self, ledgers: Sequence[Ledger]) -> PlanDefaults:
         """Return the default size of a step and number of epochs, for data with these ledgers."""

@@ -1,6 +1,7 @@
 """Examples as text, with the trained parts marked."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, cast
 
@@ -21,6 +22,7 @@ BRACKETS = ("⟦", "⟧")  # Where there is no color.
 def as_record(store: Store, example: int, most_tokens: int | None = None) -> dict[str, Any]:
     """Return what `show --json` prints of an example: `ids` and `trained`, with a pair's `source_ids` or any `breaks`.
 
+    A labelled one has its `label`, or the `tags` of its trained tokens.
     Tokens beyond `most_tokens` are only counted, as `omitted`.
     """
     sequences = store.sequences(example)
@@ -33,6 +35,9 @@ def as_record(store: Store, example: int, most_tokens: int | None = None) -> dic
         record["source_ids"] = ids[:source_length].tolist()
     if breaks:
         record["breaks"] = breaks
+    labels = store.labels(example)
+    if labels is not None:
+        record["tags" if trained.any() else "label"] = labels
     if length > len(ids):
         record["omitted"] = length - len(ids)
     return record
@@ -49,12 +54,35 @@ def print_examples(
     color = terminal.color_system is not None and not terminal.no_color
     for example in examples:
         sequences = store.sequences(example)
+        labels = store.labels(example)
         for number, (ids, trained) in enumerate(sequences, start=1):
             place = store.place(example)
             if len(sequences) > 1:
                 place += f", sequence {number} of {len(sequences)}"
-            terminal.print(harmless(f"{place}: {len(ids):,} tokens, {trained.sum():,} trained"), style="bold")
-            terminal.print(marked(tokenizer, ids, trained, color=color, longest=longest), end="\n\n")
+            is_tagged = labels is not None and trained.any()
+            taught = f"{trained.sum():,} trained"
+            if labels is not None and not is_tagged:
+                taught = f"label {json.dumps(labels, ensure_ascii=False)}"
+            terminal.print(harmless(f"{place}: {len(ids):,} tokens, {taught}"), style="bold")
+            if labels and is_tagged:
+                terminal.print(tagged(tokenizer, ids, trained, labels[:longest]), end="\n\n")
+            else:
+                terminal.print(marked(tokenizer, ids, trained, color=color, longest=longest), end="\n\n")
+
+
+def tagged(
+    tokenizer: "PreTrainedTokenizerBase", ids: NDArray[np.integer], trained: NDArray[np.bool_], tags: Sequence[str]
+) -> Text:
+    """Return the words, as far as `tags` go, each after its tag in brackets."""
+    edges = [0, *np.flatnonzero(trained).tolist(), len(ids)]
+    before, *words = (str(tokenizer.decode(ids[start:stop].tolist())).strip() for start, stop in pairwise(edges))
+    text = Text(harmless(before), "dim")
+    for tag, word in zip(tags, words, strict=False):
+        text.append((" " if text else "") + harmless(tag).join(BRACKETS), "bold green not dim")
+        text.append(harmless(word))
+    if len(words) > len(tags):
+        text.append(f" [... {len(words) - len(tags):,} words]")
+    return text
 
 
 def marked(

@@ -3,11 +3,12 @@
 import json
 from pathlib import Path
 
-from padless.data.encoding.encoder import COMPARED, PLAIN_CHATS, TYPED_CONTROLS
+from padless.data.encoding.encoder import COMPARED, LABELLED_CHATS, PLAIN_CHATS, TYPED_CONTROLS
 from padless.data.encoding.ready import FOREIGN_START, OWN_MASKS
 from padless.data.encoding.template import PLAIN_FORMAT
 from padless.data.encoding.turns import ADDED_REASONING, LOST_REASONING
 from padless.data.readers.read import JSON_AS_TEXT
+from padless.data.readers.record import tidy
 from padless.data.readers.tables import JOINED
 from padless.data.readers.text import LOOKS_LIKE
 from padless.data.store.manifest import DROPPED, Ledger
@@ -34,6 +35,8 @@ def store_rows(ledger: Ledger, folder: str, label: str = "Records") -> Rows:
     for note, number in ledger.notes.items():
         hint = f" ({_HINTS[note]})" if note in _HINTS else ""
         rows.append(("Note", f"{note}: {number:,}{hint}"))
+    if ledger.documents and "label" in map(tidy, ledger.unused_fields):
+        rows.append(("Note", 'to train on "label", and not on the text itself, give --task classification'))
     return rows
 
 
@@ -85,10 +88,13 @@ def sequence_rows(account: Account, label: str) -> Rows:
     if account.held_elsewhere:
         lines.append(f"{count(account.held_elsewhere, 'example')} left out, as another source holds out the same")
     if tally.documents_split:
-        lines.append(f"{count(tally.documents_split, 'document')} split, with no token lost")
+        split = count(tally.documents_split, "document" if account.ledger.documents else "record")
+        lines.append(f"{split} split, with no token lost")
     noun = _noun_of(account.ledger)
     if tally.examples_cut:
-        text = f"{count(tally.examples_cut, noun)} cut to the answers that fit within --max-length"
+        has_answers = noun == "chat" and LABELLED_CHATS not in account.ledger.notes
+        how = "to the answers that fit" if has_answers else "to fit"
+        text = f"{count(tally.examples_cut, noun)} cut {how} within --max-length"
         lines.append(text + _first_places(account.first_cut, tally.examples_cut))
     if tally.examples_dropped:
         text = f"{count(tally.examples_dropped, noun)} dropped, as {_UNFIT[noun]} within --max-length"

@@ -44,7 +44,7 @@ def _package(name: str) -> str:
             f"--task is {name!r}. Give one of {', '.join(TASKS)} or, in Python, a task of your own as "
             "padless.Trainer(..., task=MyTask())."
         )
-    return f"padless.tasks.{name}"
+    return f"padless.tasks.{name.replace('-', '_')}"
 
 
 def check_data_flags(section: Section, spec: DataSpec, among: Collection[str] | None = None) -> None:

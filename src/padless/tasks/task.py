@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -31,6 +31,8 @@ from padless.planning.data_spec import DataSpec
 from padless.planning.host_batch import HostBatch
 
 Scores = dict[str, Any]
+Rows = NDArray[Any]  # [rows, columns], in no fixed order.
+ROWS = "rows"  # Among a loss's sums when `model.training` is false: a table that is gathered, and not added up.
 
 
 class ScoringFailed(UserError):
@@ -145,6 +147,18 @@ class Task(TaskSettings, ABC):
     def scores(self, sums: Mapping[str, float], counts: Mapping[str, int]) -> Scores:
         """Return the scores of a held-out set."""
         return self.metrics(sums, counts) | {"targets": counts["loss"]}
+
+    def row_scores(self, tables: Sequence[Rows]) -> Scores:
+        """Return the scores that no sum can give, such as F1, from the `ROWS` of each of some held-out sets."""
+        return {}
+
+    def for_model(self, source: ModelSource) -> "Task":
+        """Return the task with what it takes from the model before any data is read, such as a head's labels."""
+        return self
+
+    def for_data(self, data: DataSpec) -> "Task":
+        """Return the task for a spec that has seen the training data. It may be of a subclass."""
+        return self if data == self.data else replace(self, data=data)
 
     def generation_scorer(
         self, tokenizer: Tokenizer, sets: Mapping[str, HeldOutSet], max_length: int, positions: int | None

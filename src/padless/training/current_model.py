@@ -193,7 +193,7 @@ def _sets(resolved: ResolvedRun, data: object) -> Mapping[str, HeldOutSet]:
     limit = config.plan.max_length or positions
     opened = open_sets(options, config.sources or (), resolved.data.eval_options, stores, limit)
     max_length = stores.spec.max_length_for([each.store for each in opened.values()], config.plan.max_length, positions)
-    sets = split_sets(opened, stores.spec, max_length)
+    sets = split_sets(opened, resolved.data.spec, max_length)
     for held_out in sets.values():
         for sentence in lost_data(held_out.data.account).values():
             warn(f"in the held-out data, {sentence}")

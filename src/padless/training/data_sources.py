@@ -65,6 +65,7 @@ class DataRequest:
 
 
 class DataSource(ABC):
+    spec: DataSpec  # With what it has learned of the training data.
     splitter: Splitter
     ledgers: list[Ledger]  # Of each source. A stream's is of a sample.
     encodings: list[Encoding]
@@ -138,9 +139,9 @@ def open_data_source(request: DataRequest, stores: Stores) -> DataSource:
 
 class StoreSource(DataSource):
     def __init__(self, request: DataRequest, stores: Stores) -> None:
-        spec = stores.spec
         sources: Sequence[SourceOptions | None] = request.sources or [None]
         hold_outs = [_open_source(request, source, stores) for source in sources]
+        self.spec = spec = stores.spec.for_stores([hold_out.store for hold_out in hold_outs])
         self.eval_options = request.data if request.sources else alike(hold_outs[0].store, request.data)
         sets = open_sets(request.held_out, request.sources, self.eval_options, stores, request.limit)
         every_store = [hold_out.store for hold_out in hold_outs] + [opened.store for opened in sets.values()]
@@ -233,7 +234,7 @@ class StoreSource(DataSource):
 class StreamSource(DataSource):
     def __init__(self, request: DataRequest, stores: Stores) -> None:
         _check_streamable(request)
-        spec = stores.spec
+        self.spec = spec = stores.spec
         plan = request.plan
         use = stores.training
         if stores.fingerprint and stores.keeps_files:

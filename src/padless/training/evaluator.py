@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 
 from padless.batching.prefetcher import prefetch_batches
@@ -22,7 +23,7 @@ from padless.planning.account import Data
 from padless.planning.mixture import Mixture, Part
 from padless.planning.plan import Plan
 from padless.reports.scores import with_usual_keys
-from padless.tasks.task import GenerationScorer, HeldOutSet, Scores, Task
+from padless.tasks.task import ROWS, GenerationScorer, HeldOutSet, Rows, Scores, Task
 from padless.training.held_out import HELD_OUT
 from padless.training.inference import inferring, step_statistics
 from padless.training.model_setup import ModelSettings, ReadyModel, set_up_model
@@ -30,6 +31,15 @@ from padless.training.precomputed import Precomputed
 from padless.training.unsharded import current_weights, unsharded_model
 
 MOST_MICRO_TOKENS = 8192  # Of a model that is only evaluated, unless --micro-tokens is given.
+
+
+@dataclass(frozen=True)
+class _Totals:
+    """What the task's loss gives over all of a set."""
+
+    sums: dict[str, float]
+    counts: dict[str, int]
+    rows: Rows | None
 
 
 @dataclass(frozen=True)
@@ -50,9 +60,9 @@ class Evaluator:
         The model writes text only if one of `metrics` needs that.
         """
         with inferring(self.model):
-            sums, counts = zip(*(self._sums(held_out.data) for held_out in self.sets.values()), strict=True)
-            pooled = self.task.scores(_added_exactly(sums), added(counts))
-            by_set = dict(zip(self.sets, map(self.task.scores, sums, counts), strict=True))
+            totals = {name: self._totals(held_out.data) for name, held_out in self.sets.items()}
+            pooled = self._scores(list(totals.values()))
+            by_set = {name: self._scores([of_set]) for name, of_set in totals.items()}
             if not set(metrics).isdisjoint(self.task.generation_metrics):
                 of_all, of_each = self._generation_scores(metrics, save_texts)
                 pooled |= of_all
@@ -61,8 +71,12 @@ class Evaluator:
             pooled["sets"] = {name: with_usual_keys(scores) for name, scores in by_set.items()}
         return with_usual_keys(pooled)
 
-    def _sums(self, data: Data) -> tuple[dict[str, float], dict[str, int]]:
-        """Return the sums that the task's loss gives over all of a set, and their counts."""
+    def _scores(self, sets: Sequence[_Totals]) -> Scores:
+        scores = self.task.scores(_added_exactly([each.sums for each in sets]), added(each.counts for each in sets))
+        tables = [each.rows for each in sets if each.rows is not None]
+        return scores | self.task.row_scores(tables) if tables else scores
+
+    def _totals(self, data: Data) -> _Totals:
         model = self.model
         ranks = model.parallel.ranks
         mixture = Mixture([Part(data)])
@@ -74,17 +88,24 @@ class Evaluator:
         )
         totals: dict[str, float] = {}
         counts: Counter[str] = Counter()
+        rows = []
         for step in steps:  # Read here, where the ranks can agree on them. Their tensors are made on another thread.
             statistics = step_statistics(self.task, model, step)
             results = []
             for batch in prefetch_batches(step):
                 self.before_micro_batch()
                 results.append(model.parallel.module(replace(batch, statistics=statistics), self.task.loss))
+            if ROWS in results[0]:
+                rows.append(torch.cat([sums.pop(ROWS) for sums in results]).cpu().numpy())
             for name in results[0]:
                 values = ranks.all_reduce(torch.stack([sums[name] for sums in results]))
                 totals[name] = totals.get(name, 0) + math.fsum(values.tolist())
             counts.update(step.counts)
-        return totals, dict(counts)
+        if not rows:
+            return _Totals(totals, dict(counts), None)
+        # Ranks that share their micro-batches have the same rows, and the first speaks for all.
+        of_ranks = ranks.all_gather_object(np.concatenate(rows))[:: ranks.context.size]
+        return _Totals(totals, dict(counts), np.concatenate(of_ranks))
 
     def _generation_scores(
         self, metrics: Collection[str], save_texts: Callable[[bytes], None]

@@ -51,6 +51,7 @@ _BINDS_WEIGHTS = (
     "set of labels",
     "starting model",
     "vocabulary",
+    "set of labels",
     "--from-scratch",
     "--optimizer",
     "--optimizer-dtype",

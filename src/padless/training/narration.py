@@ -58,6 +58,7 @@ def data_rows(
             rows += ledger.sequence_rows(part.data.account, "Training")
     else:
         rows.append(("Stream", "its ledger is kept in run.json as it is read, and printed at the end"))
+    rows += data.spec.describe()
     for name, held_out in data.held_out.items():
         account = held_out.data.account
         if name != HELD_OUT:

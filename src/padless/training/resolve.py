@@ -78,11 +78,14 @@ def resolve_run(job: Job, folder: Folder, earlier: Earlier | None, ranks: Ranks)
     if not earlier:
         config = with_model_defaults(config, task, source)
         task = task.configured(config)
+    task = task.for_model(source)
     empty = empty_model(source)
     reference = find_reference(task, source, tokenizer, cache)
 
     request = DataRequest.of(config, common_positions(source))
     stores, data = _open_data(request, Stores(task.data, tokenizer, cache, use, folder), history)
+    task = task.for_data(data.spec)
+    check_metrics(config.eval, task)
     source = with_head(source, task.head(source, data.ledgers), tokenizer, task.name)
     inputs = _input_digests(task, source, tokenizer, data)
     if reference:

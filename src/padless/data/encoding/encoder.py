@@ -45,6 +45,7 @@ PLAIN_CHATS = "chats in the plain format, as the tokenizer has no chat template"
 JOINED_PROMPTS = "prompts joined to their answers as they are"
 SEPARATED_PROMPTS = "prompts joined to their answers by a blank line"
 COMPARED = "pairs of a chosen and a rejected answer"
+LABELLED_CHATS = "chats with a label, each read whole as the chat template writes it"
 UNFINISHED = "choices left out of calls that have others, as they are cut off or empty"
 _HAS_MASKS = "this record comes with masks, which only an encoder can train on. Add --task masked."
 

@@ -7,6 +7,8 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
+Labels = str | list[str]  # The name of a class or a number, as text; or several.
+
 
 class Kind(IntEnum):
     DOCUMENT = 0  # Split when overlong.
@@ -15,6 +17,7 @@ class Kind(IntEnum):
     MASKED = 3  # One that came with its masks. Dropped when overlong.
     PAIR = 4  # A source, and its target after the one cut. Dropped when overlong.
     GROUP = 5  # Sequences that are trained side by side, such as two answers. Dropped when any is overlong.
+    LABELLED = 6  # A text or a pair of texts with a label, or words with tags. Its task says what `cuts` are.
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,11 @@ class Example:
     ready: NDArray[np.int64] | None = None  # and what `ready_masks` gives.
     extras: Mapping[str, float] = field(default_factory=dict)  # Numbers for the loss, such as a label or a weight.
     trace: int = 0  # Of a logged call: a key that it shares with those that it continues, or that continue it.
+    labels: Labels | None = None  # Of the whole example or, where tokens are `trained`, one for each of those.
+
+    @property
+    def targets(self) -> int:
+        return int(np.count_nonzero(self.trained)) or int(self.labels is not None)
 
     @staticmethod
     def group(sequences: Sequence[tuple[Sequence[int], Sequence[int]]], **extras: float) -> "Example":

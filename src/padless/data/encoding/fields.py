@@ -72,7 +72,7 @@ def check_is_an_example(fields: Fields) -> None:
             # No `RecordError`, which --on-error skip would pass over, and so drop a whole class.
             raise UserError(
                 f'its "{name}" is {shown(value)}, which marks either a bad answer or a class. Write false for a bad '
-                f"answer, or pass --ignore-fields {name}."
+                f"answer, or pass --ignore-fields {name}. To train on the class, give --task classification."
             )
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
 from padless.config.options import DataOptions
 from padless.config.task_settings import TaskSettings
@@ -29,6 +29,14 @@ class RecordParser(Protocol):
 
     def recognise(self, record: Fields) -> Any:
         """Return the record's content, in the form that its encoder takes. Raise `RecordError` if it is malformed."""
+
+
+@runtime_checkable
+class LabelParser(Protocol):
+    """What a `RecordParser` of labelled records has as well."""
+
+    label_fields: Collection[str]  # In these, a data set's numbers for its classes become their names.
+    reads_words: ClassVar[bool]  # Whether plain text and TSV hold a word a line, as CoNLL does.
 
 
 class RecordEncoder(Protocol):

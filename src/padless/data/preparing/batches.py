@@ -1,5 +1,6 @@
 """A batch of records to rows of a shard: the work of one process, with every record accounted for."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -26,7 +27,7 @@ UNUSED_FIELDS_SHOWN = 20
 _RECORD_BYTES = 64  # What any record costs, so that a shard of tiny ones is bounded too.
 
 # By part and name: ("dropped", reason), ("formats", format), ("shapes", shape), ("unused", field), ("notes", note),
-# ("stops", token id), ("records", "read").
+# ("stops", token id), ("records", "read"), ("classes", the JSON of a list of their names).
 Counts = Counter[tuple[str, Any]]
 
 Before = TypeVar("Before")
@@ -115,6 +116,8 @@ class BatchEncoder:
                 dropped.append({"file": file, **record.where(), "reason": result.reason, **fault})
         counts = self._counted(Counter(entry["reason"] for entry in dropped))
         counts["records", "read"] = len(batch.records)
+        declared = {file: record.class_names for file, record in batch.records if record.class_names}
+        counts.update(("classes", json.dumps(names)) for of_file in declared.values() for names in of_file.values())
         rows = to_rows(examples, places, self._vocabulary) if examples else None
         return Encoded(rows, dropped, counts, kept)
 

@@ -40,6 +40,7 @@ class StoreContents:
     digest: str
     stop_ids: list[int]
     shards: list[ShardEntry]
+    class_names: list[list[str]]
 
 
 def checked(groups: Sequence[Group], options: DataOptions) -> Finished:
@@ -111,7 +112,8 @@ def sum_up(shards: Finished, folder: Path, options: DataOptions) -> StoreContent
                 log.write(json.dumps(named).encode() + b"\n")
 
     ledger = _ledger(counts, totals, entries)
-    return StoreContents(ledger, digest.hexdigest(), stop_ids=sorted(_part(counts, "stops")), shards=entries)
+    class_names = sorted(map(json.loads, _part(counts, "classes")))
+    return StoreContents(ledger, digest.hexdigest(), sorted(_part(counts, "stops")), entries, class_names)
 
 
 def _listed_as_duplicates(rows: Shard, which: NDArray[np.bool_]) -> list[dict[str, Any]]:
@@ -138,7 +140,7 @@ def _totals(rows: Shard, kept: NDArray[np.bool_]) -> dict[str, int]:
         "unknown": int(rows.column("unknown", kept).sum()),
         "chats": int((kinds == Kind.CHAT).sum()),
         "pairs": int((kinds == Kind.PAIR).sum()),
-        "groups": int((kinds == Kind.GROUP).sum()),
+        "groups": int(np.isin(kinds, (Kind.GROUP, Kind.LABELLED)).sum()),
         "breaks": int(break_counts[kept].sum()),
     }
 

@@ -8,7 +8,7 @@ from padless.config.options import DataOptions
 from padless.data.encoding.drawn import Draws, Rewriter
 from padless.data.encoding.fields import RECORD_SWITCHES, VERDICTS, ignored_names, is_switched_on
 from padless.data.encoding.shapes import Dropped
-from padless.data.encoding.spec import RecordParser
+from padless.data.encoding.spec import LabelParser, RecordParser
 from padless.data.readers.read import Reader
 from padless.data.readers.record import Record, tidy
 
@@ -23,17 +23,22 @@ class Contents:
         ignored = ignored_names(options.ignore_fields)
         as_text = self._rewrite.known if self._rewrite else shapes.known
         self._as_text = as_text
+        self._labels = shapes if isinstance(shapes, LabelParser) else None
         self._switches = {name for name in RECORD_SWITCHES - ignored if name not in as_text}
-        self._verdicts = {name for name in VERDICTS - ignored if name not in as_text}  # To pass a template by.
+        verdicts = (VERDICTS - ignored).union(self._labels.label_fields if self._labels else ())
+        self._verdicts = {name for name in verdicts if name not in as_text}  # To pass a template by.
 
     def reader(self) -> Reader:
         """Return a reader that skips every column that is not needed."""
         if self._options.transform and self._rewrite:
             return Reader(self._options, self._rewrite.known)
         if self._rewrite:
-            return Reader(self._options, {*self._rewrite.known, *self._switches, *self._verdicts})
-        known = {*self._shapes.known, *self._switches}
-        return Reader(self._options, known, pairs=self._shapes.reads_pairs)
+            known = {*self._rewrite.known, *self._switches, *self._verdicts}
+        else:
+            known = {*self._shapes.known, *self._switches}
+        if self._labels:
+            return Reader(self._options, known, label_fields=self._labels.label_fields, words=self._labels.reads_words)
+        return Reader(self._options, known, pairs=self._shapes.reads_pairs and not self._rewrite)
 
     def __call__(self, record: Record) -> tuple[Any, Draws | None]:
         """Return the record's content, and its draws if any option uses them."""

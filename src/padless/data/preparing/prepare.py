@@ -206,6 +206,7 @@ def _build(
                 shards=contents.shards,
                 files=[file.place for group in groups for file in group.inputs],
                 masks=rules.split_settings(),
+                class_names=contents.class_names,
             ).write(folder)
             store = Store(folder)
     unused.warn_of_chat_flags(options, store.ledger)

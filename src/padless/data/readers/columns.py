@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from padless.config.options import ReadOptions
-from padless.data.readers import streams
+from padless.data.readers import class_names, streams
 from padless.data.readers.expansion import GuardedArrowFile, decoded_bytes, row_group_bytes
 from padless.data.readers.record import MB, Record, Unreadable, tidy, too_deep
 from padless.errors import RecordError, UserError, cause
@@ -21,6 +21,7 @@ def read_columns(file: BinaryIO, parquet: bool, options: ReadOptions, known: Col
     open_batches = _parquet if parquet else _arrow
     try:
         schema, batches = open_batches(file, options, known)
+        names = class_names.of_schema(schema)
         blank = dict.fromkeys(schema.names)
         lines = count(1)
         wanted = [name for name in schema.names if tidy(name) in known]
@@ -28,7 +29,7 @@ def read_columns(file: BinaryIO, parquet: bool, options: ReadOptions, known: Col
         for batch in batches:
             for row in batch.select(wanted).to_pylist():
                 row = {name: _typed(value, types[name]) for name, value in row.items()}
-                yield _record(next(lines), blank | row, options, known, drop_nulls=False)
+                yield _record(next(lines), blank | row, options, known, drop_nulls=False)._replace(class_names=names)
     except (Unreadable, UserError):
         raise
     except Exception as error:  # Arrow's own.
@@ -107,9 +108,10 @@ def read_rows(rows: Any, options: ReadOptions, known: Collection[str]) -> Iterat
     """Yield a record for each row of an iterable of dicts, a `datasets.Dataset` or a pandas frame."""
     is_frame = hasattr(rows, "itertuples")
     drop_nulls = is_frame or hasattr(rows, "features")  # These may have gained nulls by passing through Arrow.
+    names = class_names.of_rows(rows)
     for line, row in enumerate(_frame_rows(rows) if is_frame else rows, 1):
         if isinstance(row, Mapping):
-            yield _record(line, row, options, known, drop_nulls=drop_nulls)
+            yield _record(line, row, options, known, drop_nulls=drop_nulls)._replace(class_names=names)
         else:
             fault = f'this record is a {type(row).__name__}, not a dict. Give one such as {{"text": "..."}}'
             yield Record(line, 0, RecordError(fault))

@@ -9,12 +9,14 @@ from pathlib import Path
 from uuid import UUID
 
 from padless.config.options import ReadOptions
+from padless.data.readers import class_names
 from padless.data.readers.columns import read_rows
 from padless.data.readers.record import EVERY_FIELD
 from padless.errors import UserError
 from padless.files.inputs import from_python
 
 RECORDS = "records"  # In the cache.
+FILE = "data.jsonl"
 _DEEPEST = ReadOptions(max_depth=300)  # The run's own limit applies when the file is read.
 
 
@@ -29,7 +31,7 @@ def as_paths(data: object, cache: Path) -> list[str]:
     (cache / RECORDS).mkdir(parents=True, exist_ok=True)
     digest = hashlib.sha256()
     with tempfile.TemporaryDirectory(prefix=".", dir=cache / RECORDS) as scratch:
-        staged = Path(scratch, "data.jsonl")
+        staged = Path(scratch, FILE)
         with staged.open("wb") as file:
             for record in read_rows(given[0].rows, _DEEPEST, EVERY_FIELD):
                 fields = record.content if isinstance(record.content, dict) else None  # Refused, with its line, later.
@@ -38,6 +40,10 @@ def as_paths(data: object, cache: Path) -> list[str]:
                 file.write(line)
         if not staged.stat().st_size:
             raise UserError("data holds no record. If it is a generator, it has been used up: give a list.")
+        names = class_names.of_rows(given[0].rows)
+        if names:
+            class_names.save_beside(staged, names)
+            digest.update(json.dumps(names).encode())
         folder = cache / RECORDS / digest.hexdigest()[:24]
         try:
             Path(scratch).rename(folder)

@@ -6,12 +6,16 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from itertools import islice
+from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from padless.config.options import ReadOptions
 from padless.data.readers import (
     batch_files,
+    class_names,
     columns,
+    conll,
+    in_memory,
     json_text,
     megatron,
     mindrecord,
@@ -24,7 +28,7 @@ from padless.data.readers import (
 )
 from padless.data.readers.decoding import BYTE_ORDER_MARK, TextFile
 from padless.data.readers.languages import WithLanguages
-from padless.data.readers.record import Record, Unreadable, check_size, malformed
+from padless.data.readers.record import Record, Unreadable, check_size, malformed, tidy
 from padless.errors import RecordError, UserError, cause
 from padless.files.inputs import Input
 
@@ -34,6 +38,7 @@ _BY_SUFFIX = {
     **dict.fromkeys(("txt", "text", "md"), "text"),
     **dict.fromkeys(("arrow", "feather"), "arrow"),
     **dict.fromkeys(("tfrecord", "tfrecords"), "tfrecord"),
+    **dict.fromkeys(("conll", "conllu", "iob", "iob2", "bio"), "conll"),
     "mindrecord": "mindrecord",
     **{name: name for name in ("csv", "tsv", "parquet")},
 }
@@ -59,8 +64,21 @@ Parsed = TypeVar("Parsed")
 class Reader:
     """Reads inputs of any format. `formats` and `notes` grow as files are read; whoever reports them clears them."""
 
-    def __init__(self, options: ReadOptions, known: Collection[str], *, pairs: bool = False) -> None:
-        """`known` holds the fields to look for. With `pairs`, each line of text or TSV is a source and its target."""
+    def __init__(
+        self,
+        options: ReadOptions,
+        known: Collection[str],
+        *,
+        pairs: bool = False,
+        words: bool = False,
+        label_fields: Collection[str] = (),
+    ) -> None:
+        """`known` holds the fields to look for. Where a data set names the classes of `label_fields`, so do records.
+
+        With `pairs`, each line of text or TSV is a source and its target. With `words`, it is a word with its tags.
+        """
+        self._words = words
+        self._label_fields = label_fields
         self._options = options
         self._pairs = pairs
         self._known = WithLanguages(known, options) if pairs else known
@@ -84,11 +102,17 @@ class Reader:
 
     def _own_records(self, source: Input, as_lines: bool) -> Iterator[Record]:
         line = 0
+        is_from_memory = self._label_fields and source.name.endswith(in_memory.FILE)
+        saved_names = class_names.saved_beside(Path(source.name)) if is_from_memory else None
         try:
             with ExitStack() as stack:
                 for record in self._records(source, stack, as_lines):
                     line = record.line
                     check_size(record.size, line, self._options)
+                    names = record.class_names or saved_names
+                    if names:
+                        wanted = {field: names[field] for field in names if tidy(field) in self._label_fields}
+                        record = record._replace(class_names=wanted)
                     yield record
         except Unreadable as error:
             if error.line:
@@ -163,7 +187,11 @@ class Reader:
             if file.start and is_nameless:
                 raise Unreadable("has no name to tell its format, and is not JSON. Pass --format text, csv or tsv.")
             kind = "text"
+        if self._words and (kind == "text" or (kind == "tsv" and not conll.is_table(file.start, self._known))):
+            kind = "conll"
         self.formats[kind] += 1
+        if kind == "conll":
+            return conll.read_conll(file, options, self.notes)
         if kind == "json":
             return json_text.read_json(file, options, self._known)
         if self._pairs and (kind == "text" or (kind == "tsv" and "\t" in file.start)):

@@ -13,6 +13,8 @@ MB = 2**20
 FAILED = "failed call"
 NO_RESPONSE = "no response"
 
+ClassNames = dict[str, list[str]]  # By the name of a column that holds their numbers.
+
 
 class Unreadable(Exception):
     """The file cannot be read past this point, so there is no record to skip. The reader's caller adds the name."""
@@ -44,6 +46,7 @@ class Record(NamedTuple):
     field: str | None = None  # What its JSON stands for, in a file of bare texts or bare lists of messages.
     dropped: str | None = None  # Why it makes no example, where its reader can tell.
     response: str | None = None  # Of a batch's request: the `file:line` of the response that it was joined with.
+    class_names: ClassNames | None = None
 
     def where(self) -> dict[str, int | str]:
         """Return the record's place, as dropped.jsonl gives it."""
@@ -59,6 +62,8 @@ class Record(NamedTuple):
         if isinstance(self.content, RecordError):
             raise self.content
         value = parse_json(self.content, max_depth) if isinstance(self.content, str) else self.content
+        if isinstance(value, dict) and self.class_names:
+            return value | {name: _named(value.get(name), names) for name, names in self.class_names.items()}
         if isinstance(value, dict):
             return value
         bare_type = str if self.field == "text" else list
@@ -68,6 +73,15 @@ class Record(NamedTuple):
             'this record is not a JSON object. Write each as one, such as {"text": "..."} (from pandas: '
             'to_json(orient="records", lines=True))'
         )
+
+
+def _named(value: object, names: list[str]) -> object:
+    """Return the names for a class's number, or for a list of them. -1 is the datasets library's mark of no label."""
+    if isinstance(value, list):
+        return [_named(item, names) for item in value]
+    if not isinstance(value, int):
+        return value
+    return names[value] if 0 <= value < len(names) else None
 
 
 def malformed(name: str, entry: dict[str, Any]) -> UserError:
@@ -149,7 +163,11 @@ def tidy(name: object) -> str:
 def unknown_shape(names: list[str]) -> str:
     """Return the message for a record whose fields have these names, and fit no shape."""
     listed = ", ".join(json.dumps(name[:40], ensure_ascii=False) for name in names[:20]) or "none"
+    tidied = {*map(tidy, names)}
+    if tidied & {"tokens", "words"} and any("tag" in name or "label" in name for name in tidied):
+        return f"its fields ({listed}) are words with tags. Give --task token-classification"
+    hint = ", and to train on its label --task classification" if tidied & {"label", "labels"} else ""
     return (
         f"no known shape among its fields ({listed}). Pass --text-field NAME, or --prompt-field NAME and "
-        "--answer-field NAME"
+        f"--answer-field NAME{hint}"
     )

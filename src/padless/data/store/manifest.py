@@ -1,7 +1,7 @@
 """What a store says of itself, the keys of store.json, and how each of its formats is read."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NotRequired
 
@@ -64,6 +64,7 @@ class _StoredManifest(TypedDict):
     shards: list[_StoredShard]
     files: list[str]
     masks: NotRequired[dict[str, Any] | None]
+    class_names: NotRequired[list[list[str]]]
 
 
 _MANIFEST_TYPE = TypeAdapter(_StoredManifest)
@@ -177,6 +178,7 @@ class Manifest:
     files: list[str]
     masks: dict[str, Any] | None = None  # What `Rules.split_settings` gave.
     format: int = STORE_FORMAT  # That of its shards, so a copy keeps it.
+    class_names: list[list[str]] = field(default_factory=list)  # Each list that its files declare for the labels.
 
     @property
     def has_checksums(self) -> bool:
@@ -196,6 +198,7 @@ class Manifest:
             "shards": [entry.to_json() for entry in self.shards],
             "files": self.files,
             "masks": self.masks,
+            "class_names": self.class_names,
         }
 
     @staticmethod
@@ -213,6 +216,7 @@ class Manifest:
             files=stored["files"],
             masks=stored.get("masks"),
             format=stored["format"],
+            class_names=stored.get("class_names", []),
         )
 
     def encoded(self) -> bytes:

@@ -1,7 +1,8 @@
 """A shard: one immutable Arrow file of examples, read through a memory map."""
 
 import hashlib
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from padless.data.encoding.example import Example, Kind
+from padless.data.encoding.example import Example, Kind, Labels
 from padless.data.store.checksums import Checksums, damaged_shard, with_checksums
 from padless.data.store.index import Integers
 from padless.errors import cause
@@ -21,6 +22,7 @@ _DIGEST_BYTES = 16
 NO_DIGESTS: Digests = np.zeros(0, f"S{_DIGEST_BYTES}")
 _EXTRA = "extra/"  # Begins the name of the column of each of `Example.extras`.
 _TRACE = "trace"  # A column that only shards with logged calls have.
+_LABELS = "labels"  # A column of JSON, which only shards of labelled examples have.
 _MASKED_COLUMNS = {"joined": np.bool_, "ready": np.int32}
 _FLAT_COLUMNS: dict[str, DTypeLike] = {
     "kind": np.uint8,
@@ -43,7 +45,7 @@ def to_rows(examples: Sequence[Example], places: Sequence[tuple[int, int, bool]]
         "cut_targets": _ragged([_cut_targets(example) for example in examples], np.int64),
         "breaks": _ragged([example.breaks for example in examples], np.int64),
         "kind": _flat([example.kind for example in examples], np.uint8),
-        "targets": _flat([np.count_nonzero(example.trained) for example in examples], np.int64),
+        "targets": _flat([example.targets for example in examples], np.int64),
         "unknown": _flat([example.unknown for example in examples], np.int64),
         "digest": _wrapped(pa.binary(_DIGEST_BYTES), len(examples), b"".join(map(_digest, examples))),
         "held": _flat(held, np.uint8),
@@ -53,6 +55,8 @@ def to_rows(examples: Sequence[Example], places: Sequence[tuple[int, int, bool]]
     if examples[0].joined is not None:
         for name, dtype in _MASKED_COLUMNS.items():
             columns[name] = _ragged([getattr(example, name) for example in examples], dtype)
+    if examples[0].labels is not None:
+        columns[_LABELS] = _ragged([_encoded_labels(example) for example in examples], np.uint8)
     for name in sorted(examples[0].extras):
         columns[_EXTRA + name] = _flat([example.extras[name] for example in examples], np.float64)
     if any(example.trace for example in examples):
@@ -93,7 +97,14 @@ def _digest(example: Example) -> bytes:
         digest.update(np.append(example.cuts, example.ready).astype("<i8").tobytes())
     if example.extras:
         digest.update(np.array([example.extras[name] for name in sorted(example.extras)], "<f8").data)
+    if example.labels is not None:
+        digest.update(example.cuts.astype("<i8").tobytes())
+        digest.update(_encoded_labels(example).data)
     return digest.digest()
+
+
+def _encoded_labels(example: Example) -> NDArray[np.uint8]:
+    return np.frombuffer(json.dumps(example.labels, separators=(",", ":")).encode(), np.uint8)
 
 
 def _cut_targets(example: Example) -> Integers:
@@ -164,6 +175,10 @@ class Shard:
                 self._columns[name] = _view(columns[name], np.float64)
         if _TRACE in columns.schema.names:
             self._columns[_TRACE] = _view(columns[_TRACE])
+        self._label_offsets = None
+        if _LABELS in columns.schema.names:
+            self._label_offsets = _view(columns[_LABELS].offsets)
+            self._labels = _view(columns[_LABELS].values, np.uint8)
         self._rows = None if duplicates is None else np.flatnonzero(~duplicates)
 
     def _check(self, name: str, start: int = 0, stop: int | None = None) -> None:
@@ -190,6 +205,25 @@ class Shard:
     def extra(self, name: str, example: int) -> float:
         """Return one of the numbers that the encoder gave as `Example.extras`."""
         return float(self.column(_EXTRA + name, example))
+
+    @property
+    def has_labels(self) -> bool:
+        return self._label_offsets is not None
+
+    def labels(self, example: int) -> Labels:
+        """Return what the encoder gave as `Example.labels`."""
+        return json.loads(next(self.encoded_labels(slice(example, example + 1))))
+
+    def encoded_labels(self, examples: slice = slice(None)) -> Iterator[bytes]:
+        """Yield each example's labels as JSON."""
+        assert self._label_offsets is not None
+        self._check(f"{_LABELS}.offsets")
+        rows = self._rows_of(examples)
+        for start, stop in zip(
+            self._label_offsets[:-1][rows].tolist(), self._label_offsets[1:][rows].tolist(), strict=True
+        ):
+            self._check(_LABELS, start, stop)
+            yield self._labels[start:stop].tobytes()
 
     def cuts(self, examples: slice) -> tuple[Integers, Integers, Integers]:
         """Return the number of cuts of each example, and then all of theirs: the lengths, and the targets."""

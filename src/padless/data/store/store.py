@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from padless.data.encoding.example import Kind
+from padless.data.encoding.example import Kind, Labels
 from padless.data.store.checksums import Damaged
 from padless.data.store.index import Index, Integers, StoredSequences
 from padless.data.store.manifest import DUPLICATES, MANIFEST, Ledger, read_manifest
@@ -179,6 +179,16 @@ class Store:
         """Return the example's ids, and which are trained. Its sequences lie end to end."""
         ids, trained = zip(*self.sequences(example), strict=True)
         return np.concatenate(ids, dtype=np.int64), np.concatenate(trained)
+
+    def labels(self, example: int) -> Labels | None:
+        """Return the example's label, its labels or its words' tags, if the store has any."""
+        shard, number = self.locate(example)
+        return shard.labels(number) if shard.has_labels else None
+
+    def encoded_labels(self) -> Iterator[bytes]:
+        """Yield every example's labels as JSON."""
+        for number in range(len(self.manifest.shards)):
+            yield from self._scanned_shard(number).encoded_labels()
 
     def __iter__(self) -> Iterator[tuple[Integers, NDArray[np.bool_]]]:
         return map(self.example, range(len(self)))
