@@ -136,7 +136,7 @@ def test_a_new_head_under_lora_resumes_exactly_and_serves_in_a_pipeline(llama, c
 
     renamed = [record | {"label": record["label"].upper()} for record in RECORDS]
     with pytest.raises(padless.UserError, match="its set of labels has changed"):
-        padless.train(llama, renamed, out="fork", from_checkpoint="run/checkpoints/step-4", steps=6)
+        padless.train(llama, renamed, eval_data=renamed, out="fork", from_checkpoint="run/checkpoints/step-4", steps=6)
 
 
 def test_sources_share_one_set_of_labels_in_any_order(bert):
@@ -221,6 +221,7 @@ def test_a_class_label_keeps_its_names_and_their_order(cli, bert):
         ([0.5, 1.5, "n/a"], [1], 'a.jsonl:3: its label is "n/a", and the model is to predict a number'),
         (["0,5", "1"], [1], 'a.jsonl:1: the label "0,5" may be a number or two classes'),
         ([[0, 0, 1], [1, 0, 0, 1]], [[1]], "a.jsonl:1: has 3 flags, and other records have more or fewer"),
+        ([[0, 1], [1]], [[1]], "a.jsonl:2: lists its classes by number, so that [0, 1] could mean both"),
         (["cat", None], ["cat"], 'a.jsonl:2: its "label" is empty'),
         ([[0.2, 0.8]], ["cat"], 'a.jsonl:1: its "label" lists 0.2'),
     ],

@@ -11,7 +11,7 @@ from padless.data.readers.record import parse_json, tidy
 from padless.errors import RecordError
 
 _NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
-_WHOLE = re.compile(r"(-?[0-9]+)\.0+")  # As pandas writes a column of whole numbers in which one is missing.
+_WHOLE = re.compile(r"(-?[0-9]+)\.0*")  # As pandas writes a column of whole numbers in which one is missing.
 # Of a list in a cell, as JSON, Python and NumPy write it. NumPy puts no commas.
 _ITEM = re.compile(rf"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|{_NUMBER}|(?i:true|false)""")
 

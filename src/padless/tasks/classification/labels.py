@@ -69,6 +69,11 @@ def checked_classes(occurrence: Occurrence, known: LabelSet) -> list[str]:
                 f"{occurrence.place}: has {len(labels)} flags, and other records have more or fewer. Give every "
                 "record a 0 or a 1 for each class, or list the names of its classes."
             )
+        if known.names == ("0", "1") and isinstance(labels, list) and len(labels) == 1:
+            raise UserError(
+                f"{occurrence.place}: lists its classes by number, so that [0, 1] could mean both classes or only the "
+                "second. Give the classes names, or every record a 0 or a 1 for each."
+            )
         return classes_of(labels, known)
     if known.problem_type == SINGLE and isinstance(labels, str):
         return [labels]
