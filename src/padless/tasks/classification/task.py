@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -36,7 +36,7 @@ class Classification(Labelling):
     name = "classification"
     model_kinds = SEQUENCE_CLASSIFIERS
     pipeline_tag = "text-classification"
-    metric_names = ("loss", "accuracy", "macro_f1", "micro_f1", "pearson", "spearman")
+    metric_names: ClassVar[tuple[str, ...]] = ("loss", "accuracy", "macro_f1", "micro_f1", "pearson", "spearman")
 
     def labels_of(self, head: Head) -> LabelSet:
         return LabelSet(head.labels, head.problem_type or (REGRESSION if len(head.labels) == 1 else SINGLE))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -30,7 +31,14 @@ class TokenClassification(Labelling):
     name = "token-classification"
     model_kinds = TOKEN_CLASSIFIERS
     pipeline_tag = "token-classification"
-    metric_names = ("loss", "accuracy", "macro_f1", "entity_f1", "entity_precision", "entity_recall")
+    metric_names: ClassVar[tuple[str, ...]] = (
+        "loss",
+        "accuracy",
+        "macro_f1",
+        "entity_f1",
+        "entity_precision",
+        "entity_recall",
+    )
 
     def for_data(self, data: DataSpec) -> Task:
         assert isinstance(data, LabelledData) and data.labels
