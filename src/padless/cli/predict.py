@@ -49,7 +49,7 @@ def run_predict(config: PredictConfig) -> None:
             "token-classification or reward. For text, use `padless generate` or `padless translate`."
         )
     require_head(source)
-    task = (find_task(config.task) if config.task else task_of(source)).configured(config)
+    task = (find_task(config.task) if config.task else task_of(source)).configured(config).for_model(source)
     check_task_flags(config, task)
     source, tokenizer = with_tokenizer(source, task.data, config.data)
     given_length = config.max_length or task.data.trained_max_length(tokenizer)

@@ -48,9 +48,9 @@ _ALTERNATIVES = (
 _DESCRIBING = {"--model": {"--revision"}, "--data": {leaf.flag for leaf in leaves(ReadOptions)}}
 # The inputs and flags that a checkpoint's weights and optimizer state depend on, so that no fork may change them.
 _BINDS_WEIGHTS = (
+    "set of labels",
     "starting model",
     "vocabulary",
-    "set of labels",
     "--from-scratch",
     "--optimizer",
     "--optimizer-dtype",

@@ -11,6 +11,7 @@ from padless.data.encoding.example import Example
 from padless.data.encoding.framing import FramedRules
 from padless.data.encoding.shapes import Dropped
 from padless.data.preparing.contents import Contents
+from padless.data.readers.read import Reader
 from padless.data.readers.record import Record
 from padless.planning.host_batch import HostBatch
 from padless.planning.labels import LabelSet
@@ -33,7 +34,9 @@ class ClassificationPredictor:
         self._splitter = ClassificationSplitter(SplitSettings(max_length), rules.frame, labels)
         self._prediction = prediction
         self._remarks: dict[int, dict[str, Any]] = {}  # By the id of a record, from `encode` until `describe`.
-        self.reader = self._contents.reader()
+
+    def reader(self) -> Reader:
+        return self._contents.reader()
 
     def encode(self, record: Record) -> HostBatch:
         content, _ = self._contents(record)

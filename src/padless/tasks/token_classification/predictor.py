@@ -10,6 +10,7 @@ from padless.data.encoding.example import Example
 from padless.data.encoding.framing import FramedRules
 from padless.data.encoding.shapes import Dropped
 from padless.data.preparing.contents import Contents
+from padless.data.readers.read import Reader
 from padless.data.readers.record import Record
 from padless.errors import RecordError
 from padless.planning.host_batch import HostBatch
@@ -28,7 +29,9 @@ class SentencePredictor:
         self._names = labels.names
         # By the id of a record, from `encode` until `describe`: its words, and the numbers of those that have a token.
         self._words: dict[int, tuple[list[str], list[int]]] = {}
-        self.reader = self._contents.reader()
+
+    def reader(self) -> Reader:
+        return self._contents.reader()
 
     def encode(self, record: Record) -> HostBatch:
         sentence, _ = self._contents(record)
