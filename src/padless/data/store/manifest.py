@@ -185,7 +185,7 @@ class Manifest:
         return self.format > 1
 
     def to_json(self) -> _StoredManifest:
-        return {
+        stored: _StoredManifest = {
             "format": self.format,
             "task": self.task,
             "key": self.key,
@@ -198,8 +198,10 @@ class Manifest:
             "shards": [entry.to_json() for entry in self.shards],
             "files": self.files,
             "masks": self.masks,
-            "class_names": self.class_names,
         }
+        if self.class_names:
+            stored["class_names"] = self.class_names
+        return stored
 
     @staticmethod
     def from_json(stored: _StoredManifest) -> "Manifest":
