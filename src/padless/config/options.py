@@ -12,7 +12,16 @@ from padless.config.tree import Section, option
 from padless.errors import UserError
 
 # The folders of `padless.tasks`.
-TASKS = ("causal", "masked", "translation", "preference", "distillation", "reward", "classification", "token-classification")
+TASKS = (
+    "causal",
+    "masked",
+    "translation",
+    "preference",
+    "distillation",
+    "reward",
+    "classification",
+    "token-classification",
+)
 Precision = Literal["fp32", "bf16", "fp16"]
 Schedule = Literal["cosine", "linear", "constant", "wsd", "polynomial", "inverse-sqrt", "plateau"]
 Format = Literal["jsonl", "json", "csv", "tsv", "text", "conll", "parquet", "arrow", "tfrecord", "mindrecord"]
