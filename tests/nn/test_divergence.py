@@ -110,10 +110,10 @@ def test_without_gradients_it_gives_each_figure():
     assert found.figures.sum(0).tolist() == pytest.approx([expected[name].item() for name in FIGURES], rel=1e-5)
 
 
-def test_no_tensor_is_larger_than_a_chunk_of_logits():
-    leaves, targets = inputs(70)
-    teacher = [torch.randn(shape) for shape in ((70, 4), (50, 4))]
+def test_no_tensor_grows_with_the_targets_times_the_vocabulary():
+    leaves, targets = inputs(140)
+    teacher = [torch.randn(shape) for shape in ((140, 4), (50, 4))]
     with Largest() as largest:
         heads = (LinearHead(*leaves[1:]), LinearHead(teacher[1]))
         divergence(leaves[0], heads[0], teacher[0], heads[1], targets, SETTINGS[2]).total.backward()
-    assert largest.size == 7 * 50
+    assert largest.size <= 4 * 7 * 50  # The scratch holds a chunk four times.

@@ -104,6 +104,8 @@ class _ChunkedDivergence(ChunkLoss):
         self._targets = targets
         finishes = (_Finish.of(head), _Finish.of(teacher_head))
         self._arguments = _Arguments(settings, *finishes, self.gain, self.computes_gradients)
+        rows = 0 if self.is_fused else min(self.softmax_rows, self.chunk_size)
+        self._scratch = hidden.new_empty(2, 2, rows, len(head.weight), dtype=torch.float32)
 
     def add_chunk_(self, products: Tensor, chunk: slice) -> None:
         by_row = (products, self._teacher_products(chunk), self._targets[chunk].clone())  # No offset is compiled in.
@@ -111,50 +113,63 @@ class _ChunkedDivergence(ChunkLoss):
             self.figures[chunk] = run_compiled(_divergence_, by_row, self._arguments)
             return
         parts = zip(*(tensor.split(self.softmax_rows) for tensor in by_row), strict=True)
-        self.figures[chunk] = torch.cat([_divergence_(*part, self._arguments) for part in parts])
+        self.figures[chunk] = torch.cat([_divergence_(*part, self._arguments, self._scratch) for part in parts])
 
     def total(self) -> Tensor:
         return self.figures[:, 0].sum()
 
 
-def _divergence_(products: Tensor, teacher_products: Tensor, targets: Tensor, arguments: _Arguments) -> Tensor:
+class _Softmax:
+    """A softmax in its parts, each in fp32: its logits less their largest, their exponentials, and the sum of those."""
+
+    def __init__(self, logits: Tensor, temperature: float, scratch: Tensor | None = None) -> None:
+        """`scratch`, [2, rows, vocabulary], takes the first two. On a CPU, new memory costs more than computing."""
+        self.shifted = logits.to(torch.float32, copy=True) if scratch is None else scratch[0].copy_(logits)
+        self.shifted.sub_(self.shifted.amax(1, keepdim=True))
+        if temperature != 1:
+            self.shifted.div_(temperature)
+        self.exps = self.shifted.exp() if scratch is None else torch.exp(self.shifted, out=scratch[1])
+        self.total = self.exps.sum(1, keepdim=True)
+
+    def cross_entropy(self, targets: Tensor) -> Tensor:
+        return self.total.log() - self.shifted.gather(1, targets)
+
+
+def _divergence_(
+    products: Tensor, teacher_products: Tensor, targets: Tensor, arguments: _Arguments, scratch: Tensor | None = None
+) -> Tensor:
     """Return [rows, figures]. If gradients are computed, overwrite `products` as a `ChunkLoss` does."""
     settings = arguments.settings
     temperature = settings.temperature
     share = settings.cross_entropy_share
     gain = 1.0 if arguments.gain is None else arguments.gain
+    own_scratch, teacher_scratch = (None, None) if scratch is None else scratch[:, :, : len(targets)]
     targets = targets.unsqueeze(1)  # [rows, 1], as are all figures.
     logits = arguments.student(products)
     teacher_logits = _with_width(arguments.teacher(teacher_products), logits.shape[1])
 
-    logprobs = _logprobs(logits, temperature)
-    plain_logprobs = logprobs if temperature == 1 else _logprobs(logits, 1.0)
-    cross_entropy = -plain_logprobs.gather(1, targets)
+    student = _Softmax(logits, temperature, own_scratch)
+    teacher = _Softmax(teacher_logits, temperature, teacher_scratch)
     kl_and_gradient_ = _forward_kl_ if settings.direction == "forward" else _reverse_kl_
-    kl, gradient = kl_and_gradient_(logprobs, _logprobs(teacher_logits, temperature))
+    kl, gradient = kl_and_gradient_(student, teacher, (1 - share) * temperature * gain)
+    plain = student if temperature == 1 and not share else _Softmax(logits, 1.0, teacher_scratch)
+    cross_entropy = plain.cross_entropy(targets)
     figures = [(1 - share) * temperature**2 * kl + share * cross_entropy, kl, cross_entropy]
 
     if not arguments.computes_gradients:
         first = logits.argmax(1, keepdim=True)
         teacher_first = teacher_logits.argmax(1, keepdim=True)
-        teacher_cross_entropy = -_logprobs(teacher_logits, 1.0).gather(1, targets)
+        teacher_cross_entropy = _Softmax(teacher_logits, 1.0, teacher_scratch).cross_entropy(targets)
         return torch.cat([*figures, teacher_cross_entropy, first == targets, first == teacher_first], dim=1)
 
-    if share or temperature != 1 or arguments.gain is not None:
-        gradient.mul_((1 - share) * temperature * gain)
     if share:
-        of_cross_entropy = plain_logprobs.exp_().scatter_(1, targets, torch.expm1(-cross_entropy))  # p - 1 there.
-        gradient.add_(of_cross_entropy.mul_(share * gain))
+        at_targets = plain.total * torch.expm1(-cross_entropy)  # p - 1, times the total.
+        gradient.addcmul_(plain.exps.scatter_(1, targets, at_targets), share * gain / plain.total)
     cap = arguments.student.rule.cap
     if cap is not None:
         gradient.mul_(1 - (logits.float() / cap).square())  # tanh' = 1 - tanh^2
     products.copy_(gradient)
     return torch.cat(figures, dim=1)
-
-
-def _logprobs(logits: Tensor, temperature: float) -> Tensor:
-    scaled = logits if temperature == 1 else logits.float() / temperature
-    return torch.log_softmax(scaled, 1, dtype=torch.float32)
 
 
 def _with_width(logits: Tensor, width: int) -> Tensor:
@@ -165,16 +180,19 @@ def _with_width(logits: Tensor, width: int) -> Tensor:
     return torch.cat([logits, logits.amin(1, keepdim=True).expand(-1, missing)], dim=1)
 
 
-def _forward_kl_(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
-    """Return KL(q || p), [rows, 1], and its gradient at the logits of p, which is p - q. `log_q` is overwritten."""
-    q = log_q.exp()
-    kl = log_q.sub_(log_p).mul_(q).sum(1, keepdim=True)
-    return kl, log_p.exp().sub_(q)
+def _forward_kl_(p: _Softmax, q: _Softmax, factor: Tensor | float) -> tuple[Tensor, Tensor]:
+    """Return KL(q || p), [rows, 1], and `factor` times its gradient at the logits of p, which is p - q.
+
+    The gradient overwrites `p.exps`, and nothing of `q` is kept.
+    """
+    mean_gap = q.shifted.sub_(p.shifted).mul_(q.exps).sum(1, keepdim=True) / q.total
+    gradient = p.exps.mul_(factor / p.total).addcmul_(q.exps, -factor / q.total)
+    return mean_gap + (p.total / q.total).log(), gradient
 
 
-def _reverse_kl_(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
-    """Return KL(p || q), and its gradient, which is p (log p - log q - KL). `log_q` is overwritten."""
-    p = log_p.exp()
-    terms = log_q.neg_().add_(log_p).mul_(p)
-    kl = terms.sum(1, keepdim=True)
-    return kl, terms.addcmul_(p, kl, value=-1)
+def _reverse_kl_(p: _Softmax, q: _Softmax, factor: Tensor | float) -> tuple[Tensor, Tensor]:
+    """Do the same for KL(p || q), whose gradient is p (log p - log q - KL)."""
+    weighted_gaps = q.shifted.sub_(p.shifted).mul_(p.exps)  # A gap is log q - log p, but for a constant.
+    mean_gap = weighted_gaps.sum(1, keepdim=True) / p.total
+    gradient = p.exps.mul_(mean_gap).sub_(weighted_gaps).mul_(factor / p.total)
+    return (q.total / p.total).log() - mean_gap, gradient
