@@ -3,25 +3,36 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from padless.errors import UserError
+from padless.errors import RecordError, UserError
 from padless.public import prepare, train
 from padless.version import __version__
 
 if TYPE_CHECKING:
+    from padless.batching.micro_batch import MicroBatch
     from padless.integrations.hf_trainer import attach
     from padless.integrations.loader import Loader, Source
     from padless.integrations.logprobs import logprobs
     from padless.integrations.stream import Stream
     from padless.integrations.wrapping import wrap
+    from padless.models.packed import PackedModel
     from padless.planning.packing import pack
+    from padless.tasks.causal.data import CausalData
+    from padless.tasks.group_data import GroupData
+    from padless.tasks.task import Task
     from padless.training.callbacks import Callback
     from padless.training.trainer import Trainer
 
 __all__ = [
     "Callback",
+    "CausalData",
+    "GroupData",
     "Loader",
+    "MicroBatch",
+    "PackedModel",
+    "RecordError",
     "Source",
     "Stream",
+    "Task",
     "Trainer",
     "UserError",
     "__version__",
@@ -35,9 +46,14 @@ __all__ = [
 
 _MODULES = {
     "Callback": "training.callbacks",
+    "CausalData": "tasks.causal.data",
+    "GroupData": "tasks.group_data",
     "Loader": "integrations.loader",
+    "MicroBatch": "batching.micro_batch",
+    "PackedModel": "models.packed",
     "Source": "integrations.loader",
     "Stream": "integrations.stream",
+    "Task": "tasks.task",
     "Trainer": "training.trainer",
     "attach": "integrations.hf_trainer",
     "logprobs": "integrations.logprobs",

@@ -19,7 +19,7 @@ class UserError(Exception):
 
 
 class RecordError(UserError):
-    """A malformed record. Whoever knows its file and line adds them."""
+    """A malformed record. padless adds its file and line to the message, and `on_error="skip"` drops it."""
 
 
 class BadValue(UserError, ValueError):

@@ -20,9 +20,9 @@ def prepare(
     """Tokenize `data` into a store in the folder `out`, as `padless prepare` does.
 
     `data` is a path, glob or URL, a list of those, an iterable of dicts, a `datasets.Dataset` or a pandas frame.
-    `options` are the command's flags, such as `text_field="body"`. The result has `len()`, `folder` and `ledger`, and
-    serves as a path. Bad input raises `padless.UserError`. The ledger goes to the logger `padless`, with its notes and
-    dropped records as warnings.
+    `options` are the command's flags, such as `text_field="body"`; `task` may also be a `padless.Task` of your own. The
+    result has `len()`, `folder` and `ledger`, and serves as a path. Bad input raises `padless.UserError`. The ledger
+    goes to the logger `padless`, with its notes and dropped records as warnings.
     """
     from padless.config.commands import PrepareConfig
     from padless.config.parsing import from_keywords
@@ -34,9 +34,12 @@ def prepare(
     from padless.tasks.registry import check_data_flags, find_data_spec
 
     paths, given = from_python(data)
+    own_spec = getattr(options.get("task"), "data", None)  # Without `Task`, which would import torch.
+    if own_spec:
+        options["task"] = own_spec.name
     with as_user_errors():
         config = from_keywords(PrepareConfig, {"data": paths, "tokenizer": tokenizer, "out": out, **options})
-        spec = find_data_spec(config.task)
+        spec = own_spec or find_data_spec(config.task)
         check_data_flags(config, spec)
         store, used_tokenizer = prepare_as_told(config, spec, given)
     log_rows(ledger.store_rows(store.ledger, str(store.folder)) + spec.describe_framing(store.manifest, used_tokenizer))

@@ -5,54 +5,33 @@
 padless.Trainer(model, "pairs.jsonl", task=Pairwise(beta=0.5), out="run").fit()
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch.nn.functional as F
 
-from padless.data.encoding.example import Example
-from padless.data.encoding.field_encoder import FieldEncoder
-from padless.errors import RecordError
-from padless.planning.data_spec import DataSpec
-from padless.planning.groups import GroupSplitter
-from padless.tasks.task import Task
+import padless
 
 
-class PairEncoder(FieldEncoder):
-    fields = ("prompt", "first", "second", "label")
-
-    def check(self, record):
-        if str(record["label"]) not in ("0", "1"):
-            raise RecordError('its "label" is neither 1, for the first answer, nor 0. Fix it')
-        return record
-
-    def encode_records(self, records):
-        prompts = self.tokenize([record["prompt"] for record in records])
-        firsts = self.tokenize([record["first"] for record in records])
-        seconds = self.tokenize([record["second"] for record in records])
-        end = [self.rules.end]
-        return [
-            Example.group([(prompt, first + end), (prompt, second + end)], label=float(record["label"]))
-            for record, prompt, first, second in zip(records, prompts, firsts, seconds, strict=True)
-        ]
-
-
-@dataclass(frozen=True)
-class PairData(DataSpec):
+class Pairs(padless.GroupData):
     name = "labelled-pairs"
+    fields = ("prompt", "first", "second")
+    extras = ("label",)
 
-    def encoder(self, rules, options):
-        return PairEncoder(rules, options)
+    def sequences(self, record):
+        if record["first"] == record["second"]:
+            raise padless.RecordError("its two answers are equal. Change one")
+        return [{"prompt": record["prompt"], "completion": record[side]} for side in ("first", "second")]
 
-    def splitter(self, settings):
-        return GroupSplitter(settings, extras=("label",))
+
+PAIRS = Pairs()
 
 
 @dataclass(frozen=True)
-class Pairwise(Task):
+class Pairwise(padless.Task):
     name = "pairwise"
     metric_names = ("loss", "accuracy")
 
-    data: DataSpec = field(default_factory=PairData)
+    data: padless.GroupData = PAIRS
     beta: float = 1.0
 
     def loss(self, model, batch):

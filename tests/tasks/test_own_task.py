@@ -12,11 +12,10 @@ import torch.nn.functional as F
 from transformers import AutoTokenizer
 
 import padless
-from padless.tasks.causal.data import CausalData
 from tests import processes
 from tests.runs import StopAfter, column, saved
-from tests.support import jsonl, load, read_jsonl, save_model, sentence
-from tests.tasks.own_task import Pairwise
+from tests.support import chat, jsonl, load, read_jsonl, save_model, sentence
+from tests.tasks.own_task import Pairs, Pairwise
 
 RECORDS = [
     {
@@ -46,8 +45,8 @@ OPTIONS = {
 
 def plain_scores(model, tokenizer, records):
     def logprob(prompt, answer):
-        context = tokenizer(prompt, add_special_tokens=False).input_ids
-        ids = torch.tensor([*context, *tokenizer(answer, add_special_tokens=False).input_ids, 0])
+        context = tokenizer.apply_chat_template(chat(prompt)["messages"], add_generation_prompt=True)["input_ids"]
+        ids = torch.tensor([*context, *tokenizer(answer, add_special_tokens=False).input_ids, tokenizer.eos_token_id])
         logprobs = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
         return logprobs[len(context) - 1 :].sum()
 
@@ -136,8 +135,9 @@ def test_its_records_are_accounted_for(llama, caplog):
     assert account["ledger"]["records_dropped"] == {"duplicate": 1}  # Another label makes another example.
     assert account["tally"]["examples_dropped"] == 1
     assert "1 of 9 examples are dropped" in caplog.text
-    with pytest.raises(padless.UserError, match=r'pairs.jsonl:2: its "label" is neither'):
-        padless.train(llama, jsonl("pairs.jsonl", [RECORDS[0], RECORDS[1] | {"label": 2}]), task=Pairwise(), out="bad")
+    with pytest.raises(padless.UserError, match=r"pairs.jsonl:2: its two answers are equal"):
+        equal = RECORDS[1] | {"first": RECORDS[1]["second"]}
+        padless.train(llama, jsonl("pairs.jsonl", [RECORDS[0], equal]), task=Pairwise(), out="bad")
     with pytest.raises(padless.UserError, match=r'pairs.jsonl:1: has no "second"'):
         padless.train(llama, jsonl("pairs.jsonl", [{"prompt": "a", "first": "b"}]), task=Pairwise(), out="bad")
 
@@ -152,13 +152,23 @@ def test_a_run_goes_on_only_with_the_same_task(llama, cli):
     assert len(read_jsonl("run/metrics.jsonl")) == 1
 
 
+def test_an_edit_of_its_sequences_meets_no_store_from_before(llama):
+    class Swapped(Pairs):
+        def sequences(self, record):
+            return super().sequences(record)[::-1]
+
+    for out, data in (("run", Pairs()), ("swapped", Swapped())):
+        padless.train(llama, RECORDS, task=Pairwise(data), **OPTIONS | {"steps": 1, "out": out})
+    assert column("accuracy")[0] + column("accuracy", "swapped")[0] == pytest.approx(1)
+
+
 def test_flags_that_it_does_not_read_and_names_that_are_taken_are_refused(llama):
-    for keyword, value in {"z_loss": 0.1, "train_on": "all", "whole_word": True}.items():
+    for keyword, value in {"z_loss": 0.1, "group_by_prefix": True, "whole_word": True}.items():
         with pytest.raises(padless.UserError, match=r"would do nothing: .* this is (pairwise|labelled-pairs)"):
             padless.train(llama, RECORDS, task=Pairwise(), out="run", **{keyword: value})
 
     @dataclass(frozen=True)
-    class Borrowed(CausalData):
+    class Borrowed(padless.CausalData):
         pass
 
     with pytest.raises(padless.UserError, match="Borrowed has no name of its own"):
@@ -179,7 +189,7 @@ class AgainstScaled(Pairwise):
 
 @pytest.mark.parametrize("task", [Pairwise(beta=BETA), AgainstScaled()], ids=["once", "twice"])
 def test_a_pair_shares_its_prompt_and_pairs_share_what_is_before_it(llama, task):
-    records = [record | {"prompt": f"{sentence(40)} {sentence(12, n)}"} for n, record in enumerate(RECORDS)]
+    records = [record | {"prompt": f"{sentence(60)} {sentence(12, n)}"} for n, record in enumerate(RECORDS)]
     for out, share_prefixes in (("run", True), ("plain", False)):
         options = OPTIONS | {"out": out, "share_prefixes": share_prefixes, "micro_tokens": 48, "steps": 1}
         padless.Trainer(llama, jsonl("pairs.jsonl", records), task=task, **options).fit()

@@ -85,7 +85,7 @@ ADVICE: dict[str, str] = {
     "ema exponential_smoothing": "Give `--smoothing`.",
     "label_smoothing_factor": "Give `--label-smoothing`.",
     "average_tokens_across_devices": "Leave it out: the loss is always the mean over a whole step, on all devices.",
-    "compute_loss_func": "For another loss, give `padless.Trainer` a `padless.tasks.task.Task` of your own.",
+    "compute_loss_func": "For another loss, give `padless.Trainer` a `padless.Task` of your own.",
     "loss_type": "For a preference loss, give `--task preference` and `--loss`. Any other is a `Task` of your own.",
     "ref_model": "Give `--reference-model`, or leave it out for the starting model.",
     "precompute_ref_log_probs": "Leave it out: the reference always runs once, and its results are cached.",

@@ -10,6 +10,7 @@ from padless.config import defaults
 from padless.config.defaults import PlanDefaults
 from padless.data.encoding.spec import EncodingSpec
 from padless.data.encoding.tokenizer import Tokenizer
+from padless.data.preparing.served import TrainedOn, served
 from padless.data.store.manifest import Ledger, Manifest
 from padless.data.store.store import Store
 from padless.errors import UserError
@@ -48,6 +49,10 @@ class DataSpec(EncodingSpec):
         """Return labelled lines that tell the user which tokens begin and end a store's sequences."""
         return []
 
+    def tokenizer_to_save(self, tokenizer: Tokenizer, trained_on: TrainedOn) -> Tokenizer:
+        """Return the tokenizer as it is saved with a model that was trained on this kind of data."""
+        return tokenizer
+
     def write_parquet(self, data: Data, file: Path, row_length: int | None) -> int:
         """Write the data for another trainer, packed into rows if there is a `row_length`. Return the rows written."""
         raise UserError(f"{data.store.folder}: only a causal store can be exported. Read it with padless.Loader.")
@@ -60,3 +65,11 @@ class DataSpec(EncodingSpec):
     def max_length_for(self, stores: Sequence[Store], given: int | None, positions: int | None) -> int:
         """Return --max-length, or its default for these stores and a model with so many `positions`."""
         return max_length_for(stores, given, positions, self.max_length)
+
+
+@dataclass(frozen=True)
+class TextSpec(DataSpec):
+    """Data that is written as documents and chats are. The saved tokenizer writes them so too, and stops as trained."""
+
+    def tokenizer_to_save(self, tokenizer: Tokenizer, trained_on: TrainedOn) -> Tokenizer:
+        return served(tokenizer, trained_on.encodings, trained_on.stop_ids, from_scratch=trained_on.from_scratch)

@@ -13,14 +13,12 @@ from padless.planning.splitter import Splitter
 
 @dataclass(frozen=True)
 class GroupSplitter(Splitter):
-    """For what `Example.group` makes. The loss is a mean over the examples, and one that is too long is dropped whole.
+    """The loss is a mean over the examples, and one that is too long is dropped whole.
 
     In a micro-batch, a group's sequences lie next to each other, in their order. Each has its example's extras.
     """
 
     makes_groups = True
-
-    extras: tuple[str, ...] = ()  # The names of the `Example.extras` to read.
 
     def split(self, index: Index, chosen: NDArray[np.bool_], epoch: int) -> SplitResult:
         stored = StoredSequences.of(index)
@@ -43,25 +41,19 @@ class GroupSplitter(Splitter):
         assert sequences.group_sizes is not None
         ids, trained = read_spans(store, sequences, None)
         lengths: list[int] = []
-        extras: dict[str, list[float]] = {name: [] for name in self.extras}
         for example, size in zip(sequences.examples.tolist(), sequences.sizes.tolist(), strict=True):
             shard, number = store.locate(example)
             _, breaks = shard.breaks(slice(number, number + 1))
             lengths += np.diff([0, *breaks, size]).tolist()
-            for name, values in extras.items():
-                values += [shard.extra(name, number)] * (len(breaks) + 1)
         is_first = places_in_runs(sequences.group_sizes) == 0
         return replace(
             HostBatch.shifted(ids, trained, np.array(lengths)),
-            extras={name: np.array(values, np.float32) for name, values in extras.items()},
+            extras=self.read_extras(store, sequences),
             loss_counts={"loss": is_first.astype(np.int64)},
         )
 
     def denominators(self, sequences: Sequences) -> dict[str, int]:
         return {"loss": len(sequences)}
-
-    def filler(self) -> HostBatch:
-        return replace(super().filler(), extras={name: np.zeros(0, np.float32) for name in self.extras})
 
     @property
     def fits_rows(self) -> bool:

@@ -1,14 +1,14 @@
 """What the planner needs from a task: the sequences that stored examples make, and the tokens of those."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from padless.data.store.index import Index, Integers
-from padless.planning.host_batch import HostBatch, Readable
+from padless.planning.host_batch import Columns, HostBatch, Readable
 from padless.planning.sequences import Sequences, SplitResult, Tally
 
 
@@ -32,6 +32,7 @@ class Splitter(ABC):
     makes_groups: ClassVar[bool] = False  # Whether some of its sequences must share a micro-batch.
 
     settings: SplitSettings
+    extras: tuple[str, ...] = field(default=(), kw_only=True)  # The names of the `Example.extras` that it reads.
 
     @abstractmethod
     def split(self, index: Index, chosen: NDArray[np.bool_], epoch: int) -> SplitResult:
@@ -51,7 +52,15 @@ class Splitter(ABC):
 
     def filler(self) -> HostBatch:
         """Return a batch with no target, for a rank that has fewer micro-batches than another."""
-        return HostBatch.filler()
+        return replace(HostBatch.filler(), extras={name: np.zeros(0, np.float32) for name in self.extras})
+
+    def read_extras(self, store: Readable, sequences: Sequences) -> Columns:
+        """Return each of the `extras` as [sequences], in which a sequence has its example's."""
+        if not self.extras:
+            return {}
+        places = [store.locate(example) for example in sequences.for_each_sequence(sequences.examples).tolist()]
+        values = np.array([[shard.extra(name, number) for shard, number in places] for name in self.extras], np.float32)
+        return dict(zip(self.extras, values, strict=True))
 
     def check(self, tally: Tally, place: str, what: str) -> None:
         """Refuse, or warn of, data that cannot train as asked. `what` is "data" or "held-out data"."""

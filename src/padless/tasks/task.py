@@ -16,7 +16,7 @@ from padless.config.options import DataOptions
 from padless.config.task_settings import TaskSettings
 from padless.config.tree import Section
 from padless.data.encoding.tokenizer import Tokenizer
-from padless.data.preparing.served import Encoding
+from padless.data.preparing.served import TrainedOn
 from padless.data.readers.read import Reader
 from padless.data.readers.record import Record
 from padless.data.store.manifest import Ledger
@@ -43,16 +43,6 @@ class ScoringFailed(UserError):
 class HeldOutSet:
     data: Data
     files: DataOptions | None = None  # How its files are read, unless it came as a store or out of the training data.
-
-
-@dataclass(frozen=True)
-class TrainedOn:
-    """What a run's saved tokenizer may have to record of its data."""
-
-    encodings: Sequence[Encoding]  # Of each source.
-    stop_ids: list[int]
-    max_length: int | None
-    from_scratch: bool
 
 
 class GenerationScorer(Protocol):
@@ -89,9 +79,11 @@ class Task(TaskSettings, ABC):
 
     model_kinds: ClassVar[tuple[ModelKind, ...]] = (DECODER,)  # The first that suits the model's config is taken.
     optimizer_defaults: ClassVar[OptimizerDefaults] = OptimizerDefaults()
-    default_dropout: ClassVar[float | None] = None  # Of --dropout. None leaves the model its own.
+    default_dropout: ClassVar[float | None] = None
+    """The default of `dropout`. None leaves the model its own."""
     pipeline_tag: ClassVar[str] = "text-generation"  # For the model card.
-    metric_names: ClassVar[tuple[str, ...]] = ("loss",)  # The scores that --metrics and --select may name.
+    metric_names: ClassVar[tuple[str, ...]] = ("loss",)
+    """The held-out scores that the options `metrics` and `select` may name."""
     default_metrics: ClassVar[tuple[str, ...]] = ()  # Of --metrics.
     generation_metrics: ClassVar[tuple[str, ...]] = ()  # Those that `generation_scorer` computes.
 
@@ -199,7 +191,7 @@ class Task(TaskSettings, ABC):
         return {}
 
     def tokenizer_to_save(self, tokenizer: Tokenizer, trained_on: TrainedOn) -> Tokenizer:
-        return tokenizer
+        return self.data.tokenizer_to_save(tokenizer, trained_on)
 
     def generation_config(
         self, source: ModelSource, model: PreTrainedModel, tokenizer: Tokenizer, stop_ids: list[int]

@@ -66,6 +66,11 @@ class EncodingSpec(TaskSettings, ABC):
     def encoder(self, rules: Rules, options: DataOptions) -> RecordEncoder:
         """Return the encoder for a tokenizer with these `rules`."""
 
+    @property
+    def number_fields(self) -> tuple[str, ...]:
+        """The fields of a record whose numbers are stored as its `Example.extras`. The encoder does not see them."""
+        return ()
+
     def rules(self, tokenizer: Tokenizer, document_end: str | None = None) -> Rules:
         """Return all of the tokenizer that the encoder needs, as plain data."""
         return tokenizer.rules(document_end)

@@ -97,18 +97,19 @@ class BatchEncoder:
         self._encoder = spec.encoder(rules, options)
         self._options = options
         self._vocabulary = vocabulary
-        self.contents = Contents(self._encoder.shapes, options)
+        self.contents = Contents(self._encoder.shapes, options, spec.number_fields)
 
     def __call__(self, batch: Batch) -> Encoded:
         stages = _Stages(batch, self._options)
-        results = self._encoder.encode(self._drafts(batch, stages))
+        numbers: dict[int, dict[str, float]] = {}
+        results = self._encoder.encode(self._drafts(batch, stages, numbers))
         examples = []
         places = []
         dropped: list[dict[str, Any]] = []
         kept = []
         for place, ((file, record), result) in enumerate(zip(batch.records, results, strict=True)):
             if isinstance(result, Example):
-                examples.append(result)
+                examples.append(replace(result, extras=numbers[place]) if numbers[place] else result)
                 places.append((file, record.line, self.contents.is_held_out(record)))
                 kept.append(place)
             else:
@@ -121,8 +122,8 @@ class BatchEncoder:
         rows = to_rows(examples, places, self._vocabulary) if examples else None
         return Encoded(rows, dropped, counts, kept)
 
-    def _drafts(self, batch: Batch, stages: _Stages) -> Sequence[object]:
-        """Return each record as the encoder's draft, or as `Dropped`."""
+    def _drafts(self, batch: Batch, stages: _Stages, numbers: dict[int, dict[str, float]]) -> Sequence[object]:
+        """Return each record as the encoder's draft, or as `Dropped`. Enter its `numbers` under its place."""
         encoder = self._encoder
         records = [record for _, record in batch.records]
         draws: dict[int, Draws] = {}
@@ -131,6 +132,8 @@ class BatchEncoder:
             content, record_draws = self.contents(record)
             if record_draws:
                 draws[place] = record_draws
+            if not isinstance(content, Dropped):
+                numbers[place] = self.contents.numbers(record)
             return content
 
         contents = stages.apply(content_of, records)

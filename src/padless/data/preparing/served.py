@@ -46,6 +46,16 @@ class Encoding:
         return cls(manifest.ledger, options.get("template_args", ()), options.get("document_end"))
 
 
+@dataclass(frozen=True)
+class TrainedOn:
+    """What a run's saved tokenizer may have to record of its data."""
+
+    encodings: Sequence[Encoding]  # Of each source.
+    stop_ids: list[int]
+    max_length: int | None
+    from_scratch: bool
+
+
 def served(
     tokenizer: Tokenizer, encodings: Sequence[Encoding], stop_ids: list[int], *, from_scratch: bool = False
 ) -> Tokenizer:

@@ -1,8 +1,9 @@
 """Documents and chats. An overlong document is split, and an overlong chat is cut after a whole answer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +15,9 @@ from padless.data.encoding.encoder import Encoder
 from padless.data.encoding.tokenizer import Rules, Tokenizer
 from padless.data.store.index import Index
 from padless.data.store.manifest import Ledger, Manifest
+from padless.errors import UserError
 from padless.planning.account import Data
-from padless.planning.data_spec import DataSpec
+from padless.planning.data_spec import TextSpec
 from padless.planning.host_batch import HostBatch, Readable, read_spans
 from padless.planning.sequences import Sequences, SplitResult, split_examples
 from padless.planning.splitter import SplitSettings, Splitter
@@ -30,11 +32,18 @@ class CausalSplitter(Splitter):
 
     def read(self, store: Readable, sequences: Sequences) -> HostBatch:
         ids, trained = read_spans(store, sequences, self.settings.start_id)
-        return HostBatch.shifted(ids, trained, sequences.sizes)
+        return replace(HostBatch.shifted(ids, trained, sequences.sizes), extras=self.read_extras(store, sequences))
 
 
 @dataclass(frozen=True)
-class CausalData(DataSpec):
+class CausalData(TextSpec):
+    """Documents and chats, read as `--task causal` reads them. The loss is divided by the step's targets.
+
+    Args:
+        extras: Fields that hold a number in every record, such as "weight". Each of a record's sequences has them in
+            `batch.extras`.
+    """
+
     name = "causal"
     flags = (
         "--chat-template",
@@ -47,11 +56,25 @@ class CausalData(DataSpec):
     is_causal = True
     streams_whole_chats = True
 
+    extras: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.extras, str):
+            raise UserError(f"extras takes several names. Write extras=({self.extras!r},).")
+        object.__setattr__(self, "extras", tuple(self.extras))
+
+    @property
+    def number_fields(self) -> tuple[str, ...]:
+        return self.extras
+
+    def identity(self) -> dict[str, Any]:
+        return {name: value for name, value in super().identity().items() if (name, value) != ("extras", [])}
+
     def encoder(self, rules: Rules, options: DataOptions) -> Encoder:
         return Encoder(rules, options)
 
     def splitter(self, settings: SplitSettings) -> CausalSplitter:
-        return CausalSplitter(settings)
+        return CausalSplitter(settings, extras=self.extras)
 
     def plan_defaults(self, ledgers: Sequence[Ledger]) -> PlanDefaults:
         if sum(ledger.chats for ledger in ledgers) > sum(ledger.documents for ledger in ledgers):

@@ -11,13 +11,12 @@ from padless.data.store.manifest import Ledger
 from padless.errors import UserError
 from padless.models.packed import PackedModel, Sums
 from padless.nn.divergence import FIGURES, DivergenceSettings
-from padless.tasks.causal.task import CausalTask
 from padless.tasks.distillation.data import DATA_SPEC
-from padless.tasks.language_modeling import by_label
+from padless.tasks.language_modeling import LanguageModeling, by_label
 
 
 @dataclass(frozen=True)
-class DistillationTask(CausalTask):
+class DistillationTask(LanguageModeling):
     name = "distillation"
     flags = tuple(leaf.flag for leaf in leaves(DistillationOptions))
     metric_names = ("loss", "perplexity", "accuracy", "teacher_agreement")
