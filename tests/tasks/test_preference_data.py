@@ -2,17 +2,19 @@
 
 import csv
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import transformers
 
 import padless
-from padless.config.options import DataOptions
+from padless.config.options import DataOptions, PreferenceOptions
 from padless.data.encoding.tokenizer import load_tokenizer
 from padless.data.preparing.prepare import prepare
 from padless.planning.account import select
 from padless.tasks.preference.pairs import PairData
+from padless.tasks.preference.task import TASK
 from tests.runs import FP32, column
 from tests.support import chat, jsonl, sentence, stock_tokenizer
 
@@ -74,6 +76,8 @@ def test_a_single_answer_is_judged_on_its_last_turn(llama):
     store = stored(llama, jsonl("answers.jsonl", records))
     assert sides_of(store, 0) + sides_of(store, 1) == expected(*WHOLE.values())
     assert [store.locate(0)[0].extra("label", example) for example in (0, 1)] == [1, 0]
+    kto = replace(TASK, preference=PreferenceOptions(loss="kto", desirable_weight=3))
+    assert "good answers weigh 3 times as much" in kto.describe([store.ledger])[-1][1]
     with pytest.raises(padless.UserError, match=r"answers.jsonl:1: .* Give --task preference --loss kto"):
         padless.train(llama, store, task="preference", out="run")
 

@@ -78,6 +78,8 @@ def sequence_rows(account: Account, label: str) -> Rows:
     """Return what became of a store's examples when they were split into sequences."""
     tally = account.tally
     sequences = f"{count(tally.examples, 'example')} as {count(tally.sequences, 'sequence')}"
+    if COMPARED in account.ledger.notes and tally.sequences <= tally.examples - tally.examples_dropped:
+        sequences = f"{tally.sequences:,} of {count(tally.examples, 'pair')}"  # The plan counts both sides as one.
     lines = [
         f"{tally.tokens_stored:,} tokens stored + {tally.tokens_added:,} added = {tally.tokens_planned:,} planned "
         f"+ {tally.tokens_cut:,} cut + {tally.tokens_dropped:,} dropped"

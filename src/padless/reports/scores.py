@@ -40,7 +40,7 @@ def describe_score(scores: Mapping[str, Any]) -> str:
     for name, value in scores.items():
         if name not in usual and isinstance(value, int | float):
             parts.append(f"{name} {value:.4g}")
-    text = f"{', '.join(parts)}, over {count(scores['targets'], 'target')}"
+    text = f"{', '.join(parts)}, over {count(scores['targets'], scores.get('unit', 'target'))}"
     if scores["pairs"]:
         pair_loss = math.nan if scores["next_sentence_loss"] is None else scores["next_sentence_loss"]
         text += f"; next sentence: loss {pair_loss:.4f}, accuracy {scores['next_sentence_accuracy']:.2%}, "

@@ -16,6 +16,8 @@ from padless.data.encoding.tokenizer import Rules, Tokenizer
 from padless.errors import RecordError
 from padless.tasks.preference.shapes import EQUAL_SIDES, Judged, PairShapes
 
+GOOD = "single answers that are labelled good"
+BAD = "single answers that are labelled bad"
 MARGINS = "pairs with a margin, which only --task reward reads"
 
 
@@ -120,7 +122,8 @@ class PairEncoder:
         if len(sides) == 2 and np.array_equal(sides[0].ids, sides[1].ids):
             return Dropped(EQUAL_SIDES)
 
-        self.notes[COMPARED] += len(sides) - 1
+        verdict = GOOD if judged.is_good else BAD
+        self.notes[COMPARED if len(sides) == 2 else verdict] += 1
         self.notes[MARGINS] += 1 if judged.margin else 0
         starts = np.cumsum([0, *(len(side.ids) for side in sides[:-1])])
         cuts = np.array([(side.trained.argmax(), len(side.ids)) for side in sides]) + starts[:, None]

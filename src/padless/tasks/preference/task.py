@@ -1,5 +1,6 @@
 """Preference tuning. S is the sum of an answer's log-probabilities, and R is S less the reference's."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from padless.config.defaults import OptimizerDefaults
 from padless.config.options import PreferenceOptions
 from padless.config.task_settings import from_config
 from padless.config.tree import Section, leaves
+from padless.data.encoding.encoder import COMPARED
 from padless.data.encoding.tokenizer import Tokenizer
 from padless.data.preparing.served import served
 from padless.data.store.manifest import Ledger
@@ -20,6 +22,7 @@ from padless.models.packed import PackedModel, Sums
 from padless.models.source import ModelSource
 from padless.tasks.language_modeling import by_label
 from padless.tasks.preference.data import DATA_SPEC
+from padless.tasks.preference.encoder import BAD, GOOD
 from padless.tasks.preference.splitters import NLL_LOSS
 from padless.tasks.task import Scores, Task, TrainedOn
 
@@ -136,7 +139,8 @@ class PreferenceTask(Task):
 
     def scores(self, sums: Mapping[str, float], counts: Mapping[str, int]) -> Scores:
         scores = super().scores(sums, counts)
-        return scores | {"loss": scores["loss"] + scores.get(NLL_LOSS, 0)}  # All that is trained on, as in a step.
+        scores["loss"] += scores.get(NLL_LOSS, 0)  # All that is trained on, as in a step.
+        return scores | {"unit": "answer" if self.preference.loss == "kto" else "pair"}
 
     def describe(self, ledgers: Sequence[Ledger]) -> list[tuple[str, str]]:
         settings = self.settings
@@ -144,7 +148,20 @@ class PreferenceTask(Task):
         text = ", ".join([settings.loss, *(f"{leaf.flag} {leaf.value(settings):g}" for leaf in numbers)])
         if self.precomputes:
             text += f"; the reference is {self.reference_model or 'the starting model'}"
-        return [("Loss", text)]
+        return [("Loss", text), *(self._imbalance(ledgers) if settings.loss == "kto" else [])]
+
+    def _imbalance(self, ledgers: Sequence[Ledger]) -> list[tuple[str, str]]:
+        """Return a line of advice if one of KTO's labels outweighs the other twice over."""
+        notes = sum((Counter(ledger.notes) for ledger in ledgers), Counter())
+        good = (notes[COMPARED] + notes[GOOD]) * (self.settings.desirable_weight or 0)
+        bad = (notes[COMPARED] + notes[BAD]) * (self.settings.undesirable_weight or 0)
+        if not good or not bad:
+            return [("", "only one label has any weight")]
+        if max(good, bad) <= 2 * min(good, bad):
+            return []
+        label, flag = ("good", "--undesirable-weight") if good > bad else ("bad", "--desirable-weight")
+        ratio = max(good, bad) / min(good, bad)
+        return [("", f"{label} answers weigh {ratio:.3g} times as much as the others; raise {flag} by that factor")]
 
     def options_from_model(self, source: ModelSource, given: Collection[str]) -> dict[str, Section]:
         return {"preference": self.settings}  # So that the run records them.
