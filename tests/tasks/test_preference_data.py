@@ -110,12 +110,15 @@ def test_bad_pairs_are_dropped_whole_and_counted(llama, cli):
         {"chosen": f"{TRANSCRIPT} ", "rejected": f"{TRANSCRIPT} red"},
         WHOLE | {"rejected": chat("cat", "dog")["messages"]},
         pair | {"rejected": sentence(80)},
+        {"prompt": "", "chosen": "red", "rejected": "dog"},
+        {"prompt": "ping", "completion": "red", "label": None},
     ]
     command = ["--task", "preference", "--model", llama, "--data", jsonl("a.jsonl", records), "--max-length", 64]
     assert "1 pair dropped, as a side does not fit" in " ".join(cli("inspect", *command).split())
     cli("train", *command, "--loss", "simpo", "--out", "run", *FP32)
     account = json.loads(Path("run/run.json").read_text())["data"]
-    assert account["ledger"]["records_dropped"] == {"equal sides": 2, "empty answer": 2, "different prompts": 1}
+    once = dict.fromkeys(("different prompts", "empty question", "no label"), 1)
+    assert account["ledger"]["records_dropped"] == {"equal sides": 2, "empty answer": 2, **once}
     assert [Path(place).name for place in account["first_dropped"]] == ["a.jsonl:7"]
     assert column("targets") == [1]
 
@@ -129,6 +132,8 @@ def test_bad_pairs_are_dropped_whole_and_counted(llama, cli):
         ("preference", {"text": "ping", "label": 1}, "give --task classification"),
         ("preference", chat("ping", "pong") | {"label": 3}, "Give true for a good answer"),
         ("preference", WHOLE | {"prompt": "table"}, "is no part of the chats"),
+        ("preference", {"query": "ping", "chosen": "red", "rejected": "dog"}, '"query" may be the prompt'),
+        ("preference", {"chosen": f"{TRANSCRIPT} red", "rejected": "dog"}, "Write both alike"),
         ("preference", WHOLE | {"margin": "wide"}, "Give a number"),
         ("preference", WHOLE | {"images": ["a.png"]}, "trained blind"),
         ("preference", {"prompt": "ping", "chosen": "red"}, "has neither"),

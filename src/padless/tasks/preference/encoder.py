@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
-from typing import Any
 
 import numpy as np
 
 from padless.config.options import DataOptions
 from padless.data.encoding.encoder import COMPARED, Draft, Encoder
 from padless.data.encoding.example import Example, Kind
+from padless.data.encoding.framing import Frame, FramedRules
 from padless.data.encoding.joined import BLANK_LINE
 from padless.data.encoding.shapes import Chat, Dropped, Ids, Written, texts_of
 from padless.data.encoding.tokenizer import Rules, Tokenizer
@@ -22,27 +21,19 @@ MARGINS = "pairs with a margin, which only --task reward reads"
 
 
 @dataclass(frozen=True)
-class FramedRules(Rules):
-    """Those of an encoder's tokenizer, which writes a prompt and its answer as `tokenizer(prompt, answer)` does."""
-
-    frame: list[list[int]]  # The ids before, between and after the two texts.
-    has_types: bool  # Whether the second text has the token type 1.
-
-    def split_settings(self) -> dict[str, Any]:
-        return {"has_types": self.has_types}
+class EncoderRules(FramedRules):
+    """Those by which a prompt and its answer are written as `tokenizer(prompt, answer)` does."""
 
     def _vocabulary_identity(self, vocabulary: dict[str, int]) -> object:
-        return [vocabulary, self.frame]
+        return [vocabulary, self.frame.pair]  # A causal model with this tokenizer must not take these stores.
 
 
 def framed_if_encoder(rules: Rules, tokenizer: Tokenizer) -> Rules:
-    """Return `FramedRules` for a tokenizer that begins with [CLS] and has no chat template, and else `rules`."""
-    pair = tokenizer.hf_tokenizer("a", "a", return_special_tokens_mask=True)
-    runs = groupby(zip(pair.special_tokens_mask, pair.input_ids, strict=True), key=lambda token: token[0])
-    frame = [[token_id for _, token_id in run] for is_special, run in runs if is_special]
-    if rules.has_template or len(frame) != 3 or frame[0] != [tokenizer.hf_tokenizer.cls_token_id]:
+    """Return `EncoderRules` for a tokenizer that begins with [CLS] and has no chat template, and else `rules`."""
+    frame = Frame.of(tokenizer)
+    if rules.has_template or frame.pair[0] != [tokenizer.hf_tokenizer.cls_token_id] or not all(frame.pair):
         return rules
-    return FramedRules(**vars(rules), frame=frame, has_types=1 in pair.get("token_type_ids", ()))
+    return EncoderRules(**vars(rules), frame=frame)
 
 
 class _FramingEncoder(Encoder):
@@ -51,7 +42,7 @@ class _FramingEncoder(Encoder):
     _rules: FramedRules
 
     def _draft(self, content: Written | Ids) -> Example | Dropped:
-        opening, between, closing = self._rules.frame
+        opening, between, closing = self._rules.frame.pair
         texts = texts_of(content)
         prompt = content.prompt if isinstance(content, Chat) else 0
         if isinstance(content, Chat) and any("tool_calls" in message for message in content.messages):

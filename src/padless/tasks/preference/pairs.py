@@ -34,7 +34,7 @@ class PairSplitter(GroupSplitter):
         for example in sequences.examples[sequences.group_sizes != 2].tolist():
             raise UserError(f"{store.place(example)}: {_UNPAIRED}")
         host = super().read(store, sequences)
-        if not (self.settings.vocabulary or {}).get("has_types"):
+        if (self.settings.vocabulary or {}).get("first_type_between") is None:
             return host
         is_answer = np.roll(host.labels != NO_LABEL, 1)  # A label lies at the token before its own.
         return replace(host, token_type_ids=is_answer.astype(np.int64))

@@ -41,6 +41,7 @@ _CHATS = ("conversations", "messages")
 _INSTRUCTIONS = ("instruction", "question")
 _PROMPTS = ("prompt", *_INSTRUCTIONS, *_CHATS, "input")  # The first that is filled is the prompt.
 _SIDE_SHAPES: tuple[Shape | None, ...] = ("prompt/completion", "alpaca", "messages", "sharegpt", "text", None)
+_TEMPLATE = """--templates '{"prompt": "{a}", "chosen": "{b}", "rejected": "{c}"}'"""
 _TRANSCRIPT = re.compile(r"(?s)\s*Human: .*\n\r?\nAssistant:")
 _WRITTEN_OUT_ANSWER = re.compile(r'(?s)\s*\{.*"(role|from)"\s*:\s*"(assistant|gpt|function_call)".*\}\s*')
 _NEXT_TURN = {"user": re.compile(r"\r?\n\r?\nAssistant: ?"), "assistant": re.compile(r"\r?\n\r?\nHuman: ?")}
@@ -63,8 +64,8 @@ class PairShapes:
     def __init__(self, options: DataOptions, *, template: str, joins_prompts: bool) -> None:
         if options.shape or options.text_field or options.prompt_field:
             raise UserError(
-                "--shape, --text-field and --prompt-field name one answer, and preference data has two. Rename the "
-                """fields with --templates '{"prompt": "{a}", "chosen": "{b}", "rejected": "{c}"}'."""
+                "--shape, --text-field and --prompt-field name one answer, and preference data has two. Name the "
+                f"fields with {_TEMPLATE}."
             )
         self.found: Counter[str] = Counter()
         self.unused: Counter[str] = Counter()
@@ -74,7 +75,8 @@ class PairShapes:
             reading = ReadOptions(shape=shape, ignore_fields=options.ignore_fields)
             self._readers[shape] = Shapes(reading, template=template, joins_prompts=joins_prompts)
             self._readers[shape].unused = self.unused
-        self._own = {*PREFERENCES, *VERDICTS, *_PROMPTS, "margin"} - ignored_names(options.ignore_fields)
+        self._ignored = ignored_names(options.ignore_fields)
+        self._own = {*PREFERENCES, *VERDICTS, *_PROMPTS, "margin"} - self._ignored
         self.known = self._own | self._readers[None].known
 
     def recognise(self, record: Fields) -> Judged | Dropped:
@@ -90,6 +92,8 @@ class PairShapes:
             return self._pair((filled or present)[0], fields, others)
         if verdicts:
             return self._labelled(verdicts[0], fields, others)
+        if not VERDICTS.isdisjoint(fields):
+            return Dropped("no label")
         raise RecordError(
             f'has neither "chosen" and "rejected" nor a "label" among its fields {shown(list(record))}. Add them or, '
             "for plain chats and documents, give --task causal"
@@ -98,6 +102,7 @@ class PairShapes:
     def _pair(self, names: tuple[str, str], fields: Fields, others: Fields) -> Judged | Dropped:
         chosen, rejected = (fields.pop(name) for name in names)
         margin = _read_margin(fields.pop("margin", None))
+        names_prompt = not fields.keys().isdisjoint(_PROMPTS)
         fields = _with_request_opened({name: value for name, value in fields.items() if not is_blank(value)})
         prompt_name = next((name for name in _PROMPTS if name in fields), None)
         prompt = fields.pop(prompt_name) if prompt_name else None
@@ -116,7 +121,19 @@ class PairShapes:
                 return side
             assert isinstance(side, Chat | Document)
             sides.append(side)
+        texts = [side.text for side in sides if isinstance(side, Document)]
+        if len(texts) == 1:
+            raise RecordError(f"only one of its {shown(names)} is a chat. Write both alike")
+        if texts and len({text.split()[0] for text in texts}) > 1:  # Nor do they begin with a prompt.
+            if names_prompt:
+                return Dropped("empty question")
+            self._check_none_is_the_prompt(others)
         return _compared(sides[0], sides[1], margin)
+
+    def _check_none_is_the_prompt(self, others: Fields) -> None:
+        for name in others:
+            if tidy(name) not in self.known and tidy(name) not in self._ignored:
+                raise refusal(name, 'may be the prompt, as it has no "prompt"', f"Name the fields with {_TEMPLATE}")
 
     def _as_record(self, prompt_name: str, prompt: object, answer: object) -> tuple[Shape, Fields]:
         """Return a shape and its fields, which hold one side with its prompt."""

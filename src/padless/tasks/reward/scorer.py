@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from padless.config.options import DataOptions
 from padless.data.encoding.fields import PREFERENCES, Fields, is_blank, tidied
+from padless.data.encoding.framing import FramedRules
 from padless.data.encoding.ready import NO_LABEL
 from padless.data.encoding.shapes import Dropped
 from padless.data.encoding.tokenizer import Rules
@@ -15,7 +16,7 @@ from padless.data.readers.read import Reader
 from padless.data.readers.record import Record
 from padless.errors import RecordError
 from padless.planning.host_batch import HostBatch
-from padless.tasks.preference.encoder import FramedRules, PairEncoder
+from padless.tasks.preference.encoder import PairEncoder
 from padless.tasks.preference.shapes import Judged, PairShapes
 
 
@@ -25,7 +26,7 @@ class Scorer:
     def __init__(self, rules: Rules, options: DataOptions, max_length: int) -> None:
         self._encoder = PairEncoder(rules, options)
         self._contents = Contents(_AnswersAndPairs(self._encoder.shapes), options)
-        self._has_types = isinstance(rules, FramedRules) and rules.has_types
+        self._has_types = isinstance(rules, FramedRules) and rules.frame.first_type_between is not None
         self._max_length = max_length
 
     def reader(self) -> Reader:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from padless.batching.micro_batch import MicroBatch
 from padless.config.defaults import OptimizerDefaults
 from padless.config.options import DataOptions
+from padless.data.encoding.framing import FramedRules
 from padless.data.encoding.tokenizer import Tokenizer
 from padless.data.preparing.served import served
 from padless.data.store.manifest import Ledger
@@ -18,7 +19,6 @@ from padless.models.kinds import SEQUENCE_CLASSIFIERS
 from padless.models.packed import PackedModel, Sums
 from padless.models.source import ModelSource
 from padless.tasks.language_modeling import by_label
-from padless.tasks.preference.encoder import FramedRules
 from padless.tasks.reward.data import DATA_SPEC
 from padless.tasks.reward.scorer import Scorer
 from padless.tasks.task import Task, TrainedOn
