@@ -11,7 +11,7 @@ from padless.config.commands import GenerateConfig
 from padless.config.parsing import from_keywords
 from tests import encoders, translators
 from tests.gpu.support import some_only_on_a_real_gpu, update
-from tests.support import gradient, load, relative, stock_loss
+from tests.support import gradient, load, relative, sentence, stock_loss
 
 
 def assert_same_scores(cli, **options):
@@ -36,6 +36,16 @@ def test_translation_gives_the_cpus_weights_and_trains_in_bf16(kind):
     store = translators.pair_store(translators.sentences([12, 3, 9, 9, 1, 14]), start)
     options = {"task": "translation", "model": start, "data": store, "lr": 0.1, "label_smoothing": 0.1}
     options |= {"smoothing": 0.1, "eval_data": store, "metrics": "loss", "require_packed": True}
+    assert relative(update("gpu", "cuda", **options), update("cpu", "cpu", **options)) < 1e-4
+    assert update("half", "cuda", precision="bf16", dropout=0.1, **options).isfinite().all()
+
+
+@pytest.mark.parametrize("body", ["bert", "llama"])
+def test_a_reward_model_gives_the_cpus_weights_and_is_packed_in_bf16(body, request):
+    pairs = [{"prompt": sentence(20, seed), "chosen": "red", "rejected": sentence(3 + seed)} for seed in range(3)]
+    options = {"task": "reward", "data": pairs, "lr": 0.05, "require_packed": True}
+    padless.train(request.getfixturevalue(body), out="start", steps=1, device="cpu", **options)
+    options["model"] = "start/model"
     assert relative(update("gpu", "cuda", **options), update("cpu", "cpu", **options)) < 1e-4
     assert update("half", "cuda", precision="bf16", dropout=0.1, **options).isfinite().all()
 

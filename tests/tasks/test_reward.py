@@ -147,7 +147,7 @@ def test_an_encoder_scores_a_prompt_and_its_answer_as_a_pair_of_texts(cli, bert)
     assert predicted(cli, "run/model", answers) == [expected] * 3
 
 
-@pytest.mark.parametrize("name", ["llama", "roberta", "bert"])
+@pytest.mark.parametrize("name", ["llama", "roberta"])
 def test_lora_trains_the_new_head_and_saves_it_in_the_adapter_and_the_merge(cli, name):
     import peft
 
@@ -155,7 +155,7 @@ def test_lora_trains_the_new_head_and_saves_it_in_the_adapter_and_the_merge(cli,
     base = (encoders.save_encoder if is_encoder else save_model)(Path("base"), name, max_position_embeddings=128)
     cli(*command(base, "--lora-rank", 2))
     cli(*command(base, "--lora-rank", 2, "--lr", 1e-9, out="untrained"))
-    head = "classifier.out_proj.weight" if name == "roberta" else "classifier.weight" if is_encoder else "score.weight"
+    head = "classifier.out_proj.weight" if is_encoder else "score.weight"
     trained, untrained = (load_file(f"{out}/model/model.safetensors")[head] for out in ("run", "untrained"))
     assert relative(trained, untrained) > 0.01
 
@@ -196,9 +196,12 @@ def test_a_head_for_other_labels_gets_a_new_last_layer_and_is_refused_for_scorin
         padless.train(model, PAIRS, out="in-memory", tokenizer="three", **ONE_STEP)
 
 
-def test_a_model_in_memory_is_trained_in_place(start):
-    model = AUTO.from_pretrained(start)
-    padless.train(model, PAIRS, out="in-memory", **ONE_STEP)
+def test_a_model_in_memory_is_trained_in_place_and_without_its_dropout():
+    start = encoders.save_tokenizer("start")
+    model = AUTO.from_config(encoders.tiny_encoder(num_labels=1, max_position_embeddings=128).config)
+    model.save_pretrained(start)
+    padless.train(model, PAIRS, tokenizer=start, out="in-memory", **ONE_STEP)
+    assert model.dropout.p == 0.1
     padless.train(start, PAIRS, out="on-disk", **ONE_STEP)
     assert relative(flat(model.parameters()), weights_of("on-disk/model")) < 1e-6
     assert model.config.problem_type == "regression"

@@ -3,7 +3,7 @@
 import copy
 import re
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -77,6 +77,7 @@ def load_model(
             is_merged = source.adapter is not None and not frozen
             shares = may_share and not is_merged
             model = _copy_of_loaded(source.loaded, device, keeps_dtype=frozen in _NARROW, shares=shares)
+            _set_dropout([*_all_configs(model.config), *model.modules()], dropout)
         elif options.from_scratch:
             model = _from_scratch(source, config, lazy=lazy)
             missing = list(model.state_dict())
@@ -191,10 +192,20 @@ def _working_config(source: ModelSource, dropout: float | None) -> PreTrainedCon
         sub_config._attn_implementation = sub_config._experts_implementation = (
             None  # Either may name a kernel on the Hub.
         )
-        for name, value in list(vars(sub_config).items()):
-            if dropout is not None and _DROPOUT_KEY.search(name) and type(value) in (int, float):  # Not a switch.
-                setattr(sub_config, name, dropout)
+    _set_dropout(_all_configs(config), dropout)
     return config
+
+
+def _set_dropout(holders: Iterable[PreTrainedConfig | nn.Module], dropout: float | None) -> None:
+    """Set each dropout probability that these configs or modules hold, unless `dropout` is None."""
+    if dropout is None:
+        return
+    for holder in holders:
+        if isinstance(holder, nn.Dropout):
+            holder.p = dropout
+        for name, value in list(vars(holder).items()):
+            if _DROPOUT_KEY.search(name) and type(value) in (int, float):  # Not a switch.
+                setattr(holder, name, dropout)
 
 
 def _ask_for_plain_outputs(config: PreTrainedConfig) -> None:

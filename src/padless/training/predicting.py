@@ -20,6 +20,7 @@ from padless.models.packed import PackedModel, Sums
 from padless.planning.host_batch import HostBatch
 from padless.planning.sequences import Sequences
 from padless.tasks.task import Predictor
+from padless.training.inference import inferring
 from padless.training.model_setup import ReadyModel
 
 # So much is read at once, so that like lengths and common prefixes meet in a micro-batch.
@@ -85,7 +86,6 @@ def _chunks(records: Iterator[_Encoded]) -> Iterator[list[_Encoded]]:
     yield chunk
 
 
-@torch.no_grad()
 def _logits(model: ReadyModel, parts: list[HostBatch]) -> list[NDArray[np.float32]]:
     """Return each sequence's logits, [rows, labels]: one row, or one for each of its tokens that has a label."""
     parts = [part for part in parts if len(part.lengths)]
@@ -97,9 +97,9 @@ def _logits(model: ReadyModel, parts: list[HostBatch]) -> list[NDArray[np.float3
     lines = Sequences(examples=numbers, starts=zeros, sizes=host.lengths, prefixed=zeros > 0, targets=zeros)
     filler = PlannedBatch(HostBatch.filler(), _origin(Sequences.none()))
     results: list[tuple[torch.Tensor, torch.Tensor]] = []
-    model.parallel.module.eval()
-    for planned in plan_batches(host, lines, model.layout, _origin, filler):
-        model.parallel.module(planned.collated({}, model.layout, model.device), partial(_classify, results))
+    with inferring(model):
+        for planned in plan_batches(host, lines, model.layout, _origin, filler):
+            model.parallel.module(planned.collated({}, model.layout, model.device), partial(_classify, results))
     owners, logits = (torch.cat(column).cpu().numpy() for column in zip(*results, strict=True))
     order = np.argsort(owners, kind="stable")
     return np.split(logits[order], np.searchsorted(owners[order], numbers[1:]))

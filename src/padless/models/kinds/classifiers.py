@@ -105,8 +105,10 @@ class SequenceClassifier(Classifier):
         states = output[0].flatten(0, 1)
         if len(states) == inputs["input_ids"].numel():  # Else the last layer has left out the others already.
             states = rows_at(states, [tokens.flatten()], options)[0]
-        states = states.unflatten(0, tokens.shape)
-        return PassOutput(_head_logits(model, output, states, None if mask is None else mask[own]))
+        states = states.unflatten(0, tokens.shape).float()
+        # The head is small, and in half precision many scores would tie.
+        with torch.autocast(states.device.type, enabled=False):
+            return PassOutput(_head_logits(model, output, states, None if mask is None else mask[own]))
 
     def padded_logits(self, model: PreTrainedModel, inputs: dict[str, Any]) -> Tensor:
         return model(**inputs).logits
