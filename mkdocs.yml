@@ -56,6 +56,7 @@ nav:
       - how-to/trainer.md
       - how-to/batch-size.md
       - how-to/lora.md
+      - how-to/reward.md
       - how-to/mixtures.md
       - how-to/agent-logs.md
       - how-to/grouping.md
@@ -77,6 +78,7 @@ nav:
       - reference/data.md
       - reference/masked.md
       - reference/translation.md
+      - reference/classifiers.md
       - reference/optimizers.md
       - reference/python.md
       - reference/api.md

@@ -12,6 +12,7 @@ import transformers
 from safetensors.torch import load_file
 
 import padless
+from padless.cli.main import main
 from tests import encoders, processes
 from tests.runs import FP32, broken_off, column, weights
 from tests.support import chat, flat, jsonl, relative, save_model, sentence, stock_tokenizer, tiny_config
@@ -219,9 +220,14 @@ def test_predict_gives_a_line_for_every_record_or_stops_at_the_first_bad_one(cli
     good = [chat("ping", "pong"), {"text": "red cat"}]
     records = [good[0], chat("ping", ""), chat("ping", sentence(300)), {"colour": "red"}, good[1]]
     lines = predicted(cli, start, records, "--on-error", "skip")
-    assert [line.get("error", "")[:12] for line in lines] == ["", "new.jsonl:2:", "new.jsonl:3:", "new.jsonl:4:", ""]
-    assert "the limit is 256" in lines[2]["error"]
+    assert len(lines) == len(records)
+    assert lines[1] == {"score": None, "dropped": "empty answer"}
+    assert "--max-length is 256" in lines[2]["dropped"]
+    assert lines[3]["error"].startswith("new.jsonl:4:")
     alone = [line["score"] for line in predicted(cli, start, good)]
     assert [lines[0]["score"], lines[4]["score"]] == pytest.approx(alone, abs=1e-5)
-    assert "new.jsonl:2: has no score" in cli.fails("predict", "--model", start, "--data", jsonl("new.jsonl", records))
+    assert main(["predict", "--model", str(start), "--data", jsonl("new.jsonl", records)]) == 2
+    printed = capsys.readouterr()
+    assert len(printed.out.splitlines()) == 3
+    assert "padless: new.jsonl:4:" in printed.err
     assert "would do nothing" in cli.fails("predict", "--model", start, "--data", "new.jsonl", "--deduplicate")

@@ -18,9 +18,9 @@ TASKS = (
     "translation",
     "preference",
     "distillation",
-    "reward",
     "classification",
     "token-classification",
+    "reward",
 )
 Precision = Literal["fp32", "bf16", "fp16"]
 Schedule = Literal["cosine", "linear", "constant", "wsd", "polynomial", "inverse-sqrt", "plateau"]

@@ -21,7 +21,7 @@ def probe_rows(name: str, probe: Mapping[str, Any]) -> Rows:
         rows.append(("", "also with shared prefixes: one that several examples have is computed once, where that pays"))
     if probe.get("sharing_failure"):
         rows.append(("", f"it trains without shared prefixes, because with them {probe['sharing_failure']}"))
-    if not probe["chunked_head"]:
+    if probe["chunked_head"] is False:
         rows.append(("", "its head is not a plain linear layer, so all of a micro-batch's logits exist at once"))
     if probe["compile_failure"]:
         rows.append(("", f"it trains without torch.compile, because compiled {probe['compile_failure']}"))

@@ -15,6 +15,7 @@ from padless.config.defaults import OptimizerDefaults
 from padless.config.options import DataOptions
 from padless.config.task_settings import TaskSettings
 from padless.config.tree import Section
+from padless.data.encoding.shapes import Dropped
 from padless.data.encoding.tokenizer import Tokenizer
 from padless.data.preparing.served import TrainedOn
 from padless.data.readers.read import Reader
@@ -63,8 +64,11 @@ class Predictor(Protocol):
     def reader(self) -> Reader:
         """Return the reader of its files."""
 
-    def encode(self, record: Record) -> HostBatch:
-        """Return the record's sequences, or raise `RecordError`. A token head classifies the tokens with `labels`."""
+    def encode(self, record: Record) -> HostBatch | Dropped:
+        """Return the record's sequences, or why it has none. A token head classifies the tokens that have `labels`.
+
+        Raise `RecordError` if it is malformed.
+        """
 
     def describe(self, record: Record, logits: NDArray[np.float32]) -> dict[str, Any]:
         """Return the record's line of JSON. `logits` has a row for each of its sequences, or of those tokens."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from padless.batching.collate import Origin
 from padless.batching.micro_batch import MicroBatch
 from padless.batching.planned_batch import PlannedBatch, plan_batches
 from padless.config.options import ReadOptions
+from padless.data.encoding.shapes import Dropped
 from padless.data.readers.record import Record, malformed
 from padless.errors import RecordError, UserError, warn
 from padless.files.inputs import Input
@@ -27,45 +29,53 @@ from padless.training.model_setup import ReadyModel
 TOKENS_AT_ONCE = 2**16
 RECORDS_AT_ONCE = 2**12
 
+_NO_SEQUENCE = HostBatch.filler()[:0]
+
 Prediction = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class _Encoded:
     record: Record
-    sequences: HostBatch | None = None
-    error: str | None = None  # Why it has none.
+    sequences: HostBatch = _NO_SEQUENCE
+    dropped: str | None = None  # Why it has none,
+    error: str | None = None  # or how it is malformed.
 
 
 def predictions(
     model: ReadyModel, predictor: Predictor, inputs: Sequence[Input], options: ReadOptions
 ) -> Iterator[Prediction]:
     """Yield one for each record. Under --on-error skip, that of a malformed record is {"error": ...}."""
+    no_rows = np.zeros((0, model.hf_model.config.num_labels), np.float32)
+    missing = 0
     for chunk in _chunks(_encoded(predictor, inputs, options)):
-        logits = iter(_logits(model, [each.sequences for each in chunk if each.sequences]))
+        logits = iter(_logits(model, [each.sequences for each in chunk]))
         for each in chunk:
-            if each.sequences is None:
-                yield {"error": each.error}
-                continue
-            no_rows = np.zeros((0, model.hf_model.config.num_labels), np.float32)
-            rows = [next(logits) for _ in each.sequences.lengths]
-            yield predictor.describe(each.record, np.concatenate([no_rows, *rows]))
+            rows = np.concatenate([no_rows, *islice(logits, len(each.sequences.lengths))])
+            prediction = {"error": each.error} if each.error else predictor.describe(each.record, rows)
+            if each.dropped:
+                prediction["dropped"] = each.dropped
+            if "error" in prediction or "dropped" in prediction:
+                missing += 1
+            yield prediction
+    if missing:
+        warn(f'no prediction was made for {missing:,} of the records. Their lines say why, as "dropped" or "error".')
 
 
 def _encoded(predictor: Predictor, inputs: Sequence[Input], options: ReadOptions) -> Iterator[_Encoded]:
     reader = predictor.reader()
-    failures = 0
     for file in inputs:
         for record in reader.records(file):
             try:
-                yield _Encoded(record, predictor.encode(record))
+                result = predictor.encode(record)
             except RecordError as error:
                 if options.on_error == "stop":
                     raise malformed(file.name, {**record.where(), "detail": error}) from None
-                failures += 1
                 yield _Encoded(record, error=f"{file.name}:{record.line}: {error}")
-    if failures:
-        warn(f'no prediction was made for {failures:,} of the records. The line of each has an "error" in its place.')
+                continue
+            yield _Encoded(record, dropped=result.reason) if isinstance(result, Dropped) else _Encoded(record, result)
+    for note, count in (+reader.notes).items():
+        warn(f"{note}: {count:,}")
 
 
 def _chunks(records: Iterator[_Encoded]) -> Iterator[list[_Encoded]]:
@@ -75,7 +85,7 @@ def _chunks(records: Iterator[_Encoded]) -> Iterator[list[_Encoded]]:
     try:
         for each in records:
             chunk.append(each)
-            tokens += len(each.sequences.ids) if each.sequences else 0
+            tokens += len(each.sequences.ids)
             if tokens >= TOKENS_AT_ONCE or len(chunk) == RECORDS_AT_ONCE:
                 yield chunk
                 chunk = []

@@ -38,7 +38,7 @@ class ProbeResult:
     path: Literal["packed", "padded"]
     loss_error: float  # Of that path in fp32, relative.
     gradient_error: float
-    chunked_head: bool
+    chunked_head: bool | None  # None for a classifier, which has no vocabulary head.
     reason: str | None  # Why not packed.
     compile_failure: str | None = None
     shares_prefixes: bool = False
@@ -143,7 +143,7 @@ def probe(
         path="padded" if candidate.padded else "packed",
         loss_error=errors.loss,
         gradient_error=errors.gradient,
-        chunked_head=packed.rule is not None,
+        chunked_head=packed.rule is not None if kind.has_vocabulary_head else None,
         reason=reason,
         compile_failure=compile_failure,
         shares_prefixes=candidate.sharing is not None,

@@ -14,7 +14,6 @@ from padless.data.encoding.tokenizer import Rules
 from padless.data.preparing.contents import Contents
 from padless.data.readers.read import Reader
 from padless.data.readers.record import Record
-from padless.errors import RecordError
 from padless.planning.host_batch import HostBatch
 from padless.tasks.preference.encoder import PairEncoder
 from padless.tasks.preference.shapes import Judged, PairShapes
@@ -32,25 +31,24 @@ class Scorer:
     def reader(self) -> Reader:
         return self._contents.reader()
 
-    def encode(self, record: Record) -> HostBatch:
+    def encode(self, record: Record) -> HostBatch | Dropped:
         content, _ = self._contents(record)
         # Each side alone, so that two which are equal as tokens get their scores too.
         parts = [content] if isinstance(content, Dropped) else [Judged((side,)) for side in content.sides]
         sides = []
         for example in self._encoder.encode([self._encoder.draft_of(part) for part in parts]):
             if isinstance(example, Dropped):
-                raise RecordError(f"has no score ({example.reason}). Mend it")
+                return example
             if len(example.ids) > self._max_length:
-                raise RecordError(
-                    f"has {len(example.ids):,} tokens, and the limit is {self._max_length:,}. Shorten it, or raise "
-                    "--max-length as far as the model's positions go"
-                )
+                return Dropped(f"{len(example.ids):,} tokens, and --max-length is {self._max_length:,}")
             ids = example.ids.astype(np.int64)
             types = example.trained.astype(np.int64) if self._has_types else None
             sides.append(HostBatch(np.array([len(ids)]), ids, np.full_like(ids, NO_LABEL), types))
         return HostBatch.join(sides)
 
     def describe(self, record: Record, logits: NDArray[np.float32]) -> dict[str, Any]:
+        if not len(logits):
+            return {"score": None}
         names = ["score"] if len(logits) == 1 else ["chosen_score", "rejected_score"]
         return dict(zip(names, logits[:, 0].tolist(), strict=True))
 
