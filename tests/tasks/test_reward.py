@@ -219,14 +219,14 @@ def test_predict_gives_a_line_for_every_record_or_stops_at_the_first_bad_one(cli
     monkeypatch.setattr("padless.training.predicting.RECORDS_AT_ONCE", 2)
     good = [chat("ping", "pong"), {"text": "red cat"}]
     records = [good[0], chat("ping", ""), chat("ping", sentence(300)), {"colour": "red"}, good[1]]
-    lines = predicted(cli, start, records, "--on-error", "skip")
+    lines = predicted(cli, start, records, "--task", "reward", "--on-error", "skip")
     assert len(lines) == len(records)
     assert lines[1] == {"score": None, "dropped": "empty answer"}
     assert "--max-length is 256" in lines[2]["dropped"]
     assert lines[3]["error"].startswith("new.jsonl:4:")
-    alone = [line["score"] for line in predicted(cli, start, good)]
+    alone = [line["score"] for line in predicted(cli, start, good, "--task", "reward")]
     assert [lines[0]["score"], lines[4]["score"]] == pytest.approx(alone, abs=1e-5)
-    assert main(["predict", "--model", str(start), "--data", jsonl("new.jsonl", records)]) == 2
+    assert main(["predict", "--task", "reward", "--model", str(start), "--data", jsonl("new.jsonl", records)]) == 2
     printed = capsys.readouterr()
     assert len(printed.out.splitlines()) == 3
     assert "padless: new.jsonl:4:" in printed.err

@@ -58,20 +58,24 @@ class GenerationScorer(Protocol):
         """Return the scores of all the texts together, and of each set. Rank 0 alone calls this."""
 
 
+@dataclass(frozen=True)
+class Query:
+    """A record as a classifier's input, and the way from its logits to its line of JSON."""
+
+    sequences: HostBatch  # A token head classifies the tokens that have `labels`.
+    prediction: Callable[[NDArray[np.float32]], dict[str, Any]]  # Given a row for each sequence, or each such token.
+
+
 class Predictor(Protocol):
-    """Turns a record that needs no label into a classifier's input, and the logits into what `predict` prints."""
+    """Reads and encodes the records of `predict`, which need no label."""
+
+    result_key: str  # The key that is null in the line of a record with no prediction.
 
     def reader(self) -> Reader:
         """Return the reader of its files."""
 
-    def encode(self, record: Record) -> HostBatch | Dropped:
-        """Return the record's sequences, or why it has none. A token head classifies the tokens that have `labels`.
-
-        Raise `RecordError` if it is malformed.
-        """
-
-    def describe(self, record: Record, logits: NDArray[np.float32]) -> dict[str, Any]:
-        """Return the record's line of JSON. `logits` has a row for each of its sequences, or of those tokens."""
+    def encode(self, record: Record) -> Query | Dropped:
+        """Return the record's query, or why it has none. Raise `RecordError` if it is malformed."""
 
 
 @dataclass(frozen=True)

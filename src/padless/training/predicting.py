@@ -1,7 +1,6 @@
 """Records to a classifier's predictions: one for each, in order. Nothing is stored, so the data may be of any size."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -15,13 +14,13 @@ from padless.batching.micro_batch import MicroBatch
 from padless.batching.planned_batch import PlannedBatch, plan_batches
 from padless.config.options import ReadOptions
 from padless.data.encoding.shapes import Dropped
-from padless.data.readers.record import Record, malformed
+from padless.data.readers.record import malformed
 from padless.errors import RecordError, UserError, warn
 from padless.files.inputs import Input
 from padless.models.packed import PackedModel, Sums
 from padless.planning.host_batch import HostBatch
 from padless.planning.sequences import Sequences
-from padless.tasks.task import Predictor
+from padless.tasks.task import Predictor, Query
 from padless.training.inference import inferring
 from padless.training.model_setup import ReadyModel
 
@@ -29,63 +28,53 @@ from padless.training.model_setup import ReadyModel
 TOKENS_AT_ONCE = 2**16
 RECORDS_AT_ONCE = 2**12
 
-_NO_SEQUENCE = HostBatch.filler()[:0]
-
 Prediction = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class _Encoded:
-    record: Record
-    sequences: HostBatch = _NO_SEQUENCE
-    dropped: str | None = None  # Why it has none,
-    error: str | None = None  # or how it is malformed.
 
 
 def predictions(
     model: ReadyModel, predictor: Predictor, inputs: Sequence[Input], options: ReadOptions
 ) -> Iterator[Prediction]:
-    """Yield one for each record. Under --on-error skip, that of a malformed record is {"error": ...}."""
+    """Yield one for each record. One that has no result says why, as "dropped" or "error"."""
     no_rows = np.zeros((0, model.hf_model.config.num_labels), np.float32)
     missing = 0
-    for chunk in _chunks(_encoded(predictor, inputs, options)):
-        logits = iter(_logits(model, [each.sequences for each in chunk]))
-        for each in chunk:
-            rows = np.concatenate([no_rows, *islice(logits, len(each.sequences.lengths))])
-            prediction = {"error": each.error} if each.error else predictor.describe(each.record, rows)
-            if each.dropped:
-                prediction["dropped"] = each.dropped
-            if "error" in prediction or "dropped" in prediction:
+    for queries in _chunks(_queries(predictor, inputs, options)):
+        logits = iter(_logits(model, [query.sequences for query in queries]))
+        for query in queries:
+            prediction = query.prediction(np.concatenate([no_rows, *islice(logits, len(query.sequences.lengths))]))
+            if "dropped" in prediction or "error" in prediction:
                 missing += 1
             yield prediction
     if missing:
         warn(f'no prediction was made for {missing:,} of the records. Their lines say why, as "dropped" or "error".')
 
 
-def _encoded(predictor: Predictor, inputs: Sequence[Input], options: ReadOptions) -> Iterator[_Encoded]:
+def _queries(predictor: Predictor, inputs: Sequence[Input], options: ReadOptions) -> Iterator[Query]:
     reader = predictor.reader()
     for file in inputs:
         for record in reader.records(file):
             try:
-                result = predictor.encode(record)
+                query = predictor.encode(record)
             except RecordError as error:
                 if options.on_error == "stop":
                     raise malformed(file.name, {**record.where(), "detail": error}) from None
-                yield _Encoded(record, error=f"{file.name}:{record.line}: {error}")
-                continue
-            yield _Encoded(record, dropped=result.reason) if isinstance(result, Dropped) else _Encoded(record, result)
+                query = _without_result(predictor, error=f"{file.name}:{record.line}: {error}")
+            yield _without_result(predictor, dropped=query.reason) if isinstance(query, Dropped) else query
     for note, count in (+reader.notes).items():
         warn(f"{note}: {count:,}")
 
 
-def _chunks(records: Iterator[_Encoded]) -> Iterator[list[_Encoded]]:
-    """Yield the records to run together. Those before an error come out before it is raised."""
-    chunk: list[_Encoded] = []
+def _without_result(predictor: Predictor, **reason: str) -> Query:
+    return Query(HostBatch.filler()[:0], lambda _logits: {predictor.result_key: None, **reason})
+
+
+def _chunks(queries: Iterator[Query]) -> Iterator[list[Query]]:
+    """Yield the queries to run together. Those before an error come out before it is raised."""
+    chunk: list[Query] = []
     tokens = 0
     try:
-        for each in records:
-            chunk.append(each)
-            tokens += len(each.sequences.ids)
+        for query in queries:
+            chunk.append(query)
+            tokens += len(query.sequences.ids)
             if tokens >= TOKENS_AT_ONCE or len(chunk) == RECORDS_AT_ONCE:
                 yield chunk
                 chunk = []

@@ -17,10 +17,13 @@ from padless.data.readers.record import Record
 from padless.planning.host_batch import HostBatch
 from padless.tasks.preference.encoder import PairEncoder
 from padless.tasks.preference.shapes import Judged, PairShapes
+from padless.tasks.task import Query
 
 
 class Scorer:
     """The `Predictor` of a reward model: one score for a text or an answer, and two for a pair."""
+
+    result_key = "score"
 
     def __init__(self, rules: Rules, options: DataOptions, max_length: int) -> None:
         self._encoder = PairEncoder(rules, options)
@@ -31,7 +34,7 @@ class Scorer:
     def reader(self) -> Reader:
         return self._contents.reader()
 
-    def encode(self, record: Record) -> HostBatch | Dropped:
+    def encode(self, record: Record) -> Query | Dropped:
         content, _ = self._contents(record)
         # Each side alone, so that two which are equal as tokens get their scores too.
         parts = [content] if isinstance(content, Dropped) else [Judged((side,)) for side in content.sides]
@@ -44,13 +47,12 @@ class Scorer:
             ids = example.ids.astype(np.int64)
             types = example.trained.astype(np.int64) if self._has_types else None
             sides.append(HostBatch(np.array([len(ids)]), ids, np.full_like(ids, NO_LABEL), types))
-        return HostBatch.join(sides)
+        return Query(HostBatch.join(sides), _scores)
 
-    def describe(self, record: Record, logits: NDArray[np.float32]) -> dict[str, Any]:
-        if not len(logits):
-            return {"score": None}
-        names = ["score"] if len(logits) == 1 else ["chosen_score", "rejected_score"]
-        return dict(zip(names, logits[:, 0].tolist(), strict=True))
+
+def _scores(logits: NDArray[np.float32]) -> dict[str, Any]:
+    names = ["score"] if len(logits) == 1 else ["chosen_score", "rejected_score"]
+    return dict(zip(names, logits[:, 0].tolist(), strict=True))
 
 
 class _AnswersAndPairs:
