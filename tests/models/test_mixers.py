@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import padless
 from padless.batching.assignment import BatchLayout
@@ -19,7 +20,6 @@ from padless.models.flops import Work, sharing_costs
 from padless.models.kinds import DECODER
 from padless.models.layers import attention_par, checkpoint_activations
 from padless.models.probing.probe import probe
-from padless.nn.attention.hook import Unsupported
 from padless.nn.mixers import boundaries
 from padless.nn.mixers.boundaries import Boundaries
 from tests.runs import column
@@ -163,7 +163,7 @@ def test_a_layer_whose_forward_another_library_has_replaced_is_refused():
     model = tiny_model("mamba")
     layer = model.backbone.layers[0]
     layer.forward = layer.forward  # The probe's copy does not have it.
-    with pytest.raises(Unsupported, match="do not reach its recurrent layers"):
+    with pytest.raises(padless.UserError, match="do not reach the kernels of MambaBlock"):
         padless.logprobs(model, *ROLLOUTS)
 
 
@@ -174,6 +174,15 @@ def test_the_command_trains_a_hybrid_as_plain_training_does(cli):
     assert json.loads(Path("run/run.json").read_text())["probe"]["shares_prefixes"]
     assert column("computed_tokens")[0] < 0.7 * column("tokens")[0]
     assert error_against_plain_training(model, records) < 1e-5
+
+
+def test_an_adapter_trains_the_layers_that_a_mixer_calls_and_peft_allows(cli):
+    model = save_model("mamba", "mamba")
+    flags = ("--steps", 1, "--lora-rank", 2, "--frozen-dtype", "bf16", "--require-packed")
+    cli(*command(model, *SGD, *flags, records=prompted_chats(2)))
+    weights = load_file("run/adapter/adapter_model.safetensors")
+    trained = {name.split(".")[-3]: bool(weight.any()) for name, weight in weights.items() if "lora_B" in name}
+    assert trained == {"in_proj": True, "x_proj": True}
 
 
 def test_only_layers_with_attention_are_charged_for_it():

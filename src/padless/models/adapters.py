@@ -4,12 +4,13 @@ import copy
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cache
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from padless.config.options import Frozen, LoraOptions
@@ -168,20 +169,39 @@ def _linear_layers(model: PreTrainedModel) -> dict[str, LinearLayer]:
     text_model = model.get_decoder() if is_multimodal else model
     text_modules = set(text_model.modules()) - {model.get_output_embeddings()}
     head = head_modules(model)
+    # Mamba's mixer multiplies by this layer's weight itself.
+    uncalled = {getattr(module, "dt_proj", None) for module in text_modules if hasattr(module, "A_log")}
     layers = {}
     for name, module in model.named_modules():
         is_linear = module in text_modules and isinstance(module, nn.Linear | Conv1D)
         is_of_head = is_of_pair_head(f".{name}.") or is_within(name, head)
-        if is_linear and not hasattr(module, "top_k") and not is_of_head:
+        if is_linear and module not in uncalled and not hasattr(module, "top_k") and not is_of_head:
             layers[name] = module
     return layers
 
 
 def _targets(model: PreTrainedModel, layers: dict[str, LinearLayer]) -> list[str]:
     """Return PEFT's `target_modules`: the layers' last names, as servers expect, unless those match other modules."""
+    layers = {name: layer for name, layer in layers.items() if _peft_allows(model.config.model_type, _last_name(name))}
     last_names = {_last_name(name) for name in layers}
     other_last_names = {_last_name(name) for name, _ in model.named_modules() if name not in layers}
     return sorted(last_names if last_names.isdisjoint(other_last_names) else layers)
+
+
+@cache
+def _peft_allows(model_type: str, last_name: str) -> bool:
+    """Return whether PEFT adapts such a layer of a stand-in. It refuses those that Mamba's fused kernels pass over."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    stand_in: Any = nn.Module()
+    stand_in.add_module(last_name, nn.Linear(1, 1))
+    stand_in.config = PreTrainedConfig()
+    stand_in.config.model_type = model_type
+    try:
+        inject_adapter_in_model(LoraConfig(target_modules=[last_name]), stand_in)
+    except ValueError:
+        return False
+    return True
 
 
 def table_names(model: PreTrainedModel) -> list[str]:

@@ -21,9 +21,9 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from padless.errors import UserError
 from padless.models.layers import layer_stack
 from padless.models.patches.overriding import override_forward
-from padless.nn.attention.hook import Unsupported
 from padless.nn.attention.metadata import AttentionMetadata
 from padless.nn.mixers.boundaries import Boundaries
 from padless.nn.mixers.kernels import Arguments, StandIn, stand_in_for
@@ -129,8 +129,11 @@ def _layer_class(hf_class: type[nn.Module]) -> type[nn.Module]:
             return hf_class.__call__(self, *arguments, **keywords)
         calls_before = boundaries.kernel_calls
         output = hf_class.__call__(self, *arguments, boundaries=boundaries, **keywords)
-        if boundaries.kernel_calls == calls_before:  # Another library has replaced a `forward`.
-            raise Unsupported("the boundaries of the sequences do not reach its recurrent layers")
+        if boundaries.kernel_calls == calls_before:
+            raise UserError(
+                f"The boundaries of the sequences do not reach the kernels of {hf_class.__name__}. Load the model "
+                "without what replaces its layers' `forward`, such as a `device_map` or kernels from the Hub."
+            )
         return output
 
     def forward(

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from padless.nn.mixers.boundaries import Boundaries, concatenated
+from padless.nn.mixers.boundaries import LONGEST_BLOCK, Boundaries, concatenated
 
 Arguments = dict[str, Any]
 Kernel = Callable[[Arguments], Any]
@@ -21,7 +21,6 @@ Kernel = Callable[[Arguments], Any]
 StandIn = Callable[[Kernel, Arguments, Boundaries, Hashable], Any]
 
 _CONVOLUTION_BLOCK = 256
-_GPU_BLOCK = 2048
 
 
 def _convolve(kernel: Kernel, arguments: Arguments, boundaries: Boundaries, name: Hashable) -> Tensor:
@@ -51,7 +50,7 @@ class _Scan:
 
     def __call__(self, kernel: Kernel, arguments: Arguments, boundaries: Boundaries, name: Hashable) -> Any:
         is_cpu = arguments[self.by_token[0]].is_cpu
-        block = self.cpu_block if is_cpu else _GPU_BLOCK
+        block = self.cpu_block if is_cpu else LONGEST_BLOCK
         schedule = boundaries.schedule(block)
         groups = {}
         for key in self.by_token:
