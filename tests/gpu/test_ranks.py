@@ -4,10 +4,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import padless
 from padless.distributed.ranks import Ranks
 from tests import processes, simulated_cuda
 from tests.faults import AfterForward, add_callback
 from tests.gpu.support import THREE_STEPS, update, weights
+from tests.runs import column
 from tests.support import documents, jsonl, relative
 
 pytestmark = pytest.mark.skipif(
@@ -81,7 +83,7 @@ def short_of_memory_on_rank_1(rank):
 def test_copies_run_a_step_again_when_one_of_them_runs_out_of_memory(llama):
     options = {"model": llama, "data": jsonl("a.jsonl", documents([9, 5, 12] * 30)), "steps": 4, "step_tokens": 400}
     options |= {"micro_tokens": 256, "lr": 0.05}
-    assert "after step 2. The run goes on with --micro-tokens 64" in train_on_two(
+    assert "after step 2. The run goes on with --micro-tokens 53" in train_on_two(
         options, before=short_of_memory_on_rank_1
     )
     assert relative(weights("run/model") - weights(llama), update("cpu", "cpu", **options)) < 1e-5
@@ -105,6 +107,30 @@ def test_ranks_that_plan_shared_prefixes_ahead_stay_in_step_when_one_runs_out_of
     options = {"model": llama, "data": data, "steps": 3, "step_tokens": 800, "micro_tokens": 32, "lr": 0.05}
     assert "goes on with --micro-tokens 16" in train_on_two(options, before=short_of_memory_early_in_a_long_step)
     assert relative(weights("run/model") - weights(llama), update("cpu", "cpu", **options)) < 1e-5
+
+
+def short_of_memory_behind_a_queued_step(rank):
+    with_a_device(rank)
+
+    def run_out(_gradient):
+        torch.empty(torch.cuda.mem_get_info()[1] + 1, dtype=torch.uint8, device="cuda")
+
+    def fail(step, _batch, sums):
+        if step == 4 and rank == 1:
+            sums["loss"].register_hook(run_out)
+
+    add_callback(AfterForward(fail))
+
+
+@pytest.mark.slow
+def test_shards_that_run_out_of_memory_save_the_step_that_was_queued(llama):
+    options = {"model": llama, "data": jsonl("a.jsonl", documents([9, 5, 12] * 30)), "steps": 5, "step_tokens": 100}
+    options |= {"optimizer": "adamw", "eps": 1e-4, "lr": 0.01, "keep_last": 1}
+    printed = train_on_two(options, "--shard", before=short_of_memory_behind_a_queued_step, status=2)
+    assert "goes on from the checkpoint of step 3" in printed
+    padless.train(out="run", device="cpu", **THREE_STEPS | options)
+    assert column("step") == [1, 2, 3, 4, 5]
+    assert relative(weights("run/model") - weights(llama), update("cpu", "cpu", **options)) < 1e-4
 
 
 @pytest.mark.slow

@@ -1,18 +1,23 @@
+import json
+import os
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from padless import Callback
+from padless.distributed import alarm
 from padless.errors import UserError
 from padless.files.folders import Folder
 from padless.models.devices import choose_precision
 from padless.models.layers import checkpoint_activations
 from padless.models.packed import PackedModel
 from padless.optim.registry import OPTIMIZERS
+from padless.optim.updater import Updater
 from padless.training import memory, model_setup
 from padless.training.memory_note import MemoryNote
 from tests import processes
@@ -241,6 +246,49 @@ def test_where_no_micro_batch_fits_the_last_step_is_saved(llama, four_steps):
     assert change(llama, "run").equal(change(llama, "whole"))
 
 
+def needs_checkpointing(monkeypatch, from_step):
+    """Unless it is checkpointed, a model in training runs out of memory: in a trial pass too, if `from_step` is 0."""
+    forward = PackedModel.forward
+    start_step = Updater.start_step
+    steps = [0]
+
+    def note_step(updater, step, *others):
+        steps.append(step)
+        start_step(updater, step, *others)
+
+    def limited(packed, *arguments):
+        sums = forward(packed, *arguments)
+        if packed.training and steps[-1] >= from_step and not packed.model.model.layers[0].gradient_checkpointing:
+            torch.empty(2**60)
+        return sums
+
+    monkeypatch.setattr(Updater, "start_step", note_step)
+    monkeypatch.setattr(PackedModel, "forward", limited)
+
+
+@pytest.mark.parametrize(("step", "said"), [(0, "A trial pass needed more"), (3, "on with --activation-checkpointing")])
+def test_checkpointing_is_turned_on_when_the_smallest_micro_batch_runs_out(
+    cli, llama, four_steps, step, said, monkeypatch, caplog
+):
+    trainer_of(*four_steps, "--out", "whole").fit()
+    needs_checkpointing(monkeypatch, step)
+    with caplog.at_level("INFO", "padless"):
+        broken_off(*four_steps, "--out", "run", after=3)
+    assert said in caplog.text
+    assert "full activation checkpointing" in cli(*four_steps, "--out", "run")
+    assert relative(change(llama, "run"), change(llama, "whole")) < 1e-5
+    assert "pass --activation-checkpointing" in cli.fails(*four_steps, "--out", "off", "--no-activation-checkpointing")
+
+
+def test_checkpointing_is_turned_on_when_the_trial_measures_more_than_the_estimate(cli, deep, monkeypatch, caplog):
+    command, needs = deep
+    free = iter([needs[None] * 2])  # For the estimate. The trial then finds less.
+    monkeypatch.setattr(memory, "free_bytes", lambda device: next(free, kept_bytes("deep", 100) // 2))
+    with caplog.at_level("INFO", "padless"):
+        assert "full activation checkpointing" in cli(*command)
+    assert "A trial pass needed more" in caplog.text
+
+
 def test_an_evaluation_that_runs_out_of_memory_is_run_again(four_steps, monkeypatch):
     flags = (*four_steps, "--eval-data", "a.jsonl")
     expected = trainer_of(*flags, "--out", "whole").fit().evaluations
@@ -255,22 +303,85 @@ def test_an_evaluation_that_runs_out_of_memory_is_run_again(four_steps, monkeypa
     assert [each["loss"] for each in found] == pytest.approx([each["loss"] for each in expected], rel=1e-5)
 
 
-def short_of_memory_on_rank_1(rank):
-    if rank == 1:
-        add_callback(short_of_memory(3, 40))
+class RunsOut(Callback):
+    """On these ranks, in the middle of the first layer's pass `forward`, `backward` or `evaluation`, from a step on."""
+
+    def __init__(self, way, ranks=(1,), step=3):
+        self.way = way
+        self.ranks = ranks
+        self.step = step
+
+    def on_train_begin(self, trainer):
+        def run_out(mlp, _inputs, output):
+            is_due = trainer.rank in self.ranks and trainer.run.updater.step >= self.step
+            if not is_due or mlp.training == (self.way == "evaluation"):
+                return
+            if self.way == "backward":
+                output.register_hook(lambda gradient: torch.empty(2**60))
+            else:
+                torch.empty(2**60)
+
+        trainer.run.model.hf_model.model.layers[0].mlp.register_forward_hook(run_out)
+
+
+LAYOUTS = {
+    "shards": ("--shard", "--optimizer", "adamw", "--eps", 1e-4, "--lr", 0.01, "--smoothing", 0.5),
+    "context": ("--context-parallel", 2, "--stream"),
+    "copies": (),  # A step has one micro-batch, and so only the last backward pass.
+}
+LAYOUTS["shards"] += ("--eval-data", "held-out.jsonl", "--eval-every", 2)
+PARTINGS = [
+    ("shards", RunsOut("forward")),
+    ("shards", RunsOut("backward", ranks=(0, 1))),
+    ("shards", RunsOut("evaluation", step=2)),
+    ("context", RunsOut("backward", ranks=(0,))),
+    ("copies", RunsOut("backward")),
+]
+RESUMED = {"shards-forward": "shards", "shards-backward": "shards", "trial": "copies", "step": "copies"}  # And as whom.
+
+
+def stored(out):
+    """Return the bytes of each tensor in each file of the checkpoint of step 2."""
+    files = Path(out, "checkpoints/step-2").glob("*.safetensors")
+    return {(file.name, key): value.numpy().tobytes() for file in files for key, value in load_file(file).items()}
+
+
+def run_out_in_every_layout(command, rank):
+    os.environ["GLOO_SOCKET_IFNAME"] += "," + os.environ["GLOO_SOCKET_IFNAME"]  # As with two network cards.
+    alarm.POLL_SECONDS = 0.02
+    for layout, flags in LAYOUTS.items():
+        trainer_of(*command, *flags, "--out", layout, "--keep-every", 2).fit()
+    for layout, runs_out in PARTINGS:
+        out = f"{layout}-{runs_out.way}"
+        same_command = (*command, *LAYOUTS[layout], "--out", out)
+        with pytest.raises(UserError, match=r"rank \d is out of memory.* checkpoint of step 2\.") as raised:
+            trainer_of(*same_command, callbacks=[runs_out]).fit()
+        assert any(f"rank {failed} " in str(raised.value) for failed in runs_out.ranks)
+        assert stored(out) == stored(layout) != {}, out
+        if out in RESUMED:
+            trainer_of(*same_command).fit()
+            taken = json.loads(Path(out, "checkpoints/step-4/checkpoint.json").read_text())["machine"]["micro_tokens"]
+            assert f"the next start takes --micro-tokens {taken}." in str(raised.value)
+
+    # A trial pass, and then a step, that only checkpointing makes fit.
+    with pytest.MonkeyPatch.context() as patch:
+        if rank == 1:
+            needs_checkpointing(patch, from_step=0)
+        for out, flags in (("trial", ()), ("step", ("--micro-tokens", 8))):
+            with pytest.raises(UserError, match="the next start takes --activation-checkpointing"):
+                trainer_of(*command, "--shard", *flags, "--out", out).fit()
+            trainer_of(*command, "--shard", *flags, "--out", out).fit()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", [("--shard-size", 2, "--save-every", 1), ("--shard", "--micro-tokens", 512)])
-def test_shards_that_ran_out_of_memory_start_again_with_smaller_micro_batches(llama, four_steps, flags):
-    trainer_of(*four_steps, "--out", "whole").fit()
-    start = partial(processes.run, *four_steps, *flags, "--out", "run", ranks=2, before=short_of_memory_on_rank_1)
-    printed = start(status=2)
-    assert "the same command starts again with --micro-tokens 60." in printed
-    assert "pass --shard" not in printed
-    assert "this one takes --micro-tokens 60." in start(status=2)
-    assert "this one takes --micro-tokens 30." in start()
-    assert relative(change(llama, "run"), change(llama, "whole")) < 1e-5
+def test_ranks_that_wait_for_one_without_memory_save_the_last_step_and_resume_with_less(llama, four_steps):
+    jsonl("held-out.jsonl", documents([7, 3, 8]))
+    before = partial(run_out_in_every_layout, four_steps)
+    finished = (*four_steps, "--out", "copies")
+    processes.start(*finished, ranks=2, before=before).wait(seconds=400)
+    for out, layout in RESUMED.items():
+        assert column("tokens", out) == column("tokens", layout)
+        assert relative(change(llama, out), change(llama, layout)) < 1e-5
 
 
 def short_of_memory_going_forward(rank):
@@ -285,20 +396,24 @@ def short_of_memory_going_forward(rank):
 def test_copies_run_the_step_again_when_one_runs_out_of_memory(llama, four_steps):
     trainer_of(*four_steps, "--out", "whole").fit()
     printed = processes.run(*four_steps, "--out", "run", ranks=2, before=short_of_memory_going_forward)
-    assert "after step 2. The run goes on with --micro-tokens 30" in printed
+    assert "after step 2. The run goes on with --micro-tokens 40" in printed
     assert relative(change(llama, "run"), change(llama, "whole")) < 1e-5
 
 
 def test_a_note_of_memory_holds_only_for_its_layout_and_for_sizes_that_may_fail():
     folder = Folder(Path(), ".")
     note = MemoryNote(folder, {"layout": ["cpu", 2]})
-    note.leave(100)
-    assert [note.heed(size, is_measured=False) for size in (200, 100, 90, 10)] == [50, 50, 90, 10]
-    assert note.heed(90, is_measured=True) == 50
-    assert MemoryNote(folder, {"layout": ["cpu", 4]}).heed(100, is_measured=True) == 100
+    note.leave(50, "selective")
+    assert [note.micro_tokens(size, is_measured=False) for size in (200, 100, 90, 10)] == [50, 50, 90, 10]
+    assert note.micro_tokens(90, is_measured=True) == 50
+    assert note.checkpointing(None) is None
+    note.leave(50, "full")
+    assert note.checkpointing("selective") == "full"
+    elsewhere = MemoryNote(folder, {"layout": ["cpu", 4]})
+    assert (elsewhere.micro_tokens(100, is_measured=True), elsewhere.checkpointing(None)) == (100, None)
     for damaged in (b"", b"{", b"[]", b'{"micro_tokens": "x"}'):
         folder.write("out-of-memory.json", damaged)
-        assert note.heed(100, is_measured=True) == 100
+        assert (note.micro_tokens(100, is_measured=True), note.checkpointing(None)) == (100, None)
 
 
 def test_shard_size_in_one_process_is_said_to_do_nothing(cli, command, caplog):

@@ -147,6 +147,8 @@ def _sharded(packed: PackedModel, ranks: Ranks, shards: int, device: torch.devic
     unread = dict(packed.named_parameters())
     replace_weights(packed, on_meta)
     mesh = init_device_mesh(device.type, (ranks.size // shards, shards), mesh_dim_names=("copies", "shards"))
+    assert ranks.alarm
+    ranks.alarm.groups.update(mesh.get_all_groups())
     _apply_fsdp(packed, mesh if shards < ranks.size else mesh["shards"], ranks.clock)
     reduce_unused = getattr(packed, "set_reduce_scatter_unused_params", None)
     if reduce_unused:

@@ -5,7 +5,7 @@ import secrets
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cache, partial
@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.distributed.distributed_c10d import _abort_process_group
 
 from padless.batching.step import AllGather
+from padless.distributed.alarm import Alarm
 from padless.distributed.clock import Clock
 from padless.errors import UserError, cause, described
 from padless.files.ranks import world_size
@@ -90,7 +91,13 @@ class Ranks(Team):
     reading: Team = field(default_factory=Team)  # For the thread that reads the steps ahead.
     context: ContextGroup = ALONE  # The ranks that share each of this rank's micro-batches,
     context_team: Team = field(default_factory=Team)  # and the same on the host.
+    alarm: Alarm | None = None  # Of several ranks.
     _votes: list[tuple[dist.Work, Tensor]] = field(default_factory=list)
+
+    @property
+    def are_parted(self) -> bool:
+        """Whether a lack of memory has broken every team but `saving`, and the devices' collectives."""
+        return self.alarm is not None and self.alarm.has_sounded
 
     def all_reduce(self, values: Tensor) -> Tensor:
         """Return the values summed over the ranks, in place and on the device."""
@@ -126,16 +133,19 @@ def joined(device: torch.device, context_size: int = 1) -> Iterator[Ranks]:
             if not dist.is_initialized():
                 _init_process_group(device)
                 groups.enter_context(_destroyed_after(dist.group.WORLD))
-            main, saving, reading = (
+            main, saving, reading, watching = (
                 groups.enter_context(_destroyed_after(dist.new_group(backend="gloo", timeout=PATIENCE)))
-                for _ in range(3)
+                for _ in range(4)
             )
             rank = dist.get_rank()
             size = dist.get_world_size()
             ranks = Ranks(rank, size, main, saving=Team(rank, size, saving), reading=Team(rank, size, reading))
             if context_size > 1:
                 ranks = _in_context_groups(ranks, context_size, groups)
-            yield ranks
+            others = [dist.group.WORLD, reading, ranks.context.group, ranks.context_team.group]
+            alarm = groups.enter_context(closing(Alarm(watching, main, ranks.clock, device)))
+            alarm.groups.update(group for group in others if group is not None)
+            yield replace(ranks, alarm=alarm)
             ranks.run_on_all_ranks(lambda: None)  # A barrier.
     except RuntimeError as error:
         if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
@@ -185,7 +195,7 @@ def _init_process_group(device: torch.device) -> None:
 
 
 @contextmanager
-def _destroyed_after(group: dist.ProcessGroup | None) -> Iterator[dist.ProcessGroup | None]:
+def _destroyed_after(group: Any) -> Iterator[dist.ProcessGroup]:
     """Yield the group and then destroy it. After an error it is aborted, since the other ranks may never join in."""
     try:
         yield group

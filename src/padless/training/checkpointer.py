@@ -1,11 +1,13 @@
 """When checkpoints are saved. A thread writes them while training goes on."""
 
 import copy
+import gc
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -99,6 +101,9 @@ class Checkpointer:
 
     def save_failed(self, error: UserError) -> UserError:
         """Save a run whose weights are sound, though its data, scoring or memory failed. Return the error to raise."""
+        error.__context__ = None  # Its tracebacks hold the activations of the pass that failed.
+        error.__traceback__ = None
+        gc.collect()
         failure = self._save_now()
         if failure:
             warn(failure)
@@ -106,9 +111,9 @@ class Checkpointer:
             return UserError(f"{error} The same command then goes on from the checkpoint of step {self.saved_step}.")
         return error
 
-    def note_micro_tokens(self, micro_tokens: int) -> None:
-        """Let later checkpoints record a smaller micro-batch, with which a resumed run then goes on."""
-        self._checkpoint = replace(self._checkpoint, machine=self._checkpoint.machine | {"micro_tokens": micro_tokens})
+    def note_machine(self, choices: dict[str, Any]) -> None:
+        """Let later checkpoints record these choices for the machine, with which a resumed run then goes on."""
+        self._checkpoint = replace(self._checkpoint, machine=choices)
 
     def prune(self) -> None:
         """Remove the checkpoints that are no longer needed."""

@@ -101,11 +101,16 @@ class Demand:
 def open_layouts(machine: TrainingMachineOptions, empty: PreTrainedModel, devices: Devices) -> list[Layout]:
     """Return the layouts that the options leave open, the fastest first."""
     modes: list[CheckpointingMode | None] = [machine.checkpointing]
-    is_open = machine.activation_checkpointing is None and machine.checkpointing is None
-    if is_open and empty.supports_gradient_checkpointing:
+    if chooses_checkpointing(machine, empty):
         modes = [None, "selective", "full"]
     shards = shard_choices(machine, devices.count, devices.per_machine)
     return [Layout(count, mode) for count in shards for mode in modes]
+
+
+def chooses_checkpointing(machine: TrainingMachineOptions, model: PreTrainedModel) -> bool:
+    """Return whether the options and the model leave activation checkpointing to padless."""
+    is_open = machine.activation_checkpointing is None and machine.checkpointing is None
+    return is_open and model.supports_gradient_checkpointing
 
 
 def check_fit(demand: Demand, devices: Devices, layout: Layout, device: torch.device) -> None:

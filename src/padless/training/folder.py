@@ -21,7 +21,7 @@ from padless.files.ranks import local_world_size
 from padless.files.strict_json import to_json
 from padless.redaction import redacted
 from padless.reports.run_files import CONFIG, METRICS, MODEL, RUN_FORMAT, SUMMARY, TRANSLATIONS, read_summary
-from padless.training import checkpoints
+from padless.training import checkpoints, memory_note
 from padless.training.saved_models import mark_of, models_in, replace_files
 from padless.training.state import TrainerState
 
@@ -188,7 +188,7 @@ def _check_shared(folder: Folder) -> None:
 
 def _earlier_summary(folder: Folder) -> dict[str, Any]:
     """Return the folder's run.json: empty if the folder is vacant, or if its run has lost that file."""
-    if all(is_lease_file(name) or name == f".{SUMMARY}.partial" for name in folder.names()):
+    if all(is_lease_file(name) or name in (f".{SUMMARY}.partial", memory_note.NAME) for name in folder.names()):
         return {}
     summary = read_summary(folder)
     if summary is None and not _has_traces_of_a_run(folder):

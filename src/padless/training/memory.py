@@ -14,7 +14,9 @@ from padless.batching.collate import collate
 from padless.batching.micro_batch import MicroBatch
 from padless.config.commands import TrainConfig
 from padless.config.options import Precision
+from padless.distributed.alarm import RanOut
 from padless.distributed.parallelize import Parallel
+from padless.distributed.ranks import Ranks
 from padless.errors import UserError
 from padless.files.ranks import local_world_size
 from padless.models.kinds import ModelKind
@@ -23,6 +25,7 @@ from padless.models.probing.measure import probe_loss
 from padless.models.weights import is_out_of_memory
 from padless.nn.divergence import DivergenceSettings
 from padless.training.estimate import HEADROOM
+from padless.training.stopping import Stopped
 
 GPU_MICRO_TOKENS = 32768
 _FIRST_TRIAL_ON_GPU = 256  # Tokens.
@@ -30,7 +33,7 @@ _FIRST_TRIAL_ELSEWHERE = 16
 
 
 class OutOfMemory(UserError):
-    """A pass has run out of memory, and the weights and the optimizer's state are as the last step left them."""
+    """Raised on every rank: a pass lacks memory. Weights and optimizer state are as the last step left them."""
 
 
 def usual_micro_tokens(device: torch.device, precision: Precision, kind: ModelKind) -> int:
@@ -55,13 +58,19 @@ def free_bytes(device: torch.device) -> int:
 
 
 def fit_micro_tokens(
-    parallel: Parallel, packed: PackedModel, layout: BatchLayout, device: torch.device, longest: int
+    parallel: Parallel,
+    packed: PackedModel,
+    layout: BatchLayout,
+    device: torch.device,
+    longest: int,
+    *,
+    needs_headroom: bool,
 ) -> int:
     """Return the most tokens, up to `layout.micro_tokens`, that fit on every rank beside gradients and optimizer state.
 
     Micro-batches of the longest sequences are measured at doubling sizes, each of which the last two say will fit:
-    running out of memory on purpose would leave the other ranks of a sharded model waiting. A CPU is slow, so there
-    only the first two sizes run.
+    running out of memory on purpose would part the ranks. A CPU is slow, so there only the first two sizes run.
+    If by that measure the longest sequence does not fit, a GPU still tries it, unless it `needs_headroom`.
     """
     on_gpu = device.type == "cuda"
     tokens = _FIRST_TRIAL_ON_GPU if on_gpu else _FIRST_TRIAL_ELSEWHERE
@@ -95,13 +104,14 @@ def fit_micro_tokens(
         previous_peak = current_peak
 
     chosen = min(layout.micro_tokens, _rounded_down(max(fits, 16)))
+    if longest > fits and (needs_headroom or not on_gpu):
+        remedy = "" if hasattr(packed.model, "checkpointing_mode") else ", or pass --activation-checkpointing"
+        raise OutOfMemory(
+            f"The longest sequence has {longest:,} tokens, and the free memory holds about {max(fits, 0):,}. "
+            f"Lower --max-length{remedy}."
+        )
     if on_gpu and max(chosen, longest) > tokens:
         peak(max(chosen, longest))  # So that memory runs out now if it ever will.
-    elif not on_gpu and longest > fits:
-        raise UserError(
-            f"The longest sequence has {longest:,} tokens, and the free memory holds about {max(fits, 0):,}. "
-            "Lower --max-length, or pass --activation-checkpointing."
-        )
     parallel.clear_gradients()
     return chosen
 
@@ -149,7 +159,21 @@ def memory_advice(config: TrainConfig | None = None, kind: type[UserError] = Use
         raise kind(out_of_memory_advice(config)) from None
 
 
-def out_of_memory_advice(config: TrainConfig | None) -> str:
+@contextmanager
+def noticing_memory(ranks: Ranks, config: TrainConfig) -> Iterator[None]:
+    """Raise any rank's lack of memory as `OutOfMemory`. All ranks enter the block, which must change no weight."""
+    if ranks.alarm is None:
+        with memory_advice(config, OutOfMemory):
+            yield
+        return
+    try:
+        with ranks.alarm.watching(agreed=Stopped):
+            yield
+    except RanOut as ran_out:
+        raise OutOfMemory(out_of_memory_advice(config, f"The device of rank {ran_out.rank}")) from None
+
+
+def out_of_memory_advice(config: TrainConfig | None, device: str = "The device") -> str:
     """Return the refusal's text. Of a run's `config`, it advises only flags that have not been given."""
     remedies = ["Lower --micro-tokens or --max-length"]
     if config and config.machine.checkpointing != "full":
@@ -161,4 +185,4 @@ def out_of_memory_advice(config: TrainConfig | None) -> str:
         remedies.append("pass --lora-rank")
     if config and not config.machine.is_sharded:
         remedies.append("pass --shard on several GPUs")
-    return f"The device is out of memory. {', or '.join(remedies)}."
+    return f"{device} is out of memory. {', or '.join(remedies)}."

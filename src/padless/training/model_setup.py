@@ -20,7 +20,7 @@ from padless.models.experts import autocast_experts
 from padless.models.flops import sharing_costs
 from padless.models.heads import vocabulary_tables
 from padless.models.kinds import ModelKind
-from padless.models.layers import attention_par, checkpoint_activations, first_layers
+from padless.models.layers import attention_par, checkpoint_activations, compile_layers, first_layers
 from padless.models.lazy import read
 from padless.models.packed import PackedModel, Teacher
 from padless.models.probing.context_parallel import check_can_split, check_tokens_mix_only_in_attention
@@ -70,6 +70,19 @@ class ReadyModel:
 
     def with_layout(self, **changes: int | bool) -> "ReadyModel":
         return replace(self, layout=replace(self.layout, **changes))  # type: ignore[arg-type]
+
+    def fully_checkpointed(self) -> "ReadyModel":
+        """Make the backward pass compute each layer again from now on, and return the model as it then is."""
+        checkpoint_activations(self.hf_model, "full")
+        if self.compiled:
+            compile_layers(self.hf_model)
+        layout = self.layout
+        if layout.sharing:
+            on_gpu = self.device.type == "cuda"
+            layout = replace(
+                layout, sharing=sharing_costs(self.hf_model, keeps_gathered_keys=on_gpu, is_checkpointed=True)
+            )
+        return replace(self, layout=layout, checkpointing="full")
 
     def without_sharing(self, reason: str) -> "ReadyModel":
         """Return the model with every prefix computed for each of its sequences. Its `probe` tells the reason."""

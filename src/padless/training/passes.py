@@ -6,15 +6,15 @@ from functools import partial
 
 from padless.batching.micro_batch import MicroBatch
 from padless.models.weights import is_out_of_memory
-from padless.training.memory import OutOfMemory, memory_advice
+from padless.training.memory import OutOfMemory, memory_advice, noticing_memory
 from padless.training.run import Run
 
 
 class Passes:
     """Ranks that each hold a copy use no collective of their devices before a step's last backward pass.
 
-    Their hosts meet there, while any GPUs work on what is queued, and learn of each other's lack of memory.
-    From then on, and in any other layout, a rank that fails has left the others waiting, and the run ends.
+    Their hosts meet there, while any GPUs work on what is queued, learn of each other's lack of memory, and can go on.
+    From then on, and in any other layout, a rank that fails has left the others waiting, and its alarm parts them.
     """
 
     def __init__(self, run: Run, count: int) -> None:
@@ -22,7 +22,8 @@ class Passes:
         are_copies = model.parallel.shards == 1 and not model.packed.context.spreads_tokens
         self._run = run
         self._left = count
-        self._must_meet = run.ranks.size > 1 and are_copies
+        # A task's statistics of the step are all-reduced before its first micro-batch.
+        self._must_meet = run.ranks.size > 1 and are_copies and not run.task.has_step_statistics
 
     def begin_next(self) -> None:
         """Raise `Stopped` if a rank wants to stop."""
@@ -36,20 +37,20 @@ class Passes:
 
     @contextmanager
     def noticing_memory(self, micro_batches: Iterator[MicroBatch]) -> Iterator[None]:
-        """Raise a lack of memory as `OutOfMemory` if every rank can do so."""
+        """Raise any rank's lack of memory as `OutOfMemory`."""
         run = self._run
-        try:
-            yield
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error) or (run.ranks.size > 1 and not self._must_meet):
-                raise
-            if self._must_meet:
+        with noticing_memory(run.ranks, run.config):
+            try:
+                yield
+            except (RuntimeError, MemoryError) as error:
+                if not self._must_meet or not is_out_of_memory(error):
+                    raise
                 # The others go on voting. And the ranks' reading threads meet, so each must read as far ahead.
                 for _ in micro_batches:
                     self.begin_next()
                 if self._left:  # It was that thread which failed.
                     raise
-            run.ranks.run_on_all_ranks(partial(self._fail, error))  # In place of the meeting.
+                run.ranks.run_on_all_ranks(partial(self._fail, error))  # In place of the meeting.
 
     def _fail(self, error: Exception) -> None:
         with memory_advice(self._run.config, OutOfMemory):

@@ -3,7 +3,7 @@
 import gc
 import shlex
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from torch import Tensor
 from padless.batching.prefetcher import StepBatches
 from padless.batching.states import EncodedOtherwise
 from padless.config.commands import TrainConfig
+from padless.config.options import TrainingMachineOptions
 from padless.distributed.ranks import Ranks
 from padless.errors import UserError, warn
 from padless.files.folders import Folder
@@ -28,8 +29,9 @@ from padless.training.checkpoint_format import Checkpoint
 from padless.training.checkpointer import Checkpointer
 from padless.training.data_errors import failing_together
 from padless.training.evaluator import Evaluator
+from padless.training.fitting import chooses_checkpointing
 from padless.training.folder import RunFolder
-from padless.training.memory import OutOfMemory, memory_advice, out_of_memory_advice
+from padless.training.memory import OutOfMemory, noticing_memory
 from padless.training.meter import Meter
 from padless.training.precomputed import encoded
 from padless.training.precomputing import RUN_FILE, chunks_of_run, precomputer_of
@@ -71,7 +73,7 @@ class Run:
         self.time: dict[str, Any] = {}  # Where it went, once the run has ended.
         self._export = setup.export
         self._memory_note = setup.memory_note
-        self._first_micro_tokens = setup.model.layout.micro_tokens
+        self._first_choices = machine_choices(setup.machine, setup.model)
 
         tensors, snapshots = _restore_tensors(resolved, setup, folder.folder)
         self._follow_loaded_model(cleanup)
@@ -118,35 +120,37 @@ class Run:
         self.scaler = LossScaler(self.state.loss_scale, self.model.device)
         self._steps = self._open_steps(self.state.stream or self._first_place)
 
-    def shrink_micro_batches(self) -> bool:
-        """Halve the micro-batches, and say so. Return False if the longest sequence alone needs as much."""
-        before = self._reducible_tokens()
-        if before is None:
-            self.checkpointer.note_micro_tokens(self._first_micro_tokens)  # A resumed run has another remedy.
-            return False
-        micro_tokens = before // 2
-        self.model = self.model.with_layout(micro_tokens=micro_tokens)
-        self.config = replace(self.config, machine=replace(self.config.machine, micro_tokens=micro_tokens))
+    def economize(self, error: OutOfMemory) -> None:
+        """Go on with less memory, and say so. Raise if nothing saves any, or if only the next start can try it."""
+        leaner = self._leaner()
+        if leaner is None:
+            self.checkpointer.note_machine(self._first_choices)  # A resumed run has another remedy.
+            raise error
+        machine, flag = leaner
+        assert machine.micro_tokens
+        if self.ranks.are_parted:
+            if self.ranks.rank == 0:
+                self._memory_note.leave(machine.micro_tokens, machine.checkpointing)
+            raise OutOfMemory(f"{error} Otherwise the next start takes {flag}.")
+        if machine.checkpointing != self.model.checkpointing:
+            self.model = self.model.fully_checkpointed()
+        self.model = self.model.with_layout(micro_tokens=machine.micro_tokens)
+        self.config = replace(self.config, machine=machine)
         self._evaluator = replace(self._evaluator, model=self.model)
-        self.checkpointer.note_micro_tokens(micro_tokens)
-        warn(f"memory ran out after step {self.state.step}. The run goes on with --micro-tokens {micro_tokens}.")
-        return True
+        self.checkpointer.note_machine(machine_choices(machine, self.model))
+        warn(f"memory ran out after step {self.state.step}. The run goes on with {flag}.")
 
-    def fail_alone(self) -> UserError:
-        """Return the error to raise for a lack of memory that no other rank learns of, and let the next start know."""
-        advice = out_of_memory_advice(self.config)
-        before = self._reducible_tokens()
-        if before:
-            with suppress(UserError, OSError):
-                self._memory_note.leave(before)
-                advice += f" Otherwise the same command starts again with --micro-tokens {before // 2}."
-        return UserError(advice)
-
-    def _reducible_tokens(self) -> int | None:
-        """Return the most tokens in a micro-batch, or None if the longest sequence alone has as many."""
+    def _leaner(self) -> tuple[TrainingMachineOptions, str] | None:
+        """Return the options to try next, and the flag of the change: half the micro-batch, or else recomputing."""
+        machine = self.config.machine
         data = self.resolved.data
-        tokens = min(self.model.layout.micro_tokens, data.step_tokens)
-        return tokens if tokens > data.longest else None
+        share = data.step_tokens * self.ranks.context.size // self.ranks.size  # A rank's may be a sequence more.
+        tokens = min(self.model.layout.micro_tokens, data.step_tokens, share + data.longest)
+        if tokens > data.longest:
+            return replace(machine, micro_tokens=tokens // 2), f"--micro-tokens {tokens // 2}"
+        if machine.checkpointing != "full" and chooses_checkpointing(self.resolved.config.machine, self.model.hf_model):
+            return machine.with_checkpointing("full"), "--activation-checkpointing"
+        return None
 
     def is_evaluation_due(self, step: int) -> bool:
         return bool(self.resolved.data.held_out) and self.validation.is_due(step, self.total_steps)
@@ -157,8 +161,7 @@ class Run:
         is_untrained = step == 0 and self.config.model.from_scratch  # Any text that it wrote would be noise.
         metrics = () if is_untrained else self.config.eval.metrics or ()
         with self.ranks.clock.during("evaluation"), self.validation.using(SMOOTHED):
-            # One of several ranks could not tell the others that its memory has run out.
-            with memory_advice(self.config, OutOfMemory) if self.ranks.size == 1 else nullcontext():
+            with noticing_memory(self.ranks, self.config):
                 scores = self._evaluator.evaluate(metrics, partial(self.folder.write_generated_texts, step))
             evaluation = {"step": step, **scores}
             self.validation.record(evaluation)
@@ -228,8 +231,7 @@ class Run:
             name = self.config.model.name
             base = name if is_url(name) else resolved.source.address
             lora = {"base": base, "rows": self.model.lora.rows, "settings": self.model.lora.settings}
-        machine = machine_choices(setup.machine, self.model)
-        checkpoint = Checkpoint(resolved.identity, machine, self.state, 0, {}, resolved.stores.pins(), lora)
+        checkpoint = Checkpoint(resolved.identity, self._first_choices, self.state, 0, {}, resolved.stores.pins(), lora)
         own_start = resolved.start if resolved.start and resolved.start.is_own else None
         return Checkpointer(
             self.folder,

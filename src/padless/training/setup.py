@@ -1,5 +1,6 @@
 """From a resolved run to its model and optimizer on this machine. What cannot fit is refused before it is loaded."""
 
+import gc
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -25,9 +26,10 @@ from padless.reports.card import card
 from padless.tasks.task import TrainedOn
 from padless.training import memory
 from padless.training.estimate import Layout
-from padless.training.fitting import Demand, Devices, check_fit, gigabytes, open_layouts
+from padless.training.fitting import Demand, Devices, check_fit, chooses_checkpointing, gigabytes, open_layouts
 from padless.training.folder import RunFolder
 from padless.training.lora_setup import warn_of_limits, with_lora
+from padless.training.memory import OutOfMemory
 from padless.training.memory_note import MemoryNote
 from padless.training.model_setup import ModelSettings, ReadyModel, set_up_model
 from padless.training.resolve import ResolvedRun
@@ -82,7 +84,8 @@ def set_up(run: ResolvedRun, folder: RunFolder, ranks: Ranks, device: torch.devi
     checkpoint_numbers = trained_count(empty) * (1 + len(config.eval.metrics or ())) + state_numbers
     demand = Demand(replace(config, machine=machine), source, empty, run.data.longest, run.data.step_tokens, teacher)
     layout = ranks.run_on_rank_zero(lambda: _choose_layout(demand, hardware, device, kept_layout))
-    machine = machine.with_checkpointing(layout.checkpointing)
+    note = _memory_note(folder, demand, layout.shards, ranks, device)
+    machine = machine.with_checkpointing(ranks.run_on_rank_zero(lambda: note.checkpointing(layout.checkpointing)))
     settings = replace(settings, shards=layout.shards)
     ranks.run_on_rank_zero(lambda: check_space(folder, config.checkpoints, weights, checkpoint_numbers, export))
 
@@ -104,19 +107,48 @@ def set_up(run: ResolvedRun, folder: RunFolder, ranks: Ranks, device: torch.devi
     updater = optimizer.updater(model.packed, config.optimizer, run.identity.steps, model.parallel)
     micro_tokens = machine.micro_tokens
     if micro_tokens is None:
-        micro_tokens = memory.fit_micro_tokens(model.parallel, model.packed, model.layout, device, run.data.longest)
+        model, micro_tokens = _measured(model, run, note)
     machine = machine.with_checkpointing(model.checkpointing)
-    note = _memory_note(folder, machine, model, run.data.longest)
-    micro_tokens = ranks.run_on_rank_zero(partial(note.heed, micro_tokens, is_measured=not machine.micro_tokens))
+    micro_tokens = ranks.run_on_rank_zero(
+        partial(note.micro_tokens, micro_tokens, is_measured=not machine.micro_tokens)
+    )
     model = model.with_layout(micro_tokens=micro_tokens, longest=run.data.longest)
     machine = replace(machine, micro_tokens=micro_tokens, compile=model.compiled)
     return Setup(model, updater, export, machine, work, _lora_summary(model, weights), note)
 
 
-def _memory_note(folder: RunFolder, machine: TrainingMachineOptions, model: ReadyModel, longest: int) -> MemoryNote:
-    layout = machine_choices(machine, model)["layout"]
-    trained = trained_count(model.hf_model)
-    circumstances = {"layout": layout, "precision": machine.precision, "trained": trained, "longest": longest}
+def _measured(model: ReadyModel, run: ResolvedRun, note: MemoryNote) -> tuple[ReadyModel, int]:
+    """Return the model, fully checkpointed if the longest sequence turns out to need that, and the tokens that fit."""
+    ranks = model.parallel.ranks
+    config = replace(run.config, machine=run.config.machine.with_checkpointing(model.checkpointing))
+    has_remedy = model.checkpointing != "full" and chooses_checkpointing(run.config.machine, model.hf_model)
+    try:
+        with memory.noticing_memory(ranks, config):
+            return model, memory.fit_micro_tokens(
+                model.parallel, model.packed, model.layout, model.device, run.data.longest, needs_headroom=has_remedy
+            )
+    except OutOfMemory as error:
+        if not has_remedy:
+            raise
+        if ranks.are_parted:
+            if ranks.rank == 0:
+                note.leave(model.layout.micro_tokens, "full")
+            raise OutOfMemory(f"{error} Otherwise the next start takes --activation-checkpointing.") from None
+    gc.collect()  # The error's traceback held the activations.
+    model.parallel.abandon_step()
+    inform("To save memory, full activation checkpointing is on. A trial pass needed more than was estimated.")
+    return _measured(model.fully_checkpointed(), run, note)
+
+
+def _memory_note(folder: RunFolder, demand: Demand, shards: int, ranks: Ranks, device: torch.device) -> MemoryNote:
+    asked = demand.config.machine
+    circumstances = {
+        "layout": _recorded(_device_kind(ranks, device), ranks, Layout(shards, asked.checkpointing)),
+        "may_checkpoint": chooses_checkpointing(asked, demand.empty),
+        "precision": asked.precision,
+        "trained": trained_count(demand.empty),
+        "longest": demand.longest,
+    }
     return MemoryNote(folder.folder, circumstances)
 
 

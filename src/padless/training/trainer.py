@@ -4,7 +4,7 @@ import copy
 import os
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +19,6 @@ from padless.files.paths import cache_folder
 from padless.files.ranks import rank, world_size
 from padless.models import devices
 from padless.models.packed import Sums, step_share
-from padless.models.weights import is_out_of_memory
 from padless.planning.draws import Purpose, draw
 from padless.reports.run_files import MODEL, read_summary
 from padless.reports.scores import describe_score
@@ -150,13 +149,8 @@ class Trainer:
                 return
             except Withheld:
                 pass
-            except OutOfMemory:
-                if not run.shrink_micro_batches():
-                    raise
-            except (RuntimeError, MemoryError) as error:
-                if run.ranks.size == 1 or error is self._callback_error or not is_out_of_memory(error):
-                    raise
-                raise run.fail_alone() from None
+            except OutOfMemory as error:
+                run.economize(error)
             run.rewind()
 
     def _train_steps(self, run: Run, updates: Updates) -> None:
@@ -172,7 +166,8 @@ class Trainer:
                 if self._watches_steps or not updates.may_finish_late:
                     self._finish_step(run, updates)
         except (Stopped, DataFailed, OutOfMemory):
-            self._finish_step(run, updates)
+            with suppress(Withheld):  # It has changed nothing, so the run goes on from before it.
+                self._finish_step(run, updates)
             raise
 
     def _accumulate(
@@ -338,7 +333,8 @@ class Trainer:
                 raise
         if self._job.loaded and self.callbacks:
             self._job.loaded.check_state()
-        if self._may_request_stop:  # Without a user's callback, no rank waits for another here.
+        # Without a user's callback, no rank waits for another here.
+        if self._may_request_stop and not self.run.ranks.are_parted:
             self.run.stop.agree_on_requests()
 
     def _finished_earlier(self) -> Trained:
