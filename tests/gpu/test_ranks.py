@@ -1,5 +1,7 @@
 """Every collective, on two devices: gradients, norms, THOR's factors, scores, and sharded loading and saving."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -117,6 +119,7 @@ def short_of_memory_behind_a_queued_step(rank):
 
     def fail(step, _batch, sums):
         if step == 4 and rank == 1:
+            assert Path("run/metrics.jsonl").read_text().count("\n") <= 2, "Step 3 is queued, and not finished."
             sums["loss"].register_hook(run_out)
 
     add_callback(AfterForward(fail))
@@ -125,7 +128,7 @@ def short_of_memory_behind_a_queued_step(rank):
 @pytest.mark.slow
 def test_shards_that_run_out_of_memory_save_the_step_that_was_queued(llama):
     options = {"model": llama, "data": jsonl("a.jsonl", documents([9, 5, 12] * 30)), "steps": 5, "step_tokens": 100}
-    options |= {"optimizer": "adamw", "eps": 1e-4, "lr": 0.01, "keep_last": 1}
+    options |= {"lr": 0.05, "keep_last": 1}
     printed = train_on_two(options, "--shard", before=short_of_memory_behind_a_queued_step, status=2)
     assert "goes on from the checkpoint of step 3" in printed
     padless.train(out="run", device="cpu", **THREE_STEPS | options)

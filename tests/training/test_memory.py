@@ -427,7 +427,7 @@ def test_a_remedy_that_needs_sharding_names_it(cli):
     assert "pass --shard and also pass --lora-rank 16" in remedies
     assert "pass --lora-rank 16" not in remedies
     remedies = cli.json(*inspect, llama_3("8B"), "--optimizer-dtype", "8bit")["memory"]["remedies"]
-    assert "leave out --optimizer-dtype 8bit and pass --shard" in remedies
+    assert "pass --shard" in remedies
     assert "Add --device-memory" in cli.fails("inspect", "--model", "8B", "--devices", 8)
 
 
@@ -448,7 +448,7 @@ class NoteState(Callback):
 def test_the_estimate_of_the_optimizers_state_is_its_real_size(cli, flags):
     if "8bit" in flags:
         pytest.importorskip("bitsandbytes")
-    model = save_model("start", hidden_size=64, intermediate_size=100, tie_word_embeddings=False)
+    model = save_model("start", hidden_size=64, intermediate_size=150, tie_word_embeddings=False)
     options = ("--model", model, "--data", jsonl("a.jsonl", documents([9, 5])), "--steps", 1, *flags)
     real = NoteState()
     trainer_of("train", *options, *FP32, "--out", "run", callbacks=[real]).fit()

@@ -94,11 +94,6 @@ class TrainConfig(Section):
             raise UserError("THOR needs each layer's whole gradient. Leave out --shard, or give --optimizer lamb.")
         if self.optimizer.dtype == "8bit" and self.optimizer.name != "adamw":
             raise UserError("--optimizer-dtype 8bit belongs to adamw. Leave it out, or give --optimizer adamw.")
-        if self.optimizer.dtype == "8bit" and self.machine.is_sharded:
-            raise UserError(
-                "--optimizer-dtype 8bit keeps its state in blocks, which shards would cut. Leave it out, or leave out "
-                "--shard and --shard-size."
-            )
         if self.optimizer.name == "thor" and self.machine.context_parallel > 1:
             raise UserError("THOR needs whole micro-batches. Leave out --context-parallel, or give --optimizer lamb.")
         names = [source.name for source in self.sources or ()]

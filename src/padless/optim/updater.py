@@ -6,7 +6,6 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from padless.config.options import OptimizerOptions
@@ -15,6 +14,7 @@ from padless.models.layers import trained_count
 from padless.models.packed import PackedModel
 from padless.models.weights import local
 from padless.optim.lamb import Lamb
+from padless.optim.momentum import Momentum
 from padless.optim.schedules import learning_rate
 
 _LATE_STEP = 2**24  # A step by which Adam's bias correction is 1, and beyond which a float does not count.
@@ -127,8 +127,7 @@ class MomentumUpdater(Updater):
         return trained_bytes(model)
 
     def make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        is_sharded = isinstance(self.weights[0], DTensor)  # The fused kernel takes no shards.
-        return torch.optim.SGD(groups, lr=0.0, momentum=self.options.momentum or 0.0, fused=not is_sharded or None)
+        return Momentum(groups, self.options.momentum or 0.0)
 
 
 def trained_bytes(model: PreTrainedModel) -> int:

@@ -57,8 +57,7 @@ class Demand:
 
     @property
     def can_shard(self) -> bool:
-        optimizer = self.config.optimizer
-        return not self.source.loaded and optimizer.name != "thor" and optimizer.dtype != "8bit"
+        return not self.source.loaded and self.config.optimizer.name != "thor"
 
     def least_tokens(self, devices: Devices) -> int:
         """Return the size of the largest micro-batch that the run cannot avoid."""
@@ -162,12 +161,9 @@ def _changed_options(demand: Demand, devices: Devices) -> Iterator[tuple[str, De
     if devices.count > 1 and demand.can_shard:
         flag = f"--shard-size {devices.count}" if machine.shard_size else "--shard"
         yield f"pass {flag}", demand.with_options("machine", shard=True, shard_size=None)
-    if devices.count > 1 and demand.config.optimizer.dtype == "8bit" and not demand.source.loaded:
-        in_fp32 = demand.with_options("optimizer", dtype="fp32")
-        yield "leave out --optimizer-dtype 8bit and pass --shard", in_fp32.with_options("machine", shard=True)
     if demand.config.lora.rank or demand.config.optimizer.dtype == "8bit":
         return
-    if demand.config.optimizer.name == "adamw" and not machine.is_sharded:
+    if demand.config.optimizer.name == "adamw":
         yield "pass --optimizer-dtype 8bit", demand.with_options("optimizer", dtype="8bit")
     yield "pass --optimizer momentum", demand.with_options("optimizer", name="momentum")
 
