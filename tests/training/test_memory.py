@@ -426,8 +426,7 @@ def test_a_remedy_that_needs_sharding_names_it(cli):
     remedies = cli.json(*inspect, llama_3("70B"))["memory"]["remedies"]
     assert "pass --shard and also pass --lora-rank 16" in remedies
     assert "pass --lora-rank 16" not in remedies
-    remedies = cli.json(*inspect, llama_3("8B"), "--optimizer-dtype", "8bit")["memory"]["remedies"]
-    assert "pass --shard" in remedies
+    assert "--shard" in cli.json(*inspect, llama_3("8B"), "--optimizer-dtype", "8bit")["memory"]["fits"]
     assert "Add --device-memory" in cli.fails("inspect", "--model", "8B", "--devices", 8)
 
 
