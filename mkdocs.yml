@@ -56,6 +56,7 @@ nav:
       - how-to/trainer.md
       - how-to/batch-size.md
       - how-to/lora.md
+      - how-to/experts.md
       - how-to/reward.md
       - how-to/mixtures.md
       - how-to/agent-logs.md

@@ -15,10 +15,11 @@ from padless.batching.assignment import BatchLayout
 from padless.batching.planned_batch import PlannedBatch
 from padless.batching.sharing import Sharing
 from padless.distributed.ranks import joined
+from padless.models.balance import BALANCE_LOSS, EXPERT_LOAD
 from padless.models.devices import HOST
 from padless.models.kinds import DECODER, ENCODER
 from padless.models.layers import checkpoint_activations
-from padless.models.packed import BALANCE_LOSS, PackedModel
+from padless.models.packed import PackedModel
 from padless.models.probing.measure import alone, probe_loss
 from padless.models.probing.probe import probe
 from padless.nn.context_parallel import ContextGroup
@@ -110,13 +111,16 @@ def balance_error(ranks):
     """Each rank's slice is one sequence, but for the last rank's, which is a filler."""
     model = tiny_model("mixtral", output_router_logits=True, initializer_range=0.2)
     rows = np.random.default_rng(0).integers(VOCABULARY, size=(ranks.size - 1, 16 // ranks.size))
-    expected = np.mean([model(input_ids=torch.tensor(ids)[None]).aux_loss.item() for ids in rows])
+    expected = model(input_ids=torch.tensor(rows)).aux_loss.item()
     batch = PlannedBatch(host_batch([(ids, np.ones(len(ids), bool)) for ids in rows]))
     batch = batch.collated({}, replace(WHOLE, few_sizes=True), HOST)
     assert len(batch.input_ids) == 16
-    total = probed_model(model, ranks).train()(batch, probe_loss)[BALANCE_LOSS].detach()
+    packed = probed_model(model, ranks).train()
+    sums = packed(batch, probe_loss)
+    dist.all_reduce(sums[EXPERT_LOAD])
+    total = packed.with_balance_loss(sums, sums[EXPERT_LOAD], 1)[BALANCE_LOSS].detach()
     dist.all_reduce(total)
-    return [abs(total.item() / batch.own_count / expected - 1)]
+    return [abs(total.item() / expected - 1)]
 
 
 def activation_bytes(packed):

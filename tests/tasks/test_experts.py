@@ -81,9 +81,9 @@ def test_a_filler_has_no_part_in_the_balance_loss():
     tokens = HostBatch.shifted(ids, ids > 0, np.array([5]))
     batch = collate(tokens, {}, probed.layout, model.device)
     assert len(batch.input_ids) > len(ids)
-    assert probed.packed.train()(batch, find_task("causal").loss)["loss"].item() / 4 == pytest.approx(
-        expected, rel=1e-6
-    )
+    sums = probed.packed.train()(batch, find_task("causal").loss)
+    sums = probed.packed.with_balance_loss(sums, sums["expert_load"], 4)
+    assert sums["loss"].item() / 4 == pytest.approx(expected, rel=1e-6)
 
 
 def test_any_other_term_of_a_models_own_loss_is_refused():

@@ -92,13 +92,6 @@ def test_data_with_nothing_in_common_trains_bit_for_bit_as_without(llama, cli):
     assert torch.equal(weights("run/model"), weights("plain/model"))
 
 
-def test_a_balance_loss_trains_packed_without_sharing_and_says_so(cli):
-    model = save_model("start", "mixtral", output_router_logits=True)
-    printed = " ".join(cli(*shared(model, "--steps", 1, "--step-tokens", 500)).split())
-    assert "trains without shared prefixes, because with them its balance loss" in printed
-    assert column("computed_tokens") == column("tokens")
-
-
 def test_sequences_on_either_side_of_a_rope_threshold_share_nothing(cli):
     threshold = sorted(len(ids) for ids, _ in examples())[7]
     rope = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}

@@ -52,6 +52,11 @@ class TrainConfig(Section):
     label_smoothing: float = option(
         "label smoothing: spread this share of each target over the vocabulary", 0.0, least=0, below=1
     )
+    balance_loss: float | None = option(
+        "weight of a mixture of experts' load-balancing loss (default: its config's, if that has output_router_logits)",
+        None,
+        least=0,
+    )
     problem_type: Literal["single-label", "multi-label", "regression"] | None = option(
         "whether a classifier predicts one class, any of several, or a number (default: by the labels)", None
     )

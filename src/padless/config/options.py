@@ -685,8 +685,7 @@ class MachineOptions(Section):
         "precision on a GPU, with fp32 on a CPU, in place of --precision", None, free=True
     )
     micro_tokens: int | None = option(
-        "micro-batch size in tokens, which decides gradient accumulation and memory; changes only rounding, dropout "
-        "and a balance loss",
+        "micro-batch size in tokens, which decides gradient accumulation and memory; changes only rounding and dropout",
         None,
         least=1,
         free=True,

@@ -89,7 +89,7 @@ ADVICE: dict[str, str] = {
     "loss_type": "For a preference loss, give `--task preference` and `--loss`. Any other is a `Task` of your own.",
     "ref_model": "Give `--reference-model`, or leave it out for the starting model.",
     "precompute_ref_log_probs": "Leave it out: the reference always runs once, and its results are cached.",
-    "router_aux_loss_coef": "padless reads it from the model's config, which `--model-config` changes.",
+    "router_aux_loss_coef": "Give `--balance-loss`.",
     "neftune_noise_alpha": "padless has no NEFTune. Leave it out.",
     # LoRA.
     "peft_config use_peft": (

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias, TypeVar, get_args
 
 import torch
 
-Part = Literal["data", "forward", "backward", "optimizer", "ranks", "evaluation", "saving", "other"]
+Part = Literal["data", "first_pass", "forward", "backward", "optimizer", "ranks", "evaluation", "saving", "other"]
 PARTS: tuple[Part, ...] = get_args(Part)
 Item = TypeVar("Item")
 Moment: TypeAlias = "float | torch.cuda.Event"

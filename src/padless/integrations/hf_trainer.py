@@ -15,7 +15,6 @@ from padless.integrations.hf_trainer_checks import check_loss, check_settings
 from padless.integrations.loader import Loader
 from padless.integrations.wrapping import Wrapped, wrap
 from padless.models.head_hooks import forward_replaced
-from padless.models.packed import BALANCE_LOSS, PackedModel, Sums
 
 
 def attach(trainer: Trainer, loader: Loader, **options: Any) -> None:
@@ -52,7 +51,7 @@ class _Steps:
         self._hf_forward = trainer.model.forward
         self._hf_training_step = trainer.training_step
         self._hf_compute_loss = trainer.compute_loss
-        self._log = _SftLog(trainer, wrapped.packed) if hasattr(trainer, "_total_train_tokens") else None
+        self._log = _SftLog(trainer, wrapped) if hasattr(trainer, "_total_train_tokens") else None
 
     def training_step(self, model: nn.Module, inputs: dict[str, object], *_args: object, **_kwargs: object) -> Tensor:
         step = self._loader.step(self._trainer.state.global_step)
@@ -85,11 +84,11 @@ class _Steps:
 class _SftLog:
     """Keeps up what `SFTTrainer` logs beside its loss, over the targets of each whole step."""
 
-    def __init__(self, trainer: Trainer, packed: PackedModel) -> None:
+    def __init__(self, trainer: Trainer, wrapped: Wrapped) -> None:
         self._trainer = trainer
         self._sums: dict[str, Tensor] = {}
-        packed.observer = self._add_logits
-        packed.register_forward_hook(self._add_balance_loss)
+        wrapped.packed.observer = self._add_logits
+        wrapped.register_forward_hook(self._add_balance_loss)
 
     def end_step(self, step: Step) -> None:
         trainer = self._trainer
@@ -108,9 +107,9 @@ class _SftLog:
         self._add("entropy", torch.special.entr(probabilities, out=probabilities).sum())
         self._add("mean_token_accuracy", (logits.argmax(1) == targets).sum(dtype=torch.float32))
 
-    def _add_balance_loss(self, _packed: PackedModel, _args: object, sums: Sums) -> None:
-        if BALANCE_LOSS in sums:
-            self._add("aux_loss", sums[BALANCE_LOSS].detach())
+    def _add_balance_loss(self, wrapped: Wrapped, _args: object, _share: Tensor) -> None:
+        if wrapped.balance_loss is not None:
+            self._add("aux_loss", wrapped.balance_loss)
 
     def _add(self, name: str, value: Tensor) -> None:
         self._sums[name] = self._sums.get(name, 0) + value

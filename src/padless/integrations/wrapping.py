@@ -19,6 +19,7 @@ from padless.config import defaults
 from padless.data.store.index import Integers
 from padless.errors import UserError, warn
 from padless.integrations.attention_switch import AttentionSwitch
+from padless.models.balance import BALANCE_LOSS, EXPERT_LOAD
 from padless.models.devices import DTYPES, HOST
 from padless.models.kinds import DECODER, ENCODER, ENCODER_DECODER, ModelKind, kind_of
 from padless.models.layers import attention_implementation, first_layers, layer_stack, positions_of
@@ -55,6 +56,7 @@ class Wrapped(nn.Module):
         self.packed = PackedModel(model, kind, findings.rule, balance=findings.balance)
         self.verdict = findings.result
         self.layout = findings.layout
+        self.balance_loss: Tensor | None = None  # Of the last micro-batch, times its targets.
         self._task = replace(pretraining_task(kind), z_loss=z_loss)  # type: ignore[call-arg]
         self._rule = self.packed.rule
         self._has_told_of_sharing = False
@@ -66,6 +68,10 @@ class Wrapped(nn.Module):
     def forward(self, batch: MicroBatch) -> Tensor:
         _check_fit(self.packed, batch)
         results = [self.run(part, self._task.loss) for part in self._laid_out(batch)]
+        if EXPERT_LOAD in results[0]:  # The rest of the step is out of sight, so the micro-batch balances by itself.
+            load = torch.stack([sums[EXPERT_LOAD] for sums in results]).sum(0)
+            results = [self.packed.with_balance_loss(sums, load, batch.own_count) for sums in results]
+            self.balance_loss = torch.stack([sums[BALANCE_LOSS].detach() for sums in results]).sum()
         share = torch.stack([step_share(sums, batch.counts) for sums in results]).sum()
         world_size = dist.get_world_size() if dist.is_initialized() else 1
         return share * world_size

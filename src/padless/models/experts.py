@@ -1,34 +1,13 @@
-"""What a mixture of experts needs beside a dense model: its balance loss, and products that follow autocast."""
+"""Stacked experts whose products follow autocast."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_forward
-
-from padless.models.heads import is_classifier
 
 _AUTOCAST_EXPERTS = "padless"
 _ALIGNMENT = 8  # `grouped_mm` takes rows of a multiple of 16 bytes.
-
-
-def balance_coefficient(model: PreTrainedModel) -> float:
-    """Return what the model itself multiplies its balance loss by. It is 0 unless the config asks for that loss."""
-    config = model.config.get_text_config()
-    if config.is_encoder_decoder or is_classifier(model) or not getattr(config, "output_router_logits", False):
-        return 0.0
-    for holder, name in ((model, "router_aux_loss_coef"), (model, "aux_loss_coef"), (config, "router_aux_loss_coef")):
-        if hasattr(holder, name):
-            return getattr(holder, name)
-    return 0.0
-
-
-def router_inputs(model: PreTrainedModel, *, wanted: bool) -> dict[str, bool]:
-    """Return the argument that makes a model compute its balance loss or not, whatever its config says."""
-    if hasattr(model.config.get_text_config(), "output_router_logits"):
-        return {"output_router_logits": wanted}
-    return {}
 
 
 def autocast_experts(model: nn.Module) -> None:

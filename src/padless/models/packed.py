@@ -12,8 +12,15 @@ from transformers import PreTrainedModel
 from padless.batching.micro_batch import MicroBatch, Targets
 from padless.config.options import Precision
 from padless.models.adapters import hf_lm_head, trained_rows
+from padless.models.balance import (
+    BALANCE_LOSS,
+    EXPERT_LOAD,
+    ROUTER_PROBABILITIES,
+    Routing,
+    balance_coefficient,
+    balance_share,
+)
 from padless.models.devices import DTYPES
-from padless.models.experts import balance_coefficient
 from padless.models.kinds.base import ModelKind, PassOptions
 from padless.models.layers import is_compiled
 from padless.nn.context_parallel import ALONE, ContextGroup
@@ -24,7 +31,6 @@ from padless.nn.trunks import TrunkState, close_trunk, trunk_tensors
 
 Sums = dict[str, Tensor]
 LossFunction = Callable[["PackedModel", MicroBatch], Sums]
-BALANCE_LOSS = "balance_loss"
 
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
@@ -141,10 +147,10 @@ class PackedModel(nn.Module):
         self.compiles_head = is_compiled(model)
         self._loss_scale: Tensor | float = 1.0
         self._runs = 0  # On the current micro-batch.
-        self._balance_losses: list[Tensor] = []
+        self._routings: list[Routing] = []  # Of those runs.
 
     def forward(self, batch: MicroBatch, loss_function: LossFunction, loss_scale: Tensor | float = 1.0) -> Sums:
-        """Return the function's sums, under autocast, with the balance loss of a mixture of experts added to "loss".
+        """Return the function's sums, under autocast, and in training those that `with_balance_loss` needs.
 
         The sums are not scaled: `loss_scale` only tells what their means will be multiplied by. Those of a trunk are
         zeros, which get their graph only from the micro-batch that closes it.
@@ -157,18 +163,24 @@ class PackedModel(nn.Module):
             batch.opens.states[self] = TrunkState(batch.opens.size)
         self._runs = 0
         self._loss_scale = loss_scale
-        self._balance_losses = []
+        self._routings = []
         with autocast(batch.input_ids.device, self.precision):
             sums = loss_function(self, batch)
-        if self._balance_losses:
-            # A mean over this micro-batch's tokens, which counts in the step as much as the micro-batch's loss does.
-            sums[BALANCE_LOSS] = torch.stack(self._balance_losses).float().mean() * batch.own_count
-            sums["loss"] = sums["loss"] + self.balance * sums[BALANCE_LOSS]
-            self._balance_losses = []
+        if self._routings:
+            sums[EXPERT_LOAD] = torch.stack([routing.load for routing in self._routings]).mean(0)
+            sums[ROUTER_PROBABILITIES] = torch.stack([routing.probabilities for routing in self._routings]).mean(0)
+            self._routings = []
         sums = {name: self.context.once(value) for name, value in sums.items()}
         if batch.opens:
             batch.opens.states[self].sums = sums
             return {name: value.detach().requires_grad_(value.requires_grad) for name, value in sums.items()}
+        return sums
+
+    def with_balance_loss(self, sums: Sums, load: Tensor, count: int) -> Sums:
+        """Return the sums with their part of the balance loss of the tokens in `load`, whose "loss" has this count."""
+        sums = dict(sums)
+        sums[BALANCE_LOSS] = balance_share(self.model, sums.pop(ROUTER_PROBABILITIES), load) * count
+        sums["loss"] = sums["loss"] + self.balance * sums[BALANCE_LOSS]
         return sums
 
     def run(self, batch: MicroBatch, hidden_indices: Tensor | None = None) -> PackedOutput:
@@ -178,14 +190,14 @@ class PackedModel(nn.Module):
             options = PassOptions(
                 skips_head=self.rule is not None,
                 hidden_indices=hidden_indices,
-                balance_loss=self.training and self.balance != 0,
+                routing=self.training and self.balance != 0,
                 all_tokens=self.computes_all_tokens or self.context.spreads_tokens,
                 trunks=trunks,
                 context=self.context,
             )
             output = self.kind.run(self.model, self._with_own_targets(batch), options)
-        if output.balance_loss is not None:
-            self._balance_losses.append(output.balance_loss)
+        if output.routing:
+            self._routings.append(output.routing)
         gain = self._loss_scale / max(1, batch.counts.get("loss", 1))
         return PackedOutput(
             output.hidden_states, output.at_targets, batch.targets.ids, self._head(), gain, self.observer, self.context

@@ -14,7 +14,7 @@ from padless.reports.runs import SavedRun, shown
 from padless.reports.scores import describe_score
 from padless.reports.settings import lora_rows, probe_rows
 from padless.reports.terminal import Rows, harmless
-from padless.reports.timing import time_rows
+from padless.reports.timing import shown_parts, time_rows
 from padless.version import __version__
 
 EVALUATIONS_LISTED = 12
@@ -46,7 +46,9 @@ def _section(run: SavedRun) -> dict[str, object]:
 
     charts = {}
     if time:
-        charts["Where the time went"] = plots.time_chart(time["seconds"])
+        charts["Where the time went"] = plots.time_chart(shown_parts(time))
+    if "expert_load" in summary:
+        charts["Load on each expert, over its layer's mean"] = plots.load_chart(summary["expert_load"])
     for name, account in sources.items():
         if account.lengths:
             title = f"Lengths of {name}" if name else "Lengths"

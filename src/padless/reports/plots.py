@@ -10,6 +10,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
@@ -20,6 +21,8 @@ from padless.reports.timing import NAMES
 MOST_POINTS = 500
 LONGEST_LABEL = 48
 _SCORES = {  # Drawn for the runs that log them.
+    "balance_loss": "Balance loss",
+    "max_expert_load": "Load on the busiest expert, over its layer's mean",
     "reward_accuracy": "Reward accuracy",
     "reward_margin": "Reward margin",
     "chosen_logprob": "Log-probability of chosen answers",
@@ -76,7 +79,7 @@ def _score_lines(runs: Sequence[tuple[str, SavedRun]], name: str) -> list[_Line]
     for color, run in runs:
         if name in run.steps[-1]:
             lines.append(_Line(run.name, run.tokens, run.column(name), {"color": color}))
-            if run.summary["evaluations"]:
+            if any(name in scores for scores in run.summary["evaluations"]):
                 lines.append(_held_out_line(run, color, name))
     return lines
 
@@ -131,6 +134,20 @@ def time_chart(seconds: dict[str, float]) -> str:
         bars = axes.barh([NAMES.get(part, part) for part in seconds], shares)
         axes.bar_label(bars, [f"{spent:,.1f} s" for spent in seconds.values()], padding=3)
         axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        axes.invert_yaxis()
+
+    return _svg(draw)
+
+
+def load_chart(load: list[list[float]]) -> str:
+    def draw(axes: Axes) -> None:
+        # Cells, and no image, which the page would not load.
+        colors = TwoSlopeNorm(1, vmin=0, vmax=max(2, np.max(load)))
+        cells = axes.pcolormesh(*map(range, np.shape(load)[::-1]), load, shading="nearest", cmap="RdBu_r", norm=colors)
+        scale: Any = axes.figure.colorbar(cells).solids
+        scale.set_rasterized(False)
+        axes.set(xlabel="expert", ylabel="layer with experts")
+        axes.locator_params(integer=True)
         axes.invert_yaxis()
 
     return _svg(draw)

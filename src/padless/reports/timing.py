@@ -6,15 +6,20 @@ from padless.config.commands import TrainConfig
 from padless.config.options import TrainingMachineOptions
 from padless.reports.terminal import Rows, count
 
-NAMES = {"ranks": "waiting on other ranks"}
+NAMES = {"ranks": "waiting on other ranks", "first_pass": "first pass"}
 DOMINANT = 0.25  # A share of the time that is too much for anything but the forward and the backward pass.
 ONCE = 30  # Seconds that a short run may spend, without comment, on saving or scoring that does not recur.
 SMALL_STEP = {"cpu": 256, "mps": 1024, "cuda": 4096}  # Tokens on a rank that leave its matrix products narrow.
 
 
+def shown_parts(account: dict[str, Any]) -> dict[str, float]:
+    """Return the seconds of each part, but for a first pass that the run did not have."""
+    return {part: spent for part, spent in account["seconds"].items() if spent or part != "first_pass"}
+
+
 def time_rows(account: dict[str, Any]) -> Rows:
     """Return an account of time, as run.json has it, in words."""
-    seconds = account["seconds"]
+    seconds = shown_parts(account)
     total = sum(seconds.values())
     parts = ", ".join(f"{NAMES.get(part, part)} {spent / total:.0%}" for part, spent in seconds.items())
     speed = f"{account['tokens'] / account['step_seconds']:,.0f} tokens/s in {count(account['steps'], 'step')}"

@@ -4,12 +4,15 @@ from contextlib import suppress
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from padless.batching.micro_batch import MicroBatch
 from padless.batching.step import Step
 from padless.distributed.clock import PARTS, Moment, seconds_between, wait_for
 from padless.distributed.ranks import Ranks
+from padless.models.balance import relative_load
 from padless.models.devices import DTYPES
 from padless.models.flops import Work, matrix_rate
 from padless.training.model_setup import ReadyModel
@@ -29,6 +32,7 @@ class Meter:
         self._computed_tokens = 0
         self._seconds = 0.0
         self._reader_waited = 0.0
+        self._expert_load: NDArray[np.float64] | None = None
         ranks.clock.start(model.device)
         self._step_began = ranks.clock.lap()
 
@@ -42,7 +46,9 @@ class Meter:
         """Return when the step began and when it ends, which a GPU may not have reached yet."""
         return self._step_began, self._ranks.clock.lap()
 
-    def finish_step(self, span: tuple[Moment, Moment], step: Step) -> dict[str, float]:
+    def finish_step(
+        self, span: tuple[Moment, Moment], step: Step, expert_load: NDArray[np.float64] | None
+    ) -> dict[str, float]:
         """Return the step's seconds, and where all time has gone since the step before, evaluation and saving too."""
         began, ended = span
         reader_waited = self._ranks.reading.clock.host_seconds["ranks"]
@@ -53,7 +59,13 @@ class Meter:
         self._tokens += step.tokens
         self._computed_tokens += step.computed_tokens
         self._seconds += seconds
+        if expert_load is not None:
+            self._expert_load = expert_load if self._expert_load is None else self._expert_load + expert_load
         return {"seconds": seconds} | {f"{part}_seconds": round(spent, 6) for part, spent in parts.items()}
+
+    def expert_load(self) -> list[list[float]] | None:
+        """Return, for each layer, each expert's tokens over the layer's mean. None without a balance loss."""
+        return None if self._expert_load is None else relative_load(self._expert_load).round(4).tolist()
 
     def account(self) -> dict[str, Any]:
         """Return means over the ranks, all of which must call this. It is empty if no step has run."""

@@ -11,7 +11,7 @@ from padless.training.run import Run
 
 
 class Passes:
-    """Ranks that each hold a copy use no collective of their devices before a step's last backward pass.
+    """Ranks that each hold a copy use no collective from a step's first pass to its last backward pass.
 
     Their hosts meet there, while any GPUs work on what is queued, learn of each other's lack of memory, and can go on.
     From then on, and in any other layout, a rank that fails has left the others waiting, and its alarm parts them.
@@ -34,6 +34,14 @@ class Passes:
         if self._must_meet and not self._left:
             self._must_meet = False
             self._run.ranks.all_gather_object(None)  # It raises another rank's `OutOfMemory`.
+
+    @contextmanager
+    def among_ranks(self) -> Iterator[None]:
+        """Run a block that ends in a collective, at which the others would wait for a rank that has failed."""
+        must_meet = self._must_meet
+        self._must_meet = False
+        yield
+        self._must_meet = must_meet
 
     @contextmanager
     def noticing_memory(self, micro_batches: Iterator[MicroBatch]) -> Iterator[None]:

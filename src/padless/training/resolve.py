@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from padless.config import defaults
 from padless.config.commands import TrainConfig
 from padless.config.options import ModelOptions
@@ -15,7 +17,7 @@ from padless.errors import UserError, inform, warn
 from padless.files.folders import Folder, fetched
 from padless.files.inputs import Use
 from padless.files.paths import cache_folder
-from padless.models.experts import balance_coefficient
+from padless.models.balance import balance_coefficient, may_balance
 from padless.models.finding import find_source, with_head, with_tokenizer
 from padless.models.layers import positions_of
 from padless.models.loaded import LoadedModel
@@ -80,6 +82,7 @@ def resolve_run(job: Job, folder: Folder, earlier: Earlier | None, ranks: Ranks)
         task = task.configured(config)
     task = task.for_model(source)
     empty = empty_model(source)
+    balance = _balance(config, empty)
     reference = find_reference(task, source, tokenizer, cache)
 
     request = DataRequest.of(config, common_positions(source))
@@ -103,7 +106,7 @@ def resolve_run(job: Job, folder: Folder, earlier: Earlier | None, ranks: Ranks)
         save_dtype=config.save_dtype or source.precision,
         lora=defaults.lora(config.lora),
     )
-    identity = RunIdentity(options_of(config), inputs, 0, 0, config.skip_steps, fitted, balance_coefficient(empty))
+    identity = RunIdentity(options_of(config), inputs, 0, 0, config.skip_steps, fitted, balance)
     identity = _placed_in_history(identity, history, data, config.from_checkpoint)
     config = _with_schedule(config, task, identity, parent, has_held_out=bool(data.held_out))
     identity = replace(identity, options=options_of(config))
@@ -112,7 +115,7 @@ def resolve_run(job: Job, folder: Folder, earlier: Earlier | None, ranks: Ranks)
     if earlier:
         run = _resumed(run, folder, earlier, ranks)
     if not run.is_finished:
-        _warn_of_settings(run, balance_coefficient(empty))
+        _warn_of_settings(run, balance)
     return run
 
 
@@ -145,6 +148,18 @@ def check_reference_fits(reference: ModelSource, max_length: int) -> None:
             f"--reference-model {reference.options.name} has {positions} positions, and sequences may have "
             f"{max_length} tokens. Give --max-length {positions}."
         )
+
+
+def _balance(config: TrainConfig, model: PreTrainedModel) -> float:
+    """Return the coefficient of the balance loss that the flag asks for, or else the model's config."""
+    if config.balance_loss is None:
+        return balance_coefficient(model)
+    if config.balance_loss and not may_balance(model):
+        raise UserError(
+            f"--balance-loss would do nothing: {config.model.name} is no mixture of experts that predicts the next "
+            "token. Leave it out."
+        )
+    return config.balance_loss
 
 
 def _inherit(config: TrainConfig, earlier: Earlier | None, cache: Path, ranks: Ranks) -> tuple[TrainConfig, _History]:
@@ -234,7 +249,8 @@ def _placed_in_history(new: RunIdentity, history: _History, data: DataSource, ch
         first_step = history.parent.start.checkpoint.state.step
         changes = parent.changes(new.options, new.inputs)
         offset = new.offset + fork_offset(parent, first_step, str(checkpoint), changes)
-        identity = replace(new, first_step=first_step, offset=offset, balance=parent.balance)
+        balance = new.balance if "--balance-loss" in changes else parent.balance
+        identity = replace(new, first_step=first_step, offset=offset, balance=balance)
     steps = data.last_step(identity.offset)
     if steps <= identity.first_step and not history.earlier:
         raise UserError(

@@ -71,6 +71,7 @@ class Run:
         self.scaler = LossScaler(self.state.loss_scale, device)
         self.stopped: Stopped | None = None
         self.time: dict[str, Any] = {}  # Where it went, once the run has ended.
+        self._expert_load: list[list[float]] | None = None  # So too.
         self._export = setup.export
         self._memory_note = setup.memory_note
         self._first_choices = machine_choices(setup.machine, setup.model)
@@ -176,6 +177,7 @@ class Run:
     def write_summary(self) -> None:
         """Write the last summary, with the account of the time. Every rank calls this."""
         self.time = self.meter.account()
+        self._expert_load = self.meter.expert_load()
         if self.time:
             self.time["advice"] = advice(self.time, self.config, padded=self.model.layout.padded)
         self.folder.update_summary()
@@ -254,6 +256,7 @@ class Run:
             "probe": self.model.probe.to_json(),
             "lora": self.lora,
             "time": self.time,
+            **({"expert_load": self._expert_load} if self._expert_load else {}),
             **resolved.data.account(),
             "held_out": resolved.data.held_out_accounts(self.overlaps),
             "definition": resolved.identity.to_json(),

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from padless.batching.step import Step
 from padless.distributed.parallelize import Parallel
 from padless.errors import UserError
+from padless.models.balance import BALANCE_LOSS, EXPERT_LOAD, relative_load
 from padless.models.packed import Sums
 from padless.models.weights import local
 from padless.optim.norms import squared_norms
@@ -25,6 +28,7 @@ class StepTotals:
 
     loss: float
     sums: dict[str, list[float]]  # The task's others.
+    expert_load: NDArray[np.float64] | None  # [layers, experts], where there is a balance loss.
     grad_norm: float
     is_finite: bool
     idle_weights: list[int]  # The places, among the updater's weights, of those whose gradient is all zeros.
@@ -35,6 +39,9 @@ class StepTotals:
         sums = {name: values[0] for name, values in self.sums.items() if name != BY_LABEL}
         metrics = task.metrics({"loss": self.loss * step.targets, **sums}, step.counts)
         metrics.pop("loss", None)
+        if self.expert_load is not None:
+            metrics[BALANCE_LOSS] = sums[BALANCE_LOSS] / max(1, step.targets)
+            metrics["max_expert_load"] = float(relative_load(self.expert_load).max())
         for name in metrics.keys() & taken:
             raise UserError(f'The task {task.name} logs "{name}", which every step logs already. Give it another name.')
         if step.label_totals:
@@ -65,6 +72,7 @@ class DeviceTotals:
         squares = squares / self.loss_scale / self.loss_scale
         if parallel.copy != 0:  # Every copy of the model has the same gradient, which must count once.
             squares = squares * 0
+        self._load_shape = results[0][EXPERT_LOAD].shape if EXPERT_LOAD in sums else None
         self._sizes = {name: len(values) for name, values in sums.items()}
         reduced = parallel.ranks.all_reduce(torch.cat([*sums.values(), squares]))
         *of_sums, squares = reduced.split([*self._sizes.values(), len(weights)])
@@ -94,4 +102,5 @@ class DeviceTotals:
         grad_norm, is_finite, *next_scale = numbers
         idle = [index for index, square in enumerate(squares) if square == 0 and self._has_gradient[index]]
         (loss,) = sums.pop("loss")
-        return StepTotals(loss, sums, grad_norm, bool(is_finite), idle, self._scaler.from_numbers(next_scale))
+        load = np.reshape(sums.pop(EXPERT_LOAD), self._load_shape) if self._load_shape else None
+        return StepTotals(loss, sums, load, grad_norm, bool(is_finite), idle, self._scaler.from_numbers(next_scale))

@@ -18,6 +18,7 @@ from padless.files.folders import open_folder
 from padless.files.paths import cache_folder
 from padless.files.ranks import rank, world_size
 from padless.models import devices
+from padless.models.balance import EXPERT_LOAD
 from padless.models.packed import Sums, step_share
 from padless.planning.draws import Purpose, draw
 from padless.reports.run_files import MODEL, read_summary
@@ -28,7 +29,7 @@ from padless.training.callbacks import Callback
 from padless.training.current_model import CurrentModel
 from padless.training.data_errors import DataFailed
 from padless.training.folder import claimed
-from padless.training.inference import step_statistics
+from padless.training.inference import expert_load, step_statistics
 from padless.training.job import Job, job_from_python
 from padless.training.memory import OutOfMemory, memory_advice
 from padless.training.passes import Passes
@@ -179,19 +180,28 @@ class Trainer:
         # Each rank has a share of the step's loss, and their gradients are averaged, not summed.
         loss_multiplier = run.scaler.value * run.ranks.size
         run.updater.start_step(number, run.validation.lr_multiplier)
-        with clock.during("forward"):
+
+        def seed_dropout(index: int) -> None:
+            seed = draw(Purpose.DROPOUT, run.config.seed, number, run.ranks.rank, index)
+            devices.seed_device(step.device, int(seed[0]))
+
+        with passes.among_ranks():
             statistics = step_statistics(run.task, run.model, step)
+            load = expert_load(run.model, step, seed_dropout)
 
         results = []
         for index, batch in enumerate(clock.fetching(micro_batches)):
             passes.begin_next()
             clock.enter("forward")
-            dropout_seed = draw(Purpose.DROPOUT, run.config.seed, number, run.ranks.rank, index)
-            devices.seed_device(step.device, int(dropout_seed[0]))
+            seed_dropout(index)
             with parallel.accumulating(last=index == len(step) - 1):
                 sums = parallel.module(replace(batch, statistics=statistics), run.task.loss, loss_multiplier)
-                loss = step_share(sums, batch.counts)
                 passes.before_backward()
+                if EXPERT_LOAD in sums:
+                    if load is None:  # Each rank has just this micro-batch.
+                        load = run.ranks.all_reduce(sums[EXPERT_LOAD].clone())
+                    sums = run.model.packed.with_balance_loss(sums, load, step.targets)
+                loss = step_share(sums, batch.counts)
                 if not batch.opens:  # A trunk's backward pass comes after those of its branches.
                     parallel.backward(loss * loss_multiplier)
             results.append({name: value.detach() for name, value in (sums | {"loss": loss}).items()})

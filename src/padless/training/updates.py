@@ -114,5 +114,5 @@ class Updates:
         }
         run.state.finish_step(totals.loss, totals.next_scale, was_skipped=not totals.is_finite)
         run.state.stream = step.stream_state
-        metrics |= run.meter.finish_step(queued.span, step)
+        metrics |= run.meter.finish_step(queued.span, step, totals.expert_load)
         return metrics | totals.task_metrics(run.task, step, taken=metrics)

@@ -14,6 +14,7 @@ from transformers.utils import ModelOutput
 from padless.batching.micro_batch import MicroBatch
 from padless.data.store.index import Integers
 from padless.errors import UserError
+from padless.models.balance import Routing
 from padless.models.head_hooks import capture_hidden_states, logits_of
 from padless.nn.attention.metadata import AttentionMetadata
 from padless.nn.context_parallel import ALONE, ContextGroup
@@ -28,7 +29,7 @@ class PassOptions:
 
     skips_head: bool  # Stop before the vocabulary head, which the caller then runs in chunks.
     hidden_indices: Tensor | None = None  # Tokens whose last hidden states are wanted too.
-    balance_loss: bool = False  # Of a mixture of experts.
+    routing: bool = False  # Of a mixture of experts, for its balance loss.
     all_tokens: bool = False  # Compute even the states that nothing uses.
     trunks: TrunkTensors | None = None
     context: ContextGroup = ALONE  # The model runs on this rank's slice of the tokens.
@@ -38,7 +39,7 @@ class PassOptions:
 class PassOutput:
     at_targets: Tensor  # [targets, hidden], what enters the head; or, if that was not skipped, the logits.
     hidden_states: Tensor | None = None  # [len(hidden_indices), hidden]
-    balance_loss: Tensor | None = None  # A mean over the micro-batch's tokens.
+    routing: Routing | None = None
 
 
 class ModelKind(ABC):

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreT
 
 from padless.batching.micro_batch import MicroBatch
 from padless.data.store.index import Integers
-from padless.models.experts import router_inputs
+from padless.models.balance import router_inputs, routing_of
 from padless.models.kinds.base import (
     ModelKind,
     PassOptions,
@@ -49,7 +49,7 @@ class Decoder(ModelKind):
     def inputs(self, model: PreTrainedModel, batch: MicroBatch, options: PassOptions) -> dict[str, Any]:
         """Return the model's arguments in the batch's layout."""
         inputs = token_inputs(batch, options)
-        inputs.update(router_inputs(model, wanted=options.balance_loss), use_cache=False)
+        inputs.update(router_inputs(model, wanted=options.routing), use_cache=False)
         if not batch.padded:  # For recurrent layers that take boundaries. The probe finds out whether they do.
             inputs["seq_idx"] = as_row(batch.segment_ids, options)
             inputs["cu_seq_lens_q"] = batch.cu_seqlens
@@ -57,17 +57,11 @@ class Decoder(ModelKind):
 
     def run(self, model: PreTrainedModel, batch: MicroBatch, options: PassOptions) -> PassOutput:
         inputs = self.inputs(model, batch, options)
-        share: Tensor | float = 0.0  # Of the real tokens, those that this rank computes.
-        if options.balance_loss and batch.num_sequences:  # That loss leaves out what the mask does: padding and filler.
-            is_real = (batch.segment_ids >= 0) & (batch.segment_ids < batch.num_sequences)
-            own_real = as_row(is_real, options)
-            share = own_real.sum() / is_real.sum()
-            # A mean over no token would be NaN.
-            inputs["attention_mask"] = (own_real | (share == 0)).long().view_as(inputs["input_ids"])
         rows, output = call_model(model, inputs, options)
         selected = select_rows(rows, batch, options)
-        if options.balance_loss and isinstance(getattr(output, "aux_loss", None), Tensor):
-            return replace(selected, balance_loss=options.context.sum(share * output.aux_loss))
+        if options.routing and isinstance(getattr(output, "aux_loss", None), Tensor):
+            routing = routing_of(model, output.router_logits, batch, options.trunks, options.context)
+            return replace(selected, routing=routing)
         return selected
 
     def random_batch(self, model: PreTrainedModel, lengths: Integers, draws: np.random.Generator) -> HostBatch:

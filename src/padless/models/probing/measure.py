@@ -16,9 +16,10 @@ from padless.batching.micro_batch import MicroBatch
 from padless.batching.planned_batch import PlannedBatch
 from padless.config.options import Precision
 from padless.data.encoding.ready import NO_LABEL
+from padless.models.balance import BALANCE_LOSS, EXPERT_LOAD
 from padless.models.head_hooks import logits_of
 from padless.models.kinds.classifiers import stand_in_loss
-from padless.models.packed import BALANCE_LOSS, PackedModel, Sums, autocast
+from padless.models.packed import PackedModel, Sums, autocast
 from padless.planning.host_batch import HostBatch
 
 
@@ -87,7 +88,7 @@ def in_batches(
 ) -> Measurement:
     def loss(batch: PlannedBatch) -> Tensor:
         sums = packed(batch.collated(counts, layout, packed.model.device), probe_loss)
-        return torch.stack([value for name, value in sums.items() if name != BALANCE_LOSS]).sum()
+        return torch.stack([sums[name] for name in ("loss", "hidden_states") if name in sums]).sum()
 
     return _measure(packed, map(loss, batches))
 
@@ -98,7 +99,8 @@ def balance_loss(packed: PackedModel, sequence: HostBatch, layout: BatchLayout) 
     batch = collate(sequence, {}, layout, packed.model.device)
     packed.training = True
     try:
-        return packed(batch, probe_loss)[BALANCE_LOSS].item() / batch.own_count
+        sums = packed(batch, probe_loss)
+        return packed.with_balance_loss(sums, sums[EXPERT_LOAD], 1)[BALANCE_LOSS].item()
     finally:
         packed.training = False
 

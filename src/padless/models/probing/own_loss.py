@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from padless.errors import UserError
-from padless.models.experts import balance_coefficient, router_inputs
+from padless.models.balance import balance_coefficient, router_inputs
 
 _TOLERANCE = 1e-5
 
@@ -47,6 +47,7 @@ def hf_balance_loss(model: PreTrainedModel, name: str, ids: Tensor) -> float | N
     is_from_config = bool(balance_coefficient(model))  # Then its own loss has no such term either.
     if not is_from_config and getattr(output, "router_logits", True):
         raise UserError(
-            f"{name}: computes no balance loss of its own. Leave out `balance`, or give TRL router_aux_loss_coef=0."
+            f"{name}: computes no balance loss of its own. Leave out --balance-loss or `balance`, or give TRL "
+            "router_aux_loss_coef=0."
         )
     return None

@@ -207,15 +207,13 @@ def _check(packed: PackedModel, layout: BatchLayout, reference: _Reference, prec
         with full_fp32(packed.model.device):
             packed_balance = balance_loss(packed, sequences[:1], layout)
         if not math.isclose(packed_balance, reference.balance_loss, rel_tol=TOLERANCE):
-            raise _Mismatch("its balance loss differs from that of the example alone")
+            raise _Mismatch("its balance loss, which --balance-loss 0 leaves out, differs from padless's")
     packed.precision = precision
     return errors
 
 
 def _check_sharing(packed: PackedModel, layout: BatchLayout, reference: _Reference, precision: Precision) -> str | None:
     """Return why the packed model cannot share prefixes, or None if it can."""
-    if packed.balance:
-        return "its balance loss would count a shared token once, and not once for each example"
     failures: list[str] = []
     with _noting_failure(failures):
         _compare(as_tree, packed, layout, reference, precision)
