@@ -13,6 +13,7 @@ from padless.config.options import DataOptions, PreferenceOptions
 from padless.data.encoding.tokenizer import load_tokenizer
 from padless.data.preparing.prepare import prepare
 from padless.planning.account import select
+from padless.tasks.preference.encoder import BARE_TEXTS
 from padless.tasks.preference.pairs import PairData
 from padless.tasks.preference.task import TASK
 from tests.runs import FP32, column
@@ -71,11 +72,13 @@ def test_every_shape_gives_the_same_pair_whose_answers_start_at_their_turn(llama
         assert found == dict.fromkeys(SHAPES, expected(*WHOLE.values()))
 
 
-def test_a_single_answer_is_judged_on_its_last_turn(llama):
+def test_a_single_answer_is_judged_on_its_last_turn(llama, cli):
     records = [{"messages": WHOLE["chosen"], "label": True}, {"prompt": ASKED, "completion": [BAD], "kto_tag": "false"}]
     store = stored(llama, jsonl("answers.jsonl", records))
     assert sides_of(store, 0) + sides_of(store, 1) == expected(*WHOLE.values())
-    assert [store.locate(0)[0].extra("label", example) for example in (0, 1)] == [1, 0]
+    shown = [json.loads(line)["extras"]["label"] for line in cli("show", "store", "--json").splitlines()]
+    assert shown == [1, 0]
+    assert "trained, label 0" in cli("show", "store")
     kto = replace(TASK, preference=PreferenceOptions(loss="kto", desirable_weight=3))
     assert "good answers weigh 3 times as much" in kto.describe([store.ledger])[-1][1]
     with pytest.raises(padless.UserError, match=r"answers.jsonl:1: .* Give --task preference --loss kto"):
@@ -94,6 +97,28 @@ def test_fields_of_other_names_are_read_through_a_template(llama):
     template = '{"prompt": "{q}", "chosen": "{a}", "rejected": "{b}"}'
     store = stored(llama, [{"q": "ping", "a": "red", "b": "dog"}], templates=[template])
     assert sides_of(store) == expected(chat("ping", "red")["messages"], chat("ping", "dog")["messages"])
+    named = {"prompt_field": "q", "answer_field": "a", "out": "named"}
+    store = stored(llama, [{"q": "ping", "a": "red", "label": False}], **named)
+    assert sides_of(store) == expected(chat("ping", "red")["messages"])
+    with pytest.raises(padless.UserError, match="is a pair, and"):
+        stored(llama, [{"q": "ping", "a": "red", **TEXTS}], **named)
+
+
+def test_a_pair_with_no_prompt_is_compared_whole_and_noted(llama):
+    store = stored(llama, [TEXTS, {"prompt": "ping", **TEXTS}])
+    assert [ids for ids, _ in sides_of(store)] == [
+        stock_tokenizer().encode(f"{t}<|endoftext|>") for t in TEXTS.values()
+    ]
+    assert store.ledger.notes[BARE_TEXTS] == 1
+
+
+def test_inspect_pads_both_sides_of_a_pair_as_rows_of_one_batch(llama, cli):
+    lengths = [len(ids) for ids, _ in expected(*WHOLE.values())]
+    command = ["--task", "preference", "--model", llama, "--data", jsonl("a.jsonl", [WHOLE] * 3), "--max-length", 64]
+    costs = cli.json("inspect", *command)["costs"]
+    assert costs["padless"] == 3 * sum(lengths)
+    assert costs["padding"] == costs["length_grouping"] == 6 * max(lengths)
+    assert costs["padded_to_limit"] == 6 * 64
 
 
 def test_bad_pairs_are_dropped_whole_and_counted(llama, cli):

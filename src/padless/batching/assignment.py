@@ -81,21 +81,21 @@ def imbalance(sequences: Sequences, layout: BatchLayout, ranks: int) -> float:
 
 def micro_batches(sequences: Sequences, layout: BatchLayout) -> list[Integers]:
     """Return each micro-batch's lines, longest first so that like lengths lie together. An overlong one goes alone."""
-    order = np.arange(len(sequences)) if layout.in_order else np.argsort(-sequences.sizes, kind="stable")
+    order = np.arange(len(sequences)) if layout.in_order else np.argsort(-sequences.longest, kind="stable")
     sequences = sequences[order]
     ends = sequences.sizes.cumsum()
-    above_barrier = int((sequences.sizes > layout.barrier).sum()) if layout.barrier else 0
+    above_barrier = int((sequences.longest > layout.barrier).sum()) if layout.barrier else 0
     rows_each = 1 if sequences.group_sizes is None else int(sequences.group_sizes.max(initial=1))
     batches = []
     start = 0
     while start < len(sequences):
-        longest = int(sequences.sizes[start])
         if layout.one_by_one:
             stop = start + 1
         elif layout.padded:
-            stop = start + layout.micro_tokens // (longest * rows_each)
+            stop = start + layout.micro_tokens // (int(sequences.longest[start]) * rows_each)
         else:
-            stop = int(np.searchsorted(ends, ends[start] - longest + layout.micro_tokens, "right"))
+            tokens_before = ends[start] - sequences.sizes[start]
+            stop = int(np.searchsorted(ends, tokens_before + layout.micro_tokens, "right"))
         if start < above_barrier:
             stop = min(stop, above_barrier)
         stop = max(stop, start + 1)

@@ -23,6 +23,7 @@ from padless.planning.data_spec import DataSpec
 from padless.planning.savings import Savings, grouped_ratio, larger_step, savings
 from padless.reports.examples import as_record, print_examples
 from padless.reports.inspection import cost_rows, length_rows, prefix_rows
+from padless.reports.ledger import noun_of
 from padless.reports.settings import plan_rows
 from padless.reports.terminal import console, labelled
 from padless.tasks.registry import find_task
@@ -146,7 +147,7 @@ def _print(inspection: _Inspection, config: InspectConfig) -> None:
     for part in data.mixture.parts:
         if part.name:
             rows.append(("Source", part.name))
-        rows += length_rows(part.data.account.lengths, of_pairs=bool(part.data.store.ledger.pairs))
+        rows += length_rows(part.data.account.lengths, of_pairs=noun_of(part.data.store.ledger) == "pair")
     rows.append(("Targets", f"{inspection.target_share:.1%} of the planned tokens"))
     unit = data.splitter.step_unit
     groups = data.plan.count_groups()

@@ -36,7 +36,7 @@ class Costs:
 
 
 def costs(step: Callable[[int], Sequences], numbers: range, batch: int, splitter: Splitter) -> Costs:
-    """Return the costs of the steps with these numbers, in their order. Each side of a pair is padded by itself."""
+    """Return the costs of the steps with these numbers, in their order. A source and its target are padded apart."""
     steps = []
     seen = 0
     for number in numbers[:MOST_STEPS]:
@@ -47,21 +47,22 @@ def costs(step: Callable[[int], Sequences], numbers: range, batch: int, splitter
     scale = len(numbers) / len(steps)
     sequences = Sequences.join(steps)
     sides = splitter.padded_lengths(sequences)
+    rows = np.ones_like(sequences.sizes) if sequences.group_sizes is None else sequences.group_sizes
     megabatches = np.arange(len(sequences)) // (GROUPED_BATCHES * batch)
-    grouped = np.lexsort([-sequences.sizes, megabatches])
+    grouped = np.lexsort([-sequences.longest, megabatches])
     return Costs(
         batch=batch,
-        padless=round(int(sides.sum()) * scale),
-        padding=round(_padded(sides, batch) * scale),
-        length_grouping=round(_padded(sides[:, grouped], batch) * scale),
-        padded_to_limit=round(sides.size * splitter.settings.max_length * scale),
+        padless=round(int(sequences.sizes.sum()) * scale),
+        padding=round(_padded(sides, rows, batch) * scale),
+        length_grouping=round(_padded(sides[:, grouped], rows[grouped], batch) * scale),
+        padded_to_limit=round(len(sides) * int(rows.sum()) * splitter.settings.max_length * scale),
         is_estimate=scale > 1,
     )
 
 
-def _padded(sides: Integers, batch: int) -> int:
-    """Return the tokens of `sides`, [sides, sequences], once each batch is padded to its longest."""
+def _padded(sides: Integers, rows: Integers, batch: int) -> int:
+    """Return the tokens of `sides`, [sides, lines], once each batch is padded to its longest. A line has `rows`."""
     firsts = np.arange(0, sides.shape[1], batch)
     widths = np.maximum.reduceat(sides, firsts, axis=1)
-    heights = np.diff(firsts, append=sides.shape[1])
+    heights = np.add.reduceat(rows, firsts)
     return int((widths * heights).sum())

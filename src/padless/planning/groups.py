@@ -33,6 +33,7 @@ class GroupSplitter(Splitter):
             prefixed=np.zeros(len(kept), bool),
             targets=index.cut_targets[index.cut_offsets[kept + 1] - 1],  # An example's last cut is at its end.
             group_sizes=np.bincount(stored.owners)[kept],
+            group_longest=longest[kept],
         )
         tally = Tally.of_whole_examples(index, groups, dropped)
         return SplitResult(groups, tally, cut=dropped[:0], dropped=dropped + index.first, lengths=longest)

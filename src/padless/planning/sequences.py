@@ -24,6 +24,7 @@ class Sequences:
     prefixed: NDArray[np.bool_]  # Whether BOS is put before the stored tokens.
     targets: Integers
     group_sizes: Integers | None = None
+    group_longest: Integers | None = None  # The size of the longest sequence of each such line.
     rows: Integers | None = None  # Rising, where they have been packed into rows.
     columns: Mapping[str, Integers] = field(default_factory=dict)  # Whatever else the splitter needs to read them.
 
@@ -36,6 +37,11 @@ class Sequences:
 
     def _arrays(self) -> dict[str, NDArray[Any]]:
         return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+
+    @property
+    def longest(self) -> Integers:
+        """The size of each line's longest sequence."""
+        return self.sizes if self.group_longest is None else self.group_longest
 
     def amounts(self, unit: str) -> Integers:
         """Return what each adds to a step that is measured in tokens, targets or examples."""

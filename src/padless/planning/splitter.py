@@ -72,7 +72,7 @@ class Splitter(ABC):
 
     def padded_lengths(self, sequences: Sequences) -> Integers:
         """Return [sides, sequences]: the lengths that a trainer that pads would pad, each side by itself."""
-        return sequences.sizes[None]
+        return sequences.longest[None]
 
     @property
     def fits_rows(self) -> bool:

@@ -22,7 +22,7 @@ BRACKETS = ("⟦", "⟧")  # Where there is no color.
 def as_record(store: Store, example: int, most_tokens: int | None = None) -> dict[str, Any]:
     """Return what `show --json` prints of an example: `ids` and `trained`, with a pair's `source_ids` or any `breaks`.
 
-    A labelled one has its `label`, or the `tags` of its trained tokens.
+    A labelled one has its `label`, or the `tags` of its trained tokens. Any other numbers are its `extras`.
     Tokens beyond `most_tokens` are only counted, as `omitted`.
     """
     sequences = store.sequences(example)
@@ -38,6 +38,9 @@ def as_record(store: Store, example: int, most_tokens: int | None = None) -> dic
     labels = store.labels(example)
     if labels is not None:
         record["tags" if trained.any() else "label"] = labels
+    extras = store.extras(example)
+    if extras:
+        record["extras"] = extras
     if length > len(ids):
         record["omitted"] = length - len(ids)
     return record
@@ -63,6 +66,8 @@ def print_examples(
             taught = f"{trained.sum():,} trained"
             if labels is not None and not is_tagged:
                 taught = f"label {json.dumps(labels, ensure_ascii=False)}"
+            if number == 1:
+                taught += "".join(f", {name} {value:g}" for name, value in store.extras(example).items())
             terminal.print(harmless(f"{place}: {len(ids):,} tokens, {taught}"), style="bold")
             if labels and is_tagged:
                 terminal.print(tagged(tokenizer, ids, trained, labels[:longest]), end="\n\n")

@@ -92,7 +92,7 @@ def sequence_rows(account: Account, label: str) -> Rows:
     if tally.documents_split:
         split = count(tally.documents_split, "document" if account.ledger.documents else "record")
         lines.append(f"{split} split, with no token lost")
-    noun = _noun_of(account.ledger)
+    noun = noun_of(account.ledger)
     if tally.examples_cut:
         has_answers = noun == "chat" and LABELLED_CHATS not in account.ledger.notes
         how = "to the answers that fit" if has_answers else "to fit"
@@ -104,7 +104,7 @@ def sequence_rows(account: Account, label: str) -> Rows:
     return [(label, f"{sequences}, {count(tally.targets, 'target')}"), *(("", line) for line in lines)]
 
 
-def _noun_of(ledger: Ledger) -> str:
+def noun_of(ledger: Ledger) -> str:
     if ledger.pairs or COMPARED in ledger.notes:
         return "pair"
     return "chat" if ledger.chats else "record"

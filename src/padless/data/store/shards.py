@@ -206,6 +206,10 @@ class Shard:
         """Return one of the numbers that the encoder gave as `Example.extras`."""
         return float(self.column(_EXTRA + name, example))
 
+    def extras(self, example: int) -> dict[str, float]:
+        names = [name.removeprefix(_EXTRA) for name in self._columns if name.startswith(_EXTRA)]
+        return {name: self.extra(name, example) for name in names}
+
     @property
     def has_labels(self) -> bool:
         return self._label_offsets is not None

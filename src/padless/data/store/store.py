@@ -185,6 +185,11 @@ class Store:
         shard, number = self.locate(example)
         return shard.labels(number) if shard.has_labels else None
 
+    def extras(self, example: int) -> dict[str, float]:
+        """Return the numbers that came with the example's record, such as a pair's margin."""
+        shard, number = self.locate(example)
+        return shard.extras(number)
+
     def encoded_labels(self) -> Iterator[bytes]:
         """Yield every example's labels as JSON."""
         for number in range(len(self.manifest.shards)):

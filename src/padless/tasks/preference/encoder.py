@@ -10,7 +10,7 @@ from padless.data.encoding.encoder import COMPARED, Draft, Encoder
 from padless.data.encoding.example import Example, Kind
 from padless.data.encoding.framing import Frame, FramedRules
 from padless.data.encoding.joined import BLANK_LINE
-from padless.data.encoding.shapes import Chat, Dropped, Ids, Written, texts_of
+from padless.data.encoding.shapes import Chat, Document, Dropped, Ids, Written, texts_of
 from padless.data.encoding.tokenizer import Rules, Tokenizer
 from padless.errors import RecordError
 from padless.tasks.preference.shapes import EQUAL_SIDES, Judged, PairShapes
@@ -18,6 +18,7 @@ from padless.tasks.preference.shapes import EQUAL_SIDES, Judged, PairShapes
 GOOD = "single answers that are labelled good"
 BAD = "single answers that are labelled bad"
 MARGINS = "pairs with a margin, which only --task reward reads"
+BARE_TEXTS = "pairs of plain texts with no prompt, which are compared whole"
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,10 @@ class PairEncoder:
 
         verdict = GOOD if judged.is_good else BAD
         self.notes[COMPARED if len(sides) == 2 else verdict] += 1
-        self.notes[MARGINS] += 1 if judged.margin else 0
+        if judged.margin:
+            self.notes[MARGINS] += 1
+        if len(sides) == 2 and isinstance(judged.sides[0], Document):
+            self.notes[BARE_TEXTS] += 1
         starts = np.cumsum([0, *(len(side.ids) for side in sides[:-1])])
         cuts = np.array([(side.trained.argmax(), len(side.ids)) for side in sides]) + starts[:, None]
         return Example(

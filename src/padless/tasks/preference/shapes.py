@@ -26,7 +26,7 @@ from padless.data.encoding.messages import Message, holds_messages, read_message
 from padless.data.encoding.shapes import Chat, Content, Document, Dropped, Shapes, Written
 from padless.data.encoding.unread import says
 from padless.data.readers.record import tidy
-from padless.errors import RecordError, UserError
+from padless.errors import RecordError
 
 EQUAL_SIDES = "equal sides"
 _SIDES = (
@@ -62,17 +62,13 @@ class PairShapes:
     reads_pairs: ClassVar[bool] = False
 
     def __init__(self, options: DataOptions, *, template: str, joins_prompts: bool) -> None:
-        if options.shape or options.text_field or options.prompt_field:
-            raise UserError(
-                "--shape, --text-field and --prompt-field name one answer, and preference data has two. Name the "
-                f"fields with {_TEMPLATE}."
-            )
+        self._names_one_answer = bool(options.shape or options.text_field or options.prompt_field)
         self.found: Counter[str] = Counter()
         self.unused: Counter[str] = Counter()
         self._keeps_transcripts = options.plain_prompts
         self._readers = {}
         for shape in _SIDE_SHAPES:
-            reading = ReadOptions(shape=shape, ignore_fields=options.ignore_fields)
+            reading = ReadOptions(shape=shape, ignore_fields=options.ignore_fields) if shape else options
             self._readers[shape] = Shapes(reading, template=template, joins_prompts=joins_prompts)
             self._readers[shape].unused = self.unused
         self._ignored = ignored_names(options.ignore_fields)
@@ -95,11 +91,16 @@ class PairShapes:
         if not VERDICTS.isdisjoint(fields):
             return Dropped("no label")
         raise RecordError(
-            f'has neither "chosen" and "rejected" nor a "label" among its fields {shown(list(record))}. Add them or, '
-            "for plain chats and documents, give --task causal"
+            f'has neither "chosen" and "rejected" nor a "label" among its fields {shown(list(record))}. Name them '
+            f"with {_TEMPLATE} or, for plain chats and documents, give --task causal"
         )
 
     def _pair(self, names: tuple[str, str], fields: Fields, others: Fields) -> Judged | Dropped:
+        if self._names_one_answer:
+            raise RecordError(
+                "is a pair, and --shape, --text-field and --prompt-field name one answer. Leave them out, and name "
+                f"any other fields with {_TEMPLATE}"
+            )
         chosen, rejected = (fields.pop(name) for name in names)
         margin = _read_margin(fields.pop("margin", None))
         names_prompt = not fields.keys().isdisjoint(_PROMPTS)
