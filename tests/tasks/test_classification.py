@@ -164,6 +164,7 @@ def shown_labels(cli, bert, labels, *flags, file=None):
     [
         ([10, 9, "10", 9.0, "9.0"], [], 'one of 2 classes for each record: "9" 3, "10" 2'),
         ([True, "FALSE", " true"], [], 'one of 2 classes for each record: "false" 1, "true" 2'),
+        (["caf\u00e9", "cafe\u0301", "tea"], [], 'one of 2 classes for each record: "caf\u00e9" 2, "tea" 1'),
         ([1, "2.5"], [], "a number for each record (--problem-type regression)"),
         ([1, 2], ["--problem-type", "regression"], "a number for each record (--problem-type regression)"),
         (["1.1", "1.10"], ["--problem-type", "single-label"], 'one of 2 classes for each record: "1.1" 1, "1.10" 1'),
@@ -220,6 +221,7 @@ def test_a_class_label_keeps_its_names_and_their_order(cli, bert):
         (["cat", "dog"], [["cat"]], 'b.jsonl:1: its label is ["cat"], and the model is to predict one class'),
         ([0.5, 1.5, "n/a"], [1], 'a.jsonl:3: its label is "n/a", and the model is to predict a number'),
         (["0,5", "1"], [1], 'a.jsonl:1: the label "0,5" may be a number or two classes'),
+        (["n/a", "1.250,5", "0,5"], [1], 'a.jsonl:2: the label "1.250,5" may be a number or two classes'),
         ([[0, 0, 1], [1, 0, 0, 1]], [[1]], "a.jsonl:1: has 3 flags, and other records have more or fewer"),
         ([[0, 1], [1]], [[1]], "a.jsonl:2: lists its classes by number, so that [0, 1] could mean both"),
         (["cat", None], ["cat"], 'a.jsonl:2: its "label" is empty'),

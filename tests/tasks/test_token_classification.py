@@ -177,8 +177,10 @@ def test_tags_are_shown_and_bad_ones_refused_by_file_and_line(cli, bert):
     Path("b.conll").write_text("red\tO\n\ndog\tB-Pet\n")
     assert 'b.conll:3: the tag "B-Pet" is not among' in cli.fails(*inspect, "a.conll", "--eval-data", "b.conll")
     too_many = [RECORDS[0], {"tokens": ["red"], "tags": ["O", "O"]}]
-    assert "c.jsonl:2: has 2 tags for 1 word" in cli.fails(*inspect, jsonl("c.jsonl", too_many))
+    assert "c.jsonl:2: its tags number 2, and its words 1" in cli.fails(*inspect, jsonl("c.jsonl", too_many))
     assert 'only the tag "O"' in cli.fails(*inspect, jsonl("d.jsonl", [{"tokens": ["red"], "tags": ["O"]}]))
+    Path("rows.csv").write_text("sentence_id,words,labels\n0,red,O\n0,cat,B-pet\n")
+    assert "rows.csv:2: this record and all others have one word" in cli.fails(*inspect, "rows.csv")
     assert "--task classification" in cli.fails(*inspect, jsonl("e.jsonl", [{"text": "red", "label": "a"}]))
     assert "--task token-classification" in cli.fails(
         "inspect", "--task", "masked", "--model", bert, "--data", "a.conll"

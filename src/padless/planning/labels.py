@@ -1,6 +1,7 @@
 """The labels that stores hold, and the one set of them that a run trains and scores."""
 
 import json
+import unicodedata
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -179,7 +180,7 @@ def _natural_order(name: str) -> tuple[int, float, str, str]:
 def _warn_of_twins(names: Sequence[str], noun: str) -> None:
     spellings: dict[str, str] = {}
     for name in names:
-        twin = spellings.setdefault(name.casefold(), name)
+        twin = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().removesuffix("."), name)
         if twin != name:
-            warn(f"the {noun}s {shown(twin)} and {shown(name)} differ only in case, and are trained as two.")
+            warn(f"the {noun}s {shown(twin)} and {shown(name)} are nearly the same, and are trained as two.")
             return

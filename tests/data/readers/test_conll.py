@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,9 @@ def read(name, text, **options):
         ("a.conll", TABBED),
         ("a.conll", "\ufeff\n" + TABBED.replace("\n\n", "\n\t\n\n").replace("\n", "\t\r\n")),
         ("a.tsv", "word\ttag\n" + TABBED.rstrip()),
+        ("a.tsv", "Tag\tWord\n" + re.sub("(.+)\t(.+)", r"\2\t\1", TABBED)),
+        ("a.tsv", "token\tner\tpos\n" + re.sub("(.+)", r"\1\tNN", TABBED)),
+        ("a.tsv", 'sentence_id\twords\tlabels\n0\t#\tO\n0\t#tag\tO\n0\t"\tO\n\tRome\tB-LOC\n1\t#1\tB-X\n1\t1\tI-X'),
         ("a.txt", "# sent_id = 1\n# written by hand\n" + TABBED),
         ("eng.train", "-DOCSTART- -X- O\n\n" + TABBED.replace("\t", "  NN ")),
         ("a.conllu", "".join(universal(*sentence) for sentence in SENTENCES)),
@@ -47,6 +51,7 @@ def test_each_layout_gives_the_same_sentences(name, text):
 
 def test_label_field_names_a_column():
     assert read("a.txt", "Rome NNP B-LOC\n", label_field="2") == [(["Rome"], ["NNP"])]
+    assert read("a.txt", "word pos ner\nRome NNP B-LOC\n", label_field="POS") == [(["Rome"], ["NNP"])]
     assert read("a.conllu", universal(["a", "b"], ["X", "Y"]), label_field="xpos") == [(["a", "b"], ["x", "y"])]
 
 
@@ -56,5 +61,5 @@ def test_a_word_may_be_any_but_asciis_white_space():
 
 @pytest.mark.parametrize("line", ["#tag", "Rome\tB-LOC\tO"])
 def test_a_line_with_too_few_or_too_many_tags_is_refused(line):
-    with pytest.raises(RecordError, match="and most have 2"):
+    with pytest.raises(RecordError, match="most lines have 2 columns"):
         read("a.conll", f"{TABBED}\n{line}\nred\tO\n")

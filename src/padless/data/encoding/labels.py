@@ -3,6 +3,7 @@
 import ast
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from padless.data.encoding.fields import Fields, is_blank, shown
@@ -59,12 +60,12 @@ def _item(written: str) -> object:
 
 
 def name_of(label: object, field: str) -> str:
-    """Return one label as text. A whole number and a truth value each have one spelling."""
+    """Return one label as text. A whole number, a truth value and an accented letter each have one spelling."""
     if isinstance(label, float) and not math.isfinite(label):
         raise RecordError(f'its "{field}" is {label}. Give a finite number')
     if not isinstance(label, str | int | float) or is_blank(label):
         raise RecordError(f'its "{field}" holds {shown(label)}, which is no label. Give a name or a number')
-    name = well_formed(str(label).strip())
+    name = unicodedata.normalize("NFC", well_formed(str(label).strip()))
     if name.lower() in ("true", "false"):
         return name.lower()
     whole = _WHOLE.fullmatch(name)

@@ -2,9 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 from padless.config.options import ReadOptions
@@ -17,8 +16,10 @@ WORD_FIELDS = ("tokens", "words")
 TAG_FIELDS = ("ner_tags", "tags", "labels", "label")
 
 _UNIVERSAL = ("id", "tokens", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")  # CoNLL-U's columns.
-_WORD_HEADINGS = {*WORD_FIELDS, "word", "token", "form", "text"}
-_TAG_HEADINGS = {*TAG_FIELDS, "tag", "ner", "ner_tag", "pos", "entity"}
+# Of a header, the first that it has is taken.
+_WORD_HEADINGS = (*WORD_FIELDS, "word", "token", "form", "text")
+_TAG_HEADINGS = (*TAG_FIELDS, "ner_tag", "ner", "entity", "tag", "upos", "pos")
+_SENTENCE_HEADINGS = ("sentence_id", "sent_id", "sentence #", "sentence")
 _METADATA = re.compile(r"# [\w .-]+ = |# id |# new(doc|par)\b")
 _NO_WORD = re.compile(r"\d+[-.]\d+")  # The number of a contraction or an empty node, in CoNLL-U.
 _SAMPLE_LINES = 1000
@@ -31,6 +32,7 @@ class _Layout:
     has_tabs: bool
     width: int = 0
     is_numbered: bool = False  # Whether the first column counts the words of each sentence.
+    header: tuple[str, ...] = ()
 
     @staticmethod
     def of(start: str) -> "_Layout":
@@ -42,7 +44,9 @@ class _Layout:
         width = max(widths, key=lambda width: (widths[width], width), default=2)
         numbers = [cells[0] for cells in rows if cells[0].isdecimal() or _NO_WORD.fullmatch(cells[0])]
         is_numbered = width > 2 and numbers[:1] in (["0"], ["1"], ["1-2"], ["1-3"]) and len(numbers) >= len(rows) - 1
-        return _Layout(splitter.has_tabs, width, is_numbered and len(numbers) > 1)
+        first = tuple(map(tidy, rows[0])) if rows else ()
+        is_header = len(first) == width and _find(_WORD_HEADINGS, first) and _find(_TAG_HEADINGS, first)
+        return _Layout(splitter.has_tabs, width, is_numbered and len(numbers) > 1, first if is_header else ())
 
     def cells(self, line: str) -> list[str]:
         """Only ASCII's white space divides them, as a word may be any other."""
@@ -58,16 +62,32 @@ class _Layout:
         is_no_row = len(cells) != self.width and line.split()[0].strip("#") == ""
         return self.is_numbered or is_no_row or bool(_METADATA.match(line))
 
+    def begins_sentence(self, cells: list[str], first_cells: list[str]) -> bool:
+        """Return whether a column that names the sentences has another name here than in a sentence's first row."""
+        heading = _find(_SENTENCE_HEADINGS, self.header)
+        if not heading or not len(cells) == len(first_cells) == self.width:
+            return False
+        column = self.header.index(heading)
+        return cells[column] not in ("", first_cells[column])
+
     def fields(self, rows: list[Row]) -> dict[str, Any]:
-        """Return the words and their tags, which are the last column's, or in CoNLL-U the universal parts of speech."""
+        """Return the words and their tags, which are the last column's unless a header or CoNLL-U names another."""
         columns = [list(column) for column in zip(*(cells for _, cells in rows), strict=True)]
-        words = 1 if self.is_numbered else 0
-        is_universal = self.is_numbered and self.width == len(_UNIVERSAL)
-        tags = _UNIVERSAL.index("upos") if is_universal else self.width - 1
-        fields = {"tokens": columns[words]}
-        for number in range(words + 1, self.width):
-            fields[_UNIVERSAL[number] if is_universal else str(number + 1)] = columns[number]
-        return fields | {"tags": columns[tags]} if tags > words else fields
+        names = self.header or (_UNIVERSAL if self.is_numbered and self.width == len(_UNIVERSAL) else ())
+        if names:
+            fields = dict(zip(names, columns, strict=True))
+            words = fields.pop(_find(_WORD_HEADINGS, names))
+            return fields | {"tokens": words, "tags": fields[_find(_TAG_HEADINGS, names)]}
+        first = 1 if self.is_numbered else 0
+        fields = {str(number + 1): columns[number] for number in range(first + 1, self.width)}
+        if fields:
+            fields["tags"] = columns[-1]
+        return {"tokens": columns[first]} | fields
+
+
+def _find(headings: Sequence[str], names: Collection[str]) -> str:
+    """Return the first of the headings that is among the names, or an empty text."""
+    return next((heading for heading in headings if heading in names), "")
 
 
 def is_table(start: str, known: Collection[str]) -> bool:
@@ -79,34 +99,29 @@ def is_table(start: str, known: Collection[str]) -> bool:
 
 
 def read_conll(text: TextFile, options: ReadOptions, notes: Counter[str]) -> Iterator[Record]:
-    """Yield a record for each sentence. Beside `tokens` and `tags`, it has each column under its number or name."""
+    """Yield a record for each sentence. Beside `tokens` and `tags`, it has each column under its name or number."""
     layout = _Layout.of(text.start)
-    lines = ((number, line.removeprefix(BYTE_ORDER_MARK)) for number, line in text.lines())
-    is_first_row = True
-    for is_filled, sentence in groupby(lines, key=lambda numbered: bool(numbered[1].strip())):
-        if not is_filled:
-            continue
-        rows: list[Row] = []
-        size = 0
-        for number, line in sentence:
-            cells = layout.cells(line)
-            if not rows and (cells[0] == "-DOCSTART-" or layout.is_comment(line)):
-                notes[COMMENTS] += 1
-                continue
-            if is_first_row and _is_header(cells):
-                notes[COMMENTS] += 1
-            elif not (layout.is_numbered and _NO_WORD.fullmatch(cells[0])):
-                rows.append((number, cells))
-                size += len(line)
-                check_size(size, rows[0][0], options)
-            is_first_row = False
-        if rows:
+    rows: list[Row] = []
+    size = 0
+    for number, line in text.lines():
+        line = line.removeprefix(BYTE_ORDER_MARK)
+        cells = layout.cells(line)
+        is_blank = not line.strip()
+        if rows and (is_blank or layout.begins_sentence(cells, rows[0][1])):
             yield _record(rows, size, layout)
-
-
-def _is_header(cells: list[str]) -> bool:
-    names = [*map(tidy, cells)]
-    return not _WORD_HEADINGS.isdisjoint(names[:2]) and not _TAG_HEADINGS.isdisjoint(names[1:])
+            rows = []
+            size = 0
+        if is_blank:
+            continue
+        is_header = layout.header and tuple(map(tidy, cells)) == layout.header
+        if is_header or (not rows and (cells[0] == "-DOCSTART-" or layout.is_comment(line))):
+            notes[COMMENTS] += 1
+        elif not (layout.is_numbered and _NO_WORD.fullmatch(cells[0])):
+            rows.append((number, cells))
+            size += len(line)
+            check_size(size, rows[0][0], options)
+    if rows:
+        yield _record(rows, size, layout)
 
 
 def _record(rows: list[Row], size: int, layout: _Layout) -> Record:
@@ -114,7 +129,7 @@ def _record(rows: list[Row], size: int, layout: _Layout) -> Record:
         if len(cells) != layout.width:
             delimiter = "a tab" if layout.has_tabs else "a space"
             fault = (
-                f"this line has {len(cells)} columns, and most have {layout.width}. Write one word a line, with "
+                f"most lines have {layout.width} columns, and this one has {len(cells)}. Write one word a line, with "
                 f"{delimiter} before each tag, and a blank line after each sentence"
             )
             return Record(number, size, RecordError(fault))

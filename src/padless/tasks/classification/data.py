@@ -35,6 +35,8 @@ class ClassificationData(LabelledData):
     def find_labels(self, found: Sequence[Occurrence], stores: Sequence[Store]) -> LabelSet:
         problem_type = forms.PROBLEM_TYPES[self.problem_type] if self.problem_type else forms.problem_type_of(found)
         if problem_type == forms.REGRESSION:
+            for occurrence in found:
+                forms.checked_classes(occurrence, forms.NUMBER)
             if len({str(occurrence.labels) for occurrence in found}) < 2:
                 raise UserError(f"{found[0].place}: all records have this one's label. Add records with another.")
             return forms.NUMBER

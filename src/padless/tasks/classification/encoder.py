@@ -64,6 +64,8 @@ class LabelledShapes:
         names = {*map(tidy, record)}
         if "text" not in names and not names.isdisjoint(WORD_FIELDS):
             raise UserError("this record is a list of words. To train on their tags, give --task token-classification.")
+        if names <= self._label_names:
+            raise RecordError(f'has no text among its fields {shown(list(record))}. Give it a "text"')
         # A path may lead into the field that also holds the text.
         content = self._content({name: value for name, value in record.items() if tidy(name) not in self._label_names})
         if isinstance(content, Dropped):

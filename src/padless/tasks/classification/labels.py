@@ -21,7 +21,7 @@ NUMBER = LabelSet(("LABEL_0",), REGRESSION)
 
 _FLAGS = {"0": False, "1": True, "false": False, "true": True}
 _SEPARATORS = re.compile(r"\s*[,;|]\s*")
-_DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]+")
+_DECIMAL_COMMA = re.compile(r"-?[0-9]+(?:[.\s][0-9]{3})*,[0-9]+")
 
 
 def problem_type_of(found: Sequence[Occurrence]) -> str:
@@ -30,8 +30,9 @@ def problem_type_of(found: Sequence[Occurrence]) -> str:
     if len(names) < len(found):
         return MULTI
     words = [(name, occurrence) for name, occurrence in names if not is_number(name)]
-    if words and all(_DECIMAL_COMMA.fullmatch(name) for name, _ in words):
-        name, occurrence = words[0]
+    with_commas = [(name, occurrence) for name, occurrence in words if _DECIMAL_COMMA.fullmatch(name)]
+    if 2 * len(with_commas) > len(words):
+        name, occurrence = with_commas[0]
         raise UserError(
             f"{occurrence.place}: the label {shown(name)} may be a number or two classes. Write a number with a "
             "decimal point, or give --problem-type multi-label."

@@ -11,6 +11,7 @@ from padless.data.encoding.labels import is_number
 from padless.data.encoding.pipeline import PIPELINE, with_config
 from padless.data.encoding.tokenizer import Rules, Tokenizer
 from padless.data.store.store import Store
+from padless.errors import UserError
 from padless.planning.labels import LabelledData, LabelSet, Occurrence
 from padless.planning.splitter import SplitSettings
 from padless.tasks.token_classification.encoder import SentenceEncoder
@@ -47,7 +48,14 @@ class SentenceData(LabelledData):
         return SentenceSplitter(settings, Frame(**settings.vocabulary), labels)
 
     def find_labels(self, found: Sequence[Occurrence], stores: Sequence[Store]) -> LabelSet:
-        return self.class_set(found, stores, LabelSet(()))
+        labels = self.class_set(found, stores, LabelSet(()))
+        if all(len(occurrence.labels) == 1 for occurrence in found):
+            raise UserError(
+                f"{found[0].place}: this record and all others have one word, as if each row of a table were a "
+                "sentence. Save a table with a word in each row as TSV, with a blank line after each sentence or a "
+                "column sentence_id."
+            )
+        return labels
 
     def classes_in(self, occurrence: Occurrence, labels: LabelSet) -> Sequence[str]:
         return occurrence.labels

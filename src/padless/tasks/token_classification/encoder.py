@@ -66,7 +66,7 @@ class SentenceShapes:
         tag_field = tag_field or self._tag_paths[0]
         tags = names_of(_items(value, tag_field), tag_field)
         if len(tags) != len(words):
-            raise RecordError(f"has {len(tags):,} tags for {len(words):,} words. Give each word one tag")
+            raise RecordError(f"its tags number {len(tags):,}, and its words {len(words):,}. Give each word one tag")
         self.found[f"{word_field}/{tag_field}"] += 1
         used = _roots([word_field, tag_field])
         # CoNLL's column of tags has two names.
