@@ -103,6 +103,7 @@ def test_it_trains_as_a_plain_loop_does_with_trunks_and_resumes_exactly(llama, t
     check_run(llama, teacher)
     assert max(column("computed_tokens")) < 0.8 * min(column("tokens"))
     assert probe_of()["teacher"]["shares_prefixes"]
+    assert f"Its teacher was `{teacher.name}`." in Path("run/model/README.md").read_text()
 
     padless.train(**options | {"out": "broken"}, callbacks=[StopAfter(1)])
     other = save_model("other")

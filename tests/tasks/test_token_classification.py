@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, pipeline
 
 import padless
 from padless.tasks.token_classification.entities import entities, filled_in
 from tests import processes
 from tests.labelled import PLAIN, TAGS, TOKENS, assert_same_weights, f1, macro_f1, plain_training, save_classifier
-from tests.runs import column
+from tests.runs import FP32, StopAfter, column, weights
 from tests.support import WORDS, jsonl
 
 NO_TOKEN = "\u200d"  # For BERT.
@@ -102,6 +102,22 @@ def test_a_byte_level_tokenizer_is_saved_with_the_space_that_split_words_need():
     assert tokenizer.decode(tokenizer(["red", "cat"], is_split_into_words=True).input_ids) == " red cat"
 
 
+def test_under_lora_a_mixture_resumes_exactly_and_serves_in_a_pipeline(bert, cli):
+    sources = [{"name": "a", "data": RECORDS[:4]}, {"name": "b", "data": RECORDS[4:]}]
+    changes = {"task": "token-classification", "model": bert, "sources": sources, "lora_rank": 2, "step_examples": 4}
+    padless.train(**PLAIN | changes | {"out": "whole"})
+    assert padless.train(**PLAIN | changes, callbacks=[StopAfter(1)]).model is None
+    padless.train(**PLAIN | changes)
+    assert weights() == weights("whole/model")
+    assert cli.json("verify", "--model", "run/model")["path"] == "packed"
+
+    words = RECORDS[7]["tokens"]
+    results = pipeline("token-classification", "run/model", device="cpu", ignore_labels=[])(" ".join(words))
+    at_first_tokens = [result["entity"] for result in results if not result["word"].startswith("##")]
+    printed = cli("predict", "--model", "run/adapter", "--data", jsonl("a.jsonl", [{"tokens": words}]), *FP32)
+    assert json.loads(printed)["tags"] == at_first_tokens
+
+
 LONG = [
     tagged(40, 1, ["B-loc", *["I-loc"] * 3, "O"]),
     *RECORDS[:-1],
@@ -130,12 +146,12 @@ def test_an_overlong_sentence_loses_no_word(cli):
 
 
 def on_a_rank(folder, rank):
-    padless.train(folder, LONG, **LONG_OPTIONS | {"micro_tokens": 12})
+    padless.train(folder, LONG, **LONG_OPTIONS | {"micro_tokens": 12, "shard": True})
     sys.exit(0)
 
 
 @pytest.mark.slow
-def test_two_ranks_give_the_same_weights_and_join_a_sentences_parts(cli):
+def test_two_sharded_ranks_give_the_same_weights_and_join_a_sentences_parts(cli):
     folder = save_classifier("start", TOKENS, "bert", TAGS)
     processes.run(ranks=2, before=partial(on_a_rank, folder))
     check_split_sentences(cli, json.loads(Path("run/run.json").read_text())["evaluations"][-1])

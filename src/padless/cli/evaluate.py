@@ -87,7 +87,7 @@ def run_eval(config: EvalConfig, *, as_json: bool = False) -> None:
     print(labelled(rows))
 
 
-def _task_to_score(config: EvalConfig, cache: Path) -> Task:
+def _task_to_score(config: VerifyConfig, cache: Path) -> Task:
     """Return the task that was given or, where none was, that of a classifier."""
     if "--task" not in (*config.given, *config.changed()):
         with suppress(UserError):  # Whatever is wrong with the model is said when it is opened for its task.
@@ -98,9 +98,9 @@ def _task_to_score(config: EvalConfig, cache: Path) -> Task:
 
 
 def run_verify(config: VerifyConfig, *, as_json: bool = False) -> None:
-    task = find_task(config.task).configured(config)
-    check_task_flags(config, task)
     cache = cache_folder(config.machine.cache_dir)
+    task = _task_to_score(config, cache).configured(config)
+    check_task_flags(config, task)
     source = find_source(config.model, task.model_kinds, cache)
     source = with_teacher(source, task.teacher, None, cache, config.max_length)
     device = choose_device(config.machine.device)

@@ -250,6 +250,7 @@ class VerifyConfig(Section):
     masking: MaskingOptions = MaskingOptions()
     distillation: DistillationOptions = DistillationOptions()
     machine: MachineOptions = MachineOptions()
+    given: frozenset[str] = field(default=frozenset(), compare=False)  # As in training.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -259,7 +260,6 @@ class EvalConfig(VerifyConfig):
     data: DataOptions
     preference: PreferenceOptions = PreferenceOptions()
     search: SearchOptions = SearchOptions()
-    given: frozenset[str] = field(default=frozenset(), compare=False)  # As in training.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -52,6 +52,9 @@ def _origin(config: TrainConfig, steps: int, first_step: int, stops: list[str]) 
     if config.lora.rank:
         text += " with LoRA"
     text += f" by padless {__version__}, in a run set to {count(steps, 'step')}."
+    teacher = config.distillation.teacher
+    if teacher:
+        text += f" Its teacher was {_code(_name(teacher))}."
     if first_step:
         text += f" It was forked from another after step {first_step:,}; the settings below are its own."
     if stops:
