@@ -1,6 +1,6 @@
 """The models that are raced. Each is built from its config, with random weights."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 _SMOL = {
     "vocab_size": 49152,
@@ -36,6 +36,7 @@ _TINY = {
         "decoder_layers": 1,
     },
 }
+_FAMILIES = {"preference": "causal", "reward": "causal", "distillation": "causal", "classification": "masked"}
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,17 @@ class Architecture:
     task: str
     sizes: dict = field(default_factory=dict)  # Over the defaults of Llama, BERT or transformer-base, by the task.
 
+    @property
+    def family(self) -> str:
+        """The task that such a model is pretrained on."""
+        return _FAMILIES.get(self.task, self.task)
+
+    def for_task(self, task: str, **settings) -> "Architecture":
+        return replace(self, task=task, sizes=self.sizes | settings)
+
     def tiny(self, vocab_size: int | None = None) -> "Architecture":
         """Return one narrow layer of the same kind."""
-        sizes = self.sizes | _TINY[self.task]
+        sizes = self.sizes | _TINY[self.family]
         if vocab_size:
             sizes["vocab_size"] = vocab_size
         if vocab_size and self.task == "translation":
@@ -61,11 +70,11 @@ class Architecture:
 
         if self.task == "translation":
             return transformers.AutoConfig.from_pretrained(PRESETS["transformer-base"], **self.sizes)
-        if self.task == "masked":
+        if self.family == "masked":
             return transformers.BertConfig(**self.sizes)
         return transformers.LlamaConfig(**self.sizes)
 
-    def model(self, device: str, dtype: str = "float32"):
+    def model(self, device: str, dtype: str = "float32", seed: int = 0):
         """Return the stock model, with the same weights in every process. They are drawn on the device."""
         import torch
         import transformers
@@ -74,10 +83,13 @@ class Architecture:
             "causal": transformers.AutoModelForCausalLM,
             "masked": transformers.AutoModelForMaskedLM,
             "translation": transformers.AutoModelForSeq2SeqLM,
+            "reward": transformers.AutoModelForSequenceClassification,
+            "classification": transformers.AutoModelForSequenceClassification,
         }
-        torch.manual_seed(0)
+        auto_class = auto_classes.get(self.task, auto_classes[self.family])
+        torch.manual_seed(seed)
         with torch.device(device):
-            return auto_classes[self.task].from_config(self.config(), dtype=getattr(torch, dtype))
+            return auto_class.from_config(self.config(), dtype=getattr(torch, dtype))
 
 
 SMOL = Architecture("SmolLM2-135M", "causal", _SMOL)

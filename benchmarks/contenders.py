@@ -8,10 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
-from benchmarks import peers, rollouts
+from benchmarks import peers, rollouts, trl_peers
 from benchmarks.runs import Clock, Run, Setting
-from benchmarks.workloads import LR, NO_LABEL, Sequence, Workload, read_held_out
+from benchmarks.workloads import NO_LABEL, WEIGHT_DECAY, Sequence, Workload, read_held_out
 from padless.cli.tuning import tune_process
 
 
@@ -60,6 +61,7 @@ def _follow_steps(padless_run, clock: Clock) -> None:
 
 def _padless(run: Run, *, share_prefixes: bool) -> None:
     import padless
+    from padless.training.precomputing import Precomputer
 
     class Ticking(padless.Callback):
         def on_train_begin(self, trainer):
@@ -77,9 +79,13 @@ def _padless(run: Run, *, share_prefixes: bool) -> None:
         callbacks=[Ticking()],
         out=run.out,
         max_length=workload.max_length,
-        step_tokens=workload.step_tokens,
+        step_tokens=None if workload.step_examples else workload.step_tokens,
+        step_examples=workload.step_examples,
+        teacher=str(run.teacher_folder) if workload.teacher else None,
+        cache_dir=run.out.parent / "cache",  # So that no reference is found there.
         epochs=1,
-        lr=LR,
+        lr=workload.lr,
+        weight_decay=WEIGHT_DECAY,
         schedule="constant",
         warmup_steps=0,
         keep_last=0,
@@ -89,7 +95,8 @@ def _padless(run: Run, *, share_prefixes: bool) -> None:
         share_prefixes=share_prefixes,
         micro_tokens=workload.step_tokens if workload.is_tiny else None,
     )
-    with suppress(_Finished):
+    timed_reference = run.clock.adding()(Precomputer._computed)
+    with suppress(_Finished), mock.patch.object(Precomputer, "_computed", timed_reference):
         trainer.fit()
     lines = (run.out / "metrics.jsonl").read_text().splitlines()
     timed = [json.loads(line) for line in lines[workload.timed]]
@@ -106,6 +113,11 @@ MERGED = Contender("merged", "Trainer, the calls merged by hand", peers.merged)
 GROUPED = Contender("grouped", "Trainer, length-grouped", peers.grouped)
 PADDING = Contender("padding", "Trainer, plain padding", peers.padding)
 TRL = Contender("trl", "TRL, packing", peers.trl_packing)
+DPO = Contender("dpo", "TRL's DPOTrainer", partial(trl_peers.dpo, precompute=False))
+PRECOMPUTED_DPO = Contender("precomputed", "The same, reference precomputed", partial(trl_peers.dpo, precompute=True))
+REWARD = Contender("reward", "TRL's RewardTrainer", trl_peers.reward)
+GKD = Contender("gkd", "TRL's GKDTrainer", trl_peers.gkd)
+CHUNKED = Contender("chunked", "TRL's DistillationTrainer, given the answers", trl_peers.chunked_distillation)
 PLAIN = Contender("plain", "transformers, a plain loop", rollouts.through_transformers)
 
 
@@ -121,14 +133,18 @@ def measure(contender: Contender, setting: Setting, workload: Workload, folder: 
     def train(workload: Workload, store: str) -> Clock:
         clock = Clock(workload, device)
         with tempfile.TemporaryDirectory() as out, borrowed(torch.device(device)):
-            contender.train(Run(workload, setting, device, model, folder / store, Path(out), clock))
+            contender.train(Run(workload, setting, device, model, folder / store, Path(out) / "run", clock))
         gc.collect()  # The optimizer's state must not count twice.
         return clock
 
     if not workload.warm_steps:
         train(workload.warm_up(), "warm-up")
     clock = train(workload, "train")
-    loss = _mean_loss(model, read_held_out(folder), setting.precision)
+    held_out_loss = _pair_loss if workload.task == "reward" else _mean_loss
+    model.eval()
+    autocast = torch.autocast(device, torch.bfloat16, enabled=setting.precision == "bf16")
+    with torch.no_grad(), autocast, torch.compiler.set_stance("force_eager"):
+        loss = held_out_loss(model, read_held_out(workload.task, folder))
     return Result(clock.tokens, clock.computed_tokens, clock.seconds, clock.peak_bytes, clock.busy_seconds, loss)
 
 
@@ -143,18 +159,23 @@ def _model(workload: Workload, precision: str, device: str):
     return peft.get_peft_model(base, lora)
 
 
-def _mean_loss(model, sequences: list[Sequence], precision: str) -> float:
+def _mean_loss(model, sequences: list[Sequence]) -> float:
     """Return the loss of a target by the stock forward pass, one sequence at a time."""
     import torch
 
-    model.eval()
     total = 0.0
     targets = 0
-    autocast = torch.autocast(model.device.type, torch.bfloat16, enabled=precision == "bf16")
-    with torch.no_grad(), autocast, torch.compiler.set_stance("force_eager"):
-        for sequence in sequences:
-            inputs = {name: torch.tensor([ids], device=model.device) for name, ids in sequence.items()}
-            count = sum(label != NO_LABEL for label in sequence["labels"])
-            total += model(**inputs).loss.item() * count
-            targets += count
+    for sequence in sequences:
+        inputs = {name: torch.tensor([ids], device=model.device) for name, ids in sequence.items()}
+        count = sum(label != NO_LABEL for label in sequence["labels"])
+        total += model(**inputs).loss.item() * count
+        targets += count
     return total / targets
+
+
+def _pair_loss(model, sequences: list[Sequence]) -> float:
+    """Return a reward model's loss, in the same way."""
+    import torch
+
+    scores = torch.cat([model(torch.tensor([each["input_ids"]], device=model.device)).logits for each in sequences])
+    return -torch.nn.functional.logsigmoid(scores[0::2].float() - scores[1::2].float()).mean().item()

@@ -1,7 +1,10 @@
 """The records that are raced on: real ones, and random ids of the same shape that need no download."""
 
+import csv
+import gzip
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
@@ -25,6 +28,8 @@ ANSWER_LENGTHS = (1, 5, 10, 16, 24, 34, 46, 62, 83, 113, 177, 265, 424, 598, 105
 TURN_TOKENS = 10  # What a chat template adds to a question and its answer.
 TOOLS_TOKENS = 341  # What all chats of openai_tools.jsonl begin with, under Qwen2.5's template.
 SENTENCE_TOKENS = 25  # The median. Lengths are log-normal, as in news.
+HH_PROMPT_TOKENS = 114  # Medians that give HH's means, which are 148 and 47.
+HH_ANSWER_TOKENS = 36
 
 
 @dataclass(frozen=True)
@@ -94,6 +99,21 @@ def _reasoning_chats(tokens: int, vocab_size: int) -> list[dict]:
     return [record for record in records if sum(message["role"] == "user" for message in record["messages"]) > 1]
 
 
+def _pairs(name: str, tokens: int, vocab_size: int) -> list[dict]:
+    records = data.read(name)
+    np.random.default_rng(0).shuffle(records)
+    return records[: _dolly_count(tokens)]
+
+
+def _intents(tokens: int, vocab_size: int) -> list[dict]:
+    """Return banking77's queries, each with the number of its class."""
+    with gzip.open(data.FOLDER / "labelled/banking77.train.csv.gz", "rt", encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file))
+    classes = sorted({row["category"] for row in rows})
+    np.random.default_rng(0).shuffle(rows)
+    return [{"text": row["text"], "label": classes.index(row["category"])} for row in rows]
+
+
 class _RandomText:
     """Words that are numbers, skewed as words are, so that there is something to learn and losses can be compared."""
 
@@ -135,6 +155,19 @@ def _random_chats_with_system_prompt(tokens: int, vocab_size: int) -> list[dict]
     return records
 
 
+def _random_preferences(tokens: int, vocab_size: int) -> list[dict]:
+    text = _RandomText(vocab_size)
+
+    def words(median: int) -> str:
+        return text.words(min(4 * median, median * text.random.lognormal(0, 0.8)))
+
+    count = tokens // HH_PROMPT_TOKENS + 20
+    prompts = [words(HH_PROMPT_TOKENS) + " " for _ in range(count)]
+    return [
+        {"prompt": each, "chosen": words(HH_ANSWER_TOKENS), "rejected": words(HH_ANSWER_TOKENS)} for each in prompts
+    ]
+
+
 def _random_pairs(tokens: int, vocab_size: int) -> list[dict]:
     text = _RandomText(vocab_size)
 
@@ -162,6 +195,12 @@ ANSWERS = Corpus(
 REASONING_CHATS = Corpus(
     "multi-turn reasoning chats", _reasoning_chats, data.SMOL_INSTRUCT, template="qwen3", tiny_step_tokens=2500
 )
+HH = Corpus("HH's harmlessness pairs", partial(_pairs, "preference/hh_harmless.jsonl.gz"), data.SMOL_INSTRUCT)
+ULTRAFEEDBACK = Corpus(
+    "UltraFeedback's pairs", partial(_pairs, "preference/ultrafeedback.train.jsonl.gz"), data.SMOL_INSTRUCT
+)
+INTENTS = Corpus("banking77's queries", _intents, data.BERT)
+RANDOM_PREFERENCES = Corpus("random ids shaped as HH's pairs", _random_preferences)
 RANDOM_DOCUMENTS = Corpus("random ids with Dolly's lengths", _random_documents)
 RANDOM_TOOL_CHATS = Corpus("random ids shaped as tool-calling chats", _random_tool_chats, tiny_step_tokens=1300)
 RANDOM_SYSTEM_CHATS = Corpus(

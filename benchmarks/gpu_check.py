@@ -14,7 +14,7 @@ from pathlib import Path
 
 LIMIT_SECONDS = 8 * 60
 SEARCH_SECONDS = 4 * 60  # The rest is for a run that has begun, which may have a whole model to compile.
-PARTS = ["tests", "llama-1b", "tools", "system", "smol", "llama-8b-lora", "masked", "translation", "head"]
+PARTS = ["tests", "llama-1b", "tools", "system", "dpo", "smol", "llama-8b-lora", "masked", "translation", "head"]
 
 
 def command_of(part: str, *, rehearse: bool) -> list[str]:

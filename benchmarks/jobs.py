@@ -4,13 +4,18 @@ from dataclasses import dataclass, field, replace
 
 from benchmarks import architectures, corpora
 from benchmarks.contenders import (
+    CHUNKED,
+    DPO,
     FLATTENING,
+    GKD,
     GROUPED,
     LOGPROBS,
     MERGED,
     PADDING,
     PADLESS,
     PLAIN,
+    PRECOMPUTED_DPO,
+    REWARD,
     TRL,
     UNSHARED,
     UNSHARED_LOGPROBS,
@@ -21,6 +26,8 @@ from benchmarks.workloads import Workload
 
 SHARING = ("tools", "system", "logs", "logprobs", "reasoning", "no-prefix")
 CHAT_STEP_TOKENS = 32768
+PAIRS_LR = 1e-5
+SMOL_PAD_ID = 2
 DOCUMENTS = Workload(corpora.DOCUMENTS, timed_steps=2)
 MASKED = Workload(corpora.BERT_DOCUMENTS, architectures.SMALL_BERT, max_length=512, timed_steps=4)
 
@@ -59,7 +66,28 @@ def cpu_races(native_bf16: bool) -> dict[str, Race]:
     }
     if native_bf16:
         races["bf16"] = Race(DOCUMENTS, {PADLESS: [], FLATTENING: [4, 2, 8]}, "bf16")
-    return races | _sharing_races()
+    return races | _sharing_races() | _objective_races()
+
+
+def _objective_races() -> dict[str, Race]:
+    """Steps are counted in examples, so that every batch size of a peer gives padless's own gradient."""
+    model = architectures.SMOL_8_LAYERS
+    hh = Workload(corpora.HH, model.for_task("preference"), 12288, 1024, warm_steps=0, step_examples=32, lr=PAIRS_LR)
+    ultrafeedback = replace(hh, corpus=corpora.ULTRAFEEDBACK, step_examples=16)
+    reward = replace(hh, architecture=model.for_task("reward", num_labels=1, pad_token_id=SMOL_PAD_ID))
+    chats = Workload(corpora.CHATS, model.for_task("distillation"), 6144, warm_steps=0, step_examples=32)
+    classifier = architectures.SMALL_BERT.for_task("classification", num_labels=77)
+    intents = Workload(corpora.INTENTS, classifier, 512, 512, warm_steps=4, timed_steps=60, step_examples=32, lr=5e-5)
+    dpo = {PADLESS: [], PRECOMPUTED_DPO: [1, 2, 4], DPO: [1, 2]}
+    return {
+        "dpo": Race(hh, dpo),
+        "dpo-ultrafeedback": Race(ultrafeedback, dpo),
+        "reward": Race(reward, {PADLESS: [], REWARD: [2, 1, 4]}),
+        "distillation": Race(
+            replace(chats, teacher=architectures.SMOL), {PADLESS: [], CHUNKED: [1, 2, 4], GKD: [2, 1]}
+        ),
+        "classification": Race(intents, {PADLESS: [], GROUPED: [32, 16]}),
+    }
 
 
 def _sharing_races() -> dict[str, Race]:
@@ -95,7 +123,10 @@ def gpu_races(packed_attention: str) -> dict[str, Race]:
     smol = Workload(corpora.RANDOM_DOCUMENTS, architectures.SMOL, warm_steps=20, timed_steps=60, profiled_steps=3)
     bert = replace(llama, architecture=architectures.BERT_BASE, max_length=512, warm_steps=10, timed_steps=30)
     marian = Workload(corpora.RANDOM_PAIRS, architectures.TRANSFORMER_BASE, 25000, 256, warm_steps=6, timed_steps=20)
+    pairs = Workload(corpora.RANDOM_PREFERENCES, architectures.LLAMA_1B.for_task("preference"), 49152, 1024)
+    pairs = replace(pairs, warm_steps=0, timed_steps=10, step_examples=128, lr=PAIRS_LR)
     return {
+        "dpo": race(pairs, {PRECOMPUTED_DPO: [16, 8, 32]}, compiling=["layers"]),
         "tools": race(replace(llama, corpus=corpora.RANDOM_TOOL_CHATS), {UNSHARED: [], FLATTENING: [20, 40]}),
         "system": race(replace(llama, corpus=corpora.RANDOM_SYSTEM_CHATS), {UNSHARED: [], FLATTENING: [12, 24]}),
         "llama-1b": race(llama, {FLATTENING: [44, 88]}),

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks.runs import Run
-from benchmarks.workloads import LR, NO_LABEL, Sequence, token_count
+from benchmarks.workloads import NO_LABEL, WEIGHT_DECAY, Sequence, token_count
 
 VARLEN = "varlen"
 Batch = list[Sequence]
@@ -55,12 +55,12 @@ def trl_packing(run: Run) -> None:
         max_length=workload.max_length,
         per_device_train_batch_size=run.setting.batch,
         gradient_accumulation_steps=workload.step_tokens // workload.max_length // run.setting.batch,
-        **_training_arguments(run),
+        **training_arguments(run),
     )
     rows = [{"input_ids": sequence["input_ids"]} for step in run.steps() for sequence in step]
     dataset = datasets.Dataset.from_list(rows)
-    trainer = trl.SFTTrainer(run.model, arguments, train_dataset=dataset, processing_class=_tokenizer(run))
-    _time(run, trainer, lambda inputs: inputs["input_ids"].numel())
+    trainer = trl.SFTTrainer(run.model, arguments, train_dataset=dataset, processing_class=tokenizer_of(run))
+    time_training(run, trainer, lambda inputs: inputs["input_ids"].numel())
 
 
 def merge_calls(sequences: list[Sequence]) -> list[Sequence]:
@@ -121,7 +121,7 @@ def _shuffled_batches(run: Run, steps: list[list[Sequence]]) -> list[list[Batch]
     return [_split([step[place] for place in random.permutation(len(step))], per_step) for step in steps]
 
 
-def _tokenizer(run: Run):
+def tokenizer_of(run: Run):
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(run.tokenizer_folder)
@@ -136,11 +136,17 @@ def _flattening_collator(run: Run) -> Callable:
 def _padding_collator(run: Run) -> Callable:
     import transformers
 
-    tokenizer = _tokenizer(run)
+    tokenizer = tokenizer_of(run)
     if run.workload.task == "masked":
         return partial(_mask_anew, transformers.DataCollatorForLanguageModeling(tokenizer))
+    if run.workload.task == "classification":
+        return partial(_pad_labelled, transformers.DataCollatorWithPadding(tokenizer))
     tokenizer.pad_token = tokenizer.pad_token or "<|endoftext|>"
     return transformers.DataCollatorForSeq2Seq(tokenizer)
+
+
+def _pad_labelled(collator: Callable, batch: Batch):
+    return collator([{"input_ids": sequence["input_ids"], "label": sequence["labels"][0]} for sequence in batch])
 
 
 def _mask_anew(collator: Callable, batch: Batch):
@@ -152,17 +158,20 @@ def _mask_anew(collator: Callable, batch: Batch):
     return collator(unmasked)
 
 
-def _training_arguments(run: Run) -> dict:
+def training_arguments(run: Run) -> dict:
+    from padless.tasks.registry import find_task
+
+    defaults = find_task(run.workload.task).optimizer_defaults
     return {
         "torch_compile": run.setting.compile == "model",
         "output_dir": run.out,
         "use_cpu": run.device == "cpu",
         "bf16": run.setting.precision == "bf16",
-        "learning_rate": LR,
+        "learning_rate": run.workload.lr,
         "lr_scheduler_type": "constant",
         "optim": "adamw_torch_fused",
-        "adam_beta2": 0.95 if run.workload.task == "causal" else 0.98,
-        "weight_decay": 0.01,
+        "adam_beta2": defaults.beta2,
+        "weight_decay": WEIGHT_DECAY,
         "num_train_epochs": 1,
         "logging_strategy": "no",
         "logging_nan_inf_filter": False,
@@ -187,11 +196,11 @@ def _train(run: Run, steps: list[list[Batch]], collator: Callable) -> None:
         per_device_train_batch_size=1,
         gradient_accumulation_steps=len(steps[0]),
         remove_unused_columns=False,
-        **_training_arguments(run),
+        **training_arguments(run),
     )
     trainer = InOrder(run.model, arguments, lambda items: collator(items[0]), batches)
     counts = iter([token_count(run.workload.task, batch) for batch in batches])
-    _time(run, trainer, lambda inputs: next(counts))
+    time_training(run, trainer, lambda inputs: next(counts))
 
 
 def _compile_layers_and_loss(run: Run) -> None:
@@ -207,7 +216,7 @@ def _compile_layers_and_loss(run: Run) -> None:
         model.loss_function = torch.compile(model.loss_function, dynamic=True)
 
 
-def _time(run: Run, trainer, tokens_in: Callable[[dict], int]) -> None:
+def time_training(run: Run, trainer, tokens_in: Callable[[dict], int]) -> None:
     """Train with the setting's attention and compiling, and tell the clock of each batch and step."""
     import transformers
 

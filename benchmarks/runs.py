@@ -3,7 +3,8 @@
 import resource
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ from benchmarks.workloads import Sequence, Workload, read_steps
 class Setting:
     precision: str = "fp32"
     compile: str | None = None  # "layers", as padless compiles, or for a peer "model": Trainer's own torch_compile.
-    batch: int | None = None  # Sequences in a forward pass, on average; for TRL, rows. None leaves it to padless.
+    batch: int | None = (
+        None  # Sequences in a forward pass, on average; for TRL, rows or pairs. None leaves it to padless.
+    )
     attention: str | None = None  # A peer's, by transformers' name for it.
 
     def __str__(self) -> str:
@@ -46,6 +49,13 @@ class Clock:
         if not self._workload.warm_steps:
             self._start()
 
+    @contextmanager
+    def adding(self) -> Iterator[None]:
+        """Count the block's time too. It is for a pass over the data before the first step."""
+        started = self._now()
+        yield
+        self.seconds += self._now() - started
+
     def count(self, tokens: int) -> None:
         """Add tokens that are all computed to the step that is under way."""
         if self._workload.timed.start <= self.steps < self._workload.timed.stop:
@@ -57,7 +67,7 @@ class Clock:
         if self.steps == self._workload.timed.start:
             self._start()
         elif self.steps == self._workload.timed.stop:
-            self.seconds = self._now() - self._started
+            self.seconds += self._now() - self._started
             self.peak_bytes = peak_bytes(self._device)
             if self._workload.profiled_steps:
                 self._start_profiler()
@@ -107,6 +117,10 @@ class Run:
     @property
     def tokenizer_folder(self) -> Path:
         return self.store.parent / "model"
+
+    @property
+    def teacher_folder(self) -> Path:
+        return self.store.parent / "teacher"
 
     def steps(self) -> list[list[Sequence]]:
         return read_steps(self.store)

@@ -3,7 +3,7 @@
 Nothing of padless is used, so these figures can check its own.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -33,13 +33,16 @@ def work_of(workload: Workload, steps: list[list[Sequence]]) -> Work:
     targets = sum(label != NO_LABEL for sequence in sequences for label in sequence["labels"])
     width = config.hidden_size
     per_weight = 4 if workload.lora_rank else 6
-    head = per_weight * config.vocab_size * width * targets
+    if workload.task == "preference":
+        per_weight += 2  # For the reference.
+    outputs = config.num_labels if workload.task in ("reward", "classification") else config.vocab_size
+    head = per_weight * outputs * width * targets
 
     if workload.task == "translation":
         target_lengths = np.array([len(sequence["labels"]) for sequence in sequences])
         flops = head + _translation_flops(config, lengths, target_lengths)
         return Work(tokens, flops, tokens, flops)
-    if workload.task == "masked":
+    if workload.architecture.family == "masked":
         layer_weights = 4 * width**2 + 2 * width * config.intermediate_size
         layer_flops = per_weight * layer_weights * tokens + 12 * width * float((lengths**2).sum())
         flops = head + config.num_hidden_layers * layer_flops
@@ -54,7 +57,12 @@ def work_of(workload: Workload, steps: list[list[Sequence]]) -> Work:
 
     shared = np.array([length for step in steps for length in _shared_lengths(step)], np.int64)
     flops = head + causal_flops(lengths)
-    return Work(tokens, flops, tokens - int(shared.sum()), flops - causal_flops(shared))
+    tree_flops = flops - causal_flops(shared)
+    if workload.teacher:
+        taught = work_of(replace(workload, architecture=workload.teacher, teacher=None), steps)
+        flops += taught.flops / 3  # It has only a forward pass.
+        tree_flops += taught.tree_flops / 3
+    return Work(tokens, flops, tokens - int(shared.sum()), tree_flops)
 
 
 def _shared_lengths(step: list[Sequence]) -> list[int]:
