@@ -24,6 +24,19 @@ _LLAMA_3 = {
     "rms_norm_eps": 1e-5,
     "rope_theta": 500000,
 }
+# Qwen3.5-0.8B at half its width and with a third of its layers, of which three in four are recurrent.
+_HYBRID = {
+    "vocab_size": 49152,
+    "hidden_size": 512,
+    "intermediate_size": 1792,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 8,
+    "tie_word_embeddings": True,
+}
 _TINY_LAYERS = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 4}
 _TINY = {
     "causal": _TINY_LAYERS | {"num_key_value_heads": 2},
@@ -36,6 +49,10 @@ _TINY = {
         "decoder_layers": 1,
     },
 }
+_TINY_BY_TYPE = {
+    "qwen3_5_text": _TINY_LAYERS | {"num_hidden_layers": 4, "linear_num_key_heads": 1, "linear_num_value_heads": 1},
+    "t5": {"d_model": 64, "d_ff": 128, "d_kv": 8, "num_layers": 1},
+}
 _FAMILIES = {"preference": "causal", "reward": "causal", "distillation": "causal", "classification": "masked"}
 
 
@@ -43,7 +60,8 @@ _FAMILIES = {"preference": "causal", "reward": "causal", "distillation": "causal
 class Architecture:
     title: str
     task: str
-    sizes: dict = field(default_factory=dict)  # Over the defaults of Llama, BERT or transformer-base, by the task.
+    sizes: dict = field(default_factory=dict)  # Over the defaults of Llama, BERT or transformer-base, by the task,
+    model_type: str | None = None  # or over those of this type.
 
     @property
     def family(self) -> str:
@@ -55,19 +73,21 @@ class Architecture:
 
     def tiny(self, vocab_size: int | None = None) -> "Architecture":
         """Return one narrow layer of the same kind."""
-        sizes = self.sizes | _TINY[self.family]
+        sizes = self.sizes | (_TINY_BY_TYPE[self.model_type] if self.model_type else _TINY[self.family])
         if vocab_size:
             sizes["vocab_size"] = vocab_size
         if vocab_size and self.task == "translation":
             sizes |= {"decoder_vocab_size": vocab_size, "pad_token_id": vocab_size - 1}
             sizes["decoder_start_token_id"] = sizes["pad_token_id"]
-        return Architecture(f"A tiny stand-in for {self.title}", self.task, sizes)
+        return replace(self, title=f"A tiny stand-in for {self.title}", sizes=sizes)
 
     def config(self):
         import transformers
 
         from padless.models.source import PRESETS
 
+        if self.model_type:
+            return transformers.AutoConfig.for_model(self.model_type, **self.sizes)
         if self.task == "translation":
             return transformers.AutoConfig.from_pretrained(PRESETS["transformer-base"], **self.sizes)
         if self.family == "masked":
@@ -102,6 +122,8 @@ LLAMA_1B = Architecture(
 LLAMA_8B = Architecture(
     "Llama 3 8B", "causal", _LLAMA_3 | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 )
+HYBRID = Architecture("A hybrid of Qwen3.5's shape with 8 layers", "causal", _HYBRID, "qwen3_5_text")
+T5_SMALL = Architecture("t5-small", "translation", {"decoder_start_token_id": 0}, "t5")
 SMALL_BERT = Architecture("BERT with 4 layers of width 512", "masked", _SMALL_BERT)
 BERT_BASE = Architecture("BERT-base", "masked")
 TRANSFORMER_BASE = Architecture("transformer-base", "translation")

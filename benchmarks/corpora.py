@@ -30,6 +30,7 @@ TOOLS_TOKENS = 341  # What all chats of openai_tools.jsonl begin with, under Qwe
 SENTENCE_TOKENS = 25  # The median. Lengths are log-normal, as in news.
 HH_PROMPT_TOKENS = 114  # Medians that give HH's means, which are 148 and 47.
 HH_ANSWER_TOKENS = 36
+T5_PREFIX = "translate English to German: "
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ class Corpus:
     records: Callable[[int, int], list[dict]]
     tokenizer: str | None = None  # On the Hub. With none, the records' words are numbers.
     template: str | None = None  # One of the chat templates that TRL ships, in place of the tokenizer's.
-    tiny_step_tokens: int = 512  # In a rehearsal, whose steps must still hold several sequences.
+    tiny_step_tokens: int = 512  # In a rehearsal, whose steps must still hold several sequences,
+    tiny_step_examples: int = 4  # and every class.
 
     def template_text(self) -> str:
         return (Path(find_spec("trl").origin).parent / "chat_templates" / f"{self.template}.jinja").read_text()
@@ -112,6 +114,16 @@ def _intents(tokens: int, vocab_size: int) -> list[dict]:
     classes = sorted({row["category"] for row in rows})
     np.random.default_rng(0).shuffle(rows)
     return [{"text": row["text"], "label": classes.index(row["category"])} for row in rows]
+
+
+def _captions(tokens: int, vocab_size: int) -> list[dict]:
+    """Return Multi30k's pairs, behind the prefix that T5 knows."""
+    sides = [
+        gzip.decompress((data.FOLDER / f"parallel/multi30k.train.{side}.gz").read_bytes()) for side in ("en", "de")
+    ]
+    pairs = list(zip(*(side.decode().splitlines() for side in sides), strict=True))
+    np.random.default_rng(0).shuffle(pairs)
+    return [{"source": T5_PREFIX + source, "target": target} for source, target in pairs[: tokens // 20]]
 
 
 class _RandomText:
@@ -199,7 +211,8 @@ HH = Corpus("HH's harmlessness pairs", partial(_pairs, "preference/hh_harmless.j
 ULTRAFEEDBACK = Corpus(
     "UltraFeedback's pairs", partial(_pairs, "preference/ultrafeedback.train.jsonl.gz"), data.SMOL_INSTRUCT
 )
-INTENTS = Corpus("banking77's queries", _intents, data.BERT)
+INTENTS = Corpus("banking77's queries", _intents, data.BERT, tiny_step_examples=1000)
+CAPTIONS = Corpus("Multi30k", _captions, data.T5)
 RANDOM_PREFERENCES = Corpus("random ids shaped as HH's pairs", _random_preferences)
 RANDOM_DOCUMENTS = Corpus("random ids with Dolly's lengths", _random_documents)
 RANDOM_TOOL_CHATS = Corpus("random ids shaped as tool-calling chats", _random_tool_chats, tiny_step_tokens=1300)

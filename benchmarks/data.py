@@ -13,6 +13,7 @@ VARIABLE = "PADLESS_DATA"
 FOLDER = Path(os.environ.get(VARIABLE, "data")).absolute()
 SMOL, SMOL_INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 BERT = "google-bert/bert-base-uncased"
+T5 = "google-t5/t5-small"
 SMALL_VOCABULARY = 64
 
 

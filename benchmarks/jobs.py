@@ -66,7 +66,18 @@ def cpu_races(native_bf16: bool) -> dict[str, Race]:
     }
     if native_bf16:
         races["bf16"] = Race(DOCUMENTS, {PADLESS: [], FLATTENING: [4, 2, 8]}, "bf16")
-    return races | _sharing_races() | _objective_races()
+    return races | _sharing_races() | _objective_races() | _architecture_races()
+
+
+def _architecture_races() -> dict[str, Race]:
+    hybrid = Workload(corpora.DOCUMENTS, architectures.HYBRID, 8192, warm_steps=0)
+    tools = replace(hybrid, corpus=corpora.TOOL_CHATS, step_tokens=16384)
+    t5 = Workload(corpora.CAPTIONS, architectures.T5_SMALL, 2048, 256, timed_steps=4)
+    return {
+        "hybrid": Race(hybrid, {PADLESS: [], GROUPED: [2, 1, 4]}),
+        "hybrid-tools": Race(tools, {PADLESS: [], GROUPED: [1, 2]}),
+        "t5": Race(t5, {PADLESS: [], GROUPED: [32, 16, 128]}),
+    }
 
 
 def _objective_races() -> dict[str, Race]:

@@ -48,12 +48,10 @@ def work_of(workload: Workload, steps: list[list[Sequence]]) -> Work:
         flops = head + config.num_hidden_layers * layer_flops
         return Work(tokens, flops, tokens, flops)
 
-    attention_weights = 2 * width * config.head_dim * (config.num_attention_heads + config.num_key_value_heads)
-    layer_weights = attention_weights + 3 * width * config.intermediate_size
+    layer_weights, attention_width = _causal_layers(workload)
 
     def causal_flops(lengths: np.ndarray) -> float:
-        layer_flops = per_weight * layer_weights * float(lengths.sum()) + 12 * width * float((lengths**2).sum()) / 2
-        return config.num_hidden_layers * layer_flops
+        return per_weight * layer_weights * float(lengths.sum()) + 12 * attention_width * float((lengths**2).sum()) / 2
 
     shared = np.array([length for step in steps for length in _shared_lengths(step)], np.int64)
     flops = head + causal_flops(lengths)
@@ -63,6 +61,14 @@ def work_of(workload: Workload, steps: list[list[Sequence]]) -> Work:
         flops += taught.flops / 3  # It has only a forward pass.
         tree_flops += taught.tree_flops / 3
     return Work(tokens, flops, tokens - int(shared.sum()), tree_flops)
+
+
+def _causal_layers(workload: Workload) -> tuple[int, int]:
+    """Return the weights of all layers' matrices, and the width of all their attention. A scan counts for nothing."""
+    model = workload.architecture.model("meta")
+    weights = sum(weight.numel() for weight in model.base_model.layers.parameters() if weight.ndim == 2)
+    attending = sum(hasattr(layer, "self_attn") for layer in model.base_model.layers)
+    return weights, attending * model.config.num_attention_heads * model.config.head_dim
 
 
 def _shared_lengths(step: list[Sequence]) -> list[int]:
@@ -79,7 +85,8 @@ def _common_length(first: list[int], second: list[int]) -> int:
 def _translation_flops(config, source_lengths: np.ndarray, target_lengths: np.ndarray) -> float:
     """Cross-attention's keys and values are the source's work, so a token of either side meets as many weights."""
     width = config.d_model
-    layer_weights = 6 * width**2 + 2 * width * config.decoder_ffn_dim
+    is_t5 = config.model_type == "t5"
+    layer_weights = 6 * width**2 + 2 * width * (config.d_ff if is_t5 else config.decoder_ffn_dim)
     keys_seen = source_lengths**2 + target_lengths**2 / 2 + source_lengths * target_lengths
     layer_flops = 6.0 * layer_weights * (source_lengths + target_lengths).sum() + 12 * width * keys_seen.sum()
-    return float(config.decoder_layers * layer_flops)
+    return float(config.num_hidden_layers * layer_flops)

@@ -61,7 +61,7 @@ class Workload:
             self,
             architecture=self.architecture.tiny(vocab_size),
             teacher=self.teacher and self.teacher.tiny(vocab_size),
-            step_examples=self.step_examples and 4,
+            step_examples=self.step_examples and self.corpus.tiny_step_examples,
             step_tokens=step_tokens,
             max_length=min(self.max_length, step_tokens),
             warm_steps=min(self.warm_steps, 1),
