@@ -175,6 +175,34 @@ def test_flags_that_it_does_not_read_and_names_that_are_taken_are_refused(llama)
         padless.Trainer(llama, RECORDS, task=Pairwise(Borrowed()), out="run")
 
 
+def test_a_task_that_is_written_wrongly_is_told_how(llama):
+    class Bare(Pairwise):
+        def loss(self, model, batch):
+            return super().loss(model, batch)["loss"]
+
+    class Unsummed(Pairwise):
+        def loss(self, model, batch):
+            return super().loss(model, batch) | {"label": batch.extras["label"]}
+
+    class Undecorated(Pairwise):
+        gamma: float = 2.0
+
+    class Texts(Pairs):
+        def sequences(self, record):
+            return [record["first"], record["second"]]
+
+    mistakes = [
+        (Pairwise, r"as task=Pairwise\(\)"),
+        (Bare(), 'gives no "loss"'),
+        (Unsummed(), 'The "label" of the task pairwise is no scalar'),
+        (Undecorated(), "Put `@dataclass"),
+        (Pairwise(Texts()), "Return a list of dicts"),
+    ]
+    for number, (task, remedy) in enumerate(mistakes):
+        with pytest.raises(padless.UserError, match=remedy):
+            padless.train(llama, RECORDS, task=task, **OPTIONS | {"out": f"run-{number}"})
+
+
 @dataclass(frozen=True)
 class AgainstScaled(Pairwise):
     """It runs the model twice, first with other weights, as a task with a reference model may."""

@@ -11,10 +11,8 @@ from torch import Tensor
 from padless.batching.micro_batch import MicroBatch
 from padless.config.task_settings import from_config
 from padless.models.packed import PackedModel, PackedOutput, Sums
-from padless.tasks.task import Scores, Task
+from padless.tasks.task import BY_LABEL, Scores, Task
 
-# The name of a sum that is [2 * labels]: for each label of a mixture its summed loss, and then for each its targets.
-BY_LABEL = "labels"
 _LARGEST_EXPONENT = 700  # Beyond about this, a float overflows.
 
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from padless.batching.micro_batch import MicroBatch
@@ -34,6 +35,8 @@ from padless.planning.host_batch import HostBatch
 Scores = dict[str, Any]
 Rows = NDArray[Any]  # [rows, columns], in no fixed order.
 ROWS = "rows"  # Among a loss's sums when `model.training` is false: a table that is gathered, and not added up.
+# The name of a sum that is [2 * labels]: for each label of a mixture its summed loss, and then for each its targets.
+BY_LABEL = "labels"
 
 
 class ScoringFailed(UserError):
@@ -104,6 +107,18 @@ class Task(TaskSettings, ABC):
         Those named in `batch.counts`, such as "loss", are divided by those counts and trained on. The others are only
         logged. Every micro-batch must give the same names, even a filler, which has no sequence and no target.
         """
+
+    def checked_loss(self, model: PackedModel, batch: MicroBatch) -> Sums:
+        """Return the sums of `loss`, or refuse what would be trained on or logged wrongly."""
+        sums = self.loss(model, batch)
+        if not isinstance(sums, dict) or "loss" not in sums:
+            raise UserError(f'The task {self.name} gives no "loss". Return a dict, such as {{"loss": losses.sum()}}.')
+        for name, value in sums.items():
+            if not isinstance(value, Tensor) or (value.ndim and name not in (ROWS, BY_LABEL)):
+                raise UserError(
+                    f'The "{name}" of the task {self.name} is no scalar tensor. Return its sum, as `.sum()` does.'
+                )
+        return sums
 
     def precompute(self, model: PackedModel, batch: MicroBatch) -> Sums:
         """Return named values, each [num_sequences], which `loss` then finds in `batch.extras`.

@@ -94,7 +94,7 @@ class Evaluator:
             results = []
             for batch in prefetch_batches(step):
                 self.before_micro_batch()
-                results.append(model.parallel.module(replace(batch, statistics=statistics), self.task.loss))
+                results.append(model.parallel.module(replace(batch, statistics=statistics), self.task.checked_loss))
             if ROWS in results[0]:
                 rows.append(torch.cat([sums.pop(ROWS) for sums in results]).cpu().numpy())
             for name in results[0]:

@@ -1,6 +1,7 @@
 """What a user has asked to train, from the command line or from Python."""
 
 import hashlib
+import inspect
 import json
 import os
 import tempfile
@@ -56,8 +57,10 @@ def job_from_python(keywords: Mapping[str, Any], file: Path | None = None) -> Jo
     options = dict(keywords)
     cache = cache_folder(options.get("cache_dir"))
     task = options.get("task")
+    if isinstance(task, type):
+        raise UserError(f"task is a class. Give an instance of it, as task={task.__name__}().")
     if isinstance(task, Task):
-        _check_own_names(task)
+        _check_own_task(task)
         options["task"] = task.name
     loaded = None
     if isinstance(options.get("model"), nn.Module):
@@ -91,12 +94,14 @@ def _source_with_paths(entry: object, cache: Path) -> object:
     return entry
 
 
-def _check_own_names(task: Task) -> None:
-    """Stores are cached, and runs resumed, by these names."""
+def _check_own_task(task: Task) -> None:
+    """Stores are cached, and runs resumed, by the names and the dataclass fields of a task and its data."""
     for ours, find in ((task, find_task), (task.data, find_data_spec)):
         name = getattr(ours, "name", None)
         if name is None or (name in TASKS and type(ours) is not type(find(name))):
             raise UserError(f"{type(ours).__name__} has no name of its own. Give the class one, as `name = ...`.")
+        if inspect.get_annotations(type(ours)) and "__dataclass_fields__" not in vars(type(ours)):
+            raise UserError(f"{type(ours).__name__} declares fields. Put `@dataclass(frozen=True)` above it.")
 
 
 def _refuse_loading_options(config: TrainConfig) -> None:

@@ -18,8 +18,7 @@ from padless.models.packed import Sums
 from padless.models.weights import local
 from padless.optim.norms import squared_norms
 from padless.optim.scale import LossScale, LossScaler
-from padless.tasks.language_modeling import BY_LABEL
-from padless.tasks.task import Task
+from padless.tasks.task import BY_LABEL, Task
 
 
 @dataclass(frozen=True)

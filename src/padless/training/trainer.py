@@ -195,7 +195,7 @@ class Trainer:
             clock.enter("forward")
             seed_dropout(index)
             with parallel.accumulating(last=index == len(step) - 1):
-                sums = parallel.module(replace(batch, statistics=statistics), run.task.loss, loss_multiplier)
+                sums = parallel.module(replace(batch, statistics=statistics), run.task.checked_loss, loss_multiplier)
                 passes.before_backward()
                 if EXPERT_LOAD in sums:
                     if load is None:  # Each rank has just this micro-batch.

@@ -53,7 +53,11 @@ class GroupEncoder:
 
     def draft_of(self, content: Fields) -> Members | Dropped:
         encoder = self._encoder
-        members = [encoder.draft_of(encoder.shapes.recognise(dict(member))) for member in self._members_of(content)]
+        members = []
+        for member in self._members_of(content):
+            if not isinstance(member, Mapping):
+                raise UserError(f'`sequences` gave {shown(member)}. Return a list of dicts, such as {{"text": "..."}}.')
+            members.append(encoder.draft_of(encoder.shapes.recognise(dict(member))))
         return members or Dropped("left out by the task")
 
     def encode(self, drafts: Sequence[Members | Dropped]) -> list[Example | Dropped]:
