@@ -141,7 +141,8 @@ def lora(given: LoraOptions) -> LoraOptions:
     """Return the options with alpha filled in, if LoRA is on."""
     if not given.rank:
         return given
-    return replace(given, alpha=given.alpha or 2.0 * given.rank)
+    usual_alpha = 8.0 if given.rslora else 2.0 * given.rank  # Both scale an adapter of rank 16 by 2.
+    return replace(given, alpha=given.alpha or usual_alpha)
 
 
 def preference(given: PreferenceOptions) -> PreferenceOptions:

@@ -103,13 +103,14 @@ class ModelOptions(Section):
 @dataclass(frozen=True, kw_only=True)
 class LoraOptions(Section):
     rank: int | None = option(
-        "train LoRA adapters of this rank on all linear layers, and freeze the rest",
+        "train LoRA adapters of this rank, and freeze the rest",
         None,
         flag="--lora-rank",
         least=1,
     )
     alpha: float | None = option(
-        "LoRA's alpha: an adapter's output is multiplied by alpha over the rank (default: twice the rank)",
+        "LoRA's alpha: an adapter's output is multiplied by alpha over the rank (default: twice the rank; with "
+        "--rslora 8)",
         None,
         flag="--lora-alpha",
         least=1e-9,
@@ -117,9 +118,19 @@ class LoraOptions(Section):
     dropout: float = option(
         "dropout probability on the input of each LoRA adapter", 0.0, flag="--lora-dropout", least=0, below=1
     )
+    targets: tuple[str, ...] | None = option(
+        "the layers that get LoRA adapters, by any part of their names, such as q_proj v_proj, self_attn or experts "
+        "(default: all linear layers and experts)",
+        None,
+        flag="--lora-targets",
+    )
+    modules_to_save: tuple[str, ...] | None = option(
+        "modules that are trained whole beside LoRA, by the ends of their names, such as embed_tokens lm_head", None
+    )
+    rslora: bool = option("rank-stabilized LoRA: divide alpha by the root of the rank, and not by the rank", False)
     frozen: Frozen | None = option(
-        "data type of the frozen linear layers under LoRA; 4bit quantizes them, as QLoRA does (default: bf16 if the "
-        "arithmetic is, which changes no result; else fp32)",
+        "data type of the frozen linear layers and experts under LoRA; 4bit quantizes them, as QLoRA does (default: "
+        "4bit for a model saved in NF4; bf16 if the arithmetic is, which changes no result; else fp32)",
         None,
         flag="--frozen-dtype",
     )

@@ -97,9 +97,9 @@ ADVICE: dict[str, str] = {
         "PEFT model."
     ),
     "lora_r": "Give `--lora-rank`.",
-    "lora_target_modules target_modules": (
-        "`--lora-rank` adapts all linear layers. For fewer, give `padless.Trainer` a PEFT model."
-    ),
+    "lora_target_modules target_modules target_parameters": "Give `--lora-targets`.",
+    "lora_modules_to_save": "Give `--modules-to-save`.",
+    "use_rslora": "Give `--rslora`.",
     "quantization_config load_in_4bit qlora": "Give `--frozen-dtype 4bit`, with `--lora-rank`.",
     "load_in_8bit": "padless has no 8-bit weights. Give `--frozen-dtype 4bit` or `--frozen-dtype bf16`.",
     # Devices and memory.

@@ -2,26 +2,34 @@
 
 import copy
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 from padless.config.options import Frozen, LoraOptions
-from padless.models.encoders import is_of_pair_head
-from padless.models.frozen import LinearLayer, compact
-from padless.models.heads import head_modules, is_within, vocabulary_tables
+from padless.models.frozen import Change, compact, stacked_weights
+from padless.models.heads import head_modules
 from padless.models.kernels import no_hub_kernels
+from padless.models.lora_targets import (
+    adaptable_layers,
+    holds_any,
+    last_name,
+    linear_layers,
+    shortest_names,
+    table_names,
+)
 from padless.models.saved_adapters import SavedAdapter
 
 if TYPE_CHECKING:
     from peft import LoraConfig, PeftModel
+    from peft.tuners.lora import ParamWrapper
 
 PAIR_HEAD = ("pooler.dense", "seq_relationship")
 
@@ -38,6 +46,7 @@ class LoraSpec:
     pairs: bool = False  # Whether the pooler and the next-sentence head are trained, whole.
     settings: dict[str, Any] = field(default_factory=dict)  # Entries of PEFT's config that replace the usual ones.
     start: SavedAdapter | None = None  # The adapter whose weights it begins with, in place of new ones.
+    unquantized: Sequence[str] = ()  # Patterns of the layers that a source in 4 bits has kept whole.
 
     def on(self, frozen: Frozen) -> "LoraSpec":
         """Return this adapter on a base whose linear layers are kept as `frozen`."""
@@ -48,29 +57,33 @@ class LoraSpec:
 def adapt(model: PreTrainedModel, adapter: LoraSpec, device: torch.device, seed: int = 0) -> "PeftModel":
     """Add LoRA layers to the model in place, and return PEFT's wrapper, by which the adapter is saved.
 
-    All weights end in fp32 but those of the frozen linear layers. `device` does any quantizing.
+    All weights end in fp32 but those of the frozen linear layers and experts. `device` does any quantizing.
     """
     from peft import get_peft_model
     from peft.tuners.lora import LoraLayer, ParamWrapper
 
-    layers = _linear_layers(model)
-    frozen_types = _frozen_types(model, layers, adapter.options.frozen or "fp32")
+    config = _lora_config(model, adapter)
+    frozen = adapter.options.frozen or "fp32"
+    whole = copy.copy(config.modules_to_save)
+    frozen_types = _frozen_types(model, frozen, whole or (), adapter.unquantized)
     _widen_all_but(model, frozen_types)
     is_empty = model.get_input_embeddings().weight.is_meta
     with torch.random.fork_rng(devices=[]):
         start_weights = adapter.start.take_weights(model) if adapter.start and not is_empty else {}
         with warnings.catch_warnings(action="ignore"):  # Its advice concerns the settings that padless chose.
-            peft_model = get_peft_model(model, _lora_config(model, adapter, layers))
+            peft_model = get_peft_model(model, config)
+        peft_model.active_peft_config.modules_to_save = whole  # PEFT drops a tied head, which a loader must know of.
         torch.default_generator.manual_seed(seed)  # PEFT's own draws were rounded to the type of the base.
         for module in model.modules():
             if isinstance(module, LoraLayer):
                 module.reset_lora_parameters(_ADAPTER_NAME, init_lora_weights=True)
-            if isinstance(module, ParamWrapper):  # It makes a new class in each call, which would be compiled anew.
-                # A method, so that a copy of the model calls its own.
-                module.forward = MethodType(torch.compiler.disable(ParamWrapper.forward), module)
+            if isinstance(module, ParamWrapper):  # Its own makes a class in each call, which would be compiled anew.
+                is_of_stack = module.parameter_name in stacked_weights(module.get_base_layer())
+                forward = _forward_of_stack if is_of_stack else ParamWrapper.forward
+                module.forward = MethodType(torch.compiler.disable(forward), module)  # A copy then calls its own.
     model.load_state_dict(start_weights, strict=False)
-    for layer, frozen in frozen_types.items():
-        compact(layer, frozen, device)
+    for layer, layer_type in frozen_types.items():
+        compact(layer, layer_type, device)
     # PEFT keeps the trained rows' first values in buffers, to undo a merge. An empty model's buffers must be real.
     for name, buffer in list(model.named_buffers()):
         if buffer.is_meta:
@@ -81,40 +94,44 @@ def adapt(model: PreTrainedModel, adapter: LoraSpec, device: torch.device, seed:
 
 def freeze(model: PreTrainedModel, frozen: Frozen, device: torch.device) -> None:
     """Freeze all of a model in place, with its weights in the types that they would have under an adapter."""
-    frozen_types = _frozen_types(model, _linear_layers(model), frozen)
+    frozen_types = _frozen_types(model, frozen)
     _widen_all_but(model, frozen_types)
     for layer, layer_type in frozen_types.items():
         compact(layer, layer_type, device)
     model.requires_grad_(False)
 
 
-def _widen_all_but(model: PreTrainedModel, layers: Iterable[LinearLayer]) -> None:
-    for weight in set(model.parameters()) - {layer.weight for layer in layers}:
+def _widen_all_but(model: PreTrainedModel, modules: Iterable[nn.Module]) -> None:
+    narrow = {module.get_parameter(name) for module in modules for name in stacked_weights(module) or ["weight"]}
+    for weight in set(model.parameters()) - narrow:
         weight.data = weight.data.float()
 
 
-def _frozen_types(model: PreTrainedModel, layers: dict[str, LinearLayer], frozen: Frozen) -> dict[LinearLayer, Frozen]:
-    """Return the type in which each layer's weight is kept."""
+def _frozen_types(
+    model: PreTrainedModel, frozen: Frozen, whole: Collection[str] = (), unquantized: Sequence[str] = ()
+) -> dict[nn.Module, Frozen]:
+    """Return the type in which each linear layer and each stack of experts is kept, but for those trained `whole`."""
     fp32_names = getattr(model, "_keep_in_fp32_modules", None) or ()  # T5 rounds activations to these weights' type.
-    types: dict[LinearLayer, Frozen] = {}
-    for name, layer in layers.items():
-        stays_fp32 = frozen == "bf16" and _last_name(name) in fp32_names
-        types[layer] = "fp32" if stays_fp32 else frozen
+    stacks = {name: module for name, module in model.named_modules() if stacked_weights(module)}
+    types: dict[nn.Module, Frozen] = {}
+    for name, module in (linear_layers(model) | stacks).items():
+        if holds_any(name, whole):
+            continue
+        own_type = frozen
+        if frozen == "4bit" and not should_convert_module(name, list(unquantized)):
+            own_type = "bf16" if next(module.parameters()).dtype == torch.bfloat16 else "fp32"
+        types[module] = "fp32" if own_type == "bf16" and last_name(name) in fp32_names else own_type
     return types
 
 
-def _last_name(module_name: str) -> str:
-    return module_name.rpartition(".")[2]
-
-
-def stacked_experts(model: PreTrainedModel) -> list[str]:
-    """Return the last names of the weights that hold all of a layer's experts, as [experts, ..., ...]."""
-    names = set()
-    for name, module in model.named_modules():
-        for own_name, weight in module.named_parameters(recurse=False):
-            if weight.ndim == 3 and len(weight) == getattr(module, "num_experts", None):
-                names.add(f"{_last_name(name)}.{own_name}")
-    return sorted(names)
+def _forward_of_stack(wrapper: "ParamWrapper", *arguments: Any, changes: Sequence[Change] = (), **keywords: Any) -> Any:
+    """Hand an adapter's factors to its stack of experts, through any other wrapper of that. PEFT cannot widen one."""
+    if not wrapper.disable_adapters and not wrapper.merged:
+        down = wrapper.lora_A[_ADAPTER_NAME].weight.unflatten(0, (wrapper.num_experts, -1))  # [experts, rank, in]
+        up = wrapper.lora_B[_ADAPTER_NAME].weight.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
+        factors = (down.mT, up.mT) if getattr(wrapper.get_base_layer(), "is_transposed", False) else (up, down)
+        changes = [*changes, Change(wrapper.parameter_name, *factors, wrapper.scaling[_ADAPTER_NAME])]
+    return wrapper.base_layer(*arguments, changes=changes, **keywords)
 
 
 def hf_lm_head(model: PreTrainedModel) -> nn.Linear:
@@ -139,12 +156,12 @@ def trained_rows(model: PreTrainedModel) -> tuple[list[int], Tensor] | None:
     return indices, values
 
 
-def _lora_config(model: PreTrainedModel, adapter: LoraSpec, layers: dict[str, LinearLayer]) -> "LoraConfig":
+def _lora_config(model: PreTrainedModel, adapter: LoraSpec) -> "LoraConfig":
     from peft import LoraConfig
 
     settings = {
-        "target_modules": _targets(model, layers),
-        "fan_in_fan_out": any(isinstance(layer, Conv1D) for layer in layers.values()),
+        "target_modules": shortest_names(adaptable_layers(model), dict(model.named_modules())),
+        "fan_in_fan_out": any(isinstance(layer, Conv1D) for layer in linear_layers(model).values()),
         "task_type": adapter.task_type,
         **copy.deepcopy(adapter.settings),  # PEFT changes them in place.
     }
@@ -153,59 +170,12 @@ def _lora_config(model: PreTrainedModel, adapter: LoraSpec, layers: dict[str, Li
     modules_to_save = list(settings.get("modules_to_save") or ()) + head_modules(model)
     if adapter.pairs:
         modules_to_save += PAIR_HEAD
+    tables = [name for name in table_names(model) if not holds_any(name, modules_to_save)]
     settings |= {
         "r": adapter.options.rank,
         "lora_alpha": adapter.options.alpha,
         "lora_dropout": adapter.options.dropout,
-        "trainable_token_indices": dict.fromkeys(table_names(model), adapter.rows) if adapter.rows else None,
+        "trainable_token_indices": dict.fromkeys(tables, adapter.rows) if tables and adapter.rows else None,
         "modules_to_save": list(dict.fromkeys(modules_to_save)) or None,
     }
     return LoraConfig.from_peft_type(**settings)
-
-
-def _linear_layers(model: PreTrainedModel) -> dict[str, LinearLayer]:
-    """Return the linear layers that text goes through, but for heads and for routers that choose `top_k` experts."""
-    is_multimodal = model.config.get_text_config() is not model.config and not model.config.is_encoder_decoder
-    text_model = model.get_decoder() if is_multimodal else model
-    text_modules = set(text_model.modules()) - {model.get_output_embeddings()}
-    head = head_modules(model)
-    # Mamba's mixer multiplies by this layer's weight itself.
-    uncalled = {getattr(module, "dt_proj", None) for module in text_modules if hasattr(module, "A_log")}
-    layers = {}
-    for name, module in model.named_modules():
-        is_linear = module in text_modules and isinstance(module, nn.Linear | Conv1D)
-        is_of_head = is_of_pair_head(f".{name}.") or is_within(name, head)
-        if is_linear and module not in uncalled and not hasattr(module, "top_k") and not is_of_head:
-            layers[name] = module
-    return layers
-
-
-def _targets(model: PreTrainedModel, layers: dict[str, LinearLayer]) -> list[str]:
-    """Return PEFT's `target_modules`: the layers' last names, as servers expect, unless those match other modules."""
-    layers = {name: layer for name, layer in layers.items() if _peft_allows(model.config.model_type, _last_name(name))}
-    last_names = {_last_name(name) for name in layers}
-    other_last_names = {_last_name(name) for name, _ in model.named_modules() if name not in layers}
-    return sorted(last_names if last_names.isdisjoint(other_last_names) else layers)
-
-
-@cache
-def _peft_allows(model_type: str, last_name: str) -> bool:
-    """Return whether PEFT adapts such a layer of a stand-in. It refuses those that Mamba's fused kernels pass over."""
-    from peft import LoraConfig, inject_adapter_in_model
-
-    stand_in: Any = nn.Module()
-    stand_in.add_module(last_name, nn.Linear(1, 1))
-    stand_in.config = PreTrainedConfig()
-    stand_in.config.model_type = model_type
-    try:
-        inject_adapter_in_model(LoraConfig(target_modules=[last_name]), stand_in)
-    except ValueError:
-        return False
-    return True
-
-
-def table_names(model: PreTrainedModel) -> list[str]:
-    """Return the module names of the embedding and, unless it is tied to that, of the head."""
-    embedding, *heads = vocabulary_tables(model)
-    tables = [embedding, *(head for head in heads if head.weight is not embedding.weight)]
-    return [name for name, module in model.named_modules() if module in tables]

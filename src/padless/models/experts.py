@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_forward
 
+from padless.models.frozen import full_shapes
+
 _AUTOCAST_EXPERTS = "padless"
 _ALIGNMENT = 8  # `grouped_mm` takes rows of a multiple of 16 bytes.
 
@@ -14,8 +16,8 @@ def autocast_experts(model: nn.Module) -> None:
     """Make stacked experts compute in autocast's type. `grouped_mm` ignores autocast, and takes the weights' type."""
     stacks: list[Any] = [module for module in model.modules() if {"has_gate", "config"} <= vars(module).keys()]
     stacks = [stack for stack in stacks if getattr(stack.config, "_experts_implementation", None) != "eager"]
-    weights = [weight for stack in stacks for weight in stack.parameters() if weight.ndim == 3]
-    is_aligned = all(size % _ALIGNMENT == 0 for weight in weights for size in weight.shape[1:])
+    shapes = [shape for stack in stacks for shape in full_shapes(stack).values() if len(shape) == 3]
+    is_aligned = all(size % _ALIGNMENT == 0 for shape in shapes for size in shape[1:])
     for stack in stacks:
         # The eager loop over the experts follows autocast by itself.
         stack.config._experts_implementation = _AUTOCAST_EXPERTS if is_aligned else "eager"

@@ -11,10 +11,10 @@ from padless.data.preparing.prepare import tokenizer_for
 from padless.errors import UserError
 from padless.files import hub
 from padless.files.folders import fetched
-from padless.models.adapters import table_names
 from padless.models.heads import Head, apply_settings
 from padless.models.kinds import ModelKind
 from padless.models.loaded import LoadedModel
+from padless.models.lora_targets import table_names
 from padless.models.source import PRESETS, ModelSource, open_loaded, open_source
 from padless.models.weights import empty_model
 

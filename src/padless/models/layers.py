@@ -163,7 +163,7 @@ def compile_layers(model: PreTrainedModel) -> Callable[[], None]:
     A `PackedModel` that is made of it then compiles the head's loss too.
     """
     layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
-    widens_weights = any(hasattr(module, "full_shape") for module in model.modules())
+    widens_weights = any(hasattr(module, "compact_shapes") for module in model.modules())
     checkpointed = [layer for layer in layers if layer.gradient_checkpointing]
     for layer in layers:
         layer.compile(dynamic=True)

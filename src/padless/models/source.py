@@ -89,6 +89,13 @@ class ModelSource:
         stated = self.config.dtype or self.config.get_text_config().dtype
         return next((name for name, dtype in DTYPES.items() if dtype == stated), "fp32")
 
+    @property
+    def four_bit(self) -> dict[str, Any] | None:
+        """The `quantization_config` of stored weights that are in bitsandbytes' 4 bits, or else None."""
+        quantization = self.config_json.get("quantization_config") or {}
+        is_stored = not (self.loaded or self.options.from_scratch or self.options.weights)
+        return quantization if is_stored and quantization.get("load_in_4bit") else None
+
     def digest(self) -> str:
         """Return a hash of the config and the weights: of their Hub revision or, for speed, samples of each file."""
         if self.loaded:

@@ -16,15 +16,16 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from padless.config.options import Frozen
-from padless.errors import UserError, cause, warn
+from padless.errors import UserError, cause, need_extra, warn
 from padless.files.hub import ADAPTER_CONFIG
 from padless.models.decoding import generation_settings
 from padless.models.devices import DTYPES
 from padless.models.encoders import is_of_pair_head, start_pair_head
+from padless.models.four_bit import dequantized
 from padless.models.heads import head_modules, is_within, restart_output_layer
 from padless.models.kernels import no_hub_kernels
 from padless.models.layers import checkpoint_activations
-from padless.models.lazy import lazy_weights, read_buffers
+from padless.models.lazy import lazy_weights, read, read_buffers, replace_weights
 from padless.models.loaded import LoadedModel
 from padless.models.mindspore import read_weights
 from padless.models.patches.flat_seq2seq import draw_weights, is_marian_like
@@ -189,6 +190,8 @@ def _working_config(source: ModelSource, dropout: float | None) -> PreTrainedCon
     config = copy.deepcopy(source.config)
     _ask_for_plain_outputs(config)
     for sub_config in _all_configs(config):
+        if source.four_bit:
+            vars(sub_config).pop("quantization_config", None)
         sub_config._attn_implementation = sub_config._experts_implementation = (
             None  # Either may name a kernel on the Hub.
         )
@@ -272,7 +275,10 @@ def _from_pretrained(
     options = origin.options
     name = options.weights or options.name
     # Given tensors and no path, an auto class could not find the code that comes with a model.
-    model_class = type(empty_model(source)) if lazy else _model_class(source, config)
+    empty = empty_model(source) if lazy or source.four_bit else None
+    model_class = _model_class(source, config) if empty is None else type(empty)
+    if source.four_bit:
+        need_extra("4bit", "bitsandbytes", f"{name}, which is saved in 4 bits,")
     load = partial(
         model_class.from_pretrained,
         config=with_rows(config, source.stored_rows) if source.stored_rows else config,
@@ -286,6 +292,11 @@ def _from_pretrained(
     try:
         if foreign_weights is not None:
             model, loading_info = load(None, state_dict=foreign_weights)
+        elif source.four_bit:
+            model, loading_info = load(None, state_dict=dequantized(unread_tensors(origin), empty))
+            if not lazy:
+                replace_weights(model, lambda weight: read(weight).clone(memory_format=torch.contiguous_format))
+                read_buffers(model)
         elif lazy:
             model, loading_info = load(None, state_dict=unread_tensors(origin))
         else:
@@ -323,7 +334,8 @@ def _check_loading(model: PreTrainedModel, loading_info: _LoadingInfo, source: M
     remedy = "Give --model its preset, and --model-config its sizes" if options.weights else "Check the config"
     if getattr(model, "is_quantized", False):
         raise UserError(
-            f"{name}: its weights are quantized. Give the unquantized model, and for LoRA --frozen-dtype 4bit."
+            f"{name}: its weights are quantized, and not to bitsandbytes' 4 bits. Give the unquantized model, and for "
+            "LoRA --frozen-dtype 4bit."
         )
     if not source.kind.has_vocabulary_head and (source.has_new_head or source.origin.head != source.head):
         loading_info = _of_the_body(model, loading_info)

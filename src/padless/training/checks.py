@@ -93,6 +93,9 @@ def _lora_of_adapter(config: TrainConfig, source: ModelSource) -> LoraOptions:
     for flag, asked, own in (("--lora-rank", given.rank, rank), ("--lora-alpha", given.alpha, alpha)):
         if asked not in (None, own):
             raise UserError(f"{flag} is {asked:g}, and the adapter {name} has {own:g}. Give that, or {merging}.")
+    for flag in given.changed():
+        if flag in ("--lora-targets", "--modules-to-save", "--rslora"):
+            raise UserError(f"{flag} is for a new adapter, and {name} keeps its own. Leave it out, or {merging}.")
     if given.frozen == "4bit" and settings.get("use_dora"):
         raise UserError(f"{name}: is a DoRA adapter, which needs its base's whole weights. Give --frozen-dtype bf16.")
     is_dropout_given = given.dropout or "--lora-dropout" in config.given

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from padless.config.options import CheckpointingMode, Precision
 from padless.models.devices import DTYPES
 from padless.models.flops import active_share
+from padless.models.frozen import full_shapes
 from padless.models.heads import output_layer
 from padless.models.layers import layer_stack, narrow_matrices
 from padless.nn.head import CHUNK_LOGITS, LEAST_CHUNK
@@ -201,12 +202,11 @@ def _measure_layer(layer: nn.Module, size: _Size, experts_share: float) -> _Laye
     kept = 0.0
     cast_values = 0.0
     for name, module in layer.named_modules():
-        for weight in module.parameters(recurse=False):
-            is_compact = hasattr(module, "full_shape") and weight is module.weight
-            shape = module.full_shape if is_compact else weight.shape
+        for own_name, shape in full_shapes(module).items():
+            is_compact = own_name in vars(module).get("compact_shapes", ())
             if len(shape) < 2:
                 continue
-            cast_values += 0 if is_compact else weight.numel()
+            cast_values += 0 if is_compact else shape.numel()
             if "lora_" in name:
                 continue
             uses = (shape[0] if len(shape) == 3 else 1) * (experts_share if ".experts." in f".{name}." else 1)

@@ -185,6 +185,7 @@ def _starting_point(checkpoint: Checkpoint) -> list[object]:
     point = [inputs["starting model"], inputs["vocabulary"]]
     if checkpoint.lora:
         point += [checkpoint.lora["rows"], options["--lora-rank"], options["--lora-alpha"]]
+        point += [options.get(flag) or None for flag in ("--lora-targets", "--modules-to-save", "--rslora")]
     if checkpoint.lora or options["--from-scratch"]:
         point.append(options["--seed"])
     return point

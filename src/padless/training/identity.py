@@ -59,6 +59,9 @@ _BINDS_WEIGHTS = (
     "--next-sentence",
     "--lora-rank",
     "--lora-alpha",
+    "--lora-targets",
+    "--modules-to-save",
+    "--rslora",
 )
 _FROM_WEIGHTS_ADVICE = (
     " To go on from its weights alone, give --model its model, or the `padless export` of a checkpoint."

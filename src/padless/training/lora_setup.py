@@ -7,8 +7,9 @@ from transformers import PreTrainedModel
 
 from padless.config.options import LoraOptions, Precision
 from padless.errors import need_extra, warn
-from padless.models.adapters import LoraSpec, stacked_experts, table_names
+from padless.models.adapters import LoraSpec
 from padless.models.decoding import generation_settings, stops_in
+from padless.models.lora_targets import chosen_settings, holds_any, stacked_experts, table_names
 from padless.models.second import frozen_type
 from padless.models.source import ModelSource
 from padless.training.model_setup import ModelSettings
@@ -53,28 +54,32 @@ def new_lora(
     source: ModelSource, empty: PreTrainedModel, options: LoraOptions, precision: Precision | None
 ) -> LoraSpec:
     """Return the adapter that these options ask for, as far as no data and no checkpoint has a say."""
-    options = replace(options, frozen=options.frozen or frozen_type(precision))
-    return LoraSpec(options, source.kind.peft_task_type, rows=[], settings=_new_settings(source, empty, options))
+    settings = _new_settings(source, empty, options)
+    quantization = source.four_bit or {}
+    # NF4 weights come back to their own values when they are quantized again. DoRA needs them whole.
+    stays_4bit = quantization.get("bnb_4bit_quant_type") == "nf4" and not settings.get("use_dora")
+    options = replace(options, frozen=options.frozen or ("4bit" if stays_4bit else frozen_type(precision)))
+    unquantized = quantization.get("llm_int8_skip_modules") or ()
+    return LoraSpec(options, source.kind.peft_task_type, rows=[], settings=settings, unquantized=unquantized)
 
 
 def _new_settings(source: ModelSource, model: PreTrainedModel, options: LoraOptions) -> dict[str, Any]:
-    """Return the settings of the source's own adapter, or else those that make any stacked experts targets."""
+    """Return the settings of the source's own adapter, or else those that the options choose."""
     if source.adapter:
         own = {name: value for name, value in source.adapter.settings.items() if name not in _OF_THE_FILE}
         return own | {"base_model_name_or_path": source.origin.address, "revision": source.origin.revision}
-    experts = stacked_experts(model)
-    return {"target_parameters": experts} if experts and not options.dropout else {}
+    return chosen_settings(model, options)
 
 
 def warn_of_limits(run: ResolvedRun, adapted: PreTrainedModel, lora: LoraSpec) -> None:
     """Say, before the first step, what this adapter cannot hold."""
     name = run.config.model.name
-    experts = stacked_experts(adapted)
-    if experts and not any(hasattr(module, "parameter_name") for module in adapted.modules()):
+    has_adapted_experts = any(hasattr(module, "parameter_name") for module in adapted.modules())
+    whole = lora.settings.get("modules_to_save") or ()
+    frozen_experts = [stack for stack in stacked_experts(adapted) if not holds_any(stack, whole)]
+    if frozen_experts and not has_adapted_experts and not lora.options.targets:
         reason = ": PEFT has no --lora-dropout for them" if lora.options.dropout else ""
         warn(f"the experts of {name} get no adapter, and are not trained{reason}.")
-    if experts and run.config.lora.frozen in ("bf16", "4bit"):
-        warn(f"the experts of {name} are no linear layers, so they stay in fp32, and not in {lora.options.frozen}.")
     unknown = sorted(set(run.data.stop_ids) - set(stops_in(generation_settings(run.source.origin))))
     if unknown and run.source.kind.writes_text:
         warn(

@@ -15,13 +15,14 @@ from padless.distributed.parallelize import Parallel, parallelize
 from padless.distributed.ranks import Ranks
 from padless.errors import UserError, inform, warn
 from padless.models import devices
-from padless.models.adapters import LoraSpec, adapt, freeze, table_names
+from padless.models.adapters import LoraSpec, adapt, freeze
 from padless.models.experts import autocast_experts
 from padless.models.flops import sharing_costs
 from padless.models.heads import vocabulary_tables
 from padless.models.kinds import ModelKind
 from padless.models.layers import attention_par, checkpoint_activations, compile_layers, first_layers
 from padless.models.lazy import read
+from padless.models.lora_targets import table_names
 from padless.models.packed import PackedModel, Teacher
 from padless.models.probing.context_parallel import check_can_split, check_tokens_mix_only_in_attention
 from padless.models.probing.probe import ProbeResult, probe, set_up_layout

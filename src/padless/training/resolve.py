@@ -302,6 +302,8 @@ def _warn_of_settings(run: ResolvedRun, configs_balance: float) -> None:
     if run.source.has_new_head and not run.start and not run.config.model.from_scratch:
         had = "a head for other labels" if run.source.head else "no head for this task"
         inform(f"{run.config.model.name} has {had}, so it gets a new one, drawn from the seed.")
+    if run.source.four_bit and not run.start:
+        inform(f"{run.config.model.name} is saved in 4 bits. The result's model is saved in {run.config.save_dtype}.")
     if warmup > steps:
         warn(
             f"warm-up outlasts the run: {warmup:,} steps of {steps:,}, so the learning rate only reaches "

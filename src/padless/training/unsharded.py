@@ -39,7 +39,11 @@ def adapter_alone(source: ModelSource, lora: LoraSpec, base: str, revision: str 
     """Return the adapter on an empty model, so that it can be saved whatever has become of its `base`."""
     model = empty_model(source)
     adapted = adapt(model, lora.on("fp32"), HOST)
-    model.load_state_dict(trained, assign=True, strict=False)
+    names = {weight: name for name, weight in stored_tensors(model).items()}  # A tied weight has several.
+    named = model.named_parameters(remove_duplicate=False)
+    model.load_state_dict(
+        {name: trained[names[weight]] for name, weight in named if weight in names}, assign=True, strict=False
+    )
     config = adapted.active_peft_config  # One that went on from another adapter belongs on that one's base.
     config.base_model_name_or_path = lora.settings.get("base_model_name_or_path", base)
     config.revision = lora.settings.get("revision", revision)
