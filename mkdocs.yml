@@ -57,6 +57,9 @@ nav:
       - how-to/batch-size.md
       - how-to/lora.md
       - how-to/experts.md
+      - how-to/distillation.md
+      - how-to/classification.md
+      - how-to/tagging.md
       - how-to/reward.md
       - how-to/mixtures.md
       - how-to/agent-logs.md

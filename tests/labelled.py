@@ -26,7 +26,7 @@ PLAIN = {
 }
 SEQUENCES = transformers.AutoModelForSequenceClassification
 TOKENS = transformers.AutoModelForTokenClassification
-TEXTS = [sentence(1 + number % 6, number) for number in range(9)]
+TEXTS = [sentence(1 + number % 6, 10 + number) for number in range(9)]  # All differ, so no two scores tie.
 NAMES = ["bad", "good", "so so"]
 TAGS = ["O", "B-loc", "I-loc", "B-per", "I-per"]
 

@@ -172,7 +172,7 @@ class ReadOptions(Section):
     prompt_field: str | None = option("the field, or dotted path, that holds the prompt", None)
     answer_field: str | None = option("the field, or dotted path, that holds the answer", None)
     label_field: str | None = option(
-        "the field, or dotted path, that holds the label or the tags; in CoNLL, a column's number (default: label; "
+        "the field, or dotted path, that holds the label or the tags; in CoNLL, a column (default: label; "
         "ner_tags or tags; the last column)",
         None,
     )

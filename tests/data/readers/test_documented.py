@@ -51,3 +51,11 @@ def test_logged_calls(prepare, titles):
     assert prepare(*(f"{title}.jsonl" for title in titles))["records_dropped"] == {"failed call": 1}
     ((ids, trained),) = examples("store")
     assert stock_tokenizer().decode(list(compress(ids, trained))) == "The kestrel.<|im_end|>"
+
+
+@pytest.mark.parametrize(("title", "file"), [("Tagged JSONL", "a.jsonl"), ("CoNLL", "a.conll")])
+def test_words_with_tags(prepare, cli, title, file):
+    Path(file).write_text(textwrap.dedent(BLOCKS[title]))
+    prepare(file, "--task", "token-classification")
+    shown = map(json.loads, cli("show", "store", "--json").splitlines())
+    assert [example["tags"] for example in shown] == [["B-PER", "I-PER", "O", "B-LOC"], ["O"]]

@@ -76,7 +76,7 @@ class _Layout:
         names = self.header or (_UNIVERSAL if self.is_numbered and self.width == len(_UNIVERSAL) else ())
         if names:
             fields = dict(zip(names, columns, strict=True))
-            words = fields.pop(_find(_WORD_HEADINGS, names))
+            words = fields[_find(_WORD_HEADINGS, names)]
             return fields | {"tokens": words, "tags": fields[_find(_TAG_HEADINGS, names)]}
         first = 1 if self.is_numbered else 0
         fields = {str(number + 1): columns[number] for number in range(first + 1, self.width)}

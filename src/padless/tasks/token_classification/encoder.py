@@ -53,24 +53,25 @@ class SentenceShapes:
                 f"has no {shown(self._word_paths[0])} among its fields {shown(list(record))}. Name its words with "
                 "--text-field; a label for a whole text needs --task classification"
             )
-        word_field, value = find_field(record, self._word_paths) or (self._word_paths[0], [])
-        words = [_word(item, word_field) for item in _items(value, word_field)]
+        word_field, of_words = find_field(record, self._word_paths) or (self._word_paths[0], [])
+        words = [_word(item, word_field) for item in _items(of_words, word_field)]
         if not self._needs_tags:
             return Sentence(words, None)
 
-        tag_field, value = find_field(record, self._tag_paths) or (None, [])
+        tag_field, of_tags = find_field(record, self._tag_paths) or (None, [])
         if tag_field is None and words:
             raise RecordError(
                 f"has no tags among its fields {shown(list(record))}. Name the one that holds them with --label-field"
             )
         tag_field = tag_field or self._tag_paths[0]
-        tags = names_of(_items(value, tag_field), tag_field)
+        tags = names_of(_items(of_tags, tag_field), tag_field)
         if len(tags) != len(words):
             raise RecordError(f"its tags number {len(tags):,}, and its words {len(words):,}. Give each word one tag")
         self.found[f"{word_field}/{tag_field}"] += 1
         used = _roots([word_field, tag_field])
-        # CoNLL's column of tags has two names.
-        self.unused.update(name for name, other in record.items() if tidy(name) not in used and other is not value)
+        for name, value in record.items():
+            if tidy(name) not in used and value is not of_words and value is not of_tags:  # CoNLL's have two names.
+                self.unused[name] += 1
         return Sentence(words, tags) if words else Dropped("empty")
 
 
