@@ -24,7 +24,7 @@ from tests.labelled import (
     save_classifier,
 )
 from tests.runs import StopAfter, column, weights
-from tests.support import chat, jsonl, sentence
+from tests.support import chat, examples, jsonl, save_model, sentence, stock_tokenizer
 
 SINGLE, MULTI, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
 CLASSES = [number * number % 7 % 3 for number in range(len(TEXTS))]
@@ -137,6 +137,20 @@ def test_a_new_head_under_lora_resumes_exactly_and_serves_in_a_pipeline(llama, c
     renamed = [record | {"label": record["label"].upper()} for record in RECORDS]
     with pytest.raises(padless.UserError, match="its set of labels has changed"):
         padless.train(llama, renamed, eval_data=renamed, out="fork", from_checkpoint="run/checkpoints/step-4", steps=6)
+
+
+@pytest.mark.parametrize(
+    ("template", "options"),
+    [(None, {}), ("{{ mood }}{% for m in messages %} {{ m.content }}{% endfor %}", {"template_args": ["mood=blue"]})],
+    ids=["plain", "with arguments"],
+)
+def test_the_saved_template_writes_a_chat_as_it_was_trained(template, options):
+    base = save_model("base", tokenizer=stock_tokenizer(template=template))
+    records = [chat("red", "cat") | {"label": "a"}, chat("red", "dog") | {"label": "b"}]
+    padless.train(base, records, **QUICK | options)
+    store = json.loads(Path("run/run.json").read_text())["data"]["store"]
+    saved = AutoTokenizer.from_pretrained("run/model").apply_chat_template(records[0]["messages"])
+    assert saved["input_ids"] == list(examples(store)[0][0])
 
 
 def test_sources_share_one_set_of_labels_in_any_order(bert):

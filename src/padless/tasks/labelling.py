@@ -8,12 +8,13 @@ import numpy as np
 from padless.config.defaults import OptimizerDefaults
 from padless.data.encoding.pipeline import with_config
 from padless.data.encoding.tokenizer import Tokenizer
+from padless.data.preparing.served import TrainedOn, with_template_arguments
 from padless.data.store.index import Integers
 from padless.data.store.manifest import Ledger
 from padless.models.heads import Head
 from padless.models.source import ModelSource
 from padless.planning.labels import TRAINED_MAX_LENGTH, LabelledData, LabelSet
-from padless.tasks.task import Task, TrainedOn
+from padless.tasks.task import Task
 
 NO_CLASS = -1
 
@@ -39,7 +40,8 @@ class Labelling(Task):
         return Head(self.labels.names, self.labels.problem_type)
 
     def tokenizer_to_save(self, tokenizer: Tokenizer, trained_on: TrainedOn) -> Tokenizer:
-        """With the run's limit, at which `truncation=True` then cuts too."""
+        """With the run's limit, at which `truncation=True` then cuts too, and the arguments of its chat template."""
+        tokenizer = with_template_arguments(tokenizer, trained_on.encodings)
         limits = dict.fromkeys(("model_max_length", TRAINED_MAX_LENGTH), trained_on.max_length)
         return replace(tokenizer, files=with_config(tokenizer.files, **limits))
 

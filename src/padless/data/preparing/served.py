@@ -10,7 +10,7 @@ from typing import Any
 from padless.data.encoding.encoder import JOINED_PROMPTS, SEPARATED_PROMPTS
 from padless.data.encoding.pipeline import with_config
 from padless.data.encoding.template import parsed_arguments
-from padless.data.encoding.tokenizer import Tokenizer, load_tokenizer
+from padless.data.encoding.tokenizer import Rules, Tokenizer, load_tokenizer
 from padless.data.store.manifest import TOKENIZER, Ledger, Manifest
 from padless.data.store.store import Store
 from padless.errors import warn
@@ -71,9 +71,7 @@ def served(
     if separator or (separator == "" and rules.has_template):
         start = "" if rules.start is None else token_of(rules.start)
         templates = {kind: _with_joining(text, start, separator, end) for kind, text in templates.items()}
-    for variable, value in _shared_arguments(of_chats or encodings).items():
-        is_fixed = variable in rules.special_tokens  # transformers always passes those.
-        templates = {kind: _with_variable(text, variable, value, is_fixed) for kind, text in templates.items()}
+    templates = _with_arguments(templates, rules, of_chats or encodings)
 
     tokens = {"document_end_token": end} if chosen_end else {}
     # A chat model that has only read documents still ends its answers as before.
@@ -90,6 +88,13 @@ def served(
     if templates != rules.templates:
         tokenizer = _with_templates(tokenizer, templates)
     return _with_special_tokens(tokenizer, tokens) if tokens else tokenizer
+
+
+def with_template_arguments(tokenizer: Tokenizer, encodings: Sequence[Encoding]) -> Tokenizer:
+    """Return `tokenizer` with the run's --template-args in its chat template, for a model that writes no text."""
+    rules = tokenizer.rules()
+    templates = _with_arguments(rules.templates, rules, encodings)
+    return tokenizer if templates == rules.templates else _with_templates(tokenizer, templates)
 
 
 def is_served_form(tokenizer: Tokenizer, store: Store) -> bool:
@@ -111,6 +116,13 @@ def _separator(encodings: Sequence[Encoding]) -> str | None:
         way = "by the chat template" if commonest is None else f"with {commonest!r} before its answer"
         warn(f"the prompts are trained in several formats. The saved model writes them as most are, {way}.")
     return commonest
+
+
+def _with_arguments(templates: dict[str, str], rules: Rules, encodings: Sequence[Encoding]) -> dict[str, str]:
+    for variable, value in _shared_arguments(encodings).items():
+        is_fixed = variable in rules.special_tokens  # transformers always passes those.
+        templates = {kind: _with_variable(text, variable, value, is_fixed) for kind, text in templates.items()}
+    return templates
 
 
 def _shared_arguments(encodings: Sequence[Encoding]) -> dict[str, Any]:
