@@ -12,6 +12,7 @@ import torch
 from transformers import AutoTokenizer, pipeline
 
 import padless
+from benchmarks.label_scores import spans
 from padless.tasks.token_classification.entities import entities, filled_in
 from tests import processes
 from tests.labelled import PLAIN, TAGS, TOKENS, assert_same_weights, f1, macro_f1, plain_training, save_classifier
@@ -42,18 +43,6 @@ def stock_batch(folder, records, names=TAGS):
         for word in set(word_ids) - {None}:
             labels[row, word_ids.index(word)] = names.index(record["ner_tags"][word])
     return {**batch, "labels": labels}
-
-
-def spans(sentences):
-    """The entities of B- and I- tags, a word at a time."""
-    found = []
-    for number, tags in enumerate(sentences):
-        for word, tag in enumerate(tags):
-            if tag[0] == "I" and word and tags[word - 1][2:] == tag[2:]:
-                found[-1][2] = word
-            elif tag != "O":
-                found.append([number, word, word, tag[2:]])
-    return set(map(tuple, found))
 
 
 def check_run(folder, records, scores, names=TAGS):
