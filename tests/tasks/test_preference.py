@@ -264,6 +264,15 @@ def test_a_model_that_is_trained_in_place_is_never_taken_for_its_own_reference(l
         trainer.evaluate(PAIRS[3:])
 
 
+@pytest.mark.parametrize("loss", ["simpo", "kto"])
+def test_grouping_by_prefix_puts_the_pairs_of_one_prompt_into_one_step(llama, loss):
+    prompts = [sentence(40, seed) for seed in range(6)]
+    pairs = [{"prompt": prompt, "chosen": good, "rejected": "dog"} for good in ("red", "cat") for prompt in prompts]
+    examples = 4 if loss == "kto" else 2
+    padless.train(llama, pairs, loss=loss, group_by_prefix=True, **SMALL_STEPS | {"step_examples": examples})
+    assert sum(column("computed_tokens")) < 0.35 * sum(column("tokens"))  # A prompt is computed once for four sides.
+
+
 def test_its_defaults_are_recorded_and_dropout_is_off(cli):
     model = save_model("gpt2", "gpt2", resid_pdrop=0.5)
     command = ["train", "--task", "preference", "--model", model, "--data", jsonl("a.jsonl", PAIRS), "--out", "run"]

@@ -16,6 +16,7 @@ from padless.planning.account import select
 from padless.tasks.preference.encoder import BARE_TEXTS
 from padless.tasks.preference.pairs import PairData
 from padless.tasks.preference.task import TASK
+from tests.pages import ROOT, blocks, lines
 from tests.runs import FP32, column
 from tests.support import chat, jsonl, sentence, stock_tokenizer
 
@@ -70,6 +71,15 @@ def test_every_shape_gives_the_same_pair_whose_answers_start_at_their_turn(llama
         store = stored(llama, data, out=f"{data}-store")
         found = {name: sides_of(store, example) for example, name in enumerate(SHAPES)}
         assert found == dict.fromkeys(SHAPES, expected(*WHOLE.values()))
+
+
+def test_the_documented_shapes_all_give_one_pair(llama):
+    pairs, answers = (block for language, block in blocks(ROOT / "docs/reference/preference.md") if language == "jsonl")
+    sides = expected(*(chat("Which bird hovers?", bird)["messages"] for bird in ("The kestrel.", "The heron.")))
+    store = stored(llama, list(map(json.loads, lines(pairs))))
+    assert [sides_of(store, number) for number in range(len(lines(pairs)))] == [sides] * len(lines(pairs))
+    store = stored(llama, list(map(json.loads, lines(answers))), out="answers")
+    assert sides_of(store, 0) + sides_of(store, 1) == sides
 
 
 def test_a_single_answer_is_judged_on_its_last_turn(llama, cli):
@@ -152,6 +162,7 @@ def test_bad_pairs_are_dropped_whole_and_counted(llama, cli):
     ("task", "record", "message"),
     [
         ("causal", WHOLE, "Give --task preference"),
+        ("token-classification", WHOLE, "Give --task preference"),
         ("causal", {"messages": WHOLE["rejected"], "label": False}, "--task preference --loss kto"),
         ("preference", chat("ping", "pong"), "give --task causal"),
         ("preference", {"text": "ping", "label": 1}, "give --task classification"),

@@ -230,4 +230,6 @@ def test_predict_gives_a_line_for_every_record_or_stops_at_the_first_bad_one(cli
     printed = capsys.readouterr()
     assert len(printed.out.splitlines()) == 3
     assert "padless: new.jsonl:4:" in printed.err
+    (tied,) = predicted(cli, start, [{"prompt": "ping", "chosen": "pong", "rejected": "pong"}], "--task", "reward")
+    assert list(tied.values()) == pytest.approx([alone[0]] * 2, abs=1e-5)
     assert "would do nothing" in cli.fails("predict", "--model", start, "--data", "new.jsonl", "--deduplicate")

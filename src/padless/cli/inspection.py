@@ -149,9 +149,10 @@ def _print(inspection: _Inspection, config: InspectConfig) -> None:
             rows.append(("Source", part.name))
         rows += length_rows(part.data.account.lengths, of_pairs=noun_of(part.data.store.ledger) == "pair")
     rows.append(("Targets", f"{inspection.target_share:.1%} of the planned tokens"))
-    unit = data.splitter.step_unit
     groups = data.plan.count_groups()
-    rows += plan_rows(data.options, unit, config.seed, inspection.steps, data.step_tokens, data.epoch_steps, groups)
+    rows += plan_rows(
+        data.options, data.splitter, config.seed, inspection.steps, data.step_tokens, data.epoch_steps, groups
+    )
     if not config.model.name and not config.plan.max_length:
         rows.append(("", "a model with fewer positions lowers that limit; give --model or --max-length"))
     rows += cost_rows(inspection.costs, data.max_length, may_share=inspection.savings is not None)

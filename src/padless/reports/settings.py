@@ -6,6 +6,7 @@ from typing import Any
 from padless.config.commands import TrainConfig
 from padless.config.defaults import MAX_LENGTH
 from padless.config.options import CheckpointOptions, PlanOptions
+from padless.planning.splitter import Splitter
 from padless.planning.step_groups import GroupCounts
 from padless.reports.terminal import Rows, count
 
@@ -41,7 +42,7 @@ def lora_rows(lora: Mapping[str, Any] | None) -> Rows:
 
 def plan_rows(
     plan: PlanOptions,
-    unit: str,
+    splitter: Splitter,
     seed: int,
     steps: int,
     step_tokens: int,
@@ -51,8 +52,11 @@ def plan_rows(
 ) -> Rows:
     """Return the size and the number of the steps, and what they keep together. A stream's `groups` are not known."""
     bound = "about" if groups and groups.groups else "up to"
-    sequences = f"{bound} {plan.step_examples:,} sequences, " if plan.step_examples else ""
-    size = f"{sequences}about {step_tokens:,} {'target tokens' if unit == 'targets' else 'tokens'}"
+    lines = "examples" if splitter.makes_groups else "sequences"
+    tokens = "target tokens" if splitter.step_unit == "targets" else "tokens"
+    size = f"about {step_tokens:,} {tokens}"
+    if plan.step_examples:
+        size = f"{bound} {plan.step_examples:,} {lines}, {size}"
     epochs = f"epochs {(steps + offset) / epoch_steps:.3g}, " if epoch_steps else ""
     limit = f"max length {plan.max_length:,}" if plan.max_length else f"max length {MAX_LENGTH:,} but for chats"
     rows = [("Plan", f"{count(steps, 'step')} of {size}, {epochs}{limit}, seed {seed}")]

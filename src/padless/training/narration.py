@@ -19,13 +19,14 @@ def opening_rows(run: Run) -> Rows:
     resolved = run.resolved
     data = resolved.data
     offset = resolved.identity.offset
-    unit = data.splitter.step_unit
     groups = data.plan.count_groups() if isinstance(data, StoreSource) else None
     return [
         *data_rows(data, run.task.data, resolved.tokenizer, run.total_steps + offset, run.overlaps),
         *probe_rows(config.model.name, run.model.probe.to_json()),
         *lora_rows(run.lora),
-        *plan_rows(config.plan, unit, config.seed, run.total_steps, data.step_tokens, data.epoch_steps, groups, offset),
+        *plan_rows(
+            config.plan, data.splitter, config.seed, run.total_steps, data.step_tokens, data.epoch_steps, groups, offset
+        ),
         *run.task.describe(data.ledgers),
         *setting_rows(config, highest_rate=_highest_rate(run)),
         *start_rows(config, run.state.step, run.ranks.size, run.model.parallel.shards),

@@ -13,7 +13,7 @@ from padless.data.encoding.joined import BLANK_LINE
 from padless.data.encoding.shapes import Chat, Document, Dropped, Ids, Written, texts_of
 from padless.data.encoding.tokenizer import Rules, Tokenizer
 from padless.errors import RecordError
-from padless.tasks.preference.shapes import EQUAL_SIDES, Judged, PairShapes
+from padless.tasks.preference.shapes import Judged, PairShapes
 
 GOOD = "single answers that are labelled good"
 BAD = "single answers that are labelled bad"
@@ -112,7 +112,7 @@ class PairEncoder:
                 return Dropped("answer of several turns, which the chat template rewrites")
             sides.append(side)
         if len(sides) == 2 and np.array_equal(sides[0].ids, sides[1].ids):
-            return Dropped(EQUAL_SIDES)
+            return Dropped("equal sides")
 
         verdict = GOOD if judged.is_good else BAD
         self.notes[COMPARED if len(sides) == 2 else verdict] += 1

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from padless.config.defaults import PlanDefaults
+from padless.config.defaults import STEPS_ON_SMALL_DATA, PlanDefaults
 from padless.config.options import DataOptions
 from padless.data.encoding.ready import NO_LABEL
 from padless.data.encoding.tokenizer import Rules, Tokenizer
@@ -20,6 +20,8 @@ from padless.planning.sequences import Sequences
 from padless.planning.splitter import SplitSettings, Splitter
 from padless.tasks.preference.encoder import PairEncoder, framed_if_encoder
 
+LEAST_STEP_PAIRS = 8
+MOST_STEP_PAIRS = 64
 _UNPAIRED = "is one answer with a label, and this loss compares two. Give --task preference --loss kto."
 
 
@@ -43,7 +45,7 @@ class PairSplitter(GroupSplitter):
 @dataclass(frozen=True)
 class PairData(DataSpec):
     name = "preference"
-    flags = ("--chat-template", "--template-args", "--plain-prompts", "--document-end")
+    flags = ("--chat-template", "--template-args", "--plain-prompts", "--document-end", "--group-by-prefix")
     max_length = 1024
 
     def rules(self, tokenizer: Tokenizer, document_end: str | None = None) -> Rules:
@@ -62,7 +64,9 @@ class PairData(DataSpec):
         return splitter
 
     def plan_defaults(self, ledgers: Sequence[Ledger]) -> PlanDefaults:
-        return PlanDefaults(step_tokens=64 * 2**10, epochs=1)
+        """Small data gets smaller steps. The loss is a mean over pairs, so a step is measured in those."""
+        fitted = sum(ledger.records_kept for ledger in ledgers) // STEPS_ON_SMALL_DATA
+        return PlanDefaults(epochs=1, step_examples=min(MOST_STEP_PAIRS, max(LEAST_STEP_PAIRS, fitted)))
 
 
 def _first_unpaired(store: Store) -> int:

@@ -28,7 +28,6 @@ from padless.data.encoding.unread import says
 from padless.data.readers.record import tidy
 from padless.errors import RecordError
 
-EQUAL_SIDES = "equal sides"
 _SIDES = (
     ("chosen", "rejected"),
     ("text_chosen", "text_rejected"),
@@ -192,8 +191,6 @@ class PairShapes:
 
 def _compared(chosen: Written, rejected: Written, margin: float) -> Judged | Dropped:
     """Return the pair, whose answers start at the first turn in which its sides differ."""
-    if chosen == rejected:
-        return Dropped(EQUAL_SIDES)
     if not isinstance(chosen, Chat) or not isinstance(rejected, Chat):
         return Judged((chosen, rejected), margin=margin)
     prompt = 0

@@ -36,7 +36,7 @@ class Scorer:
 
     def encode(self, record: Record) -> Query | Dropped:
         content, _ = self._contents(record)
-        # Each side alone, so that two which are equal as tokens get their scores too.
+        # Each side alone, so that two equal ones get their scores too.
         parts = [content] if isinstance(content, Dropped) else [Judged((side,)) for side in content.sides]
         sides = []
         for example in self._encoder.encode([self._encoder.draft_of(part) for part in parts]):

@@ -1,6 +1,6 @@
 """The Bradley-Terry loss: the chosen side is to score more than the rejected one, by any margin that its record has."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,7 +21,7 @@ from padless.models.source import ModelSource
 from padless.tasks.language_modeling import by_label
 from padless.tasks.reward.data import DATA_SPEC
 from padless.tasks.reward.scorer import Scorer
-from padless.tasks.task import Task, TrainedOn
+from padless.tasks.task import Scores, Task, TrainedOn
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,9 @@ class RewardTask(Task):
             "reward_margin": gaps.detach().sum(),
         }
         return sums | by_label(batch, losses, slice(0, None, 2))
+
+    def scores(self, sums: Mapping[str, float], counts: Mapping[str, int]) -> Scores:
+        return super().scores(sums, counts) | {"unit": "pair"}
 
     def predictor(self, source: ModelSource, tokenizer: Tokenizer, options: DataOptions, max_length: int) -> Scorer:
         _check_is_one_score(source.config.num_labels)
