@@ -60,6 +60,7 @@ nav:
       - how-to/distillation.md
       - how-to/classification.md
       - how-to/tagging.md
+      - how-to/preference.md
       - how-to/reward.md
       - how-to/mixtures.md
       - how-to/agent-logs.md
@@ -82,6 +83,7 @@ nav:
       - reference/data.md
       - reference/masked.md
       - reference/translation.md
+      - reference/preference.md
       - reference/classifiers.md
       - reference/optimizers.md
       - reference/python.md

@@ -50,6 +50,15 @@ def test_a_reward_model_gives_the_cpus_weights_and_is_packed_in_bf16(body, reque
     assert update("half", "cuda", precision="bf16", dropout=0.1, **options).isfinite().all()
 
 
+@pytest.mark.parametrize("loss", ["dpo", "orpo", "kto"])
+def test_a_preference_loss_gives_the_cpus_weights_and_trains_in_bf16(loss, llama):
+    pairs = [{"prompt": sentence(20, seed), "chosen": "red", "rejected": sentence(3 + seed)} for seed in range(3)]
+    options = {"model": str(llama), "task": "preference", "loss": loss, "data": pairs, "lr": 0.05}
+    on_gpu = update("gpu", "cuda", cache_dir="of-gpu", **options)  # So that each device runs the reference.
+    assert relative(on_gpu, update("cpu", "cpu", **options)) < 1e-4
+    assert update("half", "cuda", precision="bf16", **options).isfinite().all()
+
+
 def test_causal_scores_and_text_are_the_cpus(cli, causal):
     assert_same_scores(cli, **causal)
     configs = [{"model": causal["model"], "device": device, "max_new_tokens": 5} for device in ("cuda", "cpu")]
