@@ -44,7 +44,7 @@ def test_translation_gives_the_cpus_weights_and_trains_in_bf16(kind):
 def test_a_reward_model_gives_the_cpus_weights_and_is_packed_in_bf16(body, request):
     pairs = [{"prompt": sentence(20, seed), "chosen": "red", "rejected": sentence(3 + seed)} for seed in range(3)]
     options = {"task": "reward", "data": pairs, "lr": 0.05, "require_packed": True}
-    padless.train(request.getfixturevalue(body), out="start", steps=1, device="cpu", **options)
+    padless.train(model=request.getfixturevalue(body), out="start", steps=1, device="cpu", **options)
     options["model"] = "start/model"
     assert relative(update("gpu", "cuda", **options), update("cpu", "cpu", **options)) < 1e-4
     assert update("half", "cuda", precision="bf16", dropout=0.1, **options).isfinite().all()
