@@ -233,3 +233,5 @@ def test_predict_gives_a_line_for_every_record_or_stops_at_the_first_bad_one(cli
     (tied,) = predicted(cli, start, [{"prompt": "ping", "chosen": "pong", "rejected": "pong"}], "--task", "reward")
     assert list(tied.values()) == pytest.approx([alone[0]] * 2, abs=1e-5)
     assert "would do nothing" in cli.fails("predict", "--model", start, "--data", "new.jsonl", "--deduplicate")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "without torchrun" in cli.fails("predict", "--model", start, "--data", "new.jsonl")

@@ -8,6 +8,7 @@ from padless.distributed.ranks import Ranks
 from padless.errors import UserError
 from padless.files.inputs import SCORING, expand
 from padless.files.paths import cache_folder
+from padless.files.ranks import world_size
 from padless.files.strict_json import to_json
 from padless.models.devices import borrowed, choose_device
 from padless.models.finding import find_source, require_head, with_tokenizer
@@ -32,6 +33,8 @@ _IDLE_DATA_FLAGS = (
 
 @memory_advice()
 def run_predict(config: PredictConfig) -> None:
+    if world_size() > 1:
+        raise UserError("predict runs on one device, and every rank would print every line. Run it without torchrun.")
     cache = cache_folder(config.machine.cache_dir)
     name = config.model.name
     idle = unused.among(config.data, _IDLE_DATA_FLAGS, "predict takes every record as it is")
