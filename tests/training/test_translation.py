@@ -6,9 +6,11 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import sentencepiece
 import torch
 import transformers
 
+from padless.tasks.translation.vocabularies import learn_pieces
 from tests import faults
 from tests.processes import run
 from tests.support import flat, read_jsonl, relative
@@ -144,25 +146,43 @@ def test_a_trained_model_is_a_stock_one_and_converts_to_ctranslate2(cli, pre_nor
         assert found.hypotheses[0] == expected
 
 
-@pytest.mark.parametrize("kind", ["m2m_100", "mbart"])
-def test_languages_are_set_saved_and_forced(cli, kind):
-    words = ["▁" + word for word in (*ENGLISH, *GERMAN)]
-    if kind == "mbart":
-        codes, entries = ("en_XX", "de_DE"), ["<s>", "<pad>", "</s>", "<unk>", *words]
-        stock = transformers.MBartTokenizer(vocab=[(entry, -1.0) for entry in entries])
-    else:
-        codes, entries = ("eng_Latn", "deu_Latn"), ["<s>", "<pad>", "</s>", "<unk>", *sorted({*"".join(words)})]
-        stock = transformers.NllbTokenizer(vocab={entry: n for n, entry in enumerate(entries)}, merges=[])
+def tokenizer_with_languages(family):
+    """Return a tiny tokenizer of the family's own class, and its codes for English and German."""
+    controls = ["<s>", "<pad>", "</s>", "<unk>"]
+    words = ["▁" + word for word in (*ENGLISH, *" ".join(GERMAN).split())]
+    letters = {entry: n for n, entry in enumerate([*controls, *sorted({*"".join(words)})])}
+    if family == "Nllb":
+        return transformers.NllbTokenizer(vocab=letters, merges=[]), ("eng_Latn", "deu_Latn")
+    if family == "M2M100":
+        Path("pieces").write_bytes(learn_pieces(SIDES[1], {*"".join(ENGLISH + GERMAN)} - {" "}, 50))
+        pieces = sentencepiece.SentencePieceProcessor("pieces").id_to_piece(list(range(2, 49)))
+        Path("vocab.json").write_text(json.dumps({entry: n for n, entry in enumerate([*controls, *pieces])}))
+        return transformers.M2M100Tokenizer("vocab.json", "pieces"), ("en", "de")
+    tokenizer_class = getattr(transformers, f"{family}Tokenizer")
+    return tokenizer_class(vocab=[(entry, -1.0) for entry in (*controls, *words)]), ("en_XX", "de_DE")
+
+
+@pytest.mark.parametrize(
+    ("kind", "family"), [("m2m_100", "Nllb"), ("m2m_100", "M2M100"), ("mbart", "MBart"), ("mbart", "MBart50")]
+)
+def test_languages_are_set_saved_and_forced(cli, kind, family):
+    stock, codes = tokenizer_with_languages(family)
+    german = stock.convert_tokens_to_ids("__de__" if family == "M2M100" else codes[1])
     ids = {"pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 2, "max_position_embeddings": 128}
-    folder = save_translator("start", kind, vocab_size=len(stock), **ids)
+    folder = save_translator("start", kind, vocab_size=max(len(stock), german + 120), **ids)
     for file in folder.glob("tokenizer*"):
         file.unlink()
     stock.save_pretrained(folder)
-    arguments = command(folder, *SGD, "--steps", 1, "--step-tokens", 999, "--keep-last", 0, "--source-lang", codes[0])
+    plan = ("--steps", 20, "--step-tokens", 999, "--micro-tokens", 9999, "--lr", 0.02, "--dropout", 0, "--keep-last", 0)
+    arguments = command(folder, *plan, "--label-smoothing", 0, "--source-lang", codes[0])
     assert "needs --target-lang" in cli.fails(*arguments)
-    cli(*arguments, "--target-lang", codes[1])
+    cli(*arguments, "--target-lang", codes[1], "--require-packed")
     expected = plain_loss(load_translator(folder), SIDES, "run/model").item()
     assert read_jsonl("run/metrics.jsonl")[0]["loss"] == pytest.approx(expected, rel=1e-6)
-    written = load_translator("run/model").generate(torch.tensor([[5, 2]]), max_length=4)[0, :2].tolist()
-    assert written[kind == "m2m_100"] == stock.convert_tokens_to_ids(codes[1])
-    assert cli("translate", "--model", "run/model", "a.en", "--length-factor", 0).count("\n") == len(SIDES[0])
+    model, tokenizer = load_translator("run/model"), transformers.AutoTokenizer.from_pretrained("run/model")
+    written = model.generate(**tokenizer(SIDES[0][1], return_tensors="pt"), max_length=5)[0].tolist()
+    before_text = 1 if family == "MBart" else 2
+    assert written[before_text - 1] == german
+    Path("one.en").write_text(SIDES[0][1])
+    translated = cli("translate", "--model", "run/model", "one.en", "--length-factor", 0)
+    assert translated.strip() == tokenizer.decode(written[before_text:], skip_special_tokens=True).strip() != ""

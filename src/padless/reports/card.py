@@ -57,6 +57,8 @@ def _origin(config: TrainConfig, steps: int, first_step: int, stops: list[str]) 
         text += f" Its teacher was {_code(_name(teacher))}."
     if first_step:
         text += f" It was forked from another after step {first_step:,}; the settings below are its own."
+    if config.data.source_prefix:
+        text += f" Begin each source with {_code(config.data.source_prefix.strip())} and a space."
     if stops:
         text += f" It stops on {', '.join(map(_code, stops))}."
     return text
