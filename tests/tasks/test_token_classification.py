@@ -186,6 +186,7 @@ def test_tags_are_shown_and_bad_ones_refused_by_file_and_line(cli, bert):
     assert 'only the tag "O"' in cli.fails(*inspect, jsonl("d.jsonl", [{"tokens": ["red"], "tags": ["O"]}]))
     Path("rows.csv").write_text("sentence_id,words,labels\n0,red,O\n0,cat,B-pet\n")
     assert "rows.csv:2: this record and all others have one word" in cli.fails(*inspect, "rows.csv")
+    assert "--task preference" in cli.fails(*inspect, jsonl("f.jsonl", [{"chosen": "a", "rejected": "b"}]))
     assert "--task classification" in cli.fails(*inspect, jsonl("e.jsonl", [{"text": "red", "label": "a"}]))
     assert "--task token-classification" in cli.fails(
         "inspect", "--task", "masked", "--model", bert, "--data", "a.conll"

@@ -113,7 +113,8 @@ class _ChunkedDivergence(ChunkLoss):
             self.figures[chunk] = run_compiled(_divergence_, by_row, self._arguments)
             return
         parts = zip(*(tensor.split(self.softmax_rows) for tensor in by_row), strict=True)
-        self.figures[chunk] = torch.cat([_divergence_(*part, self._arguments, self._scratch) for part in parts])
+        figures = [_divergence_(own, teacher, ids, self._arguments, self._scratch) for own, teacher, ids in parts]
+        self.figures[chunk] = torch.cat(figures)
 
     def total(self) -> Tensor:
         return self.figures[:, 0].sum()

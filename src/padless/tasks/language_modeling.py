@@ -43,7 +43,7 @@ class LanguageModeling(Task):
 
     def scores(self, sums: Mapping[str, float], counts: Mapping[str, int]) -> Scores:
         scores = super().scores(sums, counts)
-        loss = scores.get("cross_entropy", scores["loss"])
+        loss = scores["cross_entropy" if "cross_entropy" in scores else "loss"]
         return scores | {"perplexity": math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)}
 
 

@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from padless.config.options import TrainingMachineOptions
+from padless.data.preparing.served import TrainedOn
 from padless.distributed.ranks import Ranks
 from padless.errors import UserError, inform, need_extra
 from padless.files.ranks import local_world_size
@@ -23,7 +24,6 @@ from padless.models.weights import empty_model
 from padless.optim.registry import optimizer_kind, state_bytes
 from padless.optim.updater import Updater
 from padless.reports.card import card
-from padless.tasks.task import TrainedOn
 from padless.training import memory
 from padless.training.estimate import Layout
 from padless.training.fitting import Demand, Devices, check_fit, chooses_checkpointing, gigabytes, open_layouts

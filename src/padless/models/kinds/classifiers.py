@@ -74,13 +74,13 @@ class TokenClassifier(Classifier):
     """Its body's kind runs it, as it does any model whose own head computes the logits."""
 
     description = "a model that transformers gives a token classification head"
-    peft_task_type = "TOKEN_CLS"
+    peft_task_type: ClassVar[str | None] = "TOKEN_CLS"
     loader = AutoModelForTokenClassification
 
 
 class SequenceClassifier(Classifier):
     description = "a model that transformers gives a sequence classification head"
-    peft_task_type = "SEQ_CLS"
+    peft_task_type: ClassVar[str | None] = "SEQ_CLS"
     classifies_tokens = False
     loader = AutoModelForSequenceClassification
 
@@ -170,8 +170,9 @@ class DecoderWithSequenceHead(SequenceClassifier, Decoder):
 
     def random_batch(self, model: PreTrainedModel, lengths: Integers, draws: np.random.Generator) -> HostBatch:
         sequences = super().random_batch(model, lengths, draws)
-        if _pad_id(model) in range(model.config.get_text_config().vocab_size):
-            sequences.ids[-1] = _pad_id(model)
+        pad_id = _pad_id(model)
+        if pad_id is not None and 0 <= pad_id < model.config.get_text_config().vocab_size:
+            sequences.ids[-1] = pad_id
         return sequences
 
 

@@ -1,7 +1,7 @@
 """Encoders, such as BERT: each token sees its whole sequence."""
 
 import copy
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -34,7 +34,7 @@ class Encoder(ModelKind):
     description = "a masked language model"
     advice = "Give --model an encoder such as google-bert/bert-base-uncased, or leave out --task masked."
     is_causal = False
-    peft_task_type = None
+    peft_task_type: ClassVar[str | None] = None
     may_lack_head = True
     cpu_micro_tokens = 2048
 

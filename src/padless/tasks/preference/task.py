@@ -16,7 +16,7 @@ from padless.config.task_settings import from_config
 from padless.config.tree import Section, leaves
 from padless.data.encoding.encoder import COMPARED
 from padless.data.encoding.tokenizer import Tokenizer
-from padless.data.preparing.served import served
+from padless.data.preparing.served import TrainedOn, served
 from padless.data.store.manifest import Ledger
 from padless.models.packed import PackedModel, Sums
 from padless.models.source import ModelSource
@@ -24,7 +24,7 @@ from padless.tasks.language_modeling import by_label
 from padless.tasks.preference.data import DATA_SPEC
 from padless.tasks.preference.encoder import BAD, GOOD
 from padless.tasks.preference.splitters import NLL_LOSS
-from padless.tasks.task import Scores, Task, TrainedOn
+from padless.tasks.task import Scores, Task
 
 REFERENCE = "reference_logprob"
 

@@ -11,7 +11,7 @@ from padless.config.defaults import OptimizerDefaults
 from padless.config.options import DataOptions
 from padless.data.encoding.framing import FramedRules
 from padless.data.encoding.tokenizer import Tokenizer
-from padless.data.preparing.served import served
+from padless.data.preparing.served import TrainedOn, served
 from padless.data.store.manifest import Ledger
 from padless.errors import UserError
 from padless.models.heads import Head
@@ -21,7 +21,7 @@ from padless.models.source import ModelSource
 from padless.tasks.language_modeling import by_label
 from padless.tasks.reward.data import DATA_SPEC
 from padless.tasks.reward.scorer import Scorer
-from padless.tasks.task import Scores, Task, TrainedOn
+from padless.tasks.task import Scores, Task
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,12 @@ from padless.config.options import HeldOutOptions, SearchOptions
 from padless.config.task_settings import from_config
 from padless.config.tree import Section
 from padless.data.encoding.tokenizer import Tokenizer
+from padless.data.preparing.served import TrainedOn
 from padless.models.kinds import ENCODER_DECODER
 from padless.models.layers import decoder_start, positions_of
 from padless.models.source import ModelSource
 from padless.tasks.language_modeling import LanguageModeling
-from padless.tasks.task import HeldOutSet, TrainedOn
+from padless.tasks.task import HeldOutSet
 from padless.tasks.translation.data import DATA_SPEC
 from padless.tasks.translation.scorer import TranslationScorer
 from padless.tasks.translation.search import saved_search, start_of_generation, with_search
