@@ -52,7 +52,7 @@ def compact(module: Any, frozen: Frozen, device: torch.device) -> None:
     stacked = stacked_weights(module)
     weights = {name: module.get_parameter(name).detach() for name in stacked or ["weight"]}
     if stacked:  # In any type, since it takes adapters so.
-        module.__class__ = _widening_stack(type(module))
+        module.__class__ = _widening_stack(module.__class__)
     if frozen == "fp32" or (frozen == "4bit" and any(weight.numel() % BLOCK for weight in weights.values())):
         module.float()
         return
@@ -66,7 +66,7 @@ def compact(module: Any, frozen: Frozen, device: torch.device) -> None:
             values = weight.bfloat16()
         module.register_parameter(name, nn.Parameter(values, requires_grad=False))
     if not stacked:
-        module.__class__ = _widening_layer(type(module))
+        module.__class__ = _widening_layer(module.__class__)
 
 
 def _quantize(weight: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
