@@ -150,7 +150,7 @@ class Precomputer:
         step = read_step(chunk.mixture, chunk.sequences, model.layout, model.device, *place)
         own = [self._own_rows(model, each) for each in (step, step.counterparts) if each]
         rows = np.concatenate(place.all_gather(np.concatenate(own)))
-        for name in rows.dtype.names[1:]:
+        for name in (rows.dtype.names or ())[1:]:
             if not np.isfinite(rows[name]).all():
                 raise UserError(
                     f'{self.source.options.name}: gives a "{name}" that is not finite, as the reference. Try '
@@ -175,7 +175,7 @@ class Precomputer:
         source = self.source
         machine = self.machine
         precision = devices.choose_precision(machine.precision, self.device, machine.gpu_precision)
-        key = [self.task.name, self.task.identity(), source.digest(), _file_stamps(source), precision]
+        key: list[object] = [self.task.name, self.task.identity(), source.digest(), _file_stamps(source), precision]
         lora = self.model.lora if self.model else None
         if lora and lora.options.frozen not in ("fp32", frozen_type(precision)):
             key.append(lora.options.frozen)

@@ -1,7 +1,7 @@
 """Decoders, such as Llama and GPT-2: each token sees those before it."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import transformers
@@ -33,7 +33,7 @@ class Decoder(ModelKind):
         "--task masked, and an encoder-decoder --task translation."
     )
     is_causal = True
-    peft_task_type = "CAUSAL_LM"
+    peft_task_type: ClassVar[str | None] = "CAUSAL_LM"
     has_presets = False
     cpu_micro_tokens = 1024
 

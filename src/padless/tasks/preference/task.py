@@ -44,6 +44,18 @@ class PreferenceTask(Task):
         return defaults.preference(self.preference)
 
     @property
+    def beta(self) -> float:
+        assert self.settings.beta
+        return self.settings.beta
+
+    @property
+    def label_weights(self) -> tuple[float, float]:
+        """KTO's, of a good answer and of a bad one."""
+        settings = self.settings
+        assert settings.desirable_weight is not None and settings.undesirable_weight is not None
+        return settings.desirable_weight, settings.undesirable_weight
+
+    @property
     def precomputes(self) -> bool:
         return self.preference.has_reference
 
@@ -75,7 +87,7 @@ class PreferenceTask(Task):
         sums = {
             "loss": losses.sum(),
             "reward_accuracy": (gaps > 0).sum(dtype=torch.float32),
-            "reward_margin": self.settings.beta * gaps.sum(),
+            "reward_margin": self.beta * gaps.sum(),
             "chosen_logprob": logprobs[0::2].detach().sum(),
             "rejected_logprob": logprobs[1::2].detach().sum(),
         }
@@ -88,28 +100,27 @@ class PreferenceTask(Task):
     def _pair_losses(self, rewards: Tensor, lengths: Tensor) -> Tensor:
         """Return [pairs]. `rewards` are each side's R or, for a loss with no reference, its S over its length."""
         settings = self.settings
-        beta = settings.beta
-        assert beta
+        beta = self.beta
         match settings.loss:
             case "dpo":
                 return -F.logsigmoid(beta * _gaps(rewards))
             case "ipo":
                 return (_gaps(rewards / lengths) - 1 / (2 * beta)).square()
             case "simpo":
+                assert settings.simpo_gamma is not None
                 return -F.logsigmoid(beta * _gaps(rewards) - settings.simpo_gamma)
         below_zero = rewards.clamp(max=-torch.finfo(torch.float32).eps)  # A certain answer has infinite odds.
         log_odds = rewards - torch.log(-torch.expm1(below_zero))
         return -beta * F.logsigmoid(_gaps(log_odds))
 
     def _kto_sums(self, model: PackedModel, batch: MicroBatch) -> Sums:
-        settings = self.settings
         logprobs = _logprobs(model, batch)
         rewards = logprobs - batch.extras[REFERENCE]
         is_good = batch.extras["label"] > 0
         kl = (batch.statistics["kl"] / batch.counts["loss"]).clamp(min=0)
         advantages = torch.where(is_good, rewards - kl, kl - rewards)
-        weights = torch.where(is_good, settings.desirable_weight, settings.undesirable_weight)
-        losses = weights * torch.sigmoid(-settings.beta * advantages)
+        weights = torch.where(is_good, *self.label_weights)
+        losses = weights * torch.sigmoid(-self.beta * advantages)
         sums = {
             "loss": losses.sum(),
             "reward_accuracy": (advantages > 0).sum(dtype=torch.float32),
@@ -117,7 +128,7 @@ class PreferenceTask(Task):
         }
         for side, is_of_side in (("chosen", is_good), ("rejected", ~is_good)):
             sums[side] = is_of_side.sum(dtype=torch.float32)
-            sums[f"{side}_reward"] = settings.beta * (rewards.detach() * is_of_side).sum()
+            sums[f"{side}_reward"] = self.beta * (rewards.detach() * is_of_side).sum()
             sums[f"{side}_logprob"] = (logprobs.detach() * is_of_side).sum()
         return sums | by_label(batch, losses, slice(None))
 
@@ -153,8 +164,9 @@ class PreferenceTask(Task):
     def _imbalance(self, ledgers: Sequence[Ledger]) -> list[tuple[str, str]]:
         """Return a line of advice if one of KTO's labels outweighs the other twice over."""
         notes = sum((Counter(ledger.notes) for ledger in ledgers), Counter())
-        good = (notes[COMPARED] + notes[GOOD]) * (self.settings.desirable_weight or 0)
-        bad = (notes[COMPARED] + notes[BAD]) * (self.settings.undesirable_weight or 0)
+        good_weight, bad_weight = self.label_weights
+        good = (notes[COMPARED] + notes[GOOD]) * good_weight
+        bad = (notes[COMPARED] + notes[BAD]) * bad_weight
         if not good or not bad:
             return [("", "only one label has any weight")]
         if max(good, bad) <= 2 * min(good, bad):

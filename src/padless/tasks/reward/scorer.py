@@ -1,6 +1,6 @@
 """What `predict` needs of a reward model. An answer is written just as a side of a pair is in training."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,7 +58,7 @@ def _scores(logits: NDArray[np.float32]) -> dict[str, Any]:
 class _AnswersAndPairs:
     """The `RecordParser` of pairs, and of answers that nobody has judged."""
 
-    reads_pairs = False
+    reads_pairs: ClassVar[bool] = False
 
     def __init__(self, pairs: PairShapes) -> None:
         self._pairs = pairs
