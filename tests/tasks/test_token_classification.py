@@ -129,9 +129,11 @@ def check_split_sentences(cli, scores):
     assert scores["entity_f1"] > 0
 
 
-def test_an_overlong_sentence_loses_no_word(cli):
+def test_an_overlong_sentence_loses_no_word_and_the_report_charts_its_score(cli):
     folder = save_classifier("start", TOKENS, "bert", TAGS)
     check_split_sentences(cli, padless.train(folder, LONG, **LONG_OPTIONS).evaluations[-1])
+    cli("report", "run")
+    assert "Entity F1" in Path("report.html").read_text(encoding="utf-8")
 
 
 def on_a_rank(folder, rank):

@@ -27,6 +27,10 @@ _SCORES = {  # Drawn for the runs that log them.
     "reward_margin": "Reward margin",
     "chosen_logprob": "Log-probability of chosen answers",
     "rejected_logprob": "Log-probability of rejected answers",
+    "teacher_agreement": "Agreement with the teacher",
+    "macro_f1": "Macro F1",
+    "entity_f1": "Entity F1",
+    "spearman": "Spearman's correlation",
 }
 _STYLE: Any = {  # matplotlib types the keys as literals.
     "svg.fonttype": "none",  # The browser draws the text, so any script shows.
@@ -79,8 +83,8 @@ def _score_lines(runs: Sequence[tuple[str, SavedRun]], name: str) -> list[_Line]
     for color, run in runs:
         if name in run.steps[-1]:
             lines.append(_Line(run.name, run.tokens, run.column(name), {"color": color}))
-            if any(name in scores for scores in run.summary["evaluations"]):
-                lines.append(_held_out_line(run, color, name))
+        if any(name in scores for scores in run.summary["evaluations"]):
+            lines.append(_held_out_line(run, color, name))
     return lines
 
 
