@@ -90,6 +90,7 @@ nav:
       - reference/api.md
       - reference/json.md
       - reference/stored-formats.md
+      - reference/architectures.md
       - reference/limits.md
   - Explanation:
       - explanation/exactness.md

@@ -60,6 +60,15 @@ def bert(tmp_path_factory):
 
 
 @pytest.fixture
+def no_grouped_modules(monkeypatch):
+    """A model for which the usual patches fail is then padded at once."""
+    from padless.models.probing import probe
+
+    monkeypatch.setattr(probe, "BY_GROUP", probe.PATCHES)
+    monkeypatch.setattr(probe, "BY_LENGTH", probe.PATCHES)
+
+
+@pytest.fixture
 def foreign():
     """The folder of other tools' files."""
     from benchmarks.data import FOLDER, VARIABLE

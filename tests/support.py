@@ -68,10 +68,11 @@ PACKED = {
 # Packed, but with attention of their own, so that they share no prefixes.
 OWN_ATTENTION = {
     "bloom": {},
+    "falcon": {"head_dim": None},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 32, "num_layers": 2},
 }
 PADDED = {
-    "falcon": {"head_dim": None},
+    "rwkv": {"rescale_every": 0, "use_cache": False, "head_dim": None, "num_key_value_heads": None},
 }
 # One for each kernel: a convolution alone, the delta rule, and Mamba's two scans. Large weights make states matter.
 _LARGE = {"initializer_range": 0.2}

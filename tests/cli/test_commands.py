@@ -196,7 +196,7 @@ BAD = {
     "the model has 256 positions": lambda: ["--max-length", 257],
     "longest sequence has 31 tokens": lambda: ["--step-tokens", 30],
     "holds out every example": lambda: ["--eval-fraction", 0.9],
-    "cannot be packed": lambda: ["--model", save_model("m", "falcon"), "--require-packed"],
+    "cannot be packed": lambda: ["--model", save_model("m", "rwkv"), "--require-packed"],
     "missing.jinja: No such file": lambda: ["--chat-template", "missing.jinja"],
     "a.jsonl: is empty": lambda: jsonl("a.jsonl", []) and [],
     "a.jsonl:1: no assistant turn. No record has a target": lambda: jsonl("a.jsonl", [chat("ping")]) and [],
@@ -222,7 +222,7 @@ def test_chats_that_do_not_fit_are_counted_and_shown(cli, command):
 
 
 def test_a_model_that_fails_the_probe_says_so_and_trains(cli, command):
-    assert "cannot be packed" in cli(*command, "--model", save_model("m", "falcon"))
+    assert "cannot be packed" in cli(*command, "--model", save_model("m", "rwkv"))
     assert cli.json("verify", "--model", "run/model")["path"] == "padded"
 
 

@@ -11,7 +11,7 @@ from tests.support import PACKED, PADDED, gradient, packed_errors, relative, sto
 SHORT = [70, 9, 9, 3, 2]
 LONG = [130, *SHORT] if simulated_cuda.is_installed else [600, 550, 130, *SHORT]  # Across the real kernel's tiles.
 # One for each way of attending: plain, windows, soft caps, sinks with experts, and padded.
-KINDS = some_only_on_a_real_gpu(PACKED | PADDED, ("llama", "gemma3_text", "gemma2", "gpt_oss", "falcon"))
+KINDS = some_only_on_a_real_gpu(PACKED | PADDED, ("llama", "gemma3_text", "gemma2", "gpt_oss", "rwkv"))
 
 
 @pytest.mark.parametrize("kind", KINDS)

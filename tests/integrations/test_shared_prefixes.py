@@ -184,7 +184,7 @@ def with_lora():
         (with_lora, {}),
         (partial(tiny_model, "gemma2", _attn_implementation="eager"), {}),
         (partial(tiny_model, "bloom"), {}),
-        (partial(tiny_model, "falcon"), {}),
+        (partial(tiny_model, "rwkv"), {}),
         (partial(tiny_model, "mamba"), {}),
         (lambda: tiny_model("phi3", original_max_position_embeddings=42, **copy.deepcopy(LONG_ROPE)), {}),
     ],

@@ -35,7 +35,7 @@ KINDS = {
     "llama": {},
     "gpt2": {},
     "bloom": {},
-    "falcon": {},
+    "rwkv": {},
     "phi3": {"rope_parameters": ROPE, "original_max_position_embeddings": 16},
 }
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -52,7 +52,7 @@ def test_the_shares_add_up_to_the_stock_loss_and_the_model_still_works_alone(kin
     assert found.item() == pytest.approx(expected.item(), rel=1e-6)
     assert relative(gradient(model), expected_gradient) < 1e-5
     assert stock_loss(model, list(store)).item() == expected.item()
-    assert share.verdict.path == ("padded" if kind == "falcon" else "packed")
+    assert share.verdict.path == ("padded" if kind == "rwkv" else "packed")
 
 
 @pytest.mark.parametrize("how", ["autocast", "weights"])

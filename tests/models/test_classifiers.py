@@ -68,6 +68,7 @@ def probed_on(model):
         (TOKEN, "longformer", {}, "padded"),
     ],
 )
+@pytest.mark.usefixtures("no_grouped_modules")
 def test_logits_and_gradients_are_the_stock_models(auto_class, name, changes, path):
     model = classifier(auto_class, name, **changes)
     is_causal = kind_of(model).is_causal

@@ -97,6 +97,7 @@ def test_changing_one_example_moves_no_others_logits(kind):
     ("kind", "method"),
     [("lfm2", "windows"), ("qwen3_5_text", "schedule"), ("mamba", "schedule"), ("mamba2", "schedule")],
 )
+@pytest.mark.usefixtures("no_grouped_modules")
 def test_control_a_kernel_without_the_boundaries_fails_the_comparison_and_the_probe(kind, method, monkeypatch):
     def as_one_sequence(self, size):
         whole = copy.copy(self)
@@ -112,6 +113,7 @@ def test_control_a_kernel_without_the_boundaries_fails_the_comparison_and_the_pr
     assert (result.path, result.reason) == ("padded", "one example would read another")
 
 
+@pytest.mark.usefixtures("no_grouped_modules")
 def test_control_a_scan_that_drops_its_first_state_fails_the_probe(monkeypatch):
     monkeypatch.setattr("padless.nn.mixers.kernels._with_first_state", lambda _given, _first, *results: results)
     assert probed(tiny_model("mamba")).result.path == "padded"

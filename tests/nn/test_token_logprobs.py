@@ -79,7 +79,7 @@ def test_a_filler_adds_to_no_sequence():
 
 
 def test_a_padded_model_gives_its_own_log_softmax():
-    assert compare(tiny_model("falcon")).path == "padded"
+    assert compare(tiny_model("rwkv")).path == "padded"
 
 
 def test_a_head_that_cannot_be_chunked_gives_its_own_log_softmax():

@@ -128,8 +128,8 @@ def test_eval_and_evaluate_give_the_plain_scores(llama, teacher, cli):
 
 @pytest.mark.parametrize("is_teacher_padded", [True, False])
 def test_if_one_model_is_padded_both_are(llama, is_teacher_padded):
-    falcon = save_model("falcon", "falcon", initializer_range=0.1)
-    student, teacher = (llama, falcon) if is_teacher_padded else (falcon, llama)
+    rwkv = save_model("rwkv", "rwkv", initializer_range=0.1)
+    student, teacher = (llama, rwkv) if is_teacher_padded else (rwkv, llama)
     padless.train(**OPTIONS | {"model": student, "teacher": teacher, "steps": 1})
     check_run(student, teacher, steps=1)
     assert probe_of()["path"] == probe_of()["teacher"]["path"] == "padded"

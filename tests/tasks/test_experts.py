@@ -57,6 +57,7 @@ def test_the_command_trains_on_the_configs_balance_loss_and_evaluates_without_it
 
 @pytest.mark.parametrize("layout", ["flat", "rows"])
 @pytest.mark.parametrize("is_packed", [True, False])
+@pytest.mark.usefixtures("no_grouped_modules")
 def test_a_wrapped_model_has_the_stock_loss_with_its_balance_loss(layout, is_packed):
     model, store = tiny_model("mixtral", **BALANCED), stored(jsonl("a.jsonl", RECORDS))
     if not is_packed:

@@ -56,6 +56,7 @@ BROKEN = {
 
 
 @pytest.mark.parametrize("fault", BROKEN)
+@pytest.mark.usefixtures("no_grouped_modules")
 def test_control_a_broken_model_fails_the_probe_and_the_comparison(fault, monkeypatch):
     kind, *patch = BROKEN[fault]
     monkeypatch.setattr(*patch)

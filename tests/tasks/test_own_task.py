@@ -95,7 +95,7 @@ def on_a_rank(model, options, rank):
     sys.exit(0)
 
 
-@pytest.mark.parametrize("kind", ["llama", "falcon"])
+@pytest.mark.parametrize("kind", ["llama", "rwkv"])
 def test_it_trains_resumes_and_evaluates_as_a_plain_loop_does(kind):
     model = save_model("start", kind)
     check_run(

@@ -116,7 +116,7 @@ def test_a_config_that_cannot_be_split_is_refused_without_its_weights(cli, kind,
 
 def test_an_encoder_decoder_and_a_padded_model_are_refused(cli):
     flags = ("--context-parallel", 2, *FP32)
-    assert "it is padded" in cli.fails("verify", "--model", save_model("falcon", "falcon"), *flags)
+    assert "it is padded" in cli.fails("verify", "--model", save_model("rwkv", "rwkv"), *flags)
     assert "encoder-decoder" in cli.fails("verify", "--model", "transformer-tiny", "--task", "translation", *flags)
 
 

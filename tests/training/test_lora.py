@@ -92,7 +92,7 @@ def assert_merge_is_base_and_adapter(base, out="run", loader=load, **inputs):
     assert relative(flat([loader(f"{out}/model")(**inputs)[0]]), flat([expected])) < 1e-5
 
 
-@pytest.mark.parametrize("kind", ["gemma2", "qwen3_moe", "falcon"])
+@pytest.mark.parametrize("kind", ["gemma2", "qwen3_moe", "rwkv"])
 def test_it_trains_as_peft_does_and_saves_the_adapter_and_its_merge(cli, kind):
     model = save_model("model", kind)
     cli(*command(model, *SGD, *WHOLE))

@@ -64,7 +64,7 @@ def test_a_step_with_fewer_examples_than_ranks(llama, flags):
     assert "too small for 2 ranks, which will idle 50%" in printed.partition("step 1/")[0]
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "mixtral", "gemma3_text", "falcon"])
+@pytest.mark.parametrize("kind", ["gpt2", "mixtral", "gemma3_text", "rwkv"])
 def test_other_architectures_shard(kind):
     model = save_model("start", kind)
     flags = ("--epochs", 3, "--step-tokens", 9999, "--dropout", 0, "--shard", "--activation-checkpointing")

@@ -62,7 +62,7 @@ def error_of_momentum(folder, records=RECORDS, **machine):
 
 
 @pytest.mark.parametrize("micro_tokens", [1, 40, 10_000])
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "falcon"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "rwkv"])
 def test_any_micro_batch_size_gives_the_plain_result(kind, micro_tokens):
     assert error_of_momentum(save_model("start", kind), micro_tokens=micro_tokens) < 1e-5
 

@@ -24,7 +24,7 @@ from padless.models.devices import DTYPES, HOST
 from padless.models.kinds import DECODER, ENCODER, ENCODER_DECODER, ModelKind, kind_of
 from padless.models.layers import attention_implementation, first_layers, layer_stack, positions_of
 from padless.models.packed import LossFunction, PackedModel, Sums, step_share
-from padless.models.patches import PATCHES, apply_patches
+from padless.models.patches import Patch, apply_patches
 from padless.models.patches.attention_hook import use_packed_attention
 from padless.models.probing.probe import Probed, ProbeResult, blaming_the_model, probe
 from padless.models.source import rope_barrier
@@ -45,6 +45,7 @@ class Findings:
     rule: LogitRule | None
     balance: float
     has_packed_attention: bool
+    patches: tuple[Patch, ...]
 
 
 class Wrapped(nn.Module):
@@ -60,8 +61,8 @@ class Wrapped(nn.Module):
         self._task = replace(pretraining_task(kind), z_loss=z_loss)  # type: ignore[call-arg]
         self._rule = self.packed.rule
         self._has_told_of_sharing = False
-        if not self.layout.padded:  # These patches act only on calls that bring attention metadata, so they can stay.
-            apply_patches(model, [patch for patch in PATCHES if patch is not use_packed_attention])
+        # These patches act only on calls that bring attention metadata, so they can stay.
+        apply_patches(model, [patch for patch in findings.patches if patch is not use_packed_attention])
         # Packed attention is used for the length of each call. Between calls the model has its own.
         self._switch = AttentionSwitch.of(model, layer_stack(model)) if findings.has_packed_attention else None
 
@@ -157,16 +158,18 @@ def examine(model: PreTrainedModel, *, require_packed: bool = False, balance: fl
     with torch.inference_mode(False):
         probed = _probe_copy(model, kind_of(model), require_packed=require_packed, balance=balance)
     attention = attention_implementation(probed.packed.model)
+    if attention not in (PACKED_ATTENTION, attention_implementation(model)):
+        raise UserError(
+            f"{type(model).__name__} passes the probe only with {attention} attention. "
+            f'Load it with attn_implementation="{attention}".'
+        )
     if probed.layout.padded:
-        why = f"{type(model).__name__} cannot be packed: {probed.result.reason}."
-        if attention != attention_implementation(model):
-            raise UserError(
-                f"{why} Padded, it passes the probe only with {attention} attention. "
-                f'Load it with attn_implementation="{attention}".'
-            )
-        warn(f"{why} Each micro-batch is padded instead.")
+        warn(f"{type(model).__name__} cannot be packed: {probed.result.reason}. Each micro-batch is padded instead.")
     packed = probed.packed
-    return Findings(probed.result, probed.layout, packed.rule, packed.balance, attention == PACKED_ATTENTION)
+    has_packed_attention = attention == PACKED_ATTENTION
+    return Findings(
+        probed.result, probed.layout, packed.rule, packed.balance, has_packed_attention, probed.setup.patches
+    )
 
 
 def _probe_copy(model: PreTrainedModel, kind: ModelKind, *, require_packed: bool, balance: float | None) -> Probed:

@@ -1,5 +1,6 @@
 """Stacked experts whose products follow autocast."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,17 @@ from padless.models.frozen import full_shapes
 
 _AUTOCAST_EXPERTS = "padless"
 _ALIGNMENT = 8  # `grouped_mm` takes rows of a multiple of 16 bytes.
+
+
+def keep_expert_capacity(model: nn.Module) -> None:
+    """NLLB-MoE's router sets its capacity by each batch that it evaluates, and would go on to train with that."""
+    for module in model.modules():
+        if hasattr(module, "expert_capacity"):
+            module.register_forward_hook(partial(_set_capacity, module.expert_capacity))
+
+
+def _set_capacity(capacity: object, router: Any, _arguments: object, _output: object) -> None:
+    router.expert_capacity = capacity
 
 
 def autocast_experts(model: nn.Module) -> None:

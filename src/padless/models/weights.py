@@ -21,6 +21,7 @@ from padless.files.hub import ADAPTER_CONFIG
 from padless.models.decoding import generation_settings
 from padless.models.devices import DTYPES
 from padless.models.encoders import is_of_pair_head, start_pair_head
+from padless.models.experts import keep_expert_capacity
 from padless.models.four_bit import dequantized
 from padless.models.heads import head_modules, is_within, restart_output_layer
 from padless.models.kernels import no_hub_kernels
@@ -93,6 +94,7 @@ def load_model(
             model = source.adapter.merge_into(model)
         if source.adapter and model.can_generate():
             model.generation_config = GenerationConfig(**generation_settings(source))
+    keep_expert_capacity(model)
     if lazy:
         read_buffers(model)
     else:
@@ -208,7 +210,7 @@ def _set_dropout(holders: Iterable[PreTrainedConfig | nn.Module], dropout: float
             holder.p = dropout
         for name, value in list(vars(holder).items()):
             if _DROPOUT_KEY.search(name) and type(value) in (int, float):  # Not a switch.
-                setattr(holder, name, dropout)
+                vars(holder)[name] = dropout  # A config would refuse a float where its default is the integer 0.
 
 
 def _ask_for_plain_outputs(config: PreTrainedConfig) -> None:

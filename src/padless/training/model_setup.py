@@ -25,7 +25,7 @@ from padless.models.lazy import read
 from padless.models.lora_targets import table_names
 from padless.models.packed import PackedModel, Teacher
 from padless.models.probing.context_parallel import check_can_split, check_tokens_mix_only_in_attention
-from padless.models.probing.probe import ProbeResult, probe, set_up_layout
+from padless.models.probing.probe import ProbeResult, Setup, probe
 from padless.models.rows import blank_rows, start_rows
 from padless.models.second import frozen_type, probed_weights
 from padless.models.source import ModelSource, rope_barrier
@@ -110,7 +110,7 @@ class ReadyModel:
 class _Choice:
     """What rank 0's probe tells the other ranks."""
 
-    attention: str
+    setup: Setup
     kind: ModelKind
     rule: LogitRule | None
     layout: BatchLayout
@@ -197,7 +197,7 @@ def _set_up(
     )
     if settings.shards > 1:
         gc.collect()  # The patches tie the probed copy into cycles, and its memory is needed now.
-    set_up_layout(model, choice.attention, choice.layout)
+    choice.setup.apply(model)
     if device.type == "cpu":
         quicken_dropout(model)
     packed = PackedModel(model, choice.kind, choice.rule, precision, settings.balance)
@@ -329,9 +329,7 @@ def _probe(
     if machine.context_parallel > 1:
         check_tokens_mix_only_in_attention(probed, source.options.name, max_length)
     packed = probed.packed
-    return _Choice(
-        probed.attention, packed.kind, packed.rule, probed.layout, probed.result, probed.compiled, checkpointing
-    )
+    return _Choice(probed.setup, packed.kind, packed.rule, probed.layout, probed.result, probed.compiled, checkpointing)
 
 
 def _first_layers_read(lazy: PreTrainedModel, device: torch.device) -> PreTrainedModel:

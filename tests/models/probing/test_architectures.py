@@ -2,61 +2,63 @@
 model does on one example at a time, or is refused with the true reason."""
 
 import copy
+import math
+from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 
 import padless
+from benchmarks.architecture_table import page, step, tiny
+from benchmarks.architecture_table.step import FAMILIES
+from padless.batching.assignment import BatchLayout
+from padless.batching.sharing import Sharing
+from padless.models.kinds import DECODER as DECODER_KIND
+from padless.models.probing import probe as probing
+from padless.nn.attention.metadata import AttentionMetadata
 from tests import encoders, support
-from tests.support import flat, gradient, jsonl, relative
+from tests.support import gradient, jsonl, relative
 
 SIZES = {"vocab_size": 384, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "max_position_embeddings": 128, "pad_token_id": 0}
 DECODER = SIZES | {"num_key_value_heads": 4, "head_dim": 8}
-LOCAL_AND_GLOBAL = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
-GEMMA_4 = DECODER | LOCAL_AND_GLOBAL | {"global_head_dim": 16, "vocab_size_per_layer_input": 384}
 TOP_KEYS = SIZES | {"num_key_value_heads": 4, "first_k_dense_replace": 2, "kv_lora_rank": 16, "q_lora_rank": 16}
 TOP_KEYS |= dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 8)
 TOP_KEYS |= {"index_head_dim": 16, "index_n_heads": 2, "index_topk": 30}
-MODERN = SIZES | dict.fromkeys(("bos_token_id", "cls_token_id", "eos_token_id", "sep_token_id"), 2)
-VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
 BART = {"vocab_size": 384, "d_model": 32, "pad_token_id": 0}
 for _side in ("encoder", "decoder"):
     BART |= {f"{_side}_layers": 1, f"{_side}_attention_heads": 2, f"{_side}_ffn_dim": 24}
-ERGO = {"global_attention_every_n_layers": 2, "num_experts": 4, "num_experts_per_tok": 2}
-ERGO |= dict.fromkeys(("first_dense_intermediate_size", "moe_intermediate_size", "shared_intermediate_size"), 16)
-BERT = SIZES | {"model_type": "bert"}
-
-# The task, the config, and the path that it takes.
 MODELS = {
-    "gemma4_text": ("causal", GEMMA_4 | {"hidden_size_per_layer_input": 8}, "packed"),
-    "ergo": ("causal", DECODER | ERGO, "packed"),
-    "deepseek_v32": ("causal", TOP_KEYS, "padded"),
-    "doge": ("causal", SIZES | {"keep_window_size": 30}, "padded"),
-    "albert": ("masked", SIZES | {"embedding_size": 16}, "packed"),
-    "big_bird": ("masked", SIZES | {"attention_type": "original_full", "sep_token_id": 3}, "packed"),
-    "esm": (
-        "masked",
-        SIZES | {"position_embedding_type": "rotary", "token_dropout": True, "mask_token_id": 4},
-        "padded",
-    ),
-    "fnet": ("masked", SIZES, "padded"),
-    "convbert": ("masked", SIZES | {"embedding_size": 32}, "padded"),
-    "modernvbert": ("masked", {"text_config": MODERN, "vision_config": VISION}, "padded"),
-    "t5gemma": ("translation", {"encoder": DECODER, "decoder": DECODER, "vocab_size": 384}, "packed"),
-    "plbart": ("translation", BART, "packed"),
-    "encoder-decoder": (
-        "translation",
-        {"encoder": BERT, "decoder": BERT | {"is_decoder": True, "add_cross_attention": True}}
-        | {"decoder_start_token_id": 2, "pad_token_id": 0},
-        "padded",
-    ),
+    "t5gemma": ("translation", {"encoder": DECODER, "decoder": DECODER, "vocab_size": 384}),
+    "plbart": ("translation", BART),
 }
 AUTO = {"causal": AutoModelForCausalLM, "masked": AutoModelForMaskedLM, "translation": AutoModelForSeq2SeqLM}
-SGD = {"optimizer": "momentum", "lr": 1.0, "schedule": "constant", "warmup_steps": 0, "clip_norm": 0, "weight_decay": 0}
+# One for each mechanism, and those that once failed.
+RESULTS = {
+    ("causal", "ergo"): step.SHARED,
+    ("causal", "roberta"): step.SHARED,  # Its positions begin after its padding id.
+    ("causal", "mpt"): step.PACKED,  # It computes attention itself, and its rate of dropout is an integer.
+    ("causal", "stablelm"): step.PACKED,  # Its layers hand no boundaries on.
+    ("causal", "recurrent_gemma"): step.PACKED,  # Its mixer has no kernels.
+    ("causal", "glm_moe_dsa"): step.PACKED,  # It keeps its top keys.
+    ("causal", "qwen4_text"): step.PACKED,  # The same, beside mixers.
+    ("causal", "minimax"): step.PACKED,  # Its layers differ in their masks.
+    ("masked", "albert"): step.PACKED,
+    ("masked", "mpnet"): step.PACKED,
+    ("masked", "convbert"): step.PACKED,  # Padding changes its attention.
+    ("masked", "modernvbert"): step.PACKED,
+    ("masked", "esm"): step.PADDED,
+    ("masked", "fnet"): step.PADDED,
+    ("encoder-decoder", "plbart"): step.PACKED,
+    ("encoder-decoder", "umt5"): step.PACKED,  # Each layer has a bias of its own.
+    ("encoder-decoder", "nllb-moe"): step.PADDED,  # Evaluation changes its experts' capacity.
+    ("encoder-decoder", "encoder-decoder"): step.PADDED,
+    ("multimodal", "gemma4"): step.SHARED,
+    ("multimodal", "qwen3_5"): step.SHARED,
+    ("multimodal", "llama4"): step.PACKED,  # It attends within chunks.
+}
 
 
 def saved_model(kind, task, settings):
@@ -79,41 +81,46 @@ def prepared(kind, task):
     return padless.prepare(jsonl("a.jsonl", records), tokenizer=kind, out="store", task=task)
 
 
-def stock_loss(model, step):
-    """The mean over the step's targets, with each sequence alone."""
-    total = 0
-    for batch in step:
-        lengths = batch.lengths.tolist()
-        sources = batch.source.input_ids.split(batch.source.lengths.tolist()) if batch.source else None
-        for number, (ids, labels) in enumerate(
-            zip(batch.input_ids.split(lengths), batch.labels.split(lengths), strict=True)
-        ):
-            inputs = (
-                {"input_ids": sources[number][None], "labels": labels[None]} if sources else {"input_ids": ids[None]}
-            )
-            total += F.cross_entropy(model(**inputs).logits[0], labels, reduction="sum")
-    return total / step.targets
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("architectures")
+    step.prepare_data(folder)
+    return folder
 
 
-@pytest.mark.parametrize("kind", MODELS)
-def test_a_step_is_that_of_the_stock_model(kind, cli):
-    task, settings, path = MODELS[kind]
-    model = saved_model(kind, task, settings)
-    store = prepared(kind, task)
-    plan = {"max_length": 120, "step_tokens": 999}
-    stock_loss(model, padless.Loader(store, **plan).step(0)).backward()
-    flags = [word for name, value in (plan | SGD).items() for word in (f"--{name.replace('_', '-')}", value)]
-    flags += ["--task", task, "--steps", 1, "--dropout", 0, "--precision", "fp32", "--device", "cpu"]
-    assert f" {path}" in cli("train", "--model", kind, "--data", "store", "--out", "run", *flags)
-    change = flat(AUTO[task].from_pretrained("run/model").parameters()) - flat(model.parameters())
-    assert relative(change, -gradient(model)) < 1e-4
+@pytest.mark.parametrize(("family", "model_type"), RESULTS)
+def test_a_step_is_that_of_the_stock_model(family, model_type, data):
+    outcome = step.check(FAMILIES[family], model_type, data)
+    assert outcome.result == RESULTS[family, model_type], outcome.reason
+    assert outcome.error < 1e-4
+
+
+def test_control_a_leak_that_the_probe_overlooks_is_wrong(data, monkeypatch):
+    monkeypatch.setattr(AttentionMetadata, "in_chunks", lambda self, size: self)
+    monkeypatch.setattr(probing, "TOLERANCE", math.inf)
+    assert step.check(FAMILIES["causal"], "llama4_text", data).result == step.WRONG
+
+
+def test_llama_4_shares_prefixes_within_one_chunk():
+    model = tiny.tiny_model(AutoModelForCausalLM, tiny.tiny_config("llama4_text"))
+    layout = BatchLayout(4096, sharing=Sharing())
+    assert probing.probe(model, DECODER_KIND, "tiny", "fp32", layout, tiny.WINDOW).result.shares_prefixes
+
+
+def test_the_page_holds_no_fault_and_is_read_as_it_was_written():
+    outcomes = page.read(page.PAGE)
+    assert {key: outcomes[key].result for key in RESULTS} == RESULTS
+    assert not {outcome.result for outcome in outcomes.values()} & {step.WRONG, step.CRASHED}
+    installed = {key: outcome for key, outcome in outcomes.items() if key[1] in FAMILIES[key[0]].model_types}
+    page.write(Path("page.md"), outcomes)
+    assert page.read(Path("page.md")) == installed
 
 
 @pytest.mark.parametrize(("kind", "start"), [("t5gemma", 2), ("plbart", 332)])
 def test_the_decoder_starts_as_in_training_where_the_config_does_not_say_how(kind, start):
     from padless.models.layers import decoder_start
 
-    model = saved_model(kind, *MODELS[kind][:2])
+    model = saved_model(kind, *MODELS[kind])
     assert decoder_start(model, [332]) == start
 
 
@@ -146,17 +153,17 @@ def test_a_stock_model_that_fails_in_the_probe_is_refused():
         padless.wrap(NoBackward(support.tiny_config()))
 
 
-def test_a_wrapped_model_whose_result_padding_changes_runs_one_example_at_a_time():
+def test_a_wrapped_model_whose_result_padding_changes_gets_no_padding():
     model = saved_model("deepseek_v32", "causal", TOP_KEYS)
-    step = padless.Loader(prepared("deepseek_v32", "causal"), max_length=120, step_tokens=999, micro_tokens=999).step(0)
-    stock_loss(model, step).backward()
+    (batches,) = padless.Loader(prepared("deepseek_v32", "causal"), max_length=120, step_tokens=999, micro_tokens=999)
+    step.stock_loss(model, batches).backward()
     expected = gradient(model)
-    sum(map(padless.wrap(model), step)).backward()
+    sum(map(padless.wrap(model), batches)).backward()
     assert relative(gradient(model), expected) < 1e-5
 
 
 def test_a_head_that_is_tied_to_the_decoders_own_table_survives_a_merge():
-    model = saved_model("t5gemma", *MODELS["t5gemma"][:2])
+    model = saved_model("t5gemma", *MODELS["t5gemma"])
     store = prepared("t5gemma", "translation")
     padless.train(model="t5gemma", data=store, task="translation", out="run", steps=1, lora_rank=2, max_length=120)
     merged = AutoModelForSeq2SeqLM.from_pretrained("run/model")

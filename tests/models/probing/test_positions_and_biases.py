@@ -27,6 +27,7 @@ MODELS = {
     "mbart": partial(tiny_translator, "mbart"),
     "deberta-v2": partial(tiny_encoder, "deberta-v2"),
     "bloom": partial(tiny_model, "bloom"),
+    "stablelm": partial(tiny_model, "stablelm", head_dim=None),  # Its layers hand no boundaries on.
 }
 LENGTHS = [60, 57, 50, 22, 21, 9, 4, 2]
 FILLED = BatchLayout(4096, few_sizes=True)
@@ -98,7 +99,9 @@ def test_control_without_the_boundaries_it_does_and_the_probe_pads(name, monkeyp
     found = probed(make())
     monkeypatch.setattr(AttentionMetadata, "of", as_one)
     assert moved_examples(found) > {1}
-    assert probed(make()).result.reason == "one example would read another"
+    result = probed(make()).result
+    assert result.path == "padded"
+    assert result.reason == "one example would read another" or name == "stablelm"
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -118,7 +121,7 @@ def test_recomputed_layers_get_their_boundaries_and_draw_the_same_dropout(name):
     assert measured().against(kept).gradient < 1e-6 < 1e-3 < kept.against(without_dropout).gradient
 
 
-@pytest.mark.parametrize("name", ["t5", "mbart", "bloom"])
+@pytest.mark.parametrize("name", ["t5", "mbart", "bloom", "stablelm"])
 def test_a_wrapped_model_generates_as_before_and_can_be_pickled(name):
     model = MODELS[name]()
     generate = {"input_ids": torch.arange(2, 12).view(2, 5), "max_new_tokens": 4, "do_sample": False}

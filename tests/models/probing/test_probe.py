@@ -92,6 +92,7 @@ BROKEN = {
 
 
 @pytest.mark.parametrize("fault", BROKEN)
+@pytest.mark.usefixtures("no_grouped_modules")
 def test_control_a_broken_attention_fails_the_comparison_and_the_probe(fault, monkeypatch):
     kind, breaks = BROKEN[fault]
     breaks(monkeypatch)
@@ -109,7 +110,7 @@ def test_control_a_head_without_the_models_scale_or_cap_is_refused(kind, monkeyp
         probe_result(tiny_model(kind))
 
 
-@pytest.mark.parametrize("kind", ["llama", "falcon"])
+@pytest.mark.parametrize("kind", ["llama", "rwkv"])
 def test_changing_one_sequence_never_moves_the_next(kind):
     model = tiny_model(kind, use_cache=True)
     probed = probe(model, DECODER, "tiny", "fp32", BatchLayout(64), 256, require_packed=False)
@@ -129,6 +130,7 @@ def test_changing_one_sequence_never_moves_the_next(kind):
         assert first == changed == pytest.approx(loss([8, 9], [1, 1], [2]), rel=1e-6)
 
 
+@pytest.mark.usefixtures("no_grouped_modules")
 def test_a_model_that_swallows_the_boundaries_is_named():
     class Swallowing(transformers.LlamaForCausalLM):
         def forward(self, input_ids, attention_mask=None, position_ids=None, **ignored):
@@ -140,6 +142,7 @@ def test_a_model_that_swallows_the_boundaries_is_named():
         probe_result(model, require_packed=True)
 
 
+@pytest.mark.usefixtures("no_grouped_modules")
 def test_a_leak_far_below_the_tolerance_is_found():
     model = tiny_model()
     model.model.layers[0].mlp.register_forward_hook(lambda _, given, output: output + 1e-9 * given[0].cumsum(1))
@@ -153,6 +156,7 @@ def test_a_faint_leak_through_a_second_call_of_the_embedding_is_found():
     assert "would read another" in probe_result(model).reason
 
 
+@pytest.mark.usefixtures("no_grouped_modules")
 def test_an_unknown_attention_argument_is_a_failure():
     model = tiny_model()
     attention = model.model.layers[1].self_attn
@@ -160,6 +164,7 @@ def test_an_unknown_attention_argument_is_a_failure():
     assert "`tilt`" in probe_result(model).reason
 
 
+@pytest.mark.usefixtures("no_grouped_modules")
 def test_a_wide_window_that_only_the_mask_knows_is_found_when_sequences_can_cross_it():
     def model():
         built = tiny_model("qwen2", use_sliding_window=True, sliding_window=100, max_window_layers=0)

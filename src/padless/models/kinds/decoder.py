@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreT
 from padless.batching.micro_batch import MicroBatch
 from padless.data.store.index import Integers
 from padless.models.balance import router_inputs, routing_of
+from padless.models.encoders import first_position
 from padless.models.kinds.base import (
     ModelKind,
     PassOptions,
@@ -48,7 +49,7 @@ class Decoder(ModelKind):
 
     def inputs(self, model: PreTrainedModel, batch: MicroBatch, options: PassOptions) -> dict[str, Any]:
         """Return the model's arguments in the batch's layout."""
-        inputs = token_inputs(batch, options)
+        inputs = token_inputs(batch, options, first_position(model))
         inputs.update(router_inputs(model, wanted=options.routing), use_cache=False)
         if not batch.padded:  # For recurrent layers that take boundaries. The probe finds out whether they do.
             inputs["seq_idx"] = as_row(batch.segment_ids, options)
@@ -66,6 +67,8 @@ class Decoder(ModelKind):
 
     def random_batch(self, model: PreTrainedModel, lengths: Integers, draws: np.random.Generator) -> HostBatch:
         ids = draws.integers(model.config.get_text_config().vocab_size, size=lengths.sum())
+        if first_position(model):  # RoBERTa gives its padding token no position, and no sequence holds one.
+            ids[ids == first_position(model) - 1] = first_position(model)
         return HostBatch.shifted(ids, np.ones(len(ids), bool), lengths)
 
     def reference_loss(self, model: PreTrainedModel, sequence: HostBatch, rule: LogitRule | None) -> Tensor:

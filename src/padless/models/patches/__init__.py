@@ -9,26 +9,32 @@ from contextlib import ExitStack
 
 from transformers import PreTrainedModel
 
-from padless.models.patches.attention_hook import use_packed_attention
+from padless.models.patches.attention_hook import refuse_expert_capacity, use_packed_attention
+from padless.models.patches.chunked_attention import attend_in_chunks
 from padless.models.patches.flat_seq2seq import flatten_layers
 from padless.models.patches.last_layer import skip_unused_states
 from padless.models.patches.mixers import bound_mixers
-from padless.models.patches.own_attention import group_own_attention
+from padless.models.patches.own_attention import group_attention, group_attention_unpadded, group_own_attention
 from padless.models.patches.own_positions import restart_positions
 from padless.models.patches.position_bias import bias_by_distance
 
 Undo = Callable[[], None]
 Patch = Callable[[PreTrainedModel], Undo | None]  # None if there was nothing to change.
 
-PATCHES: list[Patch] = [
+PATCHES: tuple[Patch, ...] = (
+    refuse_expert_capacity,
     use_packed_attention,
     group_own_attention,
     restart_positions,
     bias_by_distance,
+    attend_in_chunks,
     flatten_layers,
     skip_unused_states,
     bound_mixers,
-]
+)
+# For a model that fails the probe with those. Only its attention and its mixers then get whole sequences.
+BY_GROUP: tuple[Patch, ...] = (refuse_expert_capacity, group_attention)
+BY_LENGTH: tuple[Patch, ...] = (refuse_expert_capacity, group_attention_unpadded)
 
 
 def apply_patches(model: PreTrainedModel, patches: Sequence[Patch] = PATCHES) -> Undo:

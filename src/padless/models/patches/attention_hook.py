@@ -8,16 +8,20 @@ from transformers import PreTrainedModel
 
 from padless.models.layers import attention_implementation
 from padless.models.patches.flat_seq2seq import has_flat_layers
-from padless.models.patches.own_attention import own_attentions
+from padless.models.patches.own_attention import has_own_attention
 from padless.nn.attention.hook import PACKED_ATTENTION, Unsupported
+
+
+def refuse_expert_capacity(model: PreTrainedModel) -> None:
+    """No patch, but a condition of all: the probe's few tokens would stay below the capacity."""
+    if any(hasattr(module, "expert_capacity") for module in model.modules()):
+        raise Unsupported("its examples would compete for the capacity of its experts")
 
 
 def use_packed_attention(model: PreTrainedModel) -> Callable[[], None] | None:
     before = attention_implementation(model)
-    if before == PACKED_ATTENTION or has_flat_layers(model) or own_attentions(model):
+    if before == PACKED_ATTENTION or has_flat_layers(model) or has_own_attention(model):
         return None
-    if any(hasattr(module, "expert_capacity") for module in model.modules()):  # The probe's few tokens stay below it.
-        raise Unsupported("its examples would compete for the capacity of its experts")
     model.set_attn_implementation(PACKED_ATTENTION)
     if attention_implementation(model) != PACKED_ATTENTION:
         raise Unsupported("its attention cannot be replaced")

@@ -2,28 +2,33 @@
 
 Its body takes each token as a row of its own, so that it builds no mask or bias for all pairs of tokens. Attention
 alone runs on padded groups of like length. To learn the mask and the bias that each group would have had, the body is
-first called on it, and stopped before its first layer.
+first called on it, with no layer run. This also serves any model for which packed attention fails the probe.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from inspect import signature
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_leaves
 from transformers import PreTrainedModel
 
 from padless.models.head_hooks import forward_replaced
 from padless.models.layers import layer_stack
-from padless.models.patches.overriding import call_by_group, override_forward
+from padless.models.patches.overriding import Override, call_by_group, override_forward
 from padless.nn.attention.hook import Unsupported
 from padless.nn.attention.metadata import AttentionMetadata, Groups
 
 _MASK = "attention_mask"
+_MASKS = (_MASK, "conv_mask")
+_FLAT_BOUNDARIES = ("seq_idx", "cu_seq_lens_q", "trunks")
 _Arguments = dict[str, Any]
+_metadata: ContextVar[AttentionMetadata | None] = ContextVar("attention_metadata", default=None)
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class _ByGroup:
     """An argument that a layer hands on to its attention. Thus the boundaries reach a recomputation too."""
 
     groups: Groups
+    tokens: int
     values: list[Any]
 
 
@@ -43,81 +49,133 @@ class _StandIn(nn.Module):
 
 
 class _Stopped(Exception):
-    """The body has reached a layer, with these arguments."""
+    """The body has reached the last layer whose arguments are wanted."""
 
 
-def own_attentions(model: PreTrainedModel) -> list[nn.Module]:
-    """Return the innermost attention modules of the layers, if transformers cannot replace their function."""
-    if model.config.is_encoder_decoder or model._can_set_attn_implementation():
+def has_own_attention(model: PreTrainedModel) -> bool:
+    """Return whether transformers cannot replace the attention function of the layers, and this patch can serve."""
+    attentions = _attentions(model)
+    return bool(attentions) and not _body(model, attentions[0])._can_set_attn_implementation()
+
+
+def _attentions(model: PreTrainedModel) -> list[nn.Module]:
+    """Return the layers' innermost attention modules, and their mixers."""
+    if model.config.is_encoder_decoder:
         return []
-    attentions = [module for module in layer_stack(model).modules() if _is_attention(module)]
-    return [module for module in attentions if not any(map(_is_attention, module.children()))]
+    maskable = [module for module in layer_stack(model).modules() if _takes_mask(module)]
+    return [module for module in maskable if _is_mixer(module) or _is_innermost_attention(module)]
+
+
+def _takes_mask(module: nn.Module) -> bool:
+    return not set(_MASKS).isdisjoint(_parameter_names(type(module)))
+
+
+def _is_mixer(module: nn.Module) -> bool:
+    return any(isinstance(getattr(child, "base_layer", child), nn.Conv1d) for child in module.children())
+
+
+def _is_innermost_attention(module: nn.Module) -> bool:
+    return _is_attention(module) and not any(map(_is_attention, module.children()))
 
 
 def _is_attention(module: nn.Module) -> bool:
-    return type(module).__name__.endswith("Attention") and _MASK in _parameter_names(type(module))
+    return type(module).__name__.endswith("Attention") and _takes_mask(module)
+
+
+def _body(model: PreTrainedModel, attention: nn.Module) -> PreTrainedModel:
+    models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    return next(module for module in reversed(models) if attention in module.modules())
 
 
 @cache
-def _parameter_names(module_class: type[nn.Module]) -> list[str]:
+def _parameter_names(module_class: Any) -> list[str]:
     return list(signature(module_class.forward).parameters)[1:]
 
 
 def group_own_attention(model: PreTrainedModel) -> Callable[[], None] | None:
-    attentions = own_attentions(model)
+    return group_attention(model) if has_own_attention(model) else None
+
+
+def group_attention(model: PreTrainedModel) -> Callable[[], None] | None:
+    """The patch for any model, which keeps the attention that it has."""
+    return _patch(model, _run_with_padded_groups)
+
+
+def group_attention_unpadded(model: PreTrainedModel) -> Callable[[], None] | None:
+    """The same, for attention whose result padding would change. Only sequences of one length make a group."""
+    return _patch(model, _run_with_unpadded_groups)
+
+
+def _patch(model: PreTrainedModel, run_body: Override) -> Callable[[], None] | None:
+    attentions = _attentions(model)
+    if not attentions:
+        raise Unsupported("its layers have no attention that could run apart")
     undo_attentions = override_forward(attentions, _attend)
     if undo_attentions is None:
         return None
-    models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
-    body = next(module for module in reversed(models) if attentions[0] in module.modules())
+    body = _body(model, attentions[0])
     undo = ExitStack()
     undo.callback(undo_attentions)
-    undo.callback(override_forward([body], _run_body) or (lambda: None))
-    if _pass_as_mask not in model._forward_pre_hooks.values():
-        undo.enter_context(model.register_forward_pre_hook(_pass_as_mask, with_kwargs=True))
+    undo.callback(override_forward([body], run_body) or (lambda: None))
+    undo.callback(override_forward([model], _run_model) or (lambda: None))
     return undo.close
 
 
-def _pass_as_mask(_model: nn.Module, arguments: tuple[Any, ...], keywords: _Arguments) -> tuple[Any, _Arguments]:
+def _run_model(_model: nn.Module, forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> object:
     """A model with a head may hand its body only the arguments that it knows."""
-    if "attention_metadata" not in keywords:
-        return arguments, keywords
-    others = {name: value for name, value in keywords.items() if name != "attention_metadata"}
-    return arguments, others | {_MASK: keywords["attention_metadata"]}
+    token = _metadata.set(keywords.pop("attention_metadata", None))
+    try:
+        return forward(*arguments, **keywords)
+    finally:
+        _metadata.reset(token)
 
 
-def _run_body(body: PreTrainedModel, forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> object:
-    metadata = keywords.pop("attention_metadata", None) or keywords.get(_MASK)
-    if not isinstance(metadata, AttentionMetadata):
+def _run_body(
+    groups_of: Callable[[AttentionMetadata], Groups],
+    body: PreTrainedModel,
+    forward: Callable[..., Any],
+    /,
+    *arguments: Any,
+    **keywords: Any,
+) -> object:
+    metadata = keywords.pop("attention_metadata", None) or _metadata.get()
+    if metadata is None:
         return forward(*arguments, **keywords)
     if metadata.paths or metadata.context.spreads_tokens:
         raise Unsupported("its attention is its own, and takes only whole sequences")
-    groups = metadata.module_groups
+    groups = groups_of(metadata)
     first_layer = layer_stack(body)[0]
     stack = next(module for module in body.modules() if first_layer in module.children())
-    with _layers_called_through(stack, _stop):
-        rehearsed = [_layer_arguments(body, forward, mask) for mask in groups.padding_masks]
+    caller = _LayerCaller(body, forward, stack, _ByGroup(groups, metadata.tokens, []))
 
     def as_column(value: object) -> object:
         is_row = isinstance(value, Tensor) and value.shape == (1, metadata.tokens)
         return value.T if is_row else value  # type: ignore[attr-defined]
 
     keywords[_MASK] = groups.padding_masks[0].new_ones(1, metadata.tokens)
-    columns = {name: as_column(value) for name, value in keywords.items()}
-    with _layers_called_through(stack, _LayerCaller(groups, rehearsed)), _convolving_by_group(body, groups):
+    columns = {name: as_column(value) for name, value in keywords.items() if name not in _FLAT_BOUNDARIES}
+    with _layers_called_through(stack, caller, caller.layers), _convolving_by_group(body, groups):
         output = forward(*map(as_column, arguments), **columns)
     output.last_hidden_state = output.last_hidden_state.transpose(0, 1)
     return output
 
 
+def _run_with_padded_groups(*arguments: Any, **keywords: Any) -> object:
+    return _run_body(lambda metadata: metadata.module_groups, *arguments, **keywords)
+
+
+def _run_with_unpadded_groups(*arguments: Any, **keywords: Any) -> object:
+    return _run_body(lambda metadata: metadata.unpadded_groups, *arguments, **keywords)
+
+
 @contextmanager
-def _layers_called_through(stack: nn.Module, call: Callable[..., Any]) -> Iterator[None]:
-    layers = stack._modules
-    stack._modules = {name: _StandIn(partial(call, layer)) for name, layer in layers.items()}
+def _layers_called_through(stack: nn.Module, call: Callable[..., Any], layers: list[nn.Module]) -> Iterator[None]:
+    before = stack._modules
+    stack._modules = {name: _StandIn(partial(call, layer)) for name, layer in zip(before, layers, strict=True)}
     try:
         yield
     finally:
-        stack._modules = layers
+        stack._modules = before
 
 
 def _by_name(layer: nn.Module, arguments: tuple[Any, ...], keywords: _Arguments) -> _Arguments:
@@ -125,64 +183,107 @@ def _by_name(layer: nn.Module, arguments: tuple[Any, ...], keywords: _Arguments)
     return dict(zip(_parameter_names(type(layer))[1:], arguments, strict=False)) | keywords
 
 
-def _stop(layer: nn.Module, _hidden: Tensor, *arguments: object, **keywords: object) -> None:
-    raise _Stopped(_by_name(layer, arguments, keywords))
-
-
-def _layer_arguments(body: PreTrainedModel, forward: Callable[..., Any], mask: Tensor) -> _Arguments:
-    """Return what the body gives its first layer for sequences with this padding, whatever their tokens."""
-    table = body.get_input_embeddings().weight
-    blanks = torch.zeros(*mask.shape, table.shape[1], dtype=table.dtype, device=mask.device)
-    try:
-        forward(inputs_embeds=blanks, attention_mask=mask, use_cache=False)
-    except _Stopped as stopped:
-        return stopped.args[0]
-    raise Unsupported("it skips its layers at random")
+def _is_by_token(value: object, tokens: int) -> bool:
+    """Return whether it holds tensors, and each has a row for each token."""
+    tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    return bool(tensors) and all(tensor.shape[:2] == (tokens, 1) for tensor in tensors)
 
 
 class _LayerCaller:
     """Calls each layer of one pass with the groups' masks and biases, in place of those of single tokens."""
 
-    def __init__(self, groups: Groups, rehearsed: list[_Arguments]) -> None:
-        names = {_MASK} | {name for given in rehearsed for name, value in given.items() if isinstance(value, Tensor)}
-        self._by_group = {name: _ByGroup(groups, [given.get(name) for given in rehearsed]) for name in sorted(names)}
+    def __init__(self, body: PreTrainedModel, forward: Callable[..., Any], stack: nn.Module, empty: _ByGroup) -> None:
+        self._body = body
+        self._forward = forward
+        self._stack = stack
+        self._empty = empty
+        self.layers = [layer for layer in stack._modules.values() if layer is not None]
+        self._layers_differ = len(set(getattr(body.config, "layer_types", None) or ())) > 1
+        self._other_outputs: int | None = None  # Of a layer that returns a sequence, after its hidden states.
         self._of_first_layer: _Arguments | None = None
+        self._rehearsed = self._rehearse(self.layers[0])
 
     def __call__(self, layer: nn.Module, hidden: Tensor, *arguments: object, **keywords: object) -> object:
         given = _by_name(layer, arguments, keywords)
         first = self._of_first_layer = self._of_first_layer or given
         if hidden.shape[1] != 1:
             raise Unsupported("it pads or reshapes the input of its layers")
-        if any(given.get(name) is not first.get(name) for name in self._by_group):
+        if self._layers_differ and layer not in self._rehearsed:  # Only now is it known what a layer returns.
+            self._rehearsed = self._rehearse(self.layers[-1])
+        by_group = self._by_group(given, self._rehearsed.get(layer) or self._rehearsed[self.layers[0]])
+        if not self._layers_differ and any(given.get(name) is not first.get(name) for name in by_group):
             raise Unsupported("its attention is its own, and its layers differ in their masks")
-        return layer(hidden, **given | self._by_group)
+        output = layer(hidden, **given | by_group)
+        self._other_outputs = None if isinstance(output, Tensor) else len(output) - 1
+        return output
+
+    def _by_group(self, given: _Arguments, rehearsed: list[_Arguments]) -> dict[str, _ByGroup]:
+        """Return the arguments that concern whole sequences. Those of single tokens, such as positions, can stay."""
+        by_group = {}
+        for name in sorted({_MASK, *rehearsed[0]}):
+            values = [arguments.get(name) for arguments in rehearsed]
+            has_tensors = any(isinstance(leaf, Tensor) for leaf in tree_leaves(values))
+            if name in _MASKS or (has_tensors and not _is_by_token(given.get(name), self._empty.tokens)):
+                by_group[name] = replace(self._empty, values=values)
+        return by_group
+
+    def _rehearse(self, last: nn.Module) -> dict[nn.Module, list[_Arguments]]:
+        """Return what the body gives each layer up to `last` for each group's padding, whatever the tokens."""
+        rehearsed: dict[nn.Module, list[_Arguments]] = {}
+
+        def note(layer: nn.Module, hidden: Tensor, *arguments: object, **keywords: object) -> object:
+            rehearsed.setdefault(layer, []).append(_by_name(layer, arguments, keywords))
+            if layer is last:
+                raise _Stopped
+            return hidden if self._other_outputs is None else (hidden, *[None] * self._other_outputs)
+
+        table = self._body.get_input_embeddings().weight
+        masks = self._empty.groups.padding_masks
+        with _layers_called_through(self._stack, note, self.layers):
+            for mask in masks:
+                blanks = torch.zeros(*mask.shape, table.shape[1], dtype=table.dtype, device=mask.device)
+                with suppress(_Stopped):
+                    self._forward(inputs_embeds=blanks, attention_mask=mask, use_cache=False)
+        if any(len(rehearsed.get(layer, ())) != len(masks) for layer in (last, *rehearsed)):
+            raise Unsupported("it skips or repeats some of its layers")
+        return rehearsed
 
 
 def _attend(_attention: nn.Module, forward: Callable[..., Any], *arguments: object, **keywords: object) -> object:
     for value in (*arguments, *keywords.values()):
         if isinstance(value, _ByGroup):
-            return _attend_by_group(forward, value.groups, arguments, keywords)
+            return _attend_by_group(forward, value, arguments, keywords)
     return forward(*arguments, **keywords)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # The number of groups differs in every micro-batch.
 def _attend_by_group(
-    forward: Callable[..., Any], groups: Groups, arguments: tuple[Any, ...], keywords: _Arguments
+    forward: Callable[..., Any], mask: _ByGroup, arguments: tuple[Any, ...], keywords: _Arguments
 ) -> object:
-    """Return the states as [tokens, 1, hidden], and None for each other result, such as attention's weights."""
+    """Return the states as [tokens, 1, hidden], and any other results."""
+    groups = mask.groups
 
     def for_each_group(value: object) -> list[Any]:
         if isinstance(value, _ByGroup):
             return value.values
-        if isinstance(value, Tensor) and value.shape[1:2] == (1,):
+        if not _is_by_token(value, mask.tokens):
+            return [value] * len(groups.shapes)
+        if isinstance(value, Tensor):
             return groups.to_rows(value.squeeze(1))
-        return [value] * len(groups.shapes)
+        leaves, structure = tree_flatten(value)
+        return [structure.unflatten(own) for own in zip(*map(for_each_group, leaves), strict=True)]
+
+    def other_result(values: tuple[Any, ...]) -> object:
+        """A weight stays, and the keys that were chosen may serve later layers. Attention's weights are dropped."""
+        if not isinstance(values[0], Tensor) or isinstance(values[0], nn.Parameter):
+            return values[0]
+        return None if values[0].is_floating_point() else replace(mask, values=list(values))
 
     outputs = call_by_group(forward, for_each_group, arguments, keywords)
     if isinstance(outputs[0], Tensor):
         return groups.to_flat(outputs)[:, None]
-    states = groups.to_flat([output[0] for output in outputs])[:, None]
-    return type(outputs[0])([states, *(None for _ in outputs[0][1:])])
+    states, *others = zip(*outputs, strict=True)
+    return type(outputs[0])([groups.to_flat(states)[:, None], *map(other_result, others)])
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from padless.models.head_hooks import forward_replaced
 from padless.models.patches.flat_seq2seq import has_flat_layers
 from padless.models.patches.overriding import call_by_group, override_forward
+from padless.nn.attention.hook import Unsupported
 from padless.nn.attention.metadata import Groups
 
 
@@ -30,6 +31,8 @@ def _run_stack(stack: PreTrainedModel, forward: Callable[..., Any], *arguments: 
     metadata = keywords.get("attention_metadata")
     if metadata is None:
         return forward(*arguments, **keywords)
+    if metadata.paths:
+        raise Unsupported("it counts its positions itself, from the start of its input")
     embedding: nn.Module = stack.embed_positions
     with forward_replaced(embedding, partial(_embed_by_group, embedding.forward, metadata.module_groups)):
         return forward(*arguments, **keywords)

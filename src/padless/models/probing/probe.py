@@ -17,12 +17,12 @@ from padless.models.head_hooks import logit_rule
 from padless.models.kinds.base import ModelKind
 from padless.models.layers import attention_implementation, compile_layers
 from padless.models.packed import PackedModel
-from padless.models.patches import PATCHES, Undo, apply_patches
+from padless.models.patches import BY_GROUP, BY_LENGTH, PATCHES, Patch, Undo, apply_patches
 from padless.models.probing.measure import Errors, Measurement, alone, balance_loss, leaks, reads_ahead, together
 from padless.models.probing.own_loss import check_own_loss, hf_balance_loss
 from padless.models.probing.rounding import full_fp32, rounding_settings
 from padless.models.probing.sharing import as_tree, with_common_prefixes
-from padless.models.probing.windows import keeps_top_keys, narrowed_windows
+from padless.models.probing.windows import keeps_top_keys, narrowed_windows, shares_capacity
 from padless.models.weights import is_out_of_memory
 from padless.nn.attention.hook import Unsupported
 from padless.planning.host_batch import HostBatch
@@ -61,10 +61,23 @@ class ProbeResult:
 
 
 @dataclass(frozen=True)
+class Setup:
+    """What is done to a model for a layout."""
+
+    attention: str  # The implementation, before any patch.
+    patches: tuple[Patch, ...] = ()
+
+    def apply(self, model: PreTrainedModel) -> Undo:
+        """Give the model the attention and the patches. Return what undoes the patches."""
+        model.set_attn_implementation(self.attention)
+        return apply_patches(model, self.patches)
+
+
+@dataclass(frozen=True)
 class Probed:
     packed: PackedModel
     layout: BatchLayout
-    attention: str  # The implementation that passed, before any patch.
+    setup: Setup
     result: ProbeResult
     compiled: bool = False
 
@@ -111,6 +124,8 @@ def probe(
     lengths = np.minimum(LENGTHS, min(max_length, layout.barrier or max_length))
     sharing = layout.sharing if kind.is_causal else None
     candidates = _candidates(model, usual_attention, replace(layout, sharing=None), max_length)
+    if require_packed:
+        candidates = [(setup, candidate) for setup, candidate in candidates if not candidate.padded]
     failures = ["it shares its micro-batches with a model that is padded"] if layout.padded else []
     with narrowed_windows(model, max_length):
         with blaming_the_model(name):
@@ -118,25 +133,28 @@ def probe(
             if kind.is_causal:
                 sequences = with_common_prefixes(sequences)
             reference = _reference(packed, name, sequences, precision)
-        for attention, candidate in candidates:
+        for setup, candidate in candidates:
             with _noting_failure(failures), ExitStack() as on_failure:
-                on_failure.callback(set_up_layout(model, attention, candidate))
+                on_failure.callback(setup.apply(model))
                 errors = _check(packed, candidate, reference, precision)
                 on_failure.pop_all()
                 break
+        else:
             if require_packed:
                 raise UserError(f"{name}: cannot be packed: {failures[0]}. Leave out --require-packed to pad.")
-        else:
             raise UserError(f"{name}: cannot be trained exactly, even unpacked: {failures[-1]}. Choose another model.")
         sharing_failure = None
         if sharing and not candidate.padded:
-            sharing_failure = _check_sharing(packed, candidate, reference, precision)
+            if setup.patches == PATCHES:
+                sharing_failure = _check_sharing(packed, candidate, reference, precision)
+            else:
+                sharing_failure = f"its attention takes whole sequences, since otherwise {failures[0]}"
             candidate = replace(candidate, sharing=None if sharing_failure else sharing)
     limit = reference.limit
     del reference  # It holds a gradient for every weight.
 
     compile_failure = _compile(packed, sequences, candidate, limit) if compile else None
-    reason = failures[0] if failures else None
+    reason = failures[0] if candidate.padded else None
     if candidate.one_by_one:
         reason = f"{reason}; and padding changes its result, so each example runs alone"
     result = ProbeResult(
@@ -149,26 +167,22 @@ def probe(
         shares_prefixes=candidate.sharing is not None,
         sharing_failure=sharing_failure,
     )
-    return Probed(packed, candidate, attention, result, compiled=compile and not compile_failure)
-
-
-def set_up_layout(model: PreTrainedModel, attention: str, layout: BatchLayout) -> Undo:
-    """Give the model this attention and, unless the layout is padded, the patches. Return what undoes the patches."""
-    model.set_attn_implementation(attention)
-    return apply_patches(model, () if layout.padded else PATCHES)
+    return Probed(packed, candidate, setup, result, compiled=compile and not compile_failure)
 
 
 def _candidates(
     model: PreTrainedModel, usual_attention: str, packed: BatchLayout, max_length: int
-) -> list[tuple[str, BatchLayout]]:
-    """Return each attention implementation and layout to try, the fastest first."""
+) -> list[tuple[Setup, BatchLayout]]:
+    """Return each setup and layout to try, the fastest first."""
     padded = replace(packed, padded=True)
-    one_by_one = replace(padded, one_by_one=True)
-    candidates = [] if packed.padded else [(usual_attention, packed)]
-    if not keeps_top_keys(model, max_length):
-        candidates += [(usual_attention, padded), ("eager", padded)]
-    candidates += [(usual_attention, one_by_one), ("eager", one_by_one)]
-    return list(dict.fromkeys(candidates))
+    attentions = (usual_attention, "eager")
+    candidates = [(Setup(usual_attention, PATCHES), packed)]
+    if not keeps_top_keys(model, max_length) and not shares_capacity(model):
+        candidates += [(Setup(attention, BY_GROUP), packed) for attention in attentions]
+        candidates += [(Setup(attention), padded) for attention in attentions]
+    candidates += [(Setup(attention, BY_LENGTH), packed) for attention in attentions]
+    candidates += [(Setup(attention), replace(padded, one_by_one=True)) for attention in attentions]
+    return [(setup, layout) for setup, layout in dict.fromkeys(candidates) if not (setup.patches and layout.padded)]
 
 
 def _reference(packed: PackedModel, name: str, sequences: HostBatch, precision: Precision) -> _Reference:

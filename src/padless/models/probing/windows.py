@@ -7,7 +7,7 @@ Sequences that end inside the window cannot tell the two apart, and sequences th
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from padless.nn.mixers import boundaries
 
@@ -26,6 +26,17 @@ def keeps_top_keys(model: PreTrainedModel, max_length: int) -> bool:
     return any(type(settings.get(name)) is int and settings[name] < max_length for name in _TOP_KEYS)
 
 
+def shares_capacity(model: PreTrainedModel) -> bool:
+    """Return whether all rows of a batch compete for its experts' capacity, which in the probe has no limit."""
+    return any(hasattr(module, "moe_eval_capacity_token_fraction") for module in model.modules())
+
+
+def _sliding_window(config: PreTrainedConfig) -> int | None:
+    if "sliding_window" in vars(config):  # A config whose layers differ in it refuses to give the attribute.
+        return vars(config)["sliding_window"]
+    return getattr(config, "sliding_window", None)
+
+
 def _is_window(name: str, value: object, max_length: int) -> bool:
     if type(value) is not int or value <= NARROW:
         return False
@@ -35,21 +46,22 @@ def _is_window(name: str, value: object, max_length: int) -> bool:
 
 @contextmanager
 def narrowed_windows(model: PreTrainedModel, max_length: int) -> Iterator[None]:
-    """Narrow the windows for the length of the block: the config's, and the copies that layers keep."""
-    originals = [
-        (holder, name, value)
-        for holder in (model.config.get_text_config(), *model.modules())
-        for name, value in vars(holder).items()
-        if _is_window(name, value, max_length)
-    ]
-    originals.append((boundaries, "LONGEST_BLOCK", boundaries.LONGEST_BLOCK))  # So that scans hand on their states.
+    """Narrow the windows for the length of the block: the configs', and the copies that layers keep."""
+    by_id = {id(module.config): module.config for module in model.modules() if isinstance(module, PreTrainedModel)}
+    stated = {_sliding_window(config) for config in by_id.values()}
+    changes: list[tuple[object, str, int]] = [(boundaries, "LONGEST_BLOCK", NARROW)]  # So that scans hand on states.
+    for holder in (*by_id.values(), *model.modules()):
+        for name, value in vars(holder).items():
+            if _is_window(name, value, max_length):
+                counts_query = value not in stated and value - 1 in stated  # Which ModernBERT's config does not.
+                changes.append((holder, name, NARROW + 1 if counts_query else NARROW))
+    for config in by_id.values():
+        if "local_attention" in vars(config) and _is_window("window", _sliding_window(config), max_length):
+            changes.append((config, "local_attention", 2 * NARROW))  # It counts the tokens on both sides.
+    originals = [(holder, name, vars(holder)[name]) for holder, name, _ in changes]
     try:
-        for holder, name, _ in originals:
-            setattr(holder, name, NARROW)
-        if any(name == "sliding_window" for _, name, _ in originals) and hasattr(model.config, "local_attention"):
-            # ModernBERT's config counts the tokens on both sides, and its layers those on one with the query.
-            originals.append((model.config, "local_attention", model.config.local_attention))
-            model.config.local_attention = 2 * (NARROW - 1)
+        for holder, name, value in changes:
+            setattr(holder, name, value)
         yield
     finally:
         for holder, name, value in originals:

@@ -28,6 +28,7 @@ _ON_GPU = _Grouping(least_share=0.5, short_width=64)
 # Sentences are so short that a call costs more than their padding, on any device.
 _FOR_PAIRS = _Grouping(least_share=0.6, short_width=16)
 _FOR_MODULES = _Grouping(least_share=0.75, short_width=16)  # On a CPU. Each call also reads and casts the weights.
+_UNPADDED = _Grouping(least_share=1.0, short_width=0)
 _MOST_GATHERED = 2  # The keys of a group of paths, over those that exist.
 
 
@@ -146,6 +147,7 @@ class AttentionMetadata:
         self.tokens = int(lengths.sum())  # which are so many in all.
         self._group_sizes: list[int] | None = None  # Where they have to match another side's.
         self._has_filler = False  # As its last sequence, after others.
+        self._chunked: dict[int, AttentionMetadata] = {}
 
     @staticmethod
     def of(batch: MicroBatch, context: ContextGroup = ALONE) -> "AttentionMetadata":
@@ -168,6 +170,16 @@ class AttentionMetadata:
         target_metadata.memory = source_metadata
         return source_metadata, target_metadata
 
+    def in_chunks(self, size: int) -> "AttentionMetadata":
+        """Return the metadata of these sequences, each cut into chunks that do not see each other."""
+        if size not in self._chunked:
+            counts = -(-self.lengths // size)
+            lengths = np.minimum(self.lengths.repeat(counts) - size * places_in_runs(counts), size)
+            edges = np.append(0, lengths.cumsum()).astype(np.int32)
+            self._chunked[size] = AttentionMetadata(lengths, on_device(edges, self.cu_seqlens.device))
+            self._chunked[size].context = self.context
+        return self._chunked[size]
+
     def of_first_tokens(self) -> "AttentionMetadata":
         """Return the metadata of one query for each of these sequences, in groups that match theirs."""
         edges = torch.arange(len(self.cu_seqlens), dtype=torch.int32, device=self.cu_seqlens.device)
@@ -185,12 +197,20 @@ class AttentionMetadata:
 
     @cached_property
     def module_groups(self) -> Groups:
-        """Fewer groups, for the calls of a whole module. A filler is cut up, as a model may lack positions for it."""
+        """Fewer groups, for the calls of a whole module."""
+        return self._groups_for_modules(_FOR_MODULES if self.cu_seqlens.is_cpu else _ON_GPU)
+
+    @cached_property
+    def unpadded_groups(self) -> Groups:
+        """Groups of sequences of one length, for a module whose result padding would change."""
+        return self._groups_for_modules(_UNPADDED)
+
+    def _groups_for_modules(self, rule: _Grouping) -> Groups:
+        """A filler is cut up, as a model may lack positions for it."""
         lengths = self.lengths
         if self._has_filler:
             edges = np.append(np.arange(0, lengths[-1], lengths[:-1].max()), lengths[-1])
             lengths = np.concatenate([lengths[:-1], np.diff(edges)])
-        rule = _FOR_MODULES if self.cu_seqlens.is_cpu else _ON_GPU
         return Groups(lengths, _group_sizes(lengths, rule), self.cu_seqlens.device)
 
     @property

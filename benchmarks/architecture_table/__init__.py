@@ -1,0 +1,1 @@
+"""What padless does with each text architecture of the installed transformers."""
