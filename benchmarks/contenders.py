@@ -109,6 +109,7 @@ UNSHARED = Contender("unshared", "padless, not sharing", partial(_padless, share
 LOGPROBS = replace(PADLESS, train=partial(rollouts.through_logprobs, share_prefixes=True))
 UNSHARED_LOGPROBS = replace(UNSHARED, train=partial(rollouts.through_logprobs, share_prefixes=False))
 FLATTENING = Contender("flattening", "Trainer, flattening", peers.flattening)
+STOCK = Contender("stock", "The same, with torch's own products", peers.flattening_by_torchs_products)
 MERGED = Contender("merged", "Trainer, the calls merged by hand", peers.merged)
 GROUPED = Contender("grouped", "Trainer, length-grouped", peers.grouped)
 PADDING = Contender("padding", "Trainer, plain padding", peers.padding)

@@ -16,6 +16,7 @@ from benchmarks.contenders import (
     PLAIN,
     PRECOMPUTED_DPO,
     REWARD,
+    STOCK,
     TRL,
     UNSHARED,
     UNSHARED_LOGPROBS,
@@ -58,7 +59,7 @@ class Race:
 def cpu_races(native_bf16: bool) -> dict[str, Race]:
     long = replace(DOCUMENTS, max_length=8192, step_tokens=8192, timed_steps=1)
     races = {
-        "text": Race(DOCUMENTS, {PADLESS: [], FLATTENING: [2, 1, 4], PADDING: [2], TRL: [1]}),
+        "text": Race(DOCUMENTS, {PADLESS: [], FLATTENING: [2, 1, 4], STOCK: [2], PADDING: [2], TRL: [1]}),
         "long": Race(long, {PADLESS: [], FLATTENING: [2, 4], TRL: [1]}),
         "chat": Race(replace(DOCUMENTS, corpus=corpora.CHATS), {PADLESS: [], FLATTENING: [4, 2]}),
         "lora": Race(replace(DOCUMENTS, lora_rank=16), {PADLESS: [], FLATTENING: [2, 1, 4]}),

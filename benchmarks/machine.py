@@ -71,6 +71,8 @@ def matrix_rate(precision: str, device: str, is_tiny: bool) -> float:
     """Return the FLOP/s of `torch.mm` on large squares, sustained for some seconds as training is."""
     import torch
 
+    from padless.models.devices import borrowed
+
     size = 8192 if device == "cuda" else 2048
     duration = 1 if device == "cuda" else 3
     if is_tiny:
@@ -79,13 +81,13 @@ def matrix_rate(precision: str, device: str, is_tiny: bool) -> float:
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     left = torch.randn(size, size, device=device, dtype=dtype)
     right = torch.randn_like(left)
-    product = left @ right
-    product[0, 0].item()  # Waits for the device.
-    products = 0
-    started = time.perf_counter()
-    while time.perf_counter() - started < duration:
-        for _ in range(4):
-            torch.mm(left, right, out=product)
-        product[0, 0].item()
-        products += 4
+    with borrowed(torch.device(device)):
+        (left @ right)[0, 0].item()  # Waits for the device.
+        products = 0
+        started = time.perf_counter()
+        while time.perf_counter() - started < duration:
+            for _ in range(4):
+                product = left @ right
+            product[0, 0].item()
+            products += 4
     return 2 * size**3 * products / (time.perf_counter() - started)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
+from unittest import mock
 
 import numpy as np
 
@@ -16,6 +17,12 @@ Batch = list[Sequence]
 def flattening(run: Run) -> None:
     steps = run.steps()
     _train(run, _shuffled_batches(run, steps), _flattening_collator(run))
+
+
+def flattening_by_torchs_products(run: Run) -> None:
+    """Do without oneDNN, which a race gives to all where padless takes it."""
+    with mock.patch("padless.nn.products._suits", lambda *_: False):
+        flattening(run)
 
 
 def merged(run: Run) -> None:

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from padless.config.options import Precision
 from padless.errors import UserError, warn
 from padless.files.ranks import local_rank, local_world_size, world_size
+from padless.nn.products import onednn_pays, products_by_onednn
 
 HOST = torch.device("cpu")
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -72,6 +73,8 @@ def borrowed(device: torch.device) -> Iterator[None]:
     """Set torch's flags for a run, whose generators may then be seeded. Afterwards all are as they were."""
     with ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng([] if device == HOST else [device], device_type=device.type))
+        if device.type == "cpu" and onednn_pays():
+            undo.enter_context(products_by_onednn())
         if device.type == "cuda":
             if device.index is not None:
                 undo.callback(torch.cuda.set_device, torch.cuda.current_device())
