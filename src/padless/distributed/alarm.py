@@ -110,4 +110,5 @@ def _break(group: dist.ProcessGroup) -> None:
         if isinstance(backend, dist.ProcessGroupGloo):
             for other, tag in product(others, range(interfaces)):
                 with suppress(RuntimeError):
-                    backend.recv([torch.empty(1)], other, tag).wait(timedelta(milliseconds=1))
+                    waiting = backend.recv([torch.empty(1)], other, tag)  # type: ignore[attr-defined]
+                    waiting.wait(timedelta(milliseconds=1))

@@ -12,6 +12,7 @@ from torch import Tensor
 LEAST_SIDE = 64  # With a shorter one, or fewer multiplications, oneDNN's set-up for a new shape outweighs its gain.
 LEAST_MULTIPLICATIONS = 2**24
 BLOCK_ROWS = 2048  # oneDNN returns a new tensor. So many rows of it are still in the cache when they are copied.
+_StandIn = Callable[..., Tensor | None]  # None leaves the call to torch.
 
 
 def onednn_pays() -> bool:
@@ -26,23 +27,23 @@ def onednn_pays() -> bool:
 @contextmanager
 def products_by_onednn() -> Iterator[None]:
     """Stand in for torch's CPU kernels, which backward passes call too."""
+    stand_ins: dict[str, _StandIn] = {"mm": _mm, "mm.out": _mm, "addmm": _addmm, "addmm_": _addmm_}
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for name, ours in {"mm": _mm, "mm.out": _mm, "addmm": _addmm, "addmm_": _addmm_}.items():
+            for name, ours in stand_ins.items():
                 either = partial(_ours_or_stock, ours, torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed)
                 library.impl(name, either, "CPU", with_keyset=True, allow_override=True)
         yield
 
 
 def _ours_or_stock(
-    ours: Callable[..., Tensor | None],
+    ours: _StandIn,
     stock: Callable[..., Tensor],
     keys: torch.DispatchKeySet,
     *operands: Tensor,
     **keywords: Any,
 ) -> Tensor:
-    """`ours` returns None for a call that it leaves to `stock`."""
     result = ours(*operands, **keywords) if _suits(*operands[-2:]) else None
     return stock(keys, *operands, **keywords) if result is None else result
 
