@@ -131,10 +131,12 @@ def call_model(model: PreTrainedModel, inputs: dict[str, Any], options: PassOpti
 def select_rows(rows: Tensor, batch: MicroBatch, options: PassOptions) -> PassOutput:
     """Return the wanted ones of the rows that `call_model` gave."""
     if options.hidden_indices is None:
-        return PassOutput(*rows_at(rows, [batch.targets.indices], options))
+        (at_targets,) = rows_at(rows, [batch.targets.indices], options)
+        return PassOutput(at_targets)
     if not options.skips_head:
         raise UserError("This task needs hidden states, and the model's head is no linear layer. Give another model.")
-    return PassOutput(*rows_at(rows, [batch.targets.indices, options.hidden_indices], options))
+    at_targets, hidden_states = rows_at(rows, [batch.targets.indices, options.hidden_indices], options)
+    return PassOutput(at_targets, hidden_states)
 
 
 def rows_at(rows: Tensor, wanted: list[Tensor], options: PassOptions) -> list[Tensor]:

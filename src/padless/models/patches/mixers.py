@@ -63,7 +63,7 @@ def bound_mixers(model: PreTrainedModel) -> Callable[[], None] | None:
         is_layer = module in stack or isinstance(module, GradientCheckpointingLayer)
         if is_layer and _mixers_in(module) and not hasattr(module, "takes_boundaries"):
             undo.callback(setattr, module, "__class__", type(module))
-            module.__class__ = _layer_class(type(module))
+            module.__class__ = _layer_class(type(module))  # type: ignore[arg-type]
     undo.enter_context(model.register_forward_pre_hook(_enter_model, with_kwargs=True))
     undo.enter_context(model.register_forward_hook(_leave_model, with_kwargs=True, always_call=True))
     return undo.close
@@ -167,7 +167,7 @@ def _with_stand_ins(
         stand_ins = {
             kernel.name: partial(_call_kernel, kernel, getattr(home, kernel.name), names) for kernel in _kernels(home)
         }
-        with mock.patch.multiple(home, **stand_ins):
+        with mock.patch.multiple(home, **stand_ins):  # type: ignore[call-overload]
             return forward(*arguments, **keywords)
 
 
@@ -184,7 +184,7 @@ def _call_kernel(
         others = {name: value for name, value in given.items() if name not in (*positional, *_WITHHELD)}
         return original(*(given[name] for name in positional), **others)
 
-    given = dict(zip(positional, arguments, strict=True)) | keywords
+    given: Arguments = dict(zip(positional, arguments, strict=True)) | keywords
     if "chunk_size" in parameters and given[positional[0]].is_cpu:
         given.setdefault("chunk_size", parameters["chunk_size"].default)
     boundaries.kernel_calls += 1
