@@ -151,7 +151,7 @@ def test_a_change_in_place_reaches_views_and_no_earlier_copy():
 def test_a_model_is_written_a_file_at_a_time_under_transformers_own_names(kind, monkeypatch):
     monkeypatch.setattr(weight_files, "FILE_BYTES", 1)
     source = source_of(save_model("model", kind))
-    weight_files.write_weights(load_model(source, HOST, lazy=True), "bf16", Path("saved"))
+    weight_files.write_weights(load_model(source, HOST, lazy=True), "bf16", Path("saved"), {})
     assert len(list(Path("saved").glob("model-0000?-of-00003.safetensors"))) == 3
     assert weight_files.unread_tensors(source_of("saved")).keys() == weight_files.unread_tensors(source).keys()
     expected = load("model")

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ from padless.models.devices import DTYPES
 from padless.models.encoders import drop_blank_pair_head
 from padless.models.heads import output_layer
 from padless.models.source import ModelSource
-from padless.models.weight_files import write_weights
+from padless.models.weight_files import ignored_tensors, write_weights
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -33,11 +33,12 @@ class Export:
 
     dtype: Precision
     files: dict[str, bytes]
+    source: ModelSource | None = None  # Whose files may hold weights that the model does not load.
 
     def in_precision(self, dtype: Precision) -> "Export":
         """Return this export for weights saved in `dtype`."""
         config = _servable(json.loads(self.files["config.json"]), str(DTYPES[dtype]).removeprefix("torch."))
-        return Export(dtype, self.files | {"config.json": _json_bytes(config)})
+        return replace(self, dtype=dtype, files=self.files | {"config.json": _json_bytes(config)})
 
     def save(self, model: PreTrainedModel, folder: Path) -> None:
         """Write the model's folder. Its weights may be lazy: only those of one file are held at a time."""
@@ -52,7 +53,7 @@ class Export:
         if getattr(model.config, "tie_word_embeddings", None) is False and not is_shared:
             files["config.json"] = _json_bytes(config | {"tie_word_embeddings": False})
         with staged_folder(folder) as staging:
-            write_weights(model, self.dtype, staging)
+            write_weights(model, self.dtype, staging, ignored_tensors(self.source, model) if self.source else {})
             hub.write_files(staging, files)
 
     def save_adapter(self, peft_model: "PeftModel", folder: Path) -> None:
@@ -63,7 +64,7 @@ class Export:
 
     def with_card(self, text: str) -> "Export":
         """Return this export with `text` at the end of its model card."""
-        return Export(self.dtype, self.files | {CARD: self.files.get(CARD, b"") + text.encode()})
+        return replace(self, files=self.files | {CARD: self.files.get(CARD, b"") + text.encode()})
 
 
 def plan_export(
@@ -92,7 +93,7 @@ def plan_export(
         pad_token = tokenizer.hf_tokenizer.convert_ids_to_tokens(pad_id)
         files[_TOKENIZER_CONFIG] = _json_bytes(json.loads(files[_TOKENIZER_CONFIG]) | {"pad_token": pad_token})
     note_forced_class(files)
-    return Export(dtype, files).in_precision(dtype)
+    return Export(dtype, files, source).in_precision(dtype)
 
 
 def _exported_config(

@@ -1,18 +1,22 @@
 """A model's weights in transformers' files, read and written without ever holding them all."""
 
 import json
+import re
 import sys
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
 from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME, cached_file
 
 from padless.config.options import Precision
-from padless.errors import UserError
+from padless.errors import UserError, cause, warn
 from padless.models.devices import DTYPES, HOST
 from padless.models.layers import layer_stack
 from padless.models.lazy import ALL_ROWS, as_lazy, from_rows, read
@@ -55,21 +59,53 @@ def _read_rows(file: Path, name: str, rows: slice) -> Tensor:
     return whole if rows == ALL_ROWS else whole[rows]
 
 
-def write_weights(model: PreTrainedModel, precision: Precision, folder: Path) -> None:
-    """Save the model as `save_pretrained` does, but read and cast its weights a file at a time."""
-    parts = _parts(model, DTYPES[precision].itemsize)
+def ignored_tensors(source: ModelSource, model: PreTrainedModel) -> dict[str, Tensor]:
+    """Return, lazily, what a multimodal model's files hold and its class passes over, such as a head for drafts."""
+    origin = source.origin
+    patterns = model._keys_to_ignore_on_load_unexpected
+    has_files = not (origin.loaded or origin.options.from_scratch or origin.options.weights or origin.four_bit)
+    if not (patterns and has_files and source.kind.writes_text and model.config.get_text_config() is not model.config):
+        return {}
+    try:
+        stored = unread_tensors(origin)
+    except OSError as error:
+        warn(f"{origin.options.name} can no longer be read ({cause(error)}), so weights that it never loaded are lost.")
+        return {}
+    return {name: tensor for name, tensor in stored.items() if re.search("|".join(patterns), name)}
+
+
+def keep_stored_names(model: PreTrainedModel, loaded: PreTrainedModel) -> None:
+    """Make an empty model save its weights in the names and forms that `loaded` found, but for obsolete ones."""
+    conversions = getattr(loaded, "_weight_conversions", None)
+    if conversions is not None:
+        obsolete = [conversion.source_patterns for conversion in get_checkpoint_conversion_mapping("legacy")]
+        model._weight_conversions = [each for each in conversions if each.source_patterns not in obsolete]
+
+
+def write_weights(model: PreTrainedModel, precision: Precision, folder: Path, others: Mapping[str, Tensor]) -> None:
+    """Save the model as `save_pretrained` does, but read and cast its weights a file at a time.
+
+    Those of the `others` whose names the model lacks are saved too, as they are.
+    """
+    files = []
+    names: set[str] = set()
+    for number, part in enumerate(_parts(model, DTYPES[precision].itemsize)):
+        model.save_pretrained(folder, state_dict=_read_as(part, precision), max_shard_size=sys.maxsize)
+        files.append((folder / SAFE_WEIGHTS_NAME).rename(folder / f"part-{number}.safetensors"))
+        names.update(load_state_dict(str(files[-1]), map_location="meta"))
+    if others.keys() - names:
+        files.append(folder / "others.safetensors")
+        save_file({name: read(others[name]) for name in others.keys() - names}, files[-1], {"format": "pt"})
+    if len(files) == 1:
+        files[0].rename(folder / SAFE_WEIGHTS_NAME)
+        return
     file_of: dict[str, str] = {}
     total_size = 0
-    for number, part in enumerate(parts, 1):
-        model.save_pretrained(folder, state_dict=_read_as(part, precision), max_shard_size=sys.maxsize)
-        if len(parts) == 1:
-            return
-        file = (folder / SAFE_WEIGHTS_NAME).rename(folder / f"part-{number}.safetensors")
-        for name, like in load_state_dict(str(file), map_location="meta").items():
-            file_of[name] = _shard_name(number, len(parts))
+    for number, file in enumerate(files, 1):  # Only now, as `save_pretrained` removes the files of such names.
+        shard = file.rename(folder / _shard_name(number, len(files)))
+        for name, like in load_state_dict(str(shard), map_location="meta").items():
+            file_of[name] = shard.name
             total_size += like.nbytes
-    for number in range(1, len(parts) + 1):  # Only now, as `save_pretrained` removes the files of such names.
-        (folder / f"part-{number}.safetensors").rename(folder / _shard_name(number, len(parts)))
     index = {"metadata": {"total_size": total_size}, "weight_map": file_of}
     (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
 

@@ -12,6 +12,7 @@ from padless.models.adapters import LoraSpec, adapt
 from padless.models.devices import HOST
 from padless.models.saved_adapters import merged
 from padless.models.source import ModelSource
+from padless.models.weight_files import keep_stored_names
 from padless.models.weights import empty_model, load_model, stored_tensors
 from padless.training.model_setup import ReadyModel
 
@@ -27,6 +28,7 @@ def current_weights(model: ReadyModel) -> Weights:
 def unsharded_model(model: ReadyModel, weights: Weights) -> PreTrainedModel:
     """Build an unpatched model around these very tensors. LoRA layers stay unmerged."""
     whole = empty_model(model.source)
+    keep_stored_names(whole, model.hf_model)
     if model.lora:
         adapt(whole, model.lora, HOST)
     whole.load_state_dict(weights, assign=True)
