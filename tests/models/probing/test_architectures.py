@@ -43,7 +43,7 @@ RESULTS = {
     ("causal", "stablelm"): step.PACKED,  # Its layers hand no boundaries on.
     ("causal", "recurrent_gemma"): step.PACKED,  # Its mixer has no kernels.
     ("causal", "glm_moe_dsa"): step.PACKED,  # It keeps its top keys.
-    ("causal", "qwen4_text"): step.PACKED,  # The same, beside mixers.
+    ("multimodal", "qwen4"): step.PACKED,  # The same, beside mixers.
     ("causal", "minimax"): step.PACKED,  # Its layers differ in their masks.
     ("masked", "albert"): step.PACKED,
     ("masked", "mpnet"): step.PACKED,
@@ -93,6 +93,12 @@ def test_a_step_is_that_of_the_stock_model(family, model_type, data):
     outcome = step.check(FAMILIES[family], model_type, data)
     assert outcome.result == RESULTS[family, model_type], outcome.reason
     assert outcome.error < 1e-4
+
+
+@pytest.mark.parametrize("model_type", ["llama4_text", "glm_moe_dsa"])
+def test_recomputed_layers_get_what_the_patches_hand_on(model_type, data):
+    outcome = step.check(FAMILIES["causal"], model_type, data, activation_checkpointing=True)
+    assert (outcome.result, outcome.error < 1e-4) == (step.PACKED, True)
 
 
 def test_control_a_leak_that_the_probe_overlooks_is_wrong(data, monkeypatch):

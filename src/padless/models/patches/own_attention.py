@@ -43,9 +43,13 @@ class _ByGroup:
 class _StandIn(nn.Module):
     """What the body calls in place of a layer, whose own call would start its hooks and its compiled code."""
 
-    def __init__(self, call: Callable[..., Any]) -> None:
+    def __init__(self, layer: nn.Module, call: Callable[..., Any]) -> None:
         super().__init__()
-        self.forward = call
+        self.forward = partial(call, layer)
+        self._read = partial(getattr, layer)
+
+    def __getattr__(self, name: str) -> Any:
+        return self._read(name)
 
 
 class _Stopped(Exception):
@@ -149,8 +153,12 @@ def _run_body(
     caller = _LayerCaller(body, forward, stack, _ByGroup(groups, metadata.tokens, []))
 
     def as_column(value: object) -> object:
-        is_row = isinstance(value, Tensor) and value.shape == (1, metadata.tokens)
-        return value.T if is_row else value  # type: ignore[attr-defined]
+        """A multimodal model gives its body embeddings, [1, tokens, hidden], and positions, [axes, 1, tokens]."""
+        if not isinstance(value, Tensor):
+            return value
+        if value.shape[:2] == (1, metadata.tokens):
+            return value.transpose(0, 1)
+        return value.mT if value.shape[1:] == (1, metadata.tokens) else value
 
     keywords[_MASK] = groups.padding_masks[0].new_ones(1, metadata.tokens)
     columns = {name: as_column(value) for name, value in keywords.items() if name not in _FLAT_BOUNDARIES}
@@ -171,7 +179,7 @@ def _run_with_unpadded_groups(*arguments: Any, **keywords: Any) -> object:
 @contextmanager
 def _layers_called_through(stack: nn.Module, call: Callable[..., Any], layers: list[nn.Module]) -> Iterator[None]:
     before = stack._modules
-    stack._modules = {name: _StandIn(partial(call, layer)) for name, layer in zip(before, layers, strict=True)}
+    stack._modules = {name: _StandIn(layer, call) for name, layer in zip(before, layers, strict=True)}
     try:
         yield
     finally:
@@ -187,6 +195,11 @@ def _is_by_token(value: object, tokens: int) -> bool:
     """Return whether it holds tensors, and each has a row for each token."""
     tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
     return bool(tensors) and all(tensor.shape[:2] == (tokens, 1) for tensor in tensors)
+
+
+def _is_same(value: object, other: object) -> bool:
+    """Return whether they are, or hold, the very same objects."""
+    return list(map(id, tree_leaves(value))) == list(map(id, tree_leaves(other)))
 
 
 class _LayerCaller:
@@ -211,7 +224,7 @@ class _LayerCaller:
         if self._layers_differ and layer not in self._rehearsed:  # Only now is it known what a layer returns.
             self._rehearsed = self._rehearse(self.layers[-1])
         by_group = self._by_group(given, self._rehearsed.get(layer) or self._rehearsed[self.layers[0]])
-        if not self._layers_differ and any(given.get(name) is not first.get(name) for name in by_group):
+        if not self._layers_differ and not all(_is_same(given.get(name), first.get(name)) for name in by_group):
             raise Unsupported("its attention is its own, and its layers differ in their masks")
         output = layer(hidden, **given | by_group)
         self._other_outputs = None if isinstance(output, Tensor) else len(output) - 1
