@@ -132,6 +132,14 @@ def test_a_wrapped_model_generates_as_before_and_can_be_pickled(name):
         assert torch.stack(each.generate(**generate).logits).equal(expected)
 
 
+def test_a_model_with_its_own_attention_may_skip_its_first_layer():
+    found = probed(tiny_model("xglm", num_layers=8, ffn_dim=48, layerdrop=0.3, head_dim=None))
+    sequences = examples(found.packed.model)
+    torch.manual_seed(0)
+    losses = {together(found.packed.train(), sequences, found.layout).loss for _ in range(4)}
+    assert (found.result.path, len(losses)) == ("packed", 4)
+
+
 def test_experts_with_a_capacity_are_padded_though_short_examples_never_fill_it():
     sizes = {"d_kv": 8, "d_ff": 24, "num_layers": 2, "num_decoder_layers": 2, "num_heads": 2, "num_experts": 2}
     sizes |= {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1}

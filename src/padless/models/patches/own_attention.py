@@ -1,59 +1,39 @@
 """The patch for a model that computes attention itself, such as DeBERTa, MPNet or BLOOM.
 
 Its body takes each token as a row of its own, so that it builds no mask or bias for all pairs of tokens. Attention
-alone runs on padded groups of like length. To learn the mask and the bias that each group would have had, the body is
-first called on it, with no layer run. This also serves any model for which packed attention fails the probe.
+alone runs on padded groups of like length. This also serves any model for which packed attention fails the probe.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from functools import cache, partial
-from inspect import signature
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves
+from torch.utils._pytree import tree_flatten
 from transformers import PreTrainedModel
 
 from padless.models.head_hooks import forward_replaced
 from padless.models.layers import layer_stack
 from padless.models.patches.overriding import Override, call_by_group, override_forward
+from padless.models.patches.rehearsal import (
+    MASK,
+    MASKS,
+    Arguments,
+    ByGroup,
+    LayerCaller,
+    is_by_token,
+    layers_called_through,
+    parameter_names,
+)
 from padless.nn.attention.hook import Unsupported
 from padless.nn.attention.metadata import AttentionMetadata, Groups
 
-_MASK = "attention_mask"
-_MASKS = (_MASK, "conv_mask")
 _FLAT_BOUNDARIES = ("seq_idx", "cu_seq_lens_q", "trunks")
-_Arguments = dict[str, Any]
 _metadata: ContextVar[AttentionMetadata | None] = ContextVar("attention_metadata", default=None)
-
-
-@dataclass(frozen=True)
-class _ByGroup:
-    """An argument that a layer hands on to its attention. Thus the boundaries reach a recomputation too."""
-
-    groups: Groups
-    tokens: int
-    values: list[Any]
-
-
-class _StandIn(nn.Module):
-    """What the body calls in place of a layer, whose own call would start its hooks and its compiled code."""
-
-    def __init__(self, layer: nn.Module, call: Callable[..., Any]) -> None:
-        super().__init__()
-        self.forward = partial(call, layer)
-        self._read = partial(getattr, layer)
-
-    def __getattr__(self, name: str) -> Any:
-        return self._read(name)
-
-
-class _Stopped(Exception):
-    """The body has reached the last layer whose arguments are wanted."""
 
 
 def has_own_attention(model: PreTrainedModel) -> bool:
@@ -71,7 +51,7 @@ def _attentions(model: PreTrainedModel) -> list[nn.Module]:
 
 
 def _takes_mask(module: nn.Module) -> bool:
-    return not set(_MASKS).isdisjoint(_parameter_names(type(module)))
+    return not set(MASKS).isdisjoint(parameter_names(type(module)))
 
 
 def _is_mixer(module: nn.Module) -> bool:
@@ -89,11 +69,6 @@ def _is_attention(module: nn.Module) -> bool:
 def _body(model: PreTrainedModel, attention: nn.Module) -> PreTrainedModel:
     models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     return next(module for module in reversed(models) if attention in module.modules())
-
-
-@cache
-def _parameter_names(module_class: Any) -> list[str]:
-    return list(signature(module_class.forward).parameters)[1:]
 
 
 def group_own_attention(model: PreTrainedModel) -> Callable[[], None] | None:
@@ -150,7 +125,7 @@ def _run_body(
     groups = groups_of(metadata)
     first_layer = layer_stack(body)[0]
     stack = next(module for module in body.modules() if first_layer in module.children())
-    caller = _LayerCaller(body, forward, stack, _ByGroup(groups, metadata.tokens, []))
+    caller = LayerCaller(body, forward, stack, ByGroup(groups, metadata.tokens, []))
 
     def as_column(value: object) -> object:
         """A multimodal model gives its body embeddings, [1, tokens, hidden], and positions, [axes, 1, tokens]."""
@@ -160,9 +135,9 @@ def _run_body(
             return value.transpose(0, 1)
         return value.mT if value.shape[1:] == (1, metadata.tokens) else value
 
-    keywords[_MASK] = groups.padding_masks[0].new_ones(1, metadata.tokens)
+    keywords[MASK] = groups.padding_masks[0].new_ones(1, metadata.tokens)
     columns = {name: as_column(value) for name, value in keywords.items() if name not in _FLAT_BOUNDARIES}
-    with _layers_called_through(stack, caller, caller.layers), _convolving_by_group(body, groups):
+    with layers_called_through(stack, caller, caller.layers), _convolving_by_group(body, groups):
         output = forward(*map(as_column, arguments), **columns)
     output.last_hidden_state = output.last_hidden_state.transpose(0, 1)
     return output
@@ -176,110 +151,24 @@ def _run_with_unpadded_groups(*arguments: Any, **keywords: Any) -> object:
     return _run_body(lambda metadata: metadata.unpadded_groups, *arguments, **keywords)
 
 
-@contextmanager
-def _layers_called_through(stack: nn.Module, call: Callable[..., Any], layers: list[nn.Module]) -> Iterator[None]:
-    before = stack._modules
-    stack._modules = {name: _StandIn(layer, call) for name, layer in zip(before, layers, strict=True)}
-    try:
-        yield
-    finally:
-        stack._modules = before
-
-
-def _by_name(layer: nn.Module, arguments: tuple[Any, ...], keywords: _Arguments) -> _Arguments:
-    """Return a layer's arguments after the first, which is its hidden states."""
-    return dict(zip(_parameter_names(type(layer))[1:], arguments, strict=False)) | keywords
-
-
-def _is_by_token(value: object, tokens: int) -> bool:
-    """Return whether it holds tensors, and each has a row for each token."""
-    tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
-    return bool(tensors) and all(tensor.shape[:2] == (tokens, 1) for tensor in tensors)
-
-
-def _is_same(value: object, other: object) -> bool:
-    """Return whether they are, or hold, the very same objects."""
-    return list(map(id, tree_leaves(value))) == list(map(id, tree_leaves(other)))
-
-
-class _LayerCaller:
-    """Calls each layer of one pass with the groups' masks and biases, in place of those of single tokens."""
-
-    def __init__(self, body: PreTrainedModel, forward: Callable[..., Any], stack: nn.Module, empty: _ByGroup) -> None:
-        self._body = body
-        self._forward = forward
-        self._stack = stack
-        self._empty = empty
-        self.layers = [layer for layer in stack._modules.values() if layer is not None]
-        self._layers_differ = len(set(getattr(body.config, "layer_types", None) or ())) > 1
-        self._other_outputs: int | None = None  # Of a layer that returns a sequence, after its hidden states.
-        self._of_first_layer: _Arguments | None = None
-        self._rehearsed = self._rehearse(self.layers[0])
-
-    def __call__(self, layer: nn.Module, hidden: Tensor, *arguments: object, **keywords: object) -> object:
-        given = _by_name(layer, arguments, keywords)
-        first = self._of_first_layer = self._of_first_layer or given
-        if hidden.shape[1] != 1:
-            raise Unsupported("it pads or reshapes the input of its layers")
-        if self._layers_differ and layer not in self._rehearsed:  # Only now is it known what a layer returns.
-            self._rehearsed = self._rehearse(self.layers[-1])
-        by_group = self._by_group(given, self._rehearsed.get(layer) or self._rehearsed[self.layers[0]])
-        if not self._layers_differ and not all(_is_same(given.get(name), first.get(name)) for name in by_group):
-            raise Unsupported("its attention is its own, and its layers differ in their masks")
-        output = layer(hidden, **given | by_group)
-        self._other_outputs = None if isinstance(output, Tensor) else len(output) - 1
-        return output
-
-    def _by_group(self, given: _Arguments, rehearsed: list[_Arguments]) -> dict[str, _ByGroup]:
-        """Return the arguments that concern whole sequences. Those of single tokens, such as positions, can stay."""
-        by_group = {}
-        for name in sorted({_MASK, *rehearsed[0]}):
-            values = [arguments.get(name) for arguments in rehearsed]
-            has_tensors = any(isinstance(leaf, Tensor) for leaf in tree_leaves(values))
-            if name in _MASKS or (has_tensors and not _is_by_token(given.get(name), self._empty.tokens)):
-                by_group[name] = replace(self._empty, values=values)
-        return by_group
-
-    def _rehearse(self, last: nn.Module) -> dict[nn.Module, list[_Arguments]]:
-        """Return what the body gives each layer up to `last` for each group's padding, whatever the tokens."""
-        rehearsed: dict[nn.Module, list[_Arguments]] = {}
-
-        def note(layer: nn.Module, hidden: Tensor, *arguments: object, **keywords: object) -> object:
-            rehearsed.setdefault(layer, []).append(_by_name(layer, arguments, keywords))
-            if layer is last:
-                raise _Stopped
-            return hidden if self._other_outputs is None else (hidden, *[None] * self._other_outputs)
-
-        table = self._body.get_input_embeddings().weight
-        masks = self._empty.groups.padding_masks
-        with _layers_called_through(self._stack, note, self.layers):
-            for mask in masks:
-                blanks = torch.zeros(*mask.shape, table.shape[1], dtype=table.dtype, device=mask.device)
-                with suppress(_Stopped):
-                    self._forward(inputs_embeds=blanks, attention_mask=mask, use_cache=False)
-        if any(len(rehearsed.get(layer, ())) != len(masks) for layer in (last, *rehearsed)):
-            raise Unsupported("it skips or repeats some of its layers")
-        return rehearsed
-
-
 def _attend(_attention: nn.Module, forward: Callable[..., Any], *arguments: object, **keywords: object) -> object:
     for value in (*arguments, *keywords.values()):
-        if isinstance(value, _ByGroup):
+        if isinstance(value, ByGroup):
             return _attend_by_group(forward, value, arguments, keywords)
     return forward(*arguments, **keywords)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # The number of groups differs in every micro-batch.
 def _attend_by_group(
-    forward: Callable[..., Any], mask: _ByGroup, arguments: tuple[Any, ...], keywords: _Arguments
+    forward: Callable[..., Any], mask: ByGroup, arguments: tuple[Any, ...], keywords: Arguments
 ) -> object:
     """Return the states as [tokens, 1, hidden], and any other results."""
     groups = mask.groups
 
     def for_each_group(value: object) -> list[Any]:
-        if isinstance(value, _ByGroup):
+        if isinstance(value, ByGroup):
             return value.values
-        if not _is_by_token(value, mask.tokens):
+        if not is_by_token(value, mask.tokens):
             return [value] * len(groups.shapes)
         if isinstance(value, Tensor):
             return groups.to_rows(value.squeeze(1))

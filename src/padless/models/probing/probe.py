@@ -148,7 +148,7 @@ def probe(
             if setup.patches == PATCHES:
                 sharing_failure = _check_sharing(packed, candidate, reference, precision)
             else:
-                sharing_failure = f"it needs whole sequences, since with packed attention {failures[0]}"
+                sharing_failure = f"its attention would lack whole sequences (with packed attention, {failures[0]})"
             candidate = replace(candidate, sharing=None if sharing_failure else sharing)
     limit = reference.limit
     del reference  # It holds a gradient for every weight.
