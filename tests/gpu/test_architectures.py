@@ -23,6 +23,14 @@ def test_together_equals_alone(kind):
     assert gradient_error < 1e-5
 
 
+@pytest.mark.parametrize("kind", ["falcon", "llama4_text"])
+def test_so_it_does_with_attention_on_groups_or_in_chunks(kind):
+    chunks = {"attention_chunk_size": 16, "floor_scale": 16, "no_rope_layer_interval": 2, "moe_layers": []}
+    model = tiny_model(kind, **chunks, intermediate_size_mlp=48).cuda()
+    result, loss_error, gradient_error = packed_errors(model, SHORT)
+    assert (result.path, loss_error < 1e-6, gradient_error < 1e-5) == ("packed", True, True)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_bf16_is_as_near_as_the_stock_model_and_uses_the_varlen_kernel(kind, monkeypatch):
     calls = []
