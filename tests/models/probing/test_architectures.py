@@ -49,7 +49,7 @@ RESULTS = {
     ("masked", "mpnet"): step.PACKED,
     ("masked", "convbert"): step.PACKED,  # Padding changes its attention.
     ("masked", "modernvbert"): step.PACKED,
-    ("masked", "esm"): step.PADDED,
+    ("masked", "esm"): step.PACKED,  # It scales each sequence by its share of mask tokens.
     ("masked", "fnet"): step.PADDED,
     ("encoder-decoder", "plbart"): step.PACKED,
     ("encoder-decoder", "umt5"): step.PACKED,  # Each layer has a bias of its own.

@@ -17,6 +17,7 @@ from padless.models.patches.mixers import bound_mixers
 from padless.models.patches.own_attention import group_attention, group_attention_unpadded, group_own_attention
 from padless.models.patches.own_positions import restart_positions
 from padless.models.patches.position_bias import bias_by_distance
+from padless.models.patches.token_dropout import embed_by_sequence
 
 Undo = Callable[[], None]
 Patch = Callable[[PreTrainedModel], Undo | None]  # None if there was nothing to change.
@@ -28,6 +29,7 @@ PATCHES: tuple[Patch, ...] = (
     restart_positions,
     bias_by_distance,
     attend_in_chunks,
+    embed_by_sequence,
     flatten_layers,
     skip_unused_states,
     bound_mixers,
