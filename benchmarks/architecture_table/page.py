@@ -32,7 +32,7 @@ built whole, and given text alone.
 |---|---|
 | Error | the relative error of the saved update, against the stock model's gradient on one example at a time |
 | Wrong | that error is above {step.TOLERANCE:g}, or a weight has changed to which text gives no gradient |
-| Not built | the stock model did not run on text alone at that size, so nothing is known |
+| Not built | the stock model did not build at that size, or does not run as one of its family on text alone |
 """
 
 

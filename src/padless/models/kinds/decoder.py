@@ -43,9 +43,10 @@ class Decoder(ModelKind):
             return None
         # A multimodal model is loaded whole, so that it is saved whole. Text alone gives its other parts no gradient.
         is_multimodal = config.get_text_config() is not config
-        if is_multimodal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        is_causal = loads(AutoModelForCausalLM, config)
+        if (is_multimodal or not is_causal) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return AutoModelForImageTextToText
-        return AutoModelForCausalLM if loads(AutoModelForCausalLM, config) else None
+        return AutoModelForCausalLM if is_causal else None
 
     def inputs(self, model: PreTrainedModel, batch: MicroBatch, options: PassOptions) -> dict[str, Any]:
         """Return the model's arguments in the batch's layout."""
