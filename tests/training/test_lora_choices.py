@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from padless.config.options import LoraOptions
-from padless.models.adapters import LoraSpec, adapt
+from padless.models.adapters import LoraSpec, adapt, freeze
 from padless.models.devices import HOST
 from padless.models.kernels import no_hub_kernels
 from padless.models.lora_targets import chosen_settings
@@ -109,6 +109,21 @@ def test_narrow_experts_give_pefts_gradients_and_no_widened_copy_is_kept(kind, f
     stack = ours.model.layers[0].mlp.experts.get_base_layer()
     held = [weight for name, weight in stack.named_parameters() if name in ("down_proj", "down_proj_scales")]
     assert sum(weight.nbytes for weight in held) == bytes_each * whole.numel()
+
+
+def test_a_large_stack_goes_through_bitsandbytes_in_pieces_and_gets_the_same_values(monkeypatch):
+    ours, theirs = (tiny_model("mixtral") for _ in range(2))
+    for name, weight in theirs.named_parameters():
+        if "proj" in name:
+            weight.data = nf4(weight.data)
+    monkeypatch.setattr("padless.models.frozen.PIECE", 5 * 64)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        freeze(ours, "4bit", HOST)
+        logits = ours(IDS).logits
+    assert logits.equal(theirs(IDS).logits)
+    sizes = {(event.name, event.input_shapes[0][0]) for event in profile.events() if event.name.endswith("_4bit")}
+    assert max(sizes) == ("bitsandbytes::quantize_4bit", 5 * 64)
+    assert max(size for name, size in sizes if "dequantize" in name) == 5 * 64 // 2  # In bytes.
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,9 @@ LinearLayer: TypeAlias = nn.Linear | Conv1D  # GPT-2's Conv1D is a linear layer 
 
 BLOCK = 64  # NF4 weights that share a scale.
 _WEIGHTS_PER_FLOAT = 8
+# The weights that bitsandbytes gets in one call. A stack of experts may have over 2**31, which not all its kernels can
+# count, and whose copy in fp32 might not fit on the device.
+PIECE = 2**28
 
 
 class Change(NamedTuple):
@@ -77,8 +80,27 @@ def _quantize(weight: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
         return values, scales
     from bitsandbytes.functional import quantize_4bit
 
-    packed, state = quantize_4bit(weight.to(device, torch.float32), blocksize=BLOCK, quant_type="nf4")
-    return packed.flatten().view(torch.float32).to(weight.device), state.absmax.to(weight.device)
+    all_values = []
+    all_scales = []
+    for piece in weight.flatten().split(PIECE):
+        packed, state = quantize_4bit(piece.to(device, torch.float32), blocksize=BLOCK, quant_type="nf4")
+        all_values.append(packed.flatten().view(torch.float32).to(weight.device))
+        all_scales.append(state.absmax.to(weight.device))
+    return torch.cat(all_values), torch.cat(all_scales)
+
+
+def _dequantize(values: Tensor, scales: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    from bitsandbytes.functional import QuantState, dequantize_4bit
+
+    if shape.numel() <= PIECE:
+        state = QuantState(scales, shape, blocksize=BLOCK, quant_type="nf4", dtype=dtype)
+        return dequantize_4bit(values.view(torch.uint8)[:, None], state)
+    weight = values.new_empty(shape, dtype=dtype)
+    pieces = weight.view(-1, BLOCK).split(PIECE // BLOCK)
+    stored = zip(values.split(PIECE // _WEIGHTS_PER_FLOAT), scales.split(PIECE // BLOCK), strict=True)
+    for piece, (own_values, own_scales) in zip(pieces, stored, strict=True):
+        piece.copy_(_dequantize(own_values, own_scales, piece.shape, dtype))
+    return weight
 
 
 def _scales(module: nn.Module, name: str) -> Tensor | None:
@@ -90,10 +112,7 @@ def _widen(module: Any, name: str, values: Tensor, scales: Tensor | None, dtype:
     """Return the module's weight of this name in `dtype`."""
     if scales is None:
         return values.to(dtype)
-    from bitsandbytes.functional import QuantState, dequantize_4bit
-
-    state = QuantState(scales, module.compact_shapes[name], blocksize=BLOCK, quant_type="nf4", dtype=dtype)
-    return dequantize_4bit(values.view(torch.uint8)[:, None], state)
+    return _dequantize(values, scales, module.compact_shapes[name], dtype)
 
 
 def _matrix(layer: LinearLayer, values: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
