@@ -12,6 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from benchmarks.architecture_table import tiny
 from padless import Callback, UserError
 from tests import encoders, faults, translators
 from tests.processes import run, start
@@ -19,6 +20,7 @@ from tests.runs import Crash, trainer_of
 from tests.support import (
     CHATML,
     PACKED,
+    VOCABULARY,
     chat,
     documents,
     flat,
@@ -127,15 +129,23 @@ def test_stacked_experts_are_adapted(cli, kind, stack):
     assert_merge_is_base_and_adapter(load(model))
 
 
-def test_experts_that_get_no_adapter_are_named_before_the_first_step(caplog):
+@pytest.mark.parametrize(
+    ("kind", "flags", "is_named"),
+    [("mixtral", ("--lora-dropout", 0.1), True), ("mixtral", (), False), ("dbrx", (), True)],
+)
+def test_experts_that_get_no_adapter_are_named_before_the_first_step(caplog, kind, flags, is_named):
     class CrashAtOnce(Callback):
         def on_train_begin(self, trainer):
             raise Crash
 
-    arguments = command(save_model("model", "mixtral"), "--lora-dropout", 0.1)
+    config = tiny.tiny_config(kind)
+    config.vocab_size = VOCABULARY
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("model")
+    stock_tokenizer().save_pretrained("model")
+    arguments = command("model", *flags)
     with pytest.raises(Crash):
         trainer_of(*arguments, callbacks=[CrashAtOnce()]).fit()
-    assert "the experts of model get no adapter" in caplog.text
+    assert ("the experts of model get no adapter" in caplog.text) == is_named
 
 
 @pytest.mark.parametrize(

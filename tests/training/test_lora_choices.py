@@ -8,11 +8,13 @@ import pytest
 import torch
 import transformers
 
+from padless import UserError
 from padless.config.options import LoraOptions
 from padless.models.adapters import LoraSpec, adapt, freeze
 from padless.models.devices import HOST
 from padless.models.kernels import no_hub_kernels
 from padless.models.lora_targets import chosen_settings
+from tests.encoders import tiny_encoder
 from tests.support import flat, load, relative, save_model, stock_tokenizer, tiny_model
 from tests.training.test_lora import (
     IDS,
@@ -23,6 +25,7 @@ from tests.training.test_lora import (
     error_against_peft,
     nf4,
 )
+from tests.translators import tiny_translator
 
 
 def changed(source, out="run"):
@@ -66,10 +69,39 @@ def test_chosen_layers_whole_modules_and_rank_stabilized_scaling_train_as_in_pef
         (("--lora-targets", "experts", "--lora-dropout", 0.1), "no --lora-dropout for stacked experts"),
         (("--modules-to-save", "lm_haed"), "lm_head"),
         (("--modules-to-save", "layers"), "is a collection of layers"),
+        (("--modules-to-save", "q_proj", "self_attn"), "q_proj, which lies in model.layers.0.self_attn"),
     ],
 )
 def test_names_that_cannot_be_served_are_refused(cli, flags, message):
     assert message in cli.fails(*command(save_model("model", "mixtral"), *flags))
+
+
+def tiny_classifier(kind):
+    return transformers.AutoModelForSequenceClassification.from_config(tiny_encoder(kind).config)
+
+
+@pytest.mark.parametrize(
+    ("build", "kind", "name", "message"),
+    [
+        (tiny_encoder, "roberta", "lm_head", "would untie"),
+        (tiny_encoder, "bert", "decoder", "would untie"),
+        (tiny_encoder, "bert", "embeddings", "would untie"),
+        (tiny_translator, "t5", "lm_head", "would untie"),
+        (tiny_translator, "marian", "embed_positions", "sinusoids"),
+        (tiny_classifier, "roberta", "out_proj", "which lies in classifier"),
+    ],
+)
+def test_a_whole_module_that_could_not_be_saved_as_it_trained_is_refused(build, kind, name, message):
+    with pytest.raises(UserError, match=message):
+        chosen_settings(build(kind), LoraOptions(rank=2, modules_to_save=(name,)))
+
+
+def test_a_mixer_whose_convolution_is_trained_whole_stays_packed(cli):
+    model = save_model("model", "mamba2")
+    flags = ("--modules-to-save", "conv1d", "--require-packed")
+    cli(*command(model, *SGD, *WHOLE, *flags))
+    assert changed(model) == {"in_proj", "conv1d"}
+    assert error_against_peft(cli, model, *flags) < 1e-4
 
 
 @pytest.mark.parametrize("flags", [("--lora-targets", "shared_expert"), ("--lora-dropout", 0.1)])

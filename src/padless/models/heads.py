@@ -89,6 +89,6 @@ def restart_output_layer(model: PreTrainedModel, seed: int) -> None:
         layer.bias = nn.Parameter(torch.zeros(len(weight)))
 
 
-def vocabulary_tables(model: PreTrainedModel) -> list[nn.Module]:
+def vocabulary_tables(model: PreTrainedModel) -> list[nn.Embedding | nn.Linear]:
     """Return the modules that have a row for each token: the embedding, and any vocabulary head."""
     return [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]

@@ -52,6 +52,12 @@ def layer_stack(model: PreTrainedModel) -> nn.ModuleList:
     return nn.ModuleList(layer for stack in _stacks(model) for layer in stack)
 
 
+def has_convolution(module: nn.Module) -> bool:
+    """Return whether one of its children is a convolution, which PEFT may have wrapped to adapt or to train whole."""
+    wrapped = ("base_layer", "original_module")
+    return any(isinstance(getattr(child, name, child), nn.Conv1d) for child in module.children() for name in wrapped)
+
+
 def attention_implementation(model: PreTrainedModel) -> str:
     return model.config.get_text_config()._attn_implementation
 

@@ -58,29 +58,51 @@ def _check_targets(targets: Iterable[str], names: Collection[str]) -> None:
 
 def _whole_settings(model: PreTrainedModel, wanted: Collection[str]) -> dict[str, Any]:
     """Return the entries for the modules that are trained whole. A tied embedding and head stay tied."""
+    from peft.utils.constants import EMBEDDING_LAYER_NAMES
+
     modules = dict(model.named_modules(remove_duplicate=False))
-    chosen = []
-    for ending in wanted:
-        matches = [module for name, module in modules.items() if f".{name}".endswith(f".{ending}")]
-        if not any(list(module.parameters()) for module in matches):
-            hint = suggestion(ending, set(map(last_name, modules))) or " Give one such as lm_head."
-            raise UserError(f"--modules-to-save {ending}: names no module with weights.{hint}")
-        if any(isinstance(module, nn.ModuleList | nn.ModuleDict | PreTrainedModel) for module in matches):
-            raise UserError(f"--modules-to-save {ending}: is a collection of layers. Name modules inside it.")
-        chosen += matches
+    chosen = {name: module for ending in wanted for name, module in _trainable_by_ending(modules, ending).items()}
     if not chosen:
         return {}
+    _check_not_nested([*chosen, *head_modules(model)])
     embedding, *heads = vocabulary_tables(model)
-    tied = [head for head in heads if head.weight is embedding.weight]
-    if not tied or not any(getattr(module, "weight", None) is embedding.weight for module in chosen):
+    tied = [embedding, *(head for head in heads if head.weight is embedding.weight)]
+    holders = [name for name, module in chosen.items() if embedding.weight in set(module.parameters())]
+    if len(tied) == 1 or not holders:
         return {"modules_to_save": list(wanted)}
-    if model.config.is_encoder_decoder:
+    tables = [last_name(name) for name, module in modules.items() if module in tied]
+    peft_ties = not model.config.is_encoder_decoder and any(table in EMBEDDING_LAYER_NAMES for table in tables)
+    if not peft_ties or any(chosen[name] not in tied for name in holders):
         raise UserError(
-            "--modules-to-save names an encoder-decoder's tied embedding or head, which PEFT cannot train whole. "
-            "Leave that out, or leave out --lora-rank."
+            f"--modules-to-save takes in {holders[0]}, and PEFT would untie this model's embedding and head to train "
+            "that whole. Leave it out, or leave out --lora-rank."
         )
-    tables = [last_name(name) for name, module in modules.items() if module in (embedding, *tied)]
     return {"modules_to_save": list(dict.fromkeys([*wanted, *tables])), "ensure_weight_tying": True}
+
+
+def _trainable_by_ending(modules: dict[str, nn.Module], ending: str) -> dict[str, nn.Module]:
+    """Return the modules whose names end so. Refuse them if they cannot be trained whole."""
+    matches = {name: module for name, module in modules.items() if f".{name}".endswith(f".{ending}")}
+    if not any(list(module.parameters()) for module in matches.values()):
+        hint = suggestion(ending, set(map(last_name, modules))) or " Give one such as lm_head."
+        raise UserError(f"--modules-to-save {ending}: names no module with weights.{hint}")
+    for module in matches.values():
+        if isinstance(module, nn.ModuleList | nn.ModuleDict | PreTrainedModel):
+            raise UserError(f"--modules-to-save {ending}: is a collection of layers. Name modules inside it.")
+        if hasattr(module, "create_weight"):
+            raise UserError(f"--modules-to-save {ending}: holds sinusoids, which are never trained. Leave it out.")
+    return matches
+
+
+def _check_not_nested(whole: Collection[str]) -> None:
+    """PEFT would wrap both modules, and could then neither save nor load the inner one."""
+    for name in whole:
+        outer = next((other for other in whole if name.startswith(f"{other}.")), None)
+        if outer:
+            raise UserError(
+                f"--modules-to-save takes in {name}, which lies in {outer}, and that is trained whole too. "
+                "Leave out one of them, or give more of its name."
+            )
 
 
 def holds_any(name: str, parts: Iterable[str]) -> bool:

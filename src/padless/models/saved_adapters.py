@@ -146,7 +146,7 @@ def merged(peft_model: "PeftModel") -> PreTrainedModel:
         replace_weights(model, as_lazy)  # Or each product of the adapter's own weights would be held, at full size.
     for table in vocabulary_tables(model):
         if hasattr(table, "lora_A"):  # PEFT would add its change to a tied table too.
-            table.base_layer.weight = nn.Parameter(table.base_layer.weight.detach().clone())
+            table.get_submodule("base_layer").weight = nn.Parameter(table.weight.detach().clone())
     with warnings.catch_warnings(action="ignore"):
         return peft_model.merge_and_unload()
 

@@ -71,13 +71,17 @@ def _new_settings(source: ModelSource, model: PreTrainedModel, options: LoraOpti
     return chosen_settings(model, options)
 
 
+def _has_idle_experts(adapted: PreTrainedModel) -> bool:
+    """Return whether it has experts, stacked or as DBRX's in one matrix, and nothing of them is trained."""
+    holders = {"experts", *(stack.rpartition(".")[0].replace(".base_layer", "") for stack in stacked_experts(adapted))}
+    weights = [weight for name, weight in adapted.named_parameters() if holds_any(name, holders)]
+    return bool(weights) and not any(weight.requires_grad for weight in weights)
+
+
 def warn_of_limits(run: ResolvedRun, adapted: PreTrainedModel, lora: LoraSpec) -> None:
     """Say, before the first step, what this adapter cannot hold."""
     name = run.config.model.name
-    has_adapted_experts = any(hasattr(module, "parameter_name") for module in adapted.modules())
-    whole = lora.settings.get("modules_to_save") or ()
-    frozen_experts = [stack for stack in stacked_experts(adapted) if not holds_any(stack, whole)]
-    if frozen_experts and not has_adapted_experts and not lora.options.targets:
+    if _has_idle_experts(adapted) and not lora.options.targets:
         reason = ": PEFT has no --lora-dropout for them" if lora.options.dropout else ""
         warn(f"the experts of {name} get no adapter, and are not trained{reason}.")
     unknown = sorted(set(run.data.stop_ids) - set(stops_in(generation_settings(run.source.origin))))

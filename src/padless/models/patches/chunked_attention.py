@@ -40,7 +40,7 @@ def attend_in_chunks(model: PreTrainedModel) -> Callable[[], None] | None:
     layers = layer_stack(model)
     undo = ExitStack()
     undo.callback(override_forward(layers, _run_layer) or (lambda: None))
-    undo.callback(override_forward((layer.self_attn for layer in layers), _attend) or (lambda: None))
+    undo.callback(override_forward((layer.get_submodule("self_attn") for layer in layers), _attend) or (lambda: None))
     return undo.close
 
 

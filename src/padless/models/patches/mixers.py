@@ -22,7 +22,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from padless.errors import UserError
-from padless.models.layers import layer_stack
+from padless.models.layers import has_convolution, layer_stack
 from padless.models.patches.overriding import override_forward
 from padless.nn.attention.metadata import AttentionMetadata
 from padless.nn.mixers.boundaries import Boundaries
@@ -71,15 +71,7 @@ def bound_mixers(model: PreTrainedModel) -> Callable[[], None] | None:
 
 def _mixers_in(module: nn.Module) -> list[nn.Module]:
     """Return the modules that have a convolution of their own, and kernels that are known."""
-    return [
-        candidate
-        for candidate in module.modules()
-        if any(map(_is_convolution, candidate.children())) and _kernels(_home(candidate))
-    ]
-
-
-def _is_convolution(module: nn.Module) -> bool:
-    return isinstance(getattr(module, "base_layer", module), nn.Conv1d)  # Inside any adapter.
+    return [candidate for candidate in module.modules() if has_convolution(candidate) and _kernels(_home(candidate))]
 
 
 def _home(mixer: nn.Module) -> ModuleType:

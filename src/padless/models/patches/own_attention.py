@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_flatten
 from transformers import PreTrainedModel
 
 from padless.models.head_hooks import forward_replaced
-from padless.models.layers import layer_stack
+from padless.models.layers import has_convolution, layer_stack
 from padless.models.patches.overriding import Override, call_by_group, override_forward
 from padless.models.patches.rehearsal import (
     MASK,
@@ -47,15 +47,11 @@ def _attentions(model: PreTrainedModel) -> list[nn.Module]:
     if model.config.is_encoder_decoder:
         return []
     maskable = [module for module in layer_stack(model).modules() if _takes_mask(module)]
-    return [module for module in maskable if _is_mixer(module) or _is_innermost_attention(module)]
+    return [module for module in maskable if has_convolution(module) or _is_innermost_attention(module)]
 
 
 def _takes_mask(module: nn.Module) -> bool:
-    return not set(MASKS).isdisjoint(parameter_names(type(module)))
-
-
-def _is_mixer(module: nn.Module) -> bool:
-    return any(isinstance(getattr(child, "base_layer", child), nn.Conv1d) for child in module.children())
+    return not set(MASKS).isdisjoint(parameter_names(module))
 
 
 def _is_innermost_attention(module: nn.Module) -> bool:

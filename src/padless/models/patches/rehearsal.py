@@ -49,8 +49,13 @@ class _Stopped(Exception):
 
 
 @cache
-def parameter_names(module_class: Any) -> list[str]:
-    return list(signature(module_class.forward).parameters)[1:]
+def _forward_parameters(forward: Callable[..., Any]) -> list[str]:
+    return list(signature(forward).parameters)[1:]
+
+
+def parameter_names(module: nn.Module) -> list[str]:
+    """Return those of its class's `forward`, after `self`."""
+    return _forward_parameters(type(module).forward)
 
 
 @contextmanager
@@ -65,7 +70,7 @@ def layers_called_through(stack: nn.Module, call: Callable[..., Any], layers: li
 
 def _by_name(layer: nn.Module, arguments: tuple[Any, ...], keywords: Arguments) -> Arguments:
     """Return a layer's arguments after the first, which is its hidden states."""
-    return dict(zip(parameter_names(type(layer))[1:], arguments, strict=False)) | keywords
+    return dict(zip(parameter_names(layer)[1:], arguments, strict=False)) | keywords
 
 
 def is_by_token(value: object, tokens: int) -> bool:

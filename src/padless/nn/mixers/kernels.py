@@ -67,7 +67,7 @@ class _Scan:
 
         outputs = []
         for index, call in enumerate(schedule.calls):
-            given = arguments | {key: rows[index].movedim(1, self.token_dim) for key, rows in groups.items()}
+            given: Arguments = arguments | {key: rows[index].movedim(1, self.token_dim) for key, rows in groups.items()}
             if is_cpu and "chunk_size" in given:
                 given["chunk_size"] = _even_chunk(max(map(len, call.rows)), given["chunk_size"])
             first = torch.stack([state(row.origin).float() for row in call.rows]) if call.rows[0].origin else None
