@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -68,6 +69,16 @@ def assert_only_text_has_changed(folder):
 def test_the_saved_model_has_the_published_names_and_the_other_towers_as_they_were(cli, model_type, flags):
     cli("train", *published(model_type), "--out", "run", "--require-packed", *flags)
     assert_only_text_has_changed("run/model")
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5", "mistral3"])
+def test_pefts_auto_class_puts_the_adapter_on_the_class_that_trained_it(cli, model_type):
+    cli("train", *published(model_type), "--out", "run", "--lora-rank", 2, "--save-dtype", "fp32")
+    cli("export", "run/adapter", "--out", "merged", "--save-dtype", "fp32")
+    ids = torch.arange(10, 30)[None]
+    found = peft.AutoPeftModelForCausalLM.from_pretrained("run/adapter", dtype=torch.float32)(ids).logits.detach()
+    for folder in ("run/model", "merged"):
+        assert relative(found, AutoModelForImageTextToText.from_pretrained(folder)(ids).logits.detach()) < 1e-5
 
 
 @pytest.mark.slow

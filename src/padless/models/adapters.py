@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.quantizers_utils import should_convert_module
 
@@ -20,6 +20,7 @@ from padless.models.kernels import no_hub_kernels
 from padless.models.lora_targets import (
     adaptable_layers,
     holds_any,
+    is_multimodal,
     last_name,
     linear_layers,
     shortest_names,
@@ -156,6 +157,13 @@ def trained_rows(model: PreTrainedModel) -> tuple[list[int], Tensor] | None:
     return indices, values
 
 
+def _is_passed_over_by_auto_class(model: PreTrainedModel) -> bool:
+    """Return whether it also sees, and `AutoModelForCausalLM` would refuse it, or load its text side by other names."""
+    is_stock = type(model).__module__.startswith("transformers.")
+    auto_choice = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
+    return is_stock and is_multimodal(model) and auto_choice is not type(model)
+
+
 def _lora_config(model: PreTrainedModel, adapter: LoraSpec) -> "LoraConfig":
     from peft import LoraConfig
 
@@ -167,6 +175,8 @@ def _lora_config(model: PreTrainedModel, adapter: LoraSpec) -> "LoraConfig":
     }
     if head_modules(model):  # It may go on from a language model's adapter.
         settings["task_type"] = adapter.task_type
+    elif _is_passed_over_by_auto_class(model):  # PEFT then notes the model's class, and its loaders take that.
+        settings["task_type"] = None
     modules_to_save = list(settings.get("modules_to_save") or ()) + head_modules(model)
     if adapter.pairs:
         modules_to_save += PAIR_HEAD

@@ -132,10 +132,13 @@ def stacked_experts(model: PreTrainedModel) -> list[str]:
     return [f"{name}.{own_name}" for name, module in model.named_modules() for own_name in stacked_weights(module)]
 
 
+def is_multimodal(model: PreTrainedModel) -> bool:
+    return model.config.get_text_config() is not model.config and not model.config.is_encoder_decoder
+
+
 def linear_layers(model: PreTrainedModel) -> dict[str, LinearLayer]:
     """Return the linear layers that text goes through, but for heads and for routers that choose `top_k` experts."""
-    is_multimodal = model.config.get_text_config() is not model.config and not model.config.is_encoder_decoder
-    text_model = model.get_decoder() if is_multimodal else model
+    text_model = model.get_decoder() if is_multimodal(model) else model
     text_modules = set(text_model.modules()) - {model.get_output_embeddings()}
     head = head_modules(model)
     # Mamba's mixer multiplies by this layer's weight itself.
