@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
-from transformers import AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from benchmarks.architecture_table import tiny
 from tests import processes
@@ -79,6 +79,18 @@ def test_pefts_auto_class_puts_the_adapter_on_the_class_that_trained_it(cli, mod
     found = peft.AutoPeftModelForCausalLM.from_pretrained("run/adapter", dtype=torch.float32)(ids).logits.detach()
     for folder in ("run/model", "merged"):
         assert relative(found, AutoModelForImageTextToText.from_pretrained(folder)(ids).logits.detach()) < 1e-5
+
+
+def test_an_adapter_of_the_text_side_alone_is_merged_and_trained_further(cli):
+    flags = published("qwen3_5")
+    text_side = AutoModelForCausalLM.from_pretrained("start", dtype=torch.float32)
+    config = peft.LoraConfig(target_modules=["o_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    theirs = peft.get_peft_model(text_side, config)
+    theirs.save_pretrained("adapter")
+    cli("train", *flags, "--model", "adapter", "--lr", 0, "--out", "run", "--save-dtype", "fp32")
+    ids = torch.arange(10, 30)[None]
+    merged = AutoModelForImageTextToText.from_pretrained("run/model")
+    assert relative(merged(ids).logits.detach(), theirs(ids).logits.detach()) < 1e-5
 
 
 @pytest.mark.slow

@@ -15,9 +15,11 @@ from padless.models.devices import HOST
 from padless.models.kernels import no_hub_kernels
 from padless.models.lora_targets import chosen_settings
 from tests.encoders import tiny_encoder
+from tests.runs import column
 from tests.support import flat, load, relative, save_model, stock_tokenizer, tiny_model
 from tests.training.test_lora import (
     IDS,
+    MACHINE,
     SGD,
     WHOLE,
     assert_merge_is_base_and_adapter,
@@ -25,7 +27,7 @@ from tests.training.test_lora import (
     error_against_peft,
     nf4,
 )
-from tests.translators import tiny_translator
+from tests.translators import files, plain_loss, save_translator, sentences, tiny_translator
 
 
 def changed(source, out="run"):
@@ -186,3 +188,16 @@ def test_a_source_in_4_bits_is_trained_on_its_own_values_and_its_adapter_loads_o
     for layer in stock.modules():
         layer.support_avx512bf16_for_cpu = False  # That kernel rounds to bf16, and takes no tiny layers.
     assert relative(flat([load("run/model")(IDS).logits]), flat([stock(IDS).logits])) < 1e-5
+
+
+@no_hub_kernels()
+def test_layers_that_transformers_never_quantizes_stay_whole_in_a_source_in_4_bits(cli):
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    loader = transformers.AutoModelForSeq2SeqLM.from_pretrained
+    whole = save_translator("whole", "t5", num_layers=1)
+    loader(whole, quantization_config=config, device_map="cpu").save_pretrained("model")
+    sides = sentences([4, 7])
+    data = (*files(sides), "--task", "translation", "--tokenizer", whole)
+    unchanging = ("--steps", 1, "--step-tokens", 999, "--lr", 0, "--dropout", 0, "--label-smoothing", 0)
+    cli("train", "--model", "model", *data, "--out", "run", "--lora-rank", 2, *unchanging, *MACHINE)
+    assert column("loss") == pytest.approx([plain_loss(loader("run/model"), sides, whole).item()], rel=1e-6)

@@ -108,6 +108,18 @@ class SavedAdapter:
         peft_model.unload()
         return weights
 
+    def _renaming(self, model: PreTrainedModel) -> dict[str, str] | None:
+        """Return patterns and their replacements, if it was trained on the text side alone of a model that also sees.
+
+        That side is all that `AutoModelForCausalLM` loads of some, such as Qwen3.5.
+        """
+        names = {module: name for name, module in model.named_modules()}
+        is_of_text_side = any(name.startswith("base_model.model.model.layers.") for name in self.shapes)
+        if not is_of_text_side or "model.layers" in names.values():
+            return None
+        body = names[model.get_input_embeddings()].rpartition(".")[0]
+        return {r"^model\.": f"{body}.", r"^lm_head\b": names.get(model.get_output_embeddings(), "lm_head")}
+
     def _load_onto(self, model: PreTrainedModel) -> "PeftModel":
         from peft import PeftConfig, PeftModel
 
@@ -118,7 +130,12 @@ class SavedAdapter:
                 if is_classifier(model) and not self.head_settings:  # A language model's adapter fits its body.
                     config.task_type = None
                 return PeftModel.from_pretrained(
-                    model, folder, config=config, torch_device="cpu", strict_adapter_check="error"
+                    model,
+                    folder,
+                    config=config,
+                    torch_device="cpu",
+                    strict_adapter_check="error",
+                    key_mapping=self._renaming(model),
                 )
         except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise UserError(

@@ -59,7 +59,9 @@ def new_lora(
     # NF4 weights come back to their own values when they are quantized again. DoRA needs them whole.
     stays_4bit = quantization.get("bnb_4bit_quant_type") == "nf4" and not settings.get("use_dora")
     options = replace(options, frozen=options.frozen or ("4bit" if stays_4bit else frozen_type(precision)))
-    unquantized = quantization.get("llm_int8_skip_modules") or ()
+    unquantized = list(quantization.get("llm_int8_skip_modules") or ())
+    if quantization:  # transformers has left these whole too, such as T5's `wo`.
+        unquantized += sorted(empty._keep_in_fp32_modules or ())
     return LoraSpec(options, source.kind.peft_task_type, rows=[], settings=settings, unquantized=unquantized)
 
 
