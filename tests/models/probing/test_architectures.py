@@ -42,8 +42,7 @@ RESULTS = {
     ("causal", "mpt"): step.PACKED,  # It computes attention itself, and its rate of dropout is an integer.
     ("causal", "stablelm"): step.PACKED,  # Its layers hand no boundaries on.
     ("causal", "recurrent_gemma"): step.PACKED,  # Its mixer has no kernels.
-    ("causal", "glm_moe_dsa"): step.PACKED,  # It keeps its top keys.
-    ("multimodal", "qwen4"): step.PACKED,  # The same, beside mixers.
+    ("multimodal", "qwen4"): step.PACKED,  # It keeps its top keys, beside mixers.
     ("causal", "minimax"): step.PACKED,  # Its layers differ in their masks.
     ("masked", "albert"): step.PACKED,
     ("masked", "mpnet"): step.PACKED,
@@ -56,7 +55,6 @@ RESULTS = {
     ("encoder-decoder", "nllb-moe"): step.PADDED,  # Evaluation changes its experts' capacity.
     ("encoder-decoder", "encoder-decoder"): step.PADDED,
     ("multimodal", "gemma4"): step.SHARED,
-    ("multimodal", "qwen3_5"): step.SHARED,
     ("multimodal", "llama4"): step.PACKED,  # It attends within chunks.
 }
 
