@@ -170,7 +170,8 @@ def test_a_layer_whose_forward_another_library_has_replaced_is_refused():
 
 
 def test_the_command_trains_a_hybrid_as_plain_training_does(cli):
-    model = save_model("hybrid", "qwen3_5_text")
+    # With larger weights, the stock model in fp32 is itself 1e-5 from its result in fp64 after these steps.
+    model = save_model("hybrid", "qwen3_5_text", initializer_range=0.1)
     records = prompted_chats(6)
     cli(*command(model, *SGD, "--epochs", 3, "--step-tokens", 9999, "--require-packed", records=records))
     assert json.loads(Path("run/run.json").read_text())["probe"]["shares_prefixes"]
