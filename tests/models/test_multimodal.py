@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreT
 
 from benchmarks.architecture_table import tiny
 from tests import processes
+from tests.runs import broken_off
 from tests.support import jsonl, numbered_records, relative
 
 _OF_LLAVA = {r"model\.language_model": "language_model.model", "lm_head": "language_model.lm_head", r"model\.": ""}
@@ -69,6 +70,11 @@ def assert_only_text_has_changed(folder):
 def test_the_saved_model_has_the_published_names_and_the_other_towers_as_they_were(cli, model_type, flags):
     cli("train", *published(model_type), "--out", "run", "--require-packed", *flags)
     assert_only_text_has_changed("run/model")
+
+
+def test_the_export_of_a_checkpoint_says_what_it_lacks(cli):
+    broken_off("train", *published("qwen3_5"), "--steps", 2, "--out", "run", after=1)
+    assert "match ^mtp" in cli("export", "run/checkpoints/step-1", "--out", "exported")
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_5", "mistral3"])

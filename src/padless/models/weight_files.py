@@ -59,12 +59,18 @@ def _read_rows(file: Path, name: str, rows: slice) -> Tensor:
     return whole if rows == ALL_ROWS else whole[rows]
 
 
+def ignored_patterns(source: ModelSource, model: PreTrainedModel) -> list[str]:
+    """Return those of the weights that a multimodal model's class passes over in its files, as a head for drafts."""
+    is_multimodal = source.kind.writes_text and model.config.get_text_config() is not model.config
+    return sorted(model._keys_to_ignore_on_load_unexpected or ()) if is_multimodal else []
+
+
 def ignored_tensors(source: ModelSource, model: PreTrainedModel) -> dict[str, Tensor]:
-    """Return, lazily, what a multimodal model's files hold and its class passes over, such as a head for drafts."""
+    """Return those weights of the source's files, lazily."""
     origin = source.origin
-    patterns = model._keys_to_ignore_on_load_unexpected
+    patterns = ignored_patterns(source, model)
     has_files = not (origin.loaded or origin.options.from_scratch or origin.options.weights or origin.four_bit)
-    if not (patterns and has_files and source.kind.writes_text and model.config.get_text_config() is not model.config):
+    if not (patterns and has_files):
         return {}
     try:
         stored = unread_tensors(origin)

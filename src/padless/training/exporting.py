@@ -23,6 +23,7 @@ from padless.models.export import CARD, Export, plan_export
 from padless.models.finding import find_source, with_tokenizer
 from padless.models.loaded import DIGEST_PREFIX
 from padless.models.source import ModelSource, open_source
+from padless.models.weight_files import ignored_patterns
 from padless.models.weights import allocate, empty_model, load_model, stored_tensors
 from padless.planning.account import Account, select
 from padless.redaction import redacted
@@ -107,6 +108,12 @@ def _export_checkpoints(config: ExportConfig, out: Folder, cache: Path) -> int:
         allocate(model, HOST)
         model.tie_weights()
         checkpoints.load_mean(paths, checkpoints.state_of(model), config.which)
+    ignored = [] if config.adapter else ignored_patterns(source, model)
+    if ignored:
+        warn(
+            f"A checkpoint lacks any weights of its source that match {' or '.join(ignored)}, which transformers "
+            "does not load, and so does this export. The model that a run saves at its end has them."
+        )
     save = plan.save_adapter if config.adapter else plan.save
     with out.writing("", last=ADAPTER_MARK if config.adapter else MODEL_MARK) as target:
         save(model, target.resolve())
