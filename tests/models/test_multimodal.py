@@ -72,9 +72,10 @@ def test_the_saved_model_has_the_published_names_and_the_other_towers_as_they_we
     assert_only_text_has_changed("run/model")
 
 
-def test_the_export_of_a_checkpoint_says_what_it_lacks(cli):
+def test_the_export_of_a_checkpoint_says_what_it_lacks(cli, caplog):
     broken_off("train", *published("qwen3_5"), "--steps", 2, "--out", "run", after=1)
-    assert "match ^mtp" in cli("export", "run/checkpoints/step-1", "--out", "exported")
+    cli("export", "run/checkpoints/step-1", "--out", "exported")
+    assert "match ^mtp" in caplog.text
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_5", "mistral3"])

@@ -68,5 +68,5 @@ def _attend(attention: _Attention, forward: Callable[..., Any], *arguments: obje
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # The number of chunks differs in every micro-batch.
 def _in_chunks(metadata: AttentionMetadata, size: int) -> AttentionMetadata:
     if metadata.paths:
-        raise Unsupported("it attends within chunks that are shorter than --max-length")
+        raise Unsupported("it attends within chunks that are shorter than a sequence may be")
     return metadata.in_chunks(size)
