@@ -50,12 +50,13 @@ def test_bitsandbytes_fetches_no_kernel_as_peft_imports_it(monkeypatch):
     kernels = pytest.importorskip("kernels")
     fetched = []
     monkeypatch.setattr(kernels, "get_kernel", lambda name, **_: fetched.append(name))
+    get_peft_model = peft.get_peft_model
 
-    def importing(model, _config):
+    def importing(model, config):
         """As bitsandbytes.backends.cpu.ops does, once in a process."""
         with suppress(Exception):
             kernels.get_kernel("kernels-community/quantization-bitsandbytes")
-        return model
+        return get_peft_model(model, config)
 
     monkeypatch.setattr(peft, "get_peft_model", importing)
     adapt(tiny_model(), LoraSpec(LoraOptions(rank=2, alpha=2), "CAUSAL_LM", []), HOST)
