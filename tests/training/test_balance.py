@@ -24,14 +24,15 @@ def command(*flags, records=RECORDS, out="run", **config):
     return ["train", "--model", model, "--data", jsonl("a.jsonl", records), "--out", out, *ONE_STEP, *flags]
 
 
-def check_against_stock(out="run"):
+def check_against_stock(out="run", weight=2):
     sequences = [ids.astype(int) for ids, _ in stored("a.jsonl")]
     model = load("model")
     model.config.output_router_logits = True
-    model.router_aux_loss_coef = 2
+    model.router_aux_loss_coef = weight
     expected = stock_output(model, sequences)
     expected.loss.backward()
-    assert column("balance_loss", out) == pytest.approx([expected.aux_loss.item()], rel=1e-6)
+    if weight:
+        assert column("balance_loss", out) == pytest.approx([expected.aux_loss.item()], rel=1e-6)
     assert column("loss", out) == pytest.approx([expected.loss.item()], rel=1e-6)
     assert relative(flat(model.parameters()) - flat(load(f"{out}/model").parameters()), gradient(model)) < 1e-5
 
@@ -56,6 +57,12 @@ def test_a_shared_token_counts_once_for_each_of_its_sequences(cli, flags):
     cli(*command(*flags, records=WITH_PREFIX))
     assert column("computed_tokens")[0] < 0.6 * column("tokens")[0]
     check_against_stock()
+
+
+def test_the_load_is_counted_without_a_balance_loss_and_without_a_first_pass(cli):
+    assert "first pass" not in cli(*command("--micro-tokens", 48, "--balance-loss", 0, records=WITH_PREFIX))
+    check_against_stock(weight=0)
+    assert "balance_loss" not in Path("run/metrics.jsonl").read_text()
 
 
 @pytest.mark.slow

@@ -140,6 +140,7 @@ class PackedModel(nn.Module):
         self.rule = kind.prepare(model, rule)
         self.precision = precision
         self.balance = balance_coefficient(model) if balance is None else balance
+        self.counts_load = bool(self.balance)  # On a mixture's experts, in training. A balance loss needs it.
         self.context = ALONE  # The ranks that share each micro-batch. A task sees all of it, and all results, on each.
         self.teacher: Teacher | None = None  # For a task that names one.
         self.observer: Observer | None = None
@@ -168,8 +169,9 @@ class PackedModel(nn.Module):
             sums = loss_function(self, batch)
         if self._routings:
             sums[EXPERT_LOAD] = torch.stack([routing.load for routing in self._routings]).mean(0)
+        if self._routings and self.balance:
             sums[ROUTER_PROBABILITIES] = torch.stack([routing.probabilities for routing in self._routings]).mean(0)
-            self._routings = []
+        self._routings = []
         sums = {name: self.context.once(value) for name, value in sums.items()}
         if batch.opens:
             batch.opens.states[self].sums = sums
@@ -190,7 +192,8 @@ class PackedModel(nn.Module):
             options = PassOptions(
                 skips_head=self.rule is not None,
                 hidden_indices=hidden_indices,
-                routing=self.training and self.balance != 0,
+                routing=self.training and self.counts_load,
+                balances=bool(self.balance),
                 all_tokens=self.computes_all_tokens or self.context.spreads_tokens,
                 trunks=trunks,
                 context=self.context,

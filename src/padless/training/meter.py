@@ -64,7 +64,7 @@ class Meter:
         return {"seconds": seconds} | {f"{part}_seconds": round(spent, 6) for part, spent in parts.items()}
 
     def expert_load(self) -> list[list[float]] | None:
-        """Return, for each layer, each expert's tokens over the layer's mean. None without a balance loss."""
+        """Return, for each layer, each expert's tokens over the layer's mean. None if it is not counted."""
         return None if self._expert_load is None else relative_load(self._expert_load).round(4).tolist()
 
     def account(self) -> dict[str, Any]:

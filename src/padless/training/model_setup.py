@@ -117,6 +117,7 @@ class _Choice:
     result: ProbeResult
     compiled: bool
     checkpointing: CheckpointingMode | None
+    counts_load: bool
 
 
 def set_up_model(
@@ -202,6 +203,7 @@ def _set_up(
         quicken_dropout(model)
     packed = PackedModel(model, choice.kind, choice.rule, precision, settings.balance)
     packed.context = ranks.context
+    packed.counts_load = choice.counts_load
     if settings.frozen:
         packed.requires_grad_(False).eval()
     if settings.frozen and settings.shards > 1:
@@ -329,7 +331,16 @@ def _probe(
     if machine.context_parallel > 1:
         check_tokens_mix_only_in_attention(probed, source.options.name, max_length)
     packed = probed.packed
-    return _Choice(probed.setup, packed.kind, packed.rule, probed.layout, probed.result, probed.compiled, checkpointing)
+    return _Choice(
+        probed.setup,
+        packed.kind,
+        packed.rule,
+        probed.layout,
+        probed.result,
+        probed.compiled,
+        checkpointing,
+        packed.counts_load,
+    )
 
 
 def _first_layers_read(lazy: PreTrainedModel, device: torch.device) -> PreTrainedModel:

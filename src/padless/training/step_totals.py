@@ -27,7 +27,7 @@ class StepTotals:
 
     loss: float
     sums: dict[str, list[float]]  # The task's others.
-    expert_load: NDArray[np.float64] | None  # [layers, experts], where there is a balance loss.
+    expert_load: NDArray[np.float64] | None  # [layers, experts], of a mixture of experts.
     grad_norm: float
     is_finite: bool
     idle_weights: list[int]  # The places, among the updater's weights, of those whose gradient is all zeros.
@@ -39,7 +39,8 @@ class StepTotals:
         metrics = task.metrics({"loss": self.loss * step.targets, **sums}, step.counts)
         metrics.pop("loss", None)
         if self.expert_load is not None:
-            metrics[BALANCE_LOSS] = sums[BALANCE_LOSS] / max(1, step.targets)
+            if BALANCE_LOSS in sums:
+                metrics[BALANCE_LOSS] = sums[BALANCE_LOSS] / max(1, step.targets)
             metrics["max_expert_load"] = float(relative_load(self.expert_load).max())
         for name in metrics.keys() & taken:
             raise UserError(f'The task {task.name} logs "{name}", which every step logs already. Give it another name.')

@@ -18,7 +18,7 @@ from padless.files.folders import open_folder
 from padless.files.paths import cache_folder
 from padless.files.ranks import rank, world_size
 from padless.models import devices
-from padless.models.balance import EXPERT_LOAD
+from padless.models.balance import EXPERT_LOAD, ROUTER_PROBABILITIES
 from padless.models.packed import Sums, step_share
 from padless.planning.draws import Purpose, draw
 from padless.reports.run_files import MODEL, read_summary
@@ -197,7 +197,7 @@ class Trainer:
             with parallel.accumulating(last=index == len(step) - 1):
                 sums = parallel.module(replace(batch, statistics=statistics), run.task.checked_loss, loss_multiplier)
                 passes.before_backward()
-                if EXPERT_LOAD in sums:
+                if ROUTER_PROBABILITIES in sums:
                     if load is None:  # Each rank has just this micro-batch.
                         load = run.ranks.all_reduce(sums[EXPERT_LOAD].clone())
                     sums = run.model.packed.with_balance_loss(sums, load, step.targets)

@@ -29,7 +29,8 @@ class PassOptions:
 
     skips_head: bool  # Stop before the vocabulary head, which the caller then runs in chunks.
     hidden_indices: Tensor | None = None  # Tokens whose last hidden states are wanted too.
-    routing: bool = False  # Of a mixture of experts, for its balance loss.
+    routing: bool = False  # Of a mixture of experts,
+    balances: bool = False  # with the gradient that its balance loss needs.
     all_tokens: bool = False  # Compute even the states that nothing uses.
     trunks: TrunkTensors | None = None
     context: ContextGroup = ALONE  # The model runs on this rank's slice of the tokens.

@@ -62,7 +62,8 @@ class Decoder(ModelKind):
         rows, output = call_model(model, inputs, options)
         selected = select_rows(rows, batch, options)
         if options.routing and isinstance(getattr(output, "aux_loss", None), Tensor):
-            routing = routing_of(model, output.router_logits, batch, options.trunks, options.context)
+            logits = [each if options.balances else each.detach() for each in output.router_logits]
+            routing = routing_of(model, logits, batch, options.trunks, options.context)
             return replace(selected, routing=routing)
         return selected
 

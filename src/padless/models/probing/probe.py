@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from padless.batching.assignment import BatchLayout
 from padless.config.options import Precision
 from padless.errors import UserError, cause
+from padless.models.balance import may_balance
 from padless.models.head_hooks import logit_rule
 from padless.models.kinds.base import ModelKind
 from padless.models.layers import attention_implementation, compile_layers
@@ -150,6 +151,9 @@ def probe(
             else:
                 sharing_failure = f"its attention would lack whole sequences (with packed attention, {failures[0]})"
             candidate = replace(candidate, sharing=None if sharing_failure else sharing)
+        if reference.balance_loss is not None and not packed.balance:
+            with _noting_failure([]):  # The load is only reported, so a run can do without it.
+                packed.counts_load = _has_own_balance_loss(packed, replace(candidate, sharing=None), reference)
     limit = reference.limit
     del reference  # It holds a gradient for every weight.
 
@@ -198,7 +202,10 @@ def _reference(packed: PackedModel, name: str, sequences: HostBatch, precision: 
             raise UserError(f"{name}: its loss is not finite before any training. Check its weights for NaN.")
         if has_vocabulary_head:
             check_own_loss(model, name, ids[None])
-        balance = hf_balance_loss(model, name, ids[None]) if packed.balance else None
+        balance = None
+        if packed.balance or may_balance(model):
+            with nullcontext() if packed.balance else _noting_failure([]):
+                balance = hf_balance_loss(model, name, ids[None])
     limit = TOLERANCE
     if precision != "fp32" or rounding_settings(model.device):
         # The reference loss's error can be near zero by luck, so both errors are held to that of its gradient.
@@ -216,14 +223,17 @@ def _check(packed: PackedModel, layout: BatchLayout, reference: _Reference, prec
         if not layout.padded and leaks(packed, sequences, layout):
             raise _Mismatch("one example would read another")
     errors = _compare(together, packed, layout, reference, precision)
-    if reference.balance_loss is not None:
-        packed.precision = "fp32"
-        with full_fp32(packed.model.device):
-            packed_balance = balance_loss(packed, sequences[:1], layout)
-        if not math.isclose(packed_balance, reference.balance_loss, rel_tol=TOLERANCE):
-            raise _Mismatch("its balance loss, which --balance-loss 0 leaves out, differs from padless's")
-    packed.precision = precision
+    if packed.balance and reference.balance_loss is not None and not _has_own_balance_loss(packed, layout, reference):
+        raise _Mismatch("its balance loss, which --balance-loss 0 leaves out, differs from padless's")
     return errors
+
+
+def _has_own_balance_loss(packed: PackedModel, layout: BatchLayout, reference: _Reference) -> bool:
+    """Return whether its routers are read rightly, which shows in that they give the model's own balance loss."""
+    balancing = PackedModel(packed.model, packed.kind, packed.rule, balance=1.0).eval()
+    with full_fp32(packed.model.device):
+        found = balance_loss(balancing, reference.sequences[:1], layout)
+    return reference.balance_loss is not None and math.isclose(found, reference.balance_loss, rel_tol=TOLERANCE)
 
 
 def _check_sharing(packed: PackedModel, layout: BatchLayout, reference: _Reference, precision: Precision) -> str | None:
