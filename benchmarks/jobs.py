@@ -71,11 +71,11 @@ def cpu_races(native_bf16: bool) -> dict[str, Race]:
 
 
 def _architecture_races() -> dict[str, Race]:
-    hybrid = Workload(corpora.DOCUMENTS, architectures.HYBRID, 8192, warm_steps=0)
-    tools = replace(hybrid, corpus=corpora.TOOL_CHATS, step_tokens=16384)
+    hybrid = replace(DOCUMENTS, architecture=architectures.HYBRID)
+    tools = Workload(corpora.TOOL_CHATS, architectures.HYBRID, 16384, warm_steps=0)
     t5 = Workload(corpora.CAPTIONS, architectures.T5_SMALL, 2048, 256, timed_steps=4)
     return {
-        "hybrid": Race(hybrid, {PADLESS: [], GROUPED: [2, 1, 4]}),
+        "hybrid": Race(hybrid, {PADLESS: [], GROUPED: [1, 2, 4]}),
         "hybrid-tools": Race(tools, {PADLESS: [], GROUPED: [1, 2]}),
         "t5": Race(t5, {PADLESS: [], GROUPED: [32, 16, 128]}),
     }
@@ -90,13 +90,13 @@ def _objective_races() -> dict[str, Race]:
     chats = Workload(corpora.CHATS, model.for_task("distillation"), 6144, warm_steps=0, step_examples=32)
     classifier = architectures.SMALL_BERT.for_task("classification", num_labels=77)
     intents = Workload(corpora.INTENTS, classifier, 512, 512, warm_steps=4, timed_steps=60, step_examples=32, lr=5e-5)
-    dpo = {PADLESS: [], PRECOMPUTED_DPO: [1, 2, 4], DPO: [1, 2]}
+    dpo = {PADLESS: [], PRECOMPUTED_DPO: [2, 1, 4], DPO: [2, 1]}
     return {
         "dpo": Race(hh, dpo),
         "dpo-ultrafeedback": Race(ultrafeedback, dpo),
-        "reward": Race(reward, {PADLESS: [], REWARD: [2, 1, 4]}),
+        "reward": Race(reward, {PADLESS: [], REWARD: [4, 2, 1]}),
         "distillation": Race(
-            replace(chats, teacher=architectures.SMOL), {PADLESS: [], CHUNKED: [1, 2, 4], GKD: [2, 1]}
+            replace(chats, teacher=architectures.SMOL), {PADLESS: [], CHUNKED: [1, 2, 4], GKD: [1, 2]}
         ),
         "classification": Race(intents, {PADLESS: [], GROUPED: [32, 16]}),
     }

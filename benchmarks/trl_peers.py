@@ -24,7 +24,7 @@ def dpo(run: Run, *, precompute: bool) -> None:
 
     def row(chosen: Sequence, rejected: Sequence) -> dict:
         prompt_ids, chosen_ids = _prompt_and_answer(chosen)
-        rejected_ids = rejected["input_ids"][len(prompt_ids) :]
+        rejected_ids = _prompt_and_answer(rejected)[1]
         return {"prompt_ids": prompt_ids, "chosen_ids": chosen_ids, "rejected_ids": rejected_ids}
 
     arguments = trl.DPOConfig(precompute_ref_log_probs=precompute, max_length=None, **_arguments(run))

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -41,7 +43,7 @@ def test_products_equal_those_in_float64(calls, layout):
         assert relative(total.addmm_(left, right), start + exact) < 1e-6
         assert relative(total.fill_(torch.nan).addmm_(left, right, beta=0), exact) < 1e-6
         assert relative(torch.mm(left, right, out=total.fill_(torch.nan)), exact) < 1e-6
-    assert len(calls) == 1 + 3 * 2
+    assert sum(map(math.prod, calls)) == 4 * 300 * 250 * 270
 
 
 def test_a_linear_layer_takes_them_both_ways_and_only_meanwhile(calls):

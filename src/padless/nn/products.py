@@ -71,9 +71,11 @@ def _addmm_(total: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alph
     if not total.is_contiguous() and total.T.is_contiguous():
         _addmm_(total.T, right.T, left.T, beta=beta)
         return total
-    write = Tensor.add_ if beta else Tensor.copy_
+    inner = len(right) if left.is_contiguous() else BLOCK_ROWS  # Such a `left` is copied, and may be all the logits.
     for total_rows, left_rows in zip(total.split(BLOCK_ROWS), left.split(BLOCK_ROWS), strict=True):
-        write(total_rows, _product(left_rows, right))
+        for number, blocks in enumerate(zip(left_rows.split(inner, 1), right.split(inner), strict=True)):
+            write = Tensor.add_ if beta or number else Tensor.copy_
+            write(total_rows, _product(*blocks))
     return total
 
 
