@@ -6,21 +6,16 @@ import torch
 import transformers
 
 from tests.encoders import save_tokenizer, tiny_encoder
+from tests.runs import PLAIN_SGD
 from tests.support import sentence, stock_tokenizer, tiny_config
 
 LR, STEPS = 0.05, 2
 # Every step holds all the records, so the plain loop needs to know nothing of the order.
 PLAIN = {
-    "out": "run",
-    "device": "cpu",
-    "precision": "fp32",
+    **PLAIN_SGD,
     "step_examples": 99,
     "steps": STEPS,
-    "optimizer": "momentum",
     "lr": LR,
-    "schedule": "constant",
-    "warmup_steps": 0,
-    "clip_norm": 0,
     "micro_tokens": 24,
     "select": "last",
 }

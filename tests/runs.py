@@ -16,6 +16,16 @@ from padless.training.job import Job
 from tests.support import documents, jsonl, read_jsonl
 
 FP32 = ("--device", "cpu", "--precision", "fp32")
+# The options under which a run takes the steps of a plain loop over SGD with momentum.
+PLAIN_SGD = {
+    "out": "run",
+    "device": "cpu",
+    "precision": "fp32",
+    "optimizer": "momentum",
+    "schedule": "constant",
+    "warmup_steps": 0,
+    "clip_norm": 0,
+}
 RECORDS = documents([30, 2, 9, 17, 1, 12, 5, 21])  # Three steps of about 35 tokens.
 
 

@@ -62,13 +62,14 @@ def test_context_parallel_shards_with_muon_give_the_cpus_weights(causal):
     assert relative(weights("run/model") - weights(causal["model"]), update("cpu", "cpu", **options)) < 1e-4
 
 
+def run_out(_gradient=None):
+    torch.empty(torch.cuda.mem_get_info()[1] + 1, dtype=torch.uint8, device="cuda")
+
+
 def short_of_memory_on_rank_1(rank):
     """In step 3: first in the only forward pass, and then in the backward pass of the first of two micro-batches."""
     with_a_device(rank)
     tries = []
-
-    def run_out(_gradient=None):
-        torch.empty(torch.cuda.mem_get_info()[1] + 1, dtype=torch.uint8, device="cuda")
 
     def fail(step, _batch, sums):
         if step == 3 and rank == 1:
@@ -98,7 +99,7 @@ def short_of_memory_early_in_a_long_step(rank):
     def fail(step, _batch, _sums):
         if step == 2 and rank == 1 and not tries:
             tries.append(step)
-            torch.empty(torch.cuda.mem_get_info()[1] + 1, dtype=torch.uint8, device="cuda")
+            run_out()
 
     add_callback(AfterForward(fail))
 
@@ -113,9 +114,6 @@ def test_ranks_that_plan_shared_prefixes_ahead_stay_in_step_when_one_runs_out_of
 
 def short_of_memory_behind_a_queued_step(rank):
     with_a_device(rank)
-
-    def run_out(_gradient):
-        torch.empty(torch.cuda.mem_get_info()[1] + 1, dtype=torch.uint8, device="cuda")
 
     def fail(step, _batch, sums):
         if step == 4 and rank == 1:

@@ -11,7 +11,7 @@ import padless
 from padless.nn.divergence import DivergenceSettings
 from tests import processes
 from tests.nn.test_divergence import plain_loss
-from tests.runs import FP32, StopAfter, column, weights
+from tests.runs import FP32, PLAIN_SGD, StopAfter, column, weights
 from tests.support import (
     CHATML_TOKENS,
     VOCABULARY,
@@ -39,17 +39,11 @@ OPTIONS = {
     "temperature": SETTINGS.temperature,
     "cross_entropy_share": SETTINGS.cross_entropy_share,
     "data": "a.jsonl",
-    "out": "run",
-    "device": "cpu",
-    "precision": "fp32",
+    **PLAIN_SGD,
     "step_tokens": 9999,
     "micro_tokens": 128,
     "steps": STEPS,
-    "optimizer": "momentum",
     "lr": LR,
-    "schedule": "constant",
-    "warmup_steps": 0,
-    "clip_norm": 0,
 }
 
 

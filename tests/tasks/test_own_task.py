@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 import padless
 from tests import processes
-from tests.runs import StopAfter, column, saved
+from tests.runs import PLAIN_SGD, StopAfter, column, saved
 from tests.support import chat, jsonl, load, read_jsonl, save_model, sentence
 from tests.tasks.own_task import Pairs, Pairwise
 
@@ -29,16 +29,10 @@ RECORDS = [
 BETA, LR, STEPS = 0.5, 0.05, 4
 # Every step holds all the pairs, so the plain loop needs to know nothing of the order.
 OPTIONS = {
-    "out": "run",
-    "device": "cpu",
-    "precision": "fp32",
+    **PLAIN_SGD,
     "step_examples": len(RECORDS),
     "steps": STEPS,
-    "optimizer": "momentum",
     "lr": LR,
-    "schedule": "constant",
-    "warmup_steps": 0,
-    "clip_norm": 0,
     "micro_tokens": 64,
 }
 

@@ -66,15 +66,23 @@ class GroupEncoder:
         return [_joined([next(encoded) for _ in group]) for group in groups]
 
 
-def _joined(members: list[Example | Dropped]) -> Example | Dropped:
-    """Return one example of the members, or the reason to drop any of them."""
+def single_sequences(members: list[Example | Dropped], if_rewritten: str) -> list[Example] | Dropped:
+    """Return the members if each is one sequence, or else the first reason to drop any of them."""
     examples = []
     for member in members:
         if isinstance(member, Dropped):
             return member
         if member.breaks:
-            return Dropped("chat of several sequences, as the chat template rewrites its turns")
+            return Dropped(if_rewritten)
         examples.append(member)
+    return examples
+
+
+def _joined(members: list[Example | Dropped]) -> Example | Dropped:
+    """Return one example of the members, or the reason to drop any of them."""
+    examples = single_sequences(members, "chat of several sequences, as the chat template rewrites its turns")
+    if isinstance(examples, Dropped):
+        return examples
     ends = np.cumsum([len(example.ids) for example in examples])
     return Example(
         Kind.CHAT if any(example.kind == Kind.CHAT for example in examples) else Kind.GROUP,

@@ -9,6 +9,7 @@ from padless.config.options import DataOptions
 from padless.data.encoding.encoder import COMPARED, Draft, Encoder
 from padless.data.encoding.example import Example, Kind
 from padless.data.encoding.framing import Frame, FramedRules
+from padless.data.encoding.group_encoder import single_sequences
 from padless.data.encoding.joined import BLANK_LINE
 from padless.data.encoding.shapes import Chat, Document, Dropped, Ids, Written, texts_of
 from padless.data.encoding.tokenizer import Rules, Tokenizer
@@ -104,13 +105,9 @@ class PairEncoder:
         return results
 
     def _example(self, judged: Judged, encoded: list[Example | Dropped]) -> Example | Dropped:
-        sides = []
-        for side in encoded:
-            if isinstance(side, Dropped):
-                return side
-            if side.breaks:
-                return Dropped("answer of several turns, which the chat template rewrites")
-            sides.append(side)
+        sides = single_sequences(encoded, "answer of several turns, which the chat template rewrites")
+        if isinstance(sides, Dropped):
+            return sides
         if len(sides) == 2 and np.array_equal(sides[0].ids, sides[1].ids):
             return Dropped("equal sides")
 
