@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedModel
 
 from padless.config.options import Precision
-from padless.data.encoding.pipeline import note_forced_class
+from padless.data.encoding.pipeline import note_forced_class, with_config
 from padless.data.encoding.tokenizer import Tokenizer
 from padless.files import hub
 from padless.files.atomic import staged_folder
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from peft import PeftModel
 
 CARD = "README.md"
-_TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
 @dataclass(frozen=True)
@@ -91,7 +90,7 @@ def plan_export(
     pad_id = source.head_settings.get("pad_token_id")
     if pad_id is not None and tokenizer.hf_tokenizer.pad_token is None:  # Or a pipeline could not make batches.
         pad_token = tokenizer.hf_tokenizer.convert_ids_to_tokens(pad_id)
-        files[_TOKENIZER_CONFIG] = _json_bytes(json.loads(files[_TOKENIZER_CONFIG]) | {"pad_token": pad_token})
+        files = with_config(files, pad_token=pad_token)
     note_forced_class(files)
     return Export(dtype, files, source).in_precision(dtype)
 

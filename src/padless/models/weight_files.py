@@ -20,6 +20,7 @@ from padless.errors import UserError, cause, warn
 from padless.models.devices import DTYPES, HOST
 from padless.models.layers import layer_stack
 from padless.models.lazy import ALL_ROWS, as_lazy, from_rows, read
+from padless.models.lora_targets import is_multimodal
 from padless.models.source import ModelSource
 
 FILE_BYTES = 5 * 10**9  # Of a saved model, unless a single layer, or all that is in no layer, is larger.
@@ -61,8 +62,9 @@ def _read_rows(file: Path, name: str, rows: slice) -> Tensor:
 
 def ignored_patterns(source: ModelSource, model: PreTrainedModel) -> list[str]:
     """Return those of the weights that a multimodal model's class passes over in its files, as a head for drafts."""
-    is_multimodal = source.kind.writes_text and model.config.get_text_config() is not model.config
-    return sorted(model._keys_to_ignore_on_load_unexpected or ()) if is_multimodal else []
+    if not (source.kind.writes_text and is_multimodal(model)):
+        return []
+    return sorted(model._keys_to_ignore_on_load_unexpected or ())
 
 
 def ignored_tensors(source: ModelSource, model: PreTrainedModel) -> dict[str, Tensor]:

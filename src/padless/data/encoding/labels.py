@@ -29,11 +29,16 @@ def find_field(record: Fields, names: Sequence[str]) -> tuple[str, object] | Non
     """Return the first of these fields, or dotted paths, that the record has a value for, and that value."""
     present = {*map(tidy, record)}
     for name in names:
-        if not present.isdisjoint((tidy(name), tidy(name.partition(".")[0]))):
+        if not present.isdisjoint(roots_of([name])):
             value = value_at(name, record)
             if value == [] or not is_blank(value):
                 return name, value
     return None
+
+
+def roots_of(paths: Sequence[str]) -> set[str]:
+    """Return the tidied names of the fields in which these names, or dotted paths, may lie."""
+    return {tidy(name) for path in paths for name in (path, path.partition(".")[0])}
 
 
 def as_list(value: object) -> list[object] | None:

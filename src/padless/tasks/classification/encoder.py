@@ -12,7 +12,7 @@ from padless.data.encoding.encoder import LABELLED_CHATS, PLAIN_CHATS, TYPED_CON
 from padless.data.encoding.example import Example, Kind, Labels
 from padless.data.encoding.fields import Fields, as_text, is_blank, shown, tidied
 from padless.data.encoding.framing import FramedRules
-from padless.data.encoding.labels import as_list, find_field, name_of, names_of
+from padless.data.encoding.labels import as_list, find_field, name_of, names_of, roots_of
 from padless.data.encoding.placing import with_reasoning_placed
 from padless.data.encoding.shapes import Chat, Document, Dropped, Shapes, has_characters, texts_of, well_formed
 from padless.data.encoding.typed import hidden
@@ -54,7 +54,7 @@ class LabelledShapes:
         self._paths = [options.label_field] if options.label_field else list(_LABEL_FIELDS)
         self._text_fields = () if options.shape or options.text_field or options.prompt_field else _TEXT_FIELDS
         self._shapes = Shapes(options, template="".join(rules.templates.values()), joins_prompts=False)
-        self.label_fields = {tidy(name) for path in self._paths for name in (path, path.partition(".")[0])}
+        self.label_fields = roots_of(self._paths)
         self.known = self._shapes.known.union(self.label_fields, *self._text_fields)
         self.found = self._shapes.found
         self.unused = self._shapes.unused

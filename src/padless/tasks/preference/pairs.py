@@ -13,7 +13,7 @@ from padless.data.store.index import StoredSequences
 from padless.data.store.manifest import Ledger
 from padless.data.store.store import Store
 from padless.errors import UserError
-from padless.planning.data_spec import DataSpec
+from padless.planning.data_spec import TextSpec
 from padless.planning.groups import GroupSplitter
 from padless.planning.host_batch import HostBatch, Readable
 from padless.planning.sequences import Sequences
@@ -43,7 +43,7 @@ class PairSplitter(GroupSplitter):
 
 
 @dataclass(frozen=True)
-class PairData(DataSpec):
+class PairData(TextSpec):
     name = "preference"
     flags = ("--chat-template", "--template-args", "--plain-prompts", "--document-end", "--group-by-prefix")
     max_length = 1024

@@ -15,8 +15,6 @@ from padless.config.options import PreferenceOptions
 from padless.config.task_settings import from_config
 from padless.config.tree import Section, leaves
 from padless.data.encoding.encoder import COMPARED
-from padless.data.encoding.tokenizer import Tokenizer
-from padless.data.preparing.served import TrainedOn, served
 from padless.data.store.manifest import Ledger
 from padless.models.packed import PackedModel, Sums
 from padless.models.source import ModelSource
@@ -177,9 +175,6 @@ class PreferenceTask(Task):
 
     def options_from_model(self, source: ModelSource, given: Collection[str]) -> dict[str, Section]:
         return {"preference": self.settings}  # So that the run records them.
-
-    def tokenizer_to_save(self, tokenizer: Tokenizer, trained_on: TrainedOn) -> Tokenizer:
-        return served(tokenizer, trained_on.encodings, trained_on.stop_ids, from_scratch=trained_on.from_scratch)
 
 
 def _logprobs(model: PackedModel, batch: MicroBatch) -> Tensor:

@@ -11,7 +11,7 @@ from padless.config.defaults import OptimizerDefaults
 from padless.config.options import DataOptions
 from padless.data.encoding.framing import FramedRules
 from padless.data.encoding.tokenizer import Tokenizer
-from padless.data.preparing.served import TrainedOn, served
+from padless.data.preparing.served import TrainedOn
 from padless.data.store.manifest import Ledger
 from padless.errors import UserError
 from padless.models.heads import Head
@@ -58,7 +58,7 @@ class RewardTask(Task):
     def tokenizer_to_save(self, tokenizer: Tokenizer, trained_on: TrainedOn) -> Tokenizer:
         if isinstance(self.data.rules(tokenizer), FramedRules):
             return tokenizer
-        return served(tokenizer, trained_on.encodings, trained_on.stop_ids, from_scratch=trained_on.from_scratch)
+        return super().tokenizer_to_save(tokenizer, trained_on)
 
 
 def _check_is_one_score(labels: int) -> None:

@@ -14,7 +14,7 @@ from padless.data.encoding.encoder import TYPED_CONTROLS
 from padless.data.encoding.example import Example, Kind
 from padless.data.encoding.fields import PREFERENCES, Fields, check_is_an_example, shown
 from padless.data.encoding.framing import FramedRules
-from padless.data.encoding.labels import as_list, find_field, names_of
+from padless.data.encoding.labels import as_list, find_field, names_of, roots_of
 from padless.data.encoding.shapes import Dropped, has_characters, well_formed
 from padless.data.encoding.tokenizing import END, ID, Tokens
 from padless.data.readers.conll import TAG_FIELDS, WORD_FIELDS
@@ -42,13 +42,13 @@ class SentenceShapes:
         self._needs_tags = needs_tags
         self._word_paths = [options.text_field] if options.text_field else list(WORD_FIELDS)
         self._tag_paths = [options.label_field] if options.label_field else list(TAG_FIELDS)
-        self.label_fields = _roots(self._tag_paths)
-        self.known = _roots(self._word_paths) | self.label_fields
+        self.label_fields = roots_of(self._tag_paths)
+        self.known = roots_of(self._word_paths) | self.label_fields
         self.found: Counter[str] = Counter()
         self.unused: Counter[str] = Counter()
 
     def recognise(self, record: Fields) -> Sentence | Dropped:
-        if _roots(self._word_paths).isdisjoint(map(tidy, record)):
+        if roots_of(self._word_paths).isdisjoint(map(tidy, record)):
             check_is_an_example({tidy(name): value for name, value in record.items() if tidy(name) in PREFERENCES})
             raise RecordError(
                 f"has no {shown(self._word_paths[0])} among its fields {shown(list(record))}. Name its words with "
@@ -69,15 +69,11 @@ class SentenceShapes:
         if len(tags) != len(words):
             raise RecordError(f"its tags number {len(tags):,}, and its words {len(words):,}. Give each word one tag")
         self.found[f"{word_field}/{tag_field}"] += 1
-        used = _roots([word_field, tag_field])
+        used = roots_of([word_field, tag_field])
         for name, value in record.items():
             if tidy(name) not in used and value is not of_words and value is not of_tags:  # CoNLL's have two names.
                 self.unused[name] += 1
         return Sentence(words, tags) if words else Dropped("empty")
-
-
-def _roots(paths: Sequence[str]) -> set[str]:
-    return {tidy(name) for path in paths for name in (path, path.partition(".")[0])}
 
 
 def _items(value: object, field: str) -> Sequence[object]:
