@@ -18,8 +18,9 @@ from transformers import (
 
 from padless.config.options import ModelOptions, Precision
 from padless.data.encoding.tokenizer import Tokenizer, load_tokenizer
-from padless.errors import UserError, cause, naming, suggestion, warn
+from padless.errors import UserError, cause, naming, warn
 from padless.files import hub
+from padless.models.config_overrides import parse_overrides
 from padless.models.devices import DTYPES
 from padless.models.heads import Head, apply_settings
 from padless.models.kinds import SEQUENCE_CLASSIFIERS, TOKEN_CLASSIFIERS, ModelKind, kind_of, kinds_with_head
@@ -30,12 +31,6 @@ PRESETS = {file.parent.name: file.parent for file in sorted(Path(__file__).paren
 _SAMPLE_BYTES = 2**20
 _SAMPLES_PER_FILE = 8
 _VOCAB_SIZE_KEYS = ("vocab_size", "decoder_vocab_size")
-# An encoder-decoder's config has each of these twice, as in `encoder_layers` and `decoder_layers`.
-_ENCODER_DECODER_SUFFIXES = {
-    "num_hidden_layers": "layers",
-    "num_attention_heads": "attention_heads",
-    "intermediate_size": "ffn_dim",
-}
 
 
 @dataclass(frozen=True)
@@ -338,7 +333,7 @@ def _read_config(
     config_json = json.loads(file.read_bytes())
     _register_bundled_model(config_json)
     config = AutoConfig.from_pretrained(file, trust_remote_code=options.trust_remote_code)
-    overrides = overrides | _parse_overrides(options.config or (), config)
+    overrides = overrides | parse_overrides(options.config or (), config)
     if not overrides:
         return config, config_json
     config_json |= overrides
@@ -367,33 +362,6 @@ def _kind_for(config: PreTrainedConfig, kinds: Sequence[ModelKind], name: str, f
         return kind
     is_decoder = getattr(config, "is_decoder", False)
     raise kinds[0].mismatch(name, "its config has is_decoder" if is_decoder else f"it is a {config.model_type} model")
-
-
-def _parse_overrides(assignments: tuple[str, ...], config: PreTrainedConfig) -> dict[str, Any]:
-    """Return the entries of config.json that --model-config's NAME=VALUE `assignments` set."""
-    overrides: dict[str, Any] = {}
-    for assignment in assignments:
-        name, equals_sign, text = assignment.partition("=")
-        keys = [config.attribute_map.get(name, name)]
-        if name in _ENCODER_DECODER_SUFFIXES and hasattr(config, "decoder_layers"):
-            keys = [f"{side}_{_ENCODER_DECODER_SUFFIXES[name]}" for side in ("encoder", "decoder")]
-        if not equals_sign or not hasattr(config, keys[0]):
-            hint = suggestion(name, config.to_dict())
-            raise UserError(f"--model-config {name}: give NAME=VALUE, with a name from the model's config.{hint}")
-        overrides |= dict.fromkeys(keys, _parse_value(text))
-    if getattr(config, "layer_types", None) and "num_hidden_layers" in overrides:
-        overrides.setdefault("layer_types", config.layer_types[: overrides["num_hidden_layers"]])
-    return overrides
-
-
-def _parse_value(text: str) -> object:
-    """Return the JSON value or Python boolean that `text` spells, or else the text itself."""
-    if text in ("True", "False"):
-        return text == "True"
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
 
 
 def _register_bundled_model(config_json: dict[str, Any]) -> None:

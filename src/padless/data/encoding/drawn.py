@@ -13,9 +13,10 @@ from itertools import accumulate
 from pathlib import Path
 
 from padless.config.options import DataOptions
+from padless.data.encoding.dotted_paths import value_at
 from padless.data.encoding.fields import Fields, shown
 from padless.data.encoding.messages import Message
-from padless.data.encoding.shapes import Chat, value_at
+from padless.data.encoding.shapes import Chat
 from padless.data.readers.record import EVERY_FIELD, tidy
 from padless.errors import RecordError, UserError, cause
 

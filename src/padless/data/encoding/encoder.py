@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padless.config.options import DataOptions
+from padless.data.encoding.characters import has_characters, well_formed
 from padless.data.encoding.controls import Controls
 from padless.data.encoding.example import Example, Kind
 from padless.data.encoding.joined import joined
@@ -18,18 +19,7 @@ from padless.data.encoding.messages import is_trained
 from padless.data.encoding.placing import with_reasoning_placed
 from padless.data.encoding.prefixes import tokens_of
 from padless.data.encoding.ready import POSITIONS, columns_of, ready_ids
-from padless.data.encoding.shapes import (
-    Chat,
-    Content,
-    Document,
-    Dropped,
-    Ids,
-    Shapes,
-    Written,
-    has_characters,
-    texts_of,
-    well_formed,
-)
+from padless.data.encoding.shapes import Chat, Content, Document, Dropped, Ids, Shapes, Written, texts_of
 from padless.data.encoding.template import Template
 from padless.data.encoding.templated import Templated
 from padless.data.encoding.tokenizer import Rules

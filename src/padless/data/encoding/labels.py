@@ -6,8 +6,9 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
+from padless.data.encoding.characters import well_formed
+from padless.data.encoding.dotted_paths import value_at
 from padless.data.encoding.fields import Fields, is_blank, shown
-from padless.data.encoding.shapes import value_at, well_formed
 from padless.data.readers.record import parse_json, tidy
 from padless.errors import RecordError
 

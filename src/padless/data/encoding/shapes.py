@@ -1,13 +1,12 @@
 """What a record holds: a document, a prompt with its answer, a chat, a logged call, or ready ids."""
 
-import re
-import string
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 from padless.config.options import ReadOptions
 from padless.data.encoding.calls import as_history, call_fields, check_is_no_prefill, read_call, trace_of
+from padless.data.encoding.dotted_paths import value_at
 from padless.data.encoding.fields import (
     MEDIA,
     PREFERENCES,
@@ -67,7 +66,6 @@ _SHAPES = {
     "dolly": _Shape(("instruction", "response"), _INSTRUCTION_FIELDS),
     _CALL: _Shape(("request", "response"), ()),
 }
-_PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}]+")
 
 
 @dataclass(frozen=True)
@@ -345,35 +343,6 @@ def _add_reasoning(answered: list[Message], fields: Fields) -> None:
         answered[-1] = with_reasoning(answered[-1], as_text(fields[name], f'"{name}"'))
 
 
-def value_at(path: str, record: Fields) -> object:
-    """Return the value at a dotted path, or None if a blank lies on it. A field whose name holds the dots wins."""
-    for name, value in record.items():
-        if tidy(name) == tidy(path):
-            return value
-    steps = path.split(".")
-    value = record
-    for depth, step in enumerate(steps):
-        if not is_blank(value):
-            value = decoded(value, shown(".".join(steps[:depth])))
-        if is_blank(value):
-            return None
-        children = _children(value)
-        matches = [name for name in (step, *children) if name in children and tidy(name) == tidy(step)]
-        if not matches:
-            raise RecordError(
-                f"has no field {shown(path)}; {shown(step)} is not among {shown(list(children))}. Name one that is"
-            )
-        value = children[matches[0]]
-    return value
-
-
-def _children(value: object) -> Fields:
-    """Return what a step of a path can name in the value: an object's fields, or a list's items by number."""
-    if isinstance(value, list):
-        return {str(index): item for index, item in enumerate(value)}
-    return value if isinstance(value, dict) else {}
-
-
 def _is_silent(message: Message) -> bool:
     return not message["content"].strip() and "tool_calls" not in message
 
@@ -409,22 +378,3 @@ def texts_of(content: Content) -> list[str]:
     if isinstance(content, Chat):
         return [message["content"] for message in content.messages]
     return [content.text] if isinstance(content, Document) else []
-
-
-def well_formed(text: str) -> str:
-    """Return the text. Raise `RecordError` if UTF-8 cannot encode it."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        half = f"\\u{ord(text[error.start]):04x}"
-        raise RecordError(f"{half} is half of a character (a lone surrogate). Remove it") from None
-    return text
-
-
-def has_characters(text: str, least: int) -> bool:
-    """Return whether it has so many, as CoreNet counts: no ASCII punctuation, and each run of white space as one."""
-    for end in (8 * least, len(text)):  # The beginning of a long text settles it.
-        words = _PUNCTUATION.sub("", text[:end].lower()).split()
-        if len(" ".join(words)) >= least:
-            return True
-    return False

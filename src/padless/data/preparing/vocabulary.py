@@ -9,7 +9,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from padless.config.commands import TokenizerConfig
 from padless.config.options import ReadOptions
 from padless.data.encoding import bare
-from padless.data.encoding.shapes import Shapes, texts_of, well_formed
+from padless.data.encoding.characters import well_formed
+from padless.data.encoding.shapes import Shapes, texts_of
 from padless.data.encoding.words import parts
 from padless.data.readers.read import Reader, with_batches_tied
 from padless.data.readers.record import Record

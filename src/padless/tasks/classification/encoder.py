@@ -8,13 +8,14 @@ from typing import ClassVar
 import numpy as np
 
 from padless.config.options import DataOptions
+from padless.data.encoding.characters import has_characters, well_formed
 from padless.data.encoding.encoder import LABELLED_CHATS, PLAIN_CHATS, TYPED_CONTROLS, Encoder
 from padless.data.encoding.example import Example, Kind, Labels
 from padless.data.encoding.fields import Fields, as_text, is_blank, shown, tidied
 from padless.data.encoding.framing import FramedRules
 from padless.data.encoding.labels import as_list, find_field, name_of, names_of, roots_of
 from padless.data.encoding.placing import with_reasoning_placed
-from padless.data.encoding.shapes import Chat, Document, Dropped, Shapes, has_characters, texts_of, well_formed
+from padless.data.encoding.shapes import Chat, Document, Dropped, Shapes, texts_of
 from padless.data.encoding.typed import hidden
 from padless.data.readers.conll import WORD_FIELDS
 from padless.data.readers.record import tidy

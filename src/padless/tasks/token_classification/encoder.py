@@ -9,13 +9,14 @@ from typing import ClassVar
 import numpy as np
 
 from padless.config.options import DataOptions
+from padless.data.encoding.characters import has_characters, well_formed
 from padless.data.encoding.controls import Controls
 from padless.data.encoding.encoder import TYPED_CONTROLS
 from padless.data.encoding.example import Example, Kind
 from padless.data.encoding.fields import PREFERENCES, Fields, check_is_an_example, shown
 from padless.data.encoding.framing import FramedRules
 from padless.data.encoding.labels import as_list, find_field, names_of, roots_of
-from padless.data.encoding.shapes import Dropped, has_characters, well_formed
+from padless.data.encoding.shapes import Dropped
 from padless.data.encoding.tokenizing import END, ID, Tokens
 from padless.data.readers.conll import TAG_FIELDS, WORD_FIELDS
 from padless.data.readers.record import tidy

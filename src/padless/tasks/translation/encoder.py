@@ -10,7 +10,9 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from padless.config.options import DataOptions, ReadOptions
+from padless.data.encoding.characters import has_characters, well_formed
 from padless.data.encoding.controls import Controls
+from padless.data.encoding.dotted_paths import value_at
 from padless.data.encoding.encoder import TYPED_CONTROLS
 from padless.data.encoding.example import Example, Kind
 from padless.data.encoding.fields import (
@@ -27,7 +29,7 @@ from padless.data.encoding.fields import (
     shown,
     tidied,
 )
-from padless.data.encoding.shapes import Dropped, has_characters, value_at, well_formed
+from padless.data.encoding.shapes import Dropped
 from padless.data.preparing.contents import Contents
 from padless.data.readers.languages import DIRECTION, key_of, language_columns
 from padless.data.readers.parallel import side_names
